@@ -1,0 +1,1 @@
+"""Turns checkpoints into verified, published artifacts."""

@@ -1,0 +1,52 @@
+"""The input of one forward pass: tokens of many sequences, packed without padding between them.
+
+Sizes are tensor shapes and everything else is tensor content, so that a captured CUDA graph can replay any
+step that fits its shapes. Index tensors are int32.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torch import Tensor
+
+# Row 0 of each page table holds only page 0, which no sequence owns. Padding tokens have row 0 and position 0.
+PADDING_ROW = 0
+PADDING_PAGE = 0
+
+Stack = Literal["encoder", "decoder"]
+# Fused outputs are in checkpoint order: q, k, v; k, v; and for `mlp_in`, `fc` and then `gate`.
+Projection = Literal["qkv", "dense", "cross_q", "cross_kv", "cross_dense", "mlp_in", "mlp_out"]
+
+
+class LoraDeltas(Protocol):
+    """The adapters of one batch's tokens."""
+
+    def targets(self, stack: Stack, projection: Projection) -> bool: ...
+
+    def add(self, stack: Stack, layer: int, projection: Projection, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
+        """Turn `y = x @ W.T + bias`, in place, into what each token's adapter computes."""
+
+
+@dataclass(frozen=True, slots=True)
+class PageTables:
+    """Where each sequence, by row, keeps its keys and values."""
+
+    pages: Tensor  # [rows, pages]
+    source_pages: Tensor  # [rows, pages] for cross-attention, from the same pool; no columns without an encoder
+    source_lens: Tensor  # [rows]
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    token_ids: Tensor  # [tokens]; id `vocab_size + i` stands for `virtual[i]`
+    positions: Tensor  # [tokens]
+    rows: Tensor  # [tokens]
+    tables: PageTables
+    # Tokens that attend one by one come first. For the first `len(decode_lens)` tokens this holds
+    # `position + 1`, or 0 where the token is padding or lies in a tile.
+    decode_lens: Tensor
+    # [tiles, 2]: first token and token count (0 for padding) of each run of one sequence's consecutive tokens,
+    # at most `Transformer.tile_size` long.
+    tiles: Tensor
+    virtual: Tensor | None = None  # [rows, hidden]
+    lora: LoraDeltas | None = None

@@ -1,0 +1,18 @@
+"""The backends that run an artifact, behind one protocol."""
+
+from pathlib import Path
+
+from runtime_service.executors.protocol import Executor
+from service_core.build_options import Backend, Limits
+from service_core.load_options import LoadOptions
+
+
+def open_executor(backend: Backend, folder: Path, limits: Limits, options: LoadOptions) -> Executor:
+    """Load the artifact laid out in `folder`. The imports wait until now, since each brings in torch."""
+    if backend == "trtllm":
+        from runtime_service.executors.trtllm.executor import TrtllmExecutor
+
+        return TrtllmExecutor(folder, limits, options)
+    from runtime_service.executors.native.executor import NativeExecutor
+
+    return NativeExecutor(folder, limits, options)

@@ -1,0 +1,1 @@
+"""Our own executor: PyTorch, Triton kernels and CUDA graphs, or the CPU."""

@@ -1,0 +1,180 @@
+"""What every executor takes and gives: token ids in, token ids out.
+
+These structs also cross the pipe between the front and a worker, so they hold no tensors: arrays travel as
+files.
+"""
+
+from collections.abc import Sequence
+from typing import Literal, Protocol
+
+import msgspec
+
+from service_core.build_options import Limits
+from service_core.failure import Failure
+
+FinishReason = Literal["end", "stop", "length", "cancelled", "deadline"]
+
+
+class TensorFile(msgspec.Struct, frozen=True):
+    """A safetensors file that stays in place until its requests have ended. Equal digests mean equal content."""
+
+    digest: str
+    path: str
+
+
+class Rows(msgspec.Struct, frozen=True):
+    """A `TensorFile` whose one tensor, `rows`, is `[count, width]`."""
+
+    file: TensorFile
+    count: int
+
+
+class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`GenerationOptions` of the protos, checked and with the model's defaults applied. Defaults here do nothing."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    # Empty under `ignore_eos`. Neither an end token nor a stop sequence is ever part of an output.
+    end_ids: tuple[int, ...] = ()
+    pad_id: int | None = None
+    stop_sequences: tuple[tuple[int, ...], ...] = ()
+
+    # At 0, greedy: the other sampling fields then have their defaults.
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_p_decay: float = 1.0
+    top_p_min: float = 0.0
+    top_p_reset_id: int | None = None
+    seed: int = 0
+    n: int = 1
+
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    prompt_ignore_length: int = 0
+    no_repeat_ngram_size: int = 0
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logits_processors: tuple[str, ...] = ()
+    forced_first_id: int | None = None
+    forced_last_id: int | None = None
+
+    # The widest of `beam_widths`, if those are given. Beams are never sampled.
+    beam_width: int = 1
+    length_penalty: float = 1.0
+    early_stopping: Literal["heuristic", "first", "never"] = "heuristic"
+    beam_diversity_rate: float = 0.0
+    beam_widths: tuple[int, ...] = ()
+
+    json_schema: str | None = None
+    regex: str | None = None
+    choices: tuple[str, ...] = ()
+    draft_tokens: tuple[int, ...] = ()
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    context_logits: bool = False
+    generation_logits: bool = False
+
+    priority: int = 0
+    deadline_seconds: float | None = None
+
+
+class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    id: int
+    # The decoder's first tokens. For an encoder-decoder model: its start token and any forced prefix.
+    prompt: list[int]
+    decoding: Decoding
+    # Encoder-decoder models take one of these two.
+    source: list[int] | None = None
+    encoder_output: Rows | None = None
+    lora: TensorFile | None = None
+    # Goes before the source if there is one, else before the prompt. Its rows have no context logits.
+    prompt_table: Rows | None = None
+
+
+class Logprob(msgspec.Struct, frozen=True, array_like=True):
+    """Under the model's own logits, before any option changes them."""
+
+    token_id: int
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Details(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """What most outputs lack."""
+
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []
+    cumulative_logprob: float | None = None
+    score: float | None = None
+    # Paths of float32 `.npy` files that hold further rows; the receiver deletes them. Generation logits have
+    # one row for each token of this output, and context logits one for each token of `Request.prompt`.
+    generation_logits: str | None = None
+    context_logits: str | None = None
+    cached_tokens: int = 0
+    failure: Failure | None = None
+
+
+class Output(msgspec.Struct, array_like=True, gc=False):
+    """What is new in one sequence. A request's last output is `final`, whether it finished or failed."""
+
+    request_id: int
+    index: int
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    final: bool = False
+    details: Details | None = None
+
+
+class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
+    device: str
+    # The artifact's limits, lowered to what the load options and the cache allow.
+    limits: Limits
+    # The fields of `Request` and `Decoding` that may differ from their defaults.
+    fields: frozenset[str]
+    # The highest `logprobs` and `prompt_logprobs`.
+    max_top_logprobs: int
+    logits_processors: frozenset[str] = frozenset()
+    # Speed-only load options that were not applied, and why.
+    unapplied_options: dict[str, str] = {}
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    """`ModelStats` of the protos, and the digests of the adapters in each tier."""
+
+    running: int = 0
+    waiting: int = 0
+    total_pages: int = 0
+    free_pages: int = 0
+    page_size: int = 0
+    steps: int = 0
+    preemptions: int = 0
+    cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    peak_memory_bytes: int = 0
+    device_adapters: tuple[str, ...] = ()
+    host_adapters: tuple[str, ...] = ()
+
+
+class Executor(Protocol):
+    """One thread drives an executor. An exception from any method means that it is beyond use."""
+
+    capabilities: Capabilities
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """Queue checked requests. One that cannot run fails alone, through `poll`."""
+
+    def cancel(self, request_id: int, index: int | None = None) -> None:
+        """End a request, or one of its sampled sequences, as `cancelled`. One that has ended is ignored."""
+
+    def poll(self, timeout: float) -> list[Output]:
+        """Run a step and return what is new; wait up to `timeout` seconds if nothing can run."""
+
+    def stats(self) -> Stats: ...
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""The TensorRT-LLM checkpoint format. Only `reader` and `writer` import torch."""

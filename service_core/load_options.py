@@ -1,0 +1,45 @@
+"""How an artifact is served. Field names follow `LoadOptions` in the protos."""
+
+from typing import Annotated, Literal
+
+import msgspec
+
+from service_core.build_options import NonNegative, Positive
+
+Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
+
+
+class ExecutorOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Settings of TensorRT-LLM's executor that have no meaning for `native`."""
+
+    multi_block_mode: bool | None = None
+    context_fmha_fp32_acc: bool | None = None
+    gpu_weights_fraction: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+
+
+class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """`None` leaves the choice to the executor."""
+
+    backend: Literal["auto", "native", "trtllm"] = "auto"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    device_ids: tuple[NonNegative, ...] = ()
+
+    memory_fraction: Fraction | None = None
+    kv_cache_fraction: Fraction | None = None
+    kv_cache_tokens: Positive | None = None
+    cross_kv_cache_fraction: Fraction | None = None
+    max_batch_size: Positive | None = None
+    max_num_tokens: Positive | None = None
+    lora_slots: Positive | None = None
+    lora_host_bytes: Positive | None = None
+
+    prefix_reuse: bool | None = None
+    chunked_prefill: bool | None = None
+    cuda_graphs: bool | None = None
+    overlap: bool | None = None
+    prompt_lookup_tokens: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
+
+    attention_window: Positive | None = None
+    sink_tokens: NonNegative = 0
+
+    executor: ExecutorOptions = ExecutorOptions()

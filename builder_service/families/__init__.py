@@ -1,0 +1,1 @@
+"""Model families: how a source's config and tensor names map onto the checkpoint format."""

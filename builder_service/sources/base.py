@@ -1,0 +1,33 @@
+"""What every source format hands to the converter."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from service_core.tensors import LazyTensor
+
+from builder_service.families.rules import Stack
+from service_core.generation_defaults import GenerationDefaults
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A checkpoint that has been opened but not read.
+
+    Each stack's spec holds the source's own dtype, and default sharding; the converter applies the options.
+    """
+
+    # "hf", "nemo", "fairseq", "trtllm" or "random".
+    format: str
+    decoder: Stack
+    encoder: Stack | None = None
+    tensors: Mapping[str, LazyTensor]
+    # Shell patterns for tensors that no rule reads and that cannot change the result. Others fail the build.
+    ignored: Sequence[str] = ()
+    generation: GenerationDefaults
+    # Fills an existing folder with `tokenizer.json`, `tokenizer_config.json` and any chat template.
+    write_tokenizer: Callable[[Path], None]
+    # Reasons to refuse the build, which the converter raises together with its own.
+    complaints: Sequence[str] = ()
+    # What the user should know although the build goes on.
+    notes: Sequence[str] = ()

@@ -1,0 +1,83 @@
+"""Text files as people save them: with or without a byte order mark, and with any line ending."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from service_core.errors import InvalidArgument, NotFound, PermissionDenied
+
+MAX_TEXT_BYTES = 256 * 2**20
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def refuse_lfs_pointer(start: bytes, label: str) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise InvalidArgument(
+            "GIT_LFS_POINTER", f"{label} is a Git LFS pointer, not the file itself. Run `git lfs pull`."
+        )
+
+
+def unreadable(path: Path, error: OSError) -> Exception:
+    if isinstance(error, FileNotFoundError):
+        return NotFound("FILE_NOT_FOUND", f"{path.name} is missing from {path.parent}.")
+    if isinstance(error, PermissionError):
+        return PermissionDenied("FILE_UNREADABLE", f"The server has no permission to read {path}.")
+    return InvalidArgument("FILE_UNREADABLE", f"{path} cannot be read: {error.strerror}.")
+
+
+def decode_text(data: bytes | memoryview, label: str) -> str:
+    """`label` names the file in errors. CRLF becomes LF."""
+    if len(data) > MAX_TEXT_BYTES:
+        raise InvalidArgument(
+            "FILE_TOO_LARGE", f"{label} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for text files."
+        )
+    data = bytes(data)
+    refuse_lfs_pointer(data, label)
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(
+            "FILE_MALFORMED", f"{label} is not UTF-8 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return decode_text(file.read(min(path.stat().st_size, MAX_TEXT_BYTES) + 1), path.name)
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def parse_json(text: str, label: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidArgument("FILE_MALFORMED", f"{label} is not valid JSON: {error}.") from None
+
+
+def parse_yaml(text: str, label: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise InvalidArgument("FILE_MALFORMED", f"{label} is not valid YAML: {error}") from None
+
+
+def as_mapping(value: Any, label: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise InvalidArgument("FILE_MALFORMED", f"{label} must hold a mapping of names to values.")
+    return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file that holds an object."""
+    return as_mapping(parse_json(read_text(path), path.name), path.name)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML file that holds a mapping."""
+    return as_mapping(parse_yaml(read_text(path), path.name), path.name)

@@ -1,0 +1,149 @@
+"""Tiny Hugging Face models of every family, with seeded random values in every tensor, norms included."""
+
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.support import tiny_tokenizers
+from tests.support.tiny_tokenizers import BYTE_LEVEL_IDS, SENTENCEPIECE_IDS
+
+VOCAB_SIZE = 320
+
+_SIZES = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+_BASE = _SIZES | BYTE_LEVEL_IDS | {"max_position_embeddings": 512}
+_LLAMA = _BASE | {"intermediate_size": 96, "num_key_value_heads": 2}
+_T5 = SENTENCEPIECE_IDS | {
+    "vocab_size": VOCAB_SIZE,
+    "d_model": 64,
+    "d_kv": 16,
+    "d_ff": 96,
+    "num_layers": 2,
+    "num_heads": 4,
+}
+_FLAN_T5 = _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False, "num_heads": 6}
+_BART = BYTE_LEVEL_IDS | {"vocab_size": VOCAB_SIZE, "d_model": 64, "max_position_embeddings": 512}
+for _side in ("encoder", "decoder"):
+    _BART |= {f"{_side}_layers": 2, f"{_side}_attention_heads": 4, f"{_side}_ffn_dim": 96}
+_VISION = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+
+# Each family's `model_type` and config.
+DECODERS = {
+    "llama": ("llama", _LLAMA),
+    "gpt2": ("gpt2", _BASE),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 8}),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4, "num_experts_per_tok": 2}),
+    "qwen2": ("qwen2", _LLAMA),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 32}),
+    "gemma": ("gemma", _LLAMA | {"head_dim": 32}),
+    "gemma2": (
+        "gemma2",
+        _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 5.0},
+    ),
+    "phi3": ("phi3", _LLAMA),
+    "starcoder": ("gpt_bigcode", _BASE),
+    "starcoder2": ("starcoder2", _LLAMA),
+    "nemotron": ("nemotron", _LLAMA),
+    "falcon": ("falcon", _BASE),
+    "gpt-neox": ("gpt_neox", _BASE | {"intermediate_size": 96}),
+    "gptj": ("gptj", _BASE | {"rotary_dim": 8}),
+    "opt": ("opt", _BASE | {"ffn_dim": 96}),
+    "bloom": ("bloom", _SIZES | BYTE_LEVEL_IDS),
+}
+ENCODER_DECODERS = {
+    "t5": ("t5", _T5),
+    "flan-t5": ("t5", _FLAN_T5),
+    "mt5": ("mt5", _FLAN_T5 | {"num_layers": 3, "num_decoder_layers": 2}),
+    "bart": ("bart", _BART | {"decoder_start_token_id": 2}),
+    "mbart": ("mbart", _BART | {"decoder_start_token_id": 2, "scale_embedding": True}),
+}
+# The text halves of these read features that a vision model computes.
+VISION_MODELS = {
+    "nougat": (
+        "vision-encoder-decoder",
+        {
+            "encoder": {"model_type": "donut-swin", "image_size": 32, "embed_dim": 64, "depths": [1], "num_heads": [4]},
+            "decoder": _BART | {"model_type": "mbart", "scale_embedding": True, "tie_word_embeddings": False},
+            "decoder_start_token_id": 1,
+            "pad_token_id": 0,
+        },
+    ),
+    "pix2struct": (
+        "pix2struct",
+        {
+            "text_config": _T5 | {"hidden_size": 64},
+            "vision_config": _VISION | {"d_ff": 64, "d_kv": 16, "patch_embed_hidden_size": 48, "seq_len": 16},
+        },
+    ),
+    "blip2": (
+        "blip-2",
+        {
+            "text_config": _FLAN_T5 | {"model_type": "t5"},
+            "vision_config": _VISION | {"intermediate_size": 64, "image_size": 28},
+            "qformer_config": _VISION | {"intermediate_size": 64, "vocab_size": 8},
+            "num_query_tokens": 4,
+        },
+    ),
+}
+FAMILIES = DECODERS | ENCODER_DECODERS | VISION_MODELS
+_SENTENCEPIECE_TYPES = ("t5", "mt5", "pix2struct", "blip-2")
+
+
+def tiny_model(family, folder, seed=0, **config_overrides):
+    """Write a float32 model of `family` with its tokenizer into `folder`, and return the folder."""
+    folder = Path(folder)
+    model_type, settings = FAMILIES[family]
+    settings = {key: dict(value) if isinstance(value, dict) else value for key, value in settings.items()}
+    config = transformers.AutoConfig.for_model(model_type, **settings | config_overrides)
+    model = _auto_class(config).from_config(config)
+    if "tie_word_embeddings" in settings and not (settings | config_overrides)["tie_word_embeddings"]:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.clone())
+    _randomize(model, seed)
+    model.save_pretrained(folder)
+    vocab_size = config_overrides.get("vocab_size", VOCAB_SIZE)
+    if model_type in _SENTENCEPIECE_TYPES:
+        tiny_tokenizers.write_sentencepiece_like(folder, vocab_size)
+    else:
+        tiny_tokenizers.write_byte_level(folder, vocab_size, "<s> $A" if family in DECODERS else "<s> $A </s>")
+    return folder
+
+
+def reference_model(folder, dtype=torch.float32):
+    """The model in `folder` as transformers runs it. Only its eager attention applies every option."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return _auto_class(config).from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+
+
+def _auto_class(config):
+    if config.model_type in (model_type for model_type, _ in VISION_MODELS.values()):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+@torch.no_grad()
+def _randomize(model, seed):
+    generator = torch.Generator().manual_seed(seed)
+    tensors = dict(model.named_parameters())
+    tensors |= {name: buffer for name, buffer in model.named_buffers() if name == "final_logits_bias"}
+    for name, tensor in sorted(tensors.items()):
+        noise = torch.randn(tensor.shape, generator=generator)
+        if tensor.ndim == 1:
+            tensor.copy_(tensor.mean().round() + (0.03 if name.endswith("bias") else 0.1) * noise)
+        else:
+            # Rows that sum to zero cancel the activation's mean, which would favour one token everywhere.
+            tensor.copy_((noise - noise.mean(-1, keepdim=True)) * _spread(model.config, name, tensor))
+
+
+def _spread(config, name, tensor):
+    """The layers must outweigh the embeddings, or a tied head only repeats its last token."""
+    if "relative_attention_bias" in name:
+        return 1.0
+    if "embed_positions" in name and config.is_encoder_decoder:
+        return 2.0
+    if config.model_type in _SENTENCEPIECE_TYPES and name.endswith((".q.weight", ".query.weight")):
+        return 0.1
+    if config.model_type.startswith("gemma") and VOCAB_SIZE in tensor.shape:
+        return 0.03
+    if ".encoder_attn.out_proj." in name or ".self_attn.out_proj." in name:
+        return 0.05
+    return 0.2

@@ -1,0 +1,1 @@
+"""The compile stage: TensorRT engines from a checkpoint, by `trtllm-build`."""

@@ -1,0 +1,54 @@
+"""What TensorRT-LLM 1.2 cannot build or run, known before any work is done."""
+
+import msgspec
+from service_core.checkpoint.config import inexpressible
+
+from service_core.build_options import BuildOptions, EngineOptions
+from service_core.checkpoint.spec import ModelSpec
+from service_core.machine import Machine
+
+
+def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> list[str]:
+    obstacles = [complaint for stack in spec.stacks.values() for complaint in inexpressible(stack)]
+    if spec.decoder.random_weights:
+        obstacles.append("a random model has no weights to compile")
+    if spec.decoder.cross_attention:
+        obstacles += _pair_obstacles(spec, options)
+    if machine.gpus:
+        obstacles += _gpu_obstacles(spec, options, machine)
+    return list(dict.fromkeys(obstacles))
+
+
+def unapplied_engine_options(options: BuildOptions) -> dict[str, str]:
+    """For a `native` build: the settings of `trtllm-build` that were given, each with why it has no effect."""
+    return {
+        f"engine.{field.name}": "no engine is compiled for the native backend"
+        for field in msgspec.structs.fields(EngineOptions)
+        if getattr(options.engine, field.name) != field.default
+    }
+
+
+def _pair_obstacles(spec: ModelSpec, options: BuildOptions) -> list[str]:
+    found = {
+        "its executor takes no encoder output from a request": spec.encoder is None,
+        "max_lora_rank: it serves no LoRA on encoder-decoder models (merge_lora works)": options.max_lora_rank,
+        "max_virtual_tokens: it serves no prompt tables on encoder-decoder models": options.max_virtual_tokens,
+        "pp: it runs no encoder-decoder model in pipeline stages": spec.decoder.sharding.pp > 1,
+    }
+    return [obstacle for obstacle, applies in found.items() if applies]
+
+
+def _gpu_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> list[str]:
+    gpu = machine.gpus[0].capability
+    generation = int(gpu.removeprefix("sm"))
+    weights = options.quantization or spec.decoder.quantization.weights
+    cache = options.kv_cache_quantization or spec.decoder.quantization.kv_cache
+    ranks = spec.decoder.sharding.tp * spec.decoder.sharding.pp
+    obstacles = []
+    if "fp8" in (weights, cache) and generation < 89:
+        obstacles.append(f"fp8 needs sm89 or later, and this GPU is {gpu}")
+    if weights in ("int8", "int4") and 100 <= generation < 120:
+        obstacles.append(f"quantization={weights} has no kernels on {gpu}")
+    if options.verify and ranks > 1 and (ranks > len(machine.gpus) or not machine.mpirun):
+        obstacles.append(f"verifying {ranks} ranks needs as many GPUs and mpirun (or set verify=false)")
+    return obstacles

@@ -1,0 +1,111 @@
+"""What this machine offers the `trtllm` backend. Nothing heavy is imported into the calling process."""
+
+import functools
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+
+import msgspec
+
+INSTALL_COMMAND = "pip install 'enginehouse[trtllm]' --extra-index-url https://pypi.nvidia.com"
+_SUPPORTED_RELEASE = "1.2"
+_PROBE_SECONDS = 300
+_VERSIONS_MARK = "versions:"
+# The import is the only proof that the library's CUDA and MPI dependencies are in place.
+_PRINT_VERSIONS = (
+    f"import tensorrt, tensorrt_llm; print('\\n{_VERSIONS_MARK}', tensorrt_llm.__version__, tensorrt.__version__)"
+)
+
+
+class Gpu(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    # The compute capability, such as "sm90".
+    capability: str
+    memory_bytes: int
+
+
+class Machine(msgspec.Struct, frozen=True, kw_only=True):
+    # Those that CUDA_VISIBLE_DEVICES leaves, in its order.
+    gpus: tuple[Gpu, ...] = ()
+    trtllm_version: str = ""
+    tensorrt_version: str = ""
+    mpirun: bool = False
+    # Why `trtllm` cannot run here, and what to do; None if it can.
+    problem: str | None = None
+
+
+@functools.cache
+def this_machine() -> Machine:
+    """Instant without TensorRT-LLM. With it, the first call blocks for the seconds that its import takes."""
+    machine = Machine(gpus=_visible_gpus(), mpirun=shutil.which("mpirun") is not None)
+    if importlib.util.find_spec("tensorrt_llm") is None:
+        problem = f"TensorRT-LLM is not installed (to add it: {INSTALL_COMMAND})"
+    elif not machine.gpus:
+        problem = "no NVIDIA GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
+    else:
+        return _with_library(machine)
+    return msgspec.structs.replace(machine, problem=problem)
+
+
+def _with_library(machine: Machine) -> Machine:
+    succeeded, output = _run(sys.executable, "-c", _PRINT_VERSIONS)
+    if not succeeded or _VERSIONS_MARK not in output:
+        cause = output.strip().rpartition("\n")[2]
+        return msgspec.structs.replace(machine, problem=f"TensorRT-LLM is installed but fails to load: {cause}")
+    trtllm, tensorrt = output.rpartition(_VERSIONS_MARK)[2].split()[:2]
+    problem = None
+    if not trtllm.startswith(f"{_SUPPORTED_RELEASE}."):
+        problem = (
+            f"TensorRT-LLM {trtllm} is installed, but engines need {_SUPPORTED_RELEASE}.x "
+            f"(to get it: {INSTALL_COMMAND})"
+        )
+    return msgspec.structs.replace(machine, trtllm_version=trtllm, tensorrt_version=tensorrt, problem=problem)
+
+
+def _visible_gpus() -> tuple[Gpu, ...]:
+    succeeded, output = _run(
+        "nvidia-smi", "--query-gpu=uuid,compute_cap,memory.total,name", "--format=csv,noheader,nounits"
+    )
+    rows = [line.split(", ", 3) for line in output.splitlines() if succeeded and line.count(", ") >= 3]
+    by_uuid = {
+        uuid: Gpu(
+            name=name.strip(),
+            capability="sm" + capability.replace(".", ""),
+            # Boards that share the host's memory report "[N/A]".
+            memory_bytes=int(mebibytes) << 20 if mebibytes.isdigit() else 0,
+        )
+        for uuid, capability, mebibytes, name in rows
+    }
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return tuple(by_uuid.values()) if selection is None else _selected(by_uuid, selection)
+
+
+def _selected(by_uuid: dict[str, Gpu], selection: str) -> tuple[Gpu, ...]:
+    """As in CUDA, an entry is an index or the start of a UUID, and the first bad one ends the list."""
+    chosen = []
+    for entry in (part.strip() for part in selection.split(",")):
+        matches = [
+            gpu
+            for index, (uuid, gpu) in enumerate(by_uuid.items())
+            # A MIG instance's id does not name its card, so the first card stands for it.
+            if entry == str(index) or entry.startswith("MIG-") or (entry and uuid.startswith(entry))
+        ]
+        if not matches:
+            break
+        chosen.append(matches[0])
+    return tuple(chosen)
+
+
+def _run(*command: str) -> tuple[bool, str]:
+    """Whether it succeeded, with its output if so and its error text if not."""
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return False, str(error)
+    if done.returncode:
+        return False, done.stderr or f"exit status {done.returncode}"
+    return True, done.stdout

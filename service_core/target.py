@@ -1,0 +1,133 @@
+"""Which backend builds or serves an artifact, and why."""
+
+import re
+from collections.abc import Sequence
+
+import msgspec
+
+from service_core.build_options import Backend, BuildOptions
+from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
+from service_core.load_options import LoadOptions
+from service_core.machine import Machine
+
+
+class Target(msgspec.Struct, frozen=True, kw_only=True):
+    """The only environment in which an engine loads. The card's name is for people; it need not match."""
+
+    gpu: str
+    gpu_name: str = ""
+    trtllm_version: str
+    tensorrt_version: str
+
+    def __str__(self) -> str:
+        card = f"{self.gpu} ({self.gpu_name})" if self.gpu_name else self.gpu
+        return f"{card} with TensorRT-LLM {self.trtllm_version} and TensorRT {self.tensorrt_version}"
+
+    def accepts(self, engine: "Target") -> bool:
+        return msgspec.structs.replace(engine, gpu_name=self.gpu_name) == self
+
+
+class Choice(msgspec.Struct, frozen=True):
+    backend: Backend
+    reason: str
+    # For a `trtllm` build, what the engine is compiled for.
+    target: Target | None = None
+
+
+def target_of(machine: Machine, device: int = 0) -> Target | None:
+    """What engines are compiled for on this GPU of the machine; None if it can compile none."""
+    if machine.problem:
+        return None
+    return Target(
+        gpu=machine.gpus[device].capability,
+        gpu_name=machine.gpus[device].name,
+        trtllm_version=machine.trtllm_version,
+        tensorrt_version=machine.tensorrt_version,
+    )
+
+
+def check_build(options: BuildOptions, machine: Machine) -> None:
+    """Refuse at submission what no worker could build. A build that names its GPU may wait for any worker."""
+    engine = options.engine
+    complaints = [
+        f"engine.{name} cannot be false, since the executor needs {need}"
+        for name, need in (("paged_kv_cache", "a paged KV cache"), ("remove_input_padding", "packed input"))
+        if getattr(engine, name) is False
+    ]
+    dtypes = ("auto", "float16", "bfloat16", "float32")
+    for name, allowed in (("gpt_attention_plugin", dtypes), ("gemm_plugin", (*dtypes, "fp8", "disable"))):
+        if getattr(engine, name) not in (None, *allowed):
+            complaints.append(f"engine.{name} is {getattr(engine, name)!r}; use one of {', '.join(allowed)}")
+    if engine.multiple_profiles and engine.opt_num_tokens:
+        complaints.append("engine.multiple_profiles and engine.opt_num_tokens exclude each other; drop one")
+    if engine.gpu is not None and not re.fullmatch(r"sm\d{2,3}", engine.gpu):
+        complaints.append(f"engine.gpu is {engine.gpu!r}; give a compute capability, such as sm90")
+    if engine.gpu is not None and options.backend == "native":
+        complaints.append("engine.gpu asks for an engine, which backend=native does not build; drop one")
+    refuse_all("INVALID_ENGINE_OPTIONS", "The engine cannot be built", complaints)
+    if options.backend == "trtllm" and engine.gpu is None and machine.problem:
+        raise FailedPrecondition(
+            "TRTLLM_UNAVAILABLE",
+            f"backend=trtllm cannot build here: {machine.problem}. "
+            "Or use backend=native, or set engine.gpu to wait for a worker that has that GPU.",
+        )
+
+
+def choose_build_backend(options: BuildOptions, obstacles: Sequence[str], machine: Machine) -> Choice:
+    """`obstacles` are what TensorRT-LLM cannot do for this build."""
+    if options.backend == "native":
+        return Choice("native", "backend=native was asked for")
+    demanded = options.backend == "trtllm" or options.engine.gpu is not None
+    target = target_of(machine)
+    if target is None:
+        if demanded:
+            raise FailedPrecondition("TRTLLM_UNAVAILABLE", f"No engine can be built here: {machine.problem}")
+        return Choice("native", str(machine.problem))
+    if options.engine.gpu not in (None, target.gpu):
+        raise FailedPrecondition("WRONG_GPU", f"engine.gpu is {options.engine.gpu}, but this worker has {target}")
+    if demanded:
+        refuse_all("TRTLLM_UNSUPPORTED", "TensorRT-LLM cannot build this (backend=native can)", obstacles)
+    if obstacles:
+        return Choice("native", "TensorRT-LLM cannot build this: " + "; ".join(obstacles))
+    return Choice("trtllm", f"this machine has {target}", target)
+
+
+def choose_load_backend(
+    options: LoadOptions, engine: Target | None, machine: Machine, *, ranks: int, native_can_serve: bool
+) -> Choice:
+    """`engine` is the artifact's target, None if it has no engine; `ranks` is its tp x pp."""
+    hindrance = (
+        "backend=native was asked for"
+        if options.backend == "native"
+        else _engine_hindrance(options, engine, machine, ranks)
+    )
+    if hindrance is None:
+        return Choice("trtllm", f"the engine was compiled for this machine: {engine}")
+    if options.backend == "trtllm":
+        reason = "TRTLLM_UNAVAILABLE" if machine.problem else "ENGINE_MISMATCH"
+        raise FailedPrecondition(reason, f"backend=trtllm cannot serve this artifact: {hindrance}")
+    if not native_can_serve:
+        refusal = InvalidArgument if options.backend == "native" else FailedPrecondition
+        raise refusal("ENGINE_ONLY", f"Only this artifact's engine can serve it, but {hindrance}")
+    return Choice("native", hindrance)
+
+
+def _engine_hindrance(options: LoadOptions, engine: Target | None, machine: Machine, ranks: int) -> str | None:
+    if options.device == "cpu":
+        return "device=cpu was asked for, and engines need a GPU"
+    if machine.problem:
+        return machine.problem
+    if engine is None:
+        return "the artifact has no engine (to get one, build it with backend=trtllm)"
+    devices = options.device_ids or tuple(range(ranks))
+    if len(devices) != ranks or len(set(devices)) != ranks:
+        return f"the engine has {ranks} rank(s), so device_ids must name as many different GPUs"
+    if max(devices) >= len(machine.gpus):
+        return f"the engine needs GPU(s) {list(devices)}, and this machine has {len(machine.gpus)}"
+    if ranks > 1 and not machine.mpirun:
+        return f"the engine has {ranks} ranks, and mpirun is not on PATH (install Open MPI)"
+    for device in devices:
+        here = target_of(machine, device)
+        if here and not here.accepts(engine):
+            return f"the engine was compiled for {engine}, and this machine has {here} (build it again here)"
+    return None

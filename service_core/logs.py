@@ -1,0 +1,36 @@
+"""Logs as JSON lines on standard error. Fields given as `extra` become keys."""
+
+import json
+import logging
+import os
+from datetime import datetime, timezone
+
+# How children learn their parent's level.
+_LEVEL_VARIABLE = "ENGINEHOUSE_LOG_LEVEL"
+_OWN_PACKAGES = ("__main__", "builder_service", "runtime_service", "service_core")
+_STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        } | {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def start_logging(level: str | None = None) -> None:
+    """Libraries log only warnings, at any level: their debug lines can hold credentials."""
+    level = level or os.environ.get(_LEVEL_VARIABLE) or "info"
+    os.environ[_LEVEL_VARIABLE] = level
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
+    logging.captureWarnings(True)
+    for package in _OWN_PACKAGES:
+        logging.getLogger(package).setLevel(level.upper())

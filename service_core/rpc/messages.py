@@ -1,0 +1,126 @@
+"""Protobuf messages to structs and back, by field name.
+
+An enum value is its lower-case name without the enum's prefix (`BUILD_STATE_QUEUED` is "queued"), a timestamp is a
+`datetime` or seconds since 1970, and an `Error` is a `Failure`.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from datetime import datetime, timezone
+from typing import Any, TypeVar
+
+import grpc
+import msgspec
+from google.protobuf.descriptor import EnumDescriptor, FieldDescriptor
+from google.protobuf.message import Message
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from service_core.errors import Unimplemented
+from service_core.failure import Failure
+from service_core.validation import checked
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+_TIMESTAMP = "google.protobuf.Timestamp"
+
+
+def to_struct(message: Message, kind: type[T]) -> T:
+    """Unset fields take the struct's defaults. A value that the struct does not allow is refused by name."""
+    return checked(_read_message(message), kind)
+
+
+def to_message(struct: object, kind: type[M], **fields: Any) -> M:
+    """`fields` add to the struct's own. `None`, and fields that the message lacks, are left out."""
+    values = dict(struct) if isinstance(struct, Mapping) else _struct_fields(struct)
+    return kind(**_write_fields(values | fields, kind.DESCRIPTOR.fields_by_name))
+
+
+def _read_message(message: Message) -> dict[str, Any]:
+    if unknown := UnknownFieldSet(message):
+        raise Unimplemented(
+            "UNKNOWN_FIELD",
+            f"This server does not know field {unknown[0].field_number} of {message.DESCRIPTOR.name}. "
+            "Upgrade it, or leave the field unset.",
+        )
+    values = {}
+    for field, value in message.ListFields():
+        name, read = _reader(field)
+        values[name] = read(value) if read else value
+    return values
+
+
+@functools.cache
+def _reader(field: FieldDescriptor) -> tuple[str, Callable[[Any], Any] | None]:
+    if _is_map(field):
+        return field.name, dict
+    read: Callable[[Any], Any] | None = None
+    if field.enum_type:
+        read = {number: name for name, number in _enum_numbers(field.enum_type).items()}.get
+    elif field.message_type:
+        read = _read_timestamp if field.message_type.full_name == _TIMESTAMP else _read_message
+    if not _is_repeated(field):
+        return field.name, read
+    return field.name, (lambda values: [read(value) for value in values]) if read else lambda values: values[:]
+
+
+def _read_timestamp(stamp: Any) -> Any:
+    return stamp.ToDatetime(timezone.utc)
+
+
+def _struct_fields(struct: Any) -> dict[str, Any]:
+    if isinstance(struct, Failure):
+        return msgspec.structs.asdict(struct) | {"code": grpc.StatusCode[struct.code].value[0]}
+    values = msgspec.structs.asdict(struct)
+    if not struct.__struct_config__.omit_defaults:
+        return values
+    defaults = _defaults(type(struct))
+    return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+@functools.cache
+def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
+    return {field.name: field.default for field in msgspec.structs.fields(kind)}
+
+
+def _write_fields(values: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
+    written: dict[str, Any] = {}
+    for name, value in values.items():
+        if value is None or (field := fields.get(name)) is None:
+            continue
+        if _is_map(field):
+            written[name] = value
+        elif _is_repeated(field):
+            written[name] = [_write_value(each, field) for each in value]
+        else:
+            written[name] = _write_value(value, field)
+    return written
+
+
+def _write_value(value: Any, field: FieldDescriptor) -> Any:
+    if field.enum_type and isinstance(value, str):
+        return _enum_numbers(field.enum_type)[value]
+    if not field.message_type or isinstance(value, Message):
+        return value
+    if field.message_type.full_name == _TIMESTAMP:
+        seconds = value.timestamp() if isinstance(value, datetime) else value
+        return {"seconds": int(seconds), "nanos": min(round(seconds % 1 * 1e6), 999_999) * 1000}
+    values = value if isinstance(value, Mapping) else _struct_fields(value)
+    return _write_fields(values, field.message_type.fields_by_name)
+
+
+@functools.cache
+def _enum_numbers(enum: EnumDescriptor) -> dict[str, int]:
+    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
+    return {value.name.removeprefix(prefix).lower(): value.number for value in enum.values}
+
+
+@functools.cache
+def _is_map(field: FieldDescriptor) -> bool:
+    return bool(field.message_type and field.message_type.GetOptions().map_entry)
+
+
+@functools.cache
+def _is_repeated(field: Any) -> bool:
+    # Protobuf 7 dropped `label`, and protobuf 4 lacks `is_repeated`.
+    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)

@@ -1,0 +1,137 @@
+"""Manifests, the records beside them, and tags."""
+
+from collections import defaultdict
+from datetime import datetime, timezone
+
+import msgspec
+
+from service_core.digests import digest_bytes, hex_of
+from service_core.errors import Aborted, DataLoss, NotFound
+from service_core.manifest import MANIFEST_VERSION, Artifact, Manifest, Origin, Verification
+from service_core.store.backend import Backend
+from service_core.store.leases import Leases
+from service_core.store.records import Records, check_version, decode
+from service_core.store.references import Pinned, Tag, check_name, parse_reference
+
+MANIFESTS = "manifests/sha256"
+PUBLICATIONS = "artifacts"
+_STRENGTH = {"skipped": 0, "smoke": 1, "compared": 2}
+
+
+class _Publication(msgspec.Struct, frozen=True):
+    """What differs between equal builds, and so stays out of the manifest."""
+
+    create_time: datetime
+    verification: Verification
+    # By artifact name, from the latest build under that name.
+    origins: dict[str, Origin]
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.encode(manifest, order="sorted")
+
+
+class Artifacts:
+    def __init__(self, backend: Backend, leases: Leases) -> None:
+        self._backend = backend
+        self._leases = leases
+        self._tags = Records(backend, "tags", str)
+        self._publications = Records(backend, PUBLICATIONS, _Publication)
+
+    def resolve(self, reference: str) -> Pinned:
+        """The name and digest that a reference means now."""
+        parsed = parse_reference(reference)
+        if isinstance(parsed, Pinned):
+            return parsed
+        if digest := self._tags.get(_tag_key(parsed)):
+            return Pinned(parsed.name, digest)
+        tags = ", ".join(key.replace("/", ":") for key in self._tags.versions(parsed.name))
+        advice = f"Its tags are {tags}." if tags else "Build it first; `enginehouse artifacts` lists what exists."
+        raise NotFound("ARTIFACT_NOT_FOUND", f"There is no artifact {parsed}. {advice}")
+
+    def manifest(self, digest: str) -> Manifest:
+        data = self._backend.read(f"{MANIFESTS}/{hex_of(digest)}")
+        if data is None:
+            raise _not_found(digest)
+        subject = f"The manifest {digest}"
+        if digest_bytes(data) != digest:
+            raise DataLoss("MANIFEST_CORRUPTED", f"{subject} is damaged. Build it again to repair the store.")
+        check_version(data, MANIFEST_VERSION, subject)
+        return decode(data, Manifest, subject)
+
+    def get(self, reference: str) -> Artifact:
+        pinned = self.resolve(reference)
+        return self.describe(pinned, self.tagged(pinned.name).get(pinned, []))
+
+    def describe(self, pinned: Pinned, tags: list[str]) -> Artifact:
+        manifest = self.manifest(pinned.digest)
+        publication = self._publications.get(hex_of(pinned.digest))
+        if publication is None:
+            raise _not_found(pinned.digest)
+        return Artifact(
+            name=pinned.name,
+            digest=pinned.digest,
+            tags=tuple(tags),
+            manifest=manifest,
+            origin=publication.origins.get(pinned.name) or next(iter(publication.origins.values())),
+            verification=publication.verification,
+            create_time=publication.create_time,
+        )
+
+    def tagged(self, name: str = "") -> dict[Pinned, list[str]]:
+        """The tags of every tagged artifact, or of those with one name."""
+        found = defaultdict(list)
+        for key, digest in self._tags.items(name and check_name(name, "artifact name")).items():
+            owner, tag = key.split("/")
+            found[Pinned(owner, digest)].append(tag)
+        return dict(found)
+
+    def register(self, manifest: Manifest, name: str, origin: Origin, verification: Verification) -> str:
+        """Store a manifest whose blobs are in place, inside `Store.hold`. A stronger verification is kept."""
+        data = encode_manifest(manifest)
+        digest = digest_bytes(data)
+        self._backend.write(f"{MANIFESTS}/{hex_of(digest)}", data)
+
+        def merge(old: _Publication | None) -> _Publication:
+            old = old or _Publication(datetime.now(timezone.utc), verification, {})
+            strongest = max(verification, old.verification, key=lambda one: _STRENGTH[one.kind])
+            return _Publication(old.create_time, strongest, old.origins | {name: origin})
+
+        self._publications.update(hex_of(digest), merge)
+        return digest
+
+    def tag(self, tag: Tag, digest: str, expected: str | None = None) -> None:
+        """Point a tag at an artifact. With `expected`, only if it has that digest now; "" means no such tag."""
+
+        def move(current: str | None) -> str:
+            if expected is not None and (current or "") != expected:
+                now = f"points at {current}" if current else "does not exist"
+                raise Aborted("TAG_MOVED", f"The tag {tag} {now}, which is not what the call expected.")
+            return digest
+
+        with self._leases.hold([digest]):
+            self.describe(Pinned(tag.name, digest), [])
+            self._tags.update(_tag_key(tag), move)
+
+    def untag(self, reference: str) -> list[Tag]:
+        """Remove a tag or, given a digest, all of that name's tags on it."""
+        parsed, pinned = parse_reference(reference), self.resolve(reference)
+        if isinstance(parsed, Tag):
+            tags = [parsed]
+        else:
+            tags = [Tag(pinned.name, tag) for tag in self.tagged(pinned.name).get(pinned, [])]
+        if not tags:
+            raise NotFound("ARTIFACT_NOT_FOUND", f"No tag of {pinned.name} points at {pinned.digest}.")
+        for tag in tags:
+            self._tags.update(_tag_key(tag), lambda current: None if current == pinned.digest else current)
+        return tags
+
+
+def _tag_key(tag: Tag) -> str:
+    return f"{tag.name}/{tag.tag}"
+
+
+def _not_found(digest: str) -> NotFound:
+    return NotFound(
+        "ARTIFACT_NOT_FOUND", f"There is no artifact {digest}. If it had no tag, it may have been collected."
+    )

@@ -1,9 +1,13 @@
 """Rotary positions: every scaling rule comes down to a list of frequencies and one magnitude."""
 
 import math
-from typing import Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
 
 import msgspec
+
+_Factor = Annotated[float, msgspec.Meta(gt=0)]
+_Length = Annotated[int, msgspec.Meta(ge=2)]
 
 
 class _Scaling(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
@@ -11,30 +15,30 @@ class _Scaling(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
 
 
 class LinearScaling(_Scaling, frozen=True, tag="linear"):
-    factor: float
+    factor: _Factor
 
 
 class Llama3Scaling(_Scaling, frozen=True, tag="llama3"):
-    factor: float
+    factor: _Factor
     low_freq_factor: float
     high_freq_factor: float
-    original_max_positions: int
+    original_max_positions: _Length
 
 
 class YarnScaling(_Scaling, frozen=True, tag="yarn"):
-    factor: float
-    original_max_positions: int
-    beta_fast: float = 32.0
-    beta_slow: float = 1.0
+    factor: _Factor
+    original_max_positions: _Length
+    beta_fast: _Factor = 32.0
+    beta_slow: _Factor = 1.0
     truncate: bool = True
 
 
 class LongRopeScaling(_Scaling, frozen=True, tag="longrope"):
     """A sequence longer than `original_max_positions` uses the long factors, at all of its positions."""
 
-    short_factors: tuple[float, ...]
-    long_factors: tuple[float, ...]
-    original_max_positions: int
+    short_factors: tuple[_Factor, ...]
+    long_factors: tuple[_Factor, ...]
+    original_max_positions: _Length
 
 
 Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling
@@ -86,3 +90,51 @@ def _llama3_share(scaling: Llama3Scaling, frequency: float) -> float:
 
 def _clamp(share: float) -> float:
     return min(max(share, 0.0), 1.0)
+
+
+def read_scaling(parameters: Mapping[str, Any], max_positions: int) -> tuple[Scaling | None, float]:
+    """The scaling and magnitude in a `rope_scaling` dictionary, which TensorRT-LLM shares with transformers.
+
+    Raises `ValueError` for one that is unknown or incomplete.
+    """
+    kind = parameters.get("rope_type") or parameters.get("type")
+    # Dynamic scaling begins only past the context length, where no sequence is allowed.
+    if kind in (None, "default", "none", "dynamic"):
+        return None, 1.0
+    if kind not in ("linear", "llama3", "yarn", "longrope", "su"):
+        raise ValueError(f"the type {kind!r} is not one of linear, dynamic, llama3, yarn and longrope")
+    fields = {key: value for key, value in parameters.items() if value is not None}
+    fields |= {
+        "type": "longrope" if kind == "su" else kind,
+        "original_max_positions": fields.get("original_max_position_embeddings", max_positions),
+        "short_factors": fields.get("short_factor"),
+        "long_factors": fields.get("long_factor"),
+    }
+    try:
+        scaling: Scaling = msgspec.convert(fields, Scaling)
+        return scaling, float(fields.get("attention_factor") or _magnitude(scaling, fields, max_positions))
+    except (msgspec.ValidationError, TypeError) as error:
+        raise ValueError(str(error)) from None
+
+
+def _magnitude(scaling: Scaling, fields: Mapping[str, Any], max_positions: int) -> float:
+    if isinstance(scaling, LongRopeScaling):
+        factor = fields.get("factor", max_positions / scaling.original_max_positions)
+        return math.sqrt(1 + math.log(max(factor, 1), scaling.original_max_positions))
+    if isinstance(scaling, YarnScaling):
+        slope = 0.1 * math.log(max(scaling.factor, 1))
+        if fields.get("mscale") and fields.get("mscale_all_dim"):
+            return float((1 + slope * fields["mscale"]) / (1 + slope * fields["mscale_all_dim"]))
+        return 1 + slope
+    return 1.0
+
+
+def scaling_parameters(scaling: Scaling | None) -> dict[str, Any] | None:
+    """The `rotary_scaling` value of a TensorRT-LLM config, which has other keys for LongRoPE."""
+    if scaling is None or isinstance(scaling, LongRopeScaling):
+        return None
+    fields: dict[str, Any] = msgspec.to_builtins(scaling)
+    fields.pop("truncate", None)
+    if "original_max_positions" in fields:
+        fields["original_max_position_embeddings"] = fields.pop("original_max_positions")
+    return fields

@@ -56,8 +56,6 @@ class Sharding(msgspec.Struct, frozen=True, kw_only=True):
     pp: int = 1
     # The axis along which embedding tables are split; None keeps them whole on every rank.
     embedding_axis: Literal[0, 1] | None = None
-    # A tied head is not stored a second time.
-    shared_embedding: bool = False
 
 
 class StackSpec(msgspec.Struct, frozen=True, kw_only=True):

@@ -24,6 +24,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     reduce_fusion: bool | None = None
     gather_context_logits: bool | None = None
     gather_generation_logits: bool | None = None
+    weight_streaming: bool | None = None
+    dora: bool | None = None
 
 
 class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

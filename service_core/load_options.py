@@ -15,6 +15,12 @@ class ExecutorOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
     multi_block_mode: bool | None = None
     context_fmha_fp32_acc: bool | None = None
     gpu_weights_fraction: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    use_gpu_direct_storage: bool | None = None
+    medusa_choices: str | None = None
+    eagle_choices: str | None = None
+    lookahead_window: Positive | None = None
+    lookahead_ngram: Positive | None = None
+    lookahead_verification_set: NonNegative | None = None
 
 
 class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -10,9 +10,9 @@ from service_core.load_options import LoadOptions
 def open_executor(backend: Backend, folder: Path, limits: Limits, options: LoadOptions) -> Executor:
     """Load the artifact laid out in `folder`. The imports wait until now, since each brings in torch."""
     if backend == "trtllm":
-        from runtime_service.executors.trtllm.executor import TrtllmExecutor
+        from runtime_service.executors.trtllm.ranks import open_ranks
 
-        return TrtllmExecutor(folder, limits, options)
+        return open_ranks(folder, limits, options)
     from runtime_service.executors.native.executor import NativeExecutor
 
     return NativeExecutor(folder, limits, options)

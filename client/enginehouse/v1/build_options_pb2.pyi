@@ -212,6 +212,8 @@ class EngineOptions(google.protobuf.message.Message):
     REDUCE_FUSION_FIELD_NUMBER: builtins.int
     GATHER_CONTEXT_LOGITS_FIELD_NUMBER: builtins.int
     GATHER_GENERATION_LOGITS_FIELD_NUMBER: builtins.int
+    WEIGHT_STREAMING_FIELD_NUMBER: builtins.int
+    DORA_FIELD_NUMBER: builtins.int
     gpu: builtins.str
     """The GPU to compile for, such as `sm90`. The job waits for a worker that has one."""
     opt_num_tokens: builtins.int
@@ -233,7 +235,11 @@ class EngineOptions(google.protobuf.message.Message):
     gather_context_logits: builtins.bool
     """Let requests ask for context logits."""
     gather_generation_logits: builtins.bool
-    """Let requests ask for generation logits."""
+    """Let requests ask for generation logits. They always may, so this changes nothing."""
+    weight_streaming: builtins.bool
+    """Let a load keep part of the weights in host memory; see `gpu_weights_fraction`."""
+    dora: builtins.bool
+    """Let LoRA adapters be DoRA ones."""
     def __init__(
         self,
         *,
@@ -248,9 +254,13 @@ class EngineOptions(google.protobuf.message.Message):
         reduce_fusion: builtins.bool | None = ...,
         gather_context_logits: builtins.bool | None = ...,
         gather_generation_logits: builtins.bool | None = ...,
+        weight_streaming: builtins.bool | None = ...,
+        dora: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_gather_context_logits", b"_gather_context_logits", "_gather_generation_logits", b"_gather_generation_logits", "_gemm_plugin", b"_gemm_plugin", "_gpt_attention_plugin", b"_gpt_attention_plugin", "_gpu", b"_gpu", "_multiple_profiles", b"_multiple_profiles", "_opt_num_tokens", b"_opt_num_tokens", "_paged_context_fmha", b"_paged_context_fmha", "_paged_kv_cache", b"_paged_kv_cache", "_reduce_fusion", b"_reduce_fusion", "_remove_input_padding", b"_remove_input_padding", "gather_context_logits", b"gather_context_logits", "gather_generation_logits", b"gather_generation_logits", "gemm_plugin", b"gemm_plugin", "gpt_attention_plugin", b"gpt_attention_plugin", "gpu", b"gpu", "multiple_profiles", b"multiple_profiles", "opt_num_tokens", b"opt_num_tokens", "paged_context_fmha", b"paged_context_fmha", "paged_kv_cache", b"paged_kv_cache", "reduce_fusion", b"reduce_fusion", "remove_input_padding", b"remove_input_padding"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_gather_context_logits", b"_gather_context_logits", "_gather_generation_logits", b"_gather_generation_logits", "_gemm_plugin", b"_gemm_plugin", "_gpt_attention_plugin", b"_gpt_attention_plugin", "_gpu", b"_gpu", "_multiple_profiles", b"_multiple_profiles", "_opt_num_tokens", b"_opt_num_tokens", "_paged_context_fmha", b"_paged_context_fmha", "_paged_kv_cache", b"_paged_kv_cache", "_reduce_fusion", b"_reduce_fusion", "_remove_input_padding", b"_remove_input_padding", "gather_context_logits", b"gather_context_logits", "gather_generation_logits", b"gather_generation_logits", "gemm_plugin", b"gemm_plugin", "gpt_attention_plugin", b"gpt_attention_plugin", "gpu", b"gpu", "multiple_profiles", b"multiple_profiles", "opt_num_tokens", b"opt_num_tokens", "paged_context_fmha", b"paged_context_fmha", "paged_kv_cache", b"paged_kv_cache", "reduce_fusion", b"reduce_fusion", "remove_input_padding", b"remove_input_padding"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_dora", b"_dora", "_gather_context_logits", b"_gather_context_logits", "_gather_generation_logits", b"_gather_generation_logits", "_gemm_plugin", b"_gemm_plugin", "_gpt_attention_plugin", b"_gpt_attention_plugin", "_gpu", b"_gpu", "_multiple_profiles", b"_multiple_profiles", "_opt_num_tokens", b"_opt_num_tokens", "_paged_context_fmha", b"_paged_context_fmha", "_paged_kv_cache", b"_paged_kv_cache", "_reduce_fusion", b"_reduce_fusion", "_remove_input_padding", b"_remove_input_padding", "_weight_streaming", b"_weight_streaming", "dora", b"dora", "gather_context_logits", b"gather_context_logits", "gather_generation_logits", b"gather_generation_logits", "gemm_plugin", b"gemm_plugin", "gpt_attention_plugin", b"gpt_attention_plugin", "gpu", b"gpu", "multiple_profiles", b"multiple_profiles", "opt_num_tokens", b"opt_num_tokens", "paged_context_fmha", b"paged_context_fmha", "paged_kv_cache", b"paged_kv_cache", "reduce_fusion", b"reduce_fusion", "remove_input_padding", b"remove_input_padding", "weight_streaming", b"weight_streaming"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_dora", b"_dora", "_gather_context_logits", b"_gather_context_logits", "_gather_generation_logits", b"_gather_generation_logits", "_gemm_plugin", b"_gemm_plugin", "_gpt_attention_plugin", b"_gpt_attention_plugin", "_gpu", b"_gpu", "_multiple_profiles", b"_multiple_profiles", "_opt_num_tokens", b"_opt_num_tokens", "_paged_context_fmha", b"_paged_context_fmha", "_paged_kv_cache", b"_paged_kv_cache", "_reduce_fusion", b"_reduce_fusion", "_remove_input_padding", b"_remove_input_padding", "_weight_streaming", b"_weight_streaming", "dora", b"dora", "gather_context_logits", b"gather_context_logits", "gather_generation_logits", b"gather_generation_logits", "gemm_plugin", b"gemm_plugin", "gpt_attention_plugin", b"gpt_attention_plugin", "gpu", b"gpu", "multiple_profiles", b"multiple_profiles", "opt_num_tokens", b"opt_num_tokens", "paged_context_fmha", b"paged_context_fmha", "paged_kv_cache", b"paged_kv_cache", "reduce_fusion", b"reduce_fusion", "remove_input_padding", b"remove_input_padding", "weight_streaming", b"weight_streaming"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_dora", b"_dora"]) -> typing.Literal["dora"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gather_context_logits", b"_gather_context_logits"]) -> typing.Literal["gather_context_logits"] | None: ...
     @typing.overload
@@ -273,6 +283,8 @@ class EngineOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_reduce_fusion", b"_reduce_fusion"]) -> typing.Literal["reduce_fusion"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_remove_input_padding", b"_remove_input_padding"]) -> typing.Literal["remove_input_padding"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_weight_streaming", b"_weight_streaming"]) -> typing.Literal["weight_streaming"] | None: ...
 
 global___EngineOptions = EngineOptions
 

@@ -154,26 +154,62 @@ class ExecutorOptions(google.protobuf.message.Message):
     MULTI_BLOCK_MODE_FIELD_NUMBER: builtins.int
     CONTEXT_FMHA_FP32_ACC_FIELD_NUMBER: builtins.int
     GPU_WEIGHTS_FRACTION_FIELD_NUMBER: builtins.int
+    USE_GPU_DIRECT_STORAGE_FIELD_NUMBER: builtins.int
+    MEDUSA_CHOICES_FIELD_NUMBER: builtins.int
+    EAGLE_CHOICES_FIELD_NUMBER: builtins.int
+    LOOKAHEAD_WINDOW_FIELD_NUMBER: builtins.int
+    LOOKAHEAD_NGRAM_FIELD_NUMBER: builtins.int
+    LOOKAHEAD_VERIFICATION_SET_FIELD_NUMBER: builtins.int
     multi_block_mode: builtins.bool
     """Split long contexts over thread blocks."""
     context_fmha_fp32_acc: builtins.bool
     """Accumulate prefill attention in float32."""
     gpu_weights_fraction: builtins.float
     """With weight streaming, the share of the weights that stays on the GPU."""
+    use_gpu_direct_storage: builtins.bool
+    """Read the engine straight into GPU memory, with GPUDirect Storage."""
+    medusa_choices: builtins.str
+    """For an imported Medusa engine, its tree of drafts as JSON, such as `[[0], [0, 0], [1]]`."""
+    eagle_choices: builtins.str
+    """The same for an imported EAGLE engine."""
+    lookahead_window: builtins.int
+    """For an imported lookahead engine, the width of the lookahead window. Give all three settings or none."""
+    lookahead_ngram: builtins.int
+    """The length of its n-grams."""
+    lookahead_verification_set: builtins.int
+    """The most n-grams that it verifies in a step."""
     def __init__(
         self,
         *,
         multi_block_mode: builtins.bool | None = ...,
         context_fmha_fp32_acc: builtins.bool | None = ...,
         gpu_weights_fraction: builtins.float | None = ...,
+        use_gpu_direct_storage: builtins.bool | None = ...,
+        medusa_choices: builtins.str | None = ...,
+        eagle_choices: builtins.str | None = ...,
+        lookahead_window: builtins.int | None = ...,
+        lookahead_ngram: builtins.int | None = ...,
+        lookahead_verification_set: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_context_fmha_fp32_acc", b"_context_fmha_fp32_acc", "_gpu_weights_fraction", b"_gpu_weights_fraction", "_multi_block_mode", b"_multi_block_mode", "context_fmha_fp32_acc", b"context_fmha_fp32_acc", "gpu_weights_fraction", b"gpu_weights_fraction", "multi_block_mode", b"multi_block_mode"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_context_fmha_fp32_acc", b"_context_fmha_fp32_acc", "_gpu_weights_fraction", b"_gpu_weights_fraction", "_multi_block_mode", b"_multi_block_mode", "context_fmha_fp32_acc", b"context_fmha_fp32_acc", "gpu_weights_fraction", b"gpu_weights_fraction", "multi_block_mode", b"multi_block_mode"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_context_fmha_fp32_acc", b"_context_fmha_fp32_acc", "_eagle_choices", b"_eagle_choices", "_gpu_weights_fraction", b"_gpu_weights_fraction", "_lookahead_ngram", b"_lookahead_ngram", "_lookahead_verification_set", b"_lookahead_verification_set", "_lookahead_window", b"_lookahead_window", "_medusa_choices", b"_medusa_choices", "_multi_block_mode", b"_multi_block_mode", "_use_gpu_direct_storage", b"_use_gpu_direct_storage", "context_fmha_fp32_acc", b"context_fmha_fp32_acc", "eagle_choices", b"eagle_choices", "gpu_weights_fraction", b"gpu_weights_fraction", "lookahead_ngram", b"lookahead_ngram", "lookahead_verification_set", b"lookahead_verification_set", "lookahead_window", b"lookahead_window", "medusa_choices", b"medusa_choices", "multi_block_mode", b"multi_block_mode", "use_gpu_direct_storage", b"use_gpu_direct_storage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_context_fmha_fp32_acc", b"_context_fmha_fp32_acc", "_eagle_choices", b"_eagle_choices", "_gpu_weights_fraction", b"_gpu_weights_fraction", "_lookahead_ngram", b"_lookahead_ngram", "_lookahead_verification_set", b"_lookahead_verification_set", "_lookahead_window", b"_lookahead_window", "_medusa_choices", b"_medusa_choices", "_multi_block_mode", b"_multi_block_mode", "_use_gpu_direct_storage", b"_use_gpu_direct_storage", "context_fmha_fp32_acc", b"context_fmha_fp32_acc", "eagle_choices", b"eagle_choices", "gpu_weights_fraction", b"gpu_weights_fraction", "lookahead_ngram", b"lookahead_ngram", "lookahead_verification_set", b"lookahead_verification_set", "lookahead_window", b"lookahead_window", "medusa_choices", b"medusa_choices", "multi_block_mode", b"multi_block_mode", "use_gpu_direct_storage", b"use_gpu_direct_storage"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_context_fmha_fp32_acc", b"_context_fmha_fp32_acc"]) -> typing.Literal["context_fmha_fp32_acc"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_eagle_choices", b"_eagle_choices"]) -> typing.Literal["eagle_choices"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_gpu_weights_fraction", b"_gpu_weights_fraction"]) -> typing.Literal["gpu_weights_fraction"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lookahead_ngram", b"_lookahead_ngram"]) -> typing.Literal["lookahead_ngram"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lookahead_verification_set", b"_lookahead_verification_set"]) -> typing.Literal["lookahead_verification_set"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lookahead_window", b"_lookahead_window"]) -> typing.Literal["lookahead_window"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_medusa_choices", b"_medusa_choices"]) -> typing.Literal["medusa_choices"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_multi_block_mode", b"_multi_block_mode"]) -> typing.Literal["multi_block_mode"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_use_gpu_direct_storage", b"_use_gpu_direct_storage"]) -> typing.Literal["use_gpu_direct_storage"] | None: ...
 
 global___ExecutorOptions = ExecutorOptions

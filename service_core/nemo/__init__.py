@@ -1,0 +1,1 @@
+"""The containers of NeMo checkpoints, which hold base models and adapters alike."""

@@ -1,0 +1,58 @@
+"""RuntimeService: the served models."""
+
+from typing import Any
+
+import grpc
+
+from enginehouse.calls.base import Connections
+from enginehouse.decoding import decode
+from enginehouse.encoding import Messages
+from enginehouse.errors import Error, invalid
+from enginehouse.values import Artifact, Model
+
+
+class ModelCalls(Connections):
+    async def load(
+        self, name: str, artifact: str | Artifact | None = None, *, adapters: str | None = None, **options: Any
+    ) -> Model:
+        """Serve an artifact (by default, the one called `name`), replacing what `name` served.
+
+        Options are the fields of `LoadOptions`; without any, a served model keeps those that it has.
+        """
+        reference = artifact.reference if isinstance(artifact, Artifact) else artifact
+        response = await self._runtime.call("LoadModel", name=name, artifact=reference, adapters=adapters, **options)
+        return decode(Model, response.model)
+
+    async def rollback(self, name: str, *, adapters: str | None = None) -> Model:
+        """Serve the artifact that the last swap replaced."""
+        previous = (await self.get_model(name)).previous_artifact
+        if not previous:
+            message = f"Model {name!r} has never been swapped, so there is nothing to roll back to."
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, "NO_PREVIOUS_ARTIFACT", message)
+        return await self.load(name, previous, adapters=adapters)
+
+    async def unload(self, name: str) -> None:
+        await self._runtime.call("UnloadModel", name=name)
+
+    async def get_model(self, name: str) -> Model:
+        return decode(Model, (await self._runtime.call("GetModel", name=name)).model)
+
+    async def list_models(self) -> list[Model]:
+        return [decode(Model, model) for model in await self._runtime.pages("ListModels", "models")]
+
+    async def tokenize(
+        self,
+        model: str,
+        text: str | None = None,
+        *,
+        messages: Messages | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> list[int]:
+        """The token ids that a prompt becomes."""
+        if (text is None) == (messages is None):
+            raise invalid("INVALID_PROMPT", "Give either a text or `messages`.")
+        chat = None if messages is None else {"messages": messages}
+        response = await self._runtime.call(
+            "Tokenize", model=model, text=text, chat=chat, add_special_tokens=add_special_tokens
+        )
+        return list(response.token_ids)

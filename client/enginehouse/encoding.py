@@ -1,0 +1,138 @@
+"""Keyword arguments to protobuf messages, by the messages' own descriptors."""
+
+import difflib
+import json
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from enginehouse.errors import invalid
+from enginehouse.schema import enum_names, is_map, is_repeated, option_fields
+from enginehouse.v1.generation_pb2 import Request
+
+M = TypeVar("M")
+Prompt = str | Iterable[int]
+Messages = Iterable[Mapping[str, str]]
+
+_INPUTS = ("text", "token_ids", "chat", "encoder_output")
+_EARLY_STOPPING = {True: "first", False: "heuristic"}  # as transformers spells them
+
+
+def fill(message: M, options: Mapping[str, Any]) -> M:
+    """Set the fields that `options` names. `None` leaves a field unset."""
+    paths = option_fields(message.DESCRIPTOR)  # type: ignore[attr-defined]
+    for name, value in options.items():
+        if name not in paths:
+            raise invalid("UNKNOWN_OPTION", _unknown(str(name), paths))
+        if value is None:
+            continue
+        *groups, field = paths[name]
+        owner: Any = message
+        for group in groups:
+            owner = getattr(owner, group.name)
+        try:
+            _assign(owner, field, value)
+        except (TypeError, ValueError, OverflowError) as error:
+            raise invalid("INVALID_OPTION", f"`{name}` cannot be {value!r:.80}: {error}") from None
+    return message
+
+
+def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> Request:
+    options = {name: value for name, value in options.items() if value is not None}
+    given = [name for name in ("messages", *_INPUTS) if name in options]
+    if len(given) + (prompt is not None) != 1:
+        raise invalid("INVALID_PROMPT", "Give exactly one of a prompt, `messages` and `encoder_output`.")
+    if prompt is not None:
+        options["text" if isinstance(prompt, str) else "token_ids"] = prompt
+    if "messages" in options:
+        options["chat"] = {"messages": options.pop("messages")}
+    return fill(Request(), {"model": model, **options})
+
+
+def as_array(value: Any) -> Any:
+    """A float32 array from an array, nested lists or a torch tensor on any device."""
+    import numpy as np
+
+    if hasattr(value, "detach"):
+        value = value.detach().float().cpu().numpy()
+    return np.asarray(value, "<f4")
+
+
+def _unknown(name: str, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name, known, n=1)
+    advice = f"Did you mean `{nearest[0]}`?" if nearest else f"The options are: {', '.join(known)}."
+    return f"There is no option `{name}`. {advice}"
+
+
+def _assign(owner: Any, field: Any, value: Any) -> None:
+    if is_map(field):
+        getattr(owner, field.name).update({int(key): item for key, item in dict(value).items()})
+    elif is_repeated(field):
+        items = _as_list(value)
+        if field.message_type is None:
+            getattr(owner, field.name).extend([_scalar(field, item) for item in items])
+        else:
+            for item in items:
+                _fill_nested(getattr(owner, field.name).add(), item)
+    else:
+        _check_exclusive(owner, field)
+        if field.message_type is None:
+            setattr(owner, field.name, _scalar(field, value))
+        else:
+            _fill_nested(getattr(owner, field.name), value)
+
+
+def _check_exclusive(owner: Any, field: Any) -> None:
+    """Protobuf would let the second member of a oneof erase the first."""
+    rival = field.containing_oneof and owner.WhichOneof(field.containing_oneof.name)
+    if rival and rival != field.name:
+        raise invalid("INVALID_OPTION", f"Give `{rival}` or `{field.name}`, not both.")
+
+
+def _as_list(value: Any) -> list[Any]:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, bytes):
+        raise TypeError("decode the bytes to text first")
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+
+
+def _fill_nested(message: Any, value: Any) -> None:
+    message.SetInParent()
+    if message.DESCRIPTOR.name == "TokenIds":
+        if not isinstance(value, Iterable):
+            raise TypeError("it takes lists of token ids")
+        message.ids.extend(_as_list(value))
+    elif message.DESCRIPTOR.name == "Tensor":
+        array = as_array(value)
+        message.dtype, message.data = "float32", array.tobytes()
+        message.shape.extend(array.shape)
+    elif isinstance(value, Mapping):
+        fill(message, value)
+    else:
+        raise TypeError(f"it takes mappings of {', '.join(message.DESCRIPTOR.fields_by_name)}")
+
+
+def _scalar(field: Any, value: Any) -> Any:
+    if field.enum_type is not None:
+        choices = {name: number for number, name in enum_names(field.enum_type).items()}
+        if value not in choices:
+            raise ValueError(f"choose from {', '.join(choices)}")
+        return choices[value]
+    if field.name == "json_schema" and isinstance(value, Mapping):
+        return json.dumps(value)
+    if field.name == "early_stopping" and isinstance(value, bool):
+        return _EARLY_STOPPING[value]
+    if field.cpp_type == field.CPPTYPE_STRING:
+        expected, fits = "text", isinstance(value, str | bytes)
+    elif field.cpp_type == field.CPPTYPE_BOOL:
+        expected, fits = "true or false", value in (True, False)
+        value = bool(value) if fits else value
+    elif field.cpp_type in (field.CPPTYPE_DOUBLE, field.CPPTYPE_FLOAT):
+        expected, fits = "a number", isinstance(value, numbers.Real) and not isinstance(value, bool)
+    else:
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        expected, fits = "a whole number", isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not fits:
+        raise TypeError(f"it takes {expected}")
+    return value

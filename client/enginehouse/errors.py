@@ -1,0 +1,49 @@
+"""The one exception that the SDK raises."""
+
+from typing import Any
+
+import grpc
+
+from enginehouse.v1 import common_pb2
+
+REASON_KEY = "enginehouse-reason"
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+
+
+class Error(Exception):
+    """A failure, with a gRPC status `code`, a stable `reason` for programs and a `message` for people."""
+
+    def __init__(self, code: grpc.StatusCode, reason: str, message: str) -> None:
+        super().__init__(code, reason, message)
+        self.code = code
+        self.reason = reason
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+    @property
+    def is_connection_failure(self) -> bool:
+        return self.reason in ("UNREACHABLE", "CONNECTION_LOST")
+
+    @classmethod
+    def from_message(cls, error: common_pb2.Error) -> "Error":
+        return cls(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.reason, error.message)
+
+    @classmethod
+    def from_call(cls, failure: Any, server: str) -> "Error":
+        """Translate a `grpc.RpcError`. One without a reason comes from gRPC itself, not from a service."""
+        code, details = failure.code(), failure.details() or ""
+        reasons = [value for key, value in failure.trailing_metadata() or () if key == REASON_KEY]
+        if reasons:
+            return cls(code, reasons[0], details)
+        if code is grpc.StatusCode.UNAVAILABLE:
+            if "failed to connect" in details or "resol" in details:
+                advice = "Check the address and TLS settings, or start it with `enginehouse up`."
+                return cls(code, "UNREACHABLE", f"Cannot reach {server}. {advice} ({details})")
+            return cls(code, "CONNECTION_LOST", f"Lost the connection to {server} ({details}).")
+        return cls(code, code.name, f"The call to {server} failed: {details}")
+
+
+def invalid(reason: str, message: str) -> Error:
+    return Error(grpc.StatusCode.INVALID_ARGUMENT, reason, message)

@@ -1,0 +1,142 @@
+"""Local files as chunks to upload, and downloaded chunks as checked files."""
+
+import fnmatch
+import hashlib
+import io
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import grpc
+
+from enginehouse.encoding import as_array
+from enginehouse.errors import Error, invalid
+from enginehouse.v1.common_pb2 import FileChunk
+from enginehouse.values import ArtifactFile
+
+Progress = Callable[[int, int], None]
+"""Called with the bytes done and the bytes in all."""
+
+_CHUNK_BYTES = 1 << 20
+# Hidden files and a trainer's state, which is often larger than the model.
+_NOT_SENT = (".*", "checkpoint-[0-9]*", "optimizer.pt", "scheduler.pt", "rng_state*.pth", "training_args.bin")
+
+
+def local_path(location: str | os.PathLike[str]) -> Path | None:
+    """The absolute path that a location names, or `None` for a hub id, URL or the like."""
+    text = os.fspath(location)
+    path = Path(text).expanduser().absolute()
+    if isinstance(location, os.PathLike) or text.startswith(("/", "./", "../", "~")) or (text and path.exists()):
+        return Path(os.path.normpath(path))
+    return None
+
+
+class Upload:
+    """The files of a folder, one file, or an array."""
+
+    def __init__(self, files: dict[str, Path | bytes]) -> None:
+        self._files = files
+        self.size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
+
+    @classmethod
+    def of_path(cls, path: Path) -> "Upload":
+        try:
+            files = {file.relative_to(path).as_posix(): file for file in _walk(path)} if path.is_dir() else None
+            if files == {}:
+                raise invalid("EMPTY_SOURCE", f"The folder {path} has no files.")
+            # A failure half way through the call would reach the caller without its cause.
+            for file in (files or {path.name: path}).values():
+                file.open("rb").close()
+            return cls(dict(files or {path.name: path}))
+        except OSError as error:
+            code = grpc.StatusCode.NOT_FOUND if isinstance(error, FileNotFoundError) else None
+            message = f"Cannot read {error.filename}: {error.strerror}."
+            raise Error(code or grpc.StatusCode.INVALID_ARGUMENT, "UNREADABLE_SOURCE", message) from None
+
+    @classmethod
+    def of_array(cls, table: Any) -> "Upload":
+        import numpy as np
+
+        buffer = io.BytesIO()
+        try:
+            np.save(buffer, as_array(table), allow_pickle=False)
+        except (TypeError, ValueError) as error:
+            raise invalid("INVALID_TABLE", f"A prompt table must be an array of numbers: {error}") from None
+        return cls({"table.npy": buffer.getvalue()})
+
+    def chunks(self, progress: Progress | None = None) -> Iterator[FileChunk]:
+        done = 0
+        for name, file in self._files.items():
+            with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as stream:
+                data = stream.read(_CHUNK_BYTES)
+                while True:  # an empty file still takes one chunk
+                    yield FileChunk(path=name, data=data)
+                    done += len(data)
+                    if progress:
+                        progress(done, self.size)
+                    if not (data := stream.read(_CHUNK_BYTES)):
+                        break
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()):
+        if not any(fnmatch.fnmatch(entry.name, pattern) for pattern in _NOT_SENT):
+            yield from _walk(entry) if entry.is_dir() else [entry]
+
+
+class Download:
+    """Gathers files in a hidden folder, and moves them into place once every digest has been checked."""
+
+    def __init__(self, folder: Path, files: list[ArtifactFile]) -> None:
+        self._folder = folder
+        self._hashes = {file.path: hashlib.sha256() for file in files}
+        self._files = files
+        self._current: tuple[str, BinaryIO] | None = None
+        self.done = 0
+        self.size = sum(file.size for file in files)
+        for path in self._hashes:
+            if Path(path).is_absolute() or ".." in Path(path).parts:
+                raise _damaged(f"The artifact names a file outside its folder: {path!r}.")
+        folder.mkdir(parents=True, exist_ok=True)
+        self._staging = Path(tempfile.mkdtemp(prefix=".pull-", dir=folder))
+
+    def write(self, chunk: FileChunk) -> None:
+        if chunk.path not in self._hashes:
+            raise _damaged(f"The server sent {chunk.path!r}, which was not asked for.")
+        if self._current is None or self._current[0] != chunk.path:
+            self._close()
+            self._current = chunk.path, _with_parents(self._staging / chunk.path).open("ab")
+        self._current[1].write(chunk.data)
+        self._hashes[chunk.path].update(chunk.data)
+        self.done += len(chunk.data)
+
+    def commit(self) -> None:
+        self._close()
+        for file in self._files:
+            if f"sha256:{self._hashes[file.path].hexdigest()}" != file.digest:
+                raise _damaged(f"{file.path} does not match its digest {file.digest}.")
+        for file in self._files:
+            staged = _with_parents(self._staging / file.path)
+            staged.touch()
+            staged.replace(_with_parents(self._folder / file.path))
+
+    def clean_up(self) -> None:
+        self._close()
+        shutil.rmtree(self._staging, ignore_errors=True)
+
+    def _close(self) -> None:
+        if self._current is not None:
+            self._current[1].close()
+            self._current = None
+
+
+def _with_parents(path: Path) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def _damaged(message: str) -> Error:
+    return Error(grpc.StatusCode.DATA_LOSS, "DOWNLOAD_DAMAGED", f"{message} Nothing was written.")

@@ -1,0 +1,156 @@
+"""Run the services as child processes on this machine."""
+
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Literal
+
+import grpc
+
+from enginehouse.client import Client
+from enginehouse.endpoint import FilePath
+from enginehouse.errors import Error
+
+Role = Literal["builder", "runtime"]
+Settings = Mapping[str, Any]
+
+_STOP_SECONDS = 45
+# These describe a deployment's ports and credentials, which private services must not take over.
+_DEPLOYMENT_SUFFIXES = ("_LISTEN", "_TLS_CERT", "_TLS_KEY", "_TLS_CLIENT_CA", "_TOKENS_FILE")
+
+
+def require_servers() -> None:
+    if importlib.util.find_spec("service_core") is None:
+        message = "This needs the servers, and only `enginehouse-client` is installed. Install `enginehouse` instead."
+        raise Error(grpc.StatusCode.FAILED_PRECONDITION, "SERVERS_NOT_INSTALLED", message)
+
+
+def home_folder(home: FilePath | None = None) -> Path:
+    return Path(home or os.environ.get("ENGINEHOUSE_HOME") or "~/.enginehouse").expanduser().absolute()
+
+
+class Service:
+    """A server process. It holds a pipe from this process, and stops when that closes, however this one ends."""
+
+    def __init__(
+        self, role: Role, settings: Settings, log: Path | None = None, environment: Mapping[str, str] | None = None
+    ) -> None:
+        """`settings` become flags. Without `log`, the server writes to this process's standard error."""
+        require_servers()
+        self.role = role
+        self.log = log
+        self.address = ""
+        with ExitStack() as stack:
+            stream = stack.enter_context(log.open("ab")) if log else None
+            self._log_start = stream.tell() if stream else 0
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", f"{role}_service", "--stop-with-stdin", *_flags(settings)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stream,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the caller, who decides whether to stop
+            )
+
+    def wait_until_ready(self) -> None:
+        for line in self.process.stdout or ():
+            if line.startswith(b'{"listening"'):
+                self.address = json.loads(line)["listening"]
+                return
+        self.process.wait()
+        said = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip() if self.log else ""
+        cause = f": {said.splitlines()[-1]} (see {self.log})" if said else f" (exit status {self.process.returncode})."
+        raise Error(grpc.StatusCode.UNAVAILABLE, "START_FAILED", f"The {self.role} did not start{cause}")
+
+    def ask_to_stop(self) -> None:
+        if self.process.stdin:
+            self.process.stdin.close()
+
+    def stop(self) -> None:
+        self.ask_to_stop()
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            pass
+        finally:
+            self.process.kill()
+            self.process.wait()
+            if self.process.stdout:
+                self.process.stdout.close()
+
+
+def stop_all(services: Sequence[Service]) -> None:
+    with ExitStack() as stack:
+        for service in services:
+            service.ask_to_stop()
+            stack.callback(service.stop)
+
+
+def start_all(
+    settings: Mapping[Role, Settings], logs: Path | None = None, environment: Mapping[str, str] | None = None
+) -> list[Service]:
+    """Start the services side by side, and return when all listen. If one fails, none is left."""
+    services: list[Service] = []
+    try:
+        for role, own in settings.items():
+            services.append(Service(role, own, logs / f"{role}.log" if logs else None, environment))
+        for service in services:
+            service.wait_until_ready()
+    except BaseException:
+        stop_all(services)
+        raise
+    return services
+
+
+class LocalClient(Client):
+    """A client that owns its two services, and stops them when it is closed."""
+
+    def __init__(self, home: Path, builder: Service, runtime: Service) -> None:
+        super().__init__(builder.address, runtime.address, tls=False)
+        self.home = home
+        self.builder = builder
+        self.runtime = runtime
+
+    def close(self) -> None:
+        super().close()
+        stop_all([self.builder, self.runtime])
+
+
+def local(
+    home: FilePath | None = None, *, builder: Settings | None = None, runtime: Settings | None = None, **settings: Any
+) -> LocalClient:
+    """Start both services on free loopback ports, with their state in `home`, and return a client for them.
+
+    Other keywords are settings of both servers; `builder` and `runtime` hold those of one. Logs go to `home/logs`.
+    """
+    require_servers()
+    folder = home_folder(home)
+    try:
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        message = f"Cannot use {folder} as the state folder: {error.strerror}."
+        raise Error(grpc.StatusCode.FAILED_PRECONDITION, "START_FAILED", message) from None
+    shared = {"home": folder, "listen": "127.0.0.1:0", "allowed_roots": "/", **settings}
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not (name.startswith("ENGINEHOUSE_") and name.endswith(_DEPLOYMENT_SUFFIXES))
+    }
+    roles: dict[Role, Settings] = {"builder": {**shared, **(builder or {})}, "runtime": {**shared, **(runtime or {})}}
+    return LocalClient(folder, *start_all(roles, folder / "logs", environment))
+
+
+def _flags(settings: Settings) -> list[str]:
+    flags = []
+    for name, value in settings.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            flags.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            flags += [f"--{flag}={item}" for item in (value if isinstance(value, list | tuple) else [value])]
+    return flags

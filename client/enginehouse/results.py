@@ -1,0 +1,79 @@
+"""A request's whole output, joined from its deltas."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from enginehouse.values import Delta, FinishReason, Summary, TokenLogprob
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Sequence:
+    """One continuation: only new tokens, and no end token."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    logprobs: list[TokenLogprob]
+    cumulative_logprob: float | None
+    score: float | None
+    generation_logits: NDArray[np.float32] | None
+
+
+@dataclass(frozen=True)
+class Result(Sequence):
+    """All of a request's sequences. The first one's fields are repeated here, since most requests have one."""
+
+    request_id: int
+    sequences: list[Sequence]
+    context_logits: NDArray[np.float32] | None
+    prompt_logprobs: list[TokenLogprob]
+    summary: Summary
+
+
+def join(deltas: list[Delta]) -> Result:
+    """Join all the deltas of one request."""
+    summary = deltas[-1].summary
+    if summary is None:
+        raise ValueError("The request has not ended: its last delta has no summary.")
+    by_index = defaultdict(list)
+    for delta in deltas:
+        by_index[delta.index].append(delta)
+    sequences = [_join_sequence(by_index[index]) for index in sorted(by_index)]
+    return Result(
+        **vars(sequences[0]),
+        request_id=deltas[-1].request_id,
+        sequences=sequences,
+        context_logits=_join_rows(delta.context_logits for delta in deltas),
+        prompt_logprobs=[entry for delta in deltas for entry in delta.prompt_logprobs],
+        summary=summary,
+    )
+
+
+def _join_sequence(deltas: list[Delta]) -> Sequence:
+    ending = next((delta for delta in deltas if delta.finish_reason), deltas[-1])
+    return Sequence(
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        finish_reason=ending.finish_reason,
+        logprobs=[entry for delta in deltas for entry in delta.logprobs],
+        cumulative_logprob=ending.cumulative_logprob,
+        score=ending.score,
+        generation_logits=_join_rows(delta.generation_logits for delta in deltas),
+    )
+
+
+def _join_rows(pieces: Iterable[NDArray[np.float32] | None]) -> NDArray[np.float32] | None:
+    present = [piece for piece in pieces if piece is not None]
+    if not present:
+        return None
+    import numpy as np
+
+    return np.concatenate(present)

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+
+# Set before torch is imported, and inherited by the services: tiny models only lose by sharing out their work.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# A developer's own settings must not point tests at a real store or server.
+for name in [name for name in os.environ if name.startswith("ENGINEHOUSE_") and "_TEST" not in name]:
+    del os.environ[name]
+
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = ["tests.support.services"]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")

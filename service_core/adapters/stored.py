@@ -7,7 +7,8 @@ A LoRA file holds, for each module, tensors named `<stack>.<layer>.<module>.<par
 so that the module adds `x @ down.T @ up`. Executors take the form that is *bound* to one artifact, where `gain`
 (the magnitude over the row norms of the adapted weight) replaces `magnitude`. A file without DoRA is both.
 
-A prompt table's file holds `rows` [virtual tokens, hidden size], in float32.
+A prompt table's file holds `rows` [virtual tokens, hidden size], in float32. It too is its own bound form, unless it
+was trained without the learned positions that the model adds.
 """
 
 import math
@@ -17,6 +18,7 @@ from typing import Literal, NamedTuple, cast
 import msgspec
 
 from service_core.adapters.modules import ModuleKey, Stack
+from service_core.checkpoint.spec import ModelSpec
 from service_core.errors import DataLoss, FailedPrecondition
 
 FORMAT_VERSION = 1
@@ -70,9 +72,10 @@ class Header(msgspec.Struct, frozen=True):
             modules.setdefault(ModuleKey(cast(Stack, stack), int(layer), module), {})[part] = span
         return modules
 
-    @property
-    def needs_binding(self) -> bool:
-        return not self.label.positioned or any(name.endswith(".magnitude") for name in self.spans)
+    def needs_binding(self, spec: ModelSpec) -> bool:
+        if self.label.kind == "prompt_table":
+            return not self.label.positioned and (spec.encoder or spec.decoder).learned_positions
+        return any(name.endswith(".magnitude") for name in self.spans)
 
 
 class _Entry(msgspec.Struct):
@@ -94,7 +97,7 @@ def read_header(path: Path) -> Header:
         header = Header(label, dtype, 8 + size, spans)
         if path.stat().st_size != header.data_offset + header.length * item_size:
             raise ValueError("its size does not match its header")
-    except (OSError, KeyError, ValueError, msgspec.DecodeError) as error:
+    except (OSError, KeyError, TypeError, ValueError, msgspec.DecodeError) as error:
         raise DataLoss(
             "ADAPTER_DAMAGED", f"The stored adapter {path.name} cannot be read ({error}). Put it again."
         ) from error

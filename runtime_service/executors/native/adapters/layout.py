@@ -92,7 +92,7 @@ class SlotLayout:
         """The file's values stay in the file's order, so that loading is a few large operations."""
         header = read_header(path)
         check_fit(header, self._spec, self._limits)
-        if header.needs_binding:
+        if header.needs_binding(self._spec):
             raise FailedPrecondition("ADAPTER_NOT_BOUND", f"{path} has not been bound to this artifact.")
         index = np.zeros((self.rows, INDEX_FIELDS), np.int32)
         sites = set()

@@ -82,7 +82,7 @@ class SlotLoader:
         last_use: torch.cuda.Event | None,
     ) -> frozenset[Site]:
         # An abandoned load may still be writing to this slot.
-        if previous is not None and not previous.cancelled():
+        if previous is not None:
             wait([previous])
         adapter = self._host.get(file)
         if last_use is not None:

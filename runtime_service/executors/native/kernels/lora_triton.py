@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from runtime_service.executors.native.kernels.launch import await_inputs, overlap
 from runtime_service.executors.native.kernels.lora import INDEX_FIELDS, TILE, LoraBank, Plan
 
 RANK_BLOCK = 16
@@ -28,8 +29,9 @@ WANTED_PROGRAMS = 1536
 def shrink(
     x, partial, values, index, plan, x_stride, values_stride, index_stride, inputs, tiles, row, parts, splits,
     TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr,
-    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(OVERLAP)
     part, split, tile = tl.program_id(0) % parts, tl.program_id(0) // parts, tl.program_id(1)
     slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
     if slot < 0:
@@ -58,8 +60,9 @@ def expand(
     y, bias, partial, values, index, plan, y_stride, values_stride, index_stride, first_width, later_width,
     tiles, row, parts, splits,
     TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr,
-    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    await_inputs(OVERLAP)
     block, tile = tl.program_id(0), tl.program_id(1)
     slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
     if slot < 0:
@@ -88,7 +91,8 @@ def expand(
         weights = tl.load(up + ranks[:, None] * width + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
         hidden = tl.zeros((TILE, RANK_BLOCK), tl.float32)
         for split in tl.static_range(MAX_SPLITS):
-            hidden += tl.load(sums + split * TILE * RANKS + ranks[None, :], present & (split < splits), 0.0)
+            written = tl.where(split < splits, tokens, -1)[:, None] >= 0
+            hidden += tl.load(sums + split * TILE * RANKS + ranks[None, :], written, 0.0)
         total = tl.dot(hidden.to(weights.dtype), weights, total, input_precision="ieee")
     total += base.to(tl.float32)
     if gain >= 0:
@@ -116,10 +120,10 @@ def add_lora_triton(
     constants = TILE, INDEX_FIELDS, bank.alignment, ranks, RANK_BLOCK
     shrink[parts * splits, tiles](
         x, *tensors, x.stride(0), *strides, inputs, *sizes, *constants, shrink_block,
-        num_warps=SHRINK_WARPS, num_stages=SHRINK_STAGES,
+        num_warps=SHRINK_WARPS, num_stages=SHRINK_STAGES, **overlap(x.device),
     )  # fmt: skip
     blocks = sum(-(-width // EXPAND_BLOCK) for width in widths)
     expand[blocks, tiles](
         y, bias, *tensors, y.stride(0), *strides, widths[0], widths[-1], *sizes, *constants, EXPAND_BLOCK,
-        MAX_SPLITS, num_warps=EXPAND_WARPS,
+        MAX_SPLITS, num_warps=EXPAND_WARPS, **overlap(x.device),
     )  # fmt: skip

@@ -1,0 +1,42 @@
+"""The child process of `tasks`."""
+
+import traceback
+from pathlib import Path
+
+import torch
+
+from runtime_service.adapters.tasks import Bind, Import, Outcome
+from service_core.adapters.binding import bind
+from service_core.adapters.lora import write_lora
+from service_core.adapters.sources import import_lora, import_table
+from service_core.adapters.tables import write_table
+from service_core.channel import Channel
+from service_core.errors import ServiceError
+from service_core.failure import Failure
+
+# Binding multiplies whole weight matrices. The other cores are for serving.
+_BINDING_THREADS = 4
+
+
+def run(channel: Channel) -> None:
+    try:
+        _perform(channel.receive(Import | Bind))
+    except Exception as error:
+        if not isinstance(error, ServiceError):
+            traceback.print_exc()
+        channel.send(Outcome(Failure.of(error)))
+    else:
+        channel.send(Outcome())
+
+
+def _perform(task: Import | Bind) -> None:
+    output = Path(task.output)
+    if isinstance(task, Bind):
+        torch.set_num_threads(min(torch.get_num_threads(), _BINDING_THREADS))
+        bind(Path(task.stored), Path(task.checkpoint), output)
+        return
+    torch.set_num_threads(1)
+    if task.kind == "lora":
+        write_lora(output, import_lora(Path(task.source), task.spec, task.architecture))
+    else:
+        write_table(output, import_table(Path(task.source), task.task))

@@ -1,0 +1,128 @@
+"""The bound adapters on this replica's disk. Those that no request pins go when there are too many bytes."""
+
+import asyncio
+import itertools
+import tempfile
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from runtime_service.adapters.tasks import Bind, Children
+from runtime_service.executors.protocol import TensorFile
+from runtime_service.models.edition import Edition
+from service_core.adapters.fit import check_fit
+from service_core.adapters.stored import read_header
+from service_core.errors import FailedPrecondition
+from service_core.store import Store
+from service_core.store.files import link_or_copy
+
+_MAX_BYTES = 32 << 30
+
+# The digests of an artifact and of a stored adapter.
+Key = tuple[str, str]
+
+
+@dataclass(eq=False)
+class _Entry:
+    file: TensorFile
+    prepared: "asyncio.Task[None]"
+    size: int
+    pins: int = 0
+
+
+class LocalFiles:
+    def __init__(self, store: Store, children: Children, folder: Path, max_bytes: int = _MAX_BYTES) -> None:
+        self._store, self._children, self._folder = store, children, folder
+        self._room = max_bytes
+        self._entries: OrderedDict[Key, _Entry] = OrderedDict()
+        self._numbers = itertools.count()
+        folder.mkdir(parents=True, exist_ok=True)
+
+    async def pin(
+        self, edition: Edition, digest: str, size: int, copy: Path | None = None
+    ) -> tuple[TensorFile, Callable[[], None]]:
+        """The checked and bound file, and what releases it. `copy` saves fetching the adapter from the store."""
+        key = edition.artifact.digest, digest
+        entry = self._entries.get(key) or self._add(key, edition, size, copy)
+        self._entries.move_to_end(key)
+        entry.pins += 1
+        try:
+            await asyncio.shield(entry.prepared)
+        except BaseException:
+            self._release(key, entry)
+            raise
+        return entry.file, lambda: self._release(key, entry)
+
+    def discard(self, unwanted: Callable[[Key], bool]) -> None:
+        """Each of these files goes as soon as its requests have ended."""
+        for key in list(filter(unwanted, self._entries)):
+            self._drop(key)
+
+    def _add(self, key: Key, edition: Edition, size: int, copy: Path | None) -> _Entry:
+        # A worker serves one artifact, so there the stored digest identifies the bound content too.
+        file = TensorFile(key[1], str(self._folder / f"{next(self._numbers)}.safetensors"))
+        entry = _Entry(file, asyncio.create_task(self._prepare(edition, file, copy)), size)
+        entry.prepared.add_done_callback(lambda _: self._settle(key, entry))
+        self._room -= size
+        while self._room < 0 and (idle := next((old for old, one in self._entries.items() if not one.pins), None)):
+            self._drop(idle)
+        self._entries[key] = entry
+        return entry
+
+    def _release(self, key: Key, entry: _Entry) -> None:
+        entry.pins -= 1
+        self._settle(key, entry)
+
+    def _drop(self, key: Key) -> None:
+        entry = self._entries.pop(key)
+        self._room += entry.size
+        self._settle(key, entry)
+
+    def _settle(self, key: Key, entry: _Entry) -> None:
+        """Forget a failure, so that the next request tries again, and remove a dropped file that nothing uses."""
+        if not entry.prepared.done():
+            return
+        failed = entry.prepared.cancelled() or entry.prepared.exception()
+        if self._entries.get(key) is entry:
+            if failed:
+                self._drop(key)
+        elif not entry.pins:
+            Path(entry.file.path).unlink(missing_ok=True)
+
+    async def _prepare(self, edition: Edition, file: TensorFile, copy: Path | None) -> None:
+        path = Path(file.path)
+        if not await asyncio.to_thread(self._fetch, edition, file, copy):
+            return
+        if edition.spec.decoder.random_weights:
+            raise FailedPrecondition(
+                "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and a random model stores none."
+            )
+        with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+            checkpoint = await asyncio.to_thread(self._checkpoint, edition, Path(scratch))
+            bound = Path(scratch, "bound")
+            await self._children.run(Bind(stored=file.path, checkpoint=str(checkpoint), output=str(bound)))
+            bound.replace(path)
+
+    def _fetch(self, edition: Edition, file: TensorFile, copy: Path | None) -> bool:
+        """Returns whether the file has yet to be bound."""
+        path = Path(file.path)
+        if copy:
+            link_or_copy(copy, path)
+        else:
+            self._store.blobs.fetch(file.digest, path)
+        header = read_header(path)
+        check_fit(header, edition.spec, edition.artifact.manifest.limits)
+        return header.needs_binding(edition.spec)
+
+    def _checkpoint(self, edition: Edition, scratch: Path) -> Path:
+        """An engine is served without the checkpoint's weights, so they may have to be fetched."""
+        files = edition.artifact.manifest.select(["checkpoint"])
+        if not any(file.path.endswith(".safetensors") for file in files):
+            raise FailedPrecondition(
+                "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and the artifact has only an engine."
+            )
+        if all((edition.folder / file.path).exists() for file in files):
+            return edition.folder / "checkpoint"
+        self._store.blobs.materialize(files, scratch)
+        return scratch / "checkpoint"

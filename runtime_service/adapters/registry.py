@@ -1,0 +1,193 @@
+"""Adapter names, which live in each model's pool record, and the content that they stand for."""
+
+import asyncio
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import datetime, timezone
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from runtime_service.adapters.local_files import LocalFiles
+from runtime_service.adapters.tasks import Children, Import
+from runtime_service.executors.protocol import TensorFile
+from runtime_service.models.edition import Edition
+from service_core.adapters.fit import check_fit, some
+from service_core.adapters.modules import TENSORS
+from service_core.adapters.stored import Kind, read_header
+from service_core.digests import DIGEST, digest_file
+from service_core.errors import (
+    AlreadyExists,
+    FailedPrecondition,
+    InvalidArgument,
+    NotFound,
+    Unavailable,
+)
+from service_core.manifest import File
+from service_core.pools import AdapterRecord, ModelRecord, Pool, model_not_found
+from service_core.processes import ForkServer
+from service_core.store import Store
+from service_core.store.references import check_name
+
+_KIND_NAMES = {"lora": "a LoRA adapter", "prompt_table": "a prompt table"}
+
+
+@dataclass(frozen=True)
+class Pinned:
+    """One version of an adapter, whose file stays in place until `release` is called, once."""
+
+    digest: str
+    file: TensorFile
+    rows: int
+    release: Callable[[], None]
+
+
+class AdapterRegistry:
+    def __init__(self, store: Store, pool: Pool, forks: ForkServer, folder: Path) -> None:
+        self._store, self._pool = store, pool
+        self._folder = folder / "adapters"
+        self._children = Children(forks)
+        self._files = LocalFiles(store, self._children, self._folder)
+
+    def scratch(self) -> "tempfile.TemporaryDirectory[str]":
+        return tempfile.TemporaryDirectory(dir=self._folder)
+
+    async def pin(self, model: str, edition: Edition, kind: Kind, reference: str) -> Pinned:
+        """`reference` is `name`, or `name@sha256:...` to insist on one version."""
+        name, at, digest = reference.partition("@")
+        if at and not DIGEST.fullmatch(digest):
+            raise InvalidArgument(
+                "INVALID_REFERENCE", f"In {reference[:200]!r}, 'sha256:' and 64 hex digits must follow the '@'."
+            )
+        record = self._pool.records.get(model)
+        adapter = record.adapters.get(name) if record else None
+        if record is None or adapter is None or adapter.kind != kind or digest not in ("", adapter.digest):
+            record = await self._pool.read(model)
+            adapter = find(model, record, name)
+            _check_use(name, adapter, kind, digest)
+        file, release = await self._files.pin(edition, adapter.digest, adapter.size)
+        return Pinned(adapter.digest, file, adapter.virtual_tokens, release)
+
+    async def put(self, model: str, edition: Edition, kind: Kind, name: str, source: Path, task: str) -> AdapterRecord:
+        """The name moves last, so a failure at any point leaves the previous version in place."""
+        with self.scratch() as scratch, ExitStack() as held:
+            stored = Path(scratch, "stored.safetensors")
+            await self._children.run(
+                Import(
+                    kind=kind,
+                    source=str(source),
+                    task=task,
+                    spec=edition.spec,
+                    architecture=edition.artifact.manifest.source.architecture,
+                    output=str(stored),
+                )
+            )
+            adapter = await asyncio.to_thread(_describe, stored, edition)
+            held.callback((await self._files.pin(edition, adapter.digest, adapter.size, stored))[1])
+            lease = ExitStack()
+            try:
+                await asyncio.to_thread(lease.enter_context, self._store.hold([adapter.digest]))
+                blob = File(stored.name, adapter.digest, adapter.size)
+                await asyncio.to_thread(self._store.blobs.put, [blob], stored.parent)
+                return await self._name(model, edition, name, adapter)
+            finally:
+                await asyncio.to_thread(lease.close)
+
+    async def delete(self, model: str, name: str) -> None:
+        def remove(record: ModelRecord | None) -> ModelRecord:
+            find(model, record, name)
+            assert record is not None
+            return replace(record, adapters={key: one for key, one in record.adapters.items() if key != name})
+
+        await self._change(model, name, remove)
+
+    async def check_swap(self, record: ModelRecord, edition: Edition) -> None:
+        """Refuse a swap to an artifact that cannot serve every adapter. Leaves them ready for it."""
+        misfits = {}
+        for name, adapter in sorted(record.adapters.items()):
+            try:
+                (await self._files.pin(edition, adapter.digest, adapter.size))[1]()
+            except (InvalidArgument, FailedPrecondition) as error:
+                misfits[name] = error.message
+        if misfits:
+            name, message = next(iter(misfits.items()))
+            raise FailedPrecondition(
+                "ADAPTERS_DO_NOT_FIT",
+                f"The new artifact cannot serve these adapters: {some(list(misfits))}. Delete them, or load with "
+                f'adapters="drop". For {name}: {message}',
+            )
+
+    def forget(self, edition: Edition) -> None:
+        """Free the disk space of an artifact's adapters, unless a model is still served from it."""
+        if not any(record.artifact.endswith(edition.artifact.digest) for record in self._pool.records.values()):
+            self._files.discard(lambda key: key[0] == edition.artifact.digest)
+
+    async def _name(self, model: str, edition: Edition, name: str, adapter: AdapterRecord) -> AdapterRecord:
+        def insert(record: ModelRecord | None) -> ModelRecord:
+            if record is None:
+                raise model_not_found(model)
+            if not record.artifact.endswith(edition.artifact.digest):
+                raise Unavailable("MODEL_SWAPPING", f"{model} is being swapped to another artifact. Try again.")
+            old = record.adapters.get(name)
+            if old and old.kind != adapter.kind:
+                raise AlreadyExists(
+                    "WRONG_ADAPTER_KIND", f"{name!r} is {_KIND_NAMES[old.kind]}. Delete it, or choose another name."
+                )
+            if old and old.digest == adapter.digest:
+                return record
+            new = replace(adapter, version=old.version + 1) if old else adapter
+            return replace(record, adapters=record.adapters | {name: new})
+
+        return find(model, await self._change(model, name, insert), name)
+
+    async def _change(
+        self, model: str, name: str, change: Callable[[ModelRecord | None], ModelRecord]
+    ) -> ModelRecord | None:
+        before = self._pool.records.get(model)
+        record = await self._pool.update(model, change)
+        if before and (old := before.adapters.get(name)):
+            named = (one.digest for served in self._pool.records.values() for one in served.adapters.values())
+            if old.digest not in named:
+                self._files.discard(lambda key: key[1] == old.digest)
+        return record
+
+
+def find(model: str, record: ModelRecord | None, name: str) -> AdapterRecord:
+    if record is None:
+        raise model_not_found(model)
+    if check_name(name, "adapter name") not in record.adapters:
+        raise NotFound("ADAPTER_NOT_FOUND", f"The model {model!r} has no adapter {name!r}. Put it first.")
+    return record.adapters[name]
+
+
+def _check_use(name: str, adapter: AdapterRecord, kind: Kind, digest: str) -> None:
+    if adapter.kind != kind:
+        raise InvalidArgument(
+            "WRONG_ADAPTER_KIND", f"{name!r} is {_KIND_NAMES[adapter.kind]}, so it goes in {adapter.kind}, not {kind}."
+        )
+    if digest not in ("", adapter.digest):
+        raise NotFound(
+            "ADAPTER_VERSION_NOT_FOUND",
+            f"{name!r} is now {adapter.digest}. To serve {digest}, put it with that digest as its source.",
+        )
+
+
+def _describe(stored: Path, edition: Edition) -> AdapterRecord:
+    header = read_header(stored)
+    check_fit(header, edition.spec, edition.artifact.manifest.limits)
+    adapter = AdapterRecord(
+        kind=header.label.kind,
+        digest=digest_file(stored),
+        size=stored.stat().st_size,
+        version=1,
+        update_time=datetime.now(timezone.utc),
+        weights_digest=edition.artifact.manifest.weights_digest,
+    )
+    if adapter.kind == "prompt_table":
+        return replace(adapter, virtual_tokens=header.spans["rows"].shape[0])
+    modules = header.modules()
+    targets = {key.module for key in modules}
+    rank = max(parts["down"].shape[0] for parts in modules.values())
+    return replace(adapter, rank=rank, targets=tuple(module for module in TENSORS if module in targets))

@@ -1,0 +1,15 @@
+"""Which of the files at a location an adapter needs."""
+
+PEFT_CONFIG = "adapter_config.json"
+PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+
+def wanted_adapter_files(names: list[str]) -> list[str]:
+    """A trainer's folder also holds optimizer state and checkpoints, and a hub repository may hold a whole model."""
+    if PEFT_CONFIG in names:
+        return [PEFT_CONFIG, *[name for name in PEFT_WEIGHTS if name in names][:1]]
+    if configs := [name for name in names if name.endswith(f"/{PEFT_CONFIG}")]:
+        return configs
+    if "config.json" in names:
+        return [name for name in names if name.endswith((".nemo", ".npy", ".json"))]
+    return names

@@ -1,0 +1,47 @@
+"""Adapters that PEFT itself makes and saves, with random values, and what PEFT computes with them."""
+
+import peft
+import torch
+
+from tests.support.tiny_models import reference_model
+
+
+def make_lora(base, folder, seed=0, safetensors=True, **settings):
+    """Returns the PEFT model, loaded back from `folder`."""
+    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": "all-linear"} | settings)
+    return _make(base, folder, config, seed, safetensors, spread=0.08)
+
+
+def make_table(base, folder, tokens, seed=0, config_class=peft.PromptTuningConfig, **settings):
+    return _make(base, folder, config_class(num_virtual_tokens=tokens, **settings), seed, True, spread=0.3)
+
+
+def _make(base, folder, config, seed, safetensors, spread):
+    model = reference_model(base)
+    config.task_type = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    torch.manual_seed(seed)
+    model = peft.get_peft_model(model, config)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter += torch.randn_like(parameter) * spread
+    model.save_pretrained(folder, safe_serialization=safetensors)
+    return peft.PeftModel.from_pretrained(reference_model(base), folder).eval()
+
+
+@torch.no_grad()
+def logits_of(model, prompt, tokens):
+    """The logits from which each of `tokens` follows, in one pass without a cache."""
+    ids = torch.tensor([prompt if model.config.is_encoder_decoder else prompt + tokens[:-1]])
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = torch.tensor([[model.config.decoder_start_token_id, *tokens[:-1]]])
+    return model(**inputs).logits[0, -len(tokens) :]
+
+
+def assert_matches(result, model, prompt):
+    """`result` is of a greedy request with `generation_logits`."""
+    tokens = list(result.token_ids)
+    expected = logits_of(model, prompt, tokens)
+    torch.testing.assert_close(torch.tensor(result.generation_logits), expected, atol=1e-4, rtol=1e-4)
+    assert tokens == expected.argmax(-1).tolist()

@@ -81,6 +81,22 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     priority: int = 0
     deadline_seconds: float | None = None
 
+    @property
+    def edits_logits(self) -> bool:
+        """Whether a penalty, ban, bias or processor comes between the model and the draw."""
+        return bool(
+            self.repetition_penalty != 1
+            or self.presence_penalty
+            or self.frequency_penalty
+            or self.no_repeat_ngram_size
+            or self.bad_sequences
+            or self.logit_bias
+            or self.logits_processors
+            or (self.min_tokens and self.end_ids)
+            or self.forced_first_id is not None
+            or self.forced_last_id is not None
+        )
+
 
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: int

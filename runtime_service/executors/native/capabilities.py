@@ -1,0 +1,54 @@
+"""What `native` honours, refuses and passes over, of all that requests and load options can say."""
+
+from msgspec.structs import asdict
+
+from runtime_service.executors.native.model import Transformer
+from runtime_service.executors.protocol import Capabilities, Decoding, Request
+from service_core.build_options import Limits
+from service_core.errors import InvalidArgument
+from service_core.load_options import LoadOptions
+
+_MAX_TOP_LOGPROBS = 100
+
+
+def check_load_options(options: LoadOptions) -> None:
+    if options.sink_tokens and options.attention_window is None:
+        raise InvalidArgument("CONFLICTING_OPTIONS", "sink_tokens has no meaning without attention_window. Set both.")
+
+
+def capabilities_of(
+    model: Transformer, limits: Limits, options: LoadOptions, processors: frozenset[str]
+) -> Capabilities:
+    offered = {
+        "source": model.spec.encoder is not None,
+        "encoder_output": model.spec.decoder.cross_attention,
+        "lora": limits.max_lora_rank > 0,
+        "prompt_table": limits.max_virtual_tokens > 0,
+    }
+    fields = (*Request.__struct_fields__, *Decoding.__struct_fields__)
+    return Capabilities(
+        device=str(model.device),
+        limits=limits,
+        fields=frozenset(field for field in fields if offered.get(field, True)),
+        max_top_logprobs=min(_MAX_TOP_LOGPROBS, model.vocab_size),
+        logits_processors=processors,
+        unapplied_options=_unapplied(options, limits, on_gpu=model.device.type == "cuda"),
+    )
+
+
+def _unapplied(options: LoadOptions, limits: Limits, *, on_gpu: bool) -> dict[str, str]:
+    unapplied = {
+        f"executor.{name}": "a setting of the trtllm backend"
+        for name, value in asdict(options.executor).items()
+        if value not in (None, ())
+    }
+    if options.cross_kv_cache_fraction is not None:
+        unapplied["cross_kv_cache_fraction"] = "self- and cross-attention share one pool of pages"
+    if options.cuda_graphs and not on_gpu:
+        unapplied["cuda_graphs"] = "the model runs on the CPU"
+    if options.overlap and options.prompt_lookup_tokens:
+        unapplied["overlap"] = "prompt lookup needs each token on the host before the next step"
+    for name in ("lora_slots", "lora_host_bytes"):
+        if getattr(options, name) and not limits.max_lora_rank:
+            unapplied[name] = "the artifact was built without max_lora_rank"
+    return unapplied

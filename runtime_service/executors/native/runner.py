@@ -1,0 +1,112 @@
+"""Launches a step's forward passes. Nothing here waits for the device."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from runtime_service.executors.native.adapters import LoraSlots
+from runtime_service.executors.native.batch import PageTables
+from runtime_service.executors.native.graphs import Graphs
+from runtime_service.executors.native.input_buffer import InputBuffer
+from runtime_service.executors.native.inputs import LAST_DRAWN, Inputs, Shape, decoder_inputs, encoder_inputs
+from runtime_service.executors.native.model import Transformer
+from runtime_service.executors.native.scheduling.job import Job, Sequence
+from runtime_service.executors.native.scheduling.step import Chunk, PageRun, Step
+from runtime_service.executors.native.sizing import Sizes
+from runtime_service.executors.native.transfer import upload
+
+
+@dataclass(slots=True)
+class Forward:
+    """A launched step. `hidden` lasts until the next is launched, and the integers index its rows."""
+
+    hidden: Tensor
+    draws: list[tuple[Sequence, int]]
+    chunks: list[tuple[Chunk, int]]
+
+
+class Runner:
+    def __init__(self, model: Transformer, lora: LoraSlots | None, sizes: Sizes, *, graphs: bool) -> None:
+        self.model = model
+        self._lora = lora
+        self._cache = model.new_cache(sizes.pages + 1, sizes.page_size)
+        limits, rows = sizes.limits, sizes.limits.max_batch_size + 1
+        source_tokens = limits.max_input_len if model.spec.decoder.cross_attention else 0
+        self._tables = PageTables(
+            self._zeros(rows, -(-limits.max_seq_len // sizes.page_size)),
+            self._zeros(rows, -(-source_tokens // sizes.page_size)),
+            self._zeros(rows),
+        )
+        self._last_drawn = self._zeros(rows)
+        most_tokens = max(sizes.step_tokens, source_tokens)
+        self._buffer = InputBuffer(model, self._tables, lora, most_tokens, limits.max_virtual_tokens > 0)
+        self.graphs = Graphs(model, limits.max_batch_size, sizes.step_tokens) if graphs else None
+
+    def launch(self, step: Step) -> Forward:
+        self._map_pages(step)
+        if step.encoded:
+            self._encode(step.encoded)
+        inputs, chunks = decoder_inputs(step, self.model.tile_size, self.model.vocab_size)
+        hidden = self.decode(inputs, inputs.shape)
+        draws = list(zip(step.decodes, range(len(step.decodes)), strict=True))
+        draws += [(sequence, first + index) for chunk, first in chunks for sequence, index in chunk.draws]
+        return Forward(hidden, draws, chunks)
+
+    def remember(self, rows: Tensor, tokens: Tensor) -> None:
+        """Keep drawn tokens as the next step's input. A row whose draw failed goes on with token 0, unread."""
+        self._last_drawn.index_copy_(0, rows, tokens.clamp(min=0).int())
+
+    def decode(self, inputs: Inputs, at_least: Shape) -> Tensor:
+        graph_shape = self.graphs.shape_for(at_least) if self.graphs else None
+        shape, with_lora = graph_shape or at_least, inputs.lora_slots is not None
+        self._buffer.fill(inputs, shape)
+
+        def forward() -> Tensor:
+            batch = self._buffer.batch(shape, with_lora)
+            drawn = self._last_drawn.index_select(0, batch.rows)
+            token_ids = torch.where(batch.token_ids == LAST_DRAWN, drawn, batch.token_ids)
+            return self.model.decode(replace(batch, token_ids=token_ids), self._cache)
+
+        if self.graphs is None or graph_shape is None:
+            return forward()
+        return self.graphs.run(shape, self._lora.graph_key if self._lora and with_lora else None, forward)
+
+    def encode(self, inputs: Inputs, shape: Shape, features: Tensor | None = None) -> None:
+        self._buffer.fill(inputs, shape)
+        self.model.encode(self._buffer.batch(shape, inputs.lora_slots is not None), self._cache, features)
+
+    def _encode(self, jobs: list[Job]) -> None:
+        model = self.model
+        if tokenized := [job for job in jobs if job.encoder_output is None]:
+            inputs = encoder_inputs(tokenized, model.tile_size, model.vocab_size)
+            self.encode(inputs, inputs.shape)
+        for job in jobs:
+            if job.encoder_output is not None:
+                inputs = encoder_inputs([job], model.tile_size, model.vocab_size)
+                self.encode(inputs, inputs.shape, job.encoder_output.to(model.device, non_blocking=True))
+
+    def _map_pages(self, step: Step) -> None:
+        device = self.model.device
+        if step.page_copies:
+            self._cache.copy_pages(*upload(np.transpose(step.page_copies).copy(), device))
+        _write_runs(self._tables.pages, step.page_runs)
+        if sourced := [(row, job) for job in step.sourced for row in job.rows]:
+            _write_runs(self._tables.source_pages, [PageRun(row, 0, job.source_pages) for row, job in sourced])
+            _write_runs(self._tables.source_lens[:, None], [PageRun(row, 0, [job.source_len]) for row, job in sourced])
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.model.device)
+
+
+def _write_runs(table: Tensor, runs: list[PageRun]) -> None:
+    places: list[int] = []
+    values: list[int] = []
+    for row, first, pages in runs:
+        start = row * table.shape[1] + first
+        places += range(start, start + len(pages))
+        values += pages
+    if places:
+        at, entries = upload([places, values], table.device)
+        table.view(-1).index_copy_(0, at, entries.int())

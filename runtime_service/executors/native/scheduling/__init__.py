@@ -1,0 +1,1 @@
+"""Decides what each step computes, and where its keys and values go. Lists and integers only: no tensors."""

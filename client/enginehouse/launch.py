@@ -45,6 +45,7 @@ class Service:
         self.role = role
         self.log = log
         self.address = ""
+        self.addresses: dict[str, str] = {}
         with ExitStack() as stack:
             stream = stack.enter_context(log.open("ab")) if log else None
             self._log_start = stream.tell() if stream else 0
@@ -60,7 +61,9 @@ class Service:
     def wait_until_ready(self) -> None:
         for line in self.process.stdout or ():
             if line.startswith(b'{"listening"'):
-                self.address = json.loads(line)["listening"]
+                others = json.loads(line)
+                self.address = others.pop("listening")
+                self.addresses = {self.role: self.address, **others}
                 return
         self.process.wait()
         said = self.log.read_bytes()[self._log_start :].decode(errors="replace").strip() if self.log else ""

@@ -47,7 +47,7 @@ class AsyncSession:
         """The number of requests whose last delta has not been read."""
         return len(self._unfinished)
 
-    def submit(self, model: str, prompt: Prompt | None = None, *, whole: bool = False, **options: Any) -> int:
+    def submit(self, /, model: str, prompt: Prompt | None = None, *, whole: bool = False, **options: Any) -> int:
         """Start a request and return its id. With `whole`, its output comes only when it is complete."""
         return self.submit_message(encode_request(model, prompt, **options), whole=whole)
 

@@ -1,7 +1,7 @@
 """The connections that all calls share."""
 
 import os
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 from enginehouse.endpoint import Endpoint, Policy, Tls
@@ -29,7 +29,7 @@ class Connections:
 
         `timeout` limits each call, in seconds. `retries` counts further rounds over the replicas.
         """
-        tls = _tls_from_environment() if tls is None else tls
+        tls = tls_from_environment({}) if tls is None else tls
         token = (token or _setting("TOKEN") or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise invalid("INVALID_TOKEN", "The token must be one line of ASCII text.")
@@ -65,7 +65,9 @@ def _setting(name: str) -> str | None:
     return os.environ.get(f"ENGINEHOUSE_{name}") or None
 
 
-def _tls_from_environment() -> Tls | bool:
+def tls_from_environment(overrides: Mapping[str, Any]) -> Tls | bool:
     # Servers read ENGINEHOUSE_TLS_CERT and ENGINEHOUSE_TLS_KEY, so a client's own have other names.
-    files = [_setting(name) for name in ("TLS_CA", "CLIENT_CERT", "CLIENT_KEY")]
-    return Tls(*files) if any(files) else (_setting("TLS") or "").lower() not in ("", "0", "false", "no", "off")
+    files = [overrides.get(name) or _setting(name.upper()) for name in ("tls_ca", "client_cert", "client_key")]
+    if any(files):
+        return Tls(*files)
+    return bool(overrides.get("tls")) or (_setting("TLS") or "").lower() not in ("", "0", "false", "no", "off")

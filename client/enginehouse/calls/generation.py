@@ -16,13 +16,13 @@ from enginehouse.values import Delta
 
 
 class GenerationCalls(Connections):
-    async def generate(self, model: str, prompt: Prompt | None = None, **options: Any) -> Result:
+    async def generate(self, /, model: str, prompt: Prompt | None = None, **options: Any) -> Result:
         """Return one request's whole output. A prompt is text, or token ids that are used as given."""
         # Unlike GenerateOnce, the shared stream can carry logits of any size.
         (result,) = await self.generate_many(model, [{"prompt": prompt, **options}])
         return result
 
-    async def stream(self, model: str, prompt: Prompt | None = None, **options: Any) -> AsyncGenerator[Delta, None]:
+    async def stream(self, /, model: str, prompt: Prompt | None = None, **options: Any) -> AsyncGenerator[Delta, None]:
         """Yield one request's output as it is made. Closing the generator cancels the request."""
         request = GenerateStreamRequest(request=encode_request(model, prompt, **options))
         async with aclosing(self._runtime.stream("GenerateStream", request)) as responses:
@@ -32,6 +32,7 @@ class GenerationCalls(Connections):
 
     async def generate_many(
         self,
+        /,
         model: str,
         prompts: Iterable[Prompt | Mapping[str, Any]],
         *,

@@ -13,7 +13,7 @@ from enginehouse.values import Artifact, Model
 
 class ModelCalls(Connections):
     async def load(
-        self, name: str, artifact: str | Artifact | None = None, *, adapters: str | None = None, **options: Any
+        self, /, name: str, artifact: str | Artifact | None = None, *, adapters: str | None = None, **options: Any
     ) -> Model:
         """Serve an artifact (by default, the one called `name`), replacing what `name` served.
 

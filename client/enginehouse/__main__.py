@@ -1,0 +1,3 @@
+from enginehouse.cli import main
+
+main()

@@ -1,0 +1,83 @@
+"""`artifacts`."""
+
+from enginehouse.cli.flags import Arguments, Options, Parser, connect
+from enginehouse.cli.output import answer, short, size, table, when
+from enginehouse.cli.progress import Stages
+from enginehouse.v1 import artifact_pb2
+
+_TAG = Options("options", artifact_pb2.TagArtifactRequest, without=("reference", "tag"))
+_PULL = Options("options", artifact_pb2.DownloadArtifactRequest, without=("reference",))
+_GC = Options("options", artifact_pb2.CollectGarbageRequest, without=())
+
+
+def artifacts(parser: Parser) -> None:
+    for listing in parser.listing(_list, "list artifacts"):
+        listing.add_argument("--name", help="list only this name")
+
+    def command(name: str, summary: str) -> Parser:
+        command = parser.command(name, summary)
+        command.add_argument("reference", help="NAME, NAME:TAG or NAME@sha256:...")
+        return command
+
+    command("show", "describe an artifact").handle(_show)
+    command("delete", "remove a tag; `gc` then frees the files").handle(_delete)
+    tag = command("tag", "point a tag at an artifact")
+    tag.add_argument("tag", help="NAME:TAG")
+    tag.handle(_tag)
+    _TAG.add_to(tag)
+    pull = command("pull", "download an artifact, checking its digests")
+    pull.add_argument("folder", help="where to put the files")
+    pull.handle(_pull)
+    _PULL.add_to(pull)
+    collect = parser.command("gc", "free what no tag, served model or adapter uses")
+    collect.handle(_collect)
+    _GC.add_to(collect)
+
+
+def _list(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        found = client.list_artifacts(arguments.name)
+    table(
+        arguments,
+        found,
+        {
+            "NAME": lambda artifact: artifact.name,
+            "TAGS": lambda artifact: ",".join(artifact.tags),
+            "DIGEST": lambda artifact: short(artifact.digest),
+            "SIZE": lambda artifact: size(sum(file.size for file in artifact.files)),
+            "VERIFICATION": lambda artifact: artifact.verification.kind,
+            "CREATED": lambda artifact: when(artifact.create_time),
+        },
+    )
+
+
+def _show(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        answer(arguments, client.get_artifact(arguments.reference))
+
+
+def _tag(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        artifact = client.tag(arguments.reference, arguments.tag, **_TAG.read(arguments))
+    answer(arguments, artifact, f"{arguments.tag} is {artifact.digest}")
+
+
+def _pull(arguments: Arguments) -> None:
+    with connect(arguments) as client, Stages() as stages:
+        progress = stages.counter("pull")
+        artifact = client.pull(arguments.reference, arguments.folder, progress=progress, **_PULL.read(arguments))
+    answer(arguments, artifact, f"Pulled {short(artifact.reference)} to {arguments.folder}")
+
+
+def _delete(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        tags = client.delete_artifact(arguments.reference)
+    answer(arguments, {"tags": tags}, f"Deleted {', '.join(tags)}")
+
+
+def _collect(arguments: Arguments) -> None:
+    options = _GC.read(arguments)
+    with connect(arguments) as client:
+        freed = client.collect_garbage(**options)
+    verb = "Would free" if options.get("dry_run") else "Freed"
+    answer(arguments, freed, f"{verb} {size(freed.freed_bytes)}: {freed.artifacts} artifacts, {freed.blobs} blobs")

@@ -1,0 +1,185 @@
+"""`run`, `generate` and `chat`."""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from enginehouse.cli import flags
+from enginehouse.cli.building import SOURCE_HELP
+from enginehouse.cli.bulk import BulkJob
+from enginehouse.cli.flags import Arguments, Parser, connect, wants_json
+from enginehouse.cli.output import answer, note, print_json, write
+from enginehouse.cli.servers import add_private_options, private_model
+from enginehouse.cli.serving import MODEL_HELP
+from enginehouse.client import Client
+from enginehouse.errors import Error, invalid
+from enginehouse.values import Model
+
+_JSON_ONLY = ("logprobs", "prompt_logprobs", "context_logits", "generation_logits")
+
+
+def run(parser: Parser) -> None:
+    parser.add_argument("source", help=SOURCE_HELP)
+    parser.add_argument("prompt", nargs="?", help="without one: standard input, or on a terminal a conversation")
+    parser.handle(_run, connects=False)
+    _add_prompt_flags(parser, "the default if the model has a chat template")
+    flags.GENERATION.add_to(parser, without=("lora", "prompt_table"))
+    add_private_options(parser)
+
+
+def generate(parser: Parser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.add_argument("prompt", nargs="?", help="the text to continue (default: standard input)")
+    parser.handle(_generate)
+    _add_prompt_flags(parser, "off by default")
+    bulk = parser.add_argument_group("bulk jobs")
+    bulk.add_argument("--input", type=Path, metavar="FILE", help="JSON Lines: a prompt and its own options a line")
+    bulk.add_argument("--output", type=Path, metavar="FILE", help="results, in order; a second run resumes it")
+    bulk.add_argument("--concurrency", type=int, default=256, metavar="N", help="requests at once (default 256)")
+    flags.GENERATION.add_to(parser)
+
+
+def chat(parser: Parser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.handle(_chat)
+    parser.add_argument("--system", metavar="TEXT", help="a system message")
+    flags.GENERATION.add_to(parser)
+
+
+def _add_prompt_flags(parser: Parser, default: str) -> None:
+    text = f"send a prompt as a user's message; {default}"
+    parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help=text)
+    parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
+
+
+class Conversation:
+    """Turns what a person types into requests, and prints the answers."""
+
+    def __init__(self, arguments: Arguments, as_chat: bool) -> None:
+        self._json = wants_json(arguments)
+        self._options = flags.GENERATION.read(arguments)
+        self.as_chat = as_chat or arguments.system is not None
+        self._opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
+        self._history: list[dict[str, str]] = []
+        if self._opening and vars(arguments).get("chat") is False:
+            raise invalid("INVALID_OPTION", "--system needs chat, which --no-chat turns off.")
+
+    def check_printable(self) -> None:
+        for name in _JSON_ONLY:
+            if self._options.get(name, False) is not False and not self._json:
+                raise invalid("INVALID_OPTION", f"Add --json to see the output of --{name.replace('_', '-')}.")
+
+    def request(self, own: dict[str, Any]) -> dict[str, Any]:
+        """The arguments of a request, from its own and the command's."""
+        if self.as_chat and isinstance(own.get("prompt"), str) and own.get("messages") is None:
+            turn = {"role": "user", "content": own["prompt"]}
+            own = {**own, "prompt": None, "messages": [*self._opening, *self._history, turn]}
+        return self._options | {name: value for name, value in own.items() if value is not None}
+
+    def ask(self, client: Client, model: Model, text: str) -> None:
+        reply = self._reply(client, model, self.request({"prompt": text}))
+        self._history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+
+    def loop(self, client: Client, model: Model) -> None:
+        for line in _typed_lines():
+            if line == "/clear":
+                self._history.clear()
+                continue
+            try:
+                self.ask(client, model, line)
+            except KeyboardInterrupt:
+                note("")  # Ctrl-C stops the answer; at the prompt, it leaves
+            except Error as error:
+                if error.code is not grpc.StatusCode.INVALID_ARGUMENT or not sys.stdin.isatty():
+                    raise
+                note(f"error: {error}")
+
+    def _reply(self, client: Client, model: Model, request: dict[str, Any]) -> str:
+        settings = model.defaults | request
+        # A stream would drop a summariser's beams, and would interleave several sequences.
+        if self._json or max(settings.get("beam_width", 1), settings.get("n", 1), *settings.get("beam_widths", ())) > 1:
+            result = client.generate(model.name, **request)
+            if self._json:
+                print_json(result)
+            else:
+                write("\n".join(sequence.text for sequence in result.sequences))
+            return result.text
+        pieces = []
+        with closing(client.stream(model.name, **request)) as deltas:
+            for delta in deltas:
+                write(delta.text, end="")
+                pieces.append(delta.text)
+        write("")
+        return "".join(pieces)
+
+
+def _run(arguments: Arguments) -> None:
+    conversation = Conversation(arguments, as_chat=bool(arguments.chat))
+    conversation.check_printable()
+    interactive = arguments.prompt is None and sys.stdin.isatty()
+    prompt = "" if interactive else _prompt(arguments)
+    with private_model(arguments, arguments.source) as (client, model):
+        conversation.as_chat |= arguments.chat is None and model.chat
+        if interactive:
+            conversation.loop(client, model)
+        else:
+            conversation.ask(client, model, prompt)
+
+
+def _generate(arguments: Arguments) -> int:
+    conversation = Conversation(arguments, as_chat=bool(arguments.chat))
+    if arguments.input or arguments.output:
+        return _generate_bulk(arguments, conversation)
+    conversation.check_printable()
+    with connect(arguments) as client:
+        conversation.ask(client, client.get_model(arguments.model), _prompt(arguments))
+    return 0
+
+
+def _generate_bulk(arguments: Arguments, conversation: Conversation) -> int:
+    if not (arguments.input and arguments.output) or arguments.prompt is not None or arguments.concurrency < 1:
+        raise invalid("INVALID_OPTION", "A bulk job takes --input, --output, no PROMPT, and a concurrency from 1.")
+    with connect(arguments) as client:
+        client.get_model(arguments.model)  # a wrong name should not fill the output with errors
+        job = BulkJob(client, arguments.model, conversation.request, arguments.concurrency)
+        totals = job.run(arguments.input, arguments.output)
+    text = f"{totals.done} done, {totals.kept} kept from before, {totals.failed} failed: {arguments.output}"
+    answer(arguments, totals, text)
+    return int(totals.failed > 0)
+
+
+def _chat(arguments: Arguments) -> None:
+    conversation = Conversation(arguments, as_chat=True)
+    conversation.check_printable()
+    with connect(arguments) as client:
+        conversation.loop(client, client.get_model(arguments.model))
+
+
+def _prompt(arguments: Arguments) -> str:
+    if arguments.prompt is not None:
+        return str(arguments.prompt)
+    if sys.stdin.isatty():
+        raise invalid("INVALID_PROMPT", "Give a PROMPT, or pipe one in. For a conversation, use `enginehouse chat`.")
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+    except UnicodeDecodeError as error:
+        raise invalid("INVALID_PROMPT", f"Standard input is not UTF-8 text: {error}") from None
+
+
+def _typed_lines() -> Iterator[str]:
+    terminal = sys.stdin.isatty()
+    if terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  (importing it gives `input` editing and history)
+        note("Type a message. /clear forgets the conversation; Ctrl-D leaves.")
+    with suppress(EOFError):
+        while True:
+            if line := input(">>> " if terminal else "").strip():
+                yield line
+    if terminal:
+        note("")

@@ -1,0 +1,100 @@
+"""`up`, and the private services behind `run` and `bench`."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from enginehouse.calls.base import DEFAULT_BUILDER, DEFAULT_RUNTIME
+from enginehouse.cli import flags
+from enginehouse.cli.building import describe
+from enginehouse.cli.flags import Arguments, Parser
+from enginehouse.cli.output import answer, note, note_unapplied
+from enginehouse.cli.progress import Stages
+from enginehouse.client import Client, Job
+from enginehouse.errors import Error
+from enginehouse.launch import Role, Settings, home_folder, local, start_all, stop_all
+from enginehouse.values import Artifact, Model
+
+# They steer a lasting service, or mean something else to a generation request.
+_NOT_FOR_PRIVATE = ("priority", "request_id", "adapters")
+
+
+def up(parser: Parser) -> None:
+    parser.epilog = "Both servers also read their ENGINEHOUSE_* variables: see `enginehouse runtime --help`."
+    parser.handle(_up, connects=False)
+    flags.add_home(parser)
+    for role, default in (("builder", DEFAULT_BUILDER), ("runtime", DEFAULT_RUNTIME)):
+        text = f"where the {role} listens (default {default}) [ENGINEHOUSE_{role.upper()}]"
+        chosen = os.environ.get(f"ENGINEHOUSE_{role.upper()}") or default
+        parser.add_argument(f"--{role}", metavar="HOST:PORT", default=chosen, help=text)
+    parser.add_argument("--http-listen", metavar="HOST:PORT", help="also serve OpenAI's HTTP API here")
+    parser.add_argument("--allowed-roots", metavar="A,B", help="folders that are read in place, and not uploaded")
+
+
+def _up(arguments: Arguments) -> int:
+    shared = {"home": home_folder(arguments.home), "allowed_roots": arguments.allowed_roots}
+    settings: dict[Role, Settings] = {
+        "builder": {**shared, "listen": arguments.builder},
+        "runtime": {**shared, "listen": arguments.runtime, "http_listen": arguments.http_listen},
+    }
+    services = start_all(settings)
+    try:
+        addresses = {name: address for service in services for name, address in service.addresses.items()}
+        text = ", ".join(f"{name} on {address}" for name, address in addresses.items())
+        answer(arguments, addresses, f"Serving {shared['home']}: {text}. Ctrl-C stops.")
+        while all(service.process.poll() is None for service in services):
+            time.sleep(0.2)
+        ended = next(service for service in services if service.process.returncode is not None)
+        note(f"error: The {ended.role} ended with exit status {ended.process.returncode}.")
+        return 1
+    finally:
+        for service in services:
+            service.process.terminate()  # unlike a closed pipe, this lets running calls finish
+        with ExitStack() as stack:
+            stack.callback(stop_all, services)
+            for service in services:
+                service.process.wait()
+
+
+def add_private_options(parser: Parser) -> None:
+    flags.add_home(parser)
+    flags.BUILD.add_to(parser, _NOT_FOR_PRIVATE)
+    flags.LOAD.add_to(parser, _NOT_FOR_PRIVATE)
+
+
+def private_options(arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any]]:
+    return flags.BUILD.read(arguments, _NOT_FOR_PRIVATE), flags.LOAD.read(arguments, _NOT_FOR_PRIVATE)
+
+
+@contextmanager
+def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, Model]]:
+    """Build and serve a source in a pool of its own. Only the artifact outlasts the block."""
+    build_options, load_options = private_options(arguments)
+    with ExitStack() as stack:
+        with Stages() as stages:
+            stages.show("start")
+            client = stack.enter_context(local(arguments.home, runtime={"pool": f"run-{uuid.uuid4().hex[:12]}"}))
+            job = client.build(source, **build_options)
+            artifact = _wait_or_cancel(job, stages)
+            stages.show("load")
+            stack.callback(_unload, client, artifact.name)
+            model = client.load(artifact.name, artifact, **load_options)
+        note(f"{describe(artifact)}; {model.backend} on {model.device}\n")
+        note_unapplied(job.get().unapplied_options | model.unapplied_options)
+        yield client, model
+
+
+def _wait_or_cancel(job: Job, stages: Stages) -> Artifact:
+    try:
+        return job.wait(stages.event)
+    except (KeyboardInterrupt, SystemExit):
+        job.cancel()  # or the next builder on this folder would take it up again
+        raise
+
+
+def _unload(client: Client, name: str) -> None:
+    with suppress(Error):
+        client.unload(name)

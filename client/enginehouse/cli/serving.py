@@ -1,0 +1,155 @@
+"""`load`, `rollback`, `unload`, `models`, `lora` and `prompt-table`."""
+
+from collections.abc import Callable
+
+import grpc
+
+from enginehouse.cli import flags
+from enginehouse.cli.flags import Arguments, Handler, Options, Parser, connect
+from enginehouse.cli.output import answer, note_unapplied, short, size, table
+from enginehouse.cli.progress import Stages
+from enginehouse.client import Client
+from enginehouse.errors import Error
+from enginehouse.v1.adapter_pb2 import AdapterHeader
+from enginehouse.values import Adapter, Model
+
+MODEL_HELP = "the served model's name"
+_HEADER = Options("source options", AdapterHeader, without=("model", "name", "source"))
+
+
+def load(parser: Parser) -> None:
+    parser.add_argument("model", help="the name that requests will use")
+    parser.add_argument("artifact", nargs="?", help="NAME, NAME:TAG or NAME@sha256:... (default: MODEL)")
+    parser.handle(_load)
+    flags.LOAD.add_to(parser)
+
+
+def rollback(parser: Parser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.handle(_rollback)
+    parser.add_argument("--adapters", choices=("keep", "drop"), help="required if the base weights differ")
+
+
+def unload(parser: Parser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.handle(_unload)
+
+
+def models(parser: Parser) -> None:
+    parser.add_argument("model", nargs="?", help="describe this model in full")
+    parser.handle(_models)
+
+
+def lora(parser: Parser) -> None:
+    _adapter_commands(parser, "lora")
+
+
+def prompt_table(parser: Parser) -> None:
+    _adapter_commands(parser, "prompt_table")
+
+
+def _load(arguments: Arguments) -> None:
+    _serve(arguments, lambda client: client.load(arguments.model, arguments.artifact, **flags.LOAD.read(arguments)))
+
+
+def _rollback(arguments: Arguments) -> None:
+    _serve(arguments, lambda client: client.rollback(arguments.model, adapters=arguments.adapters))
+
+
+def _serve(arguments: Arguments, change: Callable[[Client], Model]) -> None:
+    with connect(arguments) as client, Stages() as stages:
+        stages.show("load")
+        model = change(client)
+    note_unapplied(model.unapplied_options)
+    answer(arguments, model, f"{model.name} serves {short(model.artifact)} with {model.backend} on {model.device}")
+
+
+def _unload(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        client.unload(arguments.model)
+    answer(arguments, {}, f"Unloaded {arguments.model}")
+
+
+def _models(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        if arguments.model:
+            answer(arguments, client.get_model(arguments.model))
+            return
+        found = client.list_models()
+    table(
+        arguments,
+        found,
+        {
+            "NAME": lambda model: model.name,
+            "STATE": lambda model: model.state,
+            "ARTIFACT": lambda model: short(model.artifact),
+            "BACKEND": lambda model: model.backend,
+            "DEVICE": lambda model: model.device,
+            "RUNNING": lambda model: model.stats.running,
+            "WAITING": lambda model: model.stats.waiting,
+        },
+    )
+
+
+def _adapter_commands(parser: Parser, kind: str) -> None:
+    def command(name: str, handler: Handler, summary: str, *positionals: str) -> Parser:
+        texts = {"model": MODEL_HELP, "name": "the name that requests use", "source": "a folder or file, or a hub id"}
+        command = parser.command(name, summary)
+        for positional in positionals:
+            command.add_argument(positional, help=texts[positional])
+        command.handle(handler)
+        return command
+
+    put = command("put", _put, "add or replace one", "model", "name", "source")
+    _HEADER.add_to(put, without=("task",) if kind == "lora" else ())
+    command("list", _list_adapters, "list a model's", "model")
+    command("show", _show_adapter, "describe one", "model", "name")
+    command("delete", _delete_adapter, "remove one", "model", "name")
+    parser.set_defaults(kind=kind)
+    parser.require_command()
+
+
+def _put(arguments: Arguments) -> None:
+    with connect(arguments) as client, Stages() as stages:
+        put = client.put_lora if arguments.kind == "lora" else client.put_prompt_table
+        options = {"progress": stages.counter("upload"), **_HEADER.read(arguments)}
+        adapter = put(arguments.model, arguments.name, arguments.source, **options)
+    answer(arguments, adapter, f"{adapter.name} is at version {adapter.version}, {short(adapter.digest)}")
+
+
+def _list_adapters(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        found = client.list_adapters(arguments.model, arguments.kind)
+    columns: dict[str, Callable[[Adapter], object]] = {
+        "NAME": lambda adapter: adapter.name,
+        "VERSION": lambda adapter: adapter.version,
+        "DIGEST": lambda adapter: short(adapter.digest),
+        "SIZE": lambda adapter: size(adapter.size),
+        "RESIDENCY": lambda adapter: adapter.residency,
+    }
+    if arguments.kind == "lora":
+        columns |= {"RANK": lambda adapter: adapter.rank, "TARGETS": lambda adapter: ",".join(adapter.targets)}
+    else:
+        columns["TOKENS"] = lambda adapter: adapter.virtual_tokens
+    table(arguments, found, columns)
+
+
+def _show_adapter(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        answer(arguments, _adapter_of_kind(client, arguments))
+
+
+def _delete_adapter(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        _adapter_of_kind(client, arguments)
+        client.delete_adapter(arguments.model, arguments.name)
+    answer(arguments, {}, f"Deleted {arguments.name}")
+
+
+def _adapter_of_kind(client: Client, arguments: Arguments) -> Adapter:
+    """The two kinds share their names, and `lora delete` must not remove a prompt table."""
+    adapter = client.get_adapter(arguments.model, arguments.name)
+    if adapter.kind != arguments.kind:
+        message = f"{adapter.name!r} is of the other kind. Use `enginehouse {adapter.kind.replace('_', '-')}`."
+        raise Error(grpc.StatusCode.FAILED_PRECONDITION, "WRONG_ADAPTER_KIND", message)
+    return adapter

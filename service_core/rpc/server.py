@@ -48,6 +48,7 @@ class Server:
         self.tokens = Tokens(settings.tokens_file)
         self._settings = settings
         self._health = health.aio.HealthServicer()
+        self._serving: dict[str, bool] = {}
         self._names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
         self._server = grpc.aio.server(options=_OPTIONS)
         self._probes = grpc.aio.server(options=_OPTIONS) if settings.health_listen else None
@@ -73,22 +74,24 @@ class Server:
             self._names.append(service.full_name)
 
     async def set_health(self, name: str, serving: bool) -> None:
-        statuses = health_pb2.HealthCheckResponse
-        await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        if self._serving.get(name) != serving:
+            self._serving[name] = serving
+            statuses = health_pb2.HealthCheckResponse
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
-    async def serve(self, drain: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
-        """Run until SIGTERM or SIGINT. Then refuse new calls, and give `drain` and running calls time to end."""
+    async def serve(self, on_drain: Callable[[], None] = lambda: None) -> None:
+        """Run until SIGTERM or SIGINT; then refuse new calls and let running ones end. A second signal ends them."""
         stopping = stop_signal()
         await self._start()
         print(json.dumps(self.announcement), flush=True)
         await stopping.wait()
+        stopping.clear()
         log.info("Draining")
         await self._health.enter_graceful_shutdown()
-        stopping.clear()
-        drained = asyncio.gather(self._server.stop(self._settings.drain_seconds), *([drain()] if drain else []))
-        impatient = asyncio.ensure_future(stopping.wait())
-        waits: list[asyncio.Future[Any]] = [drained, impatient]
-        await asyncio.wait(waits, timeout=self._settings.drain_seconds, return_when=asyncio.FIRST_COMPLETED)
+        on_drain()
+        drained = asyncio.create_task(self._server.stop(self._settings.drain_seconds))
+        impatient = asyncio.create_task(stopping.wait())
+        await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
         impatient.cancel()
         for server in filter(None, (self._server, self._probes)):
             await server.stop(None)
@@ -100,7 +103,7 @@ class Server:
             generate=["ServerReflectionInfo"],
         )
         for name in self._names:
-            await self.set_health(name, True)
+            await self.set_health(name, self._serving.get(name, True))
         for server in filter(None, (self._server, self._probes)):
             health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
             await server.start()

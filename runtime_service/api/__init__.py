@@ -1,0 +1,1 @@
+"""The protocols that the runtime speaks. Protobuf stops here."""

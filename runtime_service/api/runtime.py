@@ -1,0 +1,147 @@
+"""`RuntimeService`."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+
+import msgspec
+
+from enginehouse.v1 import generation_pb2
+from enginehouse.v1 import runtime_pb2 as pb
+from runtime_service.api.deltas import responses, whole_sequences
+from runtime_service.models.catalog import AdapterChoice, Models
+from runtime_service.models.served import Served
+from runtime_service.requests import prompts
+from runtime_service.requests.admission import Admission, shutting_down
+from runtime_service.requests.decoding import shown_defaults
+from runtime_service.requests.inputs import Chat, Request
+from runtime_service.requests.session import Session, generate, stream
+from service_core.errors import InvalidArgument, ServiceError
+from service_core.load_options import LoadOptions
+from service_core.rpc.handlers import Context, header
+from service_core.rpc.messages import to_message, to_struct
+from service_core.rpc.paging import page
+
+# A `generate` token may call these.
+GENERATE_METHODS = ("GetModel", "ListModels", "Tokenize", "Generate", "GenerateStream", "GenerateOnce")
+_CALL_ID_HEADER = "x-request-id"
+# A burst is admitted in runs of this many, so that the first ones start, and other streams flow, meanwhile.
+_ADMISSION_RUN = 32
+
+
+class _LoadCall(msgspec.Struct):
+    name: str = ""
+    artifact: str = ""
+    options: LoadOptions | None = None
+    adapters: AdapterChoice = None
+
+
+class RuntimeServicer:
+    def __init__(self, models: Models, admission: Admission) -> None:
+        self._models = models
+        self._admission = admission
+
+    async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
+        call = to_struct(request, _LoadCall)
+        served = await self._models.load(call.name, call.artifact, call.options, call.adapters)
+        return pb.LoadModelResponse(model=self._describe(served))
+
+    async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
+        await self._models.unload(request.name)
+        return pb.UnloadModelResponse()
+
+    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
+        return pb.GetModelResponse(model=self._describe(await self._models.find(request.name)))
+
+    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
+        found, token = page(self._models.listed(), lambda served: served.name, request.page_size, request.page_token)
+        return pb.ListModelsResponse(models=map(self._describe, found), next_page_token=token)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        if request.WhichOneof("input") is None:
+            raise InvalidArgument("PROMPT_EMPTY", "Give text or chat.")
+        prompt = to_struct(request.chat, Chat) if request.HasField("chat") else request.text
+        special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        edition = await self._models.ready(request.model)
+        return pb.TokenizeResponse(token_ids=await prompts.tokenize(edition, prompt, special))
+
+    async def Generate(
+        self, requests: AsyncIterator[pb.GenerateRequest], context: Context
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        with Session(self._admission, header(context, _CALL_ID_HEADER)) as session, contextlib.ExitStack() as tasks:
+            reading = asyncio.create_task(_read(requests, session))
+            tasks.callback(reading.cancel)
+            tasks.callback(asyncio.create_task(self._complete_when_draining(session)).cancel)
+            async for batch in session.deltas():
+                for response in responses(batch, pb.GenerateResponse):
+                    yield response
+            if not reading.done():
+                raise shutting_down()
+
+    async def GenerateStream(
+        self, request: pb.GenerateStreamRequest, context: Context
+    ) -> AsyncIterator[pb.GenerateStreamResponse]:
+        call_id = header(context, _CALL_ID_HEADER)
+        batches = stream(self._admission, to_struct(request.request, Request), call_id=call_id)
+        async with contextlib.aclosing(batches):
+            async for batch in batches:
+                for response in responses(batch, pb.GenerateStreamResponse):
+                    yield response
+
+    async def GenerateOnce(self, request: pb.GenerateOnceRequest, context: Context) -> pb.GenerateOnceResponse:
+        call_id = header(context, _CALL_ID_HEADER)
+        deltas, summary = await generate(self._admission, to_struct(request.request, Request), call_id)
+        return pb.GenerateOnceResponse(
+            sequences=whole_sequences(deltas), summary=to_message(summary, generation_pb2.Summary)
+        )
+
+    async def _complete_when_draining(self, session: Session) -> None:
+        """A stream that its caller keeps open must not hold up a shutdown."""
+        await self._admission.draining.wait()
+        session.complete()
+
+    def _describe(self, served: Served) -> pb.Model:
+        record, edition = self._models.pool.records.get(served.name), served.edition
+        fields: dict[str, object] = {"name": served.name, "state": served.state, "error": served.failure}
+        if record:
+            fields |= {"artifact": record.artifact, "previous_artifact": record.previous_artifact}
+            fields["options"] = record.options
+        if edition:
+            capabilities, spec = edition.worker.capabilities, edition.spec
+            fields |= {
+                "artifact": edition.artifact.reference,
+                "options": edition.options,
+                "backend": edition.backend,
+                "backend_reason": edition.backend_reason,
+                "device": capabilities.device,
+                "limits": edition.limits,
+                "defaults": shown_defaults(edition.defaults, edition.beam_width),
+                "unapplied_options": capabilities.unapplied_options,
+                "stats": edition.stats,
+                "vocab_size": spec.decoder.vocab_size,
+                "hidden_size": (spec.encoder or spec.decoder).hidden_size,
+                "encoder_decoder": spec.decoder.cross_attention,
+                "chat": edition.prompt_tokenizer.chat is not None,
+            }
+        return to_message(fields, pb.Model)
+
+
+async def _read(messages: AsyncIterator[pb.GenerateRequest], session: Session) -> None:
+    try:
+        async for message in messages:
+            for count, submission in enumerate(message.submissions, 1):
+                session.submit(submission.request_id, _request_or_error(submission), submission.whole)
+                if count % _ADMISSION_RUN == 0:
+                    await asyncio.sleep(0)
+            for request_id in message.cancels:
+                session.cancel(request_id)
+    except Exception as error:
+        session.abort(error)
+    session.complete()
+
+
+def _request_or_error(submission: pb.Submission) -> Request | ServiceError:
+    try:
+        return to_struct(submission.request, Request)
+    except ServiceError as error:
+        return error

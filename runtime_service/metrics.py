@@ -1,0 +1,70 @@
+"""The runtime's Prometheus metrics. None is touched for each token."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+from prometheus_client import Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from runtime_service.executors.protocol import Stats
+from runtime_service.requests.outputs import Summary
+
+_SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5))
+
+WORKER_FAILURES = Counter("enginehouse_worker_failures", "Workers that crashed or hung.", ["model"])
+_REQUESTS = Counter("enginehouse_requests", "Requests by finish reason or error reason.", ["model", "outcome"])
+_PROMPT_TOKENS = Counter("enginehouse_prompt_tokens", "Prompt tokens of ended requests.", ["model"])
+_OUTPUT_TOKENS = Counter("enginehouse_output_tokens", "Output tokens of ended requests.", ["model"])
+_FIRST_TOKEN = Histogram("enginehouse_first_token_seconds", "From arrival to first token.", ["model"], buckets=_SECONDS)
+_PER_TOKEN = Histogram("enginehouse_token_seconds", "A request's time per later token.", ["model"], buckets=_SECONDS)
+
+_GAUGES = {
+    "running": ("running_requests", "Requests in the batch."),
+    "waiting": ("waiting_requests", "Requests waiting for a place in the batch."),
+    "total_pages": ("kv_cache_pages", "Pages in the KV cache."),
+    "free_pages": ("kv_cache_free_pages", "Pages that no request holds."),
+    "peak_memory_bytes": ("peak_memory_bytes", "The most device memory held."),
+}
+_TOTALS = {
+    "steps": ("steps", "Steps run."),
+    "preemptions": ("preemptions", "Times that a request gave up its pages."),
+    "cached_tokens": ("cached_tokens", "Prompt tokens whose keys and values were reused."),
+    "drafted_tokens": ("drafted_tokens", "Draft tokens tried."),
+    "accepted_tokens": ("accepted_tokens", "Draft tokens kept."),
+}
+
+
+def record_request(model: str, outcome: str, summary: Summary, sequences: int) -> None:
+    _REQUESTS.labels(model, outcome).inc()
+    _PROMPT_TOKENS.labels(model).inc(summary.prompt_tokens)
+    _OUTPUT_TOKENS.labels(model).inc(summary.output_tokens)
+    if summary.output_tokens:
+        _FIRST_TOKEN.labels(model).observe(summary.first_token_seconds)
+    if (later_tokens := summary.output_tokens / sequences - 1) > 0:
+        _PER_TOKEN.labels(model).observe((summary.total_seconds - summary.first_token_seconds) / later_tokens)
+
+
+class ModelCollector(Collector):
+    """Reads each model's latest statistics when scraped. A model that takes no requests has None."""
+
+    def __init__(self, read: Callable[[], Mapping[str, Stats | None]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        models = self._read()
+        running = {model: stats for model, stats in models.items() if stats}
+        ready = GaugeMetricFamily("enginehouse_model_ready", "1 if the model takes requests.", labels=["model"])
+        for model in models:
+            ready.add_metric([model], model in running)
+        yield ready
+        for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _TOTALS)):
+            for field, (name, description) in table.items():
+                family = kind(f"enginehouse_{name}", description, labels=["model"])
+                for model, stats in running.items():
+                    family.add_metric([model], getattr(stats, field))
+                yield family
+        adapters = GaugeMetricFamily("enginehouse_resident_adapters", "Adapters by tier.", labels=["model", "tier"])
+        for model, stats in running.items():
+            adapters.add_metric([model, "device"], len(stats.device_adapters))
+            adapters.add_metric([model, "host"], len(stats.host_adapters))
+        yield adapters

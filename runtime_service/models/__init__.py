@@ -1,0 +1,1 @@
+"""The served models of one replica: loading, swapping and supervising them."""

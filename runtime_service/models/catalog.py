@@ -1,0 +1,196 @@
+"""The served models: explicit loads and unloads, and the loop that follows the pool's records."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Coroutine
+from typing import Any, Literal, TypeVar
+
+import msgspec
+
+from runtime_service.executors.protocol import Stats
+from runtime_service.models.edition import Edition
+from runtime_service.models.served import Replica, Served
+from service_core.errors import FailedPrecondition, ServiceError, Unavailable
+from service_core.load_options import LoadOptions
+from service_core.manifest import Artifact
+from service_core.pools import ModelRecord, model_not_found
+from service_core.store.references import check_name
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+AdapterChoice = Literal["keep", "drop"] | None
+
+_REFRESH_SECONDS = 0.5
+
+
+class Models:
+    def __init__(self, replica: Replica) -> None:
+        self.pool = replica.pool
+        self._replica = replica
+        self._served: dict[str, Served] = {}
+        # Set, and replaced by a new event, whenever a model's state may have changed.
+        self.changed = asyncio.Event()
+        self._closed = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._converging: set[str] = set()
+        self._store_problems: set[str] = set()
+
+    async def ready(self, name: str) -> Edition:
+        """The edition that takes new requests. Waits for a model that is loading."""
+        while True:
+            if edition := self.serving(name):
+                return edition
+            served = await self.find(name)
+            if served.state == "failed" and served.failure:
+                raise Unavailable("MODEL_FAILED", f"The model {name!r} is not running: {served.failure.message}")
+            if served.state == "loading":
+                await self.changed.wait()
+
+    async def find(self, name: str) -> Served:
+        """A name that this replica has not met is looked up in the store."""
+        served = self._served.get(name)
+        if name not in self.pool.records and not (served and served.loads) and not await self.pool.read(name):
+            raise model_not_found(name)
+        self._converge()
+        return self._entry(name)
+
+    def listed(self) -> list[Served]:
+        return [served for name, served in self._served.items() if served.loads or name in self.pool.records]
+
+    def serving(self, name: str) -> Edition | None:
+        """Like `ready`, without waiting."""
+        served = self._served.get(name)
+        return served.ready if served else None
+
+    def statistics(self) -> dict[str, Stats | None]:
+        """Any thread may call this."""
+        editions = {name: self.serving(name) for name in list(self.pool.records)}
+        return {name: edition.stats if edition else None for name, edition in editions.items()}
+
+    async def load(self, name: str, reference: str, options: LoadOptions | None, adapters: AdapterChoice) -> Served:
+        check_name(name, "model name")
+        return await asyncio.shield(self._spawn(self._load(name, reference or name, options, adapters)))
+
+    async def unload(self, name: str) -> None:
+        await asyncio.shield(self._spawn(self._unload(name)))
+
+    async def refresh(self) -> None:
+        """While the store is out of reach, the models go on as they are."""
+        try:
+            problems = {failure.message for failure in (await self.pool.refresh()).values()}
+        except (ServiceError, OSError) as error:
+            problems = {str(error)}
+        if not self._store_problems:
+            for problem in problems:
+                log.error("Cannot follow the pool: %s", problem)
+        self._store_problems = problems
+        self._on_change()
+
+    async def follow_pool(self) -> None:
+        while True:
+            await asyncio.sleep(_REFRESH_SECONDS)
+            await self.refresh()
+
+    async def close(self) -> None:
+        self._closed = True
+        await asyncio.gather(*(served.edition.stop() for served in self._served.values() if served.edition))
+
+    async def _load(self, name: str, reference: str, options: LoadOptions | None, adapters: AdapterChoice) -> Served:
+        served = self._entry(name)
+        async with served.changing(loads=True):
+            artifact = await asyncio.to_thread(self._replica.store.artifacts.get, reference)
+            record = await self.pool.read(name)
+            options = options or (record.options if record else LoadOptions())
+            kept = record if record and record.adapters and adapters != "drop" else None
+            if kept and adapters is None:
+                await self._refuse_other_weights(kept, artifact)
+
+            async def vet(new: Edition) -> None:
+                if kept and kept.artifact != artifact.reference:
+                    await self._replica.adapters.check_swap(kept, new)
+
+            commit = functools.partial(self._write_record, name, artifact, options, drop_adapters=adapters == "drop")
+            if served.runs(artifact.reference, options):
+                await commit()
+            else:
+                await served.replace(artifact, options, vet, commit)
+        return served
+
+    async def _refuse_other_weights(self, record: ModelRecord, new: Artifact) -> None:
+        weights = new.manifest.weights_digest
+        strangers = [name for name, adapter in record.adapters.items() if adapter.weights_digest != weights]
+        if not strangers:
+            return
+        old = await asyncio.to_thread(self._replica.store.artifacts.get, record.artifact)
+        if old.manifest.weights_digest != weights:
+            raise FailedPrecondition(
+                "ADAPTERS_UNDECIDED",
+                f"{new.reference} has other base weights than {len(strangers)} of this model's adapters were put on "
+                f"({', '.join(sorted(strangers)[:10])}). Say adapters=keep or adapters=drop.",
+            )
+
+    async def _write_record(self, name: str, artifact: Artifact, options: LoadOptions, drop_adapters: bool) -> None:
+        def change(old: ModelRecord | None) -> ModelRecord:
+            old = old or ModelRecord(artifact=artifact.reference, options=options)
+            return msgspec.structs.replace(
+                old,
+                artifact=artifact.reference,
+                previous_artifact=old.previous_artifact if old.artifact == artifact.reference else old.artifact,
+                options=options,
+                adapters={} if drop_adapters else old.adapters,
+            )
+
+        store, held = self._replica.store, contextlib.ExitStack()
+        await asyncio.to_thread(held.enter_context, store.hold([artifact.digest]))
+        try:
+            # It may have been collected while it was loading.
+            await asyncio.to_thread(store.artifacts.manifest, artifact.digest)
+            await self.pool.update(name, change)
+        finally:
+            await asyncio.to_thread(held.close)
+
+    async def _unload(self, name: str) -> None:
+        def remove(record: ModelRecord | None) -> None:
+            if record is None:
+                raise model_not_found(name)
+
+        served = self._entry(name)
+        async with served.changing(loads=False):
+            await self.pool.update(name, remove)
+            await served.unload()
+
+    def _entry(self, name: str) -> Served:
+        if name not in self._served:
+            self._served[name] = Served(name, self._replica, self._on_change)
+        return self._served[name]
+
+    def _on_change(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+        self._converge()
+
+    def _converge(self) -> None:
+        for name in (self._served.keys() | self.pool.records.keys()) - self._converging:
+            served = self._entry(name)
+            if served.vacant:
+                del self._served[name]
+            elif served.due and not served.busy and not self._closed:
+                self._converging.add(name)
+                self._spawn(self._converge_one(served))
+
+    async def _converge_one(self, served: Served) -> None:
+        async with served.changing(loads=False):
+            try:
+                await served.converge()
+            finally:
+                self._converging.discard(served.name)
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+        """A change runs to its end, even if its caller hangs up."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,144 @@
+"""One artifact as served with one set of options: its files, its tokenizers and its worker."""
+
+import asyncio
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import msgspec
+
+from runtime_service.executors.protocol import Decoding, Request, Stats
+from runtime_service.text.tokenizer import Tokenizer
+from runtime_service.worker.handle import Worker
+from runtime_service.worker.messages import Load
+from service_core.checkpoint.config import read_spec
+from service_core.errors import FailedPrecondition
+from service_core.failure import Failure
+from service_core.generation_defaults import GenerationDefaults
+from service_core.load_options import LoadOptions
+from service_core.machine import this_machine
+from service_core.manifest import Artifact, File
+from service_core.processes import ForkServer
+from service_core.store import Store
+from service_core.target import Choice, choose_load_backend
+
+# Requests are numbered from 1.
+_TRIAL_ID = 0
+
+
+class Edition:
+    """Made by `fetch`. `worker` exists once `start` has succeeded."""
+
+    worker: Worker
+
+    def __init__(self, artifact: Artifact, options: LoadOptions, choice: Choice, root: Path) -> None:
+        self.artifact = artifact
+        self.options = options
+        self.backend = choice.backend
+        self.backend_reason = choice.reason
+        # The executor lowers these when it starts.
+        self.limits = artifact.manifest.limits
+        self.folder = root / "artifact"
+        self.scratch = root
+        self.spec = read_spec(self.folder / "checkpoint")
+        self.defaults = msgspec.json.decode((self.folder / "generation.json").read_bytes(), type=GenerationDefaults)
+        self.tokenizer = Tokenizer(self.folder / "tokenizer")
+        source = self.folder / "tokenizer" / "source"
+        self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
+        self._started = False
+        self._users = 0
+        self._unused = asyncio.Event()
+
+    @classmethod
+    def fetch(cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path) -> "Edition":
+        """Blocks while it copies and checks the files that the chosen backend needs."""
+        manifest = artifact.manifest
+        choice = choose_load_backend(
+            options,
+            manifest.target,
+            this_machine(),
+            ranks=manifest.options.tp * manifest.options.pp,
+            native_can_serve=manifest.native_can_serve,
+        )
+        root = Path(tempfile.mkdtemp(prefix="model-", dir=parent))
+        try:
+            store.blobs.materialize([file for file in manifest.files if _needs(choice, file)], root / "artifact")
+            return cls(artifact, options, choice, root)
+        except BaseException:
+            shutil.rmtree(root, ignore_errors=True)
+            raise
+
+    @property
+    def running(self) -> bool:
+        return self._started and self.worker.failure is None
+
+    @property
+    def stats(self) -> Stats:
+        return self.worker.stats if self.running else Stats()
+
+    @property
+    def beam_width(self) -> int:
+        """For a request that sets none and is not streamed."""
+        return min(self.defaults.beam_width, self.limits.max_beam_width)
+
+    @property
+    def decoder_start_id(self) -> int:
+        if self.defaults.decoder_start_id is None:
+            raise FailedPrecondition(
+                "NO_DECODER_START", "The model names no decoder_start_token_id. Add it to its config, and build again."
+            )
+        return self.defaults.decoder_start_id
+
+    async def start(self, forks: ForkServer, hang_seconds: float, on_failure: Callable[[Failure], None]) -> None:
+        await self.stop()
+        load = Load(
+            backend=self.backend,
+            folder=str(self.folder),
+            limits=self.artifact.manifest.limits,
+            options=self.options,
+            trial=self._trial(),
+        )
+        self.worker = await Worker.start(forks, load, hang_seconds, on_failure)
+        self.limits = self.worker.capabilities.limits
+        self._started = True
+
+    async def stop(self) -> None:
+        if self._started:
+            await self.worker.stop()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """A swap or an unload leaves the worker and the files in place until this ends."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._unused.set()
+
+    async def drain(self) -> None:
+        while self._users:
+            self._unused.clear()
+            await self._unused.wait()
+
+    async def remove(self) -> None:
+        await self.stop()
+        await asyncio.to_thread(shutil.rmtree, self.scratch, ignore_errors=True)
+
+    def _trial(self) -> Request | None:
+        if self.spec.decoder.cross_attention and self.spec.encoder is None:
+            return None
+        limits = self.artifact.manifest.limits
+        decoding = Decoding(max_tokens=min(2, limits.max_output_len, limits.max_seq_len - 1))
+        if self.spec.encoder:
+            return Request(id=_TRIAL_ID, prompt=[self.decoder_start_id], source=[0], decoding=decoding)
+        return Request(id=_TRIAL_ID, prompt=[0], decoding=decoding)
+
+
+def _needs(choice: Choice, file: File) -> bool:
+    if choice.backend == "native":
+        return not file.path.startswith("engine/")
+    return not (file.path.startswith("checkpoint/") and file.path.endswith(".safetensors"))

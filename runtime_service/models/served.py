@@ -1,0 +1,220 @@
+"""One served name on this replica, and the changes of its edition: first start, swap, restart and unload."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from runtime_service import metrics
+from runtime_service.adapters.registry import AdapterRegistry
+from runtime_service.models.edition import Edition
+from service_core.errors import ResourceExhausted, ServiceError
+from service_core.failure import Failure
+from service_core.load_options import LoadOptions
+from service_core.manifest import Artifact
+from service_core.pools import ModelRecord, Pool
+from service_core.processes import ForkServer
+from service_core.store import Store
+
+log = logging.getLogger(__name__)
+
+State = Literal["loading", "ready", "failed"]
+
+_FIRST_BACKOFF_SECONDS = 1.0
+_MAX_BACKOFF_SECONDS = 60.0
+# A worker that ran this long is restarted at once.
+_STABLE_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Replica:
+    """What the models of one process share."""
+
+    store: Store
+    pool: Pool
+    forks: ForkServer
+    adapters: AdapterRegistry
+    folder: Path
+    hang_seconds: float
+
+
+class Served:
+    """Every change happens inside `changing`, so one at a time."""
+
+    def __init__(self, name: str, replica: Replica, on_change: Callable[[], None]) -> None:
+        self.name = name
+        self.edition: Edition | None = None
+        # With a running edition, why the pool's newer one does not run here.
+        self.failure: Failure | None = None
+        # Unfinished calls to load it. The first writes its record only once the model runs.
+        self.loads = 0
+        self._replica = replica
+        self._on_change = on_change
+        self._lock = asyncio.Lock()
+        self._changes = 0
+        self._paused = False
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._wanted: tuple[str, LoadOptions] | None = None
+        self._backoff = 0.0
+        self._retry_time = 0.0
+        self._start_time = 0.0
+
+    @property
+    def ready(self) -> Edition | None:
+        """The edition that takes new requests, if any does."""
+        return self.edition if self.edition and self.edition.running and not self._paused else None
+
+    @property
+    def busy(self) -> bool:
+        return self._changes > 0
+
+    @property
+    def state(self) -> State:
+        if self.ready:
+            return "ready"
+        return "failed" if self.failure and not self.busy and not self.due else "loading"
+
+    @property
+    def due(self) -> bool:
+        """Whether `converge` has work to do now."""
+        record = self._replica.pool.records.get(self.name)
+        if record is None:
+            return self.edition is not None
+        if self.runs(record.artifact, record.options):
+            return self.failure is not None
+        return (record.artifact, record.options) != self._wanted or time.monotonic() >= self._retry_time
+
+    @property
+    def vacant(self) -> bool:
+        return not (self.edition or self.busy or self._retiring or self.name in self._replica.pool.records)
+
+    def runs(self, reference: str, options: LoadOptions) -> bool:
+        return self._holds(reference, options) and self.ready is not None
+
+    @contextlib.asynccontextmanager
+    async def changing(self, loads: bool) -> AsyncIterator[None]:
+        self._changes += 1
+        self.loads += loads
+        try:
+            async with self._lock:
+                yield
+        finally:
+            self._changes -= 1
+            self.loads -= loads
+            self._on_change()
+
+    async def converge(self) -> None:
+        """Do what the pool's record says. After a failure, `due` turns true again later."""
+        record = self._replica.pool.records.get(self.name)
+        if record is None:
+            await self.unload()
+            return
+        self._wanted = (record.artifact, record.options)
+        try:
+            await self._follow(record)
+            self.failure = None
+        except Exception as error:
+            self._note_failure(error, max(self._backoff, _FIRST_BACKOFF_SECONDS))
+
+    async def replace(
+        self,
+        artifact: Artifact,
+        options: LoadOptions,
+        vet: Callable[[Edition], Awaitable[None]] | None = None,
+        commit: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """Fetch, `vet`, start, `commit`, switch. If any of them fails, the old edition goes on serving."""
+        new = await asyncio.to_thread(Edition.fetch, self._replica.store, artifact, options, self._replica.folder)
+        try:
+            if vet:
+                await vet(new)
+            await self._start_beside_old(new)
+            if commit:
+                await commit()
+        except BaseException as error:
+            await self._discard(new)
+            if self._paused and isinstance(error, Exception):
+                await self._restart_old()
+            raise
+        finally:
+            self._paused = False
+        self._retire(self.edition)
+        self.edition, self.failure, self._wanted = new, None, (artifact.reference, options)
+        log.info("Serving", extra={"model": self.name, "artifact": artifact.reference, "worker_pid": new.worker.pid})
+
+    async def unload(self) -> None:
+        """New requests stop at once; returns when the running ones have ended."""
+        self._retire(self.edition)
+        self.edition = self.failure = self._wanted = None
+        self._on_change()
+        if self._retiring:
+            await asyncio.wait(self._retiring)
+
+    def _holds(self, reference: str, options: LoadOptions) -> bool:
+        edition = self.edition
+        return edition is not None and (edition.artifact.reference, edition.options) == (reference, options)
+
+    async def _follow(self, record: ModelRecord) -> None:
+        if self.edition is None or not self._holds(record.artifact, record.options):
+            artifact = await asyncio.to_thread(self._replica.store.artifacts.get, record.artifact)
+            await self.replace(artifact, record.options)
+        elif not self.edition.running:
+            await self._start(self.edition)
+            log.info("Restarted", extra={"model": self.name, "worker_pid": self.edition.worker.pid})
+
+    async def _start(self, edition: Edition) -> None:
+        on_failure = functools.partial(self._worker_failed, edition)
+        await edition.start(self._replica.forks, self._replica.hang_seconds, on_failure)
+        self._start_time = time.monotonic()
+
+    async def _start_beside_old(self, new: Edition) -> None:
+        try:
+            await self._start(new)
+        except ResourceExhausted:
+            if self.edition is None:
+                raise
+            log.info("No room for both; requests wait while the old model makes way", extra={"model": self.name})
+            self._paused = True
+            await asyncio.gather(self.edition.drain(), *self._retiring)
+            await self.edition.stop()
+            await self._start(new)
+
+    async def _restart_old(self) -> None:
+        assert self.edition
+        try:
+            await self._start(self.edition)
+        except ServiceError as error:
+            self._note_failure(error, _FIRST_BACKOFF_SECONDS)
+
+    def _worker_failed(self, edition: Edition, failure: Failure) -> None:
+        metrics.WORKER_FAILURES.labels(self.name).inc()
+        if edition is self.edition:
+            stable = time.monotonic() - self._start_time > _STABLE_SECONDS
+            self._note_failure(failure.error(), 0.0 if stable else self._backoff)
+            self._on_change()
+
+    def _note_failure(self, error: Exception, delay: float) -> None:
+        self.failure = Failure.of(error)
+        self._retry_time = time.monotonic() + delay
+        self._backoff = min(max(2 * delay, _FIRST_BACKOFF_SECONDS), _MAX_BACKOFF_SECONDS)
+        log.error(
+            self.failure.message,
+            exc_info=None if isinstance(error, ServiceError) else error,
+            extra={"model": self.name, "reason": self.failure.reason, "retry_seconds": delay},
+        )
+
+    def _retire(self, edition: Edition | None) -> None:
+        if edition:
+            task = asyncio.create_task(self._discard(edition))
+            self._retiring.add(task)
+            task.add_done_callback(self._retiring.discard)
+
+    async def _discard(self, edition: Edition) -> None:
+        await edition.drain()
+        self._replica.adapters.forget(edition)
+        await edition.remove()

@@ -1,0 +1,145 @@
+"""Checks a caller's request, pins what it uses, and makes the executor's request of it."""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from runtime_service.adapters.registry import AdapterRegistry
+from runtime_service.executors import protocol
+from runtime_service.executors.checks import check_request
+from runtime_service.executors.protocol import Decoding, Rows, TensorFile
+from runtime_service.models.catalog import Models
+from runtime_service.models.edition import Edition
+from runtime_service.requests import inline_rows, prompts
+from runtime_service.requests.decoding import Situation, resolve
+from runtime_service.requests.inputs import Options, Request
+from runtime_service.requests.outputs import Summary
+from runtime_service.text.tokenizer import Tokenizer
+from runtime_service.worker.handle import Worker
+from service_core.errors import ResourceExhausted, Unavailable
+
+_LEAST_DEADLINE_SECONDS = 1e-6
+
+
+class Admitted(msgspec.Struct, frozen=True):
+    request: protocol.Request
+    worker: Worker
+    tokenizer: Tokenizer
+    summary: Summary
+
+
+class Admission:
+    def __init__(self, models: Models, adapters: AdapterRegistry, max_requests: int, max_backlog_bytes: int) -> None:
+        self.max_backlog_bytes = max_backlog_bytes
+        # Set when the server begins to shut down.
+        self.draining = asyncio.Event()
+        self._models = models
+        self._adapters = adapters
+        self._max_requests = max_requests
+        self._unfinished: collections.Counter[str] = collections.Counter()
+        self._ids = itertools.count(1)
+
+    def serves(self, model: str) -> bool:
+        return model in self._models.pool.records
+
+    async def admit(self, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack) -> Admitted:
+        """What the request needs until it ends is released by closing `held`."""
+        held.enter_context(self._place_in_queue(request.model))
+        edition = await self._models.ready(request.model)
+        held.enter_context(edition.in_use())
+        summary = Summary(artifact=edition.artifact.digest)
+        ids = await prompts.input_ids(edition, request)
+        lora = await self._lora(edition, request, summary, held)
+        table = await self._table(edition, request, summary, held)
+        states = await _encoder_output(edition, request, held)
+        prompt = prompts.lay_out(edition, ids, request.options.decoder_prefix, table.count if table else 0)
+        summary.prompt_tokens = states.count if states else len(ids or ())
+        ready = protocol.Request(
+            id=next(self._ids),
+            prompt=prompt.decoder,
+            source=prompt.source,
+            encoder_output=states,
+            decoding=_decoding(edition, request.options, prompt, whole, arrival),
+            lora=lora,
+            prompt_table=table,
+        )
+        check_request(ready, edition.worker.capabilities, edition.backend)
+        return Admitted(ready, edition.worker, edition.tokenizer, summary)
+
+    @contextlib.contextmanager
+    def _place_in_queue(self, model: str) -> Iterator[None]:
+        if self.draining.is_set():
+            raise shutting_down()
+        if self._unfinished[model] >= self._max_requests:
+            raise ResourceExhausted(
+                "QUEUE_FULL",
+                f"The model already has {self._max_requests} unfinished requests (--max-requests). Try again later.",
+            )
+        self._unfinished[model] += 1
+        try:
+            yield
+        finally:
+            self._unfinished[model] -= 1
+            if not self._unfinished[model]:
+                del self._unfinished[model]
+
+    async def _lora(
+        self, edition: Edition, request: Request, summary: Summary, held: contextlib.ExitStack
+    ) -> TensorFile | None:
+        if not request.lora:
+            return None
+        pinned = await self._adapters.pin(request.model, edition, "lora", request.lora)
+        held.callback(pinned.release)
+        summary.lora = pinned.digest
+        return pinned.file
+
+    async def _table(
+        self, edition: Edition, request: Request, summary: Summary, held: contextlib.ExitStack
+    ) -> Rows | None:
+        if request.prompt_embeddings is not None:
+            rows = await asyncio.to_thread(inline_rows.write_prompt_embeddings, edition, request.prompt_embeddings)
+            return _deleted_at_end(rows, held)
+        if not request.prompt_table:
+            return None
+        pinned = await self._adapters.pin(request.model, edition, "prompt_table", request.prompt_table)
+        held.callback(pinned.release)
+        summary.prompt_table = pinned.digest
+        return Rows(pinned.file, pinned.rows)
+
+
+def shutting_down() -> Unavailable:
+    return Unavailable("SHUTTING_DOWN", "This server is shutting down. Try another.")
+
+
+async def _encoder_output(edition: Edition, request: Request, held: contextlib.ExitStack) -> Rows | None:
+    if request.encoder_output is None:
+        return None
+    write = inline_rows.write_encoder_output
+    return _deleted_at_end(await asyncio.to_thread(write, edition, request.encoder_output, request.encoder_mask), held)
+
+
+def _deleted_at_end(rows: Rows, held: contextlib.ExitStack) -> Rows:
+    held.callback(Path(rows.file.path).unlink, missing_ok=True)
+    return rows
+
+
+def _decoding(edition: Edition, options: Options, prompt: prompts.Prompt, whole: bool, arrival: float) -> Decoding:
+    situation = Situation(
+        defaults=edition.defaults,
+        tokenizer=edition.tokenizer,
+        vocab_size=edition.spec.decoder.vocab_size,
+        beam_width=edition.beam_width if whole else 1,
+        prompt_length=len(prompt.decoder),
+        room=prompt.room,
+    )
+    decoding = resolve(options, situation)
+    if decoding.deadline_seconds is None:
+        return decoding
+    left = max(arrival + decoding.deadline_seconds - time.monotonic(), _LEAST_DEADLINE_SECONDS)
+    return msgspec.structs.replace(decoding, deadline_seconds=left)

@@ -1,0 +1,225 @@
+"""A request's options and the model's defaults become one `Decoding`.
+
+Two things that the request itself asks for and that exclude each other are refused. A default of the model gives
+way to what the request asks for.
+"""
+
+import math
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from runtime_service.executors.protocol import Decoding
+from runtime_service.requests.inputs import Options, TokenIds
+from runtime_service.text.tokenizer import Tokenizer
+from service_core.errors import refuse_all
+from service_core.generation_defaults import GenerationDefaults
+
+# Dividing by less can overflow, and the result is greedy in all but name.
+_LEAST_TEMPERATURE = 1e-5
+# Each sampling field, with the value at which it changes nothing.
+_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "top_p_decay": 1.0}
+_GUIDES = ("json_schema", "regex", "choices")
+_PASSED_ON = (
+    *("n", "presence_penalty", "frequency_penalty", "prompt_ignore_length", "logits_processors"),
+    *(*_GUIDES, "draft_tokens", "logprobs", "prompt_logprobs", "context_logits", "generation_logits"),
+    *("priority", "deadline_seconds", "pad_id"),
+)
+
+
+class Situation(msgspec.Struct, frozen=True, kw_only=True):
+    """What the model and the prompt leave open to a request."""
+
+    defaults: GenerationDefaults
+    tokenizer: Tokenizer
+    vocab_size: int
+    # The width that a request gets unless it sets one.
+    beam_width: int
+    # The decoder's tokens so far, and how many more fit.
+    prompt_length: int
+    room: int
+
+
+def resolve(options: Options, situation: Situation) -> Decoding:
+    width = _beam_width(options, situation)
+    complaints = [*_conflicts(options, width), *_bad_tokens(options, situation.vocab_size)]
+    refuse_all("INVALID_OPTIONS", "The request's options cannot be used", complaints)
+    return Decoding(
+        **{name: getattr(options, name) for name in _PASSED_ON},
+        **_lengths(options, situation),
+        **_ends(options, situation),
+        **_penalties(options, situation),
+        **(_beams(options, situation.defaults, width) if width > 1 else _sampling(options, situation.defaults)),
+    )
+
+
+def shown_defaults(defaults: GenerationDefaults, beam_width: int) -> Options:
+    """The model's defaults as a request would state them."""
+    sampling = {name: getattr(defaults, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    return Options(
+        max_tokens=defaults.max_tokens,
+        min_tokens=defaults.min_tokens,
+        end_ids=defaults.end_ids,
+        pad_id=defaults.pad_id,
+        repetition_penalty=defaults.repetition_penalty,
+        no_repeat_ngram_size=defaults.no_repeat_ngram_size,
+        bad_sequences=tuple(TokenIds(list(ids)) for ids in defaults.bad_sequences),
+        forced_first_id=defaults.forced_first_id,
+        beam_width=beam_width,
+        length_penalty=defaults.length_penalty,
+        early_stopping=defaults.early_stopping,
+        **(sampling if defaults.sample else sampling | {"temperature": 0.0}),
+    )
+
+
+def _chosen(name: str, options: Options, defaults: GenerationDefaults) -> Any:
+    value = getattr(options, name)
+    return getattr(defaults, name) if value is None else value
+
+
+def _is_greedy(temperature: float | None, top_k: int | None) -> bool:
+    return top_k == 1 or (temperature is not None and temperature < _LEAST_TEMPERATURE)
+
+
+def _guides(options: Options) -> list[str]:
+    return [name for name in _GUIDES if getattr(options, name)]
+
+
+def _against_beams(options: Options) -> list[str]:
+    """The fields set that beam search cannot honour."""
+    names = [name for name in (*_GUIDES, "stop", "draft_tokens") if getattr(options, name)]
+    if _is_greedy(options.temperature, options.top_k):
+        return names
+    return names + [name for name, idle in _SAMPLING.items() if getattr(options, name) not in (None, idle)]
+
+
+def _beam_width(options: Options, situation: Situation) -> int:
+    if asked := max(options.beam_widths, default=options.beam_width):
+        return asked
+    return 1 if situation.beam_width == 1 or _against_beams(options) else situation.beam_width
+
+
+def _conflicts(options: Options, width: int) -> Iterator[str]:
+    if width > 1:
+        if names := _against_beams(options):
+            yield f"beam search (beam_width {width}) cannot be combined with {', '.join(names)}"
+        if options.n > (last := options.beam_widths[-1] if options.beam_widths else width):
+            yield f"n is {options.n}, but beam_width gives only {last} sequences"
+    if options.beam_widths and options.beam_width not in (None, width):
+        yield f"beam_width is {options.beam_width}, but the widest of beam_widths is {width}"
+    if len(guides := _guides(options)) > 1:
+        yield f"set only one of {' and '.join(guides)}"
+    for name in ("ignore_eos", "min_tokens"):
+        if guides and getattr(options, name):
+            yield f"{name} cannot be combined with {guides[0]}, which decides where the output ends"
+    if guides and options.forced_first_id is not None:
+        yield f"forced_first_id cannot be combined with {guides[0]}"
+    if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:
+        yield f"min_tokens is {options.min_tokens}, above max_tokens {options.max_tokens}"
+    if options.json_schema and (problem := _json_problem(options.json_schema)):
+        yield f"json_schema is not JSON: {problem}"
+
+
+def _json_problem(text: str) -> str | None:
+    try:
+        msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        return str(error)
+    return None
+
+
+def _bad_tokens(options: Options, vocab_size: int) -> Iterator[str]:
+    groups = [(name, getattr(options, name)) for name in ("end_ids", "logit_bias", "decoder_prefix", "draft_tokens")]
+    for name in ("pad_id", "top_p_reset_id", "forced_first_id"):
+        if (token_id := getattr(options, name)) is not None:
+            groups.append((name, [token_id]))
+    for name in ("stop_sequences", "bad_sequences"):
+        sequences = [sequence.ids for sequence in getattr(options, name)]
+        if not all(sequences):
+            yield f"{name} holds an empty sequence"
+        groups.append((name, [token_id for ids in sequences for token_id in ids]))
+    for name, ids in groups:
+        if ids and (problem := outside_vocabulary(ids, vocab_size)):
+            yield f"{name} {problem}"
+
+
+def outside_vocabulary(ids: list[int], vocab_size: int) -> str | None:
+    low, high = min(ids), max(ids)
+    if low >= 0 and high < vocab_size:
+        return None
+    return f"holds the token id {low if low < 0 else high}, outside the vocabulary (0 to {vocab_size - 1})"
+
+
+def _lengths(options: Options, situation: Situation) -> dict[str, Any]:
+    defaults = situation.defaults
+    least = _chosen("min_tokens", options, defaults)
+    if least is None:
+        least = max((defaults.min_length or 0) - situation.prompt_length, 0)
+    most = options.max_tokens or defaults.max_tokens or (defaults.max_length or 0) - situation.prompt_length
+    most = min(max(most, options.min_tokens or 0) if most > 0 else situation.room, situation.room)
+    return {"max_tokens": most, "min_tokens": 0 if options.ignore_eos or _guides(options) else min(least, most)}
+
+
+def _ends(options: Options, situation: Situation) -> dict[str, Any]:
+    defaults = situation.defaults
+    end_ids = () if options.ignore_eos else options.end_ids or defaults.end_ids
+    unguided = not _guides(options)
+    first = options.forced_first_id
+    # As in transformers, the model's own choice applies only straight after the start token.
+    if first is None and situation.prompt_length == 1 and unguided:
+        first = defaults.forced_first_id
+    return {
+        "end_ids": end_ids,
+        "stop_sequences": tuple(tuple(sequence.ids) for sequence in options.stop_sequences),
+        "forced_first_id": first,
+        "forced_last_id": defaults.forced_last_id if defaults.forced_last_id in end_ids and unguided else None,
+    }
+
+
+def _penalties(options: Options, situation: Situation) -> dict[str, Any]:
+    defaults = situation.defaults
+    words = [
+        tuple(situation.tokenizer.encode(spelling, add_special_tokens=False))
+        for word in options.bad_words
+        for spelling in (word, " " + word.lstrip())
+        if spelling == word or word.strip()
+    ]
+    banned = [
+        *defaults.bad_sequences,
+        *((token_id,) for token_id in defaults.suppressed_ids),
+        *((token_id,) for token_id, bias in options.logit_bias.items() if bias == -math.inf),
+        *(tuple(sequence.ids) for sequence in options.bad_sequences),
+        *(ids for ids in words if ids and max(ids) < situation.vocab_size),
+    ]
+    return {
+        "repetition_penalty": _chosen("repetition_penalty", options, defaults),
+        "no_repeat_ngram_size": _chosen("no_repeat_ngram_size", options, defaults),
+        "bad_sequences": tuple(dict.fromkeys(banned)),
+        "logit_bias": tuple(sorted(entry for entry in options.logit_bias.items() if entry[1] != -math.inf)),
+    }
+
+
+def _beams(options: Options, defaults: GenerationDefaults, width: int) -> dict[str, Any]:
+    return {
+        "beam_width": width,
+        "beam_widths": options.beam_widths,
+        "beam_diversity_rate": options.beam_diversity_rate,
+        "length_penalty": _chosen("length_penalty", options, defaults),
+        "early_stopping": _chosen("early_stopping", options, defaults),
+    }
+
+
+def _sampling(options: Options, defaults: GenerationDefaults) -> dict[str, Any]:
+    if not defaults.sample and all(getattr(options, name) is None for name in _SAMPLING):
+        return {}
+    fields = {name: _chosen(name, options, defaults) for name in ("temperature", "top_k", "top_p", "min_p")}
+    if _is_greedy(fields["temperature"], fields["top_k"]):
+        return {}
+    fields["seed"] = random.getrandbits(63) if options.seed is None else options.seed
+    if options.top_p_decay not in (None, 1.0):
+        fields["top_p_decay"] = options.top_p_decay
+        fields["top_p_min"] = options.top_p_min or 0.0
+        fields["top_p_reset_id"] = options.top_p_reset_id
+    return fields

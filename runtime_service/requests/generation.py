@@ -1,0 +1,144 @@
+"""One request from arrival to its summary, which it sends exactly once."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from runtime_service import metrics
+from runtime_service.executors.protocol import Details, FinishReason, Output
+from runtime_service.requests.admission import Admission, Admitted
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.outbox import Outbox
+from runtime_service.requests.outputs import Delta, Summary
+from runtime_service.requests.sequence import DELTA_BYTES, Sequence
+from runtime_service.text.detokenizer import Detokenizer
+from service_core.errors import ServiceError
+from service_core.failure import Failure
+
+log = logging.getLogger(__name__)
+
+
+class Generation:
+    def __init__(
+        self, request_id: int, call_id: str, whole: bool, outbox: Outbox, on_end: Callable[[int], None]
+    ) -> None:
+        self._request_id = request_id
+        self._call_id = call_id
+        self._whole = whole
+        self._outbox = outbox
+        self._on_end = on_end
+        self._arrival = time.monotonic()
+        self._summary = Summary()
+        self._sequences: list[Sequence] = []
+        # Empty until the model is known to exist, so that callers cannot make up metric labels.
+        self._model = ""
+        self._admitted: Admitted | None = None
+        self._held = contextlib.ExitStack()
+        self._ended = False
+
+    async def start(self, request: Request, admission: Admission) -> None:
+        """Admission is never interrupted: if the request ends meanwhile, what it took is simply given back."""
+        with contextlib.ExitStack() as held:
+            if deadline := request.options.deadline_seconds:
+                held.callback(asyncio.get_running_loop().call_later(deadline, self._expire).cancel)
+            try:
+                admitted = await admission.admit(request, self._whole, self._arrival, held)
+                if not self._ended:
+                    self._submit(request, admitted)
+                    self._held = held.pop_all()
+            except Exception as error:
+                if not isinstance(error, ServiceError):
+                    log.exception("Unexpected error", extra={"request_id": self._log_id})
+                self._model = request.model if admission.serves(request.model) else ""
+                self.fail(Failure.of(error))
+
+    def cancel(self) -> None:
+        if self._admitted:
+            self._admitted.worker.cancel(self._admitted.request.id)
+        else:
+            self._end(Delta(self._request_id, 0, [], finish_reason="cancelled"), "cancelled")
+
+    def fail(self, failure: Failure) -> None:
+        if not self._ended:
+            self._summary.error = failure
+            self._end(Delta(self._request_id, 0, []), failure.reason)
+
+    def receive(self, output: Output) -> None:
+        sequence = self._sequences[output.index]
+        if details := output.details:
+            self._summary.cached_tokens = details.cached_tokens or self._summary.cached_tokens
+            if details.failure or sequence.finish_reason:
+                _delete_logits(details)
+            if details.failure:
+                return self.fail(details.failure)
+        if not sequence.finish_reason:
+            if not self._summary.first_token_seconds and output.token_ids:
+                self._summary.first_token_seconds = time.monotonic() - self._arrival
+            sequence.extend(output)
+            if sequence.finish_reason and not output.finish_reason and self._admitted:
+                self._admitted.worker.cancel(self._admitted.request.id, output.index)
+        if output.final:
+            self._finish(output.finish_reason or "cancelled")
+        return None
+
+    @property
+    def _log_id(self) -> str:
+        return f"{self._call_id}/{self._request_id}"
+
+    def _submit(self, request: Request, admitted: Admitted) -> None:
+        options, outbox = request.options, None if self._whole else self._outbox
+        admitted.worker.submit(admitted.request, self)
+        self._admitted, self._model, self._summary = admitted, request.model, admitted.summary
+        for index in range(options.n):
+            detokenizer = Detokenizer(admitted.tokenizer, options.skip_special_tokens)
+            self._sequences.append(Sequence(self._request_id, index, detokenizer, options.stop, outbox))
+
+    def _expire(self) -> None:
+        """After admission, the executor keeps the deadline."""
+        if not self._admitted:
+            self._end(Delta(self._request_id, 0, [], finish_reason="deadline"), "deadline")
+
+    def _finish(self, reason: FinishReason) -> None:
+        for sequence in self._sequences:
+            if not sequence.finish_reason:
+                sequence.finish(reason)
+        first, outbox = self._sequences[0], self._outbox
+        if self._whole:
+            for sequence in self._sequences:
+                outbox.put(sequence.delta)
+            outbox.charge(sum(sequence.held_bytes for sequence in self._sequences))
+        # The only sequence's unsent delta is known to be the request's last.
+        last = first.open_delta() if len(self._sequences) == 1 else Delta(self._request_id, 0, [])
+        self._end(last, first.finish_reason or reason, queued=len(self._sequences) == 1)
+
+    def _end(self, last: Delta, outcome: str, queued: bool = False) -> None:
+        if self._ended:
+            return
+        self._ended = True
+        summary = last.summary = self._summary
+        summary.total_seconds = time.monotonic() - self._arrival
+        summary.output_tokens = sum(sequence.tokens for sequence in self._sequences)
+        if not queued:
+            self._outbox.put(last)
+        self._held.close()
+        self._on_end(self._request_id)
+        self._outbox.charge(DELTA_BYTES)
+        self._report(outcome)
+
+    def _report(self, outcome: str) -> None:
+        """Error messages stay out of the log, since they can quote the request."""
+        summary = self._summary
+        metrics.record_request(self._model, outcome, summary, len(self._sequences) or 1)
+        level = logging.INFO if summary.error else logging.DEBUG
+        if log.isEnabledFor(level):
+            counts = {name: getattr(summary, name) for name in ("prompt_tokens", "output_tokens", "total_seconds")}
+            names = {"request_id": self._log_id, "model": self._model, "outcome": outcome}
+            log.log(level, "Request ended", extra=names | counts)
+
+
+def _delete_logits(details: Details) -> None:
+    for path in filter(None, (details.generation_logits, details.context_logits)):
+        Path(path).unlink(missing_ok=True)

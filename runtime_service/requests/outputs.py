@@ -1,0 +1,60 @@
+"""What a caller gets. Field names follow `Delta` and `Summary` in the protos."""
+
+import weakref
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from runtime_service.executors.protocol import FinishReason, Logprob
+from service_core.failure import Failure
+
+
+class Logits:
+    """Rows that wait on disk, so that a slow reader costs no memory. The file goes when this object does."""
+
+    def __init__(self, path: str, count: int | None = None) -> None:
+        self._path = Path(path)
+        # A stop string makes the later rows void.
+        self._count = count
+        weakref.finalize(self, self._path.unlink, missing_ok=True)
+
+    def rows(self) -> NDArray[np.float32]:
+        rows: NDArray[np.float32] = np.load(self._path, mmap_mode="r")
+        return rows[: self._count]
+
+
+class Summary(msgspec.Struct, kw_only=True, gc=False):
+    error: Failure | None = None
+    artifact: str = ""
+    lora: str = ""
+    prompt_table: str = ""
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    first_token_seconds: float = 0.0
+    total_seconds: float = 0.0
+
+
+class Extras(msgspec.Struct, kw_only=True):
+    """What most deltas lack."""
+
+    logprobs: list[Logprob] = []
+    prompt_logprobs: list[Logprob] = []
+    cumulative_logprob: float | None = None
+    score: float | None = None
+    generation_logits: list[Logits] = []
+    context_logits: list[Logits] = []
+
+
+class Delta(msgspec.Struct, gc=False):
+    """What is new in one sequence. A request's last delta, and no other, has its summary."""
+
+    request_id: int
+    index: int
+    token_ids: list[int]
+    text: str = ""
+    finish_reason: FinishReason | None = None
+    extras: Extras | None = None
+    summary: Summary | None = None

@@ -1,0 +1,102 @@
+"""A request's prompt as token ids, checked against the model's vocabulary and limits."""
+
+import msgspec
+
+from runtime_service.models.edition import Edition
+from runtime_service.requests.decoding import outside_vocabulary
+from runtime_service.requests.inputs import Chat, Request
+from service_core.errors import InvalidArgument
+
+# Text beyond this is refused unread, since tokenizing takes a hundred times its size in memory.
+_CHARACTERS_PER_TOKEN = 32
+_ALWAYS_READ_CHARACTERS = 1 << 20
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    decoder: list[int]
+    source: list[int] | None
+    # How many tokens can still be generated.
+    room: int
+
+
+async def tokenize(edition: Edition, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+    if isinstance(prompt, Chat):
+        # The template writes the special tokens itself.
+        prompt, add_special_tokens = _render(edition, prompt), False
+    limit = max(_CHARACTERS_PER_TOKEN * edition.limits.max_input_len, _ALWAYS_READ_CHARACTERS)
+    if len(prompt) > limit:
+        raise InvalidArgument(
+            "PROMPT_TOO_LONG", f"The prompt has {len(prompt)} characters; this model reads at most {limit}."
+        )
+    return await edition.prompt_tokenizer.encode_politely(prompt, add_special_tokens)
+
+
+async def input_ids(edition: Edition, request: Request) -> list[int] | None:
+    """None if the input is an encoder's output."""
+    _check_input_kind(edition, request)
+    if request.encoder_output is not None:
+        return None
+    if request.token_ids is not None:
+        ids = request.token_ids.ids
+    else:
+        ids = await tokenize(edition, prompt) if (prompt := request.chat or request.text) else []
+    if not ids:
+        raise InvalidArgument("PROMPT_EMPTY", "The prompt is empty. Give text, token_ids or chat.")
+    if problem := outside_vocabulary(ids, (edition.spec.encoder or edition.spec.decoder).vocab_size):
+        raise InvalidArgument("TOKEN_OUT_OF_RANGE", f"The prompt {problem}.")
+    return ids
+
+
+def lay_out(edition: Edition, ids: list[int] | None, prefix: tuple[int, ...], virtual_tokens: int) -> Prompt:
+    """Divide the tokens between encoder and decoder, and see that they fit."""
+    limits = edition.limits
+    if ids is not None and not edition.spec.decoder.cross_attention:
+        if prefix:
+            raise InvalidArgument(
+                "INVALID_OPTIONS", "decoder_prefix needs an encoder-decoder model. Append it to the prompt instead."
+            )
+        _check_length("The prompt", len(ids), virtual_tokens, min(limits.max_input_len, limits.max_seq_len - 1))
+        return Prompt(ids, None, min(limits.max_output_len, limits.max_seq_len - len(ids) - virtual_tokens))
+    if ids is not None:
+        _check_length("The prompt", len(ids), virtual_tokens, limits.max_input_len)
+        virtual_tokens = 0
+    decoder = [edition.decoder_start_id, *prefix]
+    _check_length("decoder_prefix, after the start token,", len(decoder), virtual_tokens, limits.max_seq_len - 1)
+    return Prompt(decoder, ids, min(limits.max_output_len, limits.max_seq_len - len(decoder) - virtual_tokens))
+
+
+def _render(edition: Edition, chat: Chat) -> str:
+    template = edition.prompt_tokenizer.chat
+    if template is None:
+        raise InvalidArgument("NO_CHAT_TEMPLATE", "This model has no chat template. Send text or token_ids instead.")
+    if not chat.messages:
+        raise InvalidArgument("PROMPT_EMPTY", "The chat has no messages.")
+    return template.render([{"role": message.role, "content": message.content} for message in chat.messages])
+
+
+def _check_input_kind(edition: Edition, request: Request) -> None:
+    given = [name for name in ("text", "token_ids", "chat", "encoder_output") if getattr(request, name) is not None]
+    states = request.encoder_output is not None
+    if len(given) > 1:
+        problem = f"Give only one of {' and '.join(given)}."
+    elif request.prompt_table and request.prompt_embeddings is not None:
+        problem = "Give only one of prompt_table and prompt_embeddings."
+    elif request.encoder_mask and not states:
+        problem = "encoder_mask belongs to encoder_output, which this request lacks."
+    elif states and not edition.spec.decoder.cross_attention:
+        problem = "encoder_output needs a model with cross-attention; this one is a plain decoder."
+    elif not states and edition.spec.decoder.cross_attention and edition.spec.encoder is None:
+        problem = "This model has no encoder of its own, so it takes encoder_output and no other prompt."
+    else:
+        return
+    raise InvalidArgument("INVALID_PROMPT", problem)
+
+
+def _check_length(subject: str, tokens: int, virtual_tokens: int, limit: int) -> None:
+    if tokens + virtual_tokens > limit:
+        virtual = f" and {virtual_tokens} virtual ones" if virtual_tokens else ""
+        raise InvalidArgument(
+            "PROMPT_TOO_LONG",
+            f"{subject} has {tokens} tokens{virtual}; this model takes at most {limit}. Shorten it, or raise "
+            "max_input_len and max_seq_len in the build (or kv_cache_tokens in the load, if that is the limit).",
+        )

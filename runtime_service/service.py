@@ -1,0 +1,69 @@
+"""Puts the runtime's parts together and runs them."""
+
+import asyncio
+import contextlib
+
+import prometheus_client
+
+from enginehouse.v1 import adapter_pb2, runtime_pb2
+from runtime_service.adapters.registry import AdapterRegistry
+from runtime_service.api.adapters import AdapterServicer
+from runtime_service.api.runtime import GENERATE_METHODS, RuntimeServicer
+from runtime_service.metrics import ModelCollector
+from runtime_service.models.catalog import Models
+from runtime_service.models.served import Replica
+from runtime_service.requests.admission import Admission
+from runtime_service.scratch import own_scratch
+from runtime_service.settings import RuntimeSettings
+from runtime_service.worker.loop import relax_garbage_collection
+from service_core.locations import Locations
+from service_core.pools import Pool
+from service_core.processes import ForkServer
+from service_core.rpc.server import Server
+from service_core.store import Store
+
+PRELOAD = ["runtime_service.worker.loop", "runtime_service.executors.native.executor", "runtime_service.adapters.child"]
+_RUNTIME = runtime_pb2.DESCRIPTOR.services_by_name["RuntimeService"]
+_ADAPTERS = adapter_pb2.DESCRIPTOR.services_by_name["AdapterService"]
+
+
+async def serve(settings: RuntimeSettings) -> None:
+    server = Server(settings)
+    async with contextlib.AsyncExitStack() as stack:
+        forks = stack.enter_context(contextlib.closing(ForkServer(PRELOAD)))
+        folder = stack.enter_context(own_scratch(settings.home / "runtime"))
+        store = Store(settings.store_url, settings.home / "cache")
+        pool = Pool(store, settings.pool)
+        adapters = AdapterRegistry(store, pool, forks, folder)
+        models = Models(Replica(store, pool, forks, adapters, folder, settings.hang_seconds))
+        stack.push_async_callback(models.close)
+        admission = Admission(models, adapters, settings.max_requests, settings.max_backlog_bytes)
+        locations = Locations(store, settings.home / "cache", settings.allowed_roots, settings.allowed_buckets)
+
+        server.add(_RUNTIME, RuntimeServicer(models, admission), GENERATE_METHODS)
+        server.add(_ADAPTERS, AdapterServicer(models, pool, adapters, locations, store), ["GetAdapter", "ListAdapters"])
+        prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
+        await models.refresh()
+        await server.set_health(_RUNTIME.full_name, False)
+        for work in (models.follow_pool(), _report_health(server, models)):
+            stack.callback(asyncio.create_task(work).cancel)
+        relax_garbage_collection()
+        await server.serve(admission.draining.set)
+
+
+async def _report_health(server: Server, models: Models) -> None:
+    """The service is ready once its first models have loaded, and while any of its models takes requests.
+
+    So one model that no replica can run does not take the others out of a load balancer.
+    """
+    known: set[str] = set()
+    warmed = False
+    while True:
+        changed = models.changed
+        states = {served.name: served.state for served in models.listed() if served.name in models.pool.records}
+        known |= states.keys()
+        for name in known:
+            await server.set_health(f"models/{name}", states.get(name) == "ready")
+        warmed = warmed or "loading" not in states.values()
+        await server.set_health(_RUNTIME.full_name, warmed and (not states or "ready" in states.values()))
+        await changed.wait()

@@ -1,0 +1,20 @@
+from typing import Annotated
+
+from msgspec import Meta
+
+from service_core.settings import ServerSettings
+
+
+class RuntimeSettings(ServerSettings, frozen=True, kw_only=True):
+    """Serves artifacts over gRPC."""
+
+    pool: Annotated[str, Meta(description="The set of replicas whose models this one serves.")] = "default"
+    max_requests: Annotated[
+        int, Meta(ge=1, description="The most unfinished requests for one model; further ones are refused.")
+    ] = 20_000
+    max_backlog_bytes: Annotated[
+        int, Meta(ge=1, description="The most output that is kept for a caller that has stopped reading.")
+    ] = 64 << 20
+    hang_seconds: Annotated[
+        float, Meta(ge=1, description="A worker that makes no progress for this long is replaced.")
+    ] = 300.0

@@ -1,0 +1,123 @@
+"""The front's end of a worker: sends it requests, hands out its outputs, and notices when it dies or hangs."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import Protocol
+
+from runtime_service.executors.protocol import Output, Request
+from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
+from service_core.errors import ServiceError, Unavailable
+from service_core.failure import Failure
+from service_core.processes import Child, ForkServer, describe_exit
+
+_EXIT_SECONDS = 10.0
+_TICK_SECONDS = 0.5
+
+
+class Receiver(Protocol):
+    def receive(self, output: Output) -> None: ...
+
+    def fail(self, failure: Failure) -> None: ...
+
+
+class Worker:
+    def __init__(
+        self, child: Child, loaded: Loaded, hang_seconds: float, on_failure: Callable[[Failure], None]
+    ) -> None:
+        self.capabilities = loaded.capabilities
+        self.stats = loaded.stats
+        self.pid = child.pid
+        # Why it no longer runs.
+        self.failure: Failure | None = None
+        self._child = child
+        self._on_failure = on_failure
+        self._receivers: dict[int, Receiver] = {}
+        self._unsent: Commands | None = None
+        self._silent_seconds = 0.0
+        self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch(hang_seconds))]
+
+    @classmethod
+    async def start(
+        cls, forks: ForkServer, load: Load, hang_seconds: float, on_failure: Callable[[Failure], None]
+    ) -> "Worker":
+        async with contextlib.AsyncExitStack() as unless_loaded:
+            child = await unless_loaded.enter_async_context(await forks.start("runtime_service.worker.loop:serve"))
+            child.channel.send(load)
+            answer = await child.channel.receive(Loaded | Failed)
+            if answer is None:
+                raise ServiceError("LOAD_FAILED", f"While loading, the worker {describe_exit(await child.wait())}.")
+            if isinstance(answer, Failed):
+                raise answer.failure.error()
+            unless_loaded.pop_all()
+        return cls(child, answer, hang_seconds, on_failure)
+
+    def submit(self, request: Request, receiver: Receiver) -> None:
+        if self.failure:
+            raise self.failure.error()
+        self._receivers[request.id] = receiver
+        self._commands().requests.append(request)
+
+    def cancel(self, request_id: int, index: int | None = None) -> None:
+        self._commands().cancels.append((request_id, index))
+
+    async def stop(self) -> None:
+        """Returns when the process has ended, and so has freed its memory."""
+        self._fail(Unavailable("SHUTTING_DOWN", "This server stopped before the request ended. Try again."))
+        for task in self._tasks:
+            task.cancel()
+        self._child.channel.close()
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(self._child.wait(), _EXIT_SECONDS)
+        await self._child.stop()
+
+    def _commands(self) -> Commands:
+        """All that one turn of the event loop asks for goes as one message."""
+        if self._unsent is None:
+            self._unsent = Commands()
+            asyncio.get_running_loop().call_soon(self._send)
+        return self._unsent
+
+    def _send(self) -> None:
+        self._child.channel.send(self._unsent)
+        self._unsent = None
+
+    async def _listen(self) -> None:
+        kind = Step | Failed
+        try:
+            while isinstance(message := await self._child.channel.receive(kind), Step) and not self.failure:
+                self._hand_out(message)
+        except Exception as error:
+            message = Failed(Failure.of(error))
+        if isinstance(message, Failed):
+            self._abandon(f"failed ({message.failure.message})")
+        self._abandon(describe_exit(await self._child.wait()))
+
+    async def _watch(self, hang_seconds: float) -> None:
+        """Counts its own ticks, so that a pause of this process is not blamed on the worker."""
+        while self._silent_seconds < hang_seconds:
+            await asyncio.sleep(_TICK_SECONDS)
+            self._silent_seconds += _TICK_SECONDS
+        self._abandon(f"made no progress for {hang_seconds:g} seconds")
+
+    def _hand_out(self, step: Step) -> None:
+        self._silent_seconds = 0.0
+        self.stats = step.stats or self.stats
+        receivers = self._receivers
+        for output in step.outputs:
+            receivers[output.request_id].receive(output)
+            if output.final:
+                del receivers[output.request_id]
+
+    def _abandon(self, cause: str) -> None:
+        """Kill it, fail its requests, and tell its owner."""
+        if self.failure is None:
+            failure = self._fail(Unavailable("WORKER_FAILED", f"The model's worker {cause}. Try again."))
+            self._child.kill()
+            self._on_failure(failure)
+
+    def _fail(self, error: ServiceError) -> Failure:
+        self.failure = self.failure or Failure.of(error)
+        while self._receivers:
+            self._receivers.popitem()[1].fail(self.failure)
+        return self.failure

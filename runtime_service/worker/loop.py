@@ -1,0 +1,96 @@
+"""The worker process: drives one executor until the front closes the channel."""
+
+import contextlib
+import gc
+import logging
+import time
+from pathlib import Path
+
+from runtime_service import executors
+from runtime_service.executors.protocol import Executor, Request
+from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
+from service_core.channel import Channel
+from service_core.errors import ResourceExhausted, ServiceError
+from service_core.failure import Failure
+
+log = logging.getLogger(__name__)
+
+# An executor with nothing to run waits this long at most, which bounds the delay to a new request.
+_POLL_SECONDS = 0.001
+_STATS_SECONDS = 0.25
+
+
+def serve(channel: Channel) -> None:
+    try:
+        load: Load = channel.receive(Load)
+        executor = executors.open_executor(load.backend, Path(load.folder), load.limits, load.options)
+        if load.trial:
+            _try(executor, load.trial)
+        relax_garbage_collection()
+        channel.send(Loaded(executor.capabilities, executor.stats()))
+        _drive(executor, channel)
+        executor.close()
+    except Exception as error:
+        if not isinstance(error, ServiceError):
+            log.exception("The executor failed")
+        with contextlib.suppress(ConnectionError):
+            channel.send(Failed(Failure.of(_recognised(error))))
+
+
+def relax_garbage_collection() -> None:
+    """With the defaults, full collections over thousands of live requests would stall steps."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+
+
+def _try(executor: Executor, request: Request) -> None:
+    executor.submit([request])
+    while True:
+        for output in executor.poll(_POLL_SECONDS):
+            if output.details and output.details.failure:
+                raise output.details.failure.error()
+            if output.final:
+                return
+
+
+def _drive(executor: Executor, channel: Channel) -> None:
+    unfinished = steps = 0
+    stats_due = 0.0
+    while (taken := _take_commands(executor, channel, 0 if unfinished else _STATS_SECONDS)) is not None:
+        outputs = executor.poll(_POLL_SECONDS if unfinished or taken else 0)
+        unfinished += taken - sum(output.final for output in outputs)
+        stats = None
+        if not unfinished or time.monotonic() > stats_due:
+            stats, stats_due = executor.stats(), time.monotonic() + _STATS_SECONDS
+        if outputs or not unfinished or (stats and stats.steps != steps):
+            with contextlib.suppress(ConnectionError):
+                channel.send(Step(outputs, stats))
+        if stats:
+            steps = stats.steps
+
+
+def _take_commands(executor: Executor, channel: Channel, timeout: float) -> int | None:
+    """Apply all that have come. Returns the number of new requests, or None once the channel is closed."""
+    taken = 0
+    while True:
+        try:
+            commands: Commands | None = channel.receive(Commands, timeout)
+        except (EOFError, ConnectionError):
+            return None
+        if commands is None:
+            return taken
+        if commands.requests:
+            executor.submit(commands.requests)
+        for request_id, index in commands.cancels:
+            executor.cancel(request_id, index)
+        taken, timeout = taken + len(commands.requests), 0
+
+
+def _recognised(error: Exception) -> Exception:
+    """torch, CUDA and TensorRT each have their own type for this, but share the words."""
+    text = f"{type(error).__name__}: {error}"
+    if isinstance(error, ServiceError) or not any(sign in text.lower() for sign in ("out of memory", "memoryerror")):
+        return error
+    return ResourceExhausted(
+        "OUT_OF_MEMORY", f"The model does not fit in memory. Unload another, or lower memory_fraction. {text}"
+    )

@@ -1,0 +1,41 @@
+"""What the front and a worker say to each other. After `Load` and `Loaded`, each step is one message."""
+
+import msgspec
+
+from runtime_service.executors.protocol import Capabilities, Output, Request, Stats
+from service_core.build_options import Backend, Limits
+from service_core.failure import Failure
+from service_core.load_options import LoadOptions
+
+
+class Load(msgspec.Struct, frozen=True, kw_only=True):
+    backend: Backend
+    folder: str
+    limits: Limits
+    options: LoadOptions
+    # Run before the model counts as loaded: it warms the model, and proves that it runs.
+    trial: Request | None
+
+
+class Loaded(msgspec.Struct, frozen=True, tag=True):
+    capabilities: Capabilities
+    stats: Stats
+
+
+class Commands(msgspec.Struct, array_like=True):
+    requests: list[Request] = []
+    # Request id and sequence index.
+    cancels: list[tuple[int, int | None]] = []
+
+
+class Step(msgspec.Struct, tag=True):
+    """Also the sign of life: a worker that is neither idle nor making progress sends none."""
+
+    outputs: list[Output]
+    stats: Stats | None = None
+
+
+class Failed(msgspec.Struct, frozen=True, tag=True):
+    """A worker's last message."""
+
+    failure: Failure

@@ -48,7 +48,7 @@ async def serve(settings: RuntimeSettings) -> None:
         for work in (models.follow_pool(), _report_health(server, models)):
             stack.callback(asyncio.create_task(work).cancel)
         relax_garbage_collection()
-        await server.serve(admission.draining.set)
+        await server.serve(admission.drain)
 
 
 async def _report_health(server: Server, models: Models) -> None:

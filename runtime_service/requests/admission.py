@@ -37,16 +37,23 @@ class Admitted(msgspec.Struct, frozen=True):
 class Admission:
     def __init__(self, models: Models, adapters: AdapterRegistry, max_requests: int, max_backlog_bytes: int) -> None:
         self.max_backlog_bytes = max_backlog_bytes
-        # Set when the server begins to shut down.
         self.draining = asyncio.Event()
         self._models = models
         self._adapters = adapters
         self._max_requests = max_requests
         self._unfinished: collections.Counter[str] = collections.Counter()
+        self._idle = asyncio.Event()
         self._ids = itertools.count(1)
 
     def serves(self, model: str) -> bool:
         return model in self._models.pool.records
+
+    async def drain(self) -> None:
+        """Refuse new requests, and wait for the others to end."""
+        self.draining.set()
+        while self._unfinished:
+            self._idle.clear()
+            await self._idle.wait()
 
     async def admit(self, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack) -> Admitted:
         """What the request needs until it ends is released by closing `held`."""
@@ -88,6 +95,7 @@ class Admission:
             self._unfinished[model] -= 1
             if not self._unfinished[model]:
                 del self._unfinished[model]
+                self._idle.set()
 
     async def _lora(
         self, edition: Edition, request: Request, summary: Summary, held: contextlib.ExitStack

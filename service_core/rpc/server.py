@@ -6,7 +6,7 @@ import logging
 import signal
 import ssl
 import sys
-from collections.abc import Callable, Collection, Coroutine
+from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any
 
 import grpc
@@ -79,8 +79,8 @@ class Server:
             statuses = health_pb2.HealthCheckResponse
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
-    async def serve(self, on_drain: Callable[[], None] = lambda: None) -> None:
-        """Run until SIGTERM or SIGINT; then refuse new calls and let running ones end. A second signal ends them."""
+    async def serve(self, drain: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Run until SIGTERM or SIGINT; then refuse new calls, and give `drain` and running calls time to end."""
         stopping = stop_signal()
         await self._start()
         print(json.dumps(self.announcement), flush=True)
@@ -88,10 +88,11 @@ class Server:
         stopping.clear()
         log.info("Draining")
         await self._health.enter_graceful_shutdown()
-        on_drain()
-        drained = asyncio.create_task(self._server.stop(self._settings.drain_seconds))
-        impatient = asyncio.create_task(stopping.wait())
-        await asyncio.wait([drained, impatient], return_when=asyncio.FIRST_COMPLETED)
+        seconds = self._settings.drain_seconds
+        drained = asyncio.gather(self._server.stop(seconds), *([drain()] if drain else []))
+        # A second signal ends the wait.
+        impatient: asyncio.Future[Any] = asyncio.create_task(stopping.wait())
+        await asyncio.wait([drained, impatient], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         impatient.cancel()
         for server in filter(None, (self._server, self._probes)):
             await server.stop(None)

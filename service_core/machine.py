@@ -24,6 +24,8 @@ class Gpu(msgspec.Struct, frozen=True, kw_only=True):
     # The compute capability, such as "sm90".
     capability: str
     memory_bytes: int
+    # At the time of the probe.
+    free_bytes: int
 
 
 class Machine(msgspec.Struct, frozen=True, kw_only=True):
@@ -39,7 +41,7 @@ class Machine(msgspec.Struct, frozen=True, kw_only=True):
 @functools.cache
 def this_machine() -> Machine:
     """Instant without TensorRT-LLM. With it, the first call blocks for the seconds that its import takes."""
-    machine = Machine(gpus=_visible_gpus(), mpirun=shutil.which("mpirun") is not None)
+    machine = Machine(gpus=visible_gpus(), mpirun=shutil.which("mpirun") is not None)
     if importlib.util.find_spec("tensorrt_llm") is None:
         problem = f"TensorRT-LLM is not installed (to add it: {INSTALL_COMMAND})"
     elif not machine.gpus:
@@ -64,22 +66,27 @@ def _with_library(machine: Machine) -> Machine:
     return msgspec.structs.replace(machine, trtllm_version=trtllm, tensorrt_version=tensorrt, problem=problem)
 
 
-def _visible_gpus() -> tuple[Gpu, ...]:
+def visible_gpus() -> tuple[Gpu, ...]:
     succeeded, output = _run(
-        "nvidia-smi", "--query-gpu=uuid,compute_cap,memory.total,name", "--format=csv,noheader,nounits"
+        "nvidia-smi", "--query-gpu=uuid,compute_cap,memory.total,memory.free,name", "--format=csv,noheader,nounits"
     )
-    rows = [line.split(", ", 3) for line in output.splitlines() if succeeded and line.count(", ") >= 3]
+    rows = [line.split(", ", 4) for line in output.splitlines() if succeeded and line.count(", ") >= 4]
     by_uuid = {
         uuid: Gpu(
             name=name.strip(),
             capability="sm" + capability.replace(".", ""),
-            # Boards that share the host's memory report "[N/A]".
-            memory_bytes=int(mebibytes) << 20 if mebibytes.isdigit() else 0,
+            memory_bytes=_bytes(total),
+            free_bytes=_bytes(free),
         )
-        for uuid, capability, mebibytes, name in rows
+        for uuid, capability, total, free, name in rows
     }
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     return tuple(by_uuid.values()) if selection is None else _selected(by_uuid, selection)
+
+
+def _bytes(mebibytes: str) -> int:
+    """Boards that share the host's memory report "[N/A]"."""
+    return int(mebibytes) << 20 if mebibytes.isdigit() else 0
 
 
 def _selected(by_uuid: dict[str, Gpu], selection: str) -> tuple[Gpu, ...]:

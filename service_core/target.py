@@ -119,6 +119,8 @@ def _engine_hindrance(options: LoadOptions, engine: Target | None, machine: Mach
         return machine.problem
     if engine is None:
         return "the artifact has no engine (to get one, build it with backend=trtllm)"
+    if options.sink_tokens:
+        return "sink_tokens was asked for, and TensorRT-LLM 1.2 has no attention sinks"
     devices = options.device_ids or tuple(range(ranks))
     if len(devices) != ranks or len(set(devices)) != ranks:
         return f"the engine has {ranks} rank(s), so device_ids must name as many different GPUs"

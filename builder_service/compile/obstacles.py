@@ -1,11 +1,14 @@
 """What TensorRT-LLM 1.2 cannot build or run, known before any work is done."""
 
 import msgspec
-from service_core.checkpoint.config import inexpressible
 
 from service_core.build_options import BuildOptions, EngineOptions
+from service_core.checkpoint.config import inexpressible
 from service_core.checkpoint.spec import ModelSpec
 from service_core.machine import Machine
+
+_LORA_ARCHITECTURES = ("Llama", "Mistral", "Mixtral", "Qwen", "QWen", "Gemma", "Phi3", "GPTFor", "GPT2", "GPTBig")
+_LORA_ARCHITECTURES += ("Starcoder2", "Nemotron")
 
 
 def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> list[str]:
@@ -14,6 +17,8 @@ def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -
         obstacles.append("a random model has no weights to compile")
     if spec.decoder.cross_attention:
         obstacles += _pair_obstacles(spec, options)
+    elif options.max_lora_rank and not spec.decoder.architecture.startswith(_LORA_ARCHITECTURES):
+        obstacles.append(f"max_lora_rank: its {spec.decoder.architecture} takes no LoRA (merge_lora works)")
     if machine.gpus:
         obstacles += _gpu_obstacles(spec, options, machine)
     return list(dict.fromkeys(obstacles))

@@ -1,0 +1,65 @@
+"""One run of `trtllm-build`."""
+
+import collections
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from builder_service.compile.flags import Flags, as_arguments
+from service_core.errors import FailedPrecondition, ResourceExhausted
+from service_core.processes import describe_exit
+
+_QUOTED_LINES = 20
+_CACHE = "timing.cache"
+
+
+def run_trtllm_build(
+    checkpoint: Path, output: Path, flags: Flags, timing_cache: Path, log: Callable[[str], None]
+) -> None:
+    """Builds that run side by side each work on a copy of the timing cache, and the last to end replaces it."""
+    timing_cache.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=timing_cache.parent) as scratch:
+        copy = Path(scratch, _CACHE)
+        if timing_cache.exists():
+            shutil.copyfile(timing_cache, copy)
+        paths: Flags = {
+            "checkpoint_dir": str(checkpoint.absolute()),
+            "output_dir": str(output.absolute()),
+            "input_timing_cache": _CACHE if copy.exists() else None,
+            "output_timing_cache": _CACHE,
+        }
+        _run(as_arguments(paths | flags), scratch, log)
+        if copy.exists():
+            copy.replace(timing_cache)
+
+
+def _run(arguments: list[str], scratch: str, log: Callable[[str], None]) -> None:
+    log(" ".join(["trtllm-build", *arguments]))
+    tail: collections.deque[str] = collections.deque(maxlen=_QUOTED_LINES)
+    # As a module it is surely the installation whose versions the manifest records, whatever is on PATH.
+    with subprocess.Popen(
+        [sys.executable, "-u", "-m", "tensorrt_llm.commands.build", *arguments],
+        cwd=scratch,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            for line in filter(None, map(str.rstrip, process.stdout or ())):
+                tail.append(line)
+                log(line)
+        except BaseException:
+            process.kill()
+            raise
+    if not process.returncode:
+        return
+    report = "\n".join([f"trtllm-build {describe_exit(process.returncode)}. Its last lines:", *tail])
+    if "outofmemory" in report.lower().replace(" ", ""):
+        advice = "Lower max_batch_size, max_input_len or max_num_tokens, or raise tp."
+        raise ResourceExhausted("COMPILE_OUT_OF_MEMORY", f"{report}\n{advice}")
+    raise FailedPrecondition("COMPILE_FAILED", report)

@@ -1,0 +1,1 @@
+"""TensorRT engines in TensorRT-LLM 1.2's C++ executor."""

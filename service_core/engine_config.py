@@ -1,0 +1,201 @@
+"""The `config.json` beside an engine. It is the truth about the engine, since a build overrides flags silently."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from service_core.build_options import Dtype, Limits
+from service_core.errors import InvalidArgument
+from service_core.textfiles import read_json
+
+# By the values of TensorRT-LLM's `SpeculativeDecodingMode`.
+_SPECULATION = {1: None, 2: "external drafts", 4: "medusa", 8: "lookahead", 16: "redrafter", 32: "eagle"}
+_GATED_ACTIVATIONS = ("swiglu", "fast-swiglu", "geglu", "gegelu")
+
+
+class Mapping(msgspec.Struct, frozen=True):
+    world_size: int = 1
+    tp_size: int = 1
+    pp_size: int = 1
+
+
+class RuntimeDefaults(msgspec.Struct, frozen=True):
+    max_attention_window: list[int] | None = None
+
+
+class Model(msgspec.Struct, frozen=True):
+    architecture: str
+    dtype: Dtype
+    vocab_size: int
+    hidden_size: int
+    num_hidden_layers: int
+    hidden_act: str = "gelu"
+    intermediate_size: int | None = None
+    num_eagle_layers: int = 0
+    bias: bool | None = None
+    attn_bias: bool | None = None
+    mlp_bias: bool | None = None
+    mapping: Mapping = Mapping()
+    runtime_defaults: RuntimeDefaults | None = None
+
+    def has_bias(self, lora_module: str) -> bool:
+        return bool(self.bias or (self.attn_bias if lora_module.startswith("attn") else self.mlp_bias))
+
+
+class Plugins(msgspec.Struct, frozen=True):
+    gpt_attention_plugin: str | None = None
+    gemm_plugin: str | None = None
+    lora_plugin: str | None = None
+    dora_plugin: bool | None = False
+    context_fmha: bool = False
+    use_paged_context_fmha: bool = False
+    remove_input_padding: bool = False
+    multiple_profiles: bool = False
+    reduce_fusion: bool = False
+    tokens_per_block: int = 32
+
+
+class Lora(msgspec.Struct, frozen=True):
+    max_lora_rank: int = 0
+    lora_target_modules: list[str] | None = None
+
+
+class Build(msgspec.Struct, frozen=True):
+    max_batch_size: int
+    max_input_len: int
+    max_seq_len: int
+    max_num_tokens: int
+    plugin_config: Plugins
+    max_beam_width: int = 1
+    opt_num_tokens: int | None = None
+    max_encoder_input_len: int = 1
+    max_prompt_embedding_table_size: int = 0
+    kv_cache_type: str | None = None
+    gather_context_logits: bool = False
+    weight_streaming: bool = False
+    speculative_decoding_mode: int = 1
+    max_draft_len: int = 0
+    lora_config: Lora = Lora()
+
+
+class EngineConfig(msgspec.Struct, frozen=True, rename={"model": "pretrained_config", "build": "build_config"}):
+    version: str
+    model: Model
+    build: Build
+
+    @property
+    def plugins(self) -> Plugins:
+        return self.build.plugin_config
+
+    @property
+    def speculation(self) -> str | None:
+        return _SPECULATION.get(self.build.speculative_decoding_mode, "an unknown kind")
+
+    @property
+    def lora_targets(self) -> tuple[str, ...]:
+        """The modules on which an adapter takes effect. A fused gated MLP ignores one half without the other."""
+        targets = self.build.lora_config.lora_target_modules or [] if self.plugins.lora_plugin else []
+        halves = {"mlp_h_to_4h", "mlp_gate"}
+        gated = self.model.hidden_act in _GATED_ACTIVATIONS or not self.model.architecture.startswith(("GPT", "PhiFor"))
+        if gated and ("mlp_gate_up" in targets or not halves.issubset(targets)):
+            targets = [target for target in targets if target not in halves]
+        return tuple(targets)
+
+    def longest_prompt(self, chunked: bool, step_tokens: int | None = None) -> int:
+        """The decoder's limit, as TensorRT-LLM's executor derives it."""
+        if chunked:
+            return self.build.max_seq_len - 1
+        if self.plugins.context_fmha:
+            return min(self.build.max_seq_len - 1, step_tokens or self.build.max_num_tokens)
+        return min(self.build.max_seq_len - 1, self.build.max_input_len)
+
+
+class Engines(msgspec.Struct, frozen=True):
+    """One engine in a folder, or two in its `encoder` and `decoder`."""
+
+    decoder: EngineConfig
+    encoder: EngineConfig | None = None
+
+    @property
+    def ranks(self) -> int:
+        return self.decoder.model.mapping.world_size
+
+    @property
+    def can_chunk(self) -> bool:
+        return self.decoder.plugins.use_paged_context_fmha and not (self.encoder or self.decoder.speculation)
+
+    def limits(self) -> Limits:
+        """The most that the engines can serve."""
+        decoder, build = self.decoder, self.decoder.build
+        # A speculative build adds room for its drafts to `max_seq_len`.
+        drafts = build.max_draft_len + decoder.model.num_eagle_layers if decoder.speculation else 0
+        length = build.max_seq_len - drafts
+        plain = not self.encoder and not decoder.speculation
+        targets = decoder.lora_targets if plain else ()
+        return Limits(
+            max_batch_size=min(build.max_batch_size, (self.encoder or decoder).build.max_batch_size),
+            max_input_len=self._longest_input(length),
+            max_output_len=length - 1,
+            max_seq_len=length,
+            max_beam_width=1 if decoder.speculation else build.max_beam_width,
+            max_num_tokens=build.max_num_tokens,
+            tokens_per_block=decoder.plugins.tokens_per_block,
+            max_lora_rank=build.lora_config.max_lora_rank if targets else 0,
+            lora_targets=targets,
+            max_virtual_tokens=build.max_prompt_embedding_table_size // build.max_batch_size if plain else 0,
+        )
+
+    def _longest_input(self, length: int) -> int:
+        if self.encoder is None:
+            return min(length - 1, self.decoder.longest_prompt(self.can_chunk))
+        encoder = self.encoder.build
+        return min(encoder.max_input_len, encoder.max_num_tokens, self.decoder.build.max_encoder_input_len)
+
+    def complaints(self) -> list[str]:
+        """Why the C++ executor cannot serve these engines."""
+        decoder = self.decoder
+        found = {
+            "its KV cache is not paged": not (decoder.build.kv_cache_type or "paged").lower().endswith("paged"),
+            "it was built without --remove_input_padding": not all(
+                engine.plugins.remove_input_padding for engine in (decoder, self.encoder or decoder)
+            ),
+            "it was built without --gpt_attention_plugin": not decoder.plugins.gpt_attention_plugin,
+            f"it speculates by {decoder.speculation}, and only medusa, eagle and lookahead are served": (
+                decoder.speculation not in (None, "medusa", "eagle", "lookahead")
+            ),
+            "an encoder-decoder model cannot run in pipeline stages": (
+                self.encoder and decoder.model.mapping.pp_size > 1
+            ),
+            "its encoder has --multiple_profiles": self.encoder and self.encoder.plugins.multiple_profiles,
+            "its encoder and decoder differ in their ranks": (
+                self.encoder and self.encoder.model.mapping != decoder.model.mapping
+            ),
+        }
+        return [complaint for complaint, applies in found.items() if applies]
+
+
+def read_engines(folder: Path) -> Engines:
+    if (folder / "decoder").is_dir():
+        return Engines(_read(folder / "decoder"), _read(folder / "encoder"))
+    return Engines(_read(folder))
+
+
+def narrowed(wanted: Limits, possible: Limits) -> Limits:
+    """What was asked for, as far as the engines allow it."""
+    lowest: dict[str, Any] = {
+        name: min(getattr(wanted, name), getattr(possible, name))
+        for name in Limits.__struct_fields__
+        if name not in ("max_num_tokens", "tokens_per_block", "lora_targets")
+    }
+    targets = tuple(name for name in wanted.lora_targets or possible.lora_targets if name in possible.lora_targets)
+    return msgspec.structs.replace(possible, lora_targets=targets, **lowest)
+
+
+def _read(folder: Path) -> EngineConfig:
+    try:
+        return msgspec.convert(read_json(folder / "config.json"), EngineConfig)
+    except msgspec.ValidationError as error:
+        raise InvalidArgument(
+            "ENGINE_CONFIG_MALFORMED", f"{folder.name}/config.json is not a TensorRT-LLM 1.2 engine's: {error}."
+        ) from None

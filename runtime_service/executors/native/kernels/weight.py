@@ -1,0 +1,80 @@
+"""A projection's matrix in each of the forms that the kernels read."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+# Int4 columns share a scale and an offset in groups of this many, stored as 16 words of 8 nibbles.
+# Nibble `j` of word `i` is column `16 * j + i`, so that one shift of a row of words gives adjacent columns.
+GROUP = 128
+GROUP_WORDS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """With experts, every tensor has one more axis in front."""
+
+    values: Tensor  # [out, in] in `dtype`, FP8 or int8; or int4 as int32 words [out, groups * 16]
+    dtype: torch.dtype  # of the input and the output
+    columns: int
+    bias: Tensor | None = None
+    # FP8 and int8: [out] in float32; for FP8, one number repeated that includes `input_scale`.
+    # Int4: [out, groups] in float16.
+    scale: Tensor | None = None
+    offset: Tensor | None = None  # int4: the value of nibble 0, shaped like `scale`
+    input_scale: float | None = None  # FP8: the input is divided by this and cast
+
+    @property
+    def rows(self) -> int:
+        return self.values.shape[-2]
+
+    def dequantize(self) -> Tensor:
+        """The float32 matrix that multiplies the input, after the input's cast if it has one."""
+        if self.scale is None:
+            return self.values.float()
+        if self.offset is None:
+            return self.values.float() * self.scale[..., None]
+        words = self.values.unflatten(-1, (-1, 1, GROUP_WORDS))
+        nibbles = ((words >> _nibble_shifts(words.device)) & 15).flatten(-2)
+        groups = nibbles * self.scale[..., None].float() + self.offset[..., None].float()
+        return groups.flatten(-2)[..., : self.columns]
+
+
+def to_fp8(x: Tensor, scale: float) -> Tensor:
+    return (x.float() * (1 / scale)).clamp_(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def dense_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    return Weight(matrix, matrix.dtype, matrix.shape[-1], bias)
+
+
+def fp8_weight(
+    values: Tensor, scale: Tensor, input_scale: float, dtype: torch.dtype, bias: Tensor | None = None
+) -> Weight:
+    """`scale` is [1], or [experts, 1]."""
+    row_scales = (scale.float() * input_scale).expand(values.shape[:-1]).contiguous()
+    return Weight(values, dtype, values.shape[-1], bias, row_scales, input_scale=input_scale)
+
+
+def int8_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    scale = (matrix.abs().amax(-1).float() / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+    values = (matrix / scale[..., None]).round_().to(torch.int8)
+    return Weight(values, matrix.dtype, matrix.shape[-1], bias, scale)
+
+
+def int4_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    columns = matrix.shape[-1]
+    groups = functional.pad(matrix.float(), (0, -columns % GROUP)).unflatten(-1, (-1, GROUP))
+    offset = groups.amin(-1).half()
+    scale = ((groups.amax(-1) - offset) / 15).clamp_(min=2**-24).half()
+    nibbles = ((groups - offset[..., None]) / scale[..., None]).round_().clamp_(0, 15).int()
+    shifted = nibbles.unflatten(-1, (-1, GROUP_WORDS)) << _nibble_shifts(matrix.device)
+    return Weight(shifted.sum(-2, dtype=torch.int32).flatten(-2), matrix.dtype, columns, bias, scale, offset)
+
+
+def _nibble_shifts(device: torch.device) -> Tensor:
+    return torch.arange(0, 32, 4, dtype=torch.int32, device=device)[:, None]

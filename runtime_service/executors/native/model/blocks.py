@@ -1,0 +1,128 @@
+"""The blocks that a layer is made of. Each maps normed hidden states to what joins the residual."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from runtime_service.executors.native.batch import LoraDeltas, Projection, Stack
+from runtime_service.executors.native.kernels.protocol import Heads, Kernels, Pages, StepAttention
+from runtime_service.executors.native.kernels.weight import Weight
+from runtime_service.executors.native.model.cache import KvCache
+from service_core.checkpoint.spec import Activation, MoeSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What all layers of one forward pass work with."""
+
+    kernels: Kernels
+    attention: StepAttention
+    cache: KvCache
+    lora: LoraDeltas | None
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    weight: Weight
+    stack: Stack
+    layer: int
+    projection: Projection
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        y = step.kernels.project(x, self.weight)
+        if step.lora is not None and step.lora.targets(self.stack, self.projection):
+            step.lora.add(self.stack, self.layer, self.projection, x, y, self.weight.bias)
+        return y
+
+    def fp8_scale(self, step: Step) -> float | None:
+        """The scale with which the kernel before may cast this input. Adapters need it uncast."""
+        if step.lora is not None and step.lora.targets(self.stack, self.projection):
+            return None
+        return self.weight.input_scale
+
+
+class Block(Protocol):
+    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+
+    def fp8_scale(self, step: Step) -> float | None: ...
+
+
+@dataclass(frozen=True, slots=True)
+class SelfAttention:
+    qkv: Linear
+    dense: Linear
+    heads: Heads
+    kv_scale: float
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        qkv, fp8_scale = self.qkv(x, step), self.dense.fp8_scale(step)
+        if self.qkv.stack == "encoder":
+            return self.dense(step.attention.bidirectional(qkv, self.heads, fp8_scale), step)
+        pages = Pages(step.cache.layers[self.qkv.layer], self.kv_scale)
+        return self.dense(step.attention.causal(qkv, self.heads, pages, fp8_scale), step)
+
+    def fp8_scale(self, step: Step) -> float | None:
+        return self.qkv.fp8_scale(step)
+
+
+@dataclass(frozen=True, slots=True)
+class CrossAttention:
+    q: Linear
+    kv: Linear
+    dense: Linear
+    heads: Heads
+    kv_scale: float
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        attended = step.attention.cross(self.q(x, step), self.heads, self._pages(step), self.dense.fp8_scale(step))
+        return self.dense(attended, step)
+
+    def fp8_scale(self, step: Step) -> float | None:
+        return self.q.fp8_scale(step)
+
+    def store(self, source: Tensor, step: Step) -> None:
+        step.attention.store_source(self.kv(source, step), self.heads, self._pages(step))
+
+    def _pages(self, step: Step) -> Pages:
+        return Pages(step.cache.layers[self.q.layer], self.kv_scale)
+
+
+@dataclass(frozen=True, slots=True)
+class Mlp:
+    up: Linear
+    down: Linear
+    activation: Activation
+    gated: bool
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        inner = step.kernels.activate(self.up(x, step), self.activation, self.gated, self.down.fp8_scale(step))
+        return self.down(inner, step)
+
+    def fp8_scale(self, step: Step) -> float | None:
+        return self.up.fp8_scale(step)
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    router: Tensor  # float32
+    up: Weight
+    down: Weight
+    activation: Activation
+    gated: bool
+    moe: MoeSpec
+
+    def __call__(self, x: Tensor, step: Step) -> Tensor:
+        logits = x.float() @ self.router.T
+        if self.moe.renormalize:
+            chosen, experts = logits.topk(self.moe.top_k)
+            shares = chosen.softmax(-1)
+        else:
+            shares, experts = logits.softmax(-1).topk(self.moe.top_k)
+        inner = step.kernels.project_experts(x, self.up, experts)
+        inner = step.kernels.activate(inner, self.activation, self.gated, self.down.input_scale)
+        answers = step.kernels.project_experts(inner, self.down, experts.view(-1, 1))
+        return (answers.view(*shares.shape, -1) * shares[..., None].to(x.dtype)).sum(1)
+
+    def fp8_scale(self, step: Step) -> float | None:
+        return None  # the router reads the same input

@@ -1,0 +1,69 @@
+"""An encoder or a decoder: embeddings, then blocks joined by norms and the residual."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from runtime_service.executors.native.batch import Batch
+from runtime_service.executors.native.kernels.protocol import Norm
+from runtime_service.executors.native.model.blocks import Block, Step
+from service_core.checkpoint.spec import StackSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Sublayer:
+    block: Block
+    norm: Norm
+    output_norm: Norm | None = None
+    # A block that runs side by side with the first, and its norm if it does not share the first one's.
+    beside: Block | None = None
+    beside_norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LayerStack:
+    spec: StackSpec
+    embedding: Tensor
+    position_embedding: Tensor | None
+    embedding_norm: Norm | None
+    sublayers: tuple[Sublayer, ...]
+    final_norm: Norm | None
+
+    def __call__(self, batch: Batch, step: Step) -> Tensor:
+        # A block's output `x` joins `residual` in the kernel of the next norm.
+        x, residual = self._embed(batch, step), None
+        for sublayer in self.sublayers:
+            if self.spec.norm_position == "post":
+                x, _ = step.kernels.add_norm(sublayer.block(x, step), x, sublayer.norm)
+            else:
+                x, residual = _after_norm(sublayer, x, residual, step)
+        if self.final_norm is not None:
+            return step.kernels.add_norm(x, residual, self.final_norm)[0]
+        return x if residual is None else x + residual
+
+    def _embed(self, batch: Batch, step: Step) -> Tensor:
+        ids, vocab_size = batch.token_ids, self.spec.vocab_size
+        x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=vocab_size - 1))
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
+        if batch.virtual is not None and len(batch.virtual):
+            virtual = batch.virtual.index_select(0, (ids - vocab_size).clamp_(min=0))
+            x = torch.where((ids >= vocab_size)[:, None], virtual.to(x.dtype), x)
+        if self.position_embedding is not None:
+            x += self.position_embedding.index_select(0, batch.positions)
+        return x if self.embedding_norm is None else step.kernels.add_norm(x, None, self.embedding_norm)[0]
+
+
+def _after_norm(sublayer: Sublayer, x: Tensor, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+    add_norm, block, beside = step.kernels.add_norm, sublayer.block, sublayer.beside
+    shared = beside is not None and sublayer.beside_norm is None
+    normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.fp8_scale(step))
+    x = block(normed, step)
+    if beside is not None:
+        if sublayer.beside_norm is not None:
+            normed, _ = add_norm(residual, None, sublayer.beside_norm, beside.fp8_scale(step))
+        x += beside(normed, step)
+    if sublayer.output_norm is not None:
+        x, _ = add_norm(x, None, sublayer.output_norm)
+    return x, residual

@@ -1,0 +1,49 @@
+"""Drives a `Transformer` through chunked prefill, mixed steps and cached decode."""
+
+import random
+
+import torch
+
+from builder_service.convert import plan_conversion
+from service_core.build_options import BuildOptions
+from tests.support.batches import make_batch, page_tables
+
+PAGE_SIZE = 16
+
+
+def convert(source, artifact, **options):
+    plan_conversion(source, BuildOptions(**options)).write(artifact, lambda done, total: None)
+    return artifact / "checkpoint"
+
+
+def token_lists(*lengths, seed=0):
+    draw = random.Random(seed)
+    return [[draw.randrange(5, 250) for _ in range(length)] for length in lengths]
+
+
+@torch.inference_mode()
+def all_logits(model, sequences, sources=(), chunk=140, decoded=3):
+    """The logits at every position of each sequence, whose last `decoded` tokens go one at a time."""
+    source_lens = [len(source) for source in sources]
+    tables, pages = page_tables(len(sequences), max(map(len, sequences)), PAGE_SIZE, source_lens, model.device)
+    cache = model.new_cache(pages, PAGE_SIZE)
+    for layer in cache.layers:
+        layer.view(torch.uint8).fill_(255)  # NaN in every type: pages are reused dirty
+    if sources:
+        runs = [(row, 0, length) for row, length in enumerate(source_lens, 1)]
+        model.encode(make_batch(tables, runs=runs, ids=sources, padding=1), cache)
+    done, logits = [0] * len(sequences), [[] for _ in sequences]
+    while done != [len(sequence) for sequence in sequences]:
+        decodes, runs = [], []
+        for row, (sequence, at) in enumerate(zip(sequences, done, strict=True), 1):
+            if at < len(sequence) - decoded:
+                runs.append((row, at, min(at + chunk, len(sequence) - decoded)))
+            elif at < len(sequence):
+                decodes.append((row, at))
+        batch = make_batch(tables, decodes, runs, sequences, padding=1 if runs else 0)
+        step = model.logits(model.decode(batch, cache)).float().cpu()
+        assert step.isfinite().all()
+        for index in range(len(sequences)):
+            logits[index].append(step[batch.rows.cpu() == index + 1])
+            done[index] += len(logits[index][-1])
+    return [torch.cat(parts) for parts in logits]

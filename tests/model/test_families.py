@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from runtime_service.executors.native.model import load_transformer
+from tests.model.running import all_logits, convert, token_lists
+from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model, tiny_model
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", [*DECODERS, *ENCODER_DECODERS])
+@torch.inference_mode()
+def test_logits_equal_transformers(family, device, tmp_path):
+    source = tiny_model(family, tmp_path / "source")
+    model = load_transformer(convert(source, tmp_path, dtype="float32"), torch.device(device), max_positions=512)
+    sequences = token_lists(170, 5, 40)
+    sources = token_lists(7, 150, 33, seed=1) if family in ENCODER_DECODERS else ()
+    reference = reference_model(source)
+
+    for index, logits in enumerate(all_logits(model, sequences, sources)):
+        ids = torch.tensor([sequences[index]])
+        expected = reference(torch.tensor([sources[index]]), decoder_input_ids=ids) if sources else reference(ids)
+        torch.testing.assert_close(logits, expected.logits[0], atol=1e-4, rtol=0)

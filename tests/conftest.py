@@ -1,10 +1,14 @@
 import os
+import shutil
 
 import pytest
 
 # Set before torch is imported, and inherited by the services: tiny models only lose by sharing out their work.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Without a GPU, Triton's interpreter runs the kernels. Triton reads this when it is first imported.
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 # A developer's own settings must not point tests at a real store or server.
 for name in [name for name in os.environ if name.startswith("ENGINEHOUSE_") and "_TEST" not in name]:
     del os.environ[name]

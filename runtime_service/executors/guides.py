@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 from torch import Tensor
 
 from runtime_service.executors.protocol import Decoding
@@ -16,6 +17,7 @@ from service_core.errors import InvalidArgument, Unimplemented
 
 # Endless white space is valid JSON, and weak models fall into it.
 _JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
+_END_OF_GRAMMAR = "<|end of grammar|>"
 
 
 class Guide:
@@ -71,13 +73,9 @@ class Guides:
 
     def _load_tokenizer(self, field: str) -> Any:
         if self._tokenizer is None:
-            description = json.loads(self._tokenizer_file.read_text(encoding="utf-8"))
-            description.update(padding=None, truncation=None)
-            added = description["added_tokens"]
-            size = max(self._vocab_size, len(description["model"]["vocab"]), *(token["id"] + 1 for token in added))
+            description, end_id = _describe(self._tokenizer_file)
             try:
-                # An id beyond the vocabulary ends the grammar, so that no real token is set aside for it.
-                self._tokenizer = LLTokenizer(json.dumps(description), n_vocab=size + 1, eos_token=size)
+                self._tokenizer = LLTokenizer(description, n_vocab=max(self._vocab_size, end_id + 1), eos_token=end_id)
             except ValueError as error:
                 raise Unimplemented(
                     "GUIDE_UNSUPPORTED", f"{field}: llguidance cannot use this model's tokenizer: {error}"
@@ -90,6 +88,20 @@ def mask_logits(logits: Tensor, allowed: Tensor) -> Tensor:
     shifts = torch.arange(8, dtype=torch.uint8, device=allowed.device)
     keep = (allowed[..., None] >> shifts & 1).flatten(-2)[..., : logits.shape[-1]]
     return logits.masked_fill(keep == 0, -torch.inf)
+
+
+def _describe(tokenizer_file: Path) -> tuple[str, int]:
+    """The tokenizer as llguidance can read it, and a new token that ends grammars, so that no real one has to."""
+    description = json.loads(tokenizer_file.read_text(encoding="utf-8"))
+    description.update(padding=None, truncation=None)
+    decoder = description["decoder"] or {}
+    if decoder.get("type") == "Metaspace":
+        # The same spaces, in the one spelling that llguidance knows.
+        spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        description["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.add_special_tokens([_END_OF_GRAMMAR])
+    return tokenizer.to_str(), tokenizer.token_to_id(_END_OF_GRAMMAR)
 
 
 def _grammar(decoding: Decoding) -> tuple[str, str]:

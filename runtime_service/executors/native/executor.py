@@ -166,7 +166,7 @@ class NativeExecutor:
             job = chunk.sequence.job
             if job.scores_prompt and job.sequences:
                 for details in score_prompt(self._model, chunk, forward.hidden[first:]):
-                    self._recorder.outputs.append(Output(job.request.id, 0, [], details=details))
+                    self._recorder.outputs.append(Output(job.request.id, job.sequences[0].index, [], details=details))
 
     def _check_fit(self, job: Job) -> None:
         rows, cache = self.capabilities.limits.max_batch_size, self._cache

@@ -1,5 +1,6 @@
 """Chooses the device, and fits the KV cache and the batch into the model's memory budget."""
 
+import math
 import os
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from runtime_service.executors.native.model import Transformer
 from runtime_service.executors.native.scheduling.cache_map import CacheMap
 from service_core.build_options import Limits
+from service_core.checkpoint.tensors import stack_tensors
 from service_core.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from service_core.load_options import LoadOptions
 
@@ -116,7 +118,8 @@ def _cache_bytes(model: Transformer, options: LoadOptions, working: int) -> int:
         working += _GIB
     else:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        held = model.weight_bytes
+        shapes = (info.shape for stack in model.spec.stacks.values() for info in stack_tensors(stack).values())
+        held = sum(map(math.prod, shapes)) * model.dtype.itemsize
         free = total - held
     free -= working
     budgets = []

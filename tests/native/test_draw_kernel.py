@@ -1,0 +1,50 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from runtime_service.executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED, draw, draw_twin
+from tests.native.test_sampling import assert_drawn_from, exact_distribution
+
+
+def check_against_twin(device, dtype, vocab, rows):
+    from runtime_service.executors.native.kernels.draw_triton import draw_fused
+
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(rows, vocab)).to(device, dtype)
+    logits[0, 5], logits[1, -1], logits[2] = torch.nan, torch.inf, -torch.inf
+    logits[3, [vocab - 2, 9]] = 50
+    kinds = [
+        [0, 1, 0, -torch.inf],
+        [1, 1, 0, -torch.inf],
+        [0.8, 0.3, 0, -torch.inf],
+        [2, 0.9, 0.05, 4],
+        [1e-30, 1, 0, 0],
+    ]
+    settings = torch.tensor([kinds[row % len(kinds)] for row in range(rows)], device=device)
+    keys = torch.randint(-(2**63), 2**63 - 1, (rows,), device=device)
+    greedy = draw_fused(logits, None, None).tolist()
+    assert greedy == [NOT_FINITE, NOT_FINITE, NOTHING_ALLOWED, 9, *logits[4:].argmax(1).tolist()]
+    assert draw_fused(logits, settings, keys).tolist() == draw_twin(logits, settings, keys).tolist()
+
+
+def test_the_kernel_matches_its_twin_under_the_interpreter():
+    code = f"import torch, {__name__} as test; test.check_against_twin('cpu', torch.float16, 17000, 20)"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype, vocab", [(torch.float32, 320), (torch.float16, 50257), (torch.bfloat16, 128256)])
+def test_the_kernel_matches_its_twin(dtype, vocab):
+    check_against_twin("cuda", dtype, vocab, 200)
+
+
+def test_draws_across_several_blocks_follow_the_distribution(device):
+    torch.manual_seed(1)
+    logits, count = 4 * torch.randn(9000), 1500
+    settings = torch.tensor([[1.0, 0.8, 0.0, -torch.inf]], device=device).repeat(count, 1)
+    keys = torch.randint(2**62, (count,), device=device)
+    tokens = draw(logits.to(device).expand(count, -1), settings, keys).cpu()
+    assert_drawn_from(tokens, exact_distribution(logits, {"top_p": 0.8}))

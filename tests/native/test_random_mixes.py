@@ -1,0 +1,95 @@
+"""Random options, cancels and cache pressure: each request gives what it gives alone on the serial path."""
+
+import random
+
+import pytest
+
+from runtime_service.executors.protocol import Decoding, Request
+from tests.native.driving import Driver, convert
+
+VOCABULARY = range(4, 320)
+
+
+def random_decoding(rng):
+    options = {"max_tokens": rng.randint(1, 36), "priority": rng.choice([0, 0, 0, 1, 2])}
+    kind = rng.choice(["greedy", "greedy", "sampled", "beams", "guided"])
+    if kind == "sampled":
+        options |= {"temperature": 0.9, "seed": rng.getrandbits(64), "n": rng.randint(1, 4)}
+        options |= rng.choice([{}, {"top_k": 9}, {"top_p": 0.8, "top_p_decay": 0.9}, {"min_p": 0.1}])
+    if kind == "beams":
+        options |= {"beam_width": rng.randint(2, 4), "n": rng.randint(1, 2)}
+    if kind == "guided":
+        return Decoding(regex="[a-z]{3,40}", end_ids=(2,), **options)
+    extras = [
+        {"end_ids": tuple(rng.sample(VOCABULARY, 8)), "min_tokens": rng.randint(0, 1) * options["max_tokens"] // 2},
+        {"logit_bias": ((50, 8.0), (60, 8.0)), "stop_sequences": ((50, 60, 60, 50),)},
+        {"logit_bias": ((50, 8.0), (60, 8.0)), "draft_tokens": tuple(rng.choices([50, 60], k=9))},
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.2},
+        {"no_repeat_ngram_size": 2},
+        {"logprobs": 1},
+        {"prompt_logprobs": 0},
+    ]
+    for extra in rng.sample(extras, rng.randint(0, 2)):
+        options |= extra
+    return Decoding(**options)
+
+
+def random_requests(rng, has_encoder, count):
+    stems = [rng.choices(VOCABULARY, k=40) for _ in range(3)]
+    for number in range(count):
+        tokens = rng.choice(stems)[: rng.choice([0, 9, 16, 40])] + rng.choices(VOCABULARY, k=rng.randint(1, 9))
+        inputs = {"prompt": tokens}
+        if has_encoder:
+            inputs = {"source": rng.choice([tokens, *stems]), "prompt": [0, *stems[0][: rng.choice([0, 0, 10])]]}
+        yield Request(id=number, decoding=random_decoding(rng), **inputs)
+
+
+@pytest.mark.parametrize(
+    "family, seed, load",
+    [
+        ("llama", 0, {}),
+        ("llama", 1, {"prompt_lookup_tokens": 3}),
+        ("llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}),
+        ("gpt2", 3, {"chunked_prefill": False, "prefix_reuse": False}),
+        ("flan-t5", 4, {}),
+        ("bart", 5, {"overlap": False}),
+    ],
+)
+def test_each_request_gives_what_it_gives_alone(tmp_path, source, device, family, seed, load):
+    rng = random.Random(seed)
+    start = convert(source(family), tmp_path, tokens_per_block=8)
+    requests = list(random_requests(rng, family in ("flan-t5", "bart"), 60))
+    window = {name: load[name] for name in ("attention_window", "sink_tokens") if name in load}
+    plain = {"overlap": False, "cuda_graphs": False, "prefix_reuse": False, "kv_cache_tokens": 1024}
+    serial = Driver(start(device=device, **plain, **window))
+    alone = [serial.run(request)[0] for request in requests]
+
+    tight = {"overlap": True, "kv_cache_tokens": 288, "max_batch_size": 12, "max_num_tokens": 32}
+    mixed = Driver(start(device=device, **tight | load))
+    cancelled = set()
+    for request in requests:
+        mixed.submit(request)
+        for _ in range(rng.randint(0, 6)):
+            mixed.poll()
+        if rng.random() < 0.25:
+            cancelled.add(victim := rng.randint(max(0, request.id - 9), request.id))
+            mixed.executor.cancel(victim, rng.choice([None, 0, 1]))
+    mixed.run()
+
+    for request, expected in zip(requests, alone, strict=True):
+        answer = mixed.answers[request.id]
+        assert (answer.failure, expected.failure) == (None, None)
+        if request.id in cancelled and request.decoding.beam_width > 1:
+            continue
+        assert answer.reasons.keys() == expected.reasons.keys()
+        for index, reason in answer.reasons.items():
+            if reason == "cancelled" and request.id in cancelled:
+                assert answer.tokens[index][:-3] == expected.tokens[index][: max(0, len(answer.tokens[index]) - 3)]
+            else:
+                assert (answer.tokens[index], reason) == (expected.tokens[index], expected.reasons[index])
+                assert answer.logprobs[index] == pytest.approx(expected.logprobs[index], abs=1e-4)
+                assert answer.logprobs["prompt"] == pytest.approx(expected.logprobs["prompt"], abs=1e-4)
+    stats = mixed.executor.stats()
+    assert sorted(mixed.end_order) == list(range(len(requests)))
+    assert (stats.free_pages, stats.running, stats.waiting) == (stats.total_pages, 0, 0)
+    assert stats.preemptions > 0

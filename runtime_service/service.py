@@ -13,14 +13,12 @@ from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models
 from runtime_service.models.served import Replica
 from runtime_service.requests.admission import Admission
-from runtime_service.scratch import own_scratch
 from runtime_service.settings import RuntimeSettings
 from runtime_service.worker.loop import relax_garbage_collection
-from service_core.locations import Locations
 from service_core.pools import Pool
 from service_core.processes import ForkServer
 from service_core.rpc.server import Server
-from service_core.store import Store
+from service_core.scratch import own_folder, remove_abandoned
 
 PRELOAD = ["runtime_service.worker.loop", "runtime_service.executors.native.executor", "runtime_service.adapters.child"]
 _RUNTIME = runtime_pb2.DESCRIPTOR.services_by_name["RuntimeService"]
@@ -31,14 +29,15 @@ async def serve(settings: RuntimeSettings) -> None:
     server = Server(settings)
     async with contextlib.AsyncExitStack() as stack:
         forks = stack.enter_context(contextlib.closing(ForkServer(PRELOAD)))
-        folder = stack.enter_context(own_scratch(settings.home / "runtime"))
-        store = Store(settings.store_url, settings.home / "cache")
+        folder = stack.enter_context(own_folder(settings.home / "runtime"))
+        remove_abandoned(folder.parent)
+        store = settings.open_store()
         pool = Pool(store, settings.pool)
         adapters = AdapterRegistry(store, pool, forks, folder)
         models = Models(Replica(store, pool, forks, adapters, folder, settings.hang_seconds))
         stack.push_async_callback(models.close)
         admission = Admission(models, adapters, settings.max_requests, settings.max_backlog_bytes)
-        locations = Locations(store, settings.home / "cache", settings.allowed_roots, settings.allowed_buckets)
+        locations = settings.open_locations(store)
 
         server.add(_RUNTIME, RuntimeServicer(models, admission), GENERATE_METHODS)
         server.add(_ADAPTERS, AdapterServicer(models, pool, adapters, locations, store), ["GetAdapter", "ListAdapters"])

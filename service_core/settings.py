@@ -11,6 +11,9 @@ import msgspec
 from msgspec import Meta
 from msgspec import inspect as types
 
+from service_core.locations import Locations
+from service_core.store import DEFAULT_CACHE_BYTES, Store
+
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     """What every long-running process takes. A subclass adds fields, each with a description."""
@@ -19,6 +22,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         default_factory=lambda: Path.home() / ".enginehouse"
     )
     store: Annotated[str, Meta(description="The store: a folder or an s3:// prefix. By default, HOME/store.")] = ""
+    cache_bytes: Annotated[int, Meta(ge=0, description="The most that is kept of downloads from S3.")] = (
+        DEFAULT_CACHE_BYTES
+    )
     allowed_roots: Annotated[
         tuple[Path, ...], Meta(description="Folders on this machine that callers may name as sources.")
     ] = ()
@@ -29,10 +35,19 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["debug", "info", "warning", "error"], Meta(description="The least severe log lines to write.")
     ] = "info"
     metrics_listen: Annotated[str, Meta(description="HOST:PORT for Prometheus metrics. Off by default.")] = ""
+    stop_with_stdin: Annotated[
+        bool, Meta(description="Stop when standard input, a pipe, closes: so the server ends with its parent.")
+    ] = False
 
     @property
     def store_url(self) -> str:
         return self.store or str(self.home / "store")
+
+    def open_store(self) -> Store:
+        return Store(self.store_url, self.home / "cache", self.cache_bytes)
+
+    def open_locations(self, store: Store) -> Locations:
+        return Locations(store, self.home / "cache", self.allowed_roots, self.allowed_buckets)
 
 
 class ServerSettings(Settings, frozen=True, kw_only=True):

@@ -9,7 +9,8 @@ import msgspec
 from enginehouse.v1 import generation_pb2
 from enginehouse.v1 import runtime_pb2 as pb
 from runtime_service.api.deltas import responses, whole_sequences
-from runtime_service.models.catalog import AdapterChoice, Models
+from runtime_service.models.catalog import Models
+from runtime_service.models.loading import AdapterChoice
 from runtime_service.models.served import Served
 from runtime_service.requests import prompts
 from runtime_service.requests.admission import Admission, shutting_down

@@ -1,27 +1,22 @@
 """The served models: explicit loads and unloads, and the loop that follows the pool's records."""
 
 import asyncio
-import contextlib
-import functools
 import logging
 from collections.abc import Coroutine
-from typing import Any, Literal, TypeVar
-
-import msgspec
+from typing import Any, TypeVar
 
 from runtime_service.executors.protocol import Stats
 from runtime_service.models.edition import Edition
+from runtime_service.models.loading import AdapterChoice, Loading
 from runtime_service.models.served import Replica, Served
-from service_core.errors import FailedPrecondition, ServiceError, Unavailable
+from service_core.errors import ServiceError, Unavailable
 from service_core.load_options import LoadOptions
-from service_core.manifest import Artifact
 from service_core.pools import ModelRecord, model_not_found
 from service_core.store.references import check_name
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-AdapterChoice = Literal["keep", "drop"] | None
 
 _REFRESH_SECONDS = 0.5
 
@@ -102,55 +97,8 @@ class Models:
         served = self._entry(name)
         async with served.changing(loads=True):
             artifact = await asyncio.to_thread(self._replica.store.artifacts.get, reference)
-            record = await self.pool.read(name)
-            options = options or (record.options if record else LoadOptions())
-            kept = record if record and record.adapters and adapters != "drop" else None
-            if kept and adapters is None:
-                await self._refuse_other_weights(kept, artifact)
-
-            async def vet(new: Edition) -> None:
-                if kept and kept.artifact != artifact.reference:
-                    await self._replica.adapters.check_swap(kept, new)
-
-            commit = functools.partial(self._write_record, name, artifact, options, drop_adapters=adapters == "drop")
-            if served.runs(artifact.reference, options):
-                await commit()
-            else:
-                await served.replace(artifact, options, vet, commit)
+            await Loading(self._replica, served, artifact, adapters).run(options)
         return served
-
-    async def _refuse_other_weights(self, record: ModelRecord, new: Artifact) -> None:
-        weights = new.manifest.weights_digest
-        strangers = [name for name, adapter in record.adapters.items() if adapter.weights_digest != weights]
-        if not strangers:
-            return
-        old = await asyncio.to_thread(self._replica.store.artifacts.get, record.artifact)
-        if old.manifest.weights_digest != weights:
-            raise FailedPrecondition(
-                "ADAPTERS_UNDECIDED",
-                f"{new.reference} has other base weights than {len(strangers)} of this model's adapters were put on "
-                f"({', '.join(sorted(strangers)[:10])}). Say adapters=keep or adapters=drop.",
-            )
-
-    async def _write_record(self, name: str, artifact: Artifact, options: LoadOptions, drop_adapters: bool) -> None:
-        def change(old: ModelRecord | None) -> ModelRecord:
-            old = old or ModelRecord(artifact=artifact.reference, options=options)
-            return msgspec.structs.replace(
-                old,
-                artifact=artifact.reference,
-                previous_artifact=old.previous_artifact if old.artifact == artifact.reference else old.artifact,
-                options=options,
-                adapters={} if drop_adapters else old.adapters,
-            )
-
-        store, held = self._replica.store, contextlib.ExitStack()
-        await asyncio.to_thread(held.enter_context, store.hold([artifact.digest]))
-        try:
-            # It may have been collected while it was loading.
-            await asyncio.to_thread(store.artifacts.manifest, artifact.digest)
-            await self.pool.update(name, change)
-        finally:
-            await asyncio.to_thread(held.close)
 
     async def _unload(self, name: str) -> None:
         def remove(record: ModelRecord | None) -> None:

@@ -96,6 +96,8 @@ class Edition:
         load = Load(
             backend=self.backend,
             folder=str(self.folder),
+            # Logits may wait for their reader after this edition has gone.
+            scratch=str(self.scratch.parent),
             limits=self.artifact.manifest.limits,
             options=self.options,
             trial=self._trial(),

@@ -126,7 +126,7 @@ class Served:
         artifact: Artifact,
         options: LoadOptions,
         vet: Callable[[Edition], Awaitable[None]] | None = None,
-        commit: Callable[[], Awaitable[None]] | None = None,
+        commit: Callable[[Edition], Awaitable[None]] | None = None,
     ) -> None:
         """Fetch, `vet`, start, `commit`, switch. If any of them fails, the old edition goes on serving."""
         new = await asyncio.to_thread(Edition.fetch, self._replica.store, artifact, options, self._replica.folder)
@@ -135,7 +135,7 @@ class Served:
                 await vet(new)
             await self._start_beside_old(new)
             if commit:
-                await commit()
+                await commit(new)
         except BaseException as error:
             await self._discard(new)
             if self._paused and isinstance(error, Exception):

@@ -111,9 +111,8 @@ def _conflicts(options: Options, width: int) -> Iterator[str]:
         yield f"beam_width is {options.beam_width}, but the widest of beam_widths is {width}"
     if len(guides := _guides(options)) > 1:
         yield f"set only one of {' and '.join(guides)}"
-    for name in ("ignore_eos", "min_tokens"):
-        if guides and getattr(options, name):
-            yield f"{name} cannot be combined with {guides[0]}, which decides where the output ends"
+    if guides and options.min_tokens:
+        yield f"min_tokens cannot be combined with {guides[0]}, which decides where the output ends"
     if guides and options.forced_first_id is not None:
         yield f"forced_first_id cannot be combined with {guides[0]}"
     if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:

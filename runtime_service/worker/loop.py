@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import tempfile
 import time
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def serve(channel: Channel) -> None:
     try:
         load: Load = channel.receive(Load)
         executor = executors.open_executor(load.backend, Path(load.folder), load.limits, load.options)
+        # Only now, since loading may open sockets there, whose paths must be short.
+        tempfile.tempdir = load.scratch
         if load.trial:
             _try(executor, load.trial)
         relax_garbage_collection()

@@ -11,6 +11,8 @@ from service_core.load_options import LoadOptions
 class Load(msgspec.Struct, frozen=True, kw_only=True):
     backend: Backend
     folder: str
+    # For the executor's temporary files, such as logits.
+    scratch: str
     limits: Limits
     options: LoadOptions
     # Run before the model counts as loaded: it warms the model, and proves that it runs.

@@ -1,11 +1,14 @@
 """A gRPC server with health, reflection, TLS and tokens, and the `main` that both services share."""
 
 import asyncio
+import contextlib
 import json
 import logging
+import os
 import signal
 import ssl
 import sys
+import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine
 from typing import Any
 
@@ -57,7 +60,7 @@ class Server:
         self.announcement = {"listening": str(self.address)}
         if self._probes:
             self.announcement["health"] = str(_listen(self._probes, free_address(settings.health_listen), None))
-        if metrics := serve_metrics(settings):
+        if metrics := _serve_metrics(settings):
             self.announcement["metrics"] = str(metrics)
 
     def add(self, service: ServiceDescriptor, servicer: object, generate: Collection[str] = ()) -> None:
@@ -81,7 +84,7 @@ class Server:
 
     async def serve(self, drain: Callable[[], Awaitable[None]] | None = None) -> None:
         """Run until SIGTERM or SIGINT; then refuse new calls, and give `drain` and running calls time to end."""
-        stopping = stop_signal()
+        stopping = _stop_signal(self._settings.stop_with_stdin)
         await self._start()
         print(json.dumps(self.announcement), flush=True)
         await stopping.wait()
@@ -125,14 +128,25 @@ def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> None:
         sys.exit(f"error: {error}")
 
 
-def stop_signal() -> asyncio.Event:
+def _stop_signal(with_stdin: bool) -> asyncio.Event:
     stopping = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+    if with_stdin:
+        loop = asyncio.get_running_loop()
+        threading.Thread(target=_wait_for_end_of_input, args=(loop, stopping), daemon=True).start()
     return stopping
 
 
-def serve_metrics(settings: Settings) -> Address | None:
+def _wait_for_end_of_input(loop: asyncio.AbstractEventLoop, stopping: asyncio.Event) -> None:
+    with contextlib.suppress(OSError):
+        while os.read(0, 4096):
+            pass
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(stopping.set)
+
+
+def _serve_metrics(settings: Settings) -> Address | None:
     if not settings.metrics_listen:
         return None
     address = free_address(settings.metrics_listen)

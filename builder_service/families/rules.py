@@ -15,11 +15,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from service_core.checkpoint.spec import StackSpec
+from service_core.checkpoint.tensors import split_layer
 
 Transform = Callable[..., Tensor]
+_LAYER = "layers.{i}."
 
 
 def _unchanged(tensor: Tensor) -> Tensor:
@@ -36,6 +39,13 @@ class Rule:
     sources: str | tuple[str, ...]
     transform: Transform = _unchanged
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.sources,) if isinstance(self.sources, str) else self.sources
+
+    def renamed(self, rename: Callable[[str], str]) -> "Rule":
+        return Rule(tuple(map(rename, self.names)), self.transform)
+
 
 Rules = Mapping[str, Rule | str]
 
@@ -46,6 +56,9 @@ class Stack:
     rules: Rules
     # Keys for config.json that the spec does not determine, such as an encoder-decoder's `model_type`.
     config: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_spec(self, **changes: Any) -> "Stack":
+        return Stack(replace(self.spec, **changes), self.rules, self.config)
 
 
 def transposed(tensor: Tensor) -> Tensor:
@@ -84,4 +97,24 @@ def fused_qkv(spec: StackSpec, part: str, groups: int = 1) -> Transform:
 
 def qkv_rules(spec: StackSpec, source: str, groups: int = 1) -> dict[str, Rule | str]:
     """The three self-attention rules for a source that stores q, k and v as one matrix."""
-    return {f"layers.{{i}}.attention.{part}": Rule(source, fused_qkv(spec, part, groups)) for part in "qkv"}
+    return {f"{_LAYER}attention.{part}": Rule(source, fused_qkv(spec, part, groups)) for part in "qkv"}
+
+
+def layer_rules(prefix: str, names: Rules) -> dict[str, Rule | str]:
+    """Complete a table that is written within one layer: `prefix` goes before each source name."""
+    table: dict[str, Rule | str] = {}
+    for name, rule in names.items():
+        key = _LAYER + name.removeprefix(_LAYER)
+        table[key] = prefix + rule if isinstance(rule, str) else rule.renamed(lambda source: prefix + source)
+    return table
+
+
+def rule_for(rules: Rules, name: str) -> Rule:
+    """The rule for one tensor, with the layer number and the suffix filled into its sources."""
+    layer, rest = split_layer(name)
+    key = name if layer is None else _LAYER + rest
+    module, _, suffix = key.rpartition(".")
+    exact = rules.get(name, rules.get(key))
+    rule, ending = (rules[module], f".{suffix}") if exact is None else (exact, "")
+    rule = Rule(rule) if isinstance(rule, str) else rule
+    return rule.renamed(lambda source: source.replace("{i}", str(layer)) + ending)

@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from service_core.tensors import LazyTensor
-
 from builder_service.families.rules import Stack
 from service_core.generation_defaults import GenerationDefaults
+from service_core.tensors import LazyTensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +26,8 @@ class Source:
     generation: GenerationDefaults
     # Fills an existing folder with `tokenizer.json`, `tokenizer_config.json` and any chat template.
     write_tokenizer: Callable[[Path], None]
+    # The default of `max_virtual_tokens`, for a model that is of no use without a prompt table.
+    virtual_tokens: int = 0
     # Reasons to refuse the build, which the converter raises together with its own.
     complaints: Sequence[str] = ()
     # What the user should know although the build goes on.

@@ -71,6 +71,7 @@ class StackSpec(msgspec.Struct, frozen=True, kw_only=True):
     num_heads: int
     num_kv_heads: int
     head_size: int
+    # Not a limit for relative and ALiBi positions, which work at any length.
     max_positions: int
 
     # False for an encoder, which also has no head.

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -35,7 +34,7 @@ def write_stack(
     """Shard `tensors`, cast them to the spec's types, and write them with `config.json`.
 
     Files are replaced at the end, so `tensors` may be read from the folder that is being written.
-    `on_written` hears the size of each piece, from one thread at a time.
+    `on_written` hears the size of each piece, from several threads.
     """
     folder.mkdir(parents=True, exist_ok=True)
     config = to_config(spec, extra_config)
@@ -66,7 +65,6 @@ class _Writer:
     ) -> None:
         self._spec, self._tensors, self._implicit, self._on_written = spec, tensors, implicit, on_written
         self._infos = stack_tensors(spec)
-        self._lock = threading.Lock()
         for name, info in self._infos.items():
             if tensors[name].shape != info.shape:
                 raise ValueError(f"{name} has the shape {tensors[name].shape}, not {info.shape}")
@@ -115,9 +113,7 @@ class _Writer:
             cast = chunk.to(self._dtype(name)).contiguous()
             if cast.dtype == torch.float16 != chunk.dtype:
                 _check_range(name, chunk, cast)
-            size = file.write(cast.reshape(-1).view(torch.uint8).numpy().data)
-            with self._lock:
-                self._on_written(size)
+            self._on_written(file.write(cast.reshape(-1).view(torch.uint8).numpy().data))
 
 
 def _chunks(values: torch.Tensor) -> Iterator[torch.Tensor]:

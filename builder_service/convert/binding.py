@@ -1,0 +1,92 @@
+"""Apply a family's rules to a source's tensors, lazily, and account for every tensor on both sides."""
+
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+
+import torch
+
+from builder_service.families.rules import Rule, Stack, rule_for
+from service_core.checkpoint.tensors import TensorInfo, stack_tensors
+from service_core.tensors import LazyTensor
+
+_MAX_NAMED = 8
+
+
+class Binder:
+    def __init__(self, tensors: Mapping[str, LazyTensor]) -> None:
+        self._tensors = tensors
+        self._used: set[str] = set()
+        self._missing: dict[str, None] = {}
+        self._misfits: dict[str, str] = {}
+
+    def bind(self, stack: Stack) -> dict[str, LazyTensor]:
+        """The stack's tensors, in the source's precision. They are complete only if there are no complaints."""
+        bound = {}
+        for name, info in stack_tensors(stack.spec).items():
+            rule = rule_for(stack.rules, name)
+            per_expert = any("{e}" in source for source in rule.names)
+            tensor = self._experts(rule, info) if per_expert else self._apply(rule, info)
+            if tensor is not None:
+                bound[name] = tensor
+        return bound
+
+    def complaints(self, ignored: Sequence[str]) -> dict[str, str]:
+        """By reason."""
+        unused = [
+            name
+            for name in self._tensors
+            if name not in self._used and not any(fnmatchcase(name, pattern) for pattern in ignored)
+        ]
+        found = {
+            "MISSING_TENSOR": ("tensors are missing", list(self._missing)),
+            "WRONG_SHAPE": ("tensors do not fit the config", list(self._misfits.values())),
+            "UNKNOWN_TENSOR": ("tensors have no place in this architecture, and would be lost", unused),
+        }
+        return {reason: f"{what}: {_some(names)}" for reason, (what, names) in found.items() if names}
+
+    def _experts(self, rule: Rule, info: TensorInfo) -> LazyTensor | None:
+        one = info._replace(shape=info.shape[1:])
+        found = [self._apply(_for_expert(rule, expert), one) for expert in range(info.shape[0])]
+        experts = [tensor for tensor in found if tensor is not None]
+        if len(experts) < len(found):
+            return None
+        return LazyTensor(info.shape, experts[0].dtype, lambda: torch.stack([expert.read() for expert in experts]))
+
+    def _apply(self, rule: Rule, info: TensorInfo) -> LazyTensor | None:
+        self._used.update(rule.names)
+        if missing := [name for name in rule.names if name not in self._tensors]:
+            self._missing |= dict.fromkeys(missing)
+            return None
+        sources = [self._tensors[name] for name in rule.names]
+        result = _dry_run(rule, sources)
+        if result is None or result.shape != info.shape:
+            problem = f"has the shape {list(sources[0].shape)}, which does not give {list(info.shape)}"
+        elif not _can_cast(result.dtype, info.dtype):
+            problem = f"is {result.dtype}, which cannot become {info.dtype}"
+        else:
+            return LazyTensor(info.shape, result.dtype, lambda: rule.transform(*(source.read() for source in sources)))
+        self._misfits[rule.names[0]] = f"{rule.names[0]} {problem}"
+        return None
+
+
+def _for_expert(rule: Rule, expert: int) -> Rule:
+    return rule.renamed(lambda source: source.replace("{e}", str(expert)))
+
+
+def _dry_run(rule: Rule, sources: list[LazyTensor]) -> torch.Tensor | None:
+    try:
+        return rule.transform(*(torch.empty(source.shape, dtype=source.dtype, device="meta") for source in sources))
+    except (RuntimeError, IndexError, ValueError):
+        return None
+
+
+def _can_cast(dtype: torch.dtype, target: str) -> bool:
+    """A cast alone cannot quantize, nor undo it."""
+    if dtype.itemsize == 1 or target.startswith("float8"):
+        return bool(dtype == getattr(torch, target))
+    return dtype.is_floating_point
+
+
+def _some(names: list[str]) -> str:
+    more = f"; and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
+    return "; ".join(names[:_MAX_NAMED]) + more

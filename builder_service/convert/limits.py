@@ -1,0 +1,90 @@
+"""The limits of an artifact, from the build's options and what the model allows."""
+
+from service_core.adapters.modules import resolve_targets
+from service_core.build_options import BuildOptions, Limits
+from service_core.checkpoint.spec import ModelSpec, StackSpec
+from service_core.errors import InvalidArgument
+
+# `native` sizes its cache by memory, so a large batch costs nothing until it is used.
+_MAX_BATCH_SIZE = 2048
+# For positions that have no end, and for the features that a request brings in place of an encoder.
+_OPEN_CONTEXT = 2048
+_FEATURE_ROWS = 4096
+
+
+def resolve_limits(
+    spec: ModelSpec, options: BuildOptions, beam_width: int, virtual_tokens: int
+) -> tuple[Limits, list[str]]:
+    """The last two arguments are the model's own defaults. Returns the limits, and complaints about them."""
+    lengths = _pair_lengths if spec.decoder.cross_attention else _decoder_lengths
+    inputs, outputs, sequence = lengths(spec, options)
+    complaints = []
+    try:
+        targets = resolve_targets(spec, options.lora_targets) if options.max_lora_rank else ()
+    except InvalidArgument as error:
+        targets = ()
+        complaints.append(error.message)
+    if options.lora_targets and not options.max_lora_rank:
+        complaints.append("lora_targets needs max_lora_rank, which turns LoRA on")
+    limits = Limits(
+        max_batch_size=options.max_batch_size or _MAX_BATCH_SIZE,
+        max_input_len=inputs,
+        max_output_len=outputs,
+        max_seq_len=sequence,
+        max_beam_width=options.max_beam_width or beam_width,
+        max_num_tokens=options.max_num_tokens,
+        tokens_per_block=options.tokens_per_block,
+        max_lora_rank=options.max_lora_rank,
+        lora_targets=targets,
+        max_virtual_tokens=options.max_virtual_tokens or virtual_tokens,
+    )
+    return limits, complaints + _complaints(spec, limits)
+
+
+def _is_open_ended(spec: StackSpec) -> bool:
+    """Relative and ALiBi positions work at any length."""
+    return not spec.learned_positions and spec.rope is None
+
+
+def _context(spec: StackSpec, needed: int) -> int:
+    return max(spec.max_positions, _OPEN_CONTEXT, needed) if _is_open_ended(spec) else spec.max_positions
+
+
+def _decoder_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, int]:
+    inputs, outputs = options.max_input_len, options.max_output_len
+    needed = (inputs or 1) + (outputs or 1)
+    context = _context(spec.decoder, needed)
+    sequence = options.max_seq_len or (min(needed, context) if inputs and outputs else context)
+    return _within(inputs, sequence), _within(outputs, sequence), sequence
+
+
+def _pair_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, int]:
+    sequence = options.max_seq_len or _context(spec.decoder, (options.max_output_len or 0) + 1)
+    inputs = options.max_input_len or (_context(spec.encoder, 0) if spec.encoder else _FEATURE_ROWS)
+    return inputs, _within(options.max_output_len, sequence), sequence
+
+
+def _within(length: int | None, sequence: int) -> int:
+    """Prompt and output each need one position, so neither can have the whole sequence."""
+    return sequence - 1 if length is None or length == sequence else length
+
+
+def _complaints(spec: ModelSpec, limits: Limits) -> list[str]:
+    complaints = []
+    for name, stack in (("max_seq_len", spec.decoder), ("max_input_len", spec.encoder)):
+        if stack and not _is_open_ended(stack) and getattr(limits, name) > stack.max_positions:
+            complaints.append(
+                f"{name}={getattr(limits, name)} is more than the model's {stack.max_positions} positions"
+            )
+    for name in ("max_output_len",) if spec.decoder.cross_attention else ("max_input_len", "max_output_len"):
+        if getattr(limits, name) > limits.max_seq_len:
+            complaints.append(f"{name}={getattr(limits, name)} is more than max_seq_len, {limits.max_seq_len}")
+    if limits.max_seq_len < 2:
+        complaints.append("max_seq_len must be at least 2")
+    if limits.max_virtual_tokens >= max(limits.max_input_len, 1):
+        complaints.append(
+            f"max_virtual_tokens={limits.max_virtual_tokens} leaves no room in max_input_len, {limits.max_input_len}"
+        )
+    if limits.tokens_per_block and limits.tokens_per_block.bit_count() != 1:
+        complaints.append(f"tokens_per_block={limits.tokens_per_block} is not a power of two")
+    return complaints

@@ -1,0 +1,51 @@
+"""The build options that shape the checkpoint itself."""
+
+from typing import Any, Literal
+
+from builder_service.families.rules import Stack
+from service_core.build_options import BuildOptions
+from service_core.checkpoint.spec import ModelSpec, Sharding, StackSpec
+from service_core.generation_defaults import GenerationDefaults
+
+
+def apply_options(stack: Stack, options: BuildOptions, generation: GenerationDefaults) -> Stack:
+    keys: dict[str, Any] = {}
+    if stack.spec.cross_attention:
+        keys = {
+            "skip_cross_kv": options.skip_cross_kv,
+            "use_implicit_relative_attention": options.implicit_relative_attention,
+            "decoder_start_token_id": generation.decoder_start_id,
+            "eos_token_id": generation.end_ids[0] if generation.end_ids else None,
+            "pad_token_id": generation.pad_id,
+        }
+    sharding = Sharding(tp=options.tp, pp=options.pp, embedding_axis=_embedding_axis(stack.spec, options))
+    keyed = Stack(stack.spec, stack.rules, {**stack.config, **keys})
+    return keyed.with_spec(dtype=options.dtype or stack.spec.dtype, sharding=sharding)
+
+
+def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
+    decoder, split_columns = spec.decoder, options.embedding_sharding_dim == 1
+    stored = decoder.quantization.weights
+    found = {
+        "embedding_sharding_dim needs use_parallel_embedding": split_columns and not options.use_parallel_embedding,
+        "use_embedding_sharing needs a head that is tied to the embedding, and this model's is not": (
+            options.use_embedding_sharing and not decoder.tied_head
+        ),
+        "use_embedding_sharing needs embedding_sharding_dim=0, the axis along which the head is split": (
+            options.use_embedding_sharing and split_columns and options.tp > 1
+        ),
+        "implicit_relative_attention is for models with relative positions, such as T5": (
+            options.implicit_relative_attention and not decoder.relative
+        ),
+        "skip_cross_kv is for encoder-decoder models": options.skip_cross_kv and not decoder.cross_attention,
+        f"quantization={options.quantization} cannot be applied to a source that is already {stored}": (
+            stored == "fp8" and options.quantization not in (None, stored)
+        ),
+    }
+    return [complaint for complaint, applies in found.items() if applies]
+
+
+def _embedding_axis(spec: StackSpec, options: BuildOptions) -> Literal[0, 1] | None:
+    # A table can be shared only if it is split like the head. TensorRT-LLM's Gemma always splits it.
+    implied = options.tp > 1 and (options.use_embedding_sharing or spec.architecture.startswith("Gemma"))
+    return options.embedding_sharding_dim if options.use_parallel_embedding or implied else None

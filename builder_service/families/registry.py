@@ -1,0 +1,33 @@
+"""The Hugging Face families, by the `model_type` in their config."""
+
+from collections.abc import Callable
+
+from builder_service.families import bart, gpt, llama, t5
+from builder_service.families.hf_config import HfConfig, Mapped, Tensors
+
+FAMILIES: dict[str, Callable[[HfConfig, Tensors], Mapped]] = {
+    "bart": bart.bart,
+    "blip-2": t5.blip2,
+    "bloom": gpt.bloom,
+    "falcon": gpt.falcon,
+    "gemma": llama.gemma,
+    "gemma2": llama.gemma2,
+    "gpt2": gpt.gpt2,
+    "gpt_bigcode": gpt.starcoder,
+    "gpt_neox": gpt.gpt_neox,
+    "gptj": gpt.gptj,
+    "llama": llama.llama,
+    "mbart": bart.bart,
+    "mistral": llama.mistral,
+    "mixtral": llama.mixtral,
+    "mt5": t5.t5,
+    "nemotron": llama.nemotron,
+    "opt": gpt.opt,
+    "phi3": llama.phi3,
+    "pix2struct": t5.pix2struct,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "starcoder2": llama.starcoder2,
+    "t5": t5.t5,
+    "vision-encoder-decoder": bart.vision_encoder_decoder,
+}

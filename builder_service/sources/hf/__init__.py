@@ -1,0 +1,91 @@
+"""A Hugging Face model folder."""
+
+from collections import Counter
+from pathlib import Path
+
+from builder_service.families.hf_config import HfConfig, Tensors
+from builder_service.families.registry import FAMILIES
+from builder_service.sources import WEIGHT_FILES
+from builder_service.sources.base import Source
+from builder_service.sources.hf.generation import read_generation
+from builder_service.sources.hf.quantized import read_quantized
+from builder_service.sources.hf.tokenizer import load_tokenizer, tokenizer_complaints
+from builder_service.sources.hf.weights import open_weights
+from service_core.build_options import BuildOptions, Dtype
+from service_core.errors import InvalidArgument, NotFound
+from service_core.textfiles import read_json
+
+_DTYPES: dict[str, Dtype] = {
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+
+
+def open_source(folder: Path, options: BuildOptions) -> Source:
+    config = HfConfig(_read_config(folder))
+    model_type = config.get("model_type", str, "")
+    if model_type not in FAMILIES:
+        raise InvalidArgument(
+            "UNKNOWN_ARCHITECTURE",
+            f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) is not supported. "
+            f"The supported model types are {', '.join(FAMILIES)}.",
+        )
+    stored = open_weights(folder)
+    mapped = FAMILIES[model_type](config, stored)
+    mapped, tensors, notes = read_quantized(folder, config, mapped, stored, options)
+    generation, generation_notes = read_generation(folder, config)
+    tokenizer = Path(options.tokenizer) if options.tokenizer else folder
+    dtype = _dtype(config, stored)
+    if options.model_type and options.model_type.lower() != model_type:
+        notes.append(
+            f"model_type={options.model_type} is not used: config.json says that this is a {model_type} model."
+        )
+    return Source(
+        format="hf",
+        decoder=mapped.decoder.with_spec(dtype=dtype),
+        encoder=mapped.encoder and mapped.encoder.with_spec(dtype=dtype),
+        tensors=tensors,
+        ignored=mapped.ignored,
+        generation=generation,
+        write_tokenizer=lambda target: load_tokenizer(tokenizer).write(target),
+        virtual_tokens=mapped.virtual_tokens,
+        complaints=[*dict.fromkeys(config.complaints), *tokenizer_complaints(tokenizer)],
+        notes=[*notes, *generation_notes],
+    )
+
+
+def _read_config(folder: Path) -> dict[str, object]:
+    if (folder / "config.json").exists() and not _is_adapter(folder):
+        return read_json(folder / "config.json")
+    if (folder / "adapter_config.json").exists():
+        base = read_json(folder / "adapter_config.json").get("base_model_name_or_path") or "unknown"
+        raise InvalidArgument(
+            "SOURCE_IS_ADAPTER",
+            f"The source is a PEFT adapter, not a model. Build its base model ({base}) with max_lora_rank, or "
+            "max_virtual_tokens for a prompt table, then add the adapter with put_lora or put_prompt_table; or build "
+            "the base model with merge_lora set to this folder.",
+        )
+    if folder.is_file():
+        raise InvalidArgument("UNKNOWN_FORMAT", f"{folder.name} is one file of a model. Give the folder that holds it.")
+    inner = [
+        str(path.parent.relative_to(folder))
+        for glob in ("*", "snapshots/*")
+        for path in folder.glob(f"{glob}/config.json")
+    ]
+    advice = f" Did you mean its subfolder {' or '.join(sorted(inner)[:5])}?" if inner else ""
+    raise NotFound("UNKNOWN_FORMAT", f"The source has no config.json, and is no NeMo or fairseq checkpoint.{advice}")
+
+
+def _is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").exists() and not any((folder / name).exists() for name, _ in WEIGHT_FILES)
+
+
+def _dtype(config: HfConfig, tensors: Tensors) -> Dtype:
+    """The config's, as for transformers; otherwise that of most weights."""
+    counts: Counter[str] = Counter()
+    for tensor in tensors.values():
+        counts[str(tensor.dtype)] += tensor.nbytes
+    names = [config.values.get("dtype"), config.values.get("torch_dtype"), *(name for name, _ in counts.most_common())]
+    known = (_DTYPES.get(str(name).lower().removeprefix("torch.")) for name in names)
+    return next(filter(None, known), "float32")

@@ -1,0 +1,85 @@
+"""A model's generation settings, as `generate` in transformers would apply them."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from builder_service.families.hf_config import HfConfig
+from service_core.generation_defaults import GenerationDefaults
+from service_core.textfiles import read_json
+
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+_TOKEN_KEYS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
+# Older versions wrote this into every file, as their own fallback rather than the model's choice.
+_LIBRARY_MAX_LENGTH = 20
+_LIBRARY_TOP_K = 50
+# Settings that change the output and that no executor applies, each with the value that switches it off.
+_NOT_APPLIED = {
+    **dict.fromkeys(("typical_p", "num_beam_groups", "num_return_sequences"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale"), 1),
+    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff", "penalty_alpha", "diversity_penalty", "top_h"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "renormalize_logits", "token_healing", "max_time"), 0),
+    **dict.fromkeys(("sequence_bias", "begin_suppress_tokens", "forced_decoder_ids", "force_words_ids"), None),
+    **dict.fromkeys(("exponential_decay_length_penalty", "stop_strings", "dola_layers", "watermarking_config"), None),
+}
+
+
+def read_generation(folder: Path, config: HfConfig) -> tuple[GenerationDefaults, list[str]]:
+    """The defaults, and a note for each setting that they leave out."""
+    model = {**config.section("text_config").values, **config.section("decoder").values}
+    model |= {key: value for key, value in config.values.items() if value is not None}
+    file = folder / "generation_config.json"
+    if file.exists():
+        own = {key: value for key, value in read_json(file).items() if value is not None}
+        settings = HfConfig({key: model.get(key) for key in _TOKEN_KEYS} | own, label=file.name)
+    else:
+        settings = HfConfig(model)
+    notes = [
+        f"The model's generation setting {key}={value!r:.80} is not applied, so output can differ from transformers'."
+        for key, neutral in _NOT_APPLIED.items()
+        if (value := settings.values.get(key)) and value != neutral
+    ]
+    return _defaults(settings), notes
+
+
+def _defaults(settings: HfConfig) -> GenerationDefaults:
+    temperature = settings.get("temperature", Annotated[float, msgspec.Meta(ge=0)], 1.0)
+    sample = settings.flag("do_sample", False) and temperature > 0
+    max_length = settings.get("max_length", _Count, None)
+    stopping: dict[Any, Literal["heuristic", "first", "never"]] = {False: "heuristic", True: "first", "never": "never"}
+    start = _ids(settings, "decoder_start_token_id") or _ids(settings, "bos_token_id")
+    return GenerationDefaults(
+        end_ids=_ids(settings, "eos_token_id"),
+        pad_id=_first(_ids(settings, "pad_token_id")),
+        decoder_start_id=_first(start),
+        forced_first_id=_first(_ids(settings, "forced_bos_token_id")),
+        forced_last_id=_first(_ids(settings, "forced_eos_token_id")),
+        suppressed_ids=_ids(settings, "suppress_tokens"),
+        bad_sequences=settings.get("bad_words_ids", tuple[tuple[_Count, ...], ...], ()),
+        max_tokens=settings.get("max_new_tokens", _Count, None) or None,
+        min_tokens=settings.get("min_new_tokens", _Count, None),
+        max_length=None if max_length in (0, _LIBRARY_MAX_LENGTH) else max_length,
+        min_length=settings.get("min_length", _Count, None) or None,
+        sample=sample,
+        temperature=temperature or 1.0,
+        top_k=max(0, settings.get("top_k", int, _LIBRARY_TOP_K if sample else 0)),
+        top_p=settings.get("top_p", _Share, 1.0),
+        min_p=settings.get("min_p", _Share, 0.0),
+        repetition_penalty=settings.number("repetition_penalty", 1.0),
+        no_repeat_ngram_size=settings.get("no_repeat_ngram_size", _Count, 0),
+        beam_width=settings.size("num_beams", 1),
+        length_penalty=settings.get("length_penalty", float, 1.0),
+        early_stopping=stopping[settings.get("early_stopping", bool | Literal["never"], False)],
+    )
+
+
+def _ids(settings: HfConfig, key: str) -> tuple[int, ...]:
+    """One id or a list. Some configs write -1 for none."""
+    value: int | tuple[int, ...] = settings.get(key, int | tuple[int, ...], ())
+    return tuple(token for token in dict.fromkeys([value] if isinstance(value, int) else value) if token >= 0)
+
+
+def _first(ids: tuple[int, ...]) -> int | None:
+    return ids[0] if ids else None

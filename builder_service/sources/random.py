@@ -1,0 +1,72 @@
+"""`random:<shape>`: a model's config and a made-up tokenizer without weights, so that a benchmark needs no download."""
+
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from builder_service.families.hf_config import HfConfig
+from builder_service.families.registry import FAMILIES
+from builder_service.sources.base import Source
+from builder_service.sources.vocabulary.converted import Converted
+from service_core.build_options import BuildOptions
+from service_core.checkpoint.spec import Quantization
+from service_core.errors import NotFound
+from service_core.generation_defaults import GenerationDefaults
+
+PREFIX = "random:"
+_SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+_PAD, _BOS, _END = range(3)
+_CHAT_TEMPLATE = "<s>{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
+
+
+def _llama(vocabulary: int, hidden: int, inner: int, layers: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
+    return sizes | {"model_type": "llama", "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+
+
+def _flan_t5(vocabulary: int, hidden: int, inner: int, layers: int, heads: int) -> dict[str, Any]:
+    sizes = {"vocab_size": vocabulary, "d_model": hidden, "d_ff": inner, "num_layers": layers, "num_heads": heads}
+    return sizes | {"model_type": "t5", "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
+
+
+_LLAMA3_ROPE = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+SHAPES: dict[str, dict[str, Any]] = {
+    "llama-3.1-8b": _llama(128256, 4096, 14336, 32, 32, 8)
+    | {"max_position_embeddings": 131072, "rope_theta": 5e5, "rope_scaling": {"type": "llama3", **_LLAMA3_ROPE}},
+    "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3)
+    | {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True},
+    "flan-t5-large": _flan_t5(32128, 1024, 2816, 24, 16),
+    "tiny-llama": _llama(512, 128, 256, 2, 4, 2),
+    "tiny-t5": _flan_t5(512, 128, 256, 2, 2),
+}
+
+
+def open_source(shape: str, options: BuildOptions) -> Source:
+    if shape not in SHAPES:
+        raise NotFound("UNKNOWN_SHAPE", f"There is no random model {shape!r}. The shapes are {', '.join(SHAPES)}.")
+    mapped = FAMILIES[SHAPES[shape]["model_type"]](HfConfig(SHAPES[shape]), {})
+    fields = {"random_weights": True, "dtype": "float32" if shape.startswith("tiny") else "bfloat16"}
+    weights, cache = options.quantization, options.kv_cache_quantization
+    unusable = [name for name in ("tokenizer", "merge_lora", "calibration_prompts") if getattr(options, name)]
+    return Source(
+        format="random",
+        decoder=mapped.decoder.with_spec(**fields, quantization=Quantization(weights=weights, kv_cache=cache)),
+        encoder=mapped.encoder and mapped.encoder.with_spec(**fields, quantization=Quantization(weights=weights)),
+        tensors={},
+        generation=GenerationDefaults(end_ids=(_END,), pad_id=_PAD, decoder_start_id=_PAD),
+        write_tokenizer=lambda folder: _tokenizer(mapped.decoder.spec.vocab_size, bool(mapped.encoder)).write(folder),
+        complaints=[f"{name} has no meaning for a random model" for name in unusable],
+    )
+
+
+def _tokenizer(size: int, for_encoder: bool) -> Converted:
+    """Encodes any text byte by byte. Every further id decodes to a word, as costly to stream as a real one."""
+    pieces = [*_SPECIAL_TOKENS.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    pieces += [f"Ġ{index:x}" for index in range(len(pieces), size)]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.add_special_tokens(list(_SPECIAL_TOKENS.values()))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    converted = Converted(tokenizer, {**_SPECIAL_TOKENS, "chat_template": _CHAT_TEMPLATE})
+    converted.frame_prompts(first=None if for_encoder else _BOS, last=_END if for_encoder else None)
+    return converted

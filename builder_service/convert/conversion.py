@@ -12,6 +12,7 @@ from builder_service.convert.binding import Binder
 from builder_service.convert.limits import resolve_limits
 from builder_service.convert.options import apply_options, option_complaints
 from builder_service.families.rules import Stack
+from builder_service.merge_lora import merge_lora
 from builder_service.sources.base import Source
 from builder_service.sources.detect import open_source
 from service_core.build_options import BuildOptions, Dtype, Limits
@@ -67,6 +68,8 @@ def plan_conversion(location: Path | str, options: BuildOptions) -> Conversion:
     Raises one error with every reason to refuse the build.
     """
     source = open_source(location, options)
+    if options.merge_lora:
+        source = merge_lora(source, Path(options.merge_lora))
     given = [stack for stack in (source.encoder, source.decoder) if stack]
     if sizes := [complaint for stack in given for complaint in checks.size_complaints(stack.spec)]:
         refuse_all("UNSUPPORTED_CONFIG", _SUBJECT, [*source.complaints, *dict.fromkeys(sizes)])

@@ -37,6 +37,6 @@ def _perform(task: Import | Bind) -> None:
         return
     torch.set_num_threads(1)
     if task.kind == "lora":
-        write_lora(output, import_lora(Path(task.source), task.spec, task.architecture))
+        write_lora(output, import_lora(Path(task.source), task.spec))
     else:
         write_table(output, import_table(Path(task.source), task.task))

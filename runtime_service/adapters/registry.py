@@ -75,14 +75,7 @@ class AdapterRegistry:
         with self.scratch() as scratch, ExitStack() as held:
             stored = Path(scratch, "stored.safetensors")
             await self._children.run(
-                Import(
-                    kind=kind,
-                    source=str(source),
-                    task=task,
-                    spec=edition.spec,
-                    architecture=edition.artifact.manifest.source.architecture,
-                    output=str(stored),
-                )
+                Import(kind=kind, source=str(source), task=task, spec=edition.spec, output=str(stored))
             )
             adapter = await asyncio.to_thread(_describe, stored, edition)
             held.callback((await self._files.pin(edition, adapter.digest, adapter.size, stored))[1])

@@ -22,7 +22,6 @@ class Import(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     source: str
     task: str
     spec: ModelSpec
-    architecture: str
     output: str
 
 

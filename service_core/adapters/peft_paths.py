@@ -46,8 +46,8 @@ def unknown_paths(paths: Iterable[str]) -> list[str]:
     return [path for path in paths if not _locate(path)]
 
 
-def place(linears: Mapping[str, LoraModule], spec: ModelSpec, architecture: str) -> dict[ModuleKey, LoraModule]:
-    """Rename known paths, and split fused modules. `architecture` is the base model's, in its source."""
+def place(linears: Mapping[str, LoraModule], spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
+    """Rename known paths, and split fused modules."""
     placed: dict[ModuleKey, LoraModule] = {}
     for path, module in linears.items():
         key = _locate(path)
@@ -57,7 +57,7 @@ def place(linears: Mapping[str, LoraModule], spec: ModelSpec, architecture: str)
             key = key._replace(module="mlp_h_to_4h")
         parts = {key: module}
         if names := FUSED.get(key.module):
-            rows = _fused_rows(path, module, names, stack, architecture)
+            rows = _fused_rows(path, module, names, stack)
             parts = {key._replace(module=name): module.rows(index) for name, index in zip(names, rows, strict=True)}
         if twice := sorted(map(str, parts.keys() & placed.keys())):
             raise InvalidArgument("INVALID_ADAPTER", f"{path} changes {some(twice)} a second time.")
@@ -73,9 +73,7 @@ def _locate(path: str) -> ModuleKey | None:
     return ModuleKey(stack, int(match["layer"]), module)
 
 
-def _fused_rows(
-    path: str, module: LoraModule, names: Sequence[str], spec: StackSpec, architecture: str
-) -> Sequence[Tensor | slice]:
+def _fused_rows(path: str, module: LoraModule, names: Sequence[str], spec: StackSpec) -> Sequence[Tensor | slice]:
     widths = module_widths(spec)
     expected = sum(widths[name].outputs for name in names if name in widths)
     if not widths.keys() >= set(names) or len(module.b) != expected:
@@ -87,5 +85,5 @@ def _fused_rows(
     if names == FUSED["mlp_gate_up"]:
         return slice(expected // 2), slice(expected // 2, None)
     # These keep each key-value head beside its queries. GPT-2 has StarCoder's name for another order.
-    grouped = path.endswith("query_key_value") or "bigcode" in architecture.lower()
+    grouped = path.endswith("query_key_value") or spec.architecture == "GPTBigCodeForCausalLM"
     return qkv_rows(spec, spec.num_kv_heads if grouped else 1)

@@ -21,13 +21,13 @@ from service_core.textfiles import refuse_lfs_pointer
 _SINGLE_FILES = (".nemo", ".npy", ".safetensors", ".pt")
 
 
-def import_lora(path: Path, spec: ModelSpec, architecture: str) -> Lora:
-    """An adapter that can be served beside the base weights. `architecture` is the base model's, in its source."""
+def import_lora(path: Path, spec: ModelSpec) -> Lora:
+    """An adapter that can be served beside the base weights."""
     path = find_adapter(path)
     if peft.detect(path):
         adapter = peft.read_lora(path)
         _require_servable(adapter)
-        return place(adapter.linears, spec, architecture)
+        return place(adapter.linears, spec)
     if _stored_header(path, "lora"):
         return read_lora(path)
     if nemo.detect(path):

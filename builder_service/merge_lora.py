@@ -1,0 +1,155 @@
+"""Merges a LoRA adapter into a source's weights, lazily, so that conversion still streams."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from builder_service.families.rules import Rule, Stack, Transform, rule_for
+from builder_service.sources.base import Source
+from service_core.adapters import peft
+from service_core.adapters.fit import some
+from service_core.adapters.lora import Lora, LoraModule
+from service_core.adapters.peft_edits import Edit, merged_weight, read_edits
+from service_core.adapters.sources import find_adapter, import_lora
+from service_core.checkpoint.spec import ModelSpec
+from service_core.checkpoint.tensors import stack_tensors
+from service_core.errors import InvalidArgument
+from service_core.tensors import LazyTensor
+
+# The vocabulary tables, by the end of their names in transformers. `shared` only lends its weight to the others.
+_TABLE = re.compile(r"(.*\.)?(?P<leaf>embed_tokens|embed_in|wte|word_embeddings|shared|lm_head|embed_out)\.weight")
+_HEADS = ("lm_head", "embed_out")
+
+Stacks = dict[str, Stack]
+Tensors = dict[str, LazyTensor]
+
+
+def merge_lora(source: Source, adapter: Path) -> Source:
+    adapter = find_adapter(adapter)
+    stacks = {"decoder": source.decoder} | ({"encoder": source.encoder} if source.encoder else {})
+    tensors = dict(source.tensors)
+    if source.decoder.spec.quantization.weights == "fp8" or source.format in ("trtllm", "random"):
+        raise InvalidArgument(
+            "UNSUPPORTED_OPTION", "merge_lora needs an unquantized Hugging Face, NeMo or fairseq source."
+        )
+    if source.format != "hf":
+        spec = ModelSpec(decoder=source.decoder.spec, encoder=source.encoder.spec if source.encoder else None)
+        _merge_by_module(import_lora(adapter, spec), stacks)
+    elif peft.detect(adapter):
+        edits = read_edits(adapter, conv1d=source.decoder.spec.architecture == "GPT2LMHeadModel")
+        _merge_by_name([edit for edit in edits if not _TABLE.fullmatch(edit.name)], tensors, source.ignored)
+        _merge_tables([edit for edit in edits if _TABLE.fullmatch(edit.name)], stacks, tensors)
+    else:
+        raise InvalidArgument("UNKNOWN_FORMAT", "For a Hugging Face source, merge_lora must be a PEFT folder.")
+    # A table that was edited under a new name is still read, but no rule names it any more.
+    ignored = (*source.ignored, *filter(_TABLE.fullmatch, source.tensors))
+    return dataclasses.replace(
+        source, decoder=stacks["decoder"], encoder=stacks.get("encoder"), tensors=tensors, ignored=ignored
+    )
+
+
+@torch.no_grad()
+def adapt_reference(model: Any, adapter: Path) -> None:
+    """Merge the adapter into a transformers model, for verification."""
+    for edit in read_edits(find_adapter(adapter), conv1d=model.config.model_type == "gpt2"):
+        path, _, name = edit.name.rpartition(".")
+        module = _submodule(model, path)
+        old = getattr(module, name)
+        new = edit.apply(old).to(old.dtype, copy=True)
+        if _TABLE.fullmatch(edit.name) and len(new) != len(old):
+            model.resize_token_embeddings(len(new), mean_resizing=False)
+            module = _submodule(model, path)
+        if edit.in_place:
+            getattr(module, name).copy_(new)
+        else:
+            setattr(module, name, torch.nn.Parameter(new))
+
+
+def _submodule(model: Any, path: str) -> Any:
+    """An adapter that was trained on the model without its head lacks the base model's prefix."""
+    return (model if not path or hasattr(model, path.partition(".")[0]) else model.base_model).get_submodule(path)
+
+
+def _edited(tensor: LazyTensor, edit: Edit) -> LazyTensor:
+    return tensor.to(torch.float32).view(edit.change)
+
+
+def _merge_by_name(edits: Sequence[Edit], tensors: Tensors, ignored: Sequence[str]) -> None:
+    # Either side may have been saved without the base model's prefix.
+    unprefixed = {name.partition(".")[2]: name for name in tensors}
+    homeless = []
+    for edit in edits:
+        candidates = edit.name, edit.name.partition(".")[2], unprefixed.get(edit.name, "")
+        name = next((name for name in candidates if name in tensors), None)
+        if name is None or any(fnmatchcase(name, pattern) for pattern in ignored):
+            homeless.append(edit.name)
+        else:
+            tensors[name] = _edited(tensors[name], edit)
+    _refuse_homeless(homeless)
+
+
+def _merge_tables(edits: Sequence[Edit], stacks: Stacks, tensors: Tensors) -> None:
+    """Each table gets a tensor of its own, since an edit to one unties it from the others."""
+    if not edits:
+        return
+    places = [*((side, "embedding") for side in stacks), ("decoder", "head")]
+    rules = {(side, table): rule_for(stacks[side].rules, f"{table}.weight") for side, table in places}
+    tables = {place: tensors[rule.names[0]] for place, rule in rules.items()}
+    tied, untied = stacks["decoder"].spec.tied_head, False
+    for edit in edits:
+        reached = _reached(edit, places, tied)
+        untied |= (("decoder", "head") in reached) != (("decoder", "embedding") in reached)
+        tables |= {place: _edited(tables[place], edit) for place in reached}
+    if all(edit.name.endswith("shared.weight") and not edit.in_place for edit in edits):
+        _refuse_homeless([edit.name for edit in edits])
+    sizes = {table.shape[0] for table in tables.values()}
+    if len(sizes) > 1:
+        raise InvalidArgument(
+            "ADAPTER_DOES_NOT_FIT", f"With the adapter, the embedding and the head have {sorted(sizes)} tokens."
+        )
+    for (side, table), rule in rules.items():
+        name, stack = f"merged.{side}.{table}", stacks[side]
+        tensors[name] = tables[side, table]
+        stack = stack.with_spec(vocab_size=max(sizes), tied_head=stack.spec.tied_head and not untied)
+        renamed = Rule((name, *rule.names[1:]), rule.transform)
+        stacks[side] = dataclasses.replace(stack, rules={**stack.rules, f"{table}.weight": renamed})
+
+
+def _reached(edit: Edit, places: list[tuple[str, str]], tied: bool) -> list[tuple[str, str]]:
+    is_head = edit.name.removesuffix(".weight").endswith(_HEADS)
+    if edit.in_place:
+        return [place for place in places if tied or is_head == (place[1] == "head")]
+    if edit.name.endswith("shared.weight"):
+        return []
+    side = "encoder" if "encoder." in edit.name else "decoder"
+    place = side, "head" if is_head else "embedding"
+    _refuse_homeless([] if place in places else [edit.name])
+    return [place]
+
+
+def _merge_by_module(lora: Lora, stacks: Stacks) -> None:
+    present = {side: stack_tensors(stack.spec) for side, stack in stacks.items()}
+    _refuse_homeless([str(key) for key in lora if f"{key.tensor}.weight" not in present.get(key.stack, ())])
+    for key, module in lora.items():
+        stack, name = stacks[key.stack], f"{key.tensor}.weight"
+        rule = rule_for(stack.rules, name)
+        merging = Rule(rule.names, partial(_merged, str(key), module, rule.transform))
+        stacks[key.stack] = dataclasses.replace(stack, rules={**stack.rules, name: merging})
+
+
+def _merged(name: str, module: LoraModule, transform: Transform, *sources: Tensor) -> Tensor:
+    return merged_weight(name, module, transform(*sources))
+
+
+def _refuse_homeless(names: Sequence[str]) -> None:
+    if names:
+        raise InvalidArgument(
+            "UNUSED_TENSOR", f"merge_lora: the adapter changes {some(names)}, which the built model does not have."
+        )

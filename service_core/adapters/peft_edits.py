@@ -1,0 +1,103 @@
+"""A PEFT LoRA adapter as edits to the base model's tensors, which covers what cannot be served unmerged."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from service_core.adapters import peft
+from service_core.adapters.lora import LoraModule
+from service_core.errors import InvalidArgument
+from service_core.tensors import LazyTensor
+
+_TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
+
+
+@dataclass(frozen=True)
+class Edit:
+    """`change` takes and gives float32, and also runs on meta tensors, to check shapes."""
+
+    # The tensor's name in the transformers model.
+    name: str
+    change: Callable[[Tensor], Tensor]
+    # PEFT makes it in place, so that the tables tied to this one change too.
+    in_place: bool = False
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        return self.change(tensor.float())
+
+
+def read_edits(path: Path, conv1d: bool) -> list[Edit]:
+    """In the order in which to make them. `conv1d`: the layers' weights are `[inputs, outputs]`, as in GPT-2."""
+    adapter = peft.read_lora(path)
+    edits = [_whole_edit(name, tensor, adapter.config) for name, tensor in adapter.others.items()]
+    edits.sort(key=lambda edit: not edit.in_place)
+    for module, lora in adapter.linears.items():
+        edits.append(_low_rank_edit(module, lora, transposed=conv1d and module != "lm_head"))
+    edits += [_low_rank_edit(module, lora, transposed=True) for module, lora in adapter.embeddings.items()]
+    for module, shift in adapter.bias_shifts.items():
+        edits.append(Edit(f"{module}.bias", partial(_shifted, module, shift)))
+    if not edits:
+        raise InvalidArgument("INVALID_ADAPTER", "The adapter holds no tensors.")
+    return edits
+
+
+def merged_weight(name: str, lora: LoraModule, weight: Tensor) -> Tensor:
+    _check_shape(name, (len(lora.b), lora.a.shape[1]), weight)
+    merged = torch.addmm(weight.float(), lora.b.to(weight.device).float(), lora.a.to(weight.device).float())
+    if lora.magnitude is not None:
+        merged *= (lora.magnitude.to(weight.device) / merged.norm(dim=1))[:, None]
+    return merged
+
+
+def _low_rank_edit(module: str, lora: LoraModule, transposed: bool) -> Edit:
+    merge = partial(merged_weight, module, lora)
+    return Edit(f"{module}.weight", (lambda weight: merge(weight.t()).t()) if transposed else merge)
+
+
+def _whole_edit(name: str, tensor: LazyTensor, config: Mapping[str, Any]) -> Edit:
+    if name.endswith(_TRAINED_TOKENS):
+        module = name.removesuffix(_TRAINED_TOKENS)
+        change = partial(_with_rows, name, _trained_tokens(module, config), peft.read_finite(tensor, name))
+        return Edit(f"{module}.weight", change, in_place=True)
+
+    def replaced(base: Tensor) -> Tensor:
+        # Only a vocabulary may have grown, which the converter checks.
+        _check_shape(name, (*base.shape[:1], *tensor.shape[1:]), base)
+        return base.new_empty(tensor.shape) if base.is_meta else peft.read_finite(tensor, name).to(base.device)
+
+    plain = name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
+    return Edit(plain, replaced, in_place=plain != name)
+
+
+def _trained_tokens(module: str, config: Mapping[str, Any]) -> list[int]:
+    tokens = config.get("trainable_token_indices")
+    if isinstance(tokens, dict):
+        tokens = next((ids for tail, ids in tokens.items() if module.endswith(tail)), None)
+    if not isinstance(tokens, list) or not all(isinstance(token, int) and token >= 0 for token in tokens):
+        raise InvalidArgument("INVALID_ADAPTER", f"trainable_token_indices lists no token ids for {module}.")
+    return tokens
+
+
+def _with_rows(name: str, tokens: list[int], rows: Tensor, table: Tensor) -> Tensor:
+    if rows.shape != (len(tokens), table.shape[1]) or max(tokens, default=0) >= len(table):
+        raise _misfit(f"{name} is {list(rows.shape)} for the tokens {tokens[:8]} of a {list(table.shape)} table")
+    return table.index_copy(0, torch.tensor(tokens, dtype=torch.long, device=table.device), rows.to(table.device))
+
+
+def _shifted(module: str, shift: Tensor, bias: Tensor) -> Tensor:
+    _check_shape(f"{module}.lora_B.bias", tuple(shift.shape), bias)
+    return bias + shift.to(bias.device)
+
+
+def _check_shape(name: str, shape: tuple[int, ...], base: Tensor) -> None:
+    if shape != base.shape:
+        raise _misfit(f"{name} has shape {list(shape)} where the model's is {list(base.shape)}")
+
+
+def _misfit(problem: str) -> InvalidArgument:
+    return InvalidArgument("ADAPTER_DOES_NOT_FIT", f"{problem}; was the adapter trained on another base model?")

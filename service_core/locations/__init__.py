@@ -27,10 +27,15 @@ _PARALLEL_FILES = 4
 class Fetched(NamedTuple):
     # A folder, or a file if the location is one. For reading only.
     path: Path
-    # Of the wanted files' names and content, wherever they came from.
-    digest: str
+    # The digest of each wanted file, by its relative path.
+    files: dict[str, str]
     # The hub's commit.
     revision: str = ""
+
+    @property
+    def digest(self) -> str:
+        """Equal for equal files, wherever they came from."""
+        return digest_value(self.files)
 
 
 class Locations:
@@ -84,7 +89,7 @@ class Locations:
         paths.check_files(folder, names, self._roots)
         return Fetched(path, self._digest_local(folder, names, progress))
 
-    def _digest_local(self, folder: Path, names: Sequence[str], progress: Progress) -> str:
+    def _digest_local(self, folder: Path, names: Sequence[str], progress: Progress) -> dict[str, str]:
         tally = Tally(sum((folder / name).stat().st_size for name in names), progress)
 
         def digest_one(name: str) -> str:
@@ -92,7 +97,7 @@ class Locations:
             return self._known.get(fingerprint(path), lambda: digest_file(path, tally.advance))
 
         with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
-            return digest_value(dict(zip(names, threads.map(digest_one, names), strict=True)))
+            return dict(zip(names, threads.map(digest_one, names), strict=True))
 
     def _fetch_upload(self, location: str, scratch: Path, wanted: Wanted, progress: Progress) -> Fetched:
         files = {file.path: file for file in find_upload(self._store, location).files}
@@ -100,7 +105,7 @@ class Locations:
         names = wanted(list(files)) if path == scratch else list(files)
         scratch.mkdir(parents=True, exist_ok=True)
         self._store.blobs.materialize([files[name] for name in names], scratch, progress)
-        return Fetched(path, digest_value({name: files[name].digest for name in names}))
+        return Fetched(path, {name: files[name].digest for name in names})
 
     def _fetch_s3(self, url: str, scratch: Path, wanted: Wanted, progress: Progress) -> Fetched:
         bucket, _, prefix = url.removeprefix("s3://").partition("/")
@@ -126,7 +131,7 @@ class Locations:
             return self._known.get(f"{bucket}/{entry.key} {entry.version}", lambda: digest_file(target))
 
         with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
-            return Fetched(path, digest_value(dict(zip(names, threads.map(fetch_one, names), strict=True))))
+            return Fetched(path, dict(zip(names, threads.map(fetch_one, names), strict=True)))
 
 
 def _kind(location: str) -> Kind:

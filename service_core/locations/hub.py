@@ -110,6 +110,5 @@ def _explain(error: Exception, repo: str, revision: str) -> ServiceError:
             f"The hub has no model {repo!r}{f' at {revision!r}' if revision else ''}. If it is private, give the "
             "server an HF_TOKEN. If you meant a folder, it does not exist, or needs its absolute path.",
         )
-    full = disk_full(error) if isinstance(error, OSError) else None
     summary = str(error).strip().partition("\n")[0]
-    return full or Unavailable("HUB_UNAVAILABLE", f"Cannot get {repo} from the hub: {summary}")
+    return disk_full(error) or Unavailable("HUB_UNAVAILABLE", f"Cannot get {repo} from the hub: {summary}")

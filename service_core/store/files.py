@@ -13,8 +13,8 @@ from service_core.errors import ResourceExhausted, ServiceError, Unavailable
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def disk_full(error: OSError) -> ServiceError | None:
-    if error.errno not in _FULL:
+def disk_full(error: Exception) -> ServiceError | None:
+    if not isinstance(error, OSError) or error.errno not in _FULL:
         return None
     where = f" at {error.filename}" if error.filename else ""
     return ResourceExhausted("DISK_FULL", f"No room on the disk{where} ({error.strerror}). Free some and try again.")

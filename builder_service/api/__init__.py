@@ -1,0 +1,1 @@
+"""The gRPC services. Protobuf messages go no further than this package."""

@@ -1,0 +1,85 @@
+"""`ArtifactService`."""
+
+import asyncio
+import math
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from builder_service.api.messages import artifact_message
+from builder_service.garbage import collect_garbage
+from builder_service.queue.client import ACTIVE, Queue
+from enginehouse.v1 import artifact_pb2 as pb
+from enginehouse.v1.common_pb2 import FileChunk
+from service_core.errors import InvalidArgument
+from service_core.manifest import Artifact
+from service_core.rpc import paging
+from service_core.rpc.handlers import Context
+from service_core.rpc.messages import to_message
+from service_core.store import Store
+from service_core.store.references import Pinned, parse_tag
+
+_CHUNK_BYTES = 1 << 20
+_DEFAULT_MIN_AGE_SECONDS = 3600.0
+
+
+class ArtifactApi:
+    def __init__(self, queue: Queue, store: Store, folder: Path) -> None:
+        self._queue = queue
+        self._store = store
+        self._artifacts = store.artifacts
+        self._folder = folder
+
+    async def GetArtifact(self, request: pb.GetArtifactRequest, context: Context) -> pb.GetArtifactResponse:
+        artifact = await asyncio.to_thread(self._artifacts.get, request.reference)
+        return pb.GetArtifactResponse(artifact=artifact_message(artifact))
+
+    async def ListArtifacts(self, request: pb.ListArtifactsRequest, context: Context) -> pb.ListArtifactsResponse:
+        tagged = await asyncio.to_thread(self._artifacts.tagged, request.name)
+        chosen, token = paging.page(tagged, _by_name, request.page_size, request.page_token)
+        artifacts = await asyncio.gather(
+            *(asyncio.to_thread(self._artifacts.describe, pinned, tagged[pinned]) for pinned in chosen)
+        )
+        return pb.ListArtifactsResponse(artifacts=map(artifact_message, artifacts), next_page_token=token)
+
+    async def TagArtifact(self, request: pb.TagArtifactRequest, context: Context) -> pb.TagArtifactResponse:
+        expected = request.expected_digest if request.HasField("expected_digest") else None
+        artifact = await asyncio.to_thread(self._tag, request.reference, request.tag, expected)
+        return pb.TagArtifactResponse(artifact=artifact_message(artifact))
+
+    async def DownloadArtifact(
+        self, request: pb.DownloadArtifactRequest, context: Context
+    ) -> AsyncIterator[pb.DownloadArtifactResponse]:
+        artifact = await asyncio.to_thread(self._artifacts.get, request.reference)
+        files = artifact.manifest.select(request.paths) if request.paths else artifact.manifest.files
+        yield pb.DownloadArtifactResponse(artifact=artifact_message(artifact))
+        for file in files:
+            # The whole file is checked before its first byte leaves.
+            with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
+                await asyncio.to_thread(self._store.blobs.materialize, [file], Path(folder))
+                with Path(folder, file.path).open("rb") as content:
+                    for _ in range(0, max(file.size, 1), _CHUNK_BYTES):
+                        data = await asyncio.to_thread(content.read, _CHUNK_BYTES)
+                        yield pb.DownloadArtifactResponse(chunk=FileChunk(path=file.path, data=data))
+
+    async def DeleteArtifact(self, request: pb.DeleteArtifactRequest, context: Context) -> pb.DeleteArtifactResponse:
+        tags = await asyncio.to_thread(self._artifacts.untag, request.reference)
+        return pb.DeleteArtifactResponse(tags=map(str, tags))
+
+    async def CollectGarbage(self, request: pb.CollectGarbageRequest, context: Context) -> pb.CollectGarbageResponse:
+        min_age = request.min_age_seconds if request.HasField("min_age_seconds") else _DEFAULT_MIN_AGE_SECONDS
+        if not 0 <= min_age < math.inf:
+            raise InvalidArgument("INVALID_FIELD", f"min_age_seconds cannot be {min_age}: use a number from 0 up.")
+        active = await asyncio.to_thread(self._queue.newest, ACTIVE)
+        in_use = {location for build in active for location in build.submission.locations.values()}
+        collected = await asyncio.to_thread(collect_garbage, self._store, in_use, min_age, request.dry_run)
+        return to_message(collected, pb.CollectGarbageResponse)
+
+    def _tag(self, reference: str, text: str, expected: str | None) -> Artifact:
+        tag, digest = parse_tag(text), self._artifacts.resolve(reference).digest
+        self._artifacts.tag(tag, digest, expected)
+        return self._artifacts.get(f"{tag.name}@{digest}")
+
+
+def _by_name(pinned: Pinned) -> str:
+    return f"{pinned.name} {pinned.digest}"

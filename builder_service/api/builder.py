@@ -1,0 +1,111 @@
+"""`BuilderService`."""
+
+import asyncio
+import hashlib
+import tempfile
+import uuid
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from builder_service.api.messages import build_message
+from builder_service.api.submissions import read_submission
+from builder_service.builds import Build, State, Submission
+from builder_service.queue.client import ACTIVE, Queue, same_submission
+from builder_service.settings import BuilderSettings
+from enginehouse.v1 import builder_pb2 as pb
+from service_core.errors import InvalidArgument, Unavailable
+from service_core.machine import this_machine
+from service_core.rpc import paging
+from service_core.rpc.handlers import Context
+from service_core.rpc.messages import to_message
+from service_core.store import Store
+from service_core.store.uploads import receive_files, save_upload
+from service_core.target import check_build
+
+_ID_LENGTH = 20
+_STATES: dict[int, tuple[State, ...]] = {pb.BUILD_STATE_UNSPECIFIED: ()} | {
+    pb.BuildState.Value(f"BUILD_STATE_{state.upper()}"): (state,) for state in get_args(State)
+}
+
+
+class _Cursor(msgspec.Struct, array_like=True):
+    """Builds can share a millisecond, so the ids already listed from the last one come along."""
+
+    until: int | None = None
+    listed: list[str] = []
+
+
+class BuilderApi:
+    def __init__(self, settings: BuilderSettings, queue: Queue, store: Store, folder: Path) -> None:
+        self._settings = settings
+        self._queue = queue
+        self._store = store
+        self._locations = settings.open_locations(store)
+        self._folder = folder
+
+    async def SubmitBuild(self, request: pb.SubmitBuildRequest, context: Context) -> pb.SubmitBuildResponse:
+        build = await asyncio.to_thread(self._submit, request.request_id, read_submission(request))
+        return pb.SubmitBuildResponse(build=build_message(build))
+
+    async def GetBuild(self, request: pb.GetBuildRequest, context: Context) -> pb.GetBuildResponse:
+        return pb.GetBuildResponse(build=build_message(await asyncio.to_thread(self._queue.get, request.id)))
+
+    async def ListBuilds(self, request: pb.ListBuildsRequest, context: Context) -> pb.ListBuildsResponse:
+        if request.state not in _STATES:
+            raise InvalidArgument("INVALID_FIELD", f"state cannot be {request.state}: it is not a BuildState.")
+        size, cursor = paging.page_size(request.page_size), _read_cursor(request.page_token)
+        limit = size + len(cursor.listed) + 1
+        found = await asyncio.to_thread(self._queue.newest, _STATES[request.state], limit, cursor.until)
+        builds = [build for build in found if build.id not in cursor.listed]
+        token = _next_token(cursor, builds[:size]) if len(builds) > size else ""
+        return pb.ListBuildsResponse(builds=map(build_message, builds[:size]), next_page_token=token)
+
+    async def WatchBuild(self, request: pb.WatchBuildRequest, context: Context) -> AsyncIterator[pb.WatchBuildResponse]:
+        if request.offset < 0:
+            raise InvalidArgument("INVALID_FIELD", f"offset cannot be {request.offset}: events count from 0.")
+        await asyncio.to_thread(self._queue.get, request.id)
+        offset = request.offset
+        async for event in self._queue.events(request.id, offset):
+            yield pb.WatchBuildResponse(event=to_message(event, pb.BuildEvent, offset=offset))
+            offset += 1
+        build = await asyncio.to_thread(self._queue.get, request.id)
+        if build.state in ACTIVE:
+            raise Unavailable("WATCH_INTERRUPTED", "The events stopped before the build did. Watch it again.")
+        yield pb.WatchBuildResponse(build=build_message(build))
+
+    async def CancelBuild(self, request: pb.CancelBuildRequest, context: Context) -> pb.CancelBuildResponse:
+        return pb.CancelBuildResponse(build=build_message(await asyncio.to_thread(self._queue.cancel, request.id)))
+
+    async def UploadSource(
+        self, requests: AsyncIterator[pb.UploadSourceRequest], context: Context
+    ) -> pb.UploadSourceResponse:
+        chunks = ((request.chunk.path, request.chunk.data) async for request in requests)
+        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
+            await receive_files(chunks, Path(folder), self._settings.max_upload_bytes)
+            return pb.UploadSourceResponse(source=await asyncio.to_thread(save_upload, self._store, Path(folder)))
+
+    def _submit(self, request_id: str, submission: Submission) -> Build:
+        build_id = hashlib.sha256(request_id.encode() or uuid.uuid4().bytes).hexdigest()[:_ID_LENGTH]
+        # A retry gets its build even if the source has since gone.
+        if request_id and (build := self._queue.find(build_id)):
+            return same_submission(build, submission)
+        check_build(submission.options, this_machine())
+        for field, location in submission.locations.items():
+            self._locations.check(location, submission.revision if field == "source" else "")
+        return self._queue.submit(build_id, submission)
+
+
+def _read_cursor(token: str) -> _Cursor:
+    try:
+        return msgspec.json.decode(paging.decode_token(token) or "[]", type=_Cursor)
+    except msgspec.DecodeError:
+        raise InvalidArgument("INVALID_PAGE_TOKEN", "page_token does not come from a list of builds.") from None
+
+
+def _next_token(cursor: _Cursor, page: list[Build]) -> str:
+    until = page[-1].created
+    listed = (cursor.listed if until == cursor.until else []) + [build.id for build in page if build.created == until]
+    return paging.encode_token(msgspec.json.encode(_Cursor(until, listed)).decode())

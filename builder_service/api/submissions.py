@@ -1,0 +1,85 @@
+"""Checks a `SubmitBuildRequest`, and settles its spellings and defaults."""
+
+import math
+import re
+import unicodedata
+from pathlib import PurePosixPath
+
+from google.protobuf.message import Message
+
+from builder_service.builds import RANDOM_SCHEME, Submission
+from builder_service.queue.client import MAX_PRIORITY
+from enginehouse.v1 import build_options_pb2, builder_pb2
+from service_core.build_options import BuildOptions
+from service_core.errors import InvalidArgument, refuse_all
+from service_core.rpc.messages import to_struct
+from service_core.store.references import parse_tag
+from service_core.store.uploads import UPLOAD_SCHEME
+
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"} | dict.fromkeys(
+    ("fp32", "f32", "float"), "float32"
+)
+_FP8 = {"float8": "fp8", "none": ""}
+# For each option whose value is a word: other spellings of its values. The empty one means unset.
+_SPELLINGS = {
+    "backend": {"tensorrt-llm": "trtllm", "tensorrt_llm": "trtllm", "trt-llm": "trtllm"},
+    "dtype": _DTYPES | {"auto": ""},
+    "model_type": {},
+    "quantization": _FP8 | {"int8_wo": "int8", "w8a16": "int8", "int4_wo": "int4", "w4a16": "int4"},
+    "kv_cache_quantization": _FP8,
+}
+_ENGINE_SPELLINGS = {"gpu": {}, "gpt_attention_plugin": _DTYPES, "gemm_plugin": _DTYPES}
+
+
+def read_submission(request: builder_pb2.SubmitBuildRequest) -> Submission:
+    if not request.source:
+        raise InvalidArgument("INVALID_LOCATION", "source is empty. Give a hub id, a path or an s3:// prefix.")
+    if abs(request.priority) > MAX_PRIORITY:
+        raise InvalidArgument(
+            "INVALID_FIELD", f"priority cannot be {request.priority}: use -{MAX_PRIORITY} to {MAX_PRIORITY}."
+        )
+    if request.revision and request.source.startswith(RANDOM_SCHEME):
+        raise InvalidArgument("INVALID_LOCATION", "A random source has no revision.")
+    return Submission(
+        source=request.source,
+        revision=request.revision,
+        name=str(parse_tag(request.name or _default_name(request.source))),
+        options=_read_options(request.options),
+        priority=request.priority,
+    )
+
+
+def _read_options(message: build_options_pb2.BuildOptions) -> BuildOptions:
+    _respell(message, _SPELLINGS)
+    _respell(message.engine, _ENGINE_SPELLINGS)
+    options = to_struct(message, BuildOptions)
+    conflicts = {
+        "max_loss is measured by verification, so it needs verify=true": options.max_loss is not None
+        and not options.verify,
+        "max_loss must be a finite number": not math.isfinite(options.max_loss or 0),
+    }
+    refuse_all("INVALID_OPTIONS", "The build's options are wrong", [text for text, holds in conflicts.items() if holds])
+    return options
+
+
+def _respell(message: Message, spellings: dict[str, dict[str, str]]) -> None:
+    for field, value in message.ListFields():
+        if field.name in spellings:
+            word = value.strip().lower().removeprefix("torch.")
+            if word := spellings[field.name].get(word, word):
+                setattr(message, field.name, word)
+            else:
+                message.ClearField(field.name)
+
+
+def _default_name(source: str) -> str:
+    path = PurePosixPath(source.removeprefix(RANDOM_SCHEME))
+    if path.parent.name == "snapshots":
+        last = path.parent.parent.name.rpartition("--")[2]
+    else:
+        last = re.sub(r"\.(nemo|qnemo|pt)$", "", path.name)
+    plain = unicodedata.normalize("NFKD", last).encode("ascii", "ignore").decode()
+    name = re.sub(r"[^a-z0-9._]+", "-", plain.lower()).strip("-._")[:128]
+    if not name or source.startswith(UPLOAD_SCHEME):
+        raise InvalidArgument("INVALID_NAME", f"No artifact name follows from {source[:200]!r}. Give a name.")
+    return name

@@ -1,0 +1,58 @@
+"""A build's request, events and result, as the queue stores them."""
+
+from typing import Literal
+
+import msgspec
+
+from service_core.build_options import BuildOptions
+from service_core.failure import Failure
+from service_core.manifest import Artifact
+
+RANDOM_SCHEME = "random:"
+
+Stage = Literal["fetch", "convert", "quantize", "compile", "verify", "publish"]
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+
+
+class Submission(msgspec.Struct, frozen=True, kw_only=True):
+    source: str
+    revision: str
+    # As `name:tag`.
+    name: str
+    options: BuildOptions
+    priority: int
+
+    @property
+    def locations(self) -> dict[str, str]:
+        """What must be fetched, by the field that names it."""
+        source = None if self.source.startswith(RANDOM_SCHEME) else self.source
+        named = {"source": source, "tokenizer": self.options.tokenizer, "merge_lora": self.options.merge_lora}
+        return {field: location for field, location in named.items() if location is not None}
+
+
+class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=True):
+    stage: Stage
+    message: str = ""
+    done: int = 0
+    total: int = 0
+    unit: str = ""
+    # The worker fills these in.
+    attempt: int = 0
+    time: float = 0.0
+
+
+class Result(msgspec.Struct, frozen=True, kw_only=True, tag=True):
+    artifact: Artifact
+    cached: bool
+    unapplied_options: dict[str, str]
+
+
+class Build(msgspec.Struct, frozen=True, kw_only=True):
+    id: str
+    state: State
+    submission: Submission
+    result: Result | None
+    error: Failure | None
+    # Milliseconds since 1970.
+    created: int
+    ended: int | None

@@ -1,0 +1,149 @@
+"""Submitting, reading and cancelling builds."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+from datetime import datetime, timezone
+from typing import Any
+
+import msgspec
+from dbos import DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus
+
+from builder_service.builds import Build, Event, Result, State, Submission
+from builder_service.queue.database import APPLICATION, EVENTS, POLL_SECONDS, WORKFLOW, Database, queue_name
+from service_core.errors import AlreadyExists, NotFound
+from service_core.failure import Failure
+
+MAX_PRIORITY = 1000
+MAX_STARTS = 5
+
+_STATUSES: dict[State, list[str]] = {
+    "queued": ["ENQUEUED", "DELAYED"],
+    "running": ["PENDING"],
+    "succeeded": ["SUCCESS"],
+    "failed": ["ERROR", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"],
+    "cancelled": ["CANCELLED"],
+}
+_STATES = {status: state for state, statuses in _STATUSES.items() for status in statuses}
+ACTIVE: tuple[State, ...] = ("queued", "running")
+
+
+class Queue:
+    """Every call but `events` blocks."""
+
+    def __init__(self, url: str) -> None:
+        self.database = Database(url)
+        with self.database.errors():
+            self._dbos = DBOSClient(
+                system_database_url=url,
+                application_name=APPLICATION,
+                serializer=DBOSPortableJSONSerializer(),
+                retry_connection_errors=False,
+            )
+
+    def register(self, names: Sequence[str]) -> None:
+        with self.database.errors():
+            for name in names:
+                self._dbos.register_queue(name, worker_concurrency=1, polling_interval_sec=POLL_SECONDS)
+
+    def submit(self, build_id: str, submission: Submission) -> Build:
+        with self.database.errors():
+            self._dbos.enqueue(
+                {
+                    "workflow_name": WORKFLOW,
+                    "queue_name": queue_name(submission.options.engine.gpu),
+                    "workflow_id": build_id,
+                    # DBOS runs the lowest first.
+                    "priority": MAX_PRIORITY + 1 - submission.priority,
+                },
+                msgspec.to_builtins(submission),
+            )
+        return same_submission(self.get(build_id), submission)
+
+    def find(self, build_id: str) -> Build | None:
+        found = [] if "\0" in build_id else self._list(workflow_ids=[build_id])
+        return found[0] if found else None
+
+    def get(self, build_id: str) -> Build:
+        if build := self.find(build_id):
+            return build
+        raise NotFound("BUILD_NOT_FOUND", f"There is no build {build_id[:200]!r}. `enginehouse builds` lists them.")
+
+    def newest(self, states: Sequence[State], limit: int | None = None, until: int | None = None) -> list[Build]:
+        """Builds in any of `states` (in any state if empty) that were created at or before `until`."""
+        # Half a millisecond keeps the bound clear of rounding.
+        end = None if until is None else datetime.fromtimestamp((until + 0.5) / 1000, timezone.utc).isoformat()
+        statuses = [status for state in states for status in _STATUSES[state]]
+        return self._list(status=statuses or None, limit=limit, end_time=end, sort_desc=True)
+
+    def busy_workers(self) -> set[str]:
+        with self.database.errors():
+            running = self._dbos.list_workflows(status="PENDING", load_input=False, load_output=False)
+        return {status.executor_id for status in running if status.executor_id}
+
+    def cancel(self, build_id: str) -> Build:
+        """A build that has begun to move its tag can no longer be stopped."""
+        if self.get(build_id).state in ACTIVE and self._decide(build_id, "cancel"):
+            with self.database.errors():
+                self._dbos.cancel_workflow(build_id)
+        return self.get(build_id)
+
+    def may_publish(self, build_id: str) -> bool:
+        """Once this is true, `cancel` has no effect; once `cancel` has had one, this is false."""
+        if self._decide(build_id, "publish"):
+            return True
+        # Whoever cancelled may have died before telling DBOS.
+        self.cancel(build_id)
+        return False
+
+    async def events(self, build_id: str, offset: int) -> AsyncIterator[Event]:
+        """Past and coming events, until the build ends."""
+        with self.database.errors():
+            stream = self._dbos.read_stream_async(build_id, EVENTS, offset=offset, polling_interval_sec=POLL_SECONDS)
+            async with aclosing(stream):
+                async for value in stream:
+                    yield msgspec.convert(value, Event)
+
+    def close(self) -> None:
+        self._dbos.destroy()
+        self.database.close()
+
+    def _decide(self, build_id: str, ending: str) -> bool:
+        return self.database.claim(f"ending/{build_id}", ending) == ending
+
+    def _list(self, **filters: Any) -> list[Build]:
+        with self.database.errors():
+            return [_build(status) for status in self._dbos.list_workflows(name=WORKFLOW, **filters)]
+
+
+def same_submission(build: Build, submission: Submission) -> Build:
+    if build.submission != submission:
+        raise AlreadyExists(
+            "REQUEST_ID_REUSED",
+            f"This request_id belongs to build {build.id}, which has other arguments. Use a new one.",
+        )
+    return build
+
+
+def _build(status: WorkflowStatus) -> Build:
+    assert status.input is not None
+    state = _STATES[status.status]
+    return Build(
+        id=status.workflow_id,
+        state=state,
+        submission=msgspec.convert(status.input["args"][0], Submission),
+        result=msgspec.convert(status.output, Result) if state == "succeeded" else None,
+        error=_failure(status) if state == "failed" else None,
+        created=status.created_at or 0,
+        ended=None if state in ACTIVE else status.completed_at or status.updated_at,
+    )
+
+
+def _failure(status: WorkflowStatus) -> Failure:
+    if status.status != "ERROR":
+        message = f"The build was started {MAX_STARTS} times, and its worker died each time. See the workers' logs."
+        return Failure("ABORTED", "WORKER_LOST", message)
+    text = getattr(status.error, "message", str(status.error))
+    try:
+        return msgspec.json.decode(text, type=Failure)
+    except msgspec.DecodeError:
+        return Failure("INTERNAL", "UNEXPECTED_ERROR", text)

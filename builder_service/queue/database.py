@@ -1,0 +1,130 @@
+"""The queue's database: DBOS's tables and, beside them, ours for heartbeats and claims."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import sqlalchemy as sa
+from dbos import DBOS
+from dbos import error as dbos_errors
+
+from service_core.errors import FailedPrecondition, InvalidArgument, Unavailable
+from service_core.store.files import locked
+
+QUEUE_VERSION = 1
+APPLICATION = "enginehouse"
+WORKFLOW = "build"
+EVENTS = "events"
+POLL_SECONDS = 0.1
+_SCHEMA_LOCK = 0x656E67696E65
+
+_tables = sa.MetaData()
+_format = sa.Table("enginehouse_format", _tables, sa.Column("version", sa.Integer, primary_key=True))
+_workers = sa.Table(
+    "enginehouse_workers",
+    _tables,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("beat", sa.BigInteger, nullable=False),
+)
+_claims = sa.Table(
+    "enginehouse_claims",
+    _tables,
+    sa.Column("subject", sa.Text, primary_key=True),
+    sa.Column("holder", sa.Text, nullable=False),
+)
+
+
+def queue_name(gpu: str | None) -> str:
+    return f"builds-{gpu}" if gpu else "builds"
+
+
+class Database:
+    """Every call blocks."""
+
+    def __init__(self, url: str) -> None:
+        """Open the queue, and create it if need be."""
+        logging.getLogger("dbos").setLevel(logging.WARNING)
+        self.url = url
+        address = _address(url)
+        self._label = address.set(query={}).render_as_string(hide_password=True)
+        sqlite = address.drivername == "sqlite"
+        options = {"timeout": 30} if sqlite else {"connect_timeout": 10}
+        self._engine = sa.create_engine(address, pool_pre_ping=True, connect_args=options)
+        with self.errors():
+            if sqlite:
+                with locked(Path(f"{address.database}.lock")):
+                    self._prepare()
+            else:
+                self._prepare()
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError, dbos_errors.DBOSException, OSError) as error:
+            cause = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise Unavailable("QUEUE_UNAVAILABLE", f"Cannot use the job queue {self._label}: {cause}") from error
+
+    def beat(self, worker: str) -> None:
+        with self._transaction() as connection:
+            update = _workers.update().where(_workers.c.id == worker).values(beat=_workers.c.beat + 1)
+            if not connection.execute(update).rowcount:
+                connection.execute(_workers.insert().values(id=worker, beat=0))
+
+    def beats(self) -> dict[str, int]:
+        with self._transaction() as connection:
+            return {row.id: row.beat for row in connection.execute(_workers.select())}
+
+    def remove_workers(self, workers: list[str]) -> None:
+        with self._transaction() as connection:
+            connection.execute(_workers.delete().where(_workers.c.id.in_(workers)))
+
+    def claim(self, subject: str, holder: str) -> str:
+        """Take `subject` if nobody has it. Return who has it now."""
+        while True:
+            with self.errors(), suppress(sa.exc.IntegrityError), self._engine.begin() as connection:
+                connection.execute(_claims.insert().values(subject=subject, holder=holder))
+                return holder
+            with self._transaction() as connection:
+                if other := connection.scalar(sa.select(_claims.c.holder).where(_claims.c.subject == subject)):
+                    return str(other)
+
+    def release(self, subject: str, holder: str) -> None:
+        with self._transaction() as connection:
+            connection.execute(_claims.delete().where(_claims.c.subject == subject, _claims.c.holder == holder))
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
+        with self.errors(), self._engine.begin() as connection:
+            yield connection
+
+    def _prepare(self) -> None:
+        with self._engine.begin() as connection:
+            if connection.dialect.name == "postgresql":
+                connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
+            _format.create(connection, checkfirst=True)
+            found = connection.scalar(sa.select(sa.func.max(_format.c.version)))
+            if found is None:
+                connection.execute(_format.insert().values(version=QUEUE_VERSION))
+            elif found > QUEUE_VERSION:
+                raise FailedPrecondition(
+                    "FORMAT_TOO_NEW",
+                    f"The job queue {self._label} has format version {found}, and this Enginehouse reads up to "
+                    f"version {QUEUE_VERSION}. Upgrade Enginehouse.",
+                )
+            _tables.create_all(connection)
+        DBOS.migrate(self.url)
+
+
+def _address(url: str) -> sa.URL:
+    if url.startswith("sqlite:///"):
+        return sa.make_url(url)
+    if url.startswith(("postgresql://", "postgres://")):
+        with suppress(sa.exc.ArgumentError, ValueError):
+            return sa.make_url(url).set(drivername="postgresql+psycopg")
+    # The text may hold a password, so it is not repeated.
+    raise InvalidArgument("INVALID_QUEUE", "--queue must look like postgresql://USER:PASSWORD@HOST:PORT/DATABASE.")

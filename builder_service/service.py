@@ -1,0 +1,47 @@
+"""Puts a builder process together: its API, its worker, or both."""
+
+import asyncio
+import math
+from contextlib import AsyncExitStack, closing
+
+from builder_service.api.artifacts import ArtifactApi
+from builder_service.api.builder import BuilderApi
+from builder_service.job.supervisor import Forks, Supervisor
+from builder_service.metrics import QUEUED
+from builder_service.queue.client import Queue
+from builder_service.queue.consumer import Consumer
+from builder_service.scratch import own_folder, remove_abandoned
+from builder_service.settings import BuilderSettings
+from enginehouse.v1 import artifact_pb2, builder_pb2
+from service_core.errors import Unavailable
+from service_core.rpc.server import Server
+
+
+async def serve(settings: BuilderSettings, api: bool = True) -> None:
+    """Without `api`, the server answers health checks alone."""
+    server = Server(settings)
+    async with AsyncExitStack() as stack:
+        # First, so that the children's imports overlap the rest.
+        forks = stack.enter_context(closing(Forks())) if settings.worker or not api else None
+        folder = stack.enter_context(own_folder(settings.work_folder))
+        store = await asyncio.to_thread(settings.open_store)
+        queue = stack.enter_context(closing(await asyncio.to_thread(Queue, settings.queue_url)))
+        QUEUED.set_function(lambda: _queue_length(queue))
+        if api:
+            builds, artifacts = BuilderApi(settings, queue, store, folder), ArtifactApi(queue, store, folder)
+            server.add(builder_pb2.DESCRIPTOR.services_by_name["BuilderService"], builds)
+            server.add(artifact_pb2.DESCRIPTOR.services_by_name["ArtifactService"], artifacts)
+        if forks is None:
+            await asyncio.to_thread(remove_abandoned, settings.work_folder)
+            return await server.serve()
+        consumer = Consumer(settings, queue, Supervisor(settings, queue, forks, folder), folder)
+        await asyncio.to_thread(consumer.start)
+        stack.push_async_callback(asyncio.to_thread, consumer.stop)
+        return await server.serve(lambda: asyncio.to_thread(consumer.stop))
+
+
+def _queue_length(queue: Queue) -> float:
+    try:
+        return len(queue.newest(["queued"]))
+    except Unavailable:
+        return math.nan

@@ -1,0 +1,67 @@
+"""How far an artifact's logits are from the reference's, and how far they may be.
+
+No fixed tolerance suits all models: rounding moves GPT-2's logits many times more than Llama's. So the unit is
+the reference's own error in bfloat16 on the same tokens, called the noise here.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from builder_service.verify.reference import Reference
+from builder_service.verify.samples import Sample
+from service_core.build_options import Backend, Dtype
+
+# In units of noise. Exact arithmetic in these dtypes would give 1, 1/8 and 1/65536.
+_ALLOWED: dict[Dtype, float] = {"bfloat16": 2.5, "float16": 1.0, "float32": 0.02}
+# Keeps a model that bfloat16 happens to compute exactly from having no tolerance at all.
+_LEAST_NOISE = 1e-4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Each tensor has one value for each position."""
+
+    # The root mean square over the vocabulary, apart from a shift of the whole row, which changes nothing.
+    error: torch.Tensor
+    noise: torch.Tensor
+    max_error: torch.Tensor
+    divergence: torch.Tensor
+    agrees: torch.Tensor
+    # Computed from the KV cache, as opposed to in prefill.
+    decoded: torch.Tensor
+
+    def mismatch(self, backend: Backend, dtype: Dtype) -> str | None:
+        """Why these logits cannot be the same model's in `dtype`; None if they can."""
+        # TensorRT multiplies float32 with as few bits as float16 has.
+        precision: Dtype = "float16" if backend == "trtllm" and dtype == "float32" else dtype
+        for phase, chosen in (("prefill", ~self.decoded), ("cached decoding", self.decoded)):
+            if not chosen.any():
+                continue
+            allowed = _ALLOWED[precision] * max(self.noise[chosen].median().item(), _LEAST_NOISE)
+            # In 16 bits single positions are far off in any implementation, as when a router picks another expert.
+            error = (self.error[chosen].max() if precision == "float32" else self.error[chosen].median()).item()
+            if not error <= allowed:
+                return f"in {phase} its logits differ by {error:.3g}, and {dtype} rounding explains {allowed:.3g}"
+        return None
+
+
+def compare(samples: Sequence[Sample], reference: Reference) -> Comparison:
+    parts = [_measure(sample, reference) for sample in samples]
+    return Comparison(**{name: torch.cat([part[name] for part in parts]) for name in parts[0]})
+
+
+def _measure(sample: Sample, reference: Reference) -> dict[str, torch.Tensor]:
+    expected, rounded = reference.logits(sample, torch.float32), reference.logits(sample, torch.bfloat16)
+    # An executor may pad the vocabulary.
+    actual = sample.logits[:, : expected.shape[1]]
+    truth, ours = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
+    return {
+        "error": (actual - expected).std(-1),
+        "noise": (rounded - expected).std(-1),
+        "max_error": (actual - expected).abs().amax(-1),
+        "divergence": (truth.exp() * (truth - ours)).sum(-1).clamp(min=0),
+        "agrees": actual.argmax(-1) == expected.argmax(-1),
+        "decoded": torch.arange(len(actual)) > len(actual) - len(sample.generated),
+    }

@@ -1,0 +1,44 @@
+"""The prompts on which an artifact is run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from service_core.build_options import Limits
+from service_core.checkpoint.spec import ModelSpec
+
+# Of mixed lengths and kinds. The longest spans several cache pages, and none is among the calibration texts.
+GATE_TEXTS = (
+    "The capital of France is",
+    "translate English to German: The ferry leaves at 7:45, so we should buy our tickets tonight.",
+    "def mean(values):\n    # Return the average of a list of numbers.\n    return sum(values) / len(values)\n",
+    "When the lighthouse keeper retired, the village argued for a year about what to do with the building. Some "
+    "wanted a museum, others a small hotel, and the school asked for a room in which children could watch the "
+    "seabirds. In the end the council agreed to all three, and the work was finished two summers later.",
+)
+
+
+def load_tokenizer(folder: Path) -> Any:
+    return transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
+
+
+def longest_prompt(spec: ModelSpec, limits: Limits, new_tokens: int) -> int:
+    if spec.decoder.cross_attention:
+        return limits.max_input_len
+    return min(limits.max_input_len, limits.max_seq_len - new_tokens)
+
+
+def encode(folder: Path, texts: Sequence[str]) -> list[list[int]]:
+    """With the tokenizer of the artifact in `folder`; a translation model may have one for its source."""
+    source = folder / "tokenizer" / "source"
+    tokenizer = load_tokenizer(source if source.is_dir() else source.parent)
+    return [tokenizer.encode(text) for text in texts]
+
+
+def gate_prompts(folder: Path, spec: ModelSpec, limits: Limits, new_tokens: int) -> list[list[int]]:
+    """Cut to the limits, and kept inside the model's vocabulary, which a tokenizer's can exceed."""
+    vocab_size = (spec.encoder or spec.decoder).vocab_size
+    length = min(longest_prompt(spec, limits, new_tokens), 80)
+    return [[token % vocab_size for token in ids[:length] or [0]] for ids in encode(folder, GATE_TEXTS)]

@@ -1,0 +1,161 @@
+"""Checks an artifact that is already in the store, on prompts of the user's choice."""
+
+import tempfile
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from builder_service.job.prepare import WANTED
+from builder_service.verify import gate, prompts
+from builder_service.verify.comparison import Comparison, compare
+from builder_service.verify.reference import Reference, why_no_reference
+from builder_service.verify.samples import Sample, Subject, run_samples
+from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
+from service_core.load_options import LoadOptions
+from service_core.locations import Locations
+from service_core.machine import this_machine
+from service_core.manifest import Artifact, Verification
+from service_core.settings import Settings
+from service_core.store import Store
+from service_core.target import choose_load_backend
+
+
+class Question(msgspec.Struct, frozen=True, kw_only=True):
+    artifact: str
+    prompt: list[str]
+    max_tokens: int
+    source: str | None
+    merge_lora: str | None
+    backend: Literal["auto", "native", "trtllm"]
+    device: Literal["auto", "cpu", "cuda"]
+
+
+class Answer(msgspec.Struct, frozen=True):
+    prompt: str
+    text: str
+    token_ids: list[int]
+    # The first generated token for which transformers prefers another.
+    first_difference: int | None
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    artifact: str
+    passed: bool
+    problem: str | None
+    verification: Verification
+    prompts: list[Answer]
+
+    def __str__(self) -> str:
+        found = self.verification
+        lines = []
+        for answer in self.prompts:
+            index = answer.first_difference
+            verdict = "the same tokens" if index is None else f"another token at position {index}"
+            lines += [f"{answer.prompt!r}", f"  -> {answer.text!r}", f"  transformers prefers {verdict}"]
+        lines += [
+            f"{found.positions} positions in the {found.backend} executor: largest logit error {found.max_error:.3g}, "
+            f"same top token at {found.top1_agreement:.1%}, KL divergence {found.loss:.3g} nats",
+            f"{'PASSED' if self.passed else 'FAILED'}: {found.reason}",
+        ]
+        return "\n".join(lines)
+
+
+def check_published(settings: Settings, question: Question) -> Report:
+    store = settings.open_store()
+    artifact = store.artifacts.get(question.artifact)
+    # Beside the store, its files can be linked rather than copied.
+    settings.home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=settings.home, prefix="verify-") as scratch:
+        source, lora = _fetch_original(settings, store, artifact, question, Path(scratch))
+        subject = _lay_out(store, artifact, question, Path(scratch) / "artifact")
+        texts = question.prompt or list(prompts.GATE_TEXTS)
+        samples = run_samples(subject, _encode(subject, question), question.max_tokens)
+        gate.require_finite(samples, subject.spec.decoder.dtype)
+        comparison = compare(samples, Reference(source, lora, in_float32=gate.fits_in_float32(subject.spec)))
+        problem, reason = _judge(subject, comparison)
+        return Report(
+            artifact=artifact.reference,
+            passed=problem is None,
+            problem=problem,
+            verification=gate.describe(comparison, subject.backend, reason),
+            prompts=_answers(subject, texts, samples, comparison),
+        )
+
+
+def _fetch_original(
+    settings: Settings, store: Store, artifact: Artifact, question: Question, scratch: Path
+) -> tuple[Path, Path | None]:
+    manifest = artifact.manifest
+    if not question.source and (why := why_no_reference(manifest.source.format, None)):
+        raise FailedPrecondition("NO_REFERENCE", f"{why}. Name the same model in Hugging Face's format with --source.")
+    if manifest.options.merge_lora and not question.merge_lora:
+        raise InvalidArgument("NO_REFERENCE", "The build merged an adapter. Say where it is with --merge-lora.")
+
+    def fetch(field: str, location: str, revision: str = "") -> tuple[Path, str]:
+        # The user's own process may read whatever the user may.
+        locations = Locations(store, settings.home / "cache", [Path("/")], [location])
+        location = str(Path(location).absolute()) if Path(location).exists() else location
+        fetched = locations.fetch(location, scratch / field, revision=revision, wanted=WANTED[field])
+        return fetched.path, fetched.digest
+
+    origin = artifact.origin
+    source, digest = (
+        fetch("source", question.source) if question.source else fetch("source", origin.location, origin.revision)
+    )
+    if not question.source and digest != manifest.source.digest:
+        raise FailedPrecondition(
+            "SOURCE_CHANGED",
+            f"{origin.location} has changed since the build. To compare all the same, give it as --source.",
+        )
+    return source, fetch("merge_lora", question.merge_lora)[0] if question.merge_lora else None
+
+
+def _lay_out(store: Store, artifact: Artifact, question: Question, folder: Path) -> Subject:
+    manifest = artifact.manifest
+    choice = choose_load_backend(
+        LoadOptions(backend=question.backend, device=question.device),
+        manifest.target,
+        this_machine(),
+        ranks=manifest.options.tp * manifest.options.pp,
+        native_can_serve=manifest.native_can_serve,
+    )
+    store.blobs.materialize(manifest.files, folder)
+    return Subject(folder=folder, backend=choice.backend, limits=manifest.limits, device=question.device)
+
+
+def _encode(subject: Subject, question: Question) -> list[list[int]]:
+    spec, limits, new_tokens = subject.spec, subject.limits, question.max_tokens
+    most = min(limits.max_output_len, limits.max_seq_len - 1)
+    if not 1 <= new_tokens <= most:
+        raise InvalidArgument("LIMIT_EXCEEDED", f"--max-tokens is {new_tokens}; this artifact allows 1 to {most}.")
+    if not question.prompt:
+        return prompts.gate_prompts(subject.folder, spec, limits, new_tokens)
+    encoded, longest = prompts.encode(subject.folder, question.prompt), prompts.longest_prompt(spec, limits, new_tokens)
+    complaints = [
+        f"prompt {number} has {len(ids)} tokens, and 1 to {longest} fit"
+        for number, ids in enumerate(encoded, 1)
+        if not 1 <= len(ids) <= longest
+    ]
+    refuse_all("LIMIT_EXCEEDED", "Cannot verify", complaints)
+    return encoded
+
+
+def _judge(subject: Subject, comparison: Comparison) -> tuple[str | None, str]:
+    if gate.is_quantized(subject.spec):
+        return None, "The artifact is quantized, so its loss is reported and not judged"
+    dtype = subject.spec.decoder.dtype
+    if problem := comparison.mismatch(subject.backend, dtype):
+        return problem, f"The artifact does not match transformers: {problem}"
+    return None, f"The artifact matches transformers in {dtype}"
+
+
+def _answers(subject: Subject, texts: list[str], samples: list[Sample], comparison: Comparison) -> list[Answer]:
+    tokenizer = prompts.load_tokenizer(subject.folder / "tokenizer")
+    agreements = comparison.agrees.split([len(sample.logits) for sample in samples])
+    answers = []
+    for text, sample, agrees in zip(texts, samples, agreements, strict=True):
+        differences = (~agrees[-len(sample.generated) :]).nonzero()
+        first = int(differences[0]) if len(differences) else None
+        answers.append(Answer(text, tokenizer.decode(sample.generated), sample.generated, first))
+    return answers

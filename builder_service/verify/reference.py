@@ -1,0 +1,95 @@
+"""The source model under transformers."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch.nn.utils import parametrize
+
+from builder_service.merge_lora import adapt_reference
+from builder_service.verify.samples import Sample
+from service_core.errors import FailedPrecondition
+from service_core.textfiles import read_json
+
+# Of a vision model, an artifact holds only this submodule.
+_TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
+
+
+class _OnUse(torch.nn.Module):
+    """Gives a weight the wanted device and dtype only while it is used, so the model is never held twice."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.dtype = torch.float32
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(self.device).to(self.dtype)
+
+
+class Reference:
+    def __init__(self, folder: Path, lora: Path | None, *, in_float32: bool) -> None:
+        """Unless `in_float32`, the weights stay as stored, and transformers rounds a few constants to match."""
+        self._cast = _OnUse(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self._model = _load(folder, torch.float32 if in_float32 else "auto")
+        if lora:
+            adapt_reference(self._model, lora)
+        for module in list(self._model.modules()):
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                setattr(module, name, buffer.to(self._cast.device))
+            for name, _ in list(module.named_parameters(recurse=False)):
+                parametrize.register_parametrization(module, name, self._cast, unsafe=True)
+
+    @torch.no_grad()
+    def logits(self, sample: Sample, dtype: torch.dtype) -> torch.Tensor:
+        """The rows that `sample.logits` should have, computed in `dtype`."""
+        self._cast.dtype = dtype
+        ids = self._batch(sample.inputs)
+        if sample.source is not None:
+            output = self._model(input_ids=self._batch(sample.source), decoder_input_ids=ids, use_cache=False)
+        elif sample.encoder_output is not None:
+            states = self._cast(sample.encoder_output)[None]
+            output = self._model(input_ids=ids, encoder_hidden_states=states, use_cache=False)
+        else:
+            output = self._model(input_ids=ids, use_cache=False)
+        logits: torch.Tensor = output.logits[0, -len(sample.logits) :]
+        return logits.float().cpu()
+
+    def _batch(self, ids: list[int]) -> torch.Tensor:
+        return torch.tensor([ids], device=self._cast.device)
+
+
+def _load(folder: Path, dtype: torch.dtype | str) -> Any:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        # Only the eager attention applies every option, such as Gemma 2's cap on scores.
+        model = _auto_class(config).from_pretrained(
+            folder, config=config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+        )
+    except (OSError, ValueError, ImportError, KeyError) as error:
+        raise FailedPrecondition(
+            "REFERENCE_UNAVAILABLE",
+            f"transformers {transformers.__version__} cannot load the source model to compare with: {error}\n"
+            "Upgrade it, or build with verify=false.",
+        ) from error
+    text_part = _TEXT_PARTS.get(config.model_type)
+    return (getattr(model, text_part) if text_part else model).eval()
+
+
+def _auto_class(config: Any) -> Any:
+    if config.model_type in _TEXT_PARTS:
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def why_no_reference(source_format: str, folder: Path | None) -> str | None:
+    if source_format == "random":
+        return "Random weights have no source model to compare with"
+    if source_format != "hf":
+        return f"No reference can run a checkpoint of the format {source_format}"
+    if folder and read_json(folder / "config.json").get("quantization_config"):
+        return "The source is already quantized, so there is no exact model to compare with"
+    return None

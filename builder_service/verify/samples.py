@@ -1,0 +1,150 @@
+"""Generates from an artifact, and keeps the logits."""
+
+import gc
+import tempfile
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+from runtime_service.executors import open_executor
+from runtime_service.executors.protocol import Decoding, Executor, Output, Request, Rows, TensorFile
+from service_core.build_options import Backend, Limits
+from service_core.checkpoint.config import read_spec
+from service_core.checkpoint.spec import ModelSpec
+from service_core.digests import digest_file
+from service_core.generation_defaults import GenerationDefaults
+from service_core.load_options import LoadOptions
+from service_core.textfiles import read_json
+from service_core.validation import checked
+
+_STEP_TOKENS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """An artifact laid out in a folder."""
+
+    folder: Path
+    backend: Backend
+    limits: Limits
+    device: str = "auto"
+
+    @property
+    def spec(self) -> ModelSpec:
+        return read_spec(self.folder / "checkpoint")
+
+    @property
+    def generation(self) -> GenerationDefaults:
+        return checked(read_json(self.folder / "generation.json"), GenerationDefaults)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    # What the encoder read, or for a decoder that has none, the states that stood in for its output.
+    source: list[int] | None
+    encoder_output: torch.Tensor | None
+    prompt: list[int]
+    generated: list[int]
+    # The rows of the last positions of `inputs`: those of the prompt if the executor gives them, and then one for
+    # each generated token.
+    logits: torch.Tensor
+
+    @property
+    def inputs(self) -> list[int]:
+        return (self.prompt + self.generated)[:-1]
+
+
+def run_samples(subject: Subject, prompts: Sequence[list[int]], new_tokens: int) -> list[Sample]:
+    """Decode all prompts greedily in one batch. The executor's memory is free again afterwards."""
+    try:
+        with tempfile.TemporaryDirectory(dir=subject.folder.parent) as folder:
+            return _run(subject, prompts, new_tokens, Path(folder))
+    finally:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _run(subject: Subject, prompts: Sequence[list[int]], new_tokens: int, folder: Path) -> list[Sample]:
+    spec = subject.spec
+    tokens = sum(len(prompt) + new_tokens + 2 * (subject.limits.tokens_per_block or 64) for prompt in prompts)
+    options = checked(
+        {
+            "device": subject.device,
+            "max_batch_size": min(len(prompts), subject.limits.max_batch_size),
+            "lora_slots": 1 if subject.limits.max_lora_rank else None,
+            "prefix_reuse": False,
+        }
+        # TensorRT-LLM wants room for a sequence of the greatest length, so it sizes itself.
+        | ({"kv_cache_tokens": 2 * tokens, "max_num_tokens": _STEP_TOKENS} if subject.backend == "native" else {}),
+        LoadOptions,
+    )
+    with closing(open_executor(subject.backend, subject.folder, subject.limits, options)) as executor:
+        context = "context_logits" in executor.capabilities.fields
+        decoding = Decoding(max_tokens=new_tokens, generation_logits=True, context_logits=context)
+        states = [_stand_in_states(spec, prompt) for prompt in prompts]
+        requests = [
+            _request(index, subject, prompt, decoding, _as_rows(states[index], folder / f"{index}.safetensors"))
+            for index, prompt in enumerate(prompts)
+        ]
+        outputs = _complete(executor, requests)
+    return [_sample(request, states[request.id], outputs[request.id]) for request in requests]
+
+
+def _request(index: int, subject: Subject, prompt: list[int], decoding: Decoding, states: Rows | None) -> Request:
+    if not subject.spec.decoder.cross_attention:
+        return Request(id=index, prompt=prompt, decoding=decoding)
+    start = [subject.generation.decoder_start_id or 0]
+    return Request(id=index, prompt=start, decoding=decoding, source=None if states else prompt, encoder_output=states)
+
+
+def _stand_in_states(spec: ModelSpec, prompt: list[int]) -> torch.Tensor | None:
+    width = spec.decoder.encoder_hidden_size
+    if spec.encoder or width is None:
+        return None
+    # Rounded, so that every dtype holds them exactly.
+    states = torch.randn(len(prompt), width, generator=torch.Generator().manual_seed(len(prompt)))
+    return (states * 16).round() / 16
+
+
+def _as_rows(states: torch.Tensor | None, path: Path) -> Rows | None:
+    if states is None:
+        return None
+    save_file({"rows": states}, path)
+    return Rows(TensorFile(digest_file(path), str(path)), len(states))
+
+
+def _complete(executor: Executor, requests: Sequence[Request]) -> list[list[Output]]:
+    executor.submit(requests)
+    outputs: list[list[Output]] = [[] for _ in requests]
+    while not all(own and own[-1].final for own in outputs):
+        for output in executor.poll(1.0):
+            if output.details and output.details.failure:
+                raise output.details.failure.error()
+            outputs[output.request_id].append(output)
+    return outputs
+
+
+def _sample(request: Request, states: torch.Tensor | None, outputs: list[Output]) -> Sample:
+    details = [output.details for output in outputs if output.details]
+    context = [_take_rows(one.context_logits) for one in details if one.context_logits]
+    generation = [_take_rows(one.generation_logits) for one in details if one.generation_logits]
+    # The prompt's last row is also the first generated token's.
+    rows = [torch.cat(context)[:-1], *generation] if context else generation
+    return Sample(
+        source=request.source,
+        encoder_output=states,
+        prompt=request.prompt,
+        generated=[token for output in outputs for token in output.token_ids],
+        logits=torch.cat(rows),
+    )
+
+
+def _take_rows(path: str) -> torch.Tensor:
+    rows = torch.from_numpy(np.load(path))
+    Path(path).unlink()
+    return rows

@@ -2,9 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-protos
+CLIENTS := .venv-clients
+KSERVE := runtime_service/api/triton/kserve
+PROTOC := PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" python -m grpc_tools.protoc
 STUBS ?= client
+KSERVE_STUBS ?= .
 
-.PHONY: install demo test test-slow test-gpu lint protos check-protos
+.PHONY: install demo test test-slow test-gpu test-clients lint api-docs protos check-protos
 
 install: $(VENV)/.installed
 
@@ -25,6 +29,18 @@ test-slow: install
 test-gpu: install
 	$(BIN)/pytest -m gpu
 
+# Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
+$(CLIENTS)/.installed: $(VENV)/.installed
+	$(BIN)/pip install --upgrade --no-warn-conflicts --target $(CLIENTS)/python openai 'tritonclient[grpc]'
+	npm install --prefix $(CLIENTS) @grpc/grpc-js @grpc/proto-loader
+	touch $@
+
+test-clients: $(CLIENTS)/.installed
+	PYTHONPATH=$(CLIENTS)/python NODE_PATH="$(CURDIR)/$(CLIENTS)/node_modules" $(BIN)/pytest -rs -m tools tests/client
+
+api-docs: install
+	$(BIN)/python docs/write_api.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,11 +55,13 @@ $(PROTO_VENV)/.installed:
 	touch $@
 
 protos: $(PROTO_VENV)/.installed
-	PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" python -m grpc_tools.protoc -I protos \
+	$(PROTOC) -I . --python_out=$(KSERVE_STUBS) --mypy_out=quiet:$(KSERVE_STUBS) $(KSERVE).proto
+	$(PROTOC) -I protos \
 		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
 		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) \
 		$$(find protos -name '*.proto')
 
 check-protos:
-	fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(MAKE) protos STUBS="$$fresh" && \
+	fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(MAKE) protos STUBS="$$fresh" KSERVE_STUBS="$$fresh" && \
+		diff "$$fresh/$(KSERVE)_pb2.py" $(KSERVE)_pb2.py && \
 		diff -r -x __pycache__ -x __init__.py "$$fresh/enginehouse/v1" client/enginehouse/v1

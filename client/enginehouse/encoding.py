@@ -38,6 +38,9 @@ def fill(message: M, options: Mapping[str, Any]) -> M:
 
 
 def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> Request:
+    known = ["prompt", "messages", *option_fields(Request.DESCRIPTOR)]
+    if unknown := [name for name in options if name not in known]:
+        raise invalid("UNKNOWN_OPTION", _unknown(unknown[0], known))
     options = {name: value for name, value in options.items() if value is not None}
     given = [name for name in ("messages", *_INPUTS) if name in options]
     if len(given) + (prompt is not None) != 1:

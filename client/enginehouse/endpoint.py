@@ -13,6 +13,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from enginehouse.encoding import fill
 from enginehouse.errors import Error, invalid
+from enginehouse.schema import streams
 from enginehouse.transports import Transport
 from enginehouse.v1 import adapter_pb2, artifact_pb2, builder_pb2, runtime_pb2
 
@@ -115,7 +116,7 @@ class Endpoint:
 
     def start(self, address: str, name: str, request: Any) -> Any:
         method = METHODS[name]
-        kinds = ["stream" if streams else "unary" for streams in (method.client_streaming, method.server_streaming)]
+        kinds = ["stream" if many else "unary" for many in streams(method)]
         invoke = getattr(self._channel(address), "_".join(kinds))(
             f"/{method.containing_service.full_name}/{name}",
             request_serializer=lambda message: message.SerializeToString(),

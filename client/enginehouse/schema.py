@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.descriptor_pb2 import MethodDescriptorProto
+
 PROTOS = Path(__file__).parent / "protos"
 _SCOPE = re.compile(r"(?:message|enum|service) (\w+) \{")
 _MEMBER = re.compile(r"rpc (\w+)\(|(\w+) = \d+")
@@ -17,6 +19,14 @@ def is_repeated(field: Any) -> bool:
 
 def is_map(field: Any) -> bool:
     return field.message_type is not None and bool(field.message_type.GetOptions().map_entry)
+
+
+@functools.cache
+def streams(method: Any) -> tuple[bool, bool]:
+    """Whether the client, and the server, sends a stream. Older protobufs keep this out of the descriptor."""
+    declaration = MethodDescriptorProto()
+    method.CopyToProto(declaration)
+    return declaration.client_streaming, declaration.server_streaming
 
 
 def enum_names(enum: Any) -> dict[int, str]:

@@ -1,0 +1,1 @@
+"""Triton's gRPC protocol (KServe v2), with the tensors of NeMo's exporter and of the TensorRT-LLM ensemble."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from builder_service.convert import checks
 from builder_service.convert.binding import Binder
-from builder_service.convert.limits import resolve_limits
+from builder_service.convert.limits import limit_notes, resolve_limits
 from builder_service.convert.options import apply_options, option_complaints
 from builder_service.families.rules import Stack
 from builder_service.merge_lora import merge_lora
@@ -55,6 +55,9 @@ class Conversion:
         (artifact / "tokenizer").mkdir(parents=True, exist_ok=True)
         self.source.write_tokenizer(artifact / "tokenizer")
         (artifact / "generation.json").write_bytes(msgspec.json.encode(self.generation))
+        for name, text in self.source.configs.items():
+            (artifact / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            (artifact / "source" / name).write_text(text, encoding="utf-8")
         total = sum(map(stack_bytes, self.spec.stacks.values()))
         tally = Tally(total, progress)
         for key, spec in self.spec.stacks.items():
@@ -102,7 +105,7 @@ def plan_conversion(location: Path | str, options: BuildOptions) -> Conversion:
         tensors=tensors,
         generation=generation,
         limits=limits,
-        notes=(*source.notes, *notes),
+        notes=(*source.notes, *notes, *limit_notes(spec, limits)),
     )
 
 

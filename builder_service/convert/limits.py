@@ -2,6 +2,7 @@
 
 from service_core.adapters.modules import resolve_targets
 from service_core.build_options import BuildOptions, Limits
+from service_core.checkpoint.rope import LongRopeScaling
 from service_core.checkpoint.spec import ModelSpec, StackSpec
 from service_core.errors import InvalidArgument
 
@@ -41,6 +42,18 @@ def resolve_limits(
     return limits, complaints + _complaints(spec, limits)
 
 
+def limit_notes(spec: ModelSpec, limits: Limits) -> list[str]:
+    short, longest = _short_context(spec.decoder), spec.decoder.max_positions
+    if short and limits.max_seq_len > short:
+        return [
+            f"With max_seq_len above {short}, native uses LongRoPE's long factors for every sequence. "
+            f"transformers uses the short ones up to {short} tokens, so its output differs there."
+        ]
+    if short and limits.max_seq_len == short < longest:
+        return [f"max_seq_len is {short}, where LongRoPE's short factors apply. It can be set as high as {longest}."]
+    return []
+
+
 def _is_open_ended(spec: StackSpec) -> bool:
     """Relative and ALiBi positions work at any length."""
     return not spec.learned_positions and spec.rope is None
@@ -54,8 +67,22 @@ def _decoder_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, 
     inputs, outputs = options.max_input_len, options.max_output_len
     needed = (inputs or 1) + (outputs or 1)
     context = _context(spec.decoder, needed)
-    sequence = options.max_seq_len or (min(needed, context) if inputs and outputs else context)
+    sequence = options.max_seq_len or (
+        min(needed, context) if inputs and outputs else _usual_length(spec.decoder, needed)
+    )
     return _within(inputs, sequence), _within(outputs, sequence), sequence
+
+
+def _usual_length(spec: StackSpec, needed: int) -> int:
+    """LongRoPE stays within its short factors unless asked, because going beyond changes short sequences too."""
+    short = _short_context(spec)
+    return short if short and needed <= short else _context(spec, needed)
+
+
+def _short_context(spec: StackSpec) -> int | None:
+    if spec.rope and isinstance(spec.rope.scaling, LongRopeScaling):
+        return min(spec.rope.scaling.original_max_positions, spec.max_positions)
+    return None
 
 
 def _pair_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, int]:

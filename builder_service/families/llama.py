@@ -27,6 +27,14 @@ def mixtral(config: HfConfig, tensors: Tensors) -> Mapped:
     names: dict[str, Rule | str] = {"mlp.router": "block_sparse_moe.gate"}
     for module, name in (("fc", "w1"), ("gate", "w3"), ("proj", "w2")):
         names[f"mlp.{module}"] = f"block_sparse_moe.experts.{{e}}.{name}"
+    if any(name.endswith(".experts.gate_up_proj") for name in tensors):
+        # As transformers 5 holds them in memory, and saves them on request.
+        names = {
+            "mlp.router": "mlp.gate",
+            "mlp.fc.weight": Rule("mlp.experts.gate_up_proj", lambda experts: experts.chunk(2, 1)[0]),
+            "mlp.gate.weight": Rule("mlp.experts.gate_up_proj", lambda experts: experts.chunk(2, 1)[1]),
+            "mlp.proj.weight": "mlp.experts.down_proj",
+        }
     return _mapped(_with_window(spec, config, config.optional("sliding_window", None)), config, tensors, names)
 
 

@@ -19,6 +19,7 @@ _TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.*",
     "config.json",
+    "generation_config.json",
 )
 _OTHER_FORMATS = ("*.nemo", "*.qnemo", "model_config.yaml", "context/model.yaml", "dict.*.txt")
 # Other copies of the weights that repositories keep beside the shards.
@@ -30,7 +31,7 @@ def wanted_files(names: Sequence[str]) -> list[str]:
     for marker, shards in WEIGHT_FILES:
         if marker in names and "config.json" in names:
             weights = set(_matching(names, [shards] if shards else [])) - set(_matching(names, _NOT_SHARDS))
-            settings = _matching(names, (*_TOKENIZER_FILES, "generation_config.json", "hf_quant_config.json"))
+            settings = _matching(names, (*_TOKENIZER_FILES, "hf_quant_config.json"))
             return sorted({marker, *weights, *settings})
     if "adapter_config.json" in names and not _matching(names, _OTHER_FORMATS):
         # Enough to tell the user that this is an adapter.

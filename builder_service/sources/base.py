@@ -1,7 +1,7 @@
 """What every source format hands to the converter."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from builder_service.families.rules import Stack
@@ -26,6 +26,8 @@ class Source:
     generation: GenerationDefaults
     # Fills an existing folder with `tokenizer.json`, `tokenizer_config.json` and any chat template.
     write_tokenizer: Callable[[Path], None]
+    # The source's own config files, by name. The artifact keeps them under `source/`, to be built from again.
+    configs: Mapping[str, str] = field(default_factory=dict)
     # The default of `max_virtual_tokens`, for a model that is of no use without a prompt table.
     virtual_tokens: int = 0
     # Reasons to refuse the build, which the converter raises together with its own.

@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from builder_service.sources import fairseq, hf, random
+from builder_service.sources import fairseq, hf, nemo, random, trtllm
 from builder_service.sources.base import Source
+from builder_service.sources.nemo.namings import with_megatron_names
 from service_core.build_options import BuildOptions
 from service_core.errors import NotFound
 
 # Each has `detect(path)` and `open_source(path, options)`. What none of them claims is taken for a Hugging Face folder.
-_READERS = (fairseq,)
+_READERS = (nemo, trtllm, fairseq)
 
 
 def open_source(location: Path | str, options: BuildOptions) -> Source:
@@ -17,6 +18,8 @@ def open_source(location: Path | str, options: BuildOptions) -> Source:
     path = Path(location)
     if not path.exists():
         raise NotFound("SOURCE_NOT_FOUND", f"{path} does not exist.")
-    reader = next((reader for reader in _READERS if reader.detect(path)), hf)
-    source: Source = reader.open_source(path, options)
-    return source
+    for reader in _READERS:
+        if reader.detect(path):
+            source: Source = reader.open_source(path, options)
+            return source
+    return with_megatron_names(hf.open_source(path, options))

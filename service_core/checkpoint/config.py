@@ -99,8 +99,6 @@ def inexpressible(spec: StackSpec) -> list[str]:
     reasons += [f"{subject} cannot run {name}={json.dumps(value)[:200]}" for name, value in differences.items()]
     if sharding.pp > 1 and not ARCHITECTURES[spec.architecture].pipelines:
         reasons.append(f"{subject} has no pipeline parallelism")
-    if spec.cross_attention and spec.vocab_size % sharding.tp:
-        reasons.append(f"{subject} needs a tp that divides the vocabulary size, {spec.vocab_size}")
     return reasons
 
 

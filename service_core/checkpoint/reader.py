@@ -1,5 +1,6 @@
 """Read a stack of any sharding as whole tensors, named as in `service_core.checkpoint.tensors`."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -16,14 +17,18 @@ _MAX_COMPLAINTS = 20
 
 def open_stack(folder: Path) -> dict[str, LazyTensor]:
     """Checks every name and shape now, and reads no values. Unsharded tensors are views of the mapped file."""
-    spec = read_stack_spec(folder)
+    return merge_ranks(read_stack_spec(folder), lambda file: open_tensors(folder / file))
+
+
+def merge_ranks(spec: StackSpec, open_rank: Callable[[str], Mapping[str, LazyTensor]]) -> dict[str, LazyTensor]:
+    """`open_rank` gives the tensors of a rank file by its name."""
     refuse_all("INVALID_CHECKPOINT", "The checkpoint's mapping is not valid", layout.sharding_complaints(spec))
     infos = stack_tensors(spec)
     tensors: dict[str, LazyTensor] = {}
     complaints: list[str] = []
     for stage in range(spec.sharding.pp):
         files = [layout.rank_file(spec, stage, tp_rank) for tp_rank in range(spec.sharding.tp)]
-        ranks = [open_tensors(folder / file) for file in files]
+        ranks = [open_rank(file) for file in files]
         for stored, parts in layout.stage_tensors(spec, stage, implicit_relative=True).items():
             if parts == ["head.weight"] and spec.tied_head and stored not in ranks[0] and "embedding.weight" in tensors:
                 tensors["head.weight"] = tensors["embedding.weight"]

@@ -13,8 +13,9 @@ from builder_service.sources.hf.tokenizer import load_tokenizer, tokenizer_compl
 from builder_service.sources.hf.weights import open_weights
 from service_core.build_options import BuildOptions, Dtype
 from service_core.errors import InvalidArgument, NotFound
-from service_core.textfiles import read_json
+from service_core.textfiles import read_json, read_text
 
+_CONFIG_FILES = ("config.json", "generation_config.json")
 _DTYPES: dict[str, Dtype] = {
     **dict.fromkeys(("float32", "fp32", "float"), "float32"),
     **dict.fromkeys(("float16", "fp16", "half"), "float16"),
@@ -49,6 +50,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         ignored=mapped.ignored,
         generation=generation,
         write_tokenizer=lambda target: load_tokenizer(tokenizer).write(target),
+        configs={name: read_text(folder / name) for name in _CONFIG_FILES if (folder / name).exists()},
         virtual_tokens=mapped.virtual_tokens,
         complaints=[*dict.fromkeys(config.complaints), *tokenizer_complaints(tokenizer)],
         notes=[*notes, *generation_notes],

@@ -1,0 +1,121 @@
+"""Generation defaults, limits, and random models."""
+
+import json
+
+import msgspec
+import pytest
+from tokenizers import Tokenizer
+
+from builder_service.convert import plan_conversion
+from builder_service.sources.random import SHAPES
+from service_core.build_options import BuildOptions
+from service_core.checkpoint.config import read_spec
+from service_core.checkpoint.spec import Quantization
+from service_core.checkpoint.writer import stack_bytes
+from service_core.generation_defaults import GenerationDefaults
+from tests.convert.helpers import convert, copy_of, edit_json, run_native
+
+
+@pytest.fixture
+def with_generation(source, tmp_path):
+    def with_generation(settings, **options):
+        folder = copy_of(source("llama"), tmp_path / "model")
+        (folder / "generation_config.json").write_text(json.dumps(settings))
+        return convert(folder, tmp_path / "artifact", **options)
+
+    return with_generation
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({}, {}),
+        ({"do_sample": True, "temperature": 0.6}, {"sample": True, "temperature": 0.6, "top_k": 50}),
+        ({"do_sample": True, "top_k": 0, "top_p": 0.9}, {"sample": True, "top_p": 0.9}),
+        ({"do_sample": True, "temperature": 0}, {}),
+        ({"eos_token_id": [3, 2, 3, 99999], "pad_token_id": -1}, {"end_ids": (3, 2), "pad_id": None}),
+        ({"max_length": 20, "min_length": 0}, {}),
+        ({"max_length": 142, "min_new_tokens": 3}, {"max_length": 142, "min_tokens": 3}),
+        ({"num_beams": 4, "early_stopping": True}, {"beam_width": 4, "early_stopping": "first"}),
+        (
+            {"early_stopping": "never", "bad_words_ids": [[5, 6]]},
+            {"early_stopping": "never", "bad_sequences": ((5, 6),)},
+        ),
+    ],
+)
+def test_generation_defaults(settings, expected, with_generation, tmp_path):
+    assert with_generation(settings).notes == ()
+    written = msgspec.json.decode((tmp_path / "artifact" / "generation.json").read_bytes(), type=GenerationDefaults)
+    assert written == GenerationDefaults(**{"end_ids": (2,), "pad_id": 0} | expected)
+
+
+def test_a_setting_that_is_not_applied_is_reported(with_generation):
+    notes = with_generation({"typical_p": 0.5, "num_beam_groups": 1, "num_beams": 4}, max_beam_width=2).notes
+    assert len(notes) == 2
+    assert "typical_p=0.5" in notes[0]
+    assert "4 beams becomes 2" in notes[1]
+
+
+def test_an_older_model_has_its_generation_settings_in_its_config(source, tmp_path):
+    folder = copy_of(source("bart"), tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / "config.json", num_beams=4, no_repeat_ngram_size=3, forced_bos_token_id=1, forced_eos_token_id=2)
+    conversion = plan_conversion(folder, BuildOptions())
+    forced = {"decoder_start_id": 2, "forced_first_id": 1, "forced_last_id": 2}
+    assert conversion.generation == GenerationDefaults(
+        end_ids=(2,), pad_id=0, beam_width=4, no_repeat_ngram_size=3, **forced
+    )
+    assert conversion.limits.max_beam_width == 4
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "input_output_sequence"),
+    [
+        ("llama", {}, (511, 511, 512)),
+        ("llama", {"max_input_len": 100, "max_output_len": 28}, (100, 28, 128)),
+        ("llama", {"max_input_len": 400, "max_output_len": 400}, (400, 400, 512)),
+        ("llama", {"max_input_len": 64, "max_seq_len": 64}, (63, 63, 64)),
+        ("bloom", {"max_input_len": 5000, "max_output_len": 1000}, (5000, 1000, 6000)),
+        ("bart", {}, (512, 511, 512)),
+        ("t5", {}, (2048, 2047, 2048)),
+        ("t5", {"max_input_len": 9000, "max_output_len": 3000}, (9000, 3000, 3001)),
+    ],
+)
+def test_lengths(family, options, input_output_sequence, source):
+    limits = plan_conversion(source(family), BuildOptions(**options)).limits
+    assert (limits.max_input_len, limits.max_output_len, limits.max_seq_len) == input_output_sequence
+
+
+def test_lora_targets_default_to_all_that_the_model_has(source):
+    limits = plan_conversion(source("gpt2"), BuildOptions(max_lora_rank=8)).limits
+    assert limits.lora_targets == ("attn_q", "attn_k", "attn_v", "attn_dense", "mlp_h_to_4h", "mlp_4h_to_h")
+
+
+def test_progress_rises_to_the_size_of_the_weights(source, tmp_path):
+    seen = []
+    plan_conversion(source("t5"), BuildOptions(tp=2)).write(tmp_path, lambda *pair: seen.append(pair))
+    assert len(seen) > 10
+    assert seen == sorted(seen)
+    assert seen[-1][0] == seen[-1][1] == pytest.approx(sum(p.stat().st_size for p in tmp_path.rglob("rank*")), rel=0.03)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_random_model_has_a_config_and_a_whole_tokenizer(shape, tmp_path):
+    conversion = convert(f"random:{shape}", tmp_path, quantization="fp8", kv_cache_quantization="fp8")
+    spec = read_spec(tmp_path / "checkpoint")
+    assert spec == conversion.spec
+    assert spec.decoder.random_weights
+    assert spec.decoder.quantization == Quantization(weights="fp8", kv_cache="fp8")
+    assert not list(tmp_path.rglob("rank*"))
+    tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer" / "tokenizer.json"))
+    assert tokenizer.get_vocab_size() == spec.decoder.vocab_size
+    assert tokenizer.decode(tokenizer.encode("naïve 🙂").ids) == "naïve 🙂"
+
+
+def test_the_8b_shape_has_the_parameters_of_llama_3_1():
+    assert stack_bytes(plan_conversion("random:llama-3.1-8b", BuildOptions()).spec.decoder) == 2 * 8_030_261_248
+
+
+def test_a_random_model_runs(tmp_path):
+    tokens, logits = run_native(tmp_path, convert("random:tiny-llama", tmp_path).limits, [1, 5, 6], 4)
+    assert tokens == logits[2:].argmax(-1).tolist()

@@ -1,0 +1,81 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from service_core.checkpoint.reader import open_stack
+from service_core.checkpoint.spec import Quantization
+from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal, run_native
+from tests.convert.test_logits import PROMPT, assert_matches
+from tests.support.tiny_models import reference_model
+
+FP8 = torch.float8_e4m3fn
+
+
+def whole(weight):
+    return weight.abs().max() / 448
+
+
+def by_row(weight):
+    return weight.abs().amax(1, keepdim=True) / 448
+
+
+def by_tile(weight):
+    return torch.nn.functional.max_pool2d(weight.abs()[None], 32)[0] / 448
+
+
+def quantized(original, folder, scale_of, static=False):
+    """Write an FP8 copy, and return the model that its rounded weights make."""
+    model = reference_model(original)
+
+    def quantize(tensors):
+        for name in [name for name in tensors if name.endswith("_proj.weight")]:
+            weight, module = tensors[name], name.removesuffix(".weight")
+            scale = tensors[f"{module}.weight_scale" + "_inv" * (scale_of is by_tile)] = scale_of(weight)
+            if scale_of is by_tile:
+                scale = torch.kron(scale, torch.ones(32, 32))
+            tensors[name] = (weight / scale).to(FP8)
+            model.get_parameter(name).data = tensors[name].float() * scale
+            if static:
+                tensors[f"{module}.input_scale"] = torch.tensor([0.25])
+                attention = module.rpartition(".")[0].replace("mlp", "self_attn")
+                tensors.update({f"{attention}.k_scale": torch.tensor(0.05), f"{attention}.v_scale": torch.tensor(0.04)})
+
+    edit_weights(copy_of(original, folder), quantize)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+    return model
+
+
+@pytest.mark.parametrize("scale_of", [whole, by_row, by_tile])
+def test_weights_without_input_scales_are_expanded_exactly(scale_of, source, tmp_path):
+    model = quantized(source("llama"), tmp_path / "model", scale_of)
+    assert_matches(tmp_path / "model", tmp_path / "artifact", model)
+
+
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_static_scales_are_kept(family, source, tmp_path):
+    model = quantized(source(family), tmp_path / "model", whole, static=True)
+    conversion = convert(tmp_path / "model", tmp_path, tp=2)
+    assert conversion.spec.decoder.quantization == Quantization(weights="fp8", kv_cache="fp8")
+    given = load_file(tmp_path / "model" / "model.safetensors")
+    kept = {name: tensor.read() for name, tensor in open_stack(tmp_path / "checkpoint").items()}
+    assert kept["layers.1.mlp.proj.weight"].float().equal(given["model.layers.1.mlp.down_proj.weight"].float())
+    assert kept["layers.1.mlp.proj.weight_scale"].item() == given["model.layers.1.mlp.down_proj.weight_scale"].item()
+    assert kept["layers.1.attention.q.input_scale"].item() == 0.25
+    assert kept["layers.1.attention.kv_scale"].item() == pytest.approx(0.05)
+    _, logits = run_native(tmp_path, conversion.limits, PROMPT, 1)
+    expected = model(torch.tensor([PROMPT])).logits[0]
+    assert torch.cosine_similarity(logits, expected, dim=-1).mean() > 0.95
+
+
+def test_another_quantization_starts_from_the_expanded_weights(source, tmp_path):
+    quantized(source("llama"), tmp_path / "model", whole, static=True)
+    assert convert(tmp_path / "model", tmp_path, quantization="int4").spec.decoder.quantization == Quantization()
+
+
+def test_packed_integer_weights_are_refused(source, tmp_path):
+    folder = copy_of(source("llama"), tmp_path / "model")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "gptq"})
+    edit_weights(folder, lambda tensors: tensors.update(qweight=torch.zeros(8, dtype=torch.int32)))
+    error = refusal(folder)
+    assert error.reason == "UNSUPPORTED_QUANTIZATION"
+    assert "gptq" in error.message

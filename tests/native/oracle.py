@@ -21,6 +21,9 @@ class Oracle:
         if self.has_encoder:
             decoder = [self.model.generation_config.decoder_start_token_id, *decoder_prefix]
             start, options = len(decoder), options | {"decoder_input_ids": torch.tensor([decoder])}
+        if "eos_token_id" in options:
+            # Once the model's own end token no longer ends a sequence, we do not force it at the limit either.
+            options = options | {"forced_eos_token_id": None}
         output = self.model.generate(
             torch.tensor([prompt]),
             attention_mask=torch.ones(1, len(prompt), dtype=torch.long),

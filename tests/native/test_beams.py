@@ -17,7 +17,7 @@ ARTICLE = (
 def assert_same(result, expected):
     sequences, scores = expected
     assert [sequence.token_ids for sequence in result.sequences] == sequences
-    assert [sequence.score for sequence in result.sequences] == pytest.approx(scores, abs=1e-4)
+    assert [sequence.score for sequence in result.sequences] == pytest.approx(scores, rel=1e-5)
 
 
 @pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])
@@ -53,7 +53,7 @@ def plain_beam_search(oracle, prompt, widths, diversity):
     return sorted(beams, reverse=True)
 
 
-@pytest.mark.parametrize("widths, diversity", [([2, 5, 3, 4, 4, 4], 0.0), ([4] * 6, 3.0)])
+@pytest.mark.parametrize("widths, diversity", [([1, 2, 6, 4, 4, 4], 0.0), ([4] * 6, 3.0)])
 def test_a_width_for_each_step_and_the_diversity_rate(client, served, oracle, widths, diversity):
     [prompt] = random_prompts([14], seed=2)
     options = {"beam_widths": widths[:4], "beam_diversity_rate": diversity, "n": 4, "ignore_eos": True}

@@ -5,8 +5,6 @@ import grpc
 import jsonschema
 import pytest
 
-import enginehouse
-
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -56,7 +54,6 @@ def test_a_pattern_that_may_go_on_ends_by_the_requests_end_token(client, served)
 def test_a_bad_guide_fails_alone_and_is_named(client, served, field, value):
     requests = [{"prompt": "Hello", field: value}, "Hello"]
     failed, unharmed = client.generate_many(served("llama"), requests, max_tokens=4, raise_errors=False)
-    assert isinstance(failed, enginehouse.Error)
-    assert failed.code == grpc.StatusCode.INVALID_ARGUMENT
-    assert field in str(failed)
+    assert failed.summary.error.code == grpc.StatusCode.INVALID_ARGUMENT
+    assert field in str(failed.summary.error)
     assert len(unharmed.token_ids) == 4

@@ -4,7 +4,6 @@ import pytest
 import torch
 from transformers import LogitsProcessorList
 
-import enginehouse
 from tests.native.oracle import random_prompts
 
 LENGTH = 30
@@ -75,6 +74,5 @@ def test_banning_every_token_fails_that_request_alone(client, served, oracle):
     [prompt] = random_prompts([5])
     everything = {"prompt": prompt, "bad_sequences": [[token] for token in range(320)]}
     failed, unharmed = client.generate_many(served("llama"), [everything, prompt], max_tokens=8, raise_errors=False)
-    assert isinstance(failed, enginehouse.Error)
-    assert failed.reason == "NO_TOKEN_ALLOWED"
+    assert failed.summary.error.reason == "NO_TOKEN_ALLOWED"
     assert unharmed.token_ids == oracle("llama").tokens(prompt, 8)

@@ -36,5 +36,5 @@ def test_an_installed_processor_is_chosen_by_name(tmp_path, monkeypatch, source,
             client.generate("tiny", prompt, logits_processors=["os.system"])
 
     assert counted.token_ids == [21, 22, 23, 24, 25]
-    assert failed.reason == "LOGITS_PROCESSOR_FAILED"
+    assert failed.summary.error.reason == "LOGITS_PROCESSOR_FAILED"
     assert plain.token_ids == oracle("llama").tokens(prompt, 5)

@@ -31,6 +31,10 @@ class Archive:
     names: Collection[str]
     read: Callable[[str], memoryview]
 
+    @classmethod
+    def of_file(cls, path: Path) -> "Archive":
+        return cls(path.parent.name, {path.name}, lambda _: map_file(path))
+
     def data(self, name: str) -> memoryview:
         if name not in self.names:
             raise InvalidArgument("FILE_NOT_FOUND", f"{self.label} has no {name}. Copy the whole checkpoint.")

@@ -21,6 +21,7 @@ _RENAMES = [
         r"\.mlp\.experts\.(linear_fc[12])\.(weight|bias)(\d+)$": r".mlp.experts.\3.\1.\2",
     }.items()
 ]
+EMBEDDING = "embedding.word_embeddings.weight"
 LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
 
 

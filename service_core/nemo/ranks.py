@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from service_core.errors import InvalidArgument
 from service_core.nemo.archive import Archive
 from service_core.nemo.chunks import is_weight
+from service_core.nemo.documents import NEMO1_CONFIG
 from service_core.nemo.names import LAYER, canonical_name
 from service_core.tensors import LazyTensor, concatenate
 from service_core.tensors.torch_file import named_tensors, read_torch_file
@@ -36,16 +37,23 @@ def rank_files(archive: Archive) -> list[list[str]]:
 
 
 def read_ranks(archive: Archive, stages: Sequence[Sequence[str]]) -> State:
+    states = [_join([_read_state(archive, name) for name in files], archive.label) for files in stages]
     merged: State = {}
-    for files in stages:
-        stage = _join([_read_state(archive, name) for name in files], archive.label)
-        taken = _layer_numbers(merged)
-        # Layer numbers usually restart at 0 in each stage.
-        shift = max(taken) + 1 if taken & _layer_numbers(stage) else 0
-        for name, tensor in stage.items():
+    for state, first in zip(states, _first_layers(archive, states), strict=True):
+        for name, tensor in state.items():
             layer = LAYER.fullmatch(name)
-            merged.setdefault(f"decoder.layers.{int(layer[1]) + shift}.{layer[2]}" if layer else name, tensor)
+            merged.setdefault(f"decoder.layers.{first + int(layer[1])}.{layer[2]}" if layer else name, tensor)
     return merged
+
+
+def _first_layers(archive: Archive, states: Sequence[State]) -> list[int]:
+    """Layer numbers restart at 0 in each stage."""
+    sizes = [1 + max(_layer_numbers(state), default=-1) for state in states]
+    total = archive.yaml(NEMO1_CONFIG).get("num_layers") if len(states) > 1 else None
+    if isinstance(total, int) and sum(sizes) < total:
+        # An adapter need not reach the last layer of a stage.
+        sizes = [total // len(states)] * len(states)
+    return [sum(sizes[:stage]) for stage in range(len(states))]
 
 
 def _layer_numbers(state: State) -> set[int]:

@@ -13,7 +13,10 @@ from service_core.nemo.ranks import rank_files, read_ranks
 from service_core.nemo.torch_dist import read_torch_dist
 from service_core.nemo.zarr import read_zarr
 from service_core.tensors import LazyTensor
+from service_core.tensors.safetensors_file import read_safetensors
 
+# How the SDK sends a model that is in memory.
+_STATE_DICT = "model.safetensors"
 _STACKED_EXPERTS = ".mlp.experts.experts."
 
 
@@ -31,6 +34,9 @@ def read_weights(archive: Archive) -> Weights:
         folder = archive.under(name)
         if folder.names:
             return Weights({key: tensor.lazy() for key, tensor in _unstacked(_distributed(folder))})
+    if _STATE_DICT in archive.names:
+        tensors = read_safetensors(archive.data(_STATE_DICT), archive.describe(_STATE_DICT))
+        return Weights({canonical_name(key): tensor for key, tensor in tensors.items()})
     stages = rank_files(archive)
     if not stages:
         raise InvalidArgument(

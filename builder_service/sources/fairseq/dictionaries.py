@@ -1,0 +1,105 @@
+"""fairseq's dictionaries, joined with the BPE codes or the SentencePiece model that made their pieces."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+
+from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
+from builder_service.sources.vocabulary.sentencepiece import renumber_sentencepiece
+from service_core.errors import InvalidArgument
+from service_core.tensors.buffers import map_file
+from service_core.textfiles import read_text
+
+PAD, END, UNKNOWN = 1, 2, 3
+_RESERVED = ("<s>", "<pad>", "</s>", "<unk>")
+_OVERWRITE = " #fairseq:overwrite"
+_WORD_END = "</w>"
+_SEGMENTER_NAMES = ("bpecodes", "code", "codes", "sentencepiece.bpe.model", "*.codes", "*code*.txt", "*.model")
+
+
+def read_dictionary(path: Path) -> list[str]:
+    """Each id's symbol. One that a later line overwrites keeps its id, under a name that no text spells."""
+    symbols = list(_RESERVED)
+    ids = {symbol: token for token, symbol in enumerate(symbols)}
+    for number, line in enumerate(read_text(path).rstrip().split("\n"), 1):
+        symbol, _, count = line.rstrip().removesuffix(_OVERWRITE).rpartition(" ")
+        if not symbol or not count.lstrip("-").isdigit():
+            raise invalid_tokenizer(path.name, f"line {number} is {line[:60]!r}, not a symbol, a space and a count")
+        if symbol in ids and not line.rstrip().endswith(_OVERWRITE):
+            raise invalid_tokenizer(path.name, f"line {number} repeats {symbol!r} without{_OVERWRITE}")
+        symbols.append(symbol)
+        if symbol in ids:
+            unreachable = len(symbols) - 1 if symbol in _RESERVED else ids[symbol]
+            symbols[unreachable] = f"<overwritten {unreachable}>"
+        ids[symbol] = len(symbols) - 1
+    return symbols
+
+
+def find_segmenter(place: Path) -> Path | None:
+    """The BPE codes or the SentencePiece model in a folder, or the file itself."""
+    if not place.is_dir():
+        return place
+    for pattern in _SEGMENTER_NAMES:
+        found = sorted(path for path in place.glob(pattern) if path.is_file())
+        if len(found) > 1:
+            names = ", ".join(path.name for path in found)
+            raise InvalidArgument("TOKENIZER_NEEDED", f"Set `tokenizer` to the source language's file, one of {names}.")
+        if found:
+            return found[0]
+    return None
+
+
+def convert_dictionary(symbols: Sequence[str], segmenter: Path | None) -> Converted:
+    if segmenter is None:
+        tokenizer = _whole_words(symbols)
+    elif segmenter.suffix in (".model", ".spm"):
+        tokenizer = renumber_sentencepiece(bytes(map_file(segmenter)), segmenter.name, symbols, UNKNOWN)
+    else:
+        tokenizer = _subwords(symbols, _read_codes(segmenter))
+    # `<unk>` is left out: fairseq prints it, so that a reader sees that something is missing.
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in symbols[:UNKNOWN]])
+    roles = {f"{role}_token": tokenizer.id_to_token(token) for token, role in enumerate(("bos", "pad", "eos", "unk"))}
+    converted = Converted(tokenizer, {**roles, "dictionary_size": len(symbols), "split_special_tokens": True})
+    converted.frame_prompts(last=END)
+    return converted
+
+
+def _whole_words(symbols: Sequence[str]) -> Tokenizer:
+    if any(symbol.endswith("@@") or symbol.startswith("▁") for symbol in symbols):
+        raise InvalidArgument(
+            "TOKENIZER_NEEDED",
+            "The dictionary holds subword pieces, but the folder has neither `bpecodes` nor `sentencepiece.bpe.model`. "
+            "Add the file that prepared the training text, or set `tokenizer` to it.",
+        )
+    tokenizer = Tokenizer(models.WordLevel({symbol: token for token, symbol in enumerate(symbols)}, symbols[UNKNOWN]))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return tokenizer
+
+
+def _read_codes(path: Path) -> list[tuple[str, str]]:
+    """subword-nmt writes a version line and pairs; fastBPE writes pairs with their counts."""
+    lines = read_text(path).rstrip("\n").split("\n")
+    header = lines[0].startswith("#version:")
+    merges = []
+    for number, line in enumerate(lines[header:], 1 + header):
+        fields = line.strip(" ").split(" ")
+        if len(fields) not in (2, 3):
+            raise invalid_tokenizer(path.name, f"line {number} is {line[:60]!r}, not a pair of pieces")
+        if fields[1] == _WORD_END:
+            raise invalid_tokenizer(path.name, "codes of subword-nmt version 0.1 are not supported")
+        merges.append((fields[0], fields[1]))
+    return list(dict.fromkeys(merges))
+
+
+def _subwords(symbols: Sequence[str], merges: Sequence[tuple[str, str]]) -> Tokenizer:
+    """The dictionary marks pieces that go on (`do@@`); the codes and `tokenizers` mark those that end a word."""
+    pieces = [symbol[:-2] if symbol.endswith("@@") else symbol + _WORD_END for symbol in symbols[UNKNOWN:]]
+    steps = (piece for left, right in merges for piece in (left, right, left + right))
+    vocabulary = {piece: token for token, piece in enumerate(dict.fromkeys([*symbols[:UNKNOWN], *pieces, *steps]))}
+    if any(vocabulary[piece] != token for token, piece in enumerate(pieces, UNKNOWN)):
+        raise invalid_tokenizer("The dictionary", "two of its symbols stand for the same piece")
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, unk_token=pieces[0], end_of_word_suffix=_WORD_END))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.decoder = decoders.BPEDecoder(_WORD_END)
+    return tokenizer

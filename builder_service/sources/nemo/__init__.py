@@ -1,0 +1,137 @@
+"""NeMo checkpoints: `.nemo` archives, unpacked ones, and NeMo 2 folders."""
+
+from pathlib import Path
+from typing import Any
+
+from builder_service.sources.base import Source
+from builder_service.sources.nemo import family
+from builder_service.sources.nemo.config import nemo1_config, nemo2_config
+from builder_service.sources.nemo.namings import hugging_face_names
+from builder_service.sources.nemo.tokenizer import (
+    find_tokenizer,
+    loose_tokenizer,
+    missing_tokenizer,
+    named_tokenizer,
+    nemo2_settings,
+)
+from builder_service.sources.vocabulary.converted import Converted
+from service_core.build_options import BuildOptions
+from service_core.checkpoint.spec import StackSpec
+from service_core.errors import InvalidArgument
+from service_core.generation_defaults import GenerationDefaults
+from service_core.nemo.archive import Archive, is_tar, open_archive
+from service_core.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG, section
+from service_core.nemo.names import EMBEDDING
+from service_core.nemo.weights import Weights, read_weights
+
+_SUFFIXES = (".nemo", ".qnemo")
+_TYPES_WITH_BOS = ("llama", "mixtral", "gemma")
+
+
+def detect(path: Path) -> bool:
+    if not path.is_dir():
+        return path.suffix in _SUFFIXES or is_tar(path)
+    if any((path / name).exists() for name in (NEMO1_CONFIG, NEMO2_CONFIG, "context/io.json")):
+        return True
+    return not (path / "config.json").exists() and bool(_archives_in(path))
+
+
+def open_source(path: Path, options: BuildOptions) -> Source:
+    archive = open_archive(_checkpoint(path))
+    config_name = _config_name(archive)
+    document, is_nemo2 = archive.yaml(config_name), config_name == NEMO2_CONFIG
+    weights = read_weights(archive)
+    _refuse_adapter(archive, weights)
+    config = (nemo2_config if is_nemo2 else nemo1_config)(document, archive.describe(config_name))
+    kind = family.model_type(config, options.model_type)
+    spec = family.spec(config, kind, weights)
+    stack, ignored = hugging_face_names(spec, weights.tensors) or (
+        family.stack(spec, config, weights),
+        family.ignored(spec),
+    )
+    tokenizer = _tokenizer(archive, document, is_nemo2, options)
+    if kind in _TYPES_WITH_BOS and (bos := tokenizer.id_of("bos")) is not None:
+        tokenizer.frame_prompts(first=bos)
+    complaints = list(family.complaints(config, kind, weights))
+    if (size := tokenizer.tokenizer.get_vocab_size(with_added_tokens=False)) > spec.vocab_size:
+        complaints.append(
+            f"the tokenizer has {size} tokens and the embedding only {spec.vocab_size}; is it this model's?"
+        )
+    return Source(
+        format="nemo",
+        decoder=stack,
+        tensors=weights.tensors,
+        ignored=ignored,
+        generation=_generation(tokenizer, spec),
+        write_tokenizer=tokenizer.write,
+        configs={config_name: archive.text(config_name)},
+        complaints=complaints,
+        notes=_notes(tokenizer, kind, inferred=not (options.model_type or config.model_type)),
+    )
+
+
+def _archives_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES and not path.name.startswith("."))
+
+
+def _checkpoint(path: Path) -> Path:
+    """A hub repository holds its checkpoint as one file among others."""
+    if not path.is_dir() or (path / NEMO1_CONFIG).exists() or not (found := _archives_in(path)):
+        return path
+    if len(found) > 1:
+        names = ", ".join(file.name for file in found)
+        raise InvalidArgument("UNKNOWN_FORMAT", f"The source holds several checkpoints ({names}). Give one of them.")
+    return found[0]
+
+
+def _config_name(archive: Archive) -> str:
+    for name in (NEMO1_CONFIG, NEMO2_CONFIG):
+        if name in archive.names:
+            return name
+    if "context/io.json" in archive.names:
+        raise InvalidArgument(
+            "FILE_NOT_FOUND",
+            f"{archive.label} has no {NEMO2_CONFIG}, and io.json lacks the defaults. Save it again with a later NeMo.",
+        )
+    raise InvalidArgument("UNKNOWN_FORMAT", f"{archive.label} is no NeMo checkpoint: it has no {NEMO1_CONFIG}.")
+
+
+def _refuse_adapter(archive: Archive, weights: Weights) -> None:
+    if EMBEDDING not in weights.tensors and any(
+        "adapter" in name or "prompt_table" in name for name in weights.tensors
+    ):
+        raise InvalidArgument(
+            "SOURCE_IS_ADAPTER",
+            f"{archive.label} is a LoRA adapter or a prompt table, not a model. Build its base model with "
+            "max_lora_rank or max_virtual_tokens, then add it with put_lora or put_prompt_table.",
+        )
+
+
+def _tokenizer(archive: Archive, document: dict[str, Any], is_nemo2: bool, options: BuildOptions) -> Converted:
+    if options.tokenizer:
+        return named_tokenizer(Path(options.tokenizer))
+    settings = nemo2_settings(document) if is_nemo2 else section(document, "tokenizer")
+    tokenizer = find_tokenizer(archive.under("context") if is_nemo2 else archive, settings) or loose_tokenizer(archive)
+    if tokenizer is None:
+        raise missing_tokenizer(settings)
+    return tokenizer
+
+
+def _generation(tokenizer: Converted, spec: StackSpec) -> GenerationDefaults:
+    end = tokenizer.id_of("eos")
+    return GenerationDefaults(
+        end_ids=() if end is None else (end,),
+        pad_id=tokenizer.id_of("pad"),
+        # The embedding is padded with rows that stand for no text.
+        suppressed_ids=tuple(range(tokenizer.tokenizer.get_vocab_size(), spec.vocab_size)),
+    )
+
+
+def _notes(tokenizer: Converted, kind: str, inferred: bool) -> list[str]:
+    notes = []
+    if inferred:
+        bos = "start with a BOS token" if kind in _TYPES_WITH_BOS else "get no BOS token"
+        notes.append(f"The model type is taken to be {kind}, so prompts {bos}. Set model_type if it is another.")
+    if tokenizer.id_of("eos") is None:
+        notes.append("The tokenizer names no end token, so requests run to max_tokens unless they set end_ids.")
+    return notes

@@ -1,5 +1,6 @@
 """A PEFT LoRA adapter as edits to the base model's tensors, which covers what cannot be served unmerged."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,9 @@ from service_core.errors import InvalidArgument
 from service_core.tensors import LazyTensor
 
 _TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
+# What PEFT's wrappers add to the name of the base model's own tensor, and to that of a trained copy.
+_WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
+_OWN_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -70,8 +74,7 @@ def _whole_edit(name: str, tensor: LazyTensor, config: Mapping[str, Any]) -> Edi
         _check_shape(name, (*base.shape[:1], *tensor.shape[1:]), base)
         return base.new_empty(tensor.shape) if base.is_meta else peft.read_finite(tensor, name).to(base.device)
 
-    plain = name.replace(".token_adapter.", ".").replace(".base_layer.", ".")
-    return Edit(plain, replaced, in_place=plain != name)
+    return Edit(_OWN_COPY.sub("", _WRAPPED.sub("", name)), replaced, in_place=bool(_WRAPPED.search(name)))
 
 
 def _trained_tokens(module: str, config: Mapping[str, Any]) -> list[int]:

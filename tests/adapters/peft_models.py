@@ -5,6 +5,10 @@ import torch
 
 from tests.support.tiny_models import reference_model
 
+# The build options that most of these tests share, so that they share served models too.
+ENABLED = {"max_lora_rank": 16, "max_virtual_tokens": 40}
+GREEDY = {"max_tokens": 6, "temperature": 0, "ignore_eos": True, "generation_logits": True}
+
 
 def make_lora(base, folder, seed=0, safetensors=True, **settings):
     """Returns the PEFT model, loaded back from `folder`."""
@@ -26,6 +30,10 @@ def _make(base, folder, config, seed, safetensors, spread):
             if parameter.requires_grad:
                 parameter += torch.randn_like(parameter) * spread
     model.save_pretrained(folder, safe_serialization=safetensors)
+    return load_peft(base, folder)
+
+
+def load_peft(base, folder):
     return peft.PeftModel.from_pretrained(reference_model(base), folder).eval()
 
 

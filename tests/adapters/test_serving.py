@@ -1,0 +1,119 @@
+"""Through gRPC, in float32, every kind of adapter computes what PEFT does."""
+
+import random
+
+import numpy as np
+import peft
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from service_core.adapters.tables import PromptTable, write_table
+from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, make_lora, make_table
+from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
+
+# For each family: a module of the attention, one of the MLP, and a selection of its own.
+MODULES = {
+    "llama": ("v_proj", "down_proj", ["k_proj", "up_proj"]),
+    "gpt2": ("c_attn", "c_fc", ["attn.c_proj"]),
+    "t5": ("v", "wo", r".*EncDecAttention\.[kv]"),
+}
+
+
+def lora_variants(family):
+    attention, mlp, own = MODULES[family]
+    return {
+        "all": {"r": 16},
+        "pickled": {"safetensors": False, "r": 1},
+        "rslora": {"use_rslora": True, "lora_alpha": 3},
+        "patterns": {"rank_pattern": {attention: 7}, "alpha_pattern": {mlp: 11, rf"1\..*\.{attention}": 2}},
+        "one-layer": {"target_modules": [attention, mlp], "layers_to_transform": [1]},
+        "dora": {"use_dora": True},
+        "selection": {"target_modules": own},
+    }
+
+
+def prompts():
+    generator = random.Random(0)
+    while True:
+        yield [generator.randrange(3, 300) for _ in range(generator.randrange(1, 40))]
+
+
+def check_in_one_batch(client, name, cases):
+    """`cases` pairs each request's options with its reference."""
+    requests = [{"prompt": prompt, **options} for prompt, (options, _) in zip(prompts(), cases, strict=False)]
+    results = client.generate_many(name, requests, **GREEDY)
+    for request, result, (_, model) in zip(requests, results, cases, strict=True):
+        assert_matches(result, model, request["prompt"])
+
+
+def with_lora(table_model, lora_folder):
+    """PEFT cannot stack the two kinds, but it can put a table before a model with merged weights."""
+    peft.PeftModel.from_pretrained(table_model.base_model, lora_folder).merge_and_unload()
+    return table_model
+
+
+@pytest.mark.parametrize("family", MODULES)
+def test_every_variant_equals_peft_in_one_batch(client, serve, tmp_path, family):
+    served = serve(family, **ENABLED)
+    cases = [({}, reference_model(served.folder))]
+    for seed, (name, settings) in enumerate(lora_variants(family).items()):
+        cases.append(({"lora": name}, make_lora(served.folder, tmp_path / name, seed, **settings)))
+        client.put_lora(served.name, name, tmp_path / name)
+    tables = {
+        "tuned": make_table(served.folder, tmp_path / "tuned", 5),
+        "p-tuned": make_table(
+            served.folder, tmp_path / "p-tuned", 19, 1, peft.PromptEncoderConfig, encoder_hidden_size=8
+        ),
+    }
+    for name, model in tables.items():
+        client.put_prompt_table(served.name, name, tmp_path / name)
+        cases.append(({"prompt_table": name}, model))
+    rows = load_file(tmp_path / "tuned" / "adapter_model.safetensors")["prompt_embeddings"][:5]
+    cases.append(({"prompt_embeddings": rows}, tables["tuned"]))
+    both = with_lora(make_table(served.folder, tmp_path / "tuned", 5), tmp_path / "dora")
+    cases.append(({"prompt_table": "tuned", "lora": "dora"}, both))
+
+    # Loaded adapters start at once, so the second round shares its steps.
+    check_in_one_batch(client, served.name, cases)
+    steps = client.get_model(served.name).stats.steps
+    check_in_one_batch(client, served.name, cases[::-1] * 2)
+    assert client.get_model(served.name).stats.steps - steps < len(cases) * GREEDY["max_tokens"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", sorted((DECODERS | ENCODER_DECODERS).keys() - MODULES.keys()))
+def test_other_families_equal_peft(client, serve, tmp_path, family):
+    served = serve(family, **ENABLED)
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if family == "mixtral" else "all-linear"
+    lora = make_lora(served.folder, tmp_path / "lora", target_modules=targets, use_dora=True, lora_alpha=2)
+    table = make_table(served.folder, tmp_path / "table", 7)
+    client.put_lora(served.name, "lora", tmp_path / "lora")
+    client.put_prompt_table(served.name, "table", tmp_path / "table")
+    check_in_one_batch(client, served.name, [({"lora": "lora"}, lora), ({"prompt_table": "table"}, table)])
+
+
+def test_a_table_may_be_an_array_or_a_file_of_arrays(client, serve, tmp_path):
+    served = serve("llama", **ENABLED)
+    model = make_table(served.folder, tmp_path / "peft", 3)
+    rows = load_file(tmp_path / "peft" / "adapter_model.safetensors")["prompt_embeddings"]
+    np.save(tmp_path / "one.npy", rows[None])
+    np.save(tmp_path / "several.npy", np.stack([np.ones((8, 64)), np.pad(rows, [(0, 5), (0, 0)])]))
+    save_file({"table": rows}, tmp_path / "plain.safetensors")
+    sources = [(rows, None), (tmp_path / "one.npy", None), (tmp_path / "several.npy", 1)]
+    sources += [(tmp_path / "plain.safetensors", None), (tmp_path / "peft", None)]
+    puts = [client.put_prompt_table(served.name, "any-form", source, task=task) for source, task in sources]
+    assert {(put.digest, put.version, put.virtual_tokens) for put in puts} == {(puts[0].digest, 1, 3)}
+    check_in_one_batch(client, served.name, [({"prompt_table": "any-form"}, model)])
+
+
+def test_rows_trained_without_positions_get_none(client, serve, tmp_path):
+    served = serve("gpt2", **ENABLED)
+    model, rows, prompt = reference_model(served.folder), torch.randn(4, 64), [5, 6, 7]
+    write_table(tmp_path / "table", PromptTable(rows.numpy(), positioned=False))
+    client.put_prompt_table(served.name, "unpositioned", tmp_path / "table")
+    model.transformer.wpe.weight.data[:4] = 0
+    inputs = torch.cat([rows, model.transformer.wte.weight[prompt]])
+    result = client.generate(served.name, prompt, prompt_table="unpositioned", **GREEDY)
+    expected = model(inputs_embeds=inputs[None]).logits[0, -1]
+    torch.testing.assert_close(torch.tensor(result.generation_logits[0]), expected, atol=1e-4, rtol=1e-4)

@@ -97,7 +97,7 @@ class ForkServer:
         self, target: str, environment: Mapping[str, str] | None = None, log_file: Path | None = None
     ) -> Child:
         """Run `module:function`, which takes a `Channel`. Its output goes to `log_file`, or our standard error."""
-        status, connection = self._request(Launch(target, dict(environment or {}), log_file and str(log_file)))
+        status, connection = self._request(Launch(target, dict(environment or {}), str(log_file) if log_file else None))
         with contextlib.ExitStack() as on_failure:
             channels = [
                 on_failure.enter_context(contextlib.closing(await AsyncChannel.over(end)))

@@ -45,7 +45,7 @@ class ChatTemplate:
             return template.render(
                 messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special_tokens
             )
-        except jinja2.TemplateError as error:
+        except Exception as error:  # A template's expressions can raise anything.
             raise InvalidArgument("CHAT_REFUSED", f"The model's chat template refuses this chat: {error}") from None
 
     @functools.cached_property

@@ -57,7 +57,7 @@ def _read(path: Path) -> dict[bytes, str]:
     except (OSError, UnicodeError) as error:
         cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
         raise InvalidArgument("TOKENS_FILE_INVALID", f"Cannot read the tokens file {path}: {cause}.") from None
-    roles = {}
+    roles: dict[bytes, str] = {}
     for number, line in enumerate(lines, 1):
         match line.split():
             case [first, *_] if first.startswith("#"):

@@ -74,7 +74,7 @@ def _struct_fields(struct: Any) -> dict[str, Any]:
     values = msgspec.structs.asdict(struct)
     if not struct.__struct_config__.omit_defaults:
         return values
-    defaults = _defaults(type(struct))
+    defaults = _defaults(struct.__class__)
     return {name: value for name, value in values.items() if value != defaults[name]}
 
 

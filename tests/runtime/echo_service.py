@@ -1,0 +1,87 @@
+"""The runtime with an executor that repeats its prompt, a token every 5 ms. It needs no torch and no weights.
+
+Files in the folder that ENGINEHOUSE_TEST_FAULTS names make it misbehave.
+"""
+
+import fcntl
+import os
+import runpy
+import time
+from pathlib import Path
+
+from runtime_service import executors
+from runtime_service.executors.protocol import Capabilities, Output, Stats
+
+STEP_SECONDS = 0.005
+
+
+class EchoExecutor:
+    def __init__(self, backend, folder, limits, options):
+        self.faults = Path(os.environ["ENGINEHOUSE_TEST_FAULTS"])
+        if (self.faults / "room-for-one").exists():
+            self.memory = (self.faults / "room-for-one").open()
+            try:
+                fcntl.flock(self.memory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise RuntimeError("CUDA out of memory") from None
+        if (self.faults / f"broken-{limits.max_seq_len}").exists():
+            raise RuntimeError("this model is broken")
+        fields = frozenset({"end_ids", "n", "priority", "deadline_seconds"})
+        self.capabilities = Capabilities(device="cpu", limits=limits, fields=fields, max_top_logprobs=0)
+        self.running = {}
+        self.cancelled = []
+        self.steps = 0
+        self.next_step = 0.0
+
+    def submit(self, requests):
+        for request in requests:
+            self.running[request.id] = request, dict.fromkeys(range(request.decoding.n), 0)
+            if request.decoding.priority == -13:
+                raise RuntimeError("an illegal memory access was encountered")
+
+    def cancel(self, request_id, index=None):
+        if request_id in self.running:
+            positions = self.running[request_id][1]
+            for each in [each for each in positions if index in (None, each)]:
+                self.cancelled.append(self.end(request_id, each, [], "cancelled"))
+
+    def poll(self, timeout):
+        outputs, self.cancelled = self.cancelled, []
+        if not self.running or any(request.decoding.priority == -7 for request, _ in self.running.values()):
+            time.sleep(timeout)
+            return outputs
+        time.sleep(max(self.next_step - time.monotonic(), 0))
+        self.next_step = time.monotonic() + STEP_SECONDS
+        self.steps += 1
+        for request, positions in list(self.running.values()):
+            for index, position in list(positions.items()):
+                # Each further sequence starts one token later.
+                tokens = [request.prompt[(position + index) % len(request.prompt)]]
+                positions[index] += 1
+                if position + 1 == request.decoding.max_tokens:
+                    outputs.append(self.end(request.id, index, tokens, "length"))
+                else:
+                    outputs.append(Output(request.id, index, tokens))
+        return outputs
+
+    def end(self, request_id, index, tokens, reason):
+        positions = self.running[request_id][1]
+        del positions[index]
+        if not positions:
+            del self.running[request_id]
+        return Output(request_id, index, tokens, reason, final=not positions)
+
+    def stats(self):
+        return Stats(running=len(self.running), steps=self.steps)
+
+    def close(self):
+        pass
+
+
+executors.open_executor = EchoExecutor
+
+if __name__ == "__main__":
+    from runtime_service import service
+
+    service.PRELOAD[:] = ["tests.runtime.echo_service", "runtime_service.worker.loop"]
+    runpy.run_module("runtime_service", run_name="__main__")

@@ -1,0 +1,105 @@
+"""Runtimes of a test's own, on the session's store."""
+
+import contextlib
+import json
+import os
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+import enginehouse
+from enginehouse.launch import Service
+
+# As priorities, these make the echo executor raise, or stop making progress.
+CRASH, STALL = -13, -7
+
+
+class Runtime(enginehouse.Client):
+    def __init__(self, service, faults):
+        super().__init__(runtime=service.address, retries=0)
+        self.service = service
+        self.faults = faults
+
+    def log_lines(self):
+        return [json.loads(line) for line in self.service.log.read_text().splitlines() if line.startswith("{")]
+
+    def worker_pid(self, model):
+        return [line["worker_pid"] for line in self.log_lines() if line.get("model") == model and "worker_pid" in line][
+            -1
+        ]
+
+
+@contextlib.contextmanager
+def runtime(store, folder, echo=True, **settings):
+    """In a pool of its own, unless one is named."""
+    faults = folder / "faults"
+    faults.mkdir(parents=True, exist_ok=True)
+    own = {"home": folder, "store": store, "listen": "127.0.0.1:0", "pool": uuid.uuid4().hex, **settings}
+    paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"ENGINEHOUSE_TEST_FAULTS": str(faults), "PYTHONPATH": os.pathsep.join(paths)}
+    service = Service("tests.runtime.echo" if echo else "runtime", own, folder / "runtime.log", environment)
+    try:
+        service.wait_until_ready()
+        with Runtime(service, faults) as client:
+            yield client
+    finally:
+        service.stop()
+
+
+@contextlib.contextmanager
+def refused(code, reason, *words):
+    with pytest.raises(enginehouse.Error) as caught:
+        yield
+    assert (caught.value.code.name, caught.value.reason) == (code, reason), caught.value
+    for word in words:
+        assert word in caught.value.message
+
+
+@contextlib.contextmanager
+def steady_load(call, threads=3):
+    """Repeats `call` until the block ends, and gives the growing list of results. Any failure is raised then."""
+    results, done = [], threading.Event()
+
+    def repeat():
+        while not done.is_set():
+            results.append(call())
+
+    with ThreadPoolExecutor(threads) as pool:
+        futures = [pool.submit(repeat) for _ in range(threads)]
+        try:
+            yield results
+        finally:
+            done.set()
+            for future in futures:
+                future.result()
+
+
+def healthy(address, service=""):
+    with grpc.insecure_channel(address) as channel:
+        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
+    return answer.status == answer.SERVING
+
+
+def process_fields(pid):
+    """The fields of /proc/PID/stat from the state on."""
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def alive(pid):
+    try:
+        return process_fields(pid)[0] != "Z"
+    except OSError:
+        return False
+
+
+def cpu_seconds(pid):
+    return sum(map(int, process_fields(pid)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+def resident_bytes(pid):
+    return int(process_fields(pid)[21]) * os.sysconf("SC_PAGE_SIZE")

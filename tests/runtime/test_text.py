@@ -1,0 +1,153 @@
+"""Tokenizers, chat templates, incremental decoding and stop strings, against the libraries' own results."""
+
+import json
+import random
+
+import pytest
+import tokenizers
+import transformers
+from tokenizers import decoders, models
+
+from runtime_service.text.detokenizer import Detokenizer
+from runtime_service.text.stop_strings import StopStrings
+from runtime_service.text.tokenizer import Tokenizer
+from service_core.errors import ServiceError
+from tests.support import tiny_tokenizers
+
+TEXT = "The  quick 🦊 jumps; 日本語のテキスト, naïve 👩‍👩‍👧 �\n done"
+
+
+def write_byte_fallback(folder):
+    """Llama 2's style."""
+    pieces = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁▁", "▁a", "b", "▁the", "é"]
+    model = models.BPE({piece: index for index, piece in enumerate(pieces)}, [], byte_fallback=True)
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.add_special_tokens(pieces[:2])
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(steps)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def write_word_ends(folder):
+    """fairseq's style, in which a token's space depends on the token before it."""
+    pieces = ["<s>", "a", "b</w>", "cd", "ef</w>", ".</w>"]
+    tokenizer = tokenizers.Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.add_special_tokens(pieces[:1])
+    tokenizer.decoder = decoders.BPEDecoder()
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+STYLES = {
+    "byte-level": lambda folder: tiny_tokenizers.write_byte_level(folder, 320),
+    "metaspace": lambda folder: tiny_tokenizers.write_sentencepiece_like(folder, 320),
+    "byte-fallback": write_byte_fallback,
+    "word-ends": write_word_ends,
+}
+
+
+def both(style, folder):
+    STYLES[style](folder)
+    return Tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
+def pieces_of(tokenizer, ids, skip=True):
+    detokenizer = Detokenizer(tokenizer, skip)
+    return [*map(detokenizer.add, ids), detokenizer.flush()]
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize("style", STYLES)
+def test_pieces_join_to_the_whole_decoding(style, skip, tmp_path):
+    ours, library = both(style, tmp_path)
+    size, chance = library.get_vocab_size(), random.Random(0)
+    # Ids past the tokenizer's end stand for a model's padded vocabulary.
+    units = [[token] for token in range(size + 5)]
+    if style == "byte-fallback":
+        # The library blanks a whole run of bytes if one is bad, which no stream could do in hindsight.
+        units = units[:2] + units[258:] + [[byte + 2 for byte in letter.encode()] for letter in "🦊語\n"]
+    for _ in range(400):
+        ids = [token for unit in chance.choices(units, k=chance.randint(1, 60)) for token in unit]
+        assert "".join(pieces_of(ours, ids, skip)) == library.decode(ids, skip_special_tokens=skip), ids
+
+
+@pytest.mark.parametrize("style", ["byte-level", "byte-fallback"])
+def test_no_piece_holds_half_a_character(style, tmp_path):
+    ours, _ = both(style, tmp_path)
+    pieces = pieces_of(ours, ours.encode(TEXT, add_special_tokens=False))
+    assert "".join(pieces) == TEXT
+    assert "🦊" in pieces
+
+
+def test_an_endless_run_of_bad_bytes_flows_and_spoils_nothing_after_it(tmp_path):
+    ours, library = both("byte-level", tmp_path)
+    fox = ours.encode("🦊", add_special_tokens=False)
+    for length in range(90, 130):
+        ids = [fox[1]] * length + fox
+        pieces = pieces_of(ours, ids)
+        assert "".join(pieces) == library.decode(ids)
+        assert len("".join(pieces[:length])) > length - 40
+
+
+def test_stop_strings_cut_where_a_search_of_the_text_so_far_would():
+    chance = random.Random(0)
+    for _ in range(3000):
+        stops = ["".join(chance.choices("ab", k=chance.randint(1, 5))) for _ in range(chance.randint(1, 3))]
+        finder, seen, sent = StopStrings(stops), "", ""
+        for _ in range(8):
+            piece = "".join(chance.choices("abc", k=chance.randint(0, 3)))
+            seen, sent = seen + piece, sent + finder.add(piece)
+            found = [seen.index(stop) for stop in stops if stop in seen]
+            assert finder.found == bool(found)
+            if found:
+                assert sent == seen[: min(found)]
+                break
+            held = seen.removeprefix(sent)
+            assert held == finder.flush()
+            assert any(stop.startswith(held) for stop in stops)
+
+
+def configure(folder, **settings):
+    path = folder / "tokenizer_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    return Tokenizer(folder)
+
+
+def test_a_template_renders_as_in_transformers(tmp_path):
+    STYLES["byte-level"](tmp_path)
+    template = """{{ bos_token }}
+    {% set state = namespace(turns=0) %}
+    {% for message in messages %}
+        {% if message.role == 'note' %}{% continue %}{% endif %}
+        {% set state.turns = state.turns + 1 %}
+        {% generation %}{{ message | tojson(indent=1) }}{% endgeneration %}{{ eos_token }}
+    {% endfor %}
+    {% if tools is none and add_generation_prompt %}{{ state.turns }} {{ strftime_now('%Y') }}{% endif %}
+    """
+    ours = configure(tmp_path, chat_template=[{"name": "default", "template": template}])
+    chat = [{"role": "user", "content": "<b>é {{ 1 + 1 }}"}, {"role": "note", "content": "x"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.chat.render(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "CHAT_REFUSED"),
+        ("{{ messages.__class__.__mro__ }}", "CHAT_REFUSED"),
+        ("{{ messages[0].content + 1 }}", "CHAT_REFUSED"),
+        ("{% if %}", "CHAT_TEMPLATE_BROKEN"),
+    ],
+)
+def test_a_template_that_fails_gives_a_named_error(template, reason, tmp_path):
+    STYLES["byte-level"](tmp_path)
+    with pytest.raises(ServiceError) as caught:
+        configure(tmp_path, chat_template=template).chat.render([{"role": "user", "content": "Hi"}])
+    assert caught.value.reason == reason
+
+
+def test_saved_truncation_never_cuts_a_prompt(tmp_path):
+    _, library = both("byte-level", tmp_path)
+    whole = library.encode(TEXT).ids
+    library.enable_truncation(4)
+    library.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(tmp_path).encode(TEXT, add_special_tokens=True) == whole

@@ -5,10 +5,9 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequ
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from enginehouse.calls.adapters import AdapterCalls
-from enginehouse.calls.artifacts import ArtifactCalls
-from enginehouse.calls.builds import AsyncJob, BuildCalls
+from enginehouse.calls.builds import AsyncJob
 from enginehouse.calls.generation import GenerationCalls
-from enginehouse.calls.models import ModelCalls
+from enginehouse.calls.refit import RefitCalls
 from enginehouse.endpoint import FilePath, Tls
 from enginehouse.session import AsyncSession
 from enginehouse.transports import Blocking, finish, iterate
@@ -17,7 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncClient(BuildCalls, ArtifactCalls, ModelCalls, GenerationCalls, AdapterCalls):
+class AsyncClient(RefitCalls, GenerationCalls, AdapterCalls):
     """The builder and the runtime, for asyncio."""
 
     async def __aenter__(self) -> "AsyncClient":
@@ -132,6 +131,7 @@ class Client:
 
     load = _blocking(AsyncClient.load)
     rollback = _blocking(AsyncClient.rollback)
+    refit = _blocking(AsyncClient.refit)
     unload = _blocking(AsyncClient.unload)
     get_model = _blocking(AsyncClient.get_model)
     list_models = _blocking(AsyncClient.list_models)

@@ -1,0 +1,45 @@
+"""New weights for a served model."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from enginehouse.calls.artifacts import ArtifactCalls
+from enginehouse.calls.builds import BuildCalls
+from enginehouse.calls.models import ModelCalls
+from enginehouse.errors import Error, invalid
+from enginehouse.state_dicts import write_state_dict
+from enginehouse.values import Artifact
+
+
+class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls):
+    async def refit(
+        self, name: str, state_dict: Mapping[str, Any], *, adapters: str | None = None, **options: Any
+    ) -> Artifact:
+        """Build what `name` serves again with other weights, under Hugging Face or Megatron names, and swap it in.
+
+        `adapters` is as for `load`. Other options replace those of the earlier build, such as `verify=False`.
+        """
+        with tempfile.TemporaryDirectory(prefix="enginehouse-refit-") as scratch:
+            old = await self._refittable((await self.get_model(name)).artifact)
+            await self.pull(old.reference, scratch, paths=["source", "tokenizer"])
+            folder = Path(scratch, "source")
+            shutil.copytree(Path(scratch, "tokenizer"), folder, dirs_exist_ok=True)
+            await self._transport.offload(write_state_dict, state_dict, folder)
+            kept = {key: value for key, value in old.options.items() if key != "tokenizer"}
+            artifact = await (await self.build(folder, old.name, **(kept | options))).wait()
+        await self.load(name, artifact, adapters=adapters)
+        return artifact
+
+    async def _refittable(self, reference: str) -> Artifact:
+        artifact = await self.get_artifact(reference)
+        if not any(file.path.startswith("source/") for file in artifact.files):
+            message = f"Only Hugging Face and NeMo models can be refitted, and this one is {artifact.source.format}."
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, "NOT_REFITTABLE", message)
+        if artifact.options.get("merge_lora"):
+            raise invalid("NOT_REFITTABLE", "This model was built with merge_lora. Merge the adapter, and build again.")
+        return artifact

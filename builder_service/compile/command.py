@@ -1,4 +1,4 @@
-"""One run of `trtllm-build`."""
+"""Runs TensorRT-LLM's programs, with their output as the build's log."""
 
 import collections
 import shutil
@@ -31,17 +31,17 @@ def run_trtllm_build(
             "input_timing_cache": _CACHE if copy.exists() else None,
             "output_timing_cache": _CACHE,
         }
-        _run(as_arguments(paths | flags), scratch, log)
+        # As a module it is surely the installation whose versions the manifest records, whatever is on PATH.
+        run_module("trtllm-build", "tensorrt_llm.commands.build", as_arguments(paths | flags), Path(scratch), log)
         if copy.exists():
             copy.replace(timing_cache)
 
 
-def _run(arguments: list[str], scratch: str, log: Callable[[str], None]) -> None:
-    log(" ".join(["trtllm-build", *arguments]))
+def run_module(label: str, module: str, arguments: list[str], scratch: Path, log: Callable[[str], None]) -> None:
+    log(" ".join([label, *arguments]))
     tail: collections.deque[str] = collections.deque(maxlen=_QUOTED_LINES)
-    # As a module it is surely the installation whose versions the manifest records, whatever is on PATH.
     with subprocess.Popen(
-        [sys.executable, "-u", "-m", "tensorrt_llm.commands.build", *arguments],
+        [sys.executable, "-u", "-m", module, *arguments],
         cwd=scratch,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
@@ -58,7 +58,7 @@ def _run(arguments: list[str], scratch: str, log: Callable[[str], None]) -> None
             raise
     if not process.returncode:
         return
-    report = "\n".join([f"trtllm-build {describe_exit(process.returncode)}. Its last lines:", *tail])
+    report = "\n".join([f"{label} {describe_exit(process.returncode)}. Its last lines:", *tail])
     if "outofmemory" in report.lower().replace(" ", ""):
         advice = "Lower max_batch_size, max_input_len or max_num_tokens, or raise tp."
         raise ResourceExhausted("COMPILE_OUT_OF_MEMORY", f"{report}\n{advice}")

@@ -28,8 +28,10 @@ def compile_engines(
     target: Target,
     timing_caches: Path,
     log: Callable[[str], None],
+    weights: Path | None = None,
 ) -> Compiled:
-    """Fill `folder/engine` from `folder/checkpoint`."""
+    """Fill `folder/engine` from `folder/checkpoint`, or from the checkpoint `weights` that it outlines."""
+    checkpoint = weights or folder / "checkpoint"
     timing_cache = timing_caches / f"{target.gpu}-{target.tensorrt_version}.cache"
     spec = read_spec(folder / "checkpoint")
     if options.max_batch_size is None:
@@ -37,10 +39,10 @@ def compile_engines(
         size = flags.default_batch_size(first.num_heads, limits.max_input_len, fused=flags.has_fused_attention(first))
         limits = msgspec.structs.replace(limits, max_batch_size=size)
     for stack, stack_flags in _plan(spec, options.engine, limits).items():
-        run_trtllm_build(folder / "checkpoint" / stack, folder / "engine" / stack, stack_flags, timing_cache, log)
+        run_trtllm_build(checkpoint / stack, folder / "engine" / stack, stack_flags, timing_cache, log)
     engines = read_engines(folder / "engine")
     built = narrowed(limits, engines.limits())
-    complaints = engines.complaints() + _shortfalls(options, limits, built)
+    complaints = engines.complaints() + shortfalls(options, limits, built)
     refuse_all("ENGINE_FALLS_SHORT", "trtllm-build did not build what was asked for", complaints)
     return Compiled(built, _overridden(options, engines.decoder))
 
@@ -61,7 +63,7 @@ def _plan(spec: ModelSpec, options: EngineOptions, limits: Limits) -> dict[str, 
     }
 
 
-def _shortfalls(options: BuildOptions, wanted: Limits, built: Limits) -> list[str]:
+def shortfalls(options: BuildOptions, wanted: Limits, built: Limits) -> list[str]:
     """A limit that was left to us may shrink; one that the user set may not."""
     names = ("max_batch_size", "max_input_len", "max_seq_len", "max_beam_width", "max_lora_rank", "max_virtual_tokens")
     complaints = [

@@ -7,18 +7,18 @@ from service_core.checkpoint.config import inexpressible
 from service_core.checkpoint.spec import ModelSpec
 from service_core.machine import Machine
 
-_LORA_ARCHITECTURES = ("Llama", "Mistral", "Mixtral", "Qwen", "QWen", "Gemma", "Phi3", "GPTFor", "GPT2", "GPTBig")
-_LORA_ARCHITECTURES += ("Starcoder2", "Nemotron")
+_WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")
 
 
 def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> list[str]:
     obstacles = [complaint for stack in spec.stacks.values() for complaint in inexpressible(stack)]
-    if spec.decoder.random_weights:
-        obstacles.append("a random model has no weights to compile")
     if spec.decoder.cross_attention:
         obstacles += _pair_obstacles(spec, options)
-    elif options.max_lora_rank and not spec.decoder.architecture.startswith(_LORA_ARCHITECTURES):
-        obstacles.append(f"max_lora_rank: its {spec.decoder.architecture} takes no LoRA (merge_lora works)")
+    architecture = spec.decoder.architecture
+    if options.max_lora_rank and architecture.startswith((*_WITHOUT_TABLES, "OPT")):
+        obstacles.append(f"max_lora_rank: its {architecture} takes no LoRA (merge_lora works)")
+    if options.max_virtual_tokens and architecture.startswith(_WITHOUT_TABLES):
+        obstacles.append(f"max_virtual_tokens: its {architecture} takes no prompt table")
     if machine.gpus:
         obstacles += _gpu_obstacles(spec, options, machine)
     return list(dict.fromkeys(obstacles))
@@ -38,6 +38,7 @@ def _pair_obstacles(spec: ModelSpec, options: BuildOptions) -> list[str]:
         "its executor takes no encoder output from a request": spec.encoder is None,
         "max_lora_rank: it serves no LoRA on encoder-decoder models (merge_lora works)": options.max_lora_rank,
         "max_virtual_tokens: it serves no prompt tables on encoder-decoder models": options.max_virtual_tokens,
+        "kv_cache_quantization: its encoder-decoder models have no quantized cache": options.kv_cache_quantization,
         "pp: it runs no encoder-decoder model in pipeline stages": spec.decoder.sharding.pp > 1,
     }
     return [obstacle for obstacle, applies in found.items() if applies]

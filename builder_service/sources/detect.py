@@ -9,7 +9,7 @@ from service_core.build_options import BuildOptions
 from service_core.errors import NotFound
 
 # Each has `detect(path)` and `open_source(path, options)`. What none of them claims is taken for a Hugging Face folder.
-_READERS = (nemo, trtllm, fairseq)
+_READERS = (trtllm, nemo, fairseq)
 
 
 def open_source(location: Path | str, options: BuildOptions) -> Source:

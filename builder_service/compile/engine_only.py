@@ -1,0 +1,194 @@
+"""Sources that our converter cannot read, and that so become artifacts for the `trtllm` backend alone:
+
+an engine built elsewhere, a TensorRT-LLM checkpoint of another architecture or quantization, and a Hugging Face
+model that only TensorRT-LLM's own converter knows.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from builder_service.compile.command import run_module
+from builder_service.compile.engines import Compiled, compile_engines, shortfalls
+from builder_service.compile.outline import describes, write_outline
+from builder_service.convert.limits import resolve_limits
+from builder_service.families.registry import FAMILIES
+from builder_service.sources.trtllm.companions import Companions, find_companions
+from builder_service.sources.trtllm.files import Files, find_files
+from service_core.build_options import BuildOptions, Limits
+from service_core.checkpoint.spec import ModelSpec
+from service_core.engine_config import narrowed, read_engines
+from service_core.errors import FailedPrecondition, refuse_all
+from service_core.machine import Machine
+from service_core.nemo.archive import Archive, open_archive
+from service_core.target import Choice, Target, choose_build_backend
+from service_core.textfiles import read_json
+
+_SUBJECT = "The model cannot be built"
+_LIMITS = {"max_batch_size", "max_input_len", "max_output_len", "max_seq_len", "max_beam_width"}
+# The options that each kind of source can honour, or that only have to agree with it.
+_ALWAYS = {"backend", "tokenizer", "verify", "dtype", "tp", "pp"} | _LIMITS
+_WHEN_COMPILING = _ALWAYS | {"engine", "max_num_tokens", "tokens_per_block"}
+_WHEN_IMPORTING = _ALWAYS | {"max_lora_rank", "max_virtual_tokens"}
+
+
+class EngineOnly(msgspec.Struct, frozen=True, kw_only=True):
+    format: str
+    architecture: str
+    # With `backend`, `dtype`, `tp` and `pp` as the engine has them.
+    options: BuildOptions
+    choice: Choice
+    compiled: Compiled
+    notes: tuple[str, ...]
+
+
+def build_engine_only(
+    source: Path, options: BuildOptions, machine: Machine, folder: Path, timing_caches: Path, log: Callable[[str], None]
+) -> EngineOnly | None:
+    """Fill the artifact's `folder`, or return None at once if the source is one for our converter."""
+    files = find_files(source)
+    reason = _why_engine_only(files) if files else _why_upstream_converts(source, options, machine)
+    if reason is None:
+        return None
+    if options.backend == "native" or machine.problem:
+        hindrance = "backend=native was asked for" if options.backend == "native" else machine.problem
+        raise FailedPrecondition("ENGINE_ONLY", f"Only the trtllm backend can take this, as {reason}; but {hindrance}.")
+    target = choose_build_backend(options, [], machine).target
+    assert target
+    _refuse_other_options(options, reason, importing=bool(files and files.compiled))
+    build = _Build(options, target, folder, timing_caches, log)
+    if files is None:
+        result = build.convert(source)
+    else:
+        result = build.import_engines(files) if files.compiled else build.import_checkpoint(files)
+    config, compiled, companions = result
+    companions.tokenizer.write(folder / "tokenizer")
+    width = min(companions.generation.beam_width, compiled.limits.max_beam_width)
+    (folder / "generation.json").write_bytes(msgspec.json.encode(replace(companions.generation, beam_width=width)))
+    mapping = read_engines(folder / "engine").decoder.model.mapping
+    return EngineOnly(
+        format="trtllm" if files else "hf",
+        architecture=config["architecture"],
+        options=replace(options, backend="trtllm", dtype=config["dtype"], tp=mapping.tp_size, pp=mapping.pp_size),
+        choice=Choice("trtllm", reason, target),
+        compiled=compiled,
+        notes=tuple(companions.notes),
+    )
+
+
+def _why_engine_only(files: Files) -> str | None:
+    if files.compiled:
+        return "the source is an engine"
+    for config in files.model_configs().values():
+        if not describes(config):
+            algorithm = (config.get("quantization") or {}).get("quant_algo")
+            return f"native cannot run this {config.get('architecture')} checkpoint (quant_algo={algorithm})"
+    return None
+
+
+def _why_upstream_converts(source: Path, options: BuildOptions, machine: Machine) -> str | None:
+    """Where it cannot, our converter's own refusal lists what it supports."""
+    if options.backend == "native" or machine.problem or not (source / "config.json").is_file():
+        return None
+    config = read_json(source / "config.json")
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind in FAMILIES or config.get("is_encoder_decoder"):
+        return None
+    return f"only TensorRT-LLM's own converter may know the model type {kind!r}"
+
+
+def _refuse_other_options(options: BuildOptions, reason: str, *, importing: bool) -> None:
+    # An import may name its GPU, to reach a worker that has one.
+    given = replace(options, engine=replace(options.engine, gpu=None))
+    others = msgspec.to_builtins(given).keys() - (_WHEN_IMPORTING if importing else _WHEN_COMPILING)
+    others -= {"engine"} if given.engine == BuildOptions().engine else set()
+    refuse_all("INVALID_OPTIONS", _SUBJECT, [f"{name} cannot be applied, as {reason}" for name in sorted(others)])
+
+
+_Result = tuple[Mapping[str, Any], Compiled, Companions]
+
+
+@dataclass(frozen=True)
+class _Build:
+    options: BuildOptions
+    target: Target
+    folder: Path
+    timing_caches: Path
+    log: Callable[[str], None]
+
+    def convert(self, source: Path) -> _Result:
+        options, scratch = self.options, self.folder.with_name("upstream")
+        root = open_archive(source)
+        companions = find_companions(root, options.tokenizer, {}, settings=root)
+        scratch.mkdir(parents=True)
+        (scratch / "model").symlink_to(source.absolute())
+        arguments = [options.dtype or "auto", str(options.tp), str(options.pp)]
+        run_module(
+            "TensorRT-LLM's converter", "builder_service.compile.upstream_converter", arguments, scratch, self.log
+        )
+        return self._compile(scratch, {"": read_json(scratch / "checkpoint" / "config.json")}, companions)
+
+    def import_checkpoint(self, files: Files) -> _Result:
+        configs, scratch = files.model_configs(), self.folder.with_name("upstream")
+        companions = find_companions(files.root, self.options.tokenizer, [*configs.values()][-1])
+        for name, stack in files.stacks.items():
+            _copy(stack, scratch / "checkpoint" / name, (".safetensors", "quant_cfg.json"))
+        return self._compile(scratch, configs, companions)
+
+    def import_engines(self, files: Files) -> _Result:
+        configs = files.model_configs()
+        companions = find_companions(files.root, self.options.tokenizer, [*configs.values()][-1])
+        for name, stack in files.stacks.items():
+            _copy(stack, self.folder / "engine" / name, (".engine", "_managed_weights.safetensors"))
+            config = stack.json("config.json") | {"pretrained_config": companions.with_windows(configs[name])}
+            (self.folder / "engine" / name / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        engines = read_engines(self.folder / "engine")
+        if engines.decoder.version != self.target.trtllm_version:
+            raise FailedPrecondition(
+                "ENGINE_MISMATCH",
+                f"The engine was built by TensorRT-LLM {engines.decoder.version}, and this worker has {self.target}. "
+                "Import its checkpoint instead.",
+            )
+        self._outline(configs)
+        possible = engines.limits()
+        if not describes({**[*configs.values()][-1], "quantization": {}}):
+            # Without the widths of its modules, no adapter can be checked.
+            possible = replace(possible, max_lora_rank=0, lora_targets=())
+        asked = {name: value for name in Limits.__struct_fields__ if (value := getattr(self.options, name))}
+        limits = narrowed(wanted := replace(possible, **asked), possible)
+        complaints = engines.complaints() + shortfalls(self.options, wanted, limits)
+        refuse_all("ENGINE_FALLS_SHORT", "The engine cannot be imported", complaints)
+        return [*configs.values()][-1], Compiled(limits, {}), companions
+
+    def _compile(self, scratch: Path, configs: dict[str, dict[str, Any]], companions: Companions) -> _Result:
+        configs = {name: companions.with_windows(config) for name, config in configs.items()}
+        for name, config in configs.items():
+            (scratch / "checkpoint" / name / "config.json").write_text(json.dumps(config), encoding="utf-8")
+        limits, complaints = resolve_limits(self._outline(configs), self.options, companions.generation.beam_width, 0)
+        refuse_all("INVALID_OPTIONS", _SUBJECT, complaints)
+        compiled = compile_engines(
+            self.folder, self.options, limits, self.target, self.timing_caches, self.log, scratch / "checkpoint"
+        )
+        shutil.rmtree(scratch)
+        return [*configs.values()][-1], compiled, companions
+
+    def _outline(self, configs: Mapping[str, Mapping[str, Any]]) -> ModelSpec:
+        spec = write_outline(self.folder / "checkpoint", configs)
+        fixed = {"dtype": spec.decoder.dtype, "tp": spec.decoder.sharding.tp, "pp": spec.decoder.sharding.pp}
+        complaints = [
+            f"{name}={getattr(self.options, name)} cannot be applied to a source that has {name}={value}"
+            for name, value in fixed.items()
+            if getattr(self.options, name) not in (value, getattr(BuildOptions(), name))
+        ]
+        refuse_all("INVALID_OPTIONS", _SUBJECT, complaints)
+        return spec
+
+
+def _copy(stack: Archive, folder: Path, endings: tuple[str, ...]) -> None:
+    stack.extract([name for name in stack.names if "/" not in name and name.endswith(endings)], folder)

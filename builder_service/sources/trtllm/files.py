@@ -1,0 +1,44 @@
+"""The files of a TensorRT-LLM checkpoint or engine that was made elsewhere: a folder, or a qnemo archive."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from service_core.nemo.archive import Archive, is_tar, open_archive
+
+_MARKERS = ("rank0.safetensors", "rank0.engine")
+
+
+@dataclass(frozen=True)
+class Files:
+    root: Archive
+    # By the keys of `ModelSpec.stacks`.
+    stacks: dict[str, Archive]
+
+    @property
+    def compiled(self) -> bool:
+        return all("rank0.engine" in stack.names for stack in self.stacks.values())
+
+    def model_configs(self) -> dict[str, dict[str, Any]]:
+        """An engine's config holds its checkpoint's."""
+        configs = {name: stack.json("config.json") for name, stack in self.stacks.items()}
+        return {name: config.get("pretrained_config", config) for name, config in configs.items()}
+
+
+def find_files(path: Path) -> Files | None:
+    """None if `path` is of some other format."""
+    if path.is_dir() and len(packed := list(path.glob("*.qnemo"))) == 1 and not (path / "config.json").exists():
+        path = packed[0]
+    if path.is_dir():
+        if not any((path / stack / marker).exists() for stack in ("", "decoder") for marker in _MARKERS):
+            return None
+    elif path.suffix == ".nemo" or not is_tar(path):
+        return None
+    root = open_archive(path)
+    if not any(prefix + marker in root.names for prefix in ("", "decoder/") for marker in _MARKERS):
+        return None
+    if "decoder/config.json" not in root.names:
+        return Files(root, {"": root})
+    return Files(
+        root, {name: root.under(name) for name in ("encoder", "decoder") if f"{name}/config.json" in root.names}
+    )

@@ -5,6 +5,7 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
+from datetime import datetime, timezone
 from pathlib import Path
 
 import msgspec
@@ -36,6 +37,7 @@ class Edition:
     def __init__(self, artifact: Artifact, options: LoadOptions, choice: Choice, root: Path) -> None:
         self.artifact = artifact
         self.options = options
+        self.create_time = datetime.now(timezone.utc)
         self.backend = choice.backend
         self.backend_reason = choice.reason
         # The executor lowers these when it starts.

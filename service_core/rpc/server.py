@@ -22,7 +22,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.logs import start_logging
 from service_core.rpc.addresses import Address, free_address, refuse_open_access
-from service_core.rpc.auth import Tokens
+from service_core.rpc.auth import Role, Tokens
 from service_core.rpc.handlers import method_handler
 from service_core.settings import S, ServerSettings, Settings
 
@@ -52,7 +52,7 @@ class Server:
         self._settings = settings
         self._health = health.aio.HealthServicer()
         self._serving: dict[str, bool] = {}
-        self._names = [health.SERVICE_NAME, reflection.SERVICE_NAME]
+        self._names = {health.SERVICE_NAME, reflection.SERVICE_NAME}
         self._server = grpc.aio.server(options=_OPTIONS)
         self._probes = grpc.aio.server(options=_OPTIONS) if settings.health_listen else None
         self.address = self._bind()
@@ -63,18 +63,22 @@ class Server:
         if metrics := _serve_metrics(settings):
             self.announcement["metrics"] = str(metrics)
 
-    def add(self, service: ServiceDescriptor, servicer: object, generate: Collection[str] = ()) -> None:
-        """Methods named in `generate` take either role's token; the others need `manage`."""
-        handlers = {
-            method.name: method_handler(
-                method, getattr(servicer, method.name), self.tokens, "generate" if method.name in generate else "manage"
-            )
-            for method in service.methods
-            if hasattr(servicer, method.name)
-        }
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, handlers)])
-        if service.full_name not in self._names:
-            self._names.append(service.full_name)
+    def add(
+        self, service: ServiceDescriptor, servicer: object, generate: Collection[str] = (), alias: str | None = None
+    ) -> None:
+        """Methods named in `generate` take either role's token; the others need `manage`.
+
+        With `alias`, the service answers under that name, which reflection cannot describe.
+        """
+        handlers = {}
+        for method in service.methods:
+            if behaviour := getattr(servicer, method.name, None):
+                role: Role = "generate" if method.name in generate else "manage"
+                handlers[method.name] = method_handler(method, behaviour, self.tokens, role)
+        name = alias or service.full_name
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
+        if not alias:
+            self._names.add(name)
 
     async def set_health(self, name: str, serving: bool) -> None:
         if self._serving.get(name) != serving:

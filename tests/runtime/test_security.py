@@ -1,0 +1,145 @@
+"""Tokens, roles and TLS, on both servers."""
+
+import grpc
+import pytest
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+import enginehouse
+from enginehouse.endpoint import METHODS
+from enginehouse.launch import start_all, stop_all
+from service_core.errors import FailedPrecondition, InvalidArgument
+from service_core.rpc.addresses import Address, refuse_open_access
+from service_core.rpc.auth import Tokens
+from service_core.rpc.server import tls_context
+from service_core.settings import ServerSettings
+from tests.runtime.support import healthy, refused
+from tests.support.certificates import certificate
+from tests.support.services import wait_until
+
+GENERATE, MANAGE = "generate-token-for-tests", "manage-token-for-tests"
+FOR_GENERATORS = {"GetModel", "ListModels", "Tokenize", "Generate", "GenerateStream", "GenerateOnce"}
+FOR_GENERATORS |= {"GetAdapter", "ListAdapters"}
+REFUSALS = {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory):
+    home = tmp_path_factory.mktemp("secured")
+    # As an editor on Windows saves it.
+    (home / "tokens").write_bytes(f"\ufeff# ours\r\ngenerate {GENERATE}\r\n\r\n  manage\t{MANAGE} \r\n".encode())
+    settings = {"home": home, "listen": "127.0.0.1:0", "tokens_file": home / "tokens", "log_level": "debug"}
+    services = start_all({"builder": settings | {"worker": False}, "runtime": settings}, home)
+    yield {service.role: service for service in services}
+    stop_all(services)
+
+
+def status(address, method, token):
+    """Of a call with one empty message; on the wire, every kind of call looks like a stream."""
+    metadata = [("authorization", f"Bearer {token}")] if token else []
+    with grpc.insecure_channel(address) as channel:
+        path = f"/{method.containing_service.full_name}/{method.name}"
+        try:
+            list(channel.stream_stream(path)(iter([b""]), metadata=metadata, timeout=120))
+        except grpc.RpcError as error:
+            return error.code()
+    return grpc.StatusCode.OK
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_every_rpc_checks_its_token(servers, name):
+    method = METHODS[name]
+    on_builder = method.containing_service.name in ("BuilderService", "ArtifactService")
+    address = servers["builder" if on_builder else "runtime"].address
+    for token in (None, "wrong", MANAGE[:-1], MANAGE + "x"):
+        assert status(address, method, token) is grpc.StatusCode.UNAUTHENTICATED
+    if name in FOR_GENERATORS:
+        assert status(address, method, GENERATE) not in REFUSALS
+    else:
+        assert status(address, method, GENERATE) is grpc.StatusCode.PERMISSION_DENIED
+    assert status(address, method, MANAGE) not in {*REFUSALS, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN}
+
+
+@pytest.mark.parametrize(("role", "service"), [("builder", "BuilderService"), ("runtime", "RuntimeService")])
+def test_health_is_open_and_reflection_needs_a_token(servers, role, service):
+    assert healthy(servers[role].address)
+    asks = [{"list_services": ""}, {"file_containing_symbol": f"enginehouse.v1.{service}"}]
+    asks = [reflection_pb2.ServerReflectionRequest(**ask) for ask in asks]
+    with grpc.insecure_channel(servers[role].address) as channel:
+        reflect = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo
+        listed, described = reflect(iter(asks), metadata=[("authorization", f"Bearer {GENERATE}")])
+        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+            list(reflect(iter(asks)))
+    assert f"enginehouse.v1.{service}" in [each.name for each in listed.list_services_response.service]
+    assert described.file_descriptor_response.file_descriptor_proto
+    assert "token-for-tests" not in servers[role].log.read_text()
+
+
+def test_tokens_rotate_without_a_restart_and_a_broken_file_changes_nothing(start, tmp_path):
+    file = tmp_path / "tokens"
+    file.write_text(f"manage {MANAGE}\n")
+    echo = start(tokens_file=file)
+
+    def accepted(token):
+        return status(echo.runtime_address, METHODS["ListModels"], token) is grpc.StatusCode.OK
+
+    file.write_text(f"generate {GENERATE}\n")
+    wait_until(lambda: accepted(GENERATE))
+    assert not accepted(MANAGE)
+    file.write_text(f"admin {MANAGE}\n")
+    wait_until(lambda: accepted(GENERATE) and "Line 1" in echo.service.log.read_text())
+    assert not accepted(MANAGE)
+    assert MANAGE not in echo.service.log.read_text()
+
+
+@pytest.mark.parametrize("line", ["manage short", f"{MANAGE}", f"manage {MANAGE} extra", f"root {MANAGE}"])
+def test_a_bad_line_is_named_but_not_quoted(line, tmp_path):
+    (tmp_path / "tokens").write_text(f"# ours\n{line}\n")
+    with pytest.raises(InvalidArgument, match="Line 2") as caught:
+        Tokens(tmp_path / "tokens")
+    assert MANAGE not in caught.value.message
+
+
+@pytest.mark.parametrize("mutual", [False, True])
+def test_tls(start, tmp_path, mutual):
+    (ca, key), friend, stranger = (certificate(tmp_path, name) for name in ("server", "friend", "stranger"))
+    echo = start(tls_cert=ca, tls_key=key, tls_client_ca=friend[0] if mutual else None, health_listen="127.0.0.1:0")
+
+    def connects(tls):
+        with enginehouse.Client(runtime=echo.runtime_address, tls=tls, retries=0) as client:
+            try:
+                return client.list_models() == []
+            except enginehouse.Error as error:
+                assert error.is_connection_failure
+                return False
+
+    assert connects(enginehouse.Tls(ca, *friend))
+    assert connects(enginehouse.Tls(ca)) == connects(enginehouse.Tls(ca, *stranger)) == (not mutual)
+    assert not connects(False)
+    assert healthy(echo.service.addresses["health"])
+    with (
+        enginehouse.Client(runtime=echo.service.addresses["health"]) as probe,
+        refused("UNIMPLEMENTED", "UNIMPLEMENTED"),
+    ):
+        probe.list_models()
+
+
+def test_bad_tls_files_are_named(tmp_path):
+    (cert, key), (_, other_key) = certificate(tmp_path, "one"), certificate(tmp_path, "other")
+    for settings, words in (
+        ({"tls_cert": cert}, "--tls-key"),
+        ({"tls_client_ca": cert}, "--tls-cert"),
+        ({"tls_cert": cert, "tls_key": other_key}, "other.key"),
+        ({"tls_cert": cert, "tls_key": key, "tls_client_ca": tmp_path / "absent.pem"}, "absent.pem"),
+    ):
+        with pytest.raises(InvalidArgument, match=words):
+            tls_context(ServerSettings(**settings))
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::"])
+def test_beyond_loopback_needs_authentication_or_the_flag(host, tmp_path):
+    """Only the rule is run: nothing listens."""
+    with pytest.raises(FailedPrecondition, match="--allow-unauthenticated"):
+        refuse_open_access(Address(host, 0), ServerSettings(), mutual_tls=False)
+    refuse_open_access(Address(host, 0), ServerSettings(), mutual_tls=True)
+    refuse_open_access(Address(host, 0), ServerSettings(tokens_file=tmp_path), mutual_tls=False)
+    refuse_open_access(Address(host, 0), ServerSettings(allow_unauthenticated=True), mutual_tls=False)

@@ -32,7 +32,7 @@ class StepLimits:
 
 class _Advance(NamedTuple):
     sequence: Sequence
-    count: int
+    tokens: int
     draft: array[int]
 
 

@@ -76,7 +76,7 @@ def open_archive(path: Path) -> Archive:
         names = {(Path(top) / file).relative_to(path).as_posix() for top, _, files in os.walk(path) for file in files}
         return Archive(path.name, names, lambda name: map_file(path / name))
     data = map_file(path)
-    members = _tar_members(_decompress(data, path.name) if data[:2] == _GZIP_MAGIC else data, path.name)
+    members = _tar_members(_decompress(data, path.name) if bytes(data[:2]) == _GZIP_MAGIC else data, path.name)
     return _without_outer_folder(Archive(path.name, members.keys(), members.__getitem__))
 
 

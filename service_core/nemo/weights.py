@@ -25,7 +25,7 @@ class Weights:
     tensors: dict[str, LazyTensor]
     # How many ranks' slices were laid end to end. In a gated `linear_fc1`, each has its own two halves.
     slices: int = 1
-    # The pipeline stages that were found as rank folders; None for a distributed checkpoint.
+    # The pipeline stages that were found as rank folders; None for the other layouts.
     stages: int | None = None
 
 
@@ -42,12 +42,14 @@ def read_weights(archive: Archive) -> Weights:
         raise InvalidArgument(
             "NO_WEIGHTS", f"{archive.label} has none of model_weights/, weights/, model_weights.ckpt and rank folders."
         )
-    return Weights(read_ranks(archive, stages), slices=len(stages[0]), stages=len(stages))
+    return Weights(
+        read_ranks(archive, stages), slices=len(stages[0]), stages=len(stages) if "/" in stages[0][0] else None
+    )
 
 
 def gated_half(tensor: Tensor, index: int, slices: int) -> Tensor:
     """Of a gated `linear_fc1`: the rows that go through the activation (0), or those that multiply it (1)."""
-    return tensor.unflatten(0, (slices, 2, -1))[:, index].flatten(0, 1)
+    return tensor.reshape(slices, 2, -1, *tensor.shape[1:])[:, index].flatten(0, 1)
 
 
 def _distributed(folder: Archive) -> dict[str, ChunkedTensor]:

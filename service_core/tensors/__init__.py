@@ -13,6 +13,6 @@ __all__ = ["LazyTensor", "concatenate", "open_tensors"]
 def open_tensors(path: Path) -> dict[str, LazyTensor]:
     """The tensors of a safetensors or `torch.save` file. Only its index is read now."""
     data = map_file(path)
-    if path.suffix == ".safetensors" or data[8:9] == b"{":
+    if path.suffix == ".safetensors" or bytes(data[8:9]) == b"{":
         return read_safetensors(data, path.name)
     return named_tensors(read_torch_file(data, path.name), path.name)

@@ -78,7 +78,7 @@ _ALWAYS_INERT = ("torch.Tensor", "torch.device", "_io.BytesIO", "_codecs.encode"
 def read_torch_file(data: memoryview, label: str, inert: Sequence[str] = ()) -> Any:
     """The saved object, with a `LazyTensor` for each tensor. `inert` is as for `read_pickle`."""
     refuse_lfs_pointer(bytes(data[:64]), label)
-    if data[:4] == b"PK\x03\x04":
+    if bytes(data[:4]) == b"PK\x03\x04":
         return _read_zipped(data, label, inert)
     if _FLAT_MAGIC in bytes(data[:32]):
         return _read_flat(data, label, inert)

@@ -24,13 +24,13 @@ from service_core.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG, section
 from service_core.nemo.names import EMBEDDING
 from service_core.nemo.weights import Weights, read_weights
 
-_SUFFIXES = (".nemo", ".qnemo")
 _TYPES_WITH_BOS = ("llama", "mixtral", "gemma")
 
 
 def detect(path: Path) -> bool:
     if not path.is_dir():
-        return path.suffix in _SUFFIXES or is_tar(path)
+        # A qnemo archive holds a TensorRT-LLM checkpoint, which has its own reader.
+        return path.suffix == ".nemo" or (path.suffix != ".qnemo" and is_tar(path))
     if any((path / name).exists() for name in (NEMO1_CONFIG, NEMO2_CONFIG, "context/io.json")):
         return True
     return not (path / "config.json").exists() and bool(_archives_in(path))
@@ -71,7 +71,7 @@ def open_source(path: Path, options: BuildOptions) -> Source:
 
 
 def _archives_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if path.suffix in _SUFFIXES and not path.name.startswith("."))
+    return sorted(path for path in folder.iterdir() if path.suffix == ".nemo" and not path.name.startswith("."))
 
 
 def _checkpoint(path: Path) -> Path:
@@ -93,7 +93,10 @@ def _config_name(archive: Archive) -> str:
             "FILE_NOT_FOUND",
             f"{archive.label} has no {NEMO2_CONFIG}, and io.json lacks the defaults. Save it again with a later NeMo.",
         )
-    raise InvalidArgument("UNKNOWN_FORMAT", f"{archive.label} is no NeMo checkpoint: it has no {NEMO1_CONFIG}.")
+    advice = (
+        " It looks like a qnemo archive; give it the suffix .qnemo." if "rank0.safetensors" in archive.names else ""
+    )
+    raise InvalidArgument("UNKNOWN_FORMAT", f"{archive.label} is no NeMo checkpoint: it has no {NEMO1_CONFIG}.{advice}")
 
 
 def _refuse_adapter(archive: Archive, weights: Weights) -> None:

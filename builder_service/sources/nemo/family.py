@@ -62,10 +62,9 @@ def complaints(config: Config, kind: str, weights: Weights) -> Iterator[str]:
         yield "model_type=gemma scales embeddings, but the config does not set apply_embedding_scaling"
     if kind == "falcon" and (config.normalization == "rmsnorm" or config.gated_linear_unit):
         yield "model_type=falcon does not fit a model with RMSNorm or a gated MLP; leave model_type unset"
-    # A lone file may have been merged from ranks, whatever the config still says.
     found = weights.slices, weights.stages
     expected = config.tensor_model_parallel_size, config.pipeline_model_parallel_size
-    if weights.stages and found != (1, 1) and (found[0] < expected[0] or weights.stages < expected[1]):
+    if weights.stages and (found[0] < expected[0] or weights.stages < expected[1]):
         yield f"the config has {expected} tensor and pipeline ranks, but the rank folders make only {found}"
 
 

@@ -6,7 +6,8 @@ from contextlib import AsyncExitStack, closing
 
 from builder_service.api.artifacts import ArtifactApi
 from builder_service.api.builder import BuilderApi
-from builder_service.job.supervisor import Forks, Supervisor
+from builder_service.job.forks import Forks
+from builder_service.job.supervisor import Supervisor
 from builder_service.metrics import QUEUED
 from builder_service.queue.client import Queue
 from builder_service.queue.consumer import Consumer

@@ -53,10 +53,10 @@ class ArtifactApi:
         artifact = await asyncio.to_thread(self._artifacts.get, request.reference)
         files = artifact.manifest.select(request.paths) if request.paths else artifact.manifest.files
         yield pb.DownloadArtifactResponse(artifact=artifact_message(artifact))
-        for file in files:
-            # The whole file is checked before its first byte leaves.
-            with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
-                await asyncio.to_thread(self._store.blobs.materialize, [file], Path(folder))
+        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
+            # So no byte leaves unchecked, and a collection cannot take files from under a slow reader.
+            await asyncio.to_thread(self._store.blobs.materialize, files, Path(folder))
+            for file in files:
                 with Path(folder, file.path).open("rb") as content:
                     for _ in range(0, max(file.size, 1), _CHUNK_BYTES):
                         data = await asyncio.to_thread(content.read, _CHUNK_BYTES)

@@ -13,6 +13,7 @@ import msgspec
 from builder_service import metrics
 from builder_service.builds import Event, Result, Submission
 from builder_service.job.cache import digest_builder
+from builder_service.job.forks import PIPELINE, PREPARE, Forks
 from builder_service.job.journal import Journal, Record
 from builder_service.job.limits import check_limits
 from builder_service.job.messages import AskForKey, AskToPublish, Failed, Order, Prepared, Report
@@ -21,7 +22,7 @@ from builder_service.settings import BuilderSettings
 from service_core.errors import Aborted, ServiceError, Unavailable
 from service_core.failure import Failure
 from service_core.machine import this_machine
-from service_core.processes import Child, ForkServer, describe_exit
+from service_core.processes import Child, describe_exit
 from service_core.store.files import disk_errors
 
 log = logging.getLogger(__name__)
@@ -29,23 +30,6 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2
 _LONGEST_BACKOFF_SECONDS = 60
 _KEPT_OUTPUT_BYTES = 16 << 10
-_PREPARE, _PIPELINE = "builder_service.job.prepare", "builder_service.job.pipeline"
-
-
-class Forks:
-    """Two fork servers, so that a build from the cache never waits for torch to be imported."""
-
-    def __init__(self) -> None:
-        self.servers = {
-            _PREPARE: ForkServer([_PREPARE, "huggingface_hub.hf_api"]),
-            _PIPELINE: ForkServer(
-                [_PIPELINE, "transformers.modeling_utils", "transformers.models.auto.tokenization_auto"]
-            ),
-        }
-
-    def close(self) -> None:
-        for server in self.servers.values():
-            server.close()
 
 
 class Supervisor:
@@ -116,9 +100,9 @@ class _Try:
         try:
             with disk_errors(folder):
                 folder.mkdir()
-            outcome = await self._run_child(_PREPARE, order, output)
+            outcome = await self._run_child(PREPARE, order, output)
             if isinstance(outcome, Prepared):
-                outcome = await self._run_child(_PIPELINE, msgspec.structs.replace(order, prepared=outcome), output)
+                outcome = await self._run_child(PIPELINE, msgspec.structs.replace(order, prepared=outcome), output)
             assert isinstance(outcome, Result)
             return outcome
         except ServiceError:
@@ -135,7 +119,7 @@ class _Try:
                 self._queue.database.release(self._claim, self._id)
 
     async def _run_child(self, module: str, order: Order, output: Path) -> Prepared | Result:
-        async with await self._forks.servers[module].start(f"{module}:main", log_file=output) as child:
+        async with await self._forks.start(module, output) as child:
             child.channel.send(order)
             while True:
                 match await self._next_report(child):

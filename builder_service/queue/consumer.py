@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 from dbos import DBOS, DBOSPortableJSONSerializer
+from dbos import error as dbos_errors
 
 from builder_service.builds import Event, Submission
 from builder_service.job.supervisor import Supervisor
@@ -104,8 +105,9 @@ class Consumer:
 
 
 def _adopt_logger() -> None:
-    """Send DBOS's warnings to our JSON log, but for its tracebacks of builds that failed in an orderly way."""
+    """Send DBOS's warnings to our JSON log, but for its tracebacks of builds that failed or were cancelled."""
     logger = logging.getLogger("dbos")
     logger.handlers.clear()
     logger.propagate = True
-    logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], BuildFailed)))
+    orderly = (BuildFailed, dbos_errors.DBOSAwaitedWorkflowCancelledError)
+    logger.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], orderly)))

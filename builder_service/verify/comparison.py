@@ -13,8 +13,8 @@ from builder_service.verify.reference import Reference
 from builder_service.verify.samples import Sample
 from service_core.build_options import Backend, Dtype
 
-# In units of noise. Exact arithmetic in these dtypes would give 1, 1/8 and 1/65536.
-_ALLOWED: dict[Dtype, float] = {"bfloat16": 2.5, "float16": 1.0, "float32": 0.02}
+# In units of noise. A right conversion gives about 1, 1/8 and 1/10,000.
+_ALLOWED: dict[Dtype, float] = {"bfloat16": 2.5, "float16": 1.0, "float32": 0.01}
 # Keeps a model that bfloat16 happens to compute exactly from having no tolerance at all.
 _LEAST_NOISE = 1e-4
 

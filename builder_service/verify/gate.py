@@ -20,6 +20,7 @@ from service_core.errors import FailedPrecondition
 from service_core.manifest import Verification
 
 _NEW_TOKENS = 8
+_NOTABLE_LOSS = 0.1
 _LARGEST_FLOAT32_BYTES = 8 << 30
 
 
@@ -61,7 +62,11 @@ def verify(subject: Subject, original: Original, log: Callable[[str], None]) -> 
         _require_match(comparison, "The artifact", subject.backend, dtype)
     outcome = "the quantized artifact's loss is measured" if quantized else f"so does the artifact in {dtype}"
     reason = f"The conversion matches transformers in {strict_dtype}" + (f", and {outcome}" if plain else "")
-    return describe(comparison, subject.backend, reason)
+    verification = describe(comparison, subject.backend, reason)
+    if (loss := verification.loss or 0) > _NOTABLE_LOSS:
+        cause = "Quantization" if quantized else f"Rounding to {dtype}"
+        log(f"{cause} costs this model {loss:.2g} nats a token, which will show in its answers")
+    return verification
 
 
 def describe(comparison: Comparison, backend: Backend, reason: str) -> Verification:
@@ -92,10 +97,10 @@ def require_finite(samples: Sequence[Sample], dtype: Dtype) -> None:
         return
     if dtype == "float16":
         raise FailedPrecondition(
-            "FLOAT16_OVERFLOW", "The model overflows float16: its logits are not finite. Build it with dtype=bfloat16."
+            "NON_FINITE_LOGITS", "The model overflows float16: its logits are not finite. Build it with dtype=bfloat16."
         )
     raise FailedPrecondition(
-        "LOGITS_NOT_FINITE", f"In {dtype} the model's logits are not finite. Its weights may be damaged."
+        "NON_FINITE_LOGITS", f"In {dtype} the model's logits are not finite. Its weights may be damaged."
     )
 
 

@@ -1,0 +1,34 @@
+"""Where a build's children come from."""
+
+import os
+from pathlib import Path
+
+from service_core.processes import Child, ForkServer
+
+PREPARE, PIPELINE = "builder_service.job.prepare", "builder_service.job.pipeline"
+
+# What each would otherwise import on first use. One model brings in the code that all models share.
+_LAZY_IMPORTS = {
+    PREPARE: ["huggingface_hub.hf_api"],
+    PIPELINE: [
+        "runtime_service.executors.native.executor",
+        "transformers.models.auto.tokenization_auto",
+        "transformers.models.llama.modeling_llama",
+    ],
+}
+
+
+class Forks:
+    """Two fork servers, so that a build from the cache never waits for torch to be imported."""
+
+    def __init__(self) -> None:
+        # Libraries ask for GPUs as they are imported, and asking CUDA itself would leave it unusable after a fork.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        self._servers = {module: ForkServer([module, *lazy]) for module, lazy in _LAZY_IMPORTS.items()}
+
+    async def start(self, module: str, output: Path) -> Child:
+        return await self._servers[module].start(f"{module}:main", log_file=output)
+
+    def close(self) -> None:
+        for server in self._servers.values():
+            server.close()

@@ -1,0 +1,82 @@
+"""Restarts, limits, and refusals to start."""
+
+import signal
+
+import pytest
+
+from tests.builder.support import Builder, build_failure, failure, has_ended, held_pid, stages, variant
+from tests.support.services import wait_until
+
+
+@pytest.mark.parametrize("ending", ["kill", pytest.param("stop", marks=pytest.mark.slow)])
+def test_builds_survive_a_restart(source, tmp_path, ending):
+    hold, home = tmp_path / "hold", tmp_path / "home"
+    folder = variant(source("llama"), tmp_path / "model", hold=hold)
+    # A dead worker on the same machine must be noticed without waiting for its heartbeat.
+    with Builder(home, takeover_seconds=3600) as first:
+        ids = [first.client.build(folder, name, verify=False).id for name in ("running", "queued")]
+        pid = held_pid(hold)
+        getattr(first, ending)()
+        wait_until(lambda: has_ended(pid))
+    (folder / "fault.json").unlink()
+
+    with Builder(home, takeover_seconds=3600) as second:
+        interrupted, queued = map(second.client.job, ids)
+        assert interrupted.wait().digest == queued.wait().digest
+        attempts = [event.attempt for event in interrupted.watch()]
+        assert (attempts, set(attempts)) == (sorted(attempts), {1, 2})
+        assert len(list(home.glob("work/*/lock"))) == 1
+        assert second.stop() == 0
+    assert "Traceback" not in second.log.read_text()
+
+
+@pytest.mark.slow
+def test_sigterm_lets_the_running_build_finish(source, tmp_path):
+    hold, home = tmp_path / "hold", tmp_path / "home"
+    with Builder(home, drain_seconds=100) as first:
+        build_id = first.client.build(variant(source("llama"), tmp_path / "model", hold=hold), "x", verify=False).id
+        held_pid(hold)
+        first.process.send_signal(signal.SIGTERM)
+        wait_until(lambda: "Draining" in first.log.read_text())
+        hold.unlink()
+        assert first.process.wait(120) == 0
+    with Builder(home, worker=False) as second:
+        assert second.client.job(build_id).get().state == "succeeded"
+
+
+def test_a_build_waits_for_an_equal_one_and_limits_hold(builder, client, source, tmp_path):
+    hold = tmp_path / "hold"
+    folder = variant(source("llama"), tmp_path / "model", hold=hold)
+    first = client.build(folder, "leader", verify=False)
+    held_pid(hold)
+    with Builder(builder.home, "builder_service.worker", job_memory_bytes=1 << 30):
+        greedy = variant(source("llama"), tmp_path / "greedy", allocate=1 << 30)
+        assert build_failure(client, greedy, "greedy").reason == "MEMORY_LIMIT"
+
+        second = client.build(folder, "follower", verify=False)
+        assert any(first.id in event.message for event in second.watch())
+        hold.unlink()
+        assert second.wait().digest == first.wait().digest
+        assert stages(second) == ["fetch", "publish"]
+
+
+def test_a_build_fails_at_the_time_limit(source, tmp_path):
+    with Builder(tmp_path / "home", job_seconds=0.5) as builder:
+        folder = variant(source("llama"), tmp_path / "model", hold=tmp_path / "hold")
+        assert build_failure(builder.client, folder, "slow").reason == "TIME_LIMIT"
+
+
+def test_paths_and_uploads_are_bounded(source, tmp_path):
+    (tmp_path / "models").mkdir()
+    (tmp_path / "models/link").symlink_to(source("llama"))
+    with Builder(tmp_path / "home", worker=False, allowed_roots=tmp_path / "models", max_upload_bytes=1000) as builder:
+        for path in (source("llama"), tmp_path / "models/link", tmp_path / "missing"):
+            assert failure(builder.client.build, path, "x", upload=False).reason == "PATH_NOT_ALLOWED"
+        assert failure(builder.client.build, source("llama"), "x").reason == "UPLOAD_TOO_LARGE"
+        assert builder.client.list_builds() == []
+
+
+def test_a_port_in_use_is_named(builder, tmp_path):
+    said = Builder(tmp_path, listen=builder.addresses["listening"]).refusal()
+    assert builder.addresses["listening"] in said and "in use" in said
+    assert "Traceback" not in said

@@ -1,0 +1,127 @@
+"""The gate passes right conversions, and stops wrong ones."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.builder.support import build_failure, variant
+from tests.support.tiny_models import FAMILIES, reference_model
+
+DTYPES = ("float32", "float16", "bfloat16")
+_MAIN_FAMILIES = ("llama", "gpt2", "t5")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "family", [name if name in _MAIN_FAMILIES else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
+)
+def test_a_right_conversion_passes(client, source, family, dtype):
+    verification = client.build(source(family), family, dtype=dtype).wait().verification
+    assert (verification.kind, verification.backend) == ("compared", "native")
+    assert verification.positions >= 32
+    if dtype == "float32":
+        assert verification.max_error < 1e-3
+        assert verification.top1_agreement == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("family", "pair"),
+    [
+        ("llama", ["layers.0.attention.k.weight", "layers.0.attention.v.weight"]),
+        # The least that two tensors differ by in these models.
+        ("gpt2", ["layers.1.attention.dense.bias", "layers.1.mlp.proj.bias"]),
+    ],
+)
+def test_two_swapped_tensors_publish_nothing(client, source, tmp_path, family, pair, dtype):
+    error = build_failure(client, variant(source(family), tmp_path / "model", swap=pair), "swapped", dtype=dtype)
+    assert error.reason == "VERIFICATION_FAILED"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_fault_in_one_dtype_alone_is_caught(client, source, tmp_path, dtype):
+    pair = ["layers.0.cross_attention.q.weight", "layers.1.cross_attention.q.weight"]
+    error = build_failure(client, variant(source("t5"), tmp_path / "model", swap=pair, dtype=dtype), "x", dtype=dtype)
+    assert "The artifact does not match" in str(error)
+
+
+def test_float16_overflow_suggests_bfloat16(client, source, tmp_path):
+    folder = variant(source("llama"), tmp_path / "model")
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    # Every weight fits float16, and the activations do not.
+    for part in ("up_proj", "down_proj"):
+        tensors[f"model.layers.0.mlp.{part}.weight"] *= 1000
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+    error = build_failure(client, folder, "large", dtype="float16")
+    assert error.reason == "NON_FINITE_LOGITS"
+    assert "bfloat16" in str(error)
+    assert client.build(folder, "large", dtype="bfloat16").wait().verification.kind == "compared"
+
+
+def test_the_smallest_limits_can_be_verified(client, source):
+    artifact = client.build(source("llama"), "small", max_batch_size=1, max_seq_len=4).wait()
+    assert artifact.verification.kind == "compared"
+
+
+def test_quantization_loss_is_reported_and_can_be_bounded(client, source):
+    loss = client.build(source("llama"), "int4", quantization="int4").wait().verification.loss
+    assert 0 < client.build(source("llama"), "int8", quantization="INT8").wait().verification.loss < loss / 10
+    error = build_failure(client, source("llama"), "bounded", quantization="int4", max_loss=loss / 2)
+    assert error.reason == "LOSS_TOO_HIGH"
+    assert client.build(source("llama"), "bounded", quantization="int4", max_loss=loss * 2).wait()
+
+
+def test_random_weights_get_a_smoke_test(client):
+    artifact = client.build("random:tiny-t5").wait()
+    assert (artifact.name, artifact.verification.kind, artifact.verification.loss) == ("tiny-t5", "smoke", None)
+    assert build_failure(client, "random:tiny-t5", "bounded", max_loss=1).reason == "LOSS_UNKNOWN"
+
+
+def _verify_command(builder, *arguments):
+    command = [sys.executable, "-m", "builder_service.verify", "--home", builder.home, "--json", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    return done.returncode, json.loads(done.stdout)
+
+
+def test_the_command_gives_the_tokens_of_transformers(builder, client, source):
+    import transformers
+
+    folder, prompt = source("llama"), "Well, hello"
+    client.build(folder, "checked").wait()
+    code, report = _verify_command(builder, "checked", "--prompt", prompt, "--max-tokens", "5")
+
+    ids = torch.tensor([transformers.AutoTokenizer.from_pretrained(folder).encode(prompt)])
+    expected = reference_model(folder).generate(ids, max_new_tokens=5, do_sample=False, eos_token_id=None)
+    assert (code, report["passed"]) == (0, True)
+    assert [answer["token_ids"] for answer in report["prompts"]] == [expected[0, -5:].tolist()]
+
+
+@pytest.mark.slow
+def test_the_command_fails_a_wrong_artifact_and_a_changed_source(builder, client, source, tmp_path):
+    folder = variant(source("llama"), tmp_path / "model", swap=["layers.0.mlp.fc.weight", "layers.0.mlp.gate.weight"])
+    client.build(folder, "wrong", verify=False).wait()
+    code, report = _verify_command(builder, "wrong")
+    assert (code, report["passed"]) == (1, False)
+    assert any(answer["first_difference"] is not None for answer in report["prompts"])
+
+    (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
+    assert _verify_command(builder, "wrong")[1]["error"]["reason"] == "SOURCE_CHANGED"
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google-t5/t5-small", "google/flan-t5-small"],
+)
+def test_real_models_pass_in_bfloat16(client, model):
+    artifact = client.build(model, dtype="bf16").wait()
+    assert artifact.verification.kind == "compared"
+    assert len(artifact.source.revision) == 40
+    again = client.build(model, "again", dtype="bf16", revision=artifact.source.revision)
+    assert (again.wait().digest, again.get().cached) == (artifact.digest, True)

@@ -44,6 +44,18 @@ class Models:
             if served.state == "loading":
                 await self.changed.wait()
 
+    async def latest(self, name: str) -> Edition:
+        """Like `ready`, but also waits until this replica has followed a swap that another one made."""
+        await self.pool.read(name)
+        while True:
+            edition, served = await self.ready(name), await self.find(name)
+            record = self.pool.records.get(name)
+            if record is None or record.artifact == edition.artifact.reference:
+                return edition
+            if served.failure and not served.busy and not served.due:
+                raise Unavailable("MODEL_FAILED", f"This replica cannot follow the swap: {served.failure.message}")
+            await self.changed.wait()
+
     async def find(self, name: str) -> Served:
         """A name that this replica has not met is looked up in the store."""
         served = self._served.get(name)

@@ -145,6 +145,7 @@ class Served:
             self._paused = False
         self._retire(self.edition)
         self.edition, self.failure, self._wanted = new, None, (artifact.reference, options)
+        self._backoff = 0.0
         log.info("Serving", extra={"model": self.name, "artifact": artifact.reference, "worker_pid": new.worker.pid})
 
     async def unload(self) -> None:

@@ -59,6 +59,23 @@ class Admission:
         """What the request needs until it ends is released by closing `held`."""
         held.enter_context(self._place_in_queue(request.model))
         edition = await self._models.ready(request.model)
+        while True:
+            try:
+                with contextlib.ExitStack() as attempt:
+                    admitted = await self._admit_to(edition, request, whole, arrival, attempt)
+                    held.push(attempt.pop_all())
+                    return admitted
+            except Unavailable as error:
+                # Its adapter was put for weights that this replica is still loading.
+                if error.reason != "MODEL_SWAPPING":
+                    raise
+                tried, edition = edition, await self._models.latest(request.model)
+                if edition is tried:
+                    raise
+
+    async def _admit_to(
+        self, edition: Edition, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack
+    ) -> Admitted:
         held.enter_context(edition.in_use())
         summary = Summary(artifact=edition.artifact.digest)
         ids = await prompts.input_ids(edition, request)

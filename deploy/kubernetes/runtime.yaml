@@ -1,0 +1,49 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: enginehouse-runtime
+spec:
+  replicas: 2
+  selector:
+    matchLabels: {app: enginehouse, role: runtime}
+  template:
+    metadata:
+      labels: {app: enginehouse, role: runtime}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
+    spec:
+      # Kubernetes would add variables of its own that begin with ENGINEHOUSE_.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 45
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: runtime
+          image: enginehouse
+          args: [runtime, "--listen=0.0.0.0:50062"]
+          envFrom:
+            - configMapRef: {name: enginehouse}
+            - secretRef: {name: enginehouse-credentials}
+          ports:
+            - {name: grpc, containerPort: 50062}
+            - {name: metrics, containerPort: 9090}
+          startupProbe: {grpc: {port: 50060}, periodSeconds: 2, failureThreshold: 90}
+          livenessProbe: {grpc: {port: 50060}, timeoutSeconds: 5}
+          readinessProbe: {grpc: {port: 50060, service: enginehouse.v1.RuntimeService}, periodSeconds: 2}
+          resources:
+            requests: {cpu: "4", memory: 32Gi}
+            limits: {nvidia.com/gpu: 1}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: state, mountPath: /state}
+            - {name: tokens, mountPath: /etc/enginehouse, readOnly: true}
+      volumes:
+        - {name: state, emptyDir: {}}
+        - {name: tokens, secret: {secretName: enginehouse-tokens}}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: enginehouse-runtime
+spec:
+  selector: {app: enginehouse, role: runtime}
+  ports:
+    - {name: grpc, port: 50062, appProtocol: grpc}

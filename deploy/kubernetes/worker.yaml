@@ -1,0 +1,38 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: enginehouse-worker
+spec:
+  replicas: 1
+  selector:
+    matchLabels: {app: enginehouse, role: worker}
+  template:
+    metadata:
+      labels: {app: enginehouse, role: worker}
+      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
+    spec:
+      # Kubernetes would add variables of its own that begin with ENGINEHOUSE_.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 45
+      securityContext: {runAsNonRoot: true, fsGroup: 10001}
+      containers:
+        - name: worker
+          image: enginehouse
+          args: [worker]
+          envFrom:
+            - configMapRef: {name: enginehouse}
+            - secretRef: {name: enginehouse-credentials}
+          ports:
+            - {name: metrics, containerPort: 9090}
+          startupProbe: {grpc: {port: 50060}, periodSeconds: 2, failureThreshold: 90}
+          livenessProbe: {grpc: {port: 50060}, timeoutSeconds: 5}
+          resources:
+            requests: {cpu: "4", memory: 32Gi}
+            limits: {nvidia.com/gpu: 1}
+          securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: state, mountPath: /state}
+            - {name: tokens, mountPath: /etc/enginehouse, readOnly: true}
+      volumes:
+        - {name: state, emptyDir: {}}
+        - {name: tokens, secret: {secretName: enginehouse-tokens}}

@@ -1,0 +1,51 @@
+"""The files in deploy/ must start the servers with settings that exist. `make check-deploy` checks their form."""
+
+from pathlib import Path
+
+import pytest
+import yaml
+
+from builder_service.settings import BuilderSettings
+from enginehouse.endpoint import METHODS
+from runtime_service.settings import RuntimeSettings
+from service_core.settings import read_settings
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+KINDS = {"builder": BuilderSettings, "worker": BuilderSettings, "runtime": RuntimeSettings}
+
+
+def settings_of(arguments, variables, monkeypatch):
+    known = {f"ENGINEHOUSE_{name.upper()}" for kind in KINDS.values() for name in kind.__struct_fields__}
+    assert variables.keys() <= known
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    settings = read_settings(KINDS[arguments[0]], arguments[0], arguments[1:])
+    assert settings.tokens_file and not settings.allow_unauthenticated
+    return settings
+
+
+def port(address):
+    return int(address.rpartition(":")[2])
+
+
+@pytest.mark.parametrize("role", KINDS)
+def test_compose(role, monkeypatch):
+    service = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"][role]
+    settings = settings_of(service["command"], service["environment"], monkeypatch)
+    assert all(port(published) == port(settings.listen) for published in service.get("ports", []))
+    assert settings.health_listen in service["healthcheck"]["test"][-1]
+
+
+@pytest.mark.parametrize("role", KINDS)
+def test_kubernetes(role, monkeypatch):
+    variables = yaml.safe_load((DEPLOY / "kubernetes/settings.yaml").read_text())["data"]
+    deployment, *services = yaml.safe_load_all((DEPLOY / f"kubernetes/{role}.yaml").read_text())
+    pod = deployment["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    settings = settings_of(container["args"], variables, monkeypatch)
+    health_names = {"", *(method.containing_service.full_name for method in METHODS.values())}
+    for probe in (value["grpc"] for name, value in container.items() if name.endswith("Probe")):
+        assert probe["port"] == port(settings.health_listen)
+        assert probe.get("service", "") in health_names
+    assert all(service["spec"]["ports"][0]["port"] == port(settings.listen) for service in services)
+    assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds

@@ -9,6 +9,7 @@ from enginehouse.v1 import adapter_pb2, runtime_pb2
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.adapters import AdapterServicer
 from runtime_service.api.runtime import GENERATE_METHODS, RuntimeServicer
+from runtime_service.api.triton.servicer import add_triton
 from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models
 from runtime_service.models.served import Replica
@@ -41,11 +42,16 @@ async def serve(settings: RuntimeSettings) -> None:
 
         server.add(_RUNTIME, RuntimeServicer(models, admission), GENERATE_METHODS)
         server.add(_ADAPTERS, AdapterServicer(models, pool, adapters, locations, store), ["GetAdapter", "ListAdapters"])
+        add_triton(server, models, admission)
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
         await models.refresh()
         await server.set_health(_RUNTIME.full_name, False)
         for work in (models.follow_pool(), _report_health(server, models)):
             stack.callback(asyncio.create_task(work).cancel)
+        if settings.http_listen:
+            from runtime_service.api.openai.server import serve_openai  # aiohttp is slow to import
+
+            await stack.enter_async_context(serve_openai(settings, server, models, admission))
         relax_garbage_collection()
         await server.serve(admission.drain)
 

@@ -124,9 +124,9 @@ class Endpoint:
         )
         return invoke(request, metadata=self._metadata, timeout=self._policy.timeout)
 
-    def route(self) -> Iterator[tuple[str, float]]:
+    def route(self, after: str | None) -> Iterator[tuple[str, float]]:
         """The addresses to try, each with the pause before it: every replica in turn, for some rounds."""
-        first = next(self._turns) % len(self.addresses)
+        first = (self.addresses.index(after) + 1 if after else next(self._turns)) % len(self.addresses)
         order = self.addresses[first:] + self.addresses[:first]
         for retry in range(self._policy.retries + 1):
             yield order[0], min(0.1 * 2**retry, 2.0) if retry else 0.0
@@ -154,10 +154,10 @@ class Endpoint:
 class Attempts:
     """Decides whether a failed call is tried again, and where."""
 
-    def __init__(self, endpoint: Endpoint, repeatable: bool = True) -> None:
+    def __init__(self, endpoint: Endpoint, repeatable: bool = True, after: str | None = None) -> None:
         self._endpoint = endpoint
         self._repeatable = repeatable
-        self._route = endpoint.route()
+        self._route = endpoint.route(after)
         self.address, _ = next(self._route)
 
     def commit(self) -> None:

@@ -23,9 +23,10 @@ _BATCH_BYTES = 1 << 20
 class AsyncSession:
     """Submit and cancel at any time; read from one place. A failed request ends with `summary.error` set."""
 
-    def __init__(self, runtime: Endpoint) -> None:
+    def __init__(self, runtime: Endpoint, after: str | None = None) -> None:
+        """`after` is a replica that has just failed, and is tried last."""
         self._runtime = runtime
-        self._attempts = Attempts(runtime)
+        self._attempts = Attempts(runtime, after=after)
         self._ids = itertools.count()
         self._unfinished: set[int] = set()
         self._unread: deque[Any] = deque()
@@ -46,6 +47,10 @@ class AsyncSession:
     def __len__(self) -> int:
         """The number of requests whose last delta has not been read."""
         return len(self._unfinished)
+
+    @property
+    def address(self) -> str:
+        return self._attempts.address
 
     def submit(self, /, model: str, prompt: Prompt | None = None, *, whole: bool = False, **options: Any) -> int:
         """Start a request and return its id. With `whole`, its output comes only when it is complete."""

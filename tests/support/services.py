@@ -32,7 +32,7 @@ def wait_until(condition, timeout=120, interval=0.05):
 @pytest.fixture(scope="session")
 def client(tmp_path_factory):
     """Has `.home`, `.builder_address`, `.runtime_address`, and the processes as `.builder` and `.runtime`."""
-    with enginehouse.local(tmp_path_factory.mktemp("home")) as client:
+    with enginehouse.local(tmp_path_factory.mktemp("home"), runtime={"http_listen": "127.0.0.1:0"}) as client:
         yield client
 
 

@@ -1,0 +1,129 @@
+"""Deltas in the shapes that OpenAI's clients read."""
+
+import itertools
+import time
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from runtime_service.api.openai.bodies import Call, ChatBody
+from runtime_service.api.transcripts import Spelling, Transcript
+from runtime_service.executors.protocol import Logprob
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.outputs import Delta
+from runtime_service.text.tokenizer import Tokenizer
+
+Json = dict[str, Any]
+
+_FINISH_REASONS = {None: None, "end": "stop", "stop": "stop"}
+# JSON has no minus infinity.
+_LEAST_LOGPROB = -9999.0
+
+
+class Answer:
+    """Makes the whole answer, or its chunks one after another."""
+
+    def __init__(
+        self, call: Call, requests: Sequence[Request], tokenizer: Tokenizer, echoed: Sequence[list[int]]
+    ) -> None:
+        """`echoed` has each prompt's tokens if they are to be repeated, and is otherwise empty."""
+        self.transcript = Transcript()
+        self._chat = isinstance(call.body, ChatBody)
+        self._call = call
+        self._requests = requests
+        self._tokenizer = tokenizer
+        self._spelling = Spelling(tokenizer)
+        self._echoed = echoed
+        self._begun: set[int] = set()
+        self._offsets: Counter[int] = Counter()
+        self.id = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
+        self._created = int(time.time())
+
+    def whole(self) -> Json:
+        sequences = [each for row in range(len(self._requests)) for each in self.transcript.sequences(row)]
+        return self._envelope([self._choice(each) for each in sequences]) | {"usage": self._usage()}
+
+    def chunks(self, batch: Iterable[Delta]) -> list[Json]:
+        news = [delta for delta in batch if delta.token_ids or delta.text or delta.finish_reason]
+        return [self._envelope([self._choice(delta)]) for delta in news]
+
+    def usage_chunk(self) -> Json:
+        return self._envelope([]) | {"usage": self._usage()}
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        kind = "chat.completion" + ".chunk" * self._call.body.stream if self._chat else "text_completion"
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self._created,
+            "model": self._call.body.model,
+            "choices": choices,
+        }
+
+    def _usage(self) -> Json:
+        summaries = self.transcript.summaries.values()
+        prompt = sum(summary.prompt_tokens for summary in summaries)
+        completion = 0 if self._call.only_scores else sum(summary.output_tokens for summary in summaries)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": sum(summary.cached_tokens for summary in summaries)},
+        }
+
+    def _choice(self, delta: Delta) -> Json:
+        options = self._requests[delta.request_id].options
+        if self._call.only_scores:
+            delta = Delta(delta.request_id, delta.index, [], finish_reason="length")
+        index = delta.request_id * options.n + delta.index
+        entries = delta.extras.logprobs if delta.extras else []
+        choice = {"index": index, "finish_reason": _FINISH_REASONS.get(delta.finish_reason, "length"), "logprobs": None}
+        if not self._chat:
+            if options.logprobs is not None:
+                choice["logprobs"] = self._completion_logprobs(index, delta.request_id, entries)
+            return choice | {"text": self._echo(delta) + delta.text}
+        if options.logprobs is not None:
+            choice["logprobs"] = {"content": [self._chat_logprob(entry) for entry in entries]}
+        role = {} if index in self._begun else {"role": "assistant"}
+        self._begun.add(index)
+        return choice | {"delta" if self._call.body.stream else "message": {**role, "content": delta.text}}
+
+    def _echo(self, delta: Delta) -> str:
+        if not self._echoed:
+            return ""
+        text = self._requests[delta.request_id].text or self._tokenizer.decode(self._echoed[delta.request_id])
+        return f"{text}{self._spelling.gap(delta)}"
+
+    def _chat_logprob(self, entry: Logprob) -> Json:
+        alternatives = itertools.starmap(self._token, zip(entry.top_ids, entry.top_logprobs, strict=True))
+        return self._token(entry.token_id, entry.logprob) | {"top_logprobs": list(alternatives)}
+
+    def _token(self, token_id: int, logprob: float) -> Json:
+        text = self._spelling.token(token_id)
+        data = None if "\ufffd" in text else list(text.encode())
+        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
+
+    def _completion_logprobs(self, index: int, row: int, entries: list[Logprob]) -> Json:
+        """Nothing predicts an echoed prompt's first token, so its values are null."""
+        first = self._echoed[row][:1] if self._echoed else []
+        if first and (extras := self.transcript.sequences(row)[0].extras):
+            entries = extras.prompt_logprobs + entries
+        tokens = [self._spelling.token(token_id) for token_id in (*first, *(entry.token_id for entry in entries))]
+        offsets = list(itertools.accumulate(map(len, tokens), initial=self._offsets[index]))
+        self._offsets[index] = offsets.pop()
+        return {
+            "tokens": tokens,
+            "text_offset": offsets,
+            "token_logprobs": [*[None] * len(first), *(max(entry.logprob, _LEAST_LOGPROB) for entry in entries)],
+            "top_logprobs": [*[None] * len(first), *map(self._alternatives, entries)],
+        }
+
+    def _alternatives(self, entry: Logprob) -> dict[str, float]:
+        """The chosen token is always among them. Of tokens that read alike, the likeliest counts."""
+        found: dict[str, float] = {}
+        for token_id, logprob in zip(
+            [*entry.top_ids, entry.token_id], [*entry.top_logprobs, entry.logprob], strict=True
+        ):
+            found.setdefault(self._spelling.token(token_id), max(logprob, _LEAST_LOGPROB))
+        return found

@@ -1,0 +1,169 @@
+"""A JSON body becomes the runtime's own requests."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from runtime_service.api.transcripts import check_prompt_count
+from runtime_service.requests.inputs import Options, Request
+from service_core.errors import InvalidArgument
+from service_core.validation import checked
+
+_COMPLETION_TOKENS = 16
+# Longer than any prompt: OpenAI's penalties count generated tokens alone.
+_WHOLE_PROMPT = 2**30
+# The runtime's own options may be sent too, but for those whose output has no place in the answer.
+_OPTIONS = set(Options.__struct_fields__) - {"logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
+# These only label or route a call.
+_WITHOUT_EFFECT = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+# Frameworks send these at the values that ask for nothing.
+_IDLE: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "modalities": (["text"],),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+}
+
+
+class _Schema(msgspec.Struct):
+    schema: dict[str, Any]
+
+
+class _Format(msgspec.Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+
+class _StreamOptions(msgspec.Struct):
+    include_usage: bool = False
+
+
+class Body(msgspec.Struct, kw_only=True):
+    model: str
+    stream: bool = False
+    stream_options: _StreamOptions | None = None
+    response_format: _Format | None = None
+    prompt_table: str = ""
+
+    @property
+    def wants_usage(self) -> bool:
+        return self.stream_options is not None and self.stream_options.include_usage
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | list[Any]
+    logprobs: Annotated[int, Meta(ge=0)] | None = None
+    echo: bool = False
+
+
+class ChatBody(Body, kw_only=True):
+    messages: list[dict[str, Any]]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0)] = 0
+    max_completion_tokens: int | None = None
+
+
+class Call(msgspec.Struct):
+    body: CompletionBody | ChatBody
+    options: dict[str, Any]
+    prompts: list[dict[str, Any]]
+    # With `echo`, `max_tokens=0` scores the prompt; one token is generated and dropped.
+    only_scores: bool = False
+
+    def requests(self, model: str, adapter: Mapping[str, str]) -> list[Request]:
+        shared = {"model": model, "prompt_table": self.body.prompt_table, **adapter, "options": self.options}
+        if self.body.prompt_table and "prompt_table" in adapter:
+            raise _invalid("model already names a prompt table, so prompt_table cannot be given too.")
+        return [checked(shared | prompt, Request) for prompt in self.prompts]
+
+
+def read_completion(data: bytes) -> Call:
+    fields = _fields(data, CompletionBody)
+    body = checked(fields, CompletionBody)
+    options = {"max_tokens": _COMPLETION_TOKENS, **_options(fields, body), "logprobs": body.logprobs}
+    only_scores = body.echo and options["max_tokens"] == 0
+    if body.echo:
+        options |= {"prompt_logprobs": body.logprobs, "max_tokens": options["max_tokens"] or 1}
+    one = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
+    prompts: Any = [body.prompt] if one else body.prompt
+    check_prompt_count("prompt", len(prompts))
+    inputs = [{"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}} for prompt in prompts]
+    return Call(body, options, inputs, only_scores)
+
+
+def read_chat(data: bytes) -> Call:
+    fields = _fields(data, ChatBody)
+    body = checked(fields, ChatBody)
+    options = _options(fields, body)
+    if body.top_logprobs and not body.logprobs:
+        raise _invalid("top_logprobs needs logprobs to be true.")
+    if body.logprobs:
+        options["logprobs"] = body.top_logprobs
+    if body.max_completion_tokens is not None:
+        options["max_tokens"] = body.max_completion_tokens
+    return Call(body, options, [{"chat": {"messages": [_message(message) for message in body.messages]}}])
+
+
+def _fields(data: bytes, kind: type[Body]) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise _invalid(f"The body must be a JSON object: {error}") from None
+    fields = {name: value for name, value in fields.items() if value is not None}
+    for name in fields.keys() - _OPTIONS - _WITHOUT_EFFECT - set(kind.__struct_fields__):
+        if fields[name] not in _IDLE.get(name, ()):
+            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name}` is not supported.")
+    return fields
+
+
+def _options(fields: Mapping[str, Any], body: Body) -> dict[str, Any]:
+    options = {name: value for name, value in fields.items() if name in _OPTIONS}
+    if isinstance(options.get("stop"), str):
+        options["stop"] = [options["stop"]]
+    if isinstance(options.get("seed"), int):
+        options["seed"] %= 2**64
+    if options.get("top_p") == 0:
+        options |= {"top_p": None, "top_k": 1}
+    if options.get("presence_penalty") or options.get("frequency_penalty"):
+        options.setdefault("prompt_ignore_length", _WHOLE_PROMPT)
+    try:
+        options["logit_bias"] = {int(key): value for key, value in options.get("logit_bias", {}).items()}
+    except (AttributeError, ValueError):
+        raise _invalid("logit_bias must map token ids to numbers.") from None
+    if body.response_format and body.response_format.type != "text":
+        if "json_schema" in options:
+            raise _invalid("Give response_format or json_schema, not both.")
+        options["json_schema"] = _schema(body.response_format)
+    if isinstance(options.get("json_schema"), dict):
+        options["json_schema"] = json.dumps(options["json_schema"])
+    return options
+
+
+def _schema(wanted: _Format) -> dict[str, Any]:
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None:
+        raise _invalid("response_format of type json_schema needs json_schema.schema.")
+    return wanted.json_schema.schema
+
+
+def _message(message: Mapping[str, Any]) -> dict[str, Any]:
+    """Clients send an earlier answer back whole, with its empty fields."""
+    for name in message.keys() - {"role", "content", "parsed"}:
+        if message[name]:
+            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name}` of a message is not supported.")
+    role, content = message.get("role"), message.get("content") or ""
+    if isinstance(content, list):
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise InvalidArgument("UNSUPPORTED_FIELD", "A message's content can have only parts of type `text`.")
+        content = "".join(part["text"] for part in content)
+    return {"role": "system" if role == "developer" else role, "content": content}
+
+
+def _invalid(message: str) -> InvalidArgument:
+    return InvalidArgument("INVALID_FIELD", message)

@@ -1,0 +1,120 @@
+"""One inference call, in either dialect."""
+
+from collections.abc import AsyncGenerator
+
+from runtime_service.api.transcripts import Transcript, start
+from runtime_service.api.triton import kserve_pb2 as pb
+from runtime_service.api.triton.ensemble import Ensemble
+from runtime_service.api.triton.nemo import Nemo
+from runtime_service.api.triton.rows import split_rows
+from runtime_service.api.triton.tensors import Array, add_output, bad_tensor, read_inputs
+from runtime_service.models.catalog import Models
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.session import Session
+from service_core.errors import InvalidArgument, NotFound
+from service_core.validation import checked
+
+VERSION = "1"
+# PyTriton's streaming client needs a model whose config says "decoupled", and its other client one that does not.
+DECOUPLED_SUFFIX = ":stream"
+# NeMo's client takes the type of its answer from the first output.
+OUTPUTS = Nemo.outputs | Ensemble.outputs
+INPUTS = Nemo.inputs | Ensemble.inputs
+
+_EMPTY_FINAL = "triton_enable_empty_final_response"
+# The last three steer Triton's queue or its HTTP encoding, and cannot change a result.
+_PARAMETERS = {_EMPTY_FINAL, "priority", "timeout", "binary_data_output"}
+
+
+def served_name(name: str, version: str) -> str:
+    if version not in ("", VERSION):
+        raise NotFound("MODEL_NOT_FOUND", f"Every model has only version {VERSION}, not {version!r}.")
+    return name.removesuffix(DECOUPLED_SUFFIX)
+
+
+def response_to(request: pb.InferRequest, final: bool | None = None) -> pb.InferResponse:
+    response = pb.InferResponse(model_name=request.model_name, model_version=VERSION, id=request.id)
+    if final is not None:
+        response.parameters["triton_final_response"].boolean = final
+    return response
+
+
+class Inference:
+    def __init__(self, request: pb.InferRequest, session: Session, models: Models) -> None:
+        _check_extensions(request)
+        self._request = request
+        self._arrays = read_inputs(request)
+        self._session = session
+        self._models = models
+        self._wanted = {output.name for output in request.outputs} or OUTPUTS.keys()
+        self._empty_final = _EMPTY_FINAL in request.parameters and request.parameters[_EMPTY_FINAL].boolean
+        self._transcript = Transcript()
+        self._count = 0
+        self._cancelled = False
+
+    @property
+    def is_stop(self) -> bool:
+        """Whether it only asks to end the earlier request with its id."""
+        return "stop" in self._arrays and bool(self._arrays["stop"].any())
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for row in range(self._count):
+            self._session.cancel(row)
+
+    async def answer(self) -> pb.InferResponse:
+        if self.is_stop:
+            raise bad_tensor("stop", "ends a request of the same stream. To end this kind of call, cancel it")
+        with self._session:
+            dialect = await self._start(on_stream=False)
+            await self._transcript.finish(self._session)
+        return self._response(dialect.answer(self._transcript), None)
+
+    async def updates(self) -> AsyncGenerator[pb.InferResponse, None]:
+        """The last is marked final. If the caller allows, that is an empty one, since PyTriton drops its data."""
+        with self._session:
+            dialect = await self._start(on_stream=True)
+            async for batch in self._transcript.follow(self._session):
+                updates = list(dialect.updates(batch, self._transcript))
+                ends = len(self._transcript.summaries) == self._count and not self._empty_final
+                for outputs in updates:
+                    yield self._response(outputs, ends and outputs is updates[-1])
+        if self._empty_final:
+            yield response_to(self._request, final=True)
+
+    async def _start(self, on_stream: bool) -> Nemo | Ensemble:
+        model = served_name(self._request.model_name, self._request.model_version)
+        kind = Nemo if Nemo.prompts in self._arrays else Ensemble
+        if kind.prompts not in self._arrays:
+            given = ", ".join(f"`{name}`" for name in self._arrays) or "none"
+            raise InvalidArgument(
+                "INVALID_TENSOR", f"Give the tensor `prompts` or `text_input`. This call has {given}."
+            )
+        if not self._wanted & kind.outputs.keys():
+            raise bad_tensor(min(self._wanted), f"is not an output for `{kind.prompts}`")
+        rows = split_rows(self._arrays, kind.inputs, kind.prompts)
+        dialect = kind(rows, await self._models.ready(model), on_stream)
+        start(
+            self._session, [checked({"model": model, **dialect.request(row)}, Request) for row in rows], dialect.whole
+        )
+        self._count = len(rows)
+        if self._cancelled:
+            self.cancel()
+        return dialect
+
+    def _response(self, outputs: dict[str, Array], final: bool | None) -> pb.InferResponse:
+        response = response_to(self._request, final)
+        for name, array in outputs.items():
+            if name in self._wanted:
+                add_output(response, name, array)
+        return response
+
+
+def _check_extensions(request: pb.InferRequest) -> None:
+    if unknown := set(request.parameters) - _PARAMETERS:
+        raise InvalidArgument("INVALID_FIELD", f"The request parameter `{min(unknown)}` is not supported.")
+    for output in request.outputs:
+        if output.name not in OUTPUTS:
+            raise bad_tensor(output.name, f"is not an output. The outputs are {', '.join(OUTPUTS)}")
+        if output.parameters:
+            raise bad_tensor(output.name, f"has the unsupported parameter `{min(output.parameters)}`")

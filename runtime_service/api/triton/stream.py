@@ -1,0 +1,77 @@
+"""`ModelStreamInfer`: many calls on one stream, each failing alone."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+
+from runtime_service.api.triton import kserve_pb2 as pb
+from runtime_service.api.triton.inference import Inference, response_to
+from runtime_service.requests.admission import shutting_down
+from service_core.errors import ServiceError
+from service_core.failure import Failure
+
+log = logging.getLogger(__name__)
+
+# Beyond this, further calls wait unread, so that a caller who never reads cannot grow memory.
+_MAX_CALLS = 4096
+
+
+class Stream:
+    def __init__(self, prepare: Callable[[pb.InferRequest], Inference], draining: asyncio.Event) -> None:
+        self._prepare = prepare
+        self._draining = draining
+        self._responses: asyncio.Queue[pb.StreamResponse | None] = asyncio.Queue(1)
+        self._places = asyncio.Semaphore(_MAX_CALLS)
+        self._calls: set[asyncio.Task[None]] = set()
+        self._running: dict[Inference, str] = {}
+
+    async def serve(self, requests: AsyncIterator[pb.InferRequest]) -> AsyncGenerator[pb.StreamResponse, None]:
+        reading, draining = asyncio.create_task(self._read(requests)), asyncio.create_task(self._draining.wait())
+        closing = asyncio.create_task(self._close_after(reading, draining))
+        try:
+            while (response := await self._responses.get()) is not None:
+                yield response
+            if not reading.done():
+                raise shutting_down()
+            reading.result()
+        finally:
+            for task in (reading, draining, closing, *self._calls):
+                task.cancel()
+
+    async def _read(self, requests: AsyncIterator[pb.InferRequest]) -> None:
+        async for request in requests:
+            await self._places.acquire()
+            task = asyncio.create_task(self._call(request))
+            self._calls.add(task)
+            task.add_done_callback(self._calls.discard)
+
+    async def _close_after(self, *endings: "asyncio.Task[object]") -> None:
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
+        while self._calls:
+            await asyncio.wait(self._calls)
+        await self._responses.put(None)
+
+    async def _call(self, request: pb.InferRequest) -> None:
+        try:
+            await self._run(self._prepare(request), request.id)
+        except Exception as error:
+            if not isinstance(error, ServiceError):
+                log.exception("Unexpected error", extra={"method": "ModelStreamInfer"})
+            last = response_to(request, final=True)
+            await self._responses.put(pb.StreamResponse(error_message=Failure.of(error).message, infer_response=last))
+        finally:
+            self._places.release()
+
+    async def _run(self, inference: Inference, call_id: str) -> None:
+        if inference.is_stop:
+            for other in [other for other, other_id in self._running.items() if other_id == call_id]:
+                other.cancel()
+            return  # a final response of its own would pass for that of the stopped call
+        self._running[inference] = call_id
+        try:
+            async with contextlib.aclosing(inference.updates()) as updates:
+                async for update in updates:
+                    await self._responses.put(pb.StreamResponse(infer_response=update))
+        finally:
+            del self._running[inference]

@@ -32,7 +32,8 @@ test-gpu: install
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed
-	$(BIN)/pip install --upgrade --no-warn-conflicts --target $(CLIENTS)/python openai 'tritonclient[grpc]'
+	$(BIN)/pip install --upgrade --no-warn-conflicts --target $(CLIENTS)/python \
+		openai 'tritonclient[grpc]' grpcio-health-checking grpcio-reflection
 	npm install --prefix $(CLIENTS) @grpc/grpc-js @grpc/proto-loader
 	touch $@
 

@@ -4,7 +4,6 @@ import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine, Generator, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from enginehouse.calls.adapters import AdapterCalls
 from enginehouse.calls.builds import AsyncJob
 from enginehouse.calls.generation import GenerationCalls
 from enginehouse.calls.refit import RefitCalls
@@ -16,7 +15,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncClient(RefitCalls, GenerationCalls, AdapterCalls):
+class AsyncClient(RefitCalls, GenerationCalls):
     """The builder and the runtime, for asyncio."""
 
     async def __aenter__(self) -> "AsyncClient":

@@ -73,7 +73,8 @@ def is_tar(path: Path) -> bool:
 
 def open_archive(path: Path) -> Archive:
     if path.is_dir():
-        names = {(Path(top) / file).relative_to(path).as_posix() for top, _, files in os.walk(path) for file in files}
+        tree = os.walk(path, followlinks=True)
+        names = {(Path(top) / file).relative_to(path).as_posix() for top, _, files in tree for file in files}
         return Archive(path.name, names, lambda name: map_file(path / name))
     data = map_file(path)
     members = _tar_members(_decompress(data, path.name) if bytes(data[:2]) == _GZIP_MAGIC else data, path.name)

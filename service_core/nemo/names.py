@@ -13,7 +13,7 @@ _RENAMES = [
         r"\.self_attention\.dense\.": ".self_attention.linear_proj.",
         r"\.mlp\.dense_h_to_4h": ".mlp.linear_fc1",
         r"\.mlp\.dense_4h_to_h\.": ".mlp.linear_fc2.",
-        r"\.post_attention_layernorm\.": ".pre_mlp_layernorm.",
+        r"^(decoder\..*)\.post_attention_layernorm\.": r"\1.pre_mlp_layernorm.",
         # Transformer Engine fuses a norm into the linear map that follows it.
         r"\.self_attention\.linear_qkv\.layer_norm_": ".input_layernorm.",
         r"\.mlp\.linear_fc1\.layer_norm_": ".pre_mlp_layernorm.",

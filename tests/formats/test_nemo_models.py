@@ -134,6 +134,12 @@ def test_archives(mode, top, case, tmp_path):
     model.check(pack=lambda folder: nemo.pack(folder, tmp_path / "modèle 1.nemo", mode, top))
 
 
+def test_a_folder_of_links(tmp_path):
+    for name in ("context", "weights"):
+        (tmp_path / name).symlink_to(SAMPLES / "llama" / "nemo2" / name)
+    torch.testing.assert_close(converted(tmp_path)[1], converted(SAMPLES / "llama" / "nemo2")[1], atol=0, rtol=0)
+
+
 def test_a_folder_that_holds_one_archive(tmp_path):
     shutil.copy(SAMPLES / "llama" / "zarr.nemo", tmp_path)
     (tmp_path / "README.md").write_text("A model card.")

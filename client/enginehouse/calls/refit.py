@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from enginehouse.calls.adapters import AdapterCalls
 from enginehouse.calls.artifacts import ArtifactCalls
 from enginehouse.calls.builds import BuildCalls
 from enginehouse.calls.models import ModelCalls
@@ -16,7 +17,7 @@ from enginehouse.state_dicts import write_state_dict
 from enginehouse.values import Artifact
 
 
-class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls):
+class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
     async def refit(
         self, name: str, state_dict: Mapping[str, Any], *, adapters: str | None = None, **options: Any
     ) -> Artifact:
@@ -24,8 +25,12 @@ class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls):
 
         `adapters` is as for `load`. Other options replace those of the earlier build, such as `verify=False`.
         """
+        old = await self._refittable((await self.get_model(name)).artifact)
+        # The swap would refuse this too, but only after the build had moved the tag.
+        if adapters is None and await self.list_adapters(name):
+            message = f'Model {name!r} has adapters that were trained on its weights. Pass adapters="keep" or "drop".'
+            raise Error(grpc.StatusCode.FAILED_PRECONDITION, "ADAPTERS_UNDECIDED", message)
         with tempfile.TemporaryDirectory(prefix="enginehouse-refit-") as scratch:
-            old = await self._refittable((await self.get_model(name)).artifact)
             await self.pull(old.reference, scratch, paths=["source", "tokenizer"])
             folder = Path(scratch, "source")
             shutil.copytree(Path(scratch, "tokenizer"), folder, dirs_exist_ok=True)

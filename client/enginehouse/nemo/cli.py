@@ -28,8 +28,13 @@ def _parser() -> argparse.ArgumentParser:
     add("-dt", "--dtype", choices=("bfloat16", "float16", "float32", "fp8", "int8"), default="bfloat16")
     for flag, (name, meaning) in _LIMITS.items():
         add(flag, f"--{name}", type=int, metavar="N", help=meaning)
-    add("-npkc", "--no_paged_kv_cache", action="store_true", help="for engines")
-    add("-drip", "--disable_remove_input_padding", action="store_true", help="for engines")
+    add("-npkc", "--no_paged_kv_cache", action="store_true", help="accepted with a warning; it changes no result")
+    add(
+        "-drip",
+        "--disable_remove_input_padding",
+        action="store_true",
+        help="accepted with a warning; it changes no result",
+    )
     add("-mbm", "--multi_block_mode", action="store_true", help="accepted; it is chosen when a model is loaded")
     add("-dm", "--debug_mode", action="store_true", help="print the build's events")
     add(

@@ -1,6 +1,7 @@
 """The arguments of NeMo's exporter as build options."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ _RENAMED = {
     "max_prompt_embedding_table_size": "max_virtual_tokens",
 }
 _ALWAYS_PASSED = ("dtype", "max_batch_size")
+# Both executors need these, and they change no result.
+_ALWAYS_ON = ("paged_kv_cache", "remove_input_padding")
 _PASSED_IF_CHANGED = (
     *_RENAMED,
     "gather_context_logits",
@@ -24,9 +27,7 @@ _PASSED_IF_CHANGED = (
     "multiple_profiles",
     "opt_num_tokens",
     "paged_context_fmha",
-    "paged_kv_cache",
     "reduce_fusion",
-    "remove_input_padding",
     "tokens_per_block",
     "use_embedding_sharing",
     "use_parallel_embedding",
@@ -39,6 +40,9 @@ def build_options(method: Callable[..., Any], arguments: Mapping[str, Any], has_
     changed = [name for name in _PASSED_IF_CHANGED if name in defaults and arguments[name] != defaults[name]]
     options = {_RENAMED.get(name, name): arguments[name] for name in changed}
     options |= {name: arguments.get(name) for name in _ALWAYS_PASSED}
+    for name in _ALWAYS_ON:
+        if not arguments.get(name, True):
+            warnings.warn(f"{name}=False is not applied: it is always on, and changes no result.", stacklevel=3)
     dtype = str(options["dtype"]).removeprefix("torch.").lower()
     if dtype in ("fp8", "int8"):
         options |= {"dtype": None, "quantization": dtype}

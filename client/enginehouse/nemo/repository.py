@@ -39,7 +39,8 @@ class Repository:
         home = Path(model_dir).expanduser().resolve() / _HOME
         with _lock:
             repository = _repositories.get(home)
-            if repository is None or not home.exists():
+            # Scripts often delete the folder before they export again.
+            if repository is None or (repository._client and not home.exists()):
                 repository = _repositories[home] = Repository(home)
             return repository
 

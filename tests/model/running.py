@@ -5,7 +5,10 @@ import random
 import torch
 
 from builder_service.convert import plan_conversion
+from builder_service.quantize import needs_quantizing, quantize
+from builder_service.verify.calibration import measure_ranges
 from service_core.build_options import BuildOptions
+from service_core.checkpoint.config import read_spec
 from tests.support.batches import make_batch, page_tables
 
 PAGE_SIZE = 16
@@ -14,6 +17,17 @@ PAGE_SIZE = 16
 def convert(source, artifact, **options):
     plan_conversion(source, BuildOptions(**options)).write(artifact, lambda done, total: None)
     return artifact / "checkpoint"
+
+
+def build(source, artifact, dtype="float32", **settings):
+    """Convert and quantize."""
+    options = BuildOptions(dtype=dtype, **settings)
+    conversion = plan_conversion(source, options)
+    conversion.write(artifact)
+    checkpoint = artifact / "checkpoint"
+    quantize(checkpoint, options, lambda: measure_ranges(artifact, options.calibration_prompts, conversion.limits))
+    assert needs_quantizing(conversion.spec, options) and not needs_quantizing(read_spec(checkpoint), options)
+    return checkpoint
 
 
 def token_lists(*lengths, seed=0):

@@ -22,20 +22,23 @@ from runtime_service.executors.native.kernels.scores import (
 )
 from runtime_service.executors.native.kernels.weight import FP8
 
-_MAX_SPLITS = 32
 _GROUP_BLOCK = 16
+# Contexts are split until this many programs are busy. Up to `_MOST_PROGRAMS`, spare ones stand by for contexts
+# longer than `_LONG_SHARE`, so that one long sequence does not hold up a batch of short ones.
+_BUSY_PROGRAMS = 512
+_MOST_PROGRAMS = 2048
+_LONG_SHARE = tl.constexpr(2048)
+_MAX_SPLITS = 32
 
 
 class Tuning(NamedTuple):
     block: int
     warps: int
     stages: int
-    programs: int  # contexts are split until there are about this many programs
-    paired: bool = True
 
 
-def tuning(row_bytes: int, programs: int) -> Tuning:
-    return Tuning(64 if row_bytes <= 256 else 32, 2 if row_bytes <= 256 else 4, 3, 1024)
+def tuning(row_bytes: int) -> Tuning:
+    return Tuning(64, 2, 3) if row_bytes <= 256 else Tuning(32, 4, 3)
 
 
 def attend_decodes(
@@ -45,34 +48,38 @@ def attend_decodes(
     table = batch.tables.source_pages if cross else batch.tables.pages
     _, page_count, page_size, _ = pages.data.shape
     constants = head_constants(heads)
-    head_blocks = heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
-    tuned = tuning(constants["SIZE_BLOCK"] * pages.data.element_size(), tokens * head_blocks)
-    longest = triton.cdiv(table.shape[1] * page_size, tuned.block)
-    splits = max(min(tuned.programs // (tokens * head_blocks), longest, _MAX_SPLITS), 1)
-    parts = tops = None
+    programs = tokens * heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
+    tuned = tuning(constants["SIZE_BLOCK"] * pages.data.element_size())
+    longest = table.shape[1] * page_size
+    wanted = max(min(_BUSY_PROGRAMS // programs, triton.cdiv(longest, tuned.block), _MAX_SPLITS), 1)
+    splits = max(min(_MOST_PROGRAMS // programs, triton.cdiv(longest, _LONG_SHARE.value), _MAX_SPLITS), wanted)
+    parts = tops = used = None
     if splits > 1:
         parts = q.new_empty(tokens, heads.queries, splits, heads.size, dtype=torch.float32)
         tops = q.new_empty(tokens, heads.queries, splits, dtype=torch.float32)
-    _attend[(tokens * head_blocks, splits)](
-        q, pages.data, out if parts is None else parts, tops, position_bias(heads),
+        used = q.new_empty(tokens, dtype=torch.int32)
+    _attend_decodes[(programs, splits)](
+        q, pages.data, out, parts, tops, used, position_bias(heads),
         batch.decode_lens, batch.rows, table, batch.tables.source_lens if cross else None,
-        table.stride(0), page_count, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
+        table.stride(0), page_count, wanted, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
         Q_STRIDE=q.stride(0), PAGE=page_size, GROUP_BLOCK=_GROUP_BLOCK, BLOCK=tuned.block,
-        PAIRED=tuned.paired and pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
+        PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
         num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(q.device),
     )  # fmt: skip
     if splits > 1:
         _combine[(tokens * heads.queries,)](
-            parts, tops, out, batch.decode_lens, splits, inverse(fp8_scale),
+            parts, tops, used, out, splits, inverse(fp8_scale),
             QUERIES=heads.queries, SIZE=heads.size, SIZE_BLOCK=constants["SIZE_BLOCK"], SPLIT_BLOCK=_MAX_SPLITS,
-            **overlap(q.device),
+            num_warps=2, **overlap(q.device),
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["lens_ptr", "rows_ptr", "table_ptr", "source_lens_ptr", "table_stride", "page_count"])
-def _attend(
-    q_ptr, cache_ptr, out_ptr, tops_ptr, bias_ptr, lens_ptr, rows_ptr, table_ptr, source_lens_ptr,
-    table_stride, page_count, scale, value_scale, inverse_scale,
+@triton.jit(
+    do_not_specialize=["lens_ptr", "rows_ptr", "table_ptr", "source_lens_ptr", "table_stride", "page_count", "wanted"]
+)
+def _attend_decodes(
+    q_ptr, cache_ptr, out_ptr, parts_ptr, tops_ptr, used_ptr, bias_ptr, lens_ptr, rows_ptr, table_ptr, source_lens_ptr,
+    table_stride, page_count, wanted, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
     Q_STRIDE: tl.constexpr, PAGE: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
@@ -90,18 +97,22 @@ def _attend(
     await_inputs(OVERLAP)
     length = tl.load(lens_ptr + token)
     row = tl.load(rows_ptr + token)
-    q = tl.load(q_ptr + token * Q_STRIDE + head[:, None] * SIZE + columns, inside, 0.0)
-    if length == 0:
-        return
     if source_lens_ptr is not None:
-        length = tl.load(source_lens_ptr + row)
+        length = tl.where(length > 0, tl.load(source_lens_ptr + row), 0)
+    skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK)
+    count = length - skipped
+    share = tl.maximum(tl.cdiv(count, tl.num_programs(1)), tl.minimum(tl.cdiv(count, wanted), _LONG_SHARE))
+    share = tl.maximum(tl.cdiv(share, BLOCK), 1) * BLOCK
+    start = tl.program_id(1) * share
+    if used_ptr is not None:
+        tl.store(used_ptr + token, tl.cdiv(count, share), start == 0)
+    if start >= count:
+        return
+    q = tl.load(q_ptr + token * Q_STRIDE + head[:, None] * SIZE + columns, inside, 0.0)
     if cache_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
         # The hardware widens FP8 to float16, but not to bfloat16.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
 
-    skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK)
-    share = tl.cdiv(length - skipped, BLOCK * tl.num_programs(1)) * BLOCK
-    start = tl.program_id(1) * share
     head_stride = page_count.to(tl.int64) * (PAGE * SIZE)
     k_ptr = cache_ptr + key_head * head_stride
     v_ptr = k_ptr + KEYS * head_stride
@@ -111,14 +122,15 @@ def _attend(
     total = tl.zeros([GROUP_BLOCK], tl.float32)
     acc = tl.zeros([GROUP_BLOCK, SIZE_BLOCK // 2 if PAIRED else SIZE_BLOCK], tl.float32)
     odd_acc = acc
-    for block in range(start, tl.minimum(start + share, length - skipped), BLOCK):
+    for block in range(start, tl.minimum(start + share, count), BLOCK):
         keys = block_keys(block, skipped, SINKS, BLOCK)
         visible = in_window(keys < length, keys, length - 1, WINDOW, SINKS)
         slots = (tl.load(table_ptr + keys // PAGE, visible, 0) * PAGE + keys % PAGE).to(tl.int64)[:, None]
         k = tl.load(k_ptr + slots * SIZE + columns, visible[:, None] & (columns < SIZE), 0.0)
         products = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         scores = to_scores(products, scale, keys[None, :] - (length - 1), head[:, None], bias_ptr, SOFT_CAP, REACH)
-        weights, factor, top, total = softmax_step(tl.where(visible[None, :], scores, -float("inf")), top, total)
+        scores = tl.where(visible[None, :], scores, -float("inf"))
+        weights, factor, top, total = softmax_step(scores, scale, top, total)
         weights = weights.to(q.dtype)
         if PAIRED:
             even, odd = _load_pairs(v_ptr, slots, visible, SIZE, SIZE_BLOCK)
@@ -130,13 +142,14 @@ def _attend(
     if PAIRED:
         acc = tl.interleave(acc, odd_acc)
 
-    total = tl.maximum(total, 1e-30)
+    result = acc * (value_scale / total)[:, None]
     at = token * QUERIES + head
-    if tops_ptr is not None:
-        at = at * tl.num_programs(1) + tl.program_id(1)
-        tl.store(tops_ptr + at, top + tl.log2(total), member < GROUP)
-    result = narrow(acc * (value_scale / total)[:, None], out_ptr, inverse_scale)
-    tl.store(out_ptr + at[:, None] * SIZE + columns, result, inside)
+    if share >= count:
+        tl.store(out_ptr + at[:, None] * SIZE + columns, narrow(result, out_ptr, inverse_scale), inside)
+    elif parts_ptr is not None:
+        part = at * tl.num_programs(1) + tl.program_id(1)
+        tl.store(tops_ptr + part, top + tl.log2(total), member < GROUP)
+        tl.store(parts_ptr + part[:, None] * SIZE + columns, result, inside)
 
 
 @triton.jit
@@ -150,9 +163,9 @@ def _load_pairs(v_ptr, slots, visible, SIZE: tl.constexpr, SIZE_BLOCK: tl.conste
     return even.to(tl.float16), odd.to(tl.float16)
 
 
-@triton.jit(do_not_specialize=["lens_ptr", "splits"])
+@triton.jit(do_not_specialize=["splits"])
 def _combine(
-    parts_ptr, tops_ptr, out_ptr, lens_ptr, splits, inverse_scale,
+    parts_ptr, tops_ptr, used_ptr, out_ptr, splits, inverse_scale,
     QUERIES: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -160,9 +173,11 @@ def _combine(
     split = tl.arange(0, SPLIT_BLOCK)[:, None]
     columns = tl.arange(0, SIZE_BLOCK)
     await_inputs(OVERLAP)
-    attends = tl.load(lens_ptr + at // QUERIES) > 0
-    tops = tl.load(tops_ptr + at * splits + split, split < splits, -float("inf"))
-    parts = tl.load(parts_ptr + (at * splits + split) * SIZE + columns, (split < splits) & (columns < SIZE), 0.0)
+    used = tl.load(used_ptr + at // QUERIES)
+    if used < 2:
+        return
+    tops = tl.load(tops_ptr + at * splits + split, split < used, -float("inf"))
+    parts = tl.load(parts_ptr + (at * splits + split) * SIZE + columns, (split < used) & (columns < SIZE), 0.0)
     weights = tl.exp2(tops - tl.max(tops))
     result = narrow(tl.sum(parts * weights, 0) / tl.sum(weights), out_ptr, inverse_scale)
-    tl.store(out_ptr + at * SIZE + columns, result, attends & (columns < SIZE))
+    tl.store(out_ptr + at * SIZE + columns, result, columns < SIZE)

@@ -1,29 +1,29 @@
-"""One token times a matrix. The time is that of reading the weights, so their reading starts early."""
+"""One token times a matrix. The time is that of reading the weights, so it needs no tensor cores."""
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from runtime_service.executors.native.kernels.launch import overlap
-from runtime_service.executors.native.kernels.weight import GROUP, GROUP_WORDS, Weight
-
-_GROUP = tl.constexpr(GROUP)
-_GROUP_WORDS = tl.constexpr(GROUP_WORDS)
+from runtime_service.executors.native.kernels.int4 import GROUP, GROUP_WORDS, step_and_offset
+from runtime_service.executors.native.kernels.launch import await_inputs, overlap
+from runtime_service.executors.native.kernels.weight import Weight
 
 
 class Tuning(NamedTuple):
     rows: int
     warps: int
-    prefetch: int
-    unroll: int = 1
-    early: bool = True
+    early: bool = False
 
 
 def tuning(weight: Weight) -> Tuning:
-    return Tuning(8, 4, 4096)
+    if weight.values.dtype == torch.int32:
+        return Tuning(8, 4)
+    row_bytes = weight.columns * weight.values.element_size()
+    most_warps = 4 if weight.values.dtype == torch.int8 else 8
+    return Tuning(4, min(triton.next_power_of_2(triton.cdiv(row_bytes, 512)), most_warps))
 
 
 def matvec(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
@@ -32,12 +32,10 @@ def matvec(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
     out = x.new_empty(products, weight.rows, dtype=weight.dtype)
     tuned = tuning(weight)
     lane_items = 16 // weight.values.element_size()
-    row_bytes = weight.values.shape[-1] * weight.values.element_size()
     _matvec[(triton.cdiv(weight.rows, tuned.rows), products)](
-        x, weight.values, weight.scale, weight.offset, weight.bias, experts, out,
+        x, weight.values, weight.scale, weight.bias, experts, out,
         HEIGHT=weight.rows, COLUMNS=weight.columns, ITEMS=weight.values.shape[-1], CHOICES=products // len(x),
-        ROWS=tuned.rows, LANES=32 * tuned.warps, LANE_ITEMS=lane_items, UNROLL=tuned.unroll, EARLY=tuned.early,
-        PREFETCH=min(tuned.prefetch, triton.next_power_of_2(row_bytes)) // 128 if experts is None else 0,
+        ROWS=tuned.rows, LANES=32 * tuned.warps, LANE_ITEMS=lane_items, EARLY=tuned.early and experts is None,
         num_warps=tuned.warps, **overlap(x.device),
     )  # fmt: skip
     return out
@@ -45,46 +43,41 @@ def matvec(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
 
 @triton.jit
 def _matvec(
-    x_ptr, w_ptr, scale_ptr, offset_ptr, bias_ptr, experts_ptr, out_ptr,
+    x_ptr, w_ptr, scale_ptr, bias_ptr, experts_ptr, out_ptr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, ITEMS: tl.constexpr, CHOICES: tl.constexpr,
-    ROWS: tl.constexpr, LANES: tl.constexpr, LANE_ITEMS: tl.constexpr, UNROLL: tl.constexpr,
-    EARLY: tl.constexpr, PREFETCH: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr, LANE_ITEMS: tl.constexpr, EARLY: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Each thread is a lane that takes 16 bytes of every row at a time, and lanes meet only at the end."""
     outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(outputs, HEIGHT - 1).to(tl.int64)
-    if OVERLAP:
-        if EARLY:
-            gdc_launch_dependents()
-        if PREFETCH > 0:
-            lines = tl.minimum(tl.arange(0, PREFETCH) * (8 * LANE_ITEMS), ITEMS - 1)
-            _prefetch(w_ptr + rows[:, None] * ITEMS + lines[None, :])
-        gdc_wait()
-        if not EARLY:
-            gdc_launch_dependents()
+    lanes = tl.arange(0, LANES)[:, None, None] * LANE_ITEMS
+    stripe = lanes + tl.arange(0, LANE_ITEMS)[None, None, :]
+    if EARLY:
+        ahead = _read(w_ptr, rows, stripe, ITEMS)
+    await_inputs(OVERLAP)
     if experts_ptr is not None:
         rows += tl.load(experts_ptr + tl.program_id(1)) * HEIGHT
         x_ptr += tl.program_id(1) // CHOICES * COLUMNS
 
-    lanes = tl.arange(0, LANES)[:, None, None]
     row = rows[None, :, None]
     sums = tl.zeros([LANES, ROWS, 1], tl.float32)
-    for start in tl.range(0, ITEMS, LANES * LANE_ITEMS, loop_unroll_factor=UNROLL):
-        first = start + lanes * LANE_ITEMS
-        items = first + tl.arange(0, LANE_ITEMS)[None, None, :]
-        w = tl.load(w_ptr + row * ITEMS + items, items < ITEMS, 0.0, eviction_policy="evict_first")
-        if offset_ptr is not None:
-            groups = row * (ITEMS // _GROUP_WORDS) + first // _GROUP_WORDS
-            scale = tl.load(scale_ptr + groups, first < ITEMS, 0.0).to(tl.float32)
-            offset = tl.load(offset_ptr + groups, first < ITEMS, 0.0).to(tl.float32)
+    for start in range(0, ITEMS, LANES * LANE_ITEMS):
+        first, items = start + lanes, start + stripe
+        if EARLY:
+            w = ahead
+            ahead = _read(w_ptr, rows, items + LANES * LANE_ITEMS, ITEMS)
+        else:
+            w = _read(w_ptr, rows, items, ITEMS)
+        if w_ptr.dtype.element_ty == tl.int32:
+            step, offset = step_and_offset(scale_ptr, row, first // GROUP_WORDS, ITEMS)
             products, x_sum = _nibble_products(w, x_ptr, items, COLUMNS)
-            sums += products * scale + x_sum * offset
+            sums += products * step + x_sum * offset
         else:
             x = tl.load(x_ptr + items, items < ITEMS, 0.0).to(tl.float32)
             sums += tl.sum(_widen(w) * x, 2, keep_dims=True)
 
     result = tl.reshape(tl.sum(sums, 0), [ROWS])
-    if scale_ptr is not None and offset_ptr is None:
+    if scale_ptr is not None and w_ptr.dtype.element_ty != tl.int32:
         result *= tl.load(scale_ptr + rows)
     if bias_ptr is not None:
         result += tl.load(bias_ptr + rows).to(tl.float32)
@@ -92,8 +85,8 @@ def _matvec(
 
 
 @triton.jit
-def _prefetch(pointers):
-    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, False, 1)
+def _read(w_ptr, rows, items, ITEMS: tl.constexpr):
+    return tl.load(w_ptr + rows[None, :, None] * ITEMS + items, items < ITEMS, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -113,13 +106,13 @@ def _nibble_products(words, x_ptr, items, COLUMNS: tl.constexpr):
     A word with all but one nibble masked off, read as a float, is that nibble times 2 ** (shift - 149), so
     a weight costs one AND and one multiply-add. The power of two is moved onto x and the sum.
     """
-    columns = items // _GROUP_WORDS * _GROUP + items % _GROUP_WORDS
+    columns = items // GROUP_WORDS * GROUP + items % GROUP_WORDS
     products = tl.zeros(words.shape, tl.float32)
     x_sum = tl.zeros(items.shape, tl.float32)
     for nibble in tl.static_range(8):
-        at = columns + nibble * _GROUP_WORDS
+        at = columns + nibble * GROUP_WORDS
         x = tl.load(x_ptr + at, at < COLUMNS, 0.0).to(tl.float32)
         x_sum += x
-        bits = (words if nibble < 4 else words >> 16) & (15 << nibble % 4 * 4)
+        bits = (words if nibble < 4 else words.to(tl.uint32) >> 16) & (15 << nibble % 4 * 4)
         products += bits.to(tl.float32, bitcast=True) * (x * 2.0 ** (80 - nibble % 4 * 4))
     return tl.sum(products, 2, keep_dims=True) * 2.0**69, tl.sum(x_sum, 2, keep_dims=True)

@@ -1,4 +1,4 @@
-"""The parts of attention that the decode kernel and the tile kernel share. Scores are in base 2."""
+"""The parts of attention that the decode kernel and the tile kernel share."""
 
 from typing import Any
 
@@ -33,16 +33,15 @@ def position_bias(heads: Heads) -> Tensor | None:
 
 @triton.jit
 def to_scores(products, scale, offsets, head, bias_ptr, SOFT_CAP: tl.constexpr, REACH: tl.constexpr):
-    """`offsets` are key positions minus query positions."""
+    """Scores divided by `scale`, which the softmax applies for free. `offsets` are key minus query positions."""
+    scores = products
     if SOFT_CAP is not None:
-        scores = (2 * tl.sigmoid(products * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * _LOG2_E)
-    else:
-        scores = products * (scale * _LOG2_E)
+        scores = (2 * tl.sigmoid(products * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP / scale)
     if REACH > 0:
         clamped = tl.minimum(tl.maximum(offsets, -REACH), REACH)
-        scores += tl.load(bias_ptr + head * (2 * REACH + 1) + REACH + clamped) * _LOG2_E
+        scores += tl.load(bias_ptr + head * (2 * REACH + 1) + REACH + clamped) * (1 / scale)
     elif bias_ptr is not None:
-        scores += tl.load(bias_ptr + head) * _LOG2_E * offsets
+        scores += tl.load(bias_ptr + head) / scale * offsets
     return scores
 
 
@@ -71,9 +70,10 @@ def block_keys(start, skipped, SINKS: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(scores, top, total):
-    """One more block: its weights, the factor for what came before, and the new maximum and sum."""
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    weights = tl.exp2(scores - new_top[:, None])
+def softmax_step(scores, scale, top, total):
+    """One more block: its weights, the factor for what came before, and the new maximum (in base 2) and sum."""
+    scale *= _LOG2_E
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_top[:, None])
     factor = tl.exp2(top - new_top)
     return weights, factor[:, None], new_top, total * factor + tl.sum(weights, 1)

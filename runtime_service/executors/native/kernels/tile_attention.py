@@ -35,7 +35,7 @@ class Tuning(NamedTuple):
 def tuning(size: int, item_bytes: int) -> Tuning:
     if item_bytes == 4:
         return Tuning(32, 32, 4, 1)
-    return Tuning(64, 64, 4, 3) if size <= 128 else Tuning(64, 32, 4, 2)
+    return Tuning(64, 32, 4, 3 if size <= 128 else 2)
 
 
 def attend_tiles(
@@ -56,7 +56,7 @@ def attend_tiles(
     constants = head_constants(heads)
     tuned = tuning(constants["SIZE_BLOCK"], x.element_size())
     kv_scale = pages.scale if pages else 1.0
-    _attend[(len(batch.tiles) * (TILE_SIZE // tuned.queries) * heads.queries,)](
+    _attend_tiles[(len(batch.tiles) * (TILE_SIZE // tuned.queries) * heads.queries,)](
         x, pages.data if pages else None, out, position_bias(heads),
         batch.tiles, batch.rows, batch.positions, table if pages else None,
         run_starts if causal else batch.tables.source_lens,
@@ -78,7 +78,7 @@ def attend_tiles(
         "page_count",
     ]
 )
-def _attend(
+def _attend_tiles(
     x_ptr, cache_ptr, out_ptr, bias_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
     table_stride, page_count, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
@@ -162,11 +162,20 @@ def _absorb(
     acc, top, total, q, k_ptr, v_ptr, readable, visible, scale, offsets, head, bias_ptr,
     SOFT_CAP: tl.constexpr, REACH: tl.constexpr,
 ):  # fmt: skip
-    k = tl.load(k_ptr, readable, 0.0).to(q.dtype)
+    k = _load(k_ptr, readable, q.dtype)
     products = tl.dot(q, tl.trans(k), input_precision="ieee")
     scores = to_scores(products, scale, offsets, head, bias_ptr, SOFT_CAP, REACH)
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
-    weights, factor, top, total = softmax_step(scores, top, total)
-    v = tl.load(v_ptr, readable, 0.0).to(q.dtype)
+    weights, factor, top, total = softmax_step(scores, scale, top, total)
+    v = _load(v_ptr, readable, q.dtype)
     return tl.dot(weights.to(q.dtype), v, acc * factor, input_precision="ieee"), top, total
+
+
+@triton.jit
+def _load(pointer, readable, dtype: tl.constexpr):
+    values = tl.load(pointer, readable, 0.0)
+    if values.dtype != dtype and dtype == tl.bfloat16:
+        # The direct cast from FP8 goes through the slow conversion unit.
+        values = values.to(tl.float16).to(tl.float32)
+    return values.to(dtype)

@@ -23,9 +23,8 @@ class Weight:
     columns: int
     bias: Tensor | None = None
     # FP8 and int8: [out] in float32; for FP8, one number repeated that includes `input_scale`.
-    # Int4: [out, groups] in float16.
+    # Int4: [out, groups, 2] in float16: the step between nibbles, and the value of nibble 0.
     scale: Tensor | None = None
-    offset: Tensor | None = None  # int4: the value of nibble 0, shaped like `scale`
     input_scale: float | None = None  # FP8: the input is divided by this and cast
 
     @property
@@ -36,12 +35,12 @@ class Weight:
         """The float32 matrix that multiplies the input, after the input's cast if it has one."""
         if self.scale is None:
             return self.values.float()
-        if self.offset is None:
+        if self.values.dtype != torch.int32:
             return self.values.float() * self.scale[..., None]
         words = self.values.unflatten(-1, (-1, 1, GROUP_WORDS))
         nibbles = ((words >> _nibble_shifts(words.device)) & 15).flatten(-2)
-        groups = nibbles * self.scale[..., None].float() + self.offset[..., None].float()
-        return groups.flatten(-2)[..., : self.columns]
+        step, offset = self.scale.float().chunk(2, -1)
+        return (nibbles * step + offset).flatten(-2)[..., : self.columns]
 
 
 def to_fp8(x: Tensor, scale: float) -> Tensor:
@@ -69,11 +68,11 @@ def int8_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
 def int4_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
     columns = matrix.shape[-1]
     groups = functional.pad(matrix.float(), (0, -columns % GROUP)).unflatten(-1, (-1, GROUP))
-    offset = groups.amin(-1).half()
-    scale = ((groups.amax(-1) - offset) / 15).clamp_(min=2**-24).half()
-    nibbles = ((groups - offset[..., None]) / scale[..., None]).round_().clamp_(0, 15).int()
-    shifted = nibbles.unflatten(-1, (-1, GROUP_WORDS)) << _nibble_shifts(matrix.device)
-    return Weight(shifted.sum(-2, dtype=torch.int32).flatten(-2), matrix.dtype, columns, bias, scale, offset)
+    offset = groups.amin(-1, keepdim=True).half()
+    step = ((groups.amax(-1, keepdim=True) - offset) / 15).clamp_(min=2**-24).half()
+    nibbles = ((groups - offset) / step).round_().clamp_(0, 15).int().unflatten(-1, (-1, GROUP_WORDS))
+    words = (nibbles << _nibble_shifts(matrix.device)).sum(-2, dtype=torch.int32).flatten(-2)
+    return Weight(words, matrix.dtype, columns, bias, torch.cat([step, offset], -1))
 
 
 def _nibble_shifts(device: torch.device) -> Tensor:

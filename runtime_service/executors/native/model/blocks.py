@@ -1,5 +1,6 @@
 """The blocks that a layer is made of. Each maps normed hidden states to what joins the residual."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,9 @@ from runtime_service.executors.native.kernels.weight import Weight
 from runtime_service.executors.native.model.cache import KvCache
 from service_core.checkpoint.spec import Activation, MoeSpec
 
+# Sees the input of every linear map.
+Observer = Callable[["Linear", Tensor], None]
+
 
 @dataclass(frozen=True, slots=True)
 class Step:
@@ -20,6 +24,7 @@ class Step:
     attention: StepAttention
     cache: KvCache
     lora: LoraDeltas | None
+    observer: Observer | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,12 +33,20 @@ class Linear:
     stack: Stack
     layer: int
     projection: Projection
+    maps: tuple[str, ...]  # the checkpoint's linear maps that the weight joins
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
+        if step.observer is not None:
+            step.observer(self, x)
         y = step.kernels.project(x, self.weight)
         if step.lora is not None and step.lora.targets(self.stack, self.projection):
             step.lora.add(self.stack, self.layer, self.projection, x, y, self.weight.bias)
         return y
+
+    def through_experts(self, x: Tensor, experts: Tensor, step: Step) -> Tensor:
+        if step.observer is not None:
+            step.observer(self, x)
+        return step.kernels.project_experts(x, self.weight, experts)
 
     def fp8_scale(self, step: Step) -> float | None:
         """The scale with which the kernel before may cast this input. Adapters need it uncast."""
@@ -106,8 +119,8 @@ class Mlp:
 @dataclass(frozen=True, slots=True)
 class Experts:
     router: Tensor  # float32
-    up: Weight
-    down: Weight
+    up: Linear
+    down: Linear
     activation: Activation
     gated: bool
     moe: MoeSpec
@@ -119,9 +132,9 @@ class Experts:
             shares = chosen.softmax(-1)
         else:
             shares, experts = logits.softmax(-1).topk(self.moe.top_k)
-        inner = step.kernels.project_experts(x, self.up, experts)
-        inner = step.kernels.activate(inner, self.activation, self.gated, self.down.input_scale)
-        answers = step.kernels.project_experts(inner, self.down, experts.view(-1, 1))
+        inner = self.up.through_experts(x, experts, step)
+        inner = step.kernels.activate(inner, self.activation, self.gated, self.down.weight.input_scale)
+        answers = self.down.through_experts(inner, experts.view(-1, 1), step)
         return (answers.view(*shares.shape, -1) * shares[..., None].to(x.dtype)).sum(1)
 
     def fp8_scale(self, step: Step) -> float | None:

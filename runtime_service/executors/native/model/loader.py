@@ -107,8 +107,10 @@ class _StackBuilder:
         yield sublayer("mlp", self._mlp(layer))
 
     def _linear(self, layer: int, projection: Projection, *maps: str) -> Linear:
-        weight = self._parameters.weight(*(f"layers.{layer}.{name}" for name in maps))
-        return Linear(weight, "decoder" if self._spec.causal else "encoder", layer, projection)
+        maps = tuple(f"layers.{layer}.{name}" for name in maps)
+        return Linear(
+            self._parameters.weight(*maps), "decoder" if self._spec.causal else "encoder", layer, projection, maps
+        )
 
     def _self_attention(self, layer: int) -> SelfAttention:
         parameters, prefix = self._parameters, f"layers.{layer}.attention"
@@ -142,4 +144,4 @@ class _StackBuilder:
         if spec.moe is None:
             return Mlp(up, down, spec.activation, spec.gated)
         router = self._parameters.tensor(f"layers.{layer}.mlp.router.weight")
-        return Experts(router, up.weight, down.weight, spec.activation, spec.gated, spec.moe)
+        return Experts(router, up, down, spec.activation, spec.gated, spec.moe)

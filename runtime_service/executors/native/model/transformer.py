@@ -5,7 +5,7 @@ from torch import Tensor
 from runtime_service.executors.native.batch import Batch
 from runtime_service.executors.native.kernels.protocol import TILE_SIZE, Kernels
 from runtime_service.executors.native.kernels.weight import Weight
-from runtime_service.executors.native.model.blocks import CrossAttention, Step
+from runtime_service.executors.native.model.blocks import CrossAttention, Observer, Step
 from runtime_service.executors.native.model.cache import KvCache, page_bytes
 from runtime_service.executors.native.model.stack import LayerStack
 from service_core.checkpoint.spec import ModelSpec
@@ -23,6 +23,7 @@ class Transformer:
         self.hidden_size = decoder.spec.hidden_size
         # Whether requests have a source: token ids for the encoder, or features in place of its output.
         self.has_encoder = decoder.spec.cross_attention
+        self.observer: Observer | None = None
 
     def page_bytes(self, page_size: int) -> int:
         return page_bytes(self.spec.decoder, page_size)
@@ -55,4 +56,5 @@ class Transformer:
                 sublayer.block.store(source, step)
 
     def _step(self, batch: Batch, cache: KvCache) -> Step:
-        return Step(self._kernels, self._kernels.attention(batch, cache.page_size, self.dtype), cache, batch.lora)
+        attention = self._kernels.attention(batch, cache.page_size, self.dtype)
+        return Step(self._kernels, attention, cache, batch.lora, self.observer)

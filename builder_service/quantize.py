@@ -1,0 +1,105 @@
+"""The quantize stage: rewrites a converted checkpoint in place.
+
+Int8 and int4 only mark the config, since each executor packs the float weights for its own kernels. FP8 stores
+cast weights, with scales for them, for their inputs and for the KV cache.
+"""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from msgspec.structs import replace
+
+from service_core.build_options import BuildOptions
+from service_core.checkpoint.config import CONFIG_FILE, read_spec, to_config
+from service_core.checkpoint.reader import open_stack
+from service_core.checkpoint.spec import ModelSpec, Quantization, StackSpec
+from service_core.checkpoint.tensors import stack_tensors
+from service_core.checkpoint.writer import stack_bytes, write_stack
+from service_core.errors import FailedPrecondition
+from service_core.progress import Progress, Tally, no_progress
+from service_core.tensors import LazyTensor
+from service_core.textfiles import read_json
+
+# The largest magnitude that calibration met, by "encoder" or "decoder" and the name of its scale.
+Ranges = Mapping[tuple[str, str], float]
+
+_FP8 = torch.float8_e4m3fn
+_FP8_MAX = 448.0
+# Real traffic exceeds a calibration set. Clipping hurts much, and room to spare costs a float format little.
+_HEADROOM = 2.0
+_SMALLEST_PEAK = 1e-6
+# Maps that run as one product, and so share their scales.
+_JOINED_WITH = {"k": "q", "v": "q", "gate": "fc"}
+
+
+def needs_quantizing(spec: ModelSpec, options: BuildOptions) -> bool:
+    """False also where the source came quantized as asked."""
+    return any(_quantized(stack, options) != stack for stack in spec.stacks.values())
+
+
+def quantize(
+    checkpoint: Path, options: BuildOptions, calibrate: Callable[[], Ranges], progress: Progress = no_progress
+) -> None:
+    """`calibrate` is called at most once, before anything is rewritten."""
+    stacks = read_spec(checkpoint).stacks
+    targets = {key: _quantized(stack, options) for key, stack in stacks.items()}
+    rescaled = [key for key in stacks if stack_tensors(targets[key]) != stack_tensors(stacks[key])]
+    ranges = calibrate() if rescaled else {}
+    tally = Tally(sum(stack_bytes(targets[key]) for key in rescaled), progress)
+    for key, target in targets.items():
+        folder = checkpoint / key
+        config = read_json(folder / CONFIG_FILE)
+        if key in rescaled:
+            write_stack(folder, target, _fp8_tensors(target, open_stack(folder), ranges), config, tally.advance)
+        else:
+            (folder / CONFIG_FILE).write_text(json.dumps(to_config(target, config), indent=2) + "\n")
+
+
+def _quantized(stack: StackSpec, options: BuildOptions) -> StackSpec:
+    weights = stack.quantization.weights or options.quantization
+    kv_cache = stack.quantization.kv_cache or (options.kv_cache_quantization if stack.causal else None)
+    return replace(stack, quantization=Quantization(weights=weights, kv_cache=kv_cache))
+
+
+def _fp8_tensors(spec: StackSpec, stored: Mapping[str, LazyTensor], ranges: Ranges) -> dict[str, LazyTensor]:
+    sharing: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    for name in stack_tensors(spec):
+        if name not in stored:
+            parent, module, kind = name.rsplit(".", 2)
+            sharing[parent, _JOINED_WITH.get(module, module), kind].append(f"{parent}.{module}")
+    tensors, stack = dict(stored), "decoder" if spec.causal else "encoder"
+    for (_, _, kind), modules in sharing.items():
+        if kind == "weight_scale":
+            scale = _scale(modules[0], [_weight_peak(stored[f"{module}.weight"]) for module in modules])
+            for name in (f"{module}.weight" for module in modules):
+                tensors[name] = stored[name].map(partial(_cast, scale=scale), dtype=_FP8)
+        else:
+            scale = _scale(modules[0], [torch.tensor([_HEADROOM * ranges[stack, f"{m}.{kind}"]]) for m in modules])
+        tensors |= {f"{module}.{kind}": LazyTensor.of(scale) for module in modules}
+    return tensors
+
+
+def _weight_peak(weight: LazyTensor) -> torch.Tensor:
+    """[1], or [experts, 1]."""
+    values = weight.read()
+    return torch.maximum(values.amax((-2, -1)), -values.amin((-2, -1))).float()[..., None]
+
+
+def _scale(module: str, peaks: list[torch.Tensor]) -> torch.Tensor:
+    peak = torch.stack(peaks).amax(0)
+    if not math.isfinite(peak.max()):
+        raise FailedPrecondition(
+            "NON_FINITE_ACTIVATIONS",
+            f"Calibration met values that are not finite at {module}. If the dtype is float16, build with "
+            "dtype=bfloat16; otherwise the weights may be damaged.",
+        )
+    return peak.clamp(min=_SMALLEST_PEAK) / _FP8_MAX
+
+
+def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    return (values / scale[..., None]).clamp_(-_FP8_MAX, _FP8_MAX).to(_FP8)

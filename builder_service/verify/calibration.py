@@ -1,0 +1,88 @@
+"""FP8 calibration: runs the converted model in the native transformer, so it works for every source format."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+import msgspec
+import torch
+import transformers
+
+from builder_service.verify.prompts import encode, longest_prompt
+from runtime_service.executors.native.model import load_transformer
+from runtime_service.executors.native.model.ranges import RangeMeter
+from service_core.build_options import Limits
+from service_core.checkpoint.config import read_spec
+from service_core.checkpoint.spec import ModelSpec
+from service_core.checkpoint.writer import stack_bytes
+from service_core.errors import InvalidArgument
+from service_core.generation_defaults import GenerationDefaults
+from service_core.progress import Progress, no_progress
+
+_DEFAULT_TEXTS = Path(__file__).with_name("calibration.txt")
+_DEFAULT_CHATS = 4
+_LONGEST_PROMPT = 2048
+# A prompt alone shows nothing of an encoder-decoder model's decoder, so it generates this many tokens.
+_NEW_TOKENS = 16
+
+
+def measure_ranges(
+    artifact: Path, texts: Sequence[str], limits: Limits, progress: Progress = no_progress
+) -> dict[tuple[str, str], float]:
+    """The largest magnitude that each scale has to cover, on `texts` or else on a default set."""
+    spec = read_spec(artifact / "checkpoint")
+    if spec.decoder.cross_attention and spec.encoder is None:
+        raise InvalidArgument(
+            "UNSUPPORTED_QUANTIZATION",
+            "FP8 is calibrated on text, and this model reads image features. Build it with quantization=int8.",
+        )
+    length = min(longest_prompt(spec, limits, 0), _LONGEST_PROMPT)
+    vocab_size = (spec.encoder or spec.decoder).vocab_size
+    encoded = encode(artifact, [text for text in texts if text.strip()]) if texts else _default_prompts(artifact)
+    prompts = [kept for ids in encoded if (kept := [token for token in ids if token < vocab_size][:length])]
+    if not prompts:
+        raise InvalidArgument("INVALID_OPTIONS", "calibration_prompts hold no tokens. Give texts, or leave it unset.")
+    peaks = _measure(artifact, spec, prompts, limits, progress)
+    torch.cuda.empty_cache()
+    return peaks
+
+
+def _measure(
+    artifact: Path, spec: ModelSpec, prompts: list[list[int]], limits: Limits, progress: Progress
+) -> dict[tuple[str, str], float]:
+    # The positions decide LongRoPE's factors, so they are those that the artifact is served with.
+    model = load_transformer(artifact / "checkpoint", _device(spec), max_positions=limits.max_seq_len)
+    meter = RangeMeter(model, max(1 + _NEW_TOKENS, *map(len, prompts)))
+    start = msgspec.json.decode((artifact / "generation.json").read_bytes(), type=GenerationDefaults).decoder_start_id
+    for done, prompt in enumerate(prompts, 1):
+        if spec.encoder:
+            meter.run([start or 0], prompt, min(_NEW_TOKENS, limits.max_seq_len - 1))
+        else:
+            meter.run(prompt)
+        progress(done, len(prompts))
+    return {key: peak.item() for key, peak in meter.peaks.items()}
+
+
+def _device(spec: ModelSpec) -> torch.device:
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
+        return torch.device("cpu")
+    fits = sum(map(stack_bytes, spec.stacks.values())) < 0.8 * torch.cuda.mem_get_info()[0]
+    return torch.device("cuda" if fits else "cpu")
+
+
+def _default_prompts(artifact: Path) -> list[list[int]]:
+    texts = _DEFAULT_TEXTS.read_text(encoding="utf-8").split("\n---\n")
+    return encode(artifact, texts) + _chats(artifact, texts[:_DEFAULT_CHATS])
+
+
+def _chats(artifact: Path, texts: Sequence[str]) -> list[list[int]]:
+    """A template's special tokens cause some of the largest activations."""
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(artifact / "tokenizer")
+    if not tokenizer.chat_template:
+        return []
+    chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": texts[-1]}] for text in texts]
+    try:
+        rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
+    except (jinja2.TemplateError, TypeError, ValueError):
+        return []  # a template for other roles or kinds of content
+    return [tokenizer.encode(text, add_special_tokens=False) for text in rendered]

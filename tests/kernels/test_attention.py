@@ -1,0 +1,119 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from runtime_service.executors.native.kernels import twins
+from runtime_service.executors.native.kernels.protocol import Heads, Norm, Pages, Rotary
+from runtime_service.executors.native.kernels.weight import FP8, to_fp8
+from tests.support.batches import make_batch, page_tables
+
+PAGE_SIZE = 16
+DECODES = [(1, 0), (2, 299), (3, 64)]
+RUNS = [(4, 0, 3), (5, 100, 250)]
+SOURCE_LENS = [1, 140, 64, 17, 70]
+
+
+def rotary(bench, pairs, interleaved=False):
+    angles = torch.rand(300, pairs, device=bench.device) * 6
+    return Rotary(torch.stack([angles.cos(), angles.sin()], 1), interleaved)
+
+
+def table(bench, *shape):
+    return bench.randn(*shape).float()
+
+
+def qk_norms(bench, size):
+    return tuple(Norm(1 + bench.randn(size, spread=0.1), None, 1e-6, False) for _ in range(2))
+
+
+VARIANTS = {
+    "llama": lambda b: Heads(4, 1, 128, 0.09, rotary=rotary(b, 64)),
+    "t5": lambda b: Heads(2, 2, 64, 0.2, relative_bias=table(b, 2, 41)),
+    "alibi-odd-size": lambda b: Heads(2, 2, 21, 0.2, slopes=table(b, 2).abs() / 50),
+    "soft-cap-window": lambda b: Heads(2, 1, 256, 0.2, soft_cap=5.0, window=70, rotary=rotary(b, 128)),
+    "sinks-partial-rotary": lambda b: Heads(2, 1, 80, 0.1, window=20, sinks=4, rotary=rotary(b, 10)),
+    "qk-norm-interleaved": lambda b: Heads(2, 2, 32, 0.2, rotary=rotary(b, 8, True), qk_norms=qk_norms(b, 32)),
+    "many-queries": lambda b: Heads(18, 1, 16, 0.25),
+}
+
+
+def dirty_pages(bench, heads, count, fp8):
+    data = torch.full((2 * heads.keys, count, PAGE_SIZE, heads.size), torch.nan, device=bench.device)
+    return Pages(data.to(FP8), 2**-5) if fp8 else Pages(data.to(bench.dtype))
+
+
+def fill_past(bench, pages, tables, heads, starts):
+    """Give each (row, position) its earlier keys and values, but for those that have left the window."""
+    for row, start in starts:
+        kept = [at for at in range(start) if not heads.window or at > start - heads.window or at < heads.sinks]
+        at = torch.tensor(kept, dtype=torch.long, device=bench.device)
+        values = bench.randn(2 * heads.keys, len(kept), heads.size)
+        stored = to_fp8(values, pages.scale) if pages.data.dtype == FP8 else values
+        pages.data.view(torch.uint8)[:, tables.pages[row, at // PAGE_SIZE], at % PAGE_SIZE] = stored.view(torch.uint8)
+
+
+def check_causal(bench, fused, heads, decodes, runs, fp8):
+    tables, count = page_tables(len(decodes) + len(runs), 300, PAGE_SIZE, device=bench.device)
+    batch = make_batch(tables, decodes, runs, padding=1)
+    pages = dirty_pages(bench, heads, count, fp8)
+    fill_past(bench, pages, tables, heads, [place[:2] for place in [*decodes, *runs]])
+    twin_pages = replace(pages, data=pages.data.clone())
+    qkv = bench.randn(len(batch.rows), (heads.queries + 2 * heads.keys) * heads.size)
+    fp8_scale = 0.01 if fp8 else None
+
+    expected = twins.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv.clone(), heads, twin_pages, fp8_scale)
+    actual = fused.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv, heads, pages, fp8_scale)
+
+    bench.assert_close(actual, expected)
+    written = ~twin_pages.data[:, 1:].float().isnan()
+    assert torch.equal(written, ~pages.data[:, 1:].float().isnan())
+    bench.assert_close(*(p.data[:, 1:].float()[written].to(p.data.dtype) for p in (pages, twin_pages)))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_causal(bench, fused, variant):
+    runs = RUNS[:1] if variant == "many-queries" else RUNS
+    check_causal(bench, fused, VARIANTS[variant](bench), DECODES, runs, fp8=False)
+
+
+@pytest.mark.parametrize("variant", ["llama", "t5"])
+def test_causal_with_fp8(bench, fused, variant):
+    heads = VARIANTS[variant](bench)
+    if heads.rotary:
+        # Quarter turns are exact, so both sides round the same keys to FP8.
+        angles = torch.randint(4, (300, 64), device=bench.device) * torch.pi / 2
+        heads = replace(heads, rotary=Rotary(torch.stack([angles.cos(), angles.sin()], 1).round()))
+    check_causal(bench, fused, heads, DECODES, RUNS, fp8=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_decode_batch_too_large_to_split(bench, fused, fp8):
+    decodes = [(row, row * 7 % 300) for row in range(1, 301)]
+    check_causal(bench, fused, Heads(32, 8, 128, 0.09), decodes, [], fp8)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_cross(bench, fused, fp8):
+    heads = Heads(2, 2, 64, 0.125)
+    tables, count = page_tables(5, 300, PAGE_SIZE, SOURCE_LENS, bench.device)
+    sources = make_batch(tables, runs=[(row, 0, length) for row, length in enumerate(SOURCE_LENS, 1)], padding=1)
+    batch = make_batch(tables, DECODES, RUNS, padding=1)
+    kv, q = bench.randn(len(sources.rows), 256), bench.randn(len(batch.rows), 128)
+
+    def attend(kernels):
+        pages = dirty_pages(bench, heads, count, fp8)
+        kernels.attention(sources, PAGE_SIZE, bench.dtype).store_source(kv.clone(), heads, pages)
+        return kernels.attention(batch, PAGE_SIZE, bench.dtype).cross(q, heads, pages)
+
+    bench.assert_close(attend(fused), attend(twins))
+
+
+def test_bidirectional(bench, fused):
+    heads = VARIANTS["t5"](bench)
+    tables, _ = page_tables(5, 1, PAGE_SIZE, SOURCE_LENS, bench.device)
+    batch = make_batch(tables, runs=[(row, 0, length) for row, length in enumerate(SOURCE_LENS, 1)], padding=1)
+    qkv = bench.randn(len(batch.rows), 384)
+    actual, expected = (k.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads) for k in (fused, twins))
+    bench.assert_close(actual, expected)

@@ -1,0 +1,53 @@
+import pytest
+import torch
+
+from runtime_service.executors.native.kernels import twins
+from runtime_service.executors.native.kernels.weight import dense_weight, fp8_weight, int4_weight, int8_weight, to_fp8
+
+
+def fp8(matrix, bias):
+    scale = matrix.float().abs().amax((-2, -1))[..., None] / 448
+    return fp8_weight(to_fp8(matrix / scale[..., None], 1.0), scale, 2**-6, matrix.dtype, bias)
+
+
+PACKERS = [dense_weight, int8_weight, int4_weight, fp8]
+
+
+def inputs(bench, *shape):
+    """Numbers that FP8 holds exactly, so that both sides multiply the same ones."""
+    return to_fp8(bench.randn(*shape), 1.0).to(bench.dtype).clamp(-6, 6)
+
+
+@pytest.mark.parametrize("pack", PACKERS)
+@pytest.mark.parametrize(
+    ("tokens", "rows", "columns"), [(1, 37, 200), (1, 16, 4352), (5, 48, 1680), (70, 37, 200), (300, 48, 144)]
+)
+def test_project(bench, fused, pack, tokens, rows, columns):
+    weight = pack(bench.randn(rows, columns, spread=columns**-0.5), bench.randn(rows))
+    x = inputs(bench, tokens, columns)
+    bench.assert_close(fused.project(x, fused.prepare(weight)), twins.project(x, weight))
+
+
+@pytest.mark.parametrize("pack", PACKERS)
+@pytest.mark.parametrize("tokens", [1, 9, 60])
+def test_project_experts(bench, fused, pack, tokens):
+    weight = pack(bench.randn(6, 40, 144, spread=0.1), bench.randn(6, 40))
+    x = inputs(bench, tokens, 144)
+    # One expert gets nothing and one gets most.
+    experts = (torch.rand(tokens, 6) * torch.tensor([1, 0, 1, 1, 4, 1])).topk(2).indices.to(bench.device)
+    bench.assert_close(fused.project_experts(x, weight, experts), twins.project_experts(x, weight, experts))
+
+
+@pytest.mark.parametrize("pack", PACKERS)
+@pytest.mark.parametrize("tokens", [1, 33])
+def test_a_weight_prepared_for_the_cpu_gives_the_same_product(pack, tokens):
+    weight, x = pack(torch.randn(300, 250) / 16, torch.randn(300)), torch.randn(2 * tokens, 250)[::2]
+    torch.testing.assert_close(twins.project(x, twins.prepare(weight)), twins.project(x, weight))
+
+
+@pytest.mark.parametrize(("pack", "levels"), [(int8_weight, 254), (int4_weight, 15)])
+def test_packing_is_within_half_a_step(pack, levels):
+    matrix = torch.randn(9, 200, generator=torch.Generator().manual_seed(0))
+    matrix[3] = 0
+    error = (pack(matrix).dequantize() - matrix).abs().amax(1)
+    assert (error <= 1.01 * matrix.abs().amax(1) / levels).all()

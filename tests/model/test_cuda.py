@@ -1,0 +1,55 @@
+"""Whole models on the Triton kernels, against the same models on the twins."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from runtime_service.executors.native.model import load_transformer
+from tests.model.running import PAGE_SIZE, all_logits, build, convert, token_lists
+from tests.support.batches import make_batch, page_tables
+from tests.support.tiny_models import tiny_model
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(("family", "quantization"), [("llama", "int8"), ("mixtral", "int4")])
+def test_weight_only_models_equal_their_twins(family, quantization, tmp_path):
+    checkpoint = build(tiny_model(family, tmp_path / "source"), tmp_path, quantization=quantization)
+    actual, expected = (
+        torch.cat(all_logits(load_transformer(checkpoint, torch.device(device), max_positions=512), token_lists(150)))
+        for device in ("cuda", "cpu")
+    )
+    torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
+
+
+def test_an_fp8_model_loses_no_more_than_its_twin(tmp_path):
+    """One different rounding changes all later ones, so the two agree only in how far they stray."""
+    source = tiny_model("llama", tmp_path / "source")
+    fp8 = build(source, tmp_path / "fp8", "bfloat16", quantization="fp8", kv_cache_quantization="fp8")
+    exact, twin, actual = (
+        torch.cat(all_logits(load_transformer(folder, torch.device(device), max_positions=512), token_lists(150, 9)))
+        for folder, device in [(convert(source, tmp_path, dtype="float32"), "cpu"), (fp8, "cpu"), (fp8, "cuda")]
+    )
+    assert (actual - exact).norm() < 1.2 * (twin - exact).norm()
+
+
+@torch.inference_mode()
+def test_a_graph_replays_another_step_of_the_same_shape(tmp_path):
+    checkpoint = convert(tiny_model("mixtral", tmp_path / "source"), tmp_path, dtype="float32")
+    model = load_transformer(checkpoint, torch.device("cuda"), max_positions=512)
+    tables, pages = page_tables(3, 64, PAGE_SIZE, device="cuda")
+    ids, cache = token_lists(64, 64, 64), model.new_cache(pages, PAGE_SIZE)
+    captured = make_batch(tables, [(1, 0)], [(2, 0, 20), (3, 0, 5)], ids, padding=1)
+    following = make_batch(tables, [(2, 20)], [(3, 5, 8), (1, 1, 23)], ids, padding=1)
+    model.decode(captured, cache)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        hidden = model.decode(captured, cache)
+    for field in dataclasses.fields(captured):
+        if isinstance(tensor := getattr(captured, field.name), torch.Tensor):
+            tensor.copy_(getattr(following, field.name))
+
+    graph.replay()
+
+    torch.testing.assert_close(hidden, model.decode(following, cache))

@@ -67,6 +67,9 @@ class AdapterRegistry:
             record = await self._pool.read(model)
             adapter = find(model, record, name)
             _check_use(name, adapter, kind, digest)
+        assert record is not None
+        if _put_for_next_weights(record, adapter, edition):
+            raise _swapping(model)
         file, release = await self._files.pin(edition, adapter.digest, adapter.size)
         return Pinned(adapter.digest, file, adapter.virtual_tokens, release)
 
@@ -114,15 +117,15 @@ class AdapterRegistry:
 
     def forget(self, edition: Edition) -> None:
         """Free the disk space of an artifact's adapters, unless a model is still served from it."""
-        if not any(record.artifact.endswith(edition.artifact.digest) for record in self._pool.records.values()):
+        if not any(_is_current(edition, record) for record in self._pool.records.values()):
             self._files.discard(lambda key: key[0] == edition.artifact.digest)
 
     async def _name(self, model: str, edition: Edition, name: str, adapter: AdapterRecord) -> AdapterRecord:
         def insert(record: ModelRecord | None) -> ModelRecord:
             if record is None:
                 raise model_not_found(model)
-            if not record.artifact.endswith(edition.artifact.digest):
-                raise Unavailable("MODEL_SWAPPING", f"{model} is being swapped to another artifact. Try again.")
+            if not _is_current(edition, record):
+                raise _swapping(model)
             old = record.adapters.get(name)
             if old and old.kind != adapter.kind:
                 raise AlreadyExists(
@@ -153,6 +156,23 @@ def find(model: str, record: ModelRecord | None, name: str) -> AdapterRecord:
     if check_name(name, "adapter name") not in record.adapters:
         raise NotFound("ADAPTER_NOT_FOUND", f"The model {model!r} has no adapter {name!r}. Put it first.")
     return record.adapters[name]
+
+
+def _is_current(edition: Edition, record: ModelRecord) -> bool:
+    return record.artifact.endswith(edition.artifact.digest)
+
+
+def _put_for_next_weights(record: ModelRecord, adapter: AdapterRecord, edition: Edition) -> bool:
+    """Whether another replica has swapped to other weights and taken this adapter, while this one has yet to swap."""
+    return (
+        not _is_current(edition, record)
+        and adapter.weights_digest != edition.artifact.manifest.weights_digest
+        and adapter.update_time > edition.create_time
+    )
+
+
+def _swapping(model: str) -> Unavailable:
+    return Unavailable("MODEL_SWAPPING", f"{model} is being swapped to another artifact. Try again.")
 
 
 def _check_use(name: str, adapter: AdapterRecord, kind: Kind, digest: str) -> None:

@@ -60,7 +60,7 @@ class AdapterServicer:
 
     async def _put(self, kind: Kind, parts: Parts) -> pb.Adapter:
         header = _checked_header(await anext(parts, None), kind)
-        limits = (await self._models.ready(header.model)).artifact.manifest.limits
+        limits = (await self._models.latest(header.model)).artifact.manifest.limits
         (require_lora if kind == "lora" else require_tables)(limits)
         with self._registry.scratch() as scratch:
             if not header.source:
@@ -69,7 +69,7 @@ class AdapterServicer:
                 raise InvalidArgument("INVALID_UPLOAD", "Give either a source or file chunks, and not both.")
             else:
                 source = await asyncio.to_thread(self._fetch, header, Path(scratch))
-            edition = await self._models.ready(header.model)
+            edition = await self._models.latest(header.model)
             adapter = await self._registry.put(header.model, edition, kind, header.name, source, header.task)
         return self._messages(header.model, [(header.name, adapter)])[0]
 

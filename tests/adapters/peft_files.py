@@ -2,7 +2,8 @@
 
 import json
 
-from safetensors.torch import save_file
+import torch
+from safetensors.torch import load_file, save_file
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
 
@@ -14,3 +15,15 @@ def write_peft(folder, tensors, **config):
         {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors"
     )
     return folder
+
+
+def random_peft(base, folder, seed):
+    """Of rank `4 * seed + 1` on every matrix in the layers of a Llama or T5; DoRA if `seed` is odd."""
+    generator, rank, dora, tensors = torch.Generator().manual_seed(seed), 4 * seed + 1, bool(seed % 2), {}
+    for name, weight in load_file(base / "model.safetensors").items():
+        if weight.ndim == 2 and (".layers." in name or ".block." in name) and "relative" not in name:
+            path = name.removesuffix(".weight")
+            tensors[f"{path}.lora_A.weight"] = torch.randn(rank, weight.shape[1], generator=generator) * 0.1
+            tensors[f"{path}.lora_B.weight"] = torch.randn(len(weight), rank, generator=generator) * 0.1
+            tensors |= {f"{path}.lora_magnitude_vector": weight.norm(dim=1)} if dora else {}
+    return write_peft(folder, tensors, use_dora=dora)

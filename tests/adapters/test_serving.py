@@ -9,7 +9,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from service_core.adapters.tables import PromptTable, write_table
-from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, make_lora, make_table
+from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, logits_of, make_lora, make_table
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 # For each family: a module of the attention, one of the MLP, and a selection of its own.
@@ -117,3 +117,33 @@ def test_rows_trained_without_positions_get_none(client, serve, tmp_path):
     result = client.generate(served.name, prompt, prompt_table="unpositioned", **GREEDY)
     expected = model(inputs_embeds=inputs[None]).logits[0, -1]
     torch.testing.assert_close(torch.tensor(result.generation_logits[0]), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_adapters_hold_under_sharding_preemption_and_beams(client, serve, tmp_path, family):
+    load = {"kv_cache_tokens": 256, "max_num_tokens": 48, "lora_slots": 2, "overlap": True}
+    served = serve(family, load=load, tp=2, pp=2, max_beam_width=2, **ENABLED)
+    cases = [({"prompt_table": "table"}, make_table(served.folder, tmp_path / "table", 5))]
+    client.put_prompt_table(served.name, "table", tmp_path / "table")
+    for seed in range(3):
+        model = make_lora(served.folder, tmp_path / str(seed), seed, use_dora=True)
+        client.put_lora(served.name, str(seed), tmp_path / str(seed))
+        cases.append(({"lora": str(seed)}, model))
+    check_in_one_batch(client, served.name, [(options | {"max_tokens": 50}, one) for options, one in cases * 3])
+    assert client.get_model(served.name).stats.preemptions
+
+    expected = model.generate(input_ids=torch.tensor([[5, 6, 7]]), num_beams=2, min_new_tokens=8, max_new_tokens=8)
+    result = client.generate(served.name, [5, 6, 7], lora="2", beam_width=2, min_tokens=8, max_tokens=8)
+    assert result.token_ids == expected[0, -8:].tolist()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+def test_an_adapter_on_quantized_weights_stays_close_to_peft(client, serve, tmp_path, quantization):
+    served, prompt = serve("llama", quantization=quantization, **ENABLED), [5, 6, 7, 8]
+    model = make_lora(served.folder, tmp_path, use_dora=True)
+    client.put_lora(served.name, "dora", tmp_path)
+    result = client.generate(served.name, prompt, lora="dora", **GREEDY)
+    adapted, base = (logits_of(one, prompt, result.token_ids) for one in (model, reference_model(served.folder)))
+    assert torch.dist(torch.tensor(result.generation_logits), adapted) < torch.dist(base, adapted) / 3

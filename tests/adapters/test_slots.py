@@ -1,4 +1,5 @@
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -126,6 +127,15 @@ def test_a_damaged_file_fails_alone(open_slots, adapter, device, tmp_path):
     with pytest.raises(ServiceError, match="cannot be read"):
         acquired(slots, damaged)
     assert factors(slots, [acquired(slots, adapter(2))], device) == [2]
+
+
+def test_a_file_that_went_with_its_request_fails_no_other(open_slots, adapter, device, tmp_path):
+    slots, file = open_slots(1), adapter(1)
+    gone = TensorFile(file.digest, str(tmp_path / "gone"))
+    with suppress(ServiceError):
+        slots.acquire(gone)
+        slots.abandon(gone)
+    assert factors(slots, [acquired(slots, file)], device) == [1]
 
 
 def test_graphs_are_outdated_only_by_a_new_projection(open_slots, adapter, device):

@@ -21,8 +21,9 @@ from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.load_options import LoadOptions
 
 _DEFAULT_HOST_BYTES = 4 << 30
-# By default, slots take this share of a GPU or this much of the CPU's memory, within the bounds below.
+# By default, slots take a share of the GPU, and of `memory_fraction`, or this much of the CPU's memory.
 _GPU_SHARE = 0.125
+_BUDGET_SHARE = 0.25
 _CPU_BYTES = 1 << 30
 _FEWEST_SLOTS, _MOST_SLOTS = 2, 256
 
@@ -32,7 +33,7 @@ class LoraSlots:
         self, spec: ModelSpec, limits: Limits, options: LoadOptions, device: torch.device, dtype: torch.dtype
     ) -> None:
         self._layout = SlotLayout(spec, limits, dtype)
-        self.count = options.lora_slots or _default_count(self._layout.length * dtype.itemsize, device)
+        self.count = options.lora_slots or _default_count(self._layout.length * dtype.itemsize, options, device)
         self._bank = _allocate(self._layout, self.count, limits.max_lora_rank, device, dtype)
         self._host = HostTier(self._layout, options.lora_host_bytes or _DEFAULT_HOST_BYTES)
         self._loader = SlotLoader(self._bank, self._host)
@@ -50,8 +51,12 @@ class LoraSlots:
         if slot is None or not (load := self._loader.loads[slot]).done():
             return None
         if error := load.exception():
+            # Another request's copy of the adapter may have gone when that request ended.
+            own_file = self._loader.files[slot] == file
             self._assignment.clear(file.digest)
-            raise error
+            if own_file:
+                raise error
+            return None
         self._sites |= load.result()
         self._assignment.pin(file.digest)
         return slot
@@ -104,10 +109,11 @@ class _Deltas:
             lora.add_lora(x, y, bias, self.bank, self.plan, site.row(layer), site.widths)
 
 
-def _default_count(slot_bytes: int, device: torch.device) -> int:
+def _default_count(slot_bytes: int, options: LoadOptions, device: torch.device) -> int:
     budget = _CPU_BYTES
     if device.type == "cuda":
-        budget = int(torch.cuda.get_device_properties(device).total_memory * _GPU_SHARE)
+        share = min(_GPU_SHARE, (options.memory_fraction or 1) * _BUDGET_SHARE)
+        budget = int(torch.cuda.get_device_properties(device).total_memory * share)
     return max(_FEWEST_SLOTS, min(_MOST_SLOTS, budget // slot_bytes))
 
 

@@ -3,6 +3,7 @@
 import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -57,8 +58,9 @@ class SlotLoader:
         self._device = bank.values.device
         self._stream = torch.cuda.Stream(self._device) if bank.values.is_cuda else None
         self._last_use: dict[int, torch.cuda.Event] = {}
-        # Each slot's latest load, which gives the sites that its adapter changes.
+        # Each slot's latest load, which gives the sites that its adapter changes, and the file that it reads.
         self.loads: dict[int, Future[frozenset[Site]]] = {}
+        self.files: dict[int, TensorFile] = {}
 
     def fence(self, slot: int) -> None:
         """The slot's next load waits for the steps that have been launched so far."""
@@ -68,6 +70,7 @@ class SlotLoader:
 
     def fill(self, slot: int, file: TensorFile) -> None:
         previous, last_use = self.loads.get(slot), self._last_use.get(slot)
+        self.files[slot] = file
         self.loads[slot] = self._pool.submit(self._load, slot, file, previous, last_use)
 
     def close(self) -> None:
@@ -87,7 +90,7 @@ class SlotLoader:
         adapter = self._host.get(file)
         if last_use is not None:
             last_use.synchronize()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
             self._bank.values[slot, : len(adapter.values)].copy_(adapter.values)
             self._bank.index[slot].copy_(adapter.index)
         return adapter.sites

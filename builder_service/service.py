@@ -11,11 +11,11 @@ from builder_service.job.supervisor import Supervisor
 from builder_service.metrics import QUEUED
 from builder_service.queue.client import Queue
 from builder_service.queue.consumer import Consumer
-from builder_service.scratch import own_folder, remove_abandoned
 from builder_service.settings import BuilderSettings
 from enginehouse.v1 import artifact_pb2, builder_pb2
 from service_core.errors import Unavailable
 from service_core.rpc.server import Server
+from service_core.scratch import own_folder, remove_abandoned
 
 
 async def serve(settings: BuilderSettings, api: bool = True) -> None:

@@ -1,32 +1,48 @@
 """The second child: convert, quantize, compile, verify, publish."""
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from builder_service.builds import RANDOM_SCHEME, Result
-from builder_service.compile.engines import compile_engines
+from builder_service.compile.engine_only import build_engine_only
+from builder_service.compile.engines import Compiled, compile_engines
 from builder_service.compile.obstacles import engine_obstacles, unapplied_engine_options
 from builder_service.convert import Conversion, plan_conversion
 from builder_service.job.cache import Built, find_built, shaping_options
 from builder_service.job.child import Job, run_child
 from builder_service.job.publish import publish
-from builder_service.verify.gate import Original, smoke_test, verify
-from builder_service.verify.reference import why_no_reference
+from builder_service.quantize import needs_quantizing, quantize
+from builder_service.verify.calibration import measure_ranges
+from builder_service.verify.gate import smoke_test, verify
+from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
-from service_core.build_options import Dtype, Limits
+from service_core.build_options import BuildOptions, Dtype, Limits
 from service_core.channel import Channel
 from service_core.digests import digest_bytes, digest_value
-from service_core.errors import Unimplemented
 from service_core.manifest import Manifest, SourceInfo, Verification
 from service_core.store.artifacts import encode_manifest
 from service_core.store.blobs import describe_folder
-from service_core.target import Choice, choose_build_backend
+from service_core.target import Choice, Target, choose_build_backend
 from service_core.textfiles import read_json
 
 
 def main(channel: Channel) -> None:
     run_child(channel, lambda job: _Pipeline(job).run())
+
+
+class _Product(NamedTuple):
+    """What the manifest says about a filled folder."""
+
+    format: str
+    architecture: str
+    options: BuildOptions
+    target: Target | None
+    compiled: Compiled
+    native_can_serve: bool
 
 
 class _Pipeline:
@@ -40,6 +56,10 @@ class _Pipeline:
         self._source = source if source.startswith(RANDOM_SCHEME) else Path(source)
         paths = {field: self._inputs[field].path for field in self._inputs.keys() - {"source"}}
         self._options = replace(job.submission.options, **paths)
+        self._machine = job.order.machine
+        self._timing_caches = job.order.cache_folder / "timing"
+        # Shown again by each build that reuses this one.
+        self._notes: list[str] = []
 
     def run(self) -> Result:
         job = self._job
@@ -54,49 +74,65 @@ class _Pipeline:
             return publish(job, self._prepared, built, manifest, verification, None if found else self._folder)
 
     def _build(self) -> tuple[Built, Manifest]:
-        job, options = self._job, self._options
+        job = self._job
         job.begin("convert", "Converting")
-        conversion = plan_conversion(self._source, options)
-        machine = job.order.machine
-        choice = choose_build_backend(options, engine_obstacles(conversion.spec, options, machine), machine)
-        notes = (f"The backend is {choice.backend}: {choice.reason}", *conversion.notes)
-        for note in notes:
-            job.log(note)
-        conversion.write(self._folder, job.progress)
-        self._quantize(conversion)
-        limits, unapplied = self._compile(conversion.limits, choice)
-        manifest = self._manifest(conversion, choice, limits)
-        return Built(digest=digest_bytes(encode_manifest(manifest)), notes=notes, unapplied_options=unapplied), manifest
-
-    def _quantize(self, conversion: Conversion) -> None:
-        options = self._options
-        if (options.quantization or options.kv_cache_quantization) and not conversion.spec.decoder.random_weights:
-            raise Unimplemented("OPTION_UNSUPPORTED", "quantization and kv_cache_quantization are not supported.")
-
-    def _compile(self, limits: Limits, choice: Choice) -> tuple[Limits, dict[str, str]]:
-        if choice.target is None:
-            return limits, unapplied_engine_options(self._options)
-        self._job.begin("compile", f"Compiling for {choice.target}")
-        timing_caches = self._job.order.cache_folder / "timing"
-        compiled = compile_engines(self._folder, self._options, limits, choice.target, timing_caches, self._job.log)
-        return compiled.limits, compiled.unapplied
-
-    def _manifest(self, conversion: Conversion, choice: Choice, limits: Limits) -> Manifest:
+        product = self._build_engine_only() or self._convert()
         weights = [self._inputs[field].weights_digest for field in ("source", "merge_lora") if field in self._inputs]
-        return Manifest(
+        manifest = Manifest(
             source=SourceInfo(
-                format=conversion.format,
-                architecture=self._architecture(conversion),
-                digest=self._inputs["source"].digest,
+                format=product.format, architecture=product.architecture, digest=self._inputs["source"].digest
             ),
-            options=replace(
-                shaping_options(self._options, self._inputs), backend=choice.backend, dtype=conversion.dtype
-            ),
-            limits=limits,
-            target=choice.target,
+            options=shaping_options(product.options, self._inputs),
+            limits=product.compiled.limits,
+            target=product.target,
+            native_can_serve=product.native_can_serve,
             weights_digest=digest_value(weights),
             files=describe_folder(self._folder),
         )
+        digest = digest_bytes(encode_manifest(manifest))
+        return Built(digest=digest, notes=tuple(self._notes), unapplied_options=product.compiled.unapplied), manifest
+
+    def _build_engine_only(self) -> _Product | None:
+        if not isinstance(self._source, Path):
+            return None
+        only = build_engine_only(
+            self._source, self._options, self._machine, self._folder, self._timing_caches, self._job.log
+        )
+        if only is None:
+            return None
+        self._note(only.choice, only.notes)
+        return _Product(only.format, only.architecture, only.options, only.choice.target, only.compiled, False)
+
+    def _convert(self) -> _Product:
+        conversion = plan_conversion(self._source, self._options)
+        # A model may need prompt tables without the build asking for them.
+        needed = replace(self._options, max_virtual_tokens=conversion.limits.max_virtual_tokens)
+        choice = choose_build_backend(needed, engine_obstacles(conversion.spec, needed, self._machine), self._machine)
+        self._note(choice, conversion.notes)
+        conversion.write(self._folder, self._job.progress)
+        self._quantize(conversion)
+        compiled = self._compile(conversion.limits, choice.target)
+        options = replace(self._options, backend=choice.backend, dtype=conversion.dtype)
+        return _Product(conversion.format, self._architecture(conversion), options, choice.target, compiled, True)
+
+    def _note(self, choice: Choice, notes: Sequence[str]) -> None:
+        self._notes = [f"The backend is {choice.backend}: {choice.reason}", *notes]
+        for note in self._notes:
+            self._job.log(note)
+
+    def _quantize(self, conversion: Conversion) -> None:
+        if needs_quantizing(conversion.spec, self._options):
+            self._job.begin("quantize", "Quantizing")
+            calibrate = partial(
+                measure_ranges, self._folder, self._options.calibration_prompts, conversion.limits, self._job.progress
+            )
+            quantize(self._folder / "checkpoint", self._options, calibrate, self._job.progress)
+
+    def _compile(self, limits: Limits, target: Target | None) -> Compiled:
+        if target is None:
+            return Compiled(limits, unapplied_engine_options(self._options))
+        self._job.begin("compile", f"Compiling for {target}")
+        return compile_engines(self._folder, self._options, limits, target, self._timing_caches, self._job.log)
 
     def _architecture(self, conversion: Conversion) -> str:
         config = read_json(Path(self._source) / "config.json") if conversion.format == "hf" else {}
@@ -113,8 +149,8 @@ class _Pipeline:
             verification = smoke_test(subject, why)
         else:
             lora = Path(self._options.merge_lora) if self._options.merge_lora else None
-            original = Original(folder=Path(self._source), merged_lora=lora, convert=self._convert_plainly)
-            verification = verify(subject, original, self._job.log)
+            convert = self._convert_plainly if manifest.native_can_serve else None
+            verification = verify(subject, Original(Path(self._source), lora), convert, self._job.log)
         self._job.log(verification.reason)
         return verification
 

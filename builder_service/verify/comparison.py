@@ -12,6 +12,7 @@ import torch
 from builder_service.verify.reference import Reference
 from builder_service.verify.samples import Sample
 from service_core.build_options import Backend, Dtype
+from service_core.errors import FailedPrecondition
 
 # In units of noise. A right conversion gives about 1, 1/8 and 1/10,000.
 _ALLOWED: dict[Dtype, float] = {"bfloat16": 2.5, "float16": 1.0, "float32": 0.01}
@@ -53,6 +54,8 @@ def compare(samples: Sequence[Sample], reference: Reference) -> Comparison:
 
 
 def _measure(sample: Sample, reference: Reference) -> dict[str, torch.Tensor]:
+    if not len(sample.logits):
+        raise FailedPrecondition("NO_LOGITS", "This engine gives no logits, so it cannot be compared.")
     expected, rounded = reference.logits(sample, torch.float32), reference.logits(sample, torch.bfloat16)
     # An executor may pad the vocabulary.
     actual = sample.logits[:, : expected.shape[1]]

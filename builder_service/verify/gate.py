@@ -1,22 +1,23 @@
 """The check that an artifact must pass to be published."""
 
-import math
+import dataclasses
+import functools
 import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
+from msgspec.structs import replace
 
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.prompts import gate_prompts
-from builder_service.verify.reference import Reference
+from builder_service.verify.reference import Original, Reference, uses_long_rope
 from builder_service.verify.samples import Sample, Subject, run_samples
 from service_core.build_options import Backend, Dtype
 from service_core.checkpoint.spec import ModelSpec, Quantization
-from service_core.checkpoint.tensors import stack_tensors
-from service_core.errors import FailedPrecondition
+from service_core.checkpoint.writer import stack_bytes
+from service_core.errors import FailedPrecondition, ResourceExhausted
 from service_core.manifest import Verification
 
 _NEW_TOKENS = 8
@@ -24,49 +25,42 @@ _NOTABLE_LOSS = 0.1
 _LARGEST_FLOAT32_BYTES = 8 << 30
 
 
-@dataclass(frozen=True, kw_only=True)
-class Original:
-    """A source that transformers can run."""
-
-    folder: Path
-    merged_lora: Path | None
-    # Converts it again into the given folder, unquantized and for `native`.
-    convert: Callable[[Dtype, Path], Subject]
+# Converts the source again into the given folder, unquantized and for `native`.
+Convert = Callable[[Dtype, Path], Subject]
 
 
 def smoke_test(subject: Subject, why: str) -> Verification:
     _run(subject)
-    return Verification(
-        kind="smoke", reason=f"{why}. The artifact generates, with finite logits", backend=subject.backend
-    )
+    return Verification(kind="smoke", reason=f"{why}. The artifact generates tokens", backend=subject.backend)
 
 
-def verify(subject: Subject, original: Original, log: Callable[[str], None]) -> Verification:
+def verify(subject: Subject, original: Original, convert: Convert | None, log: Callable[[str], None]) -> Verification:
     """The executors and the reference take turns, so that one model is in memory at a time."""
-    spec = subject.spec
-    dtype, quantized, small = spec.decoder.dtype, is_quantized(spec), fits_in_float32(spec)
-    strict_dtype: Dtype = "float32" if small else dtype
+    dtype, quantized, small = subject.spec.decoder.dtype, is_quantized(subject.spec), fits_in_float32(subject.spec)
     log(f"Running the artifact in the {subject.backend} executor")
-    final, plain = _run(subject), None
-    if quantized or strict_dtype != dtype or (small and subject.backend != "native"):
+    samples = _run(subject)
+    strict_dtype: Dtype = "float32" if small else dtype
+    plain = None
+    if convert and (quantized or strict_dtype != dtype or (small and subject.backend != "native")):
         log(f"Running the unquantized conversion in {strict_dtype}")
-        folder = subject.folder.parent / "unquantized"
-        plain = _run(original.convert(strict_dtype, folder))
-        shutil.rmtree(folder)
+        plain = convert(strict_dtype, subject.folder.with_name("unquantized"))
+        plain_samples, plain_long = _run(plain), uses_long_rope(plain)
+        shutil.rmtree(plain.folder)
     log("Running the source model under transformers")
-    reference = Reference(original.folder, original.merged_lora, in_float32=small)
+    reference = functools.lru_cache(1)(lambda long: Reference(original, in_float32=small, long_rope=long))
     if plain:
-        _require_match(compare(plain, reference), "The conversion", "native", strict_dtype)
-    comparison = compare(final, reference)
+        _require_match(compare(plain_samples, reference(plain_long)), "The conversion", "native", strict_dtype)
+    comparison = compare(samples, reference(uses_long_rope(subject)))
     if not quantized:
         _require_match(comparison, "The artifact", subject.backend, dtype)
-    outcome = "the quantized artifact's loss is measured" if quantized else f"so does the artifact in {dtype}"
-    reason = f"The conversion matches transformers in {strict_dtype}" + (f", and {outcome}" if plain else "")
-    verification = describe(comparison, subject.backend, reason)
-    if (loss := verification.loss or 0) > _NOTABLE_LOSS:
+    if (loss := comparison.divergence.mean().item()) > _NOTABLE_LOSS:
         cause = "Quantization" if quantized else f"Rounding to {dtype}"
         log(f"{cause} costs this model {loss:.2g} nats a token, which will show in its answers")
-    return verification
+    outcome = (
+        f"The artifact's loss is {loss:.2g} nats" if quantized else f"The artifact matches transformers in {dtype}"
+    )
+    strict = f"; the plain conversion matches transformers in {strict_dtype}" if plain else ""
+    return describe(comparison, subject.backend, outcome + strict)
 
 
 def describe(comparison: Comparison, backend: Backend, reason: str) -> Verification:
@@ -87,9 +81,10 @@ def is_quantized(spec: ModelSpec) -> bool:
 
 def fits_in_float32(spec: ModelSpec) -> bool:
     """Whether a float32 copy is cheap enough to make for a stricter comparison."""
-    size = 4 * sum(math.prod(info.shape) for stack in spec.stacks.values() for info in stack_tensors(stack).values())
-    memory = [psutil.virtual_memory().available, *(torch.cuda.mem_get_info()[:1] if torch.cuda.is_available() else ())]
-    return size <= min(_LARGEST_FLOAT32_BYTES, min(memory) // 2)
+    size = sum(
+        stack_bytes(replace(stack, dtype="float32", quantization=Quantization())) for stack in spec.stacks.values()
+    )
+    return size <= min(_LARGEST_FLOAT32_BYTES, psutil.virtual_memory().available // 2)
 
 
 def require_finite(samples: Sequence[Sample], dtype: Dtype) -> None:
@@ -107,7 +102,14 @@ def require_finite(samples: Sequence[Sample], dtype: Dtype) -> None:
 def _run(subject: Subject) -> list[Sample]:
     spec, limits = subject.spec, subject.limits
     new_tokens = max(1, min(_NEW_TOKENS, limits.max_output_len, limits.max_seq_len // 2))
-    samples = run_samples(subject, gate_prompts(subject.folder, spec, limits, new_tokens), new_tokens)
+    prompts = gate_prompts(subject.folder, spec, limits, new_tokens)
+    try:
+        samples = run_samples(subject, prompts, new_tokens)
+    except (ResourceExhausted, torch.OutOfMemoryError):
+        # The GPU may be serving, or one of several that the model is meant for.
+        if subject.backend != "native" or not torch.cuda.is_available():
+            raise
+        samples = run_samples(dataclasses.replace(subject, device="cpu"), prompts, new_tokens)
     require_finite(samples, spec.decoder.dtype)
     return samples
 

@@ -9,7 +9,7 @@ import msgspec
 from builder_service.job.prepare import WANTED
 from builder_service.verify import gate, prompts
 from builder_service.verify.comparison import Comparison, compare
-from builder_service.verify.reference import Reference, why_no_reference
+from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
 from builder_service.verify.samples import Sample, Subject, run_samples
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.load_options import LoadOptions
@@ -67,12 +67,13 @@ def check_published(settings: Settings, question: Question) -> Report:
     # Beside the store, its files can be linked rather than copied.
     settings.home.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=settings.home, prefix="verify-") as scratch:
-        source, lora = _fetch_original(settings, store, artifact, question, Path(scratch))
+        original = _fetch_original(settings, store, artifact, question, Path(scratch))
         subject = _lay_out(store, artifact, question, Path(scratch) / "artifact")
         texts = question.prompt or list(prompts.GATE_TEXTS)
         samples = run_samples(subject, _encode(subject, question), question.max_tokens)
         gate.require_finite(samples, subject.spec.decoder.dtype)
-        comparison = compare(samples, Reference(source, lora, in_float32=gate.fits_in_float32(subject.spec)))
+        small = gate.fits_in_float32(subject.spec)
+        comparison = compare(samples, Reference(original, in_float32=small, long_rope=uses_long_rope(subject)))
         problem, reason = _judge(subject, comparison)
         return Report(
             artifact=artifact.reference,
@@ -85,7 +86,7 @@ def check_published(settings: Settings, question: Question) -> Report:
 
 def _fetch_original(
     settings: Settings, store: Store, artifact: Artifact, question: Question, scratch: Path
-) -> tuple[Path, Path | None]:
+) -> Original:
     manifest = artifact.manifest
     if not question.source and (why := why_no_reference(manifest.source.format, None)):
         raise FailedPrecondition("NO_REFERENCE", f"{why}. Name the same model in Hugging Face's format with --source.")
@@ -108,7 +109,7 @@ def _fetch_original(
             "SOURCE_CHANGED",
             f"{origin.location} has changed since the build. To compare all the same, give it as --source.",
         )
-    return source, fetch("merge_lora", question.merge_lora)[0] if question.merge_lora else None
+    return Original(source, fetch("merge_lora", question.merge_lora)[0] if question.merge_lora else None)
 
 
 def _lay_out(store: Store, artifact: Artifact, question: Question, folder: Path) -> Subject:

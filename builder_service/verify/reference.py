@@ -1,19 +1,28 @@
 """The source model under transformers."""
 
+import json
+import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch.nn.utils import parametrize
 
 from builder_service.merge_lora import adapt_reference
-from builder_service.verify.samples import Sample
+from builder_service.sources import wanted_files
+from builder_service.verify.samples import Sample, Subject
+from service_core.checkpoint.rope import LongRopeScaling
 from service_core.errors import FailedPrecondition
 from service_core.textfiles import read_json
 
 # Of a vision model, an artifact holds only this submodule.
 _TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
+
+
+class Original(NamedTuple):
+    folder: Path
+    merged_lora: Path | None
 
 
 class _OnUse(torch.nn.Module):
@@ -29,12 +38,12 @@ class _OnUse(torch.nn.Module):
 
 
 class Reference:
-    def __init__(self, folder: Path, lora: Path | None, *, in_float32: bool) -> None:
+    def __init__(self, original: Original, *, in_float32: bool, long_rope: bool) -> None:
         """Unless `in_float32`, the weights stay as stored, and transformers rounds a few constants to match."""
         self._cast = _OnUse(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
-        self._model = _load(folder, torch.float32 if in_float32 else "auto")
-        if lora:
-            adapt_reference(self._model, lora)
+        self._model = _load(original.folder, torch.float32 if in_float32 else "auto", long_rope)
+        if original.merged_lora:
+            adapt_reference(self._model, original.merged_lora)
         for module in list(self._model.modules()):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(self._cast.device))
@@ -60,23 +69,51 @@ class Reference:
         return torch.tensor([ids], device=self._cast.device)
 
 
-def _load(folder: Path, dtype: torch.dtype | str) -> Any:
+def _load(folder: Path, dtype: torch.dtype | str, long_rope: bool) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
-        config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        # Only the eager attention applies every option, such as Gemma 2's cap on scores.
-        model = _auto_class(config).from_pretrained(
-            folder, config=config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
-        )
-    except (OSError, ValueError, ImportError, KeyError) as error:
-        raise FailedPrecondition(
-            "REFERENCE_UNAVAILABLE",
-            f"transformers {transformers.__version__} cannot load the source model to compare with: {error}\n"
-            "Upgrade it, or build with verify=false.",
-        ) from error
+    with tempfile.TemporaryDirectory() as view:
+        _fill_view(folder, Path(view), long_rope)
+        try:
+            config = transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
+            # Only the eager attention applies every option, such as Gemma 2's cap on scores.
+            model = _auto_class(config).from_pretrained(
+                view, config=config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+            )
+        except Exception as error:  # Its failures share no type.
+            raise FailedPrecondition(
+                "REFERENCE_UNAVAILABLE",
+                f"transformers {transformers.__version__} cannot load the source model to compare with: {error}\n"
+                "Upgrade it, or build with verify=false.",
+            ) from error
     text_part = _TEXT_PARTS.get(config.model_type)
     return (getattr(model, text_part) if text_part else model).eval()
+
+
+def _fill_view(folder: Path, view: Path, long_rope: bool) -> None:
+    """Show transformers only the files that the build read, and their JSON in the plain form that it needs."""
+    for name in wanted_files(sorted(path.name for path in folder.iterdir())):
+        if name.endswith(".index.json"):
+            (view / name).write_text(json.dumps({"metadata": {}} | read_json(folder / name)))
+        elif name.endswith((".safetensors", ".bin")):
+            (view / name).symlink_to((folder / name).absolute())
+    config = read_json(folder / "config.json")
+    for key in ("dtype", "torch_dtype", "transformers_weights"):
+        config.pop(key, None)
+    for rope in (config.get("rope_scaling"), config.get("rope_parameters")):
+        if long_rope and rope and "long_factor" in rope:
+            rope["short_factor"] = rope["long_factor"]
+    (view / "config.json").write_text(json.dumps(config))
+
+
+def uses_long_rope(subject: Subject) -> bool:
+    """`native` gives short sequences LongRoPE's long factors too, if the artifact allows long ones."""
+    scaling = rope.scaling if (rope := subject.spec.decoder.rope) else None
+    return (
+        subject.backend == "native"
+        and isinstance(scaling, LongRopeScaling)
+        and subject.limits.max_seq_len > scaling.original_max_positions
+    )
 
 
 def _auto_class(config: Any) -> Any:
@@ -90,6 +127,8 @@ def why_no_reference(source_format: str, folder: Path | None) -> str | None:
         return "Random weights have no source model to compare with"
     if source_format != "hf":
         return f"No reference can run a checkpoint of the format {source_format}"
-    if folder and read_json(folder / "config.json").get("quantization_config"):
+    if folder and (
+        read_json(folder / "config.json").get("quantization_config") or (folder / "hf_quant_config.json").exists()
+    ):
         return "The source is already quantized, so there is no exact model to compare with"
     return None

@@ -84,8 +84,12 @@ def _run(subject: Subject, prompts: Sequence[list[int]], new_tokens: int, folder
         LoadOptions,
     )
     with closing(open_executor(subject.backend, subject.folder, subject.limits, options)) as executor:
-        context = "context_logits" in executor.capabilities.fields
-        decoding = Decoding(max_tokens=new_tokens, generation_logits=True, context_logits=context)
+        # An engine that was built elsewhere may give no logits, and can then only be smoke tested.
+        fields = executor.capabilities.fields
+        logits = "generation_logits" in fields
+        decoding = Decoding(
+            max_tokens=new_tokens, generation_logits=logits, context_logits=logits and "context_logits" in fields
+        )
         states = [_stand_in_states(spec, prompt) for prompt in prompts]
         requests = [
             _request(index, subject, prompt, decoding, _as_rows(states[index], folder / f"{index}.safetensors"))
@@ -140,7 +144,7 @@ def _sample(request: Request, states: torch.Tensor | None, outputs: list[Output]
         encoder_output=states,
         prompt=request.prompt,
         generated=[token for output in outputs for token in output.token_ids],
-        logits=torch.cat(rows),
+        logits=torch.cat(rows) if rows else torch.empty(0, 0),
     )
 
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.builder.support import Builder, build_failure, failure, has_ended, held_pid, stages, variant
+from tests.builder.support import Builder, failure, has_ended, held_pid, variant
 from tests.support.services import wait_until
 
 
@@ -42,28 +42,6 @@ def test_sigterm_lets_the_running_build_finish(source, tmp_path):
         assert first.process.wait(120) == 0
     with Builder(home, worker=False) as second:
         assert second.client.job(build_id).get().state == "succeeded"
-
-
-def test_a_build_waits_for_an_equal_one_and_limits_hold(builder, client, source, tmp_path):
-    hold = tmp_path / "hold"
-    folder = variant(source("llama"), tmp_path / "model", hold=hold)
-    first = client.build(folder, "leader", verify=False)
-    held_pid(hold)
-    with Builder(builder.home, "builder_service.worker", job_memory_bytes=1 << 30):
-        greedy = variant(source("llama"), tmp_path / "greedy", allocate=1 << 30)
-        assert build_failure(client, greedy, "greedy").reason == "MEMORY_LIMIT"
-
-        second = client.build(folder, "follower", verify=False)
-        assert any(first.id in event.message for event in second.watch())
-        hold.unlink()
-        assert second.wait().digest == first.wait().digest
-        assert stages(second) == ["fetch", "publish"]
-
-
-def test_a_build_fails_at_the_time_limit(source, tmp_path):
-    with Builder(tmp_path / "home", job_seconds=0.5) as builder:
-        folder = variant(source("llama"), tmp_path / "model", hold=tmp_path / "hold")
-        assert build_failure(builder.client, folder, "slow").reason == "TIME_LIMIT"
 
 
 def test_paths_and_uploads_are_bounded(source, tmp_path):

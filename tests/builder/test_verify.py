@@ -8,6 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from builder_service.verify.reference import Original, Reference
+from builder_service.verify.samples import Sample
 from tests.builder.support import build_failure, variant
 from tests.support.tiny_models import FAMILIES, reference_model
 
@@ -61,6 +63,26 @@ def test_float16_overflow_suggests_bfloat16(client, source, tmp_path):
     assert error.reason == "NON_FINITE_LOGITS"
     assert "bfloat16" in str(error)
     assert client.build(folder, "large", dtype="bfloat16").wait().verification.kind == "compared"
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+def test_a_large_reference_computes_in_float32_from_its_stored_weights(source, tmp_path, family):
+    reference_model(source(family), torch.bfloat16).save_pretrained(tmp_path)
+    ids = [5, 17, 200, 33]
+    sample = Sample(
+        source=ids if family == "t5" else None, encoder_output=None, prompt=ids, generated=[1], logits=torch.empty(4)
+    )
+    inputs = {"decoder_input_ids": torch.tensor([ids])} if family == "t5" else {}
+    expected = reference_model(tmp_path)(torch.tensor([ids]), **inputs).logits[0]
+    reference = Reference(Original(tmp_path, None), in_float32=False, long_rope=False)
+    torch.testing.assert_close(reference.logits(sample, torch.float32), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", _MAIN_FAMILIES)
+def test_a_forked_build_verifies_on_the_gpu(client, source, family, dtype):
+    assert client.build(source(family), family, dtype=dtype, backend="native").wait().verification.kind == "compared"
 
 
 def test_the_smallest_limits_can_be_verified(client, source):

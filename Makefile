@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PROTO_VENV := .venv-protos
+OLDEST := .venv-oldest
 CLIENTS := .venv-clients
 VALIDATORS := .venv-deploy
 KSERVE := runtime_service/api/triton/kserve
@@ -9,7 +10,7 @@ PROTOC := PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" python -m grpc_tools.protoc
 STUBS ?= client
 KSERVE_STUBS ?= .
 
-.PHONY: install demo test test-slow test-gpu test-clients lint api-docs protos check-protos check-deploy
+.PHONY: install demo test test-slow test-gpu test-trtllm test-oldest test-clients lint api-docs protos check-protos check-deploy
 
 install: $(VENV)/.installed
 
@@ -29,6 +30,22 @@ test-slow: install
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+# On the real TensorRT-LLM, which $(PYTHON) must have, with this project and its dev extra: see deploy/trtllm.Dockerfile.
+test-trtllm:
+	$(PYTHON) -m runtime_service.executors.trtllm.doctor --require trtllm
+	ENGINEHOUSE_TEST_TRTLLM=real $(PYTHON) -m pytest -rs tests/trtllm tests/conformance
+
+# The libraries that TensorRT-LLM pins, in an environment that takes all else, torch included, from the main one.
+$(OLDEST)/.installed: $(VENV)/.installed constraints-oldest.txt
+	$(BIN)/python -m venv $(OLDEST)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(OLDEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(OLDEST)/bin/pip install -c constraints.txt -r constraints-oldest.txt -e .
+	touch $@
+
+test-oldest: $(OLDEST)/.installed
+	$(OLDEST)/bin/python -m pytest -m 'not slow' $(TESTS)
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed

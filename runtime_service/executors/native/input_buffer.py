@@ -47,7 +47,9 @@ class InputBuffer:
             self._virtual[first : first + end - start].copy_(job.table[start:end], non_blocking=True)
             first += end - start
 
-    def batch(self, shape: Shape, with_lora: bool) -> Batch:
+    def batch(self, inputs: Inputs, shape: Shape) -> Batch:
+        """Views of what `fill` copied."""
+        with_lora = inputs.lora_slots is not None
         token_ids, positions, rows, decode_lens, tiles, plan = (
             self._words[section] for section in self._sections(shape, with_lora)
         )

@@ -1,5 +1,6 @@
 """Launches a step's forward passes. Nothing here waits for the device."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -42,7 +43,9 @@ class Runner:
         self._last_drawn = self._zeros(rows)
         most_tokens = max(sizes.step_tokens, source_tokens)
         self._buffer = InputBuffer(model, self._tables, lora, most_tokens, limits.max_virtual_tokens > 0)
-        self.graphs = Graphs(model, limits.max_batch_size, sizes.step_tokens) if graphs else None
+        self.graphs = Graphs(limits.max_batch_size, sizes.step_tokens) if graphs else None
+        longest = self.graphs.decoder_shapes[0].tokens if self.graphs else 0
+        self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 
     def launch(self, step: Step) -> Forward:
         self._map_pages(step)
@@ -59,23 +62,37 @@ class Runner:
         self._last_drawn.index_copy_(0, rows, tokens.clamp(min=0).int())
 
     def decode(self, inputs: Inputs, at_least: Shape) -> Tensor:
-        graph_shape = self.graphs.shape_for(at_least) if self.graphs else None
-        shape, with_lora = graph_shape or at_least, inputs.lora_slots is not None
+        graph_shape = self.graphs.decoder_shape(at_least) if self.graphs else None
+        shape = graph_shape or at_least
         self._buffer.fill(inputs, shape)
 
         def forward() -> Tensor:
-            batch = self._buffer.batch(shape, with_lora)
+            batch = self._buffer.batch(inputs, shape)
             drawn = self._last_drawn.index_select(0, batch.rows)
             token_ids = torch.where(batch.token_ids == LAST_DRAWN, drawn, batch.token_ids)
             return self.model.decode(replace(batch, token_ids=token_ids), self._cache)
 
         if self.graphs is None or graph_shape is None:
             return forward()
-        return self.graphs.run(shape, self._lora.graph_key if self._lora and with_lora else None, forward)
+        hidden = self._graph_output[: shape.tokens]
+        self.graphs.run(("decode", shape, self._lora_key(inputs)), lambda: hidden.copy_(forward()))
+        return hidden
 
-    def encode(self, inputs: Inputs, shape: Shape, features: Tensor | None = None) -> None:
+    def encode(self, inputs: Inputs, at_least: Shape, features: Tensor | None = None) -> None:
+        graph_shape = self.graphs.encoder_shape(at_least) if self.graphs and features is None else None
+        shape = graph_shape or at_least
         self._buffer.fill(inputs, shape)
-        self.model.encode(self._buffer.batch(shape, inputs.lora_slots is not None), self._cache, features)
+
+        def forward() -> None:
+            self.model.encode(self._buffer.batch(inputs, shape), self._cache, features)
+
+        if self.graphs is None or graph_shape is None:
+            forward()
+        else:
+            self.graphs.run(("encode", shape, self._lora_key(inputs)), forward)
+
+    def _lora_key(self, inputs: Inputs) -> Hashable:
+        return self._lora.graph_key if self._lora and inputs.lora_slots is not None else None
 
     def _encode(self, jobs: list[Job]) -> None:
         model = self.model

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
+from runtime_service.executors.native.graphs import LONGEST_GRAPH
 from runtime_service.executors.native.model import Transformer
 from runtime_service.executors.native.scheduling.cache_map import CacheMap
 from service_core.build_options import Limits
@@ -106,7 +107,8 @@ def _working_bytes(model: Transformer, rows: int, tokens: int) -> int:
         for stack in model.spec.stacks.values()
     )
     logits = model.vocab_size * (min(rows, 2048) * model.dtype.itemsize + min(rows, 256) * 16)
-    return tokens * widest * model.dtype.itemsize + logits
+    # Graphs keep their activations in a pool of their own.
+    return (tokens + min(tokens, LONGEST_GRAPH)) * widest * model.dtype.itemsize + logits
 
 
 def _cache_bytes(model: Transformer, options: LoadOptions, working: int) -> int:
@@ -114,8 +116,8 @@ def _cache_bytes(model: Transformer, options: LoadOptions, working: int) -> int:
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(model.device)
         held = torch.cuda.memory_reserved(model.device)
-        # Graphs, kernels and the allocator's slack.
-        working += _GIB
+        # Page tables, workspaces and the allocator's slack.
+        working += 2 * _GIB
     else:
         total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         shapes = (info.shape for stack in model.spec.stacks.values() for info in stack_tensors(stack).values())

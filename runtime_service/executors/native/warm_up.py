@@ -11,17 +11,17 @@ from runtime_service.executors.native.sizing import Sizes
 
 
 def warm_up(runner: Runner, sizes: Sizes) -> None:
-    model, rows, tokens = runner.model, sizes.limits.max_batch_size, sizes.step_tokens
-    tiles = -(-tokens // model.tile_size)
-    shapes = [Shape(tokens, 0, tiles), Shape(tokens, rows, tiles), Shape(1, 1, 0)]
+    model, graphs, tokens = runner.model, runner.graphs, sizes.step_tokens
+    longest = Shape(tokens, 0, -(-tokens // model.tile_size))
+    decoder_shapes = [longest, longest._replace(decodes=sizes.limits.max_batch_size), Shape(1, 1, 0)]
     nothing = np.zeros(0, dtype=np.int32)
     for lora_slots in [None, np.array([NO_LORA], dtype=np.int32)][: 1 + bool(sizes.limits.max_lora_rank)]:
         padding = Inputs(nothing, nothing, nothing, 0, [], [], lora_slots)
-        for shape in (runner.graphs.shapes if runner.graphs else []) + shapes:
+        for shape in (graphs.decoder_shapes if graphs else []) + decoder_shapes:
             runner.decode(padding, shape)
         if model.spec.encoder is not None:
-            for length in {tokens, min(tokens, model.tile_size), min(tokens, 8)}:
-                runner.encode(padding, Shape(length, 0, -(-length // model.tile_size)))
+            for shape in [*(reversed(graphs.encoder_shapes) if graphs else []), longest]:
+                runner.encode(padding, shape)
 
     for count in (1, 2, 16, 32):
         logits = model.logits(torch.zeros(count, model.hidden_size, dtype=model.dtype, device=model.device))

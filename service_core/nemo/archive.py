@@ -2,7 +2,6 @@
 
 import gzip
 import mmap
-import os
 import tarfile
 import tempfile
 import zlib
@@ -12,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from service_core.errors import InvalidArgument, ResourceExhausted
+from service_core.locations.paths import list_files
 from service_core.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG
 from service_core.tensors.buffers import BufferFile, damaged, map_file, truncated
 from service_core.textfiles import as_mapping, decode_text, parse_json, parse_yaml
@@ -73,9 +73,7 @@ def is_tar(path: Path) -> bool:
 
 def open_archive(path: Path) -> Archive:
     if path.is_dir():
-        tree = os.walk(path, followlinks=True)
-        names = {(Path(top) / file).relative_to(path).as_posix() for top, _, files in tree for file in files}
-        return Archive(path.name, names, lambda name: map_file(path / name))
+        return Archive(path.name, set(list_files(path)), lambda name: map_file(path / name))
     data = map_file(path)
     members = _tar_members(_decompress(data, path.name) if bytes(data[:2]) == _GZIP_MAGIC else data, path.name)
     return _without_outer_folder(Archive(path.name, members.keys(), members.__getitem__))

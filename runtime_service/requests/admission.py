@@ -69,9 +69,7 @@ class Admission:
                 # Its adapter was put for weights that this replica is still loading.
                 if error.reason != "MODEL_SWAPPING":
                     raise
-                tried, edition = edition, await self._models.latest(request.model)
-                if edition is tried:
-                    raise
+            edition = await self._models.latest(request.model)
 
     async def _admit_to(
         self, edition: Edition, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack

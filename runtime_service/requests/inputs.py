@@ -30,7 +30,7 @@ class ChatMessage(msgspec.Struct, frozen=True):
 
 
 class Chat(msgspec.Struct, frozen=True):
-    messages: tuple[ChatMessage, ...] = ()
+    messages: Annotated[tuple[ChatMessage, ...], Meta(max_length=1 << 14)] = ()
 
 
 class Tensor(msgspec.Struct, frozen=True):

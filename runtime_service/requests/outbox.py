@@ -14,15 +14,18 @@ class Outbox:
     """Filled without waiting, and emptied whole, so that a busy reader gets fewer and fuller messages."""
 
     def __init__(self, max_bytes: int, on_overflow: Callable[[], None]) -> None:
-        # A new list after each `take`. While a delta is in this one, it may still grow.
         self.deltas: list[Delta] = []
+        # Rises with each `take`. Until then, a delta that was put may still grow.
+        self.batch_number = 0
         self._bytes = 0
         self._max_bytes = max_bytes
-        self._on_overflow = on_overflow
+        self._on_overflow: Callable[[], None] | None = on_overflow
         self._filled = asyncio.Event()
         self._full_since: float | None = None
 
     def put(self, delta: Delta) -> None:
+        if self._on_overflow is None:
+            return
         if not self.deltas:
             self._filled.set()
         self.deltas.append(delta)
@@ -30,11 +33,16 @@ class Outbox:
     def charge(self, size: int) -> None:
         """Count the memory of what was just added."""
         self._bytes += size
-        if self._bytes > self._max_bytes:
+        if self._bytes > self._max_bytes and self._on_overflow:
             self._full_since = self._full_since or time.monotonic()
             if time.monotonic() - self._full_since > _GRACE_SECONDS:
-                self._empty()
                 self._on_overflow()
+
+    def close(self) -> None:
+        """Drop all that is here or still comes, now and not at some later garbage collection."""
+        self._on_overflow = None
+        self._empty()
+        self.wake()
 
     def wake(self) -> None:
         self._filled.set()
@@ -47,4 +55,5 @@ class Outbox:
 
     def _empty(self) -> list[Delta]:
         deltas, self.deltas, self._bytes, self._full_since = self.deltas, [], 0, None
+        self.batch_number += 1
         return deltas

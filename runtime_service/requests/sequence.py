@@ -26,7 +26,7 @@ class Sequence:
         self._detokenizer = detokenizer
         self._stops = StopStrings(stops) if stops else None
         self._outbox = outbox
-        self._batch: list[Delta] | None = None
+        self._batch_number = -1
         self._logprob_sum = 0.0
 
     def extend(self, output: Output) -> None:
@@ -65,9 +65,9 @@ class Sequence:
     def open_delta(self) -> Delta:
         """The delta that has not been sent yet, or else a new one."""
         outbox = self._outbox
-        if outbox and self._batch is not outbox.deltas:
+        if outbox and self._batch_number != outbox.batch_number:
             self.delta = Delta(self.delta.request_id, self.delta.index, [])
-            self._batch = outbox.deltas
+            self._batch_number = outbox.batch_number
             outbox.put(self.delta)
         return self.delta
 

@@ -33,6 +33,8 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self._cancel_all()
+        # Its traceback refers back to this session.
+        self._error = None
 
     def submit(self, request_id: int, request: Request | ServiceError, whole: bool) -> None:
         """A request that could not even be read is submitted as its error, and fails alone like any other."""
@@ -63,7 +65,6 @@ class Session:
         if self._error is None:
             self._error = error
             self._cancel_all()
-            self._outbox.wake()
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
         while self._running or self._outbox.deltas or not self._complete or self._error:
@@ -77,6 +78,7 @@ class Session:
         del self._running[request_id]
 
     def _cancel_all(self) -> None:
+        self._outbox.close()
         for generation in list(self._running.values()):
             generation.cancel()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from service_core.textfiles import read_json
 
 # Longer texts are encoded in a thread, so that they hold up no stream.
 _INLINE_CHARACTERS = 2048
+# Not the event loop's own threads, which a store that is out of reach can fill.
+_THREADS = ThreadPoolExecutor(4, "tokenizer")
 # With these decoders, the text that a token adds to whole characters does not depend on what came before.
 _CONTEXT_FREE_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
@@ -50,8 +53,8 @@ class Tokenizer:
             return self.encode(text, add_special_tokens)
         # Only the batch methods release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
-        batch = await asyncio.to_thread(encode, [text], add_special_tokens=add_special_tokens, **self._options)
-        return self._ids(batch[0])
+        work = _THREADS.submit(encode, [text], add_special_tokens=add_special_tokens, **self._options)
+        return self._ids((await asyncio.wrap_future(work))[0])
 
     def _ids(self, encoding: Any) -> list[int]:
         ids: list[int] = encoding.ids

@@ -13,6 +13,8 @@ from service_core.processes import Child, ForkServer, describe_exit
 
 _EXIT_SECONDS = 10.0
 _TICK_SECONDS = 0.5
+# A load shows no progress, and gets this many times as long as a step.
+_LOAD_PATIENCE = 10
 
 
 class Receiver(Protocol):
@@ -44,7 +46,14 @@ class Worker:
         async with contextlib.AsyncExitStack() as unless_loaded:
             child = await unless_loaded.enter_async_context(await forks.start("runtime_service.worker.loop:serve"))
             child.channel.send(load)
-            answer = await child.channel.receive(Loaded | Failed)
+            patience = _LOAD_PATIENCE * hang_seconds
+            try:
+                answer = await asyncio.wait_for(child.channel.receive(Loaded | Failed), patience)
+            except asyncio.TimeoutError:
+                raise ServiceError(
+                    "LOAD_FAILED",
+                    f"The model did not load in {patience:g} seconds. To wait longer, raise --hang-seconds.",
+                ) from None
             if answer is None:
                 raise ServiceError("LOAD_FAILED", f"While loading, the worker {describe_exit(await child.wait())}.")
             if isinstance(answer, Failed):

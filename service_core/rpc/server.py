@@ -154,6 +154,7 @@ def _serve_metrics(settings: Settings) -> Address | None:
     if not settings.metrics_listen:
         return None
     address = free_address(settings.metrics_listen)
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     server, _ = prometheus_client.start_http_server(address.port, address.host)
     return address._replace(port=server.server_port)
 

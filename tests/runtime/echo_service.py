@@ -26,6 +26,8 @@ class EchoExecutor:
                 raise RuntimeError("CUDA out of memory") from None
         if (self.faults / f"broken-{limits.max_seq_len}").exists():
             raise RuntimeError("this model is broken")
+        while (self.faults / "endless-load").exists():
+            time.sleep(0.05)
         fields = frozenset({"end_ids", "n", "priority", "deadline_seconds"})
         self.capabilities = Capabilities(device="cpu", limits=limits, fields=fields, max_top_logprobs=0)
         self.running = {}

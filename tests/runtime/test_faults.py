@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -64,6 +65,18 @@ def test_restarts_back_off_and_health_follows(start):
     (echo.faults / "broken-2048").unlink()
     assert recovered(echo, "first")
     wait_until(lambda: healthy(probes, SERVICE))
+
+
+def test_a_load_that_hangs_is_given_up_and_a_waiting_request_keeps_its_deadline(start):
+    echo = start(hang_seconds=1)
+    (echo.faults / "endless-load").touch()
+    with ThreadPoolExecutor() as threads:
+        loading = threads.submit(echo.load, "first")
+        wait_until(lambda: [model.state for model in echo.list_models()] == ["loading"])
+        assert echo.generate("first", [50], deadline_seconds=0.05).finish_reason == "deadline"
+        with refused("INTERNAL", "LOAD_FAILED", "10 seconds"):
+            loading.result()
+    assert echo.list_models() == []
 
 
 def test_a_killed_fork_server_is_replaced(start):

@@ -133,6 +133,7 @@ def test_numbers_must_be_finite(decoding, name, value):
         *({name: [320]} for name in ("end_ids", "decoder_prefix", "draft_tokens")),
         *({name: [[]]} for name in ("stop_sequences", "bad_sequences")),
         *({name: [""]} for name in ("stop", "bad_words", "choices")),
+        {"bad_words": ["x" * 1000] * 70},
         {"top_p": 1.5},
         {"priority": 1001},
         {"logit_bias": {320: 1}},
@@ -146,7 +147,7 @@ def test_numbers_must_be_finite(decoding, name, value):
         {"beam_width": 2, "beam_widths": [3]},
         {"beam_width": 2, "top_p": 0.5, "stop": ["x"], "regex": "a", "draft_tokens": [1]},
     ],
-    ids=str,
+    ids=lambda options: "+".join(options),
 )
 def test_refusals_name_their_fields(decoding, options):
     with pytest.raises(InvalidArgument) as caught:

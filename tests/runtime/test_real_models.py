@@ -1,0 +1,62 @@
+"""Published models, built with verification and served in float32, against transformers."""
+
+import random
+
+import pytest
+import transformers
+
+from tests.runtime.reference import greedy
+from tests.support.tiny_models import reference_model
+
+pytestmark = pytest.mark.hub
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = "The keeper of the lighthouse climbed the stairs each night, lit the lamp, and watched the ships go by. "
+PROMPTS = [
+    "Hello",
+    "translate English to German: The house is wonderful.",
+    "Answer the question: what is the capital of France?",
+    "summarize: " + STORY * 2,
+    "translate English to French: " + STORY,
+    "日本の首都は 🗼",
+]
+TOKENS = 20
+
+
+@pytest.mark.parametrize("source", [SMOL, "openai-community/gpt2", "google-t5/t5-small", "google/flan-t5-small"])
+def test_greedy_tokens_equal_transformers(client, source):
+    name = "real-" + source.partition("/")[2]
+    assert client.build(source, name, dtype="float32").wait().verification.kind == "compared"
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(source), reference_model(source)
+    # The least length keeps every request running long enough to compete for the cache.
+    expected = {text: greedy(model, tokenizer(text).input_ids, TOKENS, min_new_tokens=TOKENS) for text in PROMPTS}
+    options = {"max_tokens": TOKENS, "min_tokens": TOKENS}
+
+    def check(prompts):
+        for text, result in zip(prompts, client.generate_many(name, prompts, **options), strict=True):
+            assert result.token_ids == expected[text], text
+            assert result.text == tokenizer.decode(
+                expected[text], skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+
+    client.load(name)
+    try:
+        check(PROMPTS[1:2])
+        check(random.Random(0).sample(PROMPTS, len(PROMPTS)))
+        natural = client.generate(name, PROMPTS[1], max_tokens=TOKENS)
+        assert natural.token_ids == greedy(model, tokenizer(PROMPTS[1]).input_ids, TOKENS)
+        if model.config.is_encoder_decoder:
+            far = client.generate(name, PROMPTS[3], max_tokens=200, min_tokens=200)
+            assert far.token_ids == greedy(model, tokenizer(PROMPTS[3]).input_ids, 200, min_new_tokens=200)
+        if source == SMOL:
+            chat = [{"role": "user", "content": "Why is the sky blue?"}]
+            ids = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True)["input_ids"]
+            assert client.tokenize(name, messages=chat) == ids
+
+        client.load(name, kv_cache_tokens=128)
+        check(random.Random(1).sample(PROMPTS, len(PROMPTS)))
+        stats = client.get_model(name).stats
+        assert stats.preemptions > 0
+        assert stats.free_pages == stats.total_pages
+    finally:
+        client.unload(name)

@@ -10,7 +10,7 @@ PROTOC := PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" python -m grpc_tools.protoc
 STUBS ?= client
 KSERVE_STUBS ?= .
 
-.PHONY: install demo test test-slow test-gpu test-trtllm test-oldest test-clients lint api-docs protos check-protos check-deploy
+.PHONY: install demo test test-slow test-gpu test-fleet test-trtllm test-oldest test-clients lint api-docs protos check-protos check-deploy
 
 install: $(VENV)/.installed
 
@@ -23,13 +23,17 @@ demo: install
 	$(BIN)/enginehouse run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue? Answer in three sentences."
 
 test: install
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest -m 'not slow and not fleet'
 
 test-slow: install
 	$(BIN)/pytest -m slow
 
 test-gpu: install
 	$(BIN)/pytest -m gpu
+
+# Starts and stops PostgreSQL and SeaweedFS (`weed`) on loopback. Both must be installed.
+test-fleet: install
+	$(BIN)/pytest -m fleet
 
 # On the real TensorRT-LLM, which $(PYTHON) must have, with this project and its dev extra: see deploy/trtllm.Dockerfile.
 test-trtllm:
@@ -45,7 +49,7 @@ $(OLDEST)/.installed: $(VENV)/.installed constraints-oldest.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest -m 'not slow' $(TESTS)
+	$(OLDEST)/bin/python -m pytest -m 'not slow and not fleet' $(TESTS)
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from msgspec import Meta
+from sqlalchemy import URL
 
 from service_core.settings import ServerSettings
 
@@ -27,7 +28,7 @@ class BuilderSettings(ServerSettings, frozen=True, kw_only=True):
 
     @property
     def queue_url(self) -> str:
-        return self.queue or f"sqlite:///{self.home / 'queue.sqlite'}"
+        return self.queue or URL.create("sqlite", database=str(self.home / "queue.sqlite")).render_as_string()
 
     @property
     def work_folder(self) -> Path:

@@ -24,6 +24,8 @@ class Forks:
     def __init__(self) -> None:
         # Libraries ask for GPUs as they are imported, and asking CUDA itself would leave it unusable after a fork.
         os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        # Progress goes out as events; bars would only fill the output that a failed build keeps.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         self._servers = {module: ForkServer([module, *lazy]) for module, lazy in _LAZY_IMPORTS.items()}
 
     async def start(self, module: str, output: Path) -> Child:

@@ -14,6 +14,7 @@ from builder_service.compile.obstacles import engine_obstacles, unapplied_engine
 from builder_service.convert import Conversion, plan_conversion
 from builder_service.job.cache import Built, find_built, shaping_options
 from builder_service.job.child import Job, run_child
+from builder_service.job.fetch import require_unchanged
 from builder_service.job.publish import publish
 from builder_service.quantize import needs_quantizing, quantize
 from builder_service.verify.calibration import measure_ranges
@@ -71,6 +72,7 @@ class _Pipeline:
             else:
                 built, manifest = self._build()
             verification = self._verify(manifest)
+            require_unchanged(job, self._inputs)
             return publish(job, self._prepared, built, manifest, verification, None if found else self._folder)
 
     def _build(self) -> tuple[Built, Manifest]:

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 _TICK_SECONDS = 0.2
 _LONGEST_BACKOFF_SECONDS = 60
 _KEPT_OUTPUT_BYTES = 16 << 10
+_QUOTED_CHARACTERS = 300
 
 
 class Supervisor:
@@ -106,7 +107,10 @@ class _Try:
             assert isinstance(outcome, Result)
             return outcome
         except ServiceError:
-            if text := _tail(output):
+            text = _tail(output)
+            # The queue may be on the disk that this build has filled.
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+            if text:
                 await self._journal.log(f"The build's process wrote:\n{text}")
             raise
         finally:
@@ -115,7 +119,7 @@ class _Try:
     def _clean_up(self, folder: Path) -> None:
         shutil.rmtree(folder, ignore_errors=True)
         if self._claim:
-            with suppress(Unavailable):
+            with suppress(ServiceError):
                 self._queue.database.release(self._claim, self._id)
 
     async def _run_child(self, module: str, order: Order, output: Path) -> Prepared | Result:
@@ -136,10 +140,14 @@ class _Try:
                     case Prepared() | Result() as outcome:
                         return outcome
                     case None:
-                        fate = describe_exit(await child.wait())
-                        raise Aborted(
-                            "BUILD_CRASHED", f"The build's process {fate}, in the {self._journal.stage} stage."
-                        )
+                        raise self._crash(await child.wait(), output)
+
+    def _crash(self, code: int, output: Path) -> Aborted:
+        last = _tail(output).rpartition("\n")[2][-_QUOTED_CHARACTERS:]
+        quote = f" Its output ends: {last}" if last else ""
+        return Aborted(
+            "BUILD_CRASHED", f"The build's process {describe_exit(code)}, in the {self._journal.stage} stage.{quote}"
+        )
 
     async def _next_report(self, child: Child) -> Report | None:
         receiving: asyncio.Future[Report | None] = asyncio.ensure_future(child.channel.receive(Report))

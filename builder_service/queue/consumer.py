@@ -18,7 +18,7 @@ from builder_service.queue.client import MAX_STARTS, Queue
 from builder_service.queue.database import APPLICATION, EVENTS, QUEUE_VERSION, WORKFLOW, queue_name
 from builder_service.queue.liveness import Liveness
 from builder_service.settings import BuilderSettings
-from service_core.errors import Unavailable
+from service_core.errors import ServiceError
 from service_core.machine import this_machine
 from service_core.target import target_of
 
@@ -58,7 +58,7 @@ class Consumer:
                 return
             DBOS.destroy(workflow_completion_timeout_sec=self._drain_seconds if self._turn.locked() else 0)
             self._liveness.stop()
-            with suppress(Unavailable):
+            with suppress(ServiceError):
                 self._queue.database.remove_workers([self._id])
 
     def _configure(self) -> None:
@@ -98,7 +98,8 @@ class Consumer:
         # This raises once the build is cancelled or taken over, which is what stops a worker wrongly thought dead.
         async def record(event: Event) -> None:
             stamped = msgspec.structs.replace(event, attempt=attempt or 1)
-            await DBOS.write_stream_async(EVENTS, msgspec.to_builtins(stamped))
+            with self._queue.database.driver_errors():
+                await DBOS.write_stream_async(EVENTS, msgspec.to_builtins(stamped))
 
         outcome = await self._supervisor.run(build_id, submission, record)
         return dict(msgspec.to_builtins(outcome))

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from dbos import DBOS
 from dbos import error as dbos_errors
 
-from service_core.errors import FailedPrecondition, InvalidArgument, Unavailable
+from service_core.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, ServiceError, Unavailable
 from service_core.store.files import locked
 
 QUEUE_VERSION = 1
@@ -61,10 +61,18 @@ class Database:
     @contextmanager
     def errors(self) -> Iterator[None]:
         try:
+            with self.driver_errors():
+                yield
+        except (dbos_errors.DBOSException, OSError) as error:
+            raise self._explain(error) from error
+
+    @contextmanager
+    def driver_errors(self) -> Iterator[None]:
+        """For use inside a workflow, where DBOS steers by its own exceptions."""
+        try:
             yield
-        except (sa.exc.DBAPIError, sa.exc.TimeoutError, dbos_errors.DBOSException, OSError) as error:
-            cause = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise Unavailable("QUEUE_UNAVAILABLE", f"Cannot use the job queue {self._label}: {cause}") from error
+        except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
+            raise self._explain(getattr(error, "orig", error)) from error
 
     def beat(self, worker: str) -> None:
         with self._transaction() as connection:
@@ -101,6 +109,12 @@ class Database:
     def _transaction(self) -> Iterator[sa.Connection]:
         with self.errors(), self._engine.begin() as connection:
             yield connection
+
+    def _explain(self, error: Exception) -> ServiceError:
+        cause = str(error).partition("\n")[0]
+        if "disk is full" in cause:
+            return ResourceExhausted("DISK_FULL", f"No room on the disk of {self._label}. Free some and try again.")
+        return Unavailable("QUEUE_UNAVAILABLE", f"Cannot use the job queue {self._label}: {cause}")
 
     def _prepare(self) -> None:
         with self._engine.begin() as connection:

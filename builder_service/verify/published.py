@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-from builder_service.job.prepare import WANTED
+from builder_service.job.fetch import WANTED
 from builder_service.verify import gate, prompts
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference

@@ -1,6 +1,7 @@
 """Small JSON values that change by compare-and-swap."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 import msgspec
@@ -12,6 +13,7 @@ from service_core.store.references import check_name
 T = TypeVar("T")
 
 RECORDS = "records"
+PARALLEL_READS = 16
 _SUFFIX = ".json"
 
 
@@ -21,6 +23,14 @@ class _Header(msgspec.Struct):
 
 class _Envelope(_Header):
     value: msgspec.Raw
+
+
+def record_key(collection: str, key: str) -> str:
+    return _path(collection, key) + _SUFFIX
+
+
+def _path(collection: str, key: str) -> str:
+    return "/".join([RECORDS, collection, *map(check_name, key.split("/"))])
 
 
 def check_version(data: bytes, supported: int, subject: str) -> None:
@@ -46,12 +56,13 @@ class Records(Generic[T]):
 
     def __init__(self, backend: Backend, collection: str, kind: type[T], version: int = 1) -> None:
         self._backend = backend
+        self._collection = collection
         self._folder = f"{RECORDS}/{collection}"
         self._kind = kind
         self._version = version
 
     def get(self, key: str) -> T | None:
-        return self._decode(key, self._backend.read(self._path(key) + _SUFFIX))
+        return self._decode(key, self._backend.read(record_key(self._collection, key)))
 
     def put(self, key: str, value: T) -> None:
         """Write, whatever was there."""
@@ -72,7 +83,7 @@ class Records(Generic[T]):
                 return None
             return msgspec.json.encode({"format_version": self._version, "value": result})
 
-        self._backend.update(self._path(key) + _SUFFIX, change_bytes)
+        self._backend.update(record_key(self._collection, key), change_bytes)
         return result
 
     def delete(self, key: str) -> None:
@@ -80,11 +91,11 @@ class Records(Generic[T]):
 
     def purge(self, key: str) -> None:
         """Delete without a trace, for a key that nobody else can be writing."""
-        self._backend.delete(self._path(key) + _SUFFIX)
+        self._backend.delete(record_key(self._collection, key))
 
     def versions(self, under: str = "") -> dict[str, str]:
         """The keys below `under`, each with a token that changes with its value. Costs one listing."""
-        entries = self._backend.entries(self._path(under) if under else self._folder)
+        entries = self._backend.entries(_path(self._collection, under) if under else self._folder)
         return {
             entry.key[len(self._folder) + 1 : -len(_SUFFIX)]: entry.version
             for entry in entries
@@ -92,14 +103,14 @@ class Records(Generic[T]):
         }
 
     def items(self, under: str = "") -> dict[str, T]:
-        return {key: value for key in self.versions(under) if (value := self.get(key)) is not None}
-
-    def _path(self, key: str) -> str:
-        return "/".join([self._folder, *map(check_name, key.split("/"))])
+        keys = list(self.versions(under))
+        with ThreadPoolExecutor(PARALLEL_READS) as threads:
+            values = threads.map(self.get, keys)
+        return {key: value for key, value in zip(keys, values, strict=True) if value is not None}
 
     def _decode(self, key: str, data: bytes | None) -> T | None:
         if data is None:
             return None
-        subject = f"The store's {self._folder}/{key}{_SUFFIX}"
+        subject = f"The store's {record_key(self._collection, key)}"
         check_version(data, self._version, subject)
         return decode(bytes(decode(data, _Envelope, subject).value), self._kind, subject)

@@ -10,6 +10,7 @@ from service_core.errors import InvalidArgument
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _LONGEST_FILE_NAME = 255
+_LONGEST_PATH = 1024
 
 
 def check_name(name: str, kind: str = "name") -> str:
@@ -30,8 +31,10 @@ def check_relative_path(path: str) -> PurePosixPath:
         raise InvalidArgument(
             "INVALID_PATH", f"{path[:200]!r} is not a relative path with forward slashes and without '..'."
         )
-    if any(len(part.encode()) > _LONGEST_FILE_NAME for part in parts):
-        raise InvalidArgument("INVALID_PATH", f"{path[:200]!r} has a part over {_LONGEST_FILE_NAME} bytes.")
+    if len(path.encode()) > _LONGEST_PATH or any(len(part.encode()) > _LONGEST_FILE_NAME for part in parts):
+        raise InvalidArgument(
+            "INVALID_PATH", f"{path[:200]!r} is over {_LONGEST_PATH} bytes, or has a part over {_LONGEST_FILE_NAME}."
+        )
     return PurePosixPath(path)
 
 

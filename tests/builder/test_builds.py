@@ -119,11 +119,21 @@ def test_priority_cancelling_and_listing(client, source, tmp_path):
     assert low.cancel().state == "succeeded"
 
 
+def test_a_source_that_changes_during_its_build_is_refused(client, source, tmp_path):
+    hold = tmp_path / "hold"
+    folder = variant(source("llama"), tmp_path / "model", hold=hold)
+    job = client.build(folder, "unfinished", verify=False)
+    held_pid(hold)
+    _drop_tensor(folder)
+    hold.unlink()
+    assert failure(job.wait).reason == "SOURCE_CHANGED"
+
+
 def test_a_crash_fails_one_build_and_keeps_its_output(builder, client, source, tmp_path):
     crashing = client.build(variant(source("llama"), tmp_path / "model", signal=signal.SIGKILL), "crashed")
     error = failure(crashing.wait)
     assert error.reason == "BUILD_CRASHED"
-    assert "memory" in str(error) and "convert" in str(error)
+    assert all(part in str(error) for part in ("memory", "convert", "last words"))
     assert "last words" in list(crashing.watch())[-1].message
     assert crashing.id in [build.id for build in client.list_builds("failed")]
     assert client.build(source("llama"), "after-crash", verify=False).wait()

@@ -1,0 +1,69 @@
+"""Brings a build's source, tokenizer and adapter to this machine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from builder_service import sources
+from builder_service.job.child import Job
+from builder_service.job.messages import Input
+from builder_service.planning.preview import preview_config
+from service_core.adapters.files import wanted_adapter_files
+from service_core.digests import digest_value
+from service_core.errors import Aborted
+from service_core.locations import Locations, Wanted
+
+WANTED: dict[str, Wanted] = {
+    "source": sources.wanted_files,
+    "tokenizer": sources.wanted_tokenizer_files,
+    "merge_lora": wanted_adapter_files,
+}
+_NOT_WEIGHTS = (".json", ".jinja", ".txt", ".model", ".spm", ".tiktoken")
+_QUICKLY_HASHED_BYTES = 1 << 30
+
+
+def fetch_inputs(job: Job) -> dict[str, Input]:
+    # A random source is its own name.
+    name = digest_value(job.submission.source)
+    fetched = {field: _fetch(job, field, preview=field == "source") for field in job.submission.locations}
+    return {"source": Input(job.submission.source, name, name)} | fetched
+
+
+def require_unchanged(job: Job, inputs: dict[str, Input]) -> None:
+    """A server path is read in place. If it was written meanwhile, the result would be cached under the wrong key."""
+    for field, location in job.submission.locations.items():
+        if Path(location).is_absolute() and _fetch(job, field) != inputs[field]:
+            raise Aborted("SOURCE_CHANGED", f"{location} changed during the build. Build it once it is complete.")
+
+
+def _fetch(job: Job, field: str, preview: bool = False) -> Input:
+    order, submission = job.order, job.submission
+    locations = Locations(job.store, order.cache_folder, list(map(Path, order.allowed_roots)), order.allowed_buckets)
+
+    def wanted(names: list[str]) -> Sequence[str]:
+        chosen = WANTED[field](names)
+        if preview and sources.is_hugging_face(chosen):
+            _preview(job, locations, chosen)
+        return chosen
+
+    fetched = locations.fetch(
+        submission.locations[field],
+        job.folder / field,
+        revision=submission.revision if field == "source" else "",
+        wanted=wanted,
+        progress=job.progress,
+    )
+    weights = sorted(digest for path, digest in fetched.files.items() if not path.endswith(_NOT_WEIGHTS))
+    return Input(str(fetched.path), fetched.digest, digest_value(weights), fetched.revision)
+
+
+def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
+    """Refuse by the config before the weights are fetched. A small folder waits, to hear of its tensors too."""
+    submission, location = job.submission, job.submission.source
+    kind = locations.check(location, submission.revision)
+    files = [Path(location, name) for name in names] if kind == "path" else []
+    size = sum(file.stat().st_size for file in files if file.exists())
+    if kind in ("hub", "s3") or size > _QUICKLY_HASHED_BYTES:
+        scratch = job.folder / "preview"
+        config = locations.fetch(location, scratch, revision=submission.revision, wanted=lambda _: ["config.json"])
+        upstream_converts = submission.options.backend != "native" and not job.order.machine.problem
+        preview_config(config.path / "config.json", submission.options, upstream_converts)

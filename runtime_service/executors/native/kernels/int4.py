@@ -13,7 +13,7 @@ GROUP_WORDS = tl.constexpr(weight.GROUP_WORDS)
 def step_and_offset(scale_ptr, rows, group, ITEMS: tl.constexpr):
     """Both in one load of 32 bits, the least that the compiler fetches ahead."""
     GROUPS: tl.constexpr = ITEMS // GROUP_WORDS
-    both = tl.load(scale_ptr.to(tl.pointer_type(tl.int32)) + rows * GROUPS + group, group < GROUPS, 0)
+    both = tl.load(scale_ptr.to(tl.pointer_type(tl.int32)) + rows * GROUPS + tl.minimum(group, GROUPS - 1))
     step = both.to(tl.int16).to(tl.float16, bitcast=True)
     offset = (both >> 16).to(tl.int16).to(tl.float16, bitcast=True)
     return step.to(tl.float32), offset.to(tl.float32)

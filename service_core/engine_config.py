@@ -1,5 +1,6 @@
 """The `config.json` beside an engine. It is the truth about the engine, since a build overrides flags silently."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +31,43 @@ class Model(msgspec.Struct, frozen=True):
     vocab_size: int
     hidden_size: int
     num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int | None = None
+    head_size: int | None = None
     hidden_act: str = "gelu"
     intermediate_size: int | None = None
     num_eagle_layers: int = 0
+    embedding_scale: float | None = None
+    embedding_multiplier: float | None = None
     bias: bool | None = None
     attn_bias: bool | None = None
     mlp_bias: bool | None = None
     mapping: Mapping = Mapping()
     runtime_defaults: RuntimeDefaults | None = None
 
+    @property
+    def table_scale(self) -> float:
+        """The engine multiplies its embeddings by this, a prompt table's rows included."""
+        if self.architecture.startswith("Gemma"):
+            return math.sqrt(self.hidden_size)
+        return self.embedding_scale or self.embedding_multiplier or 1.0
+
     def has_bias(self, lora_module: str) -> bool:
         return bool(self.bias or (self.attn_bias if lora_module.startswith("attn") else self.mlp_bias))
+
+    def lora_gaps(self) -> dict[tuple[str, ...], str]:
+        """The modules whose adapters TensorRT-LLM 1.2 would refuse, drop or cut wrongly, and why."""
+        attention, halves = ("attn_q", "attn_k", "attn_v", "attn_dense"), ("mlp_h_to_4h", "mlp_gate")
+        if self.dtype == "float32":
+            return {(*attention, *halves, "mlp_4h_to_h"): "its LoRA kernels need float16 or bfloat16"}
+        gaps: dict[tuple[str, ...], str] = {}
+        if self.head_size and self.head_size * self.num_attention_heads != self.hidden_size:
+            gaps[("attn_dense",)] = "it takes the heads together to be as wide as the hidden size"
+        if (self.num_key_value_heads or self.num_attention_heads) < self.mapping.tp_size:
+            gaps[("attn_k", "attn_v")] = "it cannot split an adapter over more ranks than key-value heads"
+        if self.architecture.startswith("Phi3"):
+            gaps[halves] = "its Phi-3 has one matrix for both halves of the MLP"
+        return gaps
 
 
 class Plugins(msgspec.Struct, frozen=True):
@@ -100,7 +127,7 @@ class EngineConfig(msgspec.Struct, frozen=True, rename={"model": "pretrained_con
         gated = self.model.hidden_act in _GATED_ACTIVATIONS or not self.model.architecture.startswith(("GPT", "PhiFor"))
         if gated and ("mlp_gate_up" in targets or not halves.issubset(targets)):
             targets = [target for target in targets if target not in halves]
-        return tuple(targets)
+        return tuple(name for name in targets if not any(name in gap for gap in self.model.lora_gaps()))
 
     def longest_prompt(self, chunked: bool, step_tokens: int | None = None) -> int:
         """The decoder's limit, as TensorRT-LLM's executor derives it."""

@@ -14,7 +14,7 @@ for name in [name for name in os.environ if name.startswith("ENGINEHOUSE_") and 
     del os.environ[name]
 
 pytest.register_assert_rewrite("tests.support")
-pytest_plugins = ["tests.support.services"]
+pytest_plugins = ["tests.support.services", "tests.trtllm.services"]
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Runs TensorRT-LLM's programs, with their output as the build's log."""
 
 import collections
+import json
 import shutil
 import subprocess
 import sys
@@ -9,8 +10,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from builder_service.compile.flags import Flags, as_arguments
+from service_core.checkpoint.config import CONFIG_FILE
 from service_core.errors import FailedPrecondition, ResourceExhausted
 from service_core.processes import describe_exit
+from service_core.textfiles import read_json
 
 _QUOTED_LINES = 20
 _CACHE = "timing.cache"
@@ -26,7 +29,7 @@ def run_trtllm_build(
         if timing_cache.exists():
             shutil.copyfile(timing_cache, copy)
         paths: Flags = {
-            "checkpoint_dir": str(checkpoint.absolute()),
+            "checkpoint_dir": str(_buildable_view(checkpoint, Path(scratch, "checkpoint"))),
             "output_dir": str(output.absolute()),
             "input_timing_cache": _CACHE if copy.exists() else None,
             "output_timing_cache": _CACHE,
@@ -35,6 +38,18 @@ def run_trtllm_build(
         run_module("trtllm-build", "tensorrt_llm.commands.build", as_arguments(paths | flags), Path(scratch), log)
         if copy.exists():
             copy.replace(timing_cache)
+
+
+def _buildable_view(checkpoint: Path, view: Path) -> Path:
+    """The build turns `runtime_defaults` into an object that it then fails to copy, so it must not see the key."""
+    view.mkdir()
+    for file in checkpoint.iterdir():
+        if file.name != CONFIG_FILE:
+            (view / file.name).symlink_to(file.absolute())
+    config = read_json(checkpoint / CONFIG_FILE)
+    config.pop("runtime_defaults", None)
+    (view / CONFIG_FILE).write_text(json.dumps(config), encoding="utf-8")
+    return view.absolute()
 
 
 def run_module(label: str, module: str, arguments: list[str], scratch: Path, log: Callable[[str], None]) -> None:

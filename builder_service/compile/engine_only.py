@@ -17,8 +17,8 @@ from msgspec.structs import replace
 from builder_service.compile.command import run_module
 from builder_service.compile.engines import Compiled, compile_engines, shortfalls
 from builder_service.compile.outline import describes, write_outline
-from builder_service.convert.limits import resolve_limits
 from builder_service.families.registry import FAMILIES
+from builder_service.planning.limits import resolve_limits
 from builder_service.sources.trtllm.companions import Companions, find_companions
 from builder_service.sources.trtllm.files import Files, find_files
 from service_core.build_options import BuildOptions, Limits
@@ -138,7 +138,7 @@ class _Build:
         configs, scratch = files.model_configs(), self.folder.with_name("upstream")
         companions = find_companions(files.root, self.options.tokenizer, [*configs.values()][-1])
         for name, stack in files.stacks.items():
-            _copy(stack, scratch / "checkpoint" / name, (".safetensors", "quant_cfg.json"))
+            _copy(stack, scratch / "checkpoint" / name, (".safetensors", "config.json", "quant_cfg.json"))
         return self._compile(scratch, configs, companions)
 
     def import_engines(self, files: Files) -> _Result:
@@ -168,8 +168,6 @@ class _Build:
 
     def _compile(self, scratch: Path, configs: dict[str, dict[str, Any]], companions: Companions) -> _Result:
         configs = {name: companions.with_windows(config) for name, config in configs.items()}
-        for name, config in configs.items():
-            (scratch / "checkpoint" / name / "config.json").write_text(json.dumps(config), encoding="utf-8")
         limits, complaints = resolve_limits(self._outline(configs), self.options, companions.generation.beam_width, 0)
         refuse_all("INVALID_OPTIONS", _SUBJECT, complaints)
         compiled = compile_engines(

@@ -1,5 +1,6 @@
 """Compiles an artifact's checkpoint, and reads back what was really built."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import msgspec
 from builder_service.compile import flags
 from builder_service.compile.command import run_trtllm_build
 from service_core.build_options import BuildOptions, EngineOptions, Limits
-from service_core.checkpoint.config import read_spec
-from service_core.checkpoint.spec import ModelSpec
+from service_core.checkpoint.config import CONFIG_FILE, read_spec
+from service_core.checkpoint.spec import ModelSpec, StackSpec
 from service_core.engine_config import EngineConfig, narrowed, read_engines
 from service_core.errors import refuse_all
 from service_core.target import Target
+from service_core.textfiles import read_json
 
 
 class Compiled(msgspec.Struct, frozen=True):
@@ -40,6 +42,7 @@ def compile_engines(
         limits = msgspec.structs.replace(limits, max_batch_size=size)
     for stack, stack_flags in _plan(spec, options.engine, limits).items():
         run_trtllm_build(checkpoint / stack, folder / "engine" / stack, stack_flags, timing_cache, log)
+        _record_windows(folder / "engine" / stack / CONFIG_FILE, spec.stacks[stack])
     engines = read_engines(folder / "engine")
     built = narrowed(limits, engines.limits())
     complaints = engines.complaints() + shortfalls(options, limits, built)
@@ -61,6 +64,17 @@ def _plan(spec: ModelSpec, options: EngineOptions, limits: Limits) -> dict[str, 
             fp8_cache=decoder.quantization.kv_cache == "fp8",
         )
     }
+
+
+def _record_windows(file: Path, spec: StackSpec) -> None:
+    """An engine has no windows; its executor is told them from this key."""
+    if spec.windows:
+        config = read_json(file)
+        whole = config["build_config"]["max_seq_len"]
+        config["pretrained_config"]["runtime_defaults"] = {
+            "max_attention_window": [size or whole for size in spec.windows]
+        }
+        file.write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def shortfalls(options: BuildOptions, wanted: Limits, built: Limits) -> list[str]:

@@ -2,9 +2,11 @@
 
 import msgspec
 
+from service_core.adapters.modules import resolve_targets
 from service_core.build_options import BuildOptions, EngineOptions
-from service_core.checkpoint.config import inexpressible
+from service_core.checkpoint.config import inexpressible, to_config
 from service_core.checkpoint.spec import ModelSpec
+from service_core.engine_config import Model
 from service_core.machine import Machine
 
 _WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")
@@ -17,6 +19,8 @@ def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -
     architecture = spec.decoder.architecture
     if options.max_lora_rank and architecture.startswith((*_WITHOUT_TABLES, "OPT")):
         obstacles.append(f"max_lora_rank: its {architecture} takes no LoRA (merge_lora works)")
+    elif options.max_lora_rank and not spec.decoder.cross_attention:
+        obstacles += _lora_obstacles(spec, options)
     if options.max_virtual_tokens and architecture.startswith(_WITHOUT_TABLES):
         obstacles.append(f"max_virtual_tokens: its {architecture} takes no prompt table")
     if machine.gpus:
@@ -31,6 +35,16 @@ def unapplied_engine_options(options: BuildOptions) -> dict[str, str]:
         for field in msgspec.structs.fields(EngineOptions)
         if getattr(options.engine, field.name) != field.default
     }
+
+
+def _lora_obstacles(spec: ModelSpec, options: BuildOptions) -> list[str]:
+    wanted = resolve_targets(spec, options.lora_targets)
+    gaps = msgspec.convert(to_config(spec.decoder), Model).lora_gaps()
+    return [
+        f"lora_targets: no LoRA on {', '.join(lost)}, since {why}"
+        for modules, why in gaps.items()
+        if (lost := [name for name in wanted if name in modules])
+    ]
 
 
 def _pair_obstacles(spec: ModelSpec, options: BuildOptions) -> list[str]:

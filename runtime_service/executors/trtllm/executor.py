@@ -134,6 +134,9 @@ class TrtllmExecutor:
     def _accept(self, request: Request) -> None:
         support.check_request(request, self._engines, self._plan)
         decoding = request.decoding
+        # Until its first step, the library does not say how large its cache is.
+        if decoding.beam_width > 1 and (stats := self.stats()).total_pages:
+            support.check_room(request, stats.page_size, stats.total_pages)
         guide = self._guides.start(decoding) if support.is_guided(decoding) else None
         for index in range(1 if decoding.beam_width > 1 else decoding.n):
             key = next(self._keys)

@@ -109,7 +109,7 @@ def _bias(decoding: Decoding, vocab_size: int) -> torch.Tensor | None:
 
 
 def _table(table: Rows, prompt_length: int, engine: EngineConfig) -> Any:
-    rows = torch.from_numpy(read_rows(Path(table.file.path)))
+    rows = torch.from_numpy(read_rows(Path(table.file.path))) / engine.model.table_scale
     if rows.shape != (table.count, engine.model.hidden_size):
         raise InvalidArgument(
             "ADAPTER_DOES_NOT_FIT",

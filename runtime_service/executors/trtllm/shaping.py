@@ -9,6 +9,7 @@ from torch import Tensor
 from runtime_service.executors.guides import Guide, mask_logits
 from runtime_service.executors.processors import LogitsProcessor
 from runtime_service.executors.protocol import Request
+from runtime_service.executors.trtllm.support import penalises_beams
 from service_core.errors import FailedPrecondition
 from service_core.failure import Failure
 
@@ -31,6 +32,8 @@ class Shape:
         """`logits` is `[beams, vocabulary]`. Only a single beam's tokens are its true history."""
         decoding = self._request.decoding
         step = max(map(len, beams)) - self._start
+        if penalises_beams(decoding):
+            logits.copy_(logits.log_softmax(1))
         if step < decoding.min_tokens and len(decoding.end_ids) > 1:
             logits[:, list(decoding.end_ids[1:])] = -torch.inf
         forced = decoding.forced_first_id if step == 0 else None

@@ -1,11 +1,12 @@
 """Which options TensorRT-LLM computes as the contract says, alone and in combination."""
 
+import math
 from collections.abc import Iterator
 
 from runtime_service.executors.protocol import Decoding, Request
 from runtime_service.executors.trtllm.plan import Plan
 from service_core.engine_config import Engines
-from service_core.errors import Unimplemented, refuse_all
+from service_core.errors import InvalidArgument, Unimplemented, refuse_all
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOP_K = 1024
@@ -57,7 +58,13 @@ def needs_shaping(decoding: Decoding) -> bool:
         or decoding.forced_first_id is not None
         or decoding.forced_last_id is not None
         or (decoding.min_tokens and len(decoding.end_ids) > 1)
+        or penalises_beams(decoding)
     )
+
+
+def penalises_beams(decoding: Decoding) -> bool:
+    """In beam search this penalty is meant for log probabilities, and the library would apply it to logits."""
+    return decoding.beam_width > 1 and decoding.repetition_penalty != 1
 
 
 def is_guided(decoding: Decoding) -> bool:
@@ -78,6 +85,19 @@ def check_request(request: Request, engines: Engines, plan: Plan) -> None:
     if found := [gap for gap, applies in (gaps | _ban_gaps(request)).items() if applies]:
         raise Unimplemented(
             "UNSUPPORTED_COMBINATION", f"The trtllm backend cannot do this (native can): {'; '.join(found)}."
+        )
+
+
+def check_room(request: Request, page_size: int, pages: int) -> None:
+    """The library would wait for ever to schedule beams that its cache cannot hold, and all others behind them."""
+    decoding = request.decoding
+    shared, rest = divmod(_length(request), page_size)
+    needed = shared + decoding.beam_width * math.ceil((rest + decoding.max_tokens) / page_size)
+    if needed > pages:
+        raise InvalidArgument(
+            "LIMIT_EXCEEDED",
+            f"The request can grow to {needed * page_size} tokens, but the KV cache holds {pages * page_size}. "
+            "Lower max_tokens or beam_width, or load a larger cache.",
         )
 
 

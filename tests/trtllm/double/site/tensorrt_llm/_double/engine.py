@@ -1,0 +1,101 @@
+"""What the library checks as it loads an engine and admits a request, and what it lets slip."""
+
+import os
+
+import torch
+
+from tensorrt_llm._double.adapters import LoraCache
+from tensorrt_llm._double.oracle import open_oracle
+from tensorrt_llm._double.surface import check
+
+
+class Engine:
+    def __init__(self, folders, configs, settings, load):
+        decoder = configs.get("") or configs["decoder"]
+        self._model, self._build, self._settings = decoder["pretrained_config"], decoder["build_config"], settings
+        self._plugins, self._encoder = self._build["plugin_config"], configs.get("encoder")
+        cache = settings.kv_cache_config
+        self.max_batch_size = settings.max_batch_size or self._build["max_batch_size"]
+        self.padding = -self._model["vocab_size"] % self._model["mapping"]["world_size"]
+        self._length = self._build["max_seq_len"]
+        self._windows = cache.max_attention_window or [self._length]
+        self._reuse = cache.enable_block_reuse and self._plugins["use_paged_context_fmha"]
+        # What the cached blocks were computed from, by the key that finds them.
+        self._blocks = {}
+        self._check_settings()
+        self._check_cache(cache)
+        self._oracle = open_oracle(folders, configs, self._windows) if load else None
+        self.loras = LoraCache(decoder, settings.peft_cache_config)
+
+    def close(self):
+        self._oracle.close()
+
+    def admit(self, request, active):
+        """Raises what fails the request alone. The function that it returns raises what fails the batch."""
+        config, output = request.sampling_config, request.output_config
+        prompt, table = request.input_token_ids, request.prompt_tuning_config
+        check(len(prompt) <= self._longest_prompt(), f"Prompt length ({len(prompt)}) exceeds maximum input length")
+        request.max_tokens = min(request.max_tokens, self._length - len(prompt))
+        check(config.no_repeat_ngram_size != 0 and config.top_p_min != 0, "Incorrect sampling config")
+        check(self._build["gather_context_logits"] or not output.return_context_logits, "need gather_context_logits")
+        check(
+            self._settings.gather_generation_logits or not output.return_generation_logits, "gather_generation_logits"
+        )
+        rows, source = table and table.embedding_table, request.encoder_input_token_ids
+        if table and self._reuse:
+            check(len(table.input_token_extra_ids or ()) == len(prompt), "Input token extra ids must be provided")
+            rows = self._blocks.setdefault(tuple(filter(None, table.input_token_extra_ids)), rows)
+        if source and self._settings.kv_cache_config.enable_block_reuse:
+            source = self._blocks.setdefault(tuple(prompt), source)
+        lora = self.loras.admit(request, active)
+        return lambda tokens, every_position: self._forward(request, tokens, every_position, source, rows, lora)
+
+    def _forward(self, request, tokens, every_position, source, rows, lora):
+        vocab_size, width = self._model["vocab_size"], request.sampling_config.beam_width
+        check(width <= self._settings.max_beam_width, "Requested beam width is larger than configured max")
+        check(width == 1 or len(tokens) <= min(self._windows), "detachBlock does not support beamWidth > 1")
+        speculative = self._build["speculative_decoding_mode"] != 1
+        check(not (speculative and request.output_config.return_generation_logits), "Only external draft tokens")
+        if self._encoder:
+            check(0 < len(source or ()) <= self._encoder["build_config"]["max_input_len"], "encoder input shape")
+        virtual = [token - vocab_size for token in tokens if token >= vocab_size]
+        check(min(tokens) >= 0 and (rows is not None or not virtual), "CUDA runtime error: illegal memory access")
+        if rows is not None:
+            most = self._build["max_prompt_embedding_table_size"] // self._build["max_batch_size"]
+            check(len(rows) <= most, "Prompt vocab size is larger than the maximum")
+            check(rows.dtype == getattr(torch, self._model["dtype"]), "Request embedding table data type")
+            rows = rows[virtual]
+        return self._oracle.logits(tokens[len(virtual) :], every_position, source, rows, lora)
+
+    def _longest_prompt(self):
+        if self._settings.enable_chunked_context:
+            return self._length - 1
+        if self._plugins["context_fmha"]:
+            return min(self._length - 1, self._step_tokens())
+        return self._build["max_input_len"]
+
+    def _step_tokens(self):
+        return min(self._settings.max_num_tokens or self._build["max_num_tokens"], self._build["max_num_tokens"])
+
+    def _check_settings(self):
+        settings, build, plugins = self._settings, self._build, self._plugins
+        ranks = self._model["mapping"]["world_size"]
+        check(int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) == ranks, "mpiSize == tp * pp")
+        devices = (settings.parallel_config and settings.parallel_config.device_ids) or range(ranks)
+        check(len(devices) == ranks and max(devices) < int(os.environ.get("DOUBLE_GPUS", 2)), "invalid device ids")
+        check(build["kv_cache_type"] == "PAGED" and plugins["remove_input_padding"], "requires paged KV cache")
+        check(settings.max_beam_width <= build["max_beam_width"], "must not exceed engine max beam width")
+        check(self.max_batch_size <= build["max_batch_size"], "must not exceed engine max batch size")
+        check(plugins["use_paged_context_fmha"] or not settings.enable_chunked_context, "Chunked context requires")
+        check(plugins["context_fmha"] or build["max_input_len"] <= self._step_tokens(), "the max context length")
+        check(build["weight_streaming"] or settings.gpu_weights_percent == 1, "weight streaming is not enabled")
+        graphs = settings.extended_runtime_perf_knob_config.cuda_graph_mode
+        check(not (graphs and settings.gather_generation_logits), "a graph would replay a stale logits buffer")
+
+    def _check_cache(self, cache):
+        check((cache.cross_kv_cache_fraction is None) == (self._encoder is None), "crossKvCacheFraction")
+        # A thousandth of the free memory holds 100 tokens.
+        tokens = min(cache.max_tokens or self._length, int((cache.free_gpu_memory_fraction or 0.9) * 100_000))
+        if tokens < min(max(self._windows), self._length):
+            check(not self._settings.fail_fast_on_attention_window_too_large, "Attention window too large to fit")
+            self._length, self._windows = tokens, [min(window, tokens) for window in self._windows]

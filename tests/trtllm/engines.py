@@ -1,0 +1,64 @@
+"""Builds engines and drives their executor in this process, where a test can look into the double."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from builder_service.compile.engines import Compiled, compile_engines
+from builder_service.convert import plan_conversion
+from runtime_service.executors import open_executor
+from runtime_service.executors.protocol import Decoding, Request
+from service_core.build_options import BuildOptions
+from service_core.engine_config import read_engines
+from service_core.load_options import LoadOptions
+from service_core.target import Target
+from tests.native.driving import Driver
+from tests.trtllm import double
+
+TARGET = Target(gpu="sm90", trtllm_version="1.2.1", tensorrt_version="10.14.1.48")
+
+
+@dataclass
+class Built:
+    folder: Path
+    compiled: Compiled
+    log: list[str]
+
+    @property
+    def engines(self):
+        return read_engines(self.folder / "engine")
+
+    def flags(self, run=0):
+        """Of one run of trtllm-build."""
+        command = [line for line in self.log if line.startswith("trtllm-build ")][run]
+        return {name: value.strip() for name, _, value in (part.partition(" ") for part in command.split(" --")[1:])}
+
+    @contextlib.contextmanager
+    def load(self, **options):
+        with double.installed():
+            executor = open_executor("trtllm", self.folder, self.compiled.limits, msgspec.convert(options, LoadOptions))
+        with contextlib.closing(executor):
+            yield Driver(executor)
+
+
+def build(source, folder, settings=None, **options):
+    """`settings` are the double's."""
+    options = msgspec.convert({"dtype": "float32", "max_seq_len": 64} | options, BuildOptions)
+    conversion = plan_conversion(source, options)
+    conversion.write(folder)
+    log = []
+    with double.installed(**settings or {}):
+        compiled = compile_engines(folder, options, conversion.limits, TARGET, folder.parent / "timing", log.append)
+    return Built(folder, compiled, log)
+
+
+def library(driver):
+    """The inside of the double's executor."""
+    return driver.executor._library._inner
+
+
+def request(number, prompt=(5, 6, 7), max_tokens=4, **fields):
+    own = {name: fields.pop(name) for name in ("source", "lora", "prompt_table") if name in fields}
+    return Request(id=number, prompt=list(prompt), decoding=Decoding(max_tokens=max_tokens, **fields), **own)

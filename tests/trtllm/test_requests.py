@@ -1,0 +1,153 @@
+"""What the library would get wrong if it were handed our requests as they are."""
+
+import pytest
+
+from service_core.errors import ServiceError
+from tests.native.oracle import Oracle
+from tests.support.services import wait_until
+from tests.support.tiny_models import reference_model
+from tests.trtllm.double import double_only
+from tests.trtllm.engines import build, library, request
+
+
+@pytest.fixture(scope="module")
+def driver(plain):
+    with plain.load() as driver:
+        yield driver
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "named"),
+    [
+        ({"prompt": []}, "INVALID_ARGUMENT", "prompt"),
+        ({"prompt": [320]}, "INVALID_ARGUMENT", "prompt"),
+        ({"prompt": [-1]}, "INVALID_ARGUMENT", "prompt"),
+        ({"prompt": [5] * 64}, "INVALID_ARGUMENT", "prompt comes to 64"),
+        ({"max_tokens": 62}, "INVALID_ARGUMENT", "max_tokens is 62, and 61 fit"),
+        ({"beam_width": 3}, "INVALID_ARGUMENT", "beam_width"),
+        ({"temperature": 1.0, "top_p": 1.5}, "INVALID_ARGUMENT", "did not take"),
+        ({"temperature": 1.0, "top_k": 5, "top_p_decay": 0.5}, "UNIMPLEMENTED", "top_p_decay with top_k"),
+        ({"temperature": 1.0, "top_p": 0.5, "min_p": 0.1}, "UNIMPLEMENTED", "min_p with top_p"),
+        ({"beam_width": 2, "end_ids": (1, 2)}, "UNIMPLEMENTED", "end_ids"),
+        ({"beam_width": 2, "stop_sequences": ((1,),)}, "UNIMPLEMENTED", "stop_sequences"),
+        ({"beam_width": 2, "regex": "a"}, "UNIMPLEMENTED", "regex"),
+        ({"beam_width": 2, "logprobs": 1}, "UNIMPLEMENTED", "logprobs"),
+        ({"beam_width": 2, "generation_logits": True}, "UNIMPLEMENTED", "generation_logits"),
+        ({"beam_width": 2, "length_penalty": -1.0}, "UNIMPLEMENTED", "length_penalty"),
+        ({"forced_first_id": 4, "bad_sequences": ((4,),)}, "UNIMPLEMENTED", "bad_sequences"),
+    ],
+    ids=str,
+)
+def test_a_request_that_cannot_run_fails_alone(driver, fields, code, named):
+    before, bad, after = driver.run(request(1), request(2, **fields), request(3))
+    assert (bad.failure.code, named in bad.failure.message) == (code, True)
+    assert len(before.tokens[0]) == 4
+    assert before.tokens == after.tokens
+
+
+@double_only
+def test_a_large_top_k_is_not_clipped(source, tmp_path):
+    with build(source("llama", vocab_size=1100), tmp_path / "artifact").load() as driver:
+        clipped, whole = driver.run(*(request(top_k, temperature=1.0, top_k=top_k) for top_k in (1025, 1100)))
+        assert [sent.sampling_config.top_k for sent in library(driver).requests] == [0]
+    assert ("top_k above 1024" in clipped.failure.message, whole.failure) == (True, None)
+
+
+def test_more_sequences_than_the_batch_holds_and_one_cancelled(driver):
+    driver.submit(request(1, max_tokens=20, temperature=1.0, n=5))
+    driver.executor.cancel(1, 3)
+    driver.run()
+    assert driver.answers[1].reasons == {0: "length", 1: "length", 2: "length", 3: "cancelled", 4: "length"}
+    assert len({tuple(tokens) for tokens in driver.answers[1].tokens.values()}) == 5
+
+
+def test_min_tokens_without_an_end_token_bans_nothing(driver):
+    [answer] = driver.run(request(1, min_tokens=3, logit_bias=((319, 100.0),)))
+    assert answer.tokens[0] == [319] * 4
+
+
+def test_a_forced_last_token_wins_over_min_tokens(driver):
+    [answer] = driver.run(request(1, min_tokens=9, end_ids=(2,), forced_last_id=2))
+    assert (len(answer.tokens[0]), answer.reasons[0]) == (3, "length")
+
+
+@double_only
+def test_requests_end_at_once_while_the_library_is_stuck(driver):
+    library(driver).running.clear()
+    try:
+        driver.submit(request(1), request(2, deadline_seconds=0.01), request(3, beam_width=2, n=2))
+        assert driver.executor.stats().waiting == 3
+        for number in (1, 3, 77):
+            driver.executor.cancel(number)
+        driver.run()
+    finally:
+        library(driver).running.set()
+    assert [driver.answers[number].reasons for number in (1, 2)] == [{0: "cancelled"}, {0: "deadline"}]
+    assert driver.answers[3].reasons == {0: "cancelled", 1: "cancelled"}
+    # The same id again gets nothing of the cancelled request's.
+    assert len(driver.run(request(1))[0].tokens[0]) == 4
+    wait_until(lambda: driver.poll() or not driver.executor._runs)
+
+
+@double_only
+def test_a_higher_priority_goes_first(driver):
+    library(driver).running.clear()
+    driver.submit(*(request(number, priority=priority) for number, priority in enumerate([-1000, 0, 0, 1000, 5])))
+    library(driver).running.set()
+    driver.run()
+    assert driver.end_order[-5:] == [3, 4, 1, 2, 0]
+
+
+@double_only
+def test_an_error_in_a_step_fails_its_requests_and_a_cuda_error_the_executor(plain):
+    with plain.load() as driver:
+        library(driver).next_error = "Executing TRT engine failed!"
+        [failed] = driver.run(request(1, temperature=1.0, n=3))
+        assert failed.failure.reason == "ENGINE_ERROR"
+        assert failed.failure.message.endswith("engine failed!")
+        assert len(driver.run(request(2))[0].tokens[0]) == 4
+        library(driver).next_error = "CUDA runtime error in cudaStreamSynchronize"
+        with pytest.raises(ServiceError, match="cannot go on"):
+            driver.run(request(3))
+
+
+@double_only
+def test_closing_cancels_what_runs(plain):
+    with plain.load() as driver:
+        driver.submit(request(1, max_tokens=60))
+        wait_until(lambda: driver.poll() or driver.answers[1].tokens[0])
+        inside = library(driver)
+    assert inside._cancelled == {1}
+    assert not inside._thread.is_alive()
+
+
+def test_named_processors_run_and_a_broken_one_fails_alone(plain, monkeypatch):
+    def count_up(prompt, generated, logits):
+        logits[(generated or prompt)[-1] + 1] += 1000
+
+    def broken(prompt, generated, logits):
+        raise KeyError("oops")
+
+    with plain.load() as driver:
+        monkeypatch.setattr(driver.executor, "_processors", {"count_up": count_up, "broken": broken})
+        counted, failed = driver.run(
+            request(1, logits_processors=("count_up",)), request(2, logits_processors=("broken",))
+        )
+    assert counted.tokens[0] == [8, 9, 10, 11]
+    assert failed.failure.reason == "LOGITS_PROCESSOR_FAILED"
+
+
+def test_beams_that_the_cache_can_never_hold_are_refused(plain):
+    with plain.load(kv_cache_tokens=64) as driver:
+        driver.run(request(1))
+        fits, too_long = driver.run(request(2, max_tokens=8, beam_width=2), request(3, max_tokens=40, beam_width=2))
+    assert len(fits.tokens[0]) == 8
+    assert "can grow to 128 tokens, but the KV cache holds 64" in too_long.failure.message
+
+
+def test_beams_with_penalties_and_bans_are_those_of_transformers_renormalised(driver, source):
+    options = {"repetition_penalty": 0.3, "no_repeat_ngram_size": 2}
+    [answer] = driver.run(request(1, max_tokens=12, beam_width=2, n=2, **options))
+    theirs = {"num_beams": 2, "num_return_sequences": 2, "renormalize_logits": True, "eos_token_id": None}
+    expected, _ = Oracle(reference_model(source("llama"))).generate([5, 6, 7], 12, **theirs, **options)
+    assert [answer.tokens[0], answer.tokens[1]] == expected

@@ -1,0 +1,65 @@
+"""From a source to a stream, through both services."""
+
+import pytest
+
+import enginehouse
+from tests.native.oracle import Oracle
+from tests.support.tiny_models import reference_model
+from tests.trtllm import double
+from tests.trtllm.double import double_only
+
+PROMPT = list(range(10, 30))
+
+
+def streamed(client, name):
+    return [token for delta in client.stream(name, PROMPT, max_tokens=8, temperature=0) for token in delta.token_ids]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("llama", {}), ("t5", {}), pytest.param("llama", {"tp": 2}, marks=pytest.mark.slow)],
+)
+def test_build_publish_load_stream(engine_client, source, family, options):
+    job = engine_client.build(source(family), "whole", dtype="float32", max_seq_len=128, max_input_len=100, **options)
+    artifact = job.wait()
+    assert (artifact.verification.kind, artifact.verification.backend) == ("compared", "trtllm")
+    assert artifact.target.trtllm_version.startswith("1.2.")
+    assert any(event.stage == "compile" and "[TRT-LLM]" in event.message for event in job.watch())
+    model = engine_client.load("whole")
+    tokens = streamed(engine_client, "whole")
+    engine_client.unload("whole")
+    assert (model.backend, artifact.target.gpu in model.backend_reason) == ("trtllm", True)
+    assert tokens == Oracle(reference_model(source(family))).tokens(PROMPT, 8)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "named"), [("t5", {"max_lora_rank": 4}, "LoRA"), ("blip2", {}, "prompt tables")]
+)
+def test_what_the_library_cannot_do_is_built_for_native(engine_client, source, family, options, named):
+    assert engine_client.build(source(family), "fallback", verify=False, **options).wait().target is None
+    with pytest.raises(enginehouse.Error, match=named):
+        engine_client.build(source(family), "fallback", backend="trtllm", verify=False, **options).wait()
+
+
+@double_only
+def test_without_the_library_an_explicit_build_fails_at_once(client, source):
+    with pytest.raises(enginehouse.Error, match="pip install") as refusal:
+        client.build(source("llama"), "explicit", backend="trtllm")
+    assert refusal.value.reason == "TRTLLM_UNAVAILABLE"
+
+
+@double_only
+@pytest.mark.slow
+def test_on_another_gpu_the_checkpoint_is_served_instead(source, tmp_path):
+    with double.installed():
+        client = enginehouse.local(tmp_path)
+    with client:
+        client.build(source("llama"), "moved", dtype="float32", verify=False).wait()
+    with double.installed(capability="8.9"):
+        client = enginehouse.local(tmp_path)
+    with client:
+        with pytest.raises(enginehouse.Error, match=r"sm90.*sm89"):
+            client.load("moved", backend="trtllm")
+        model = client.load("moved")
+        assert (model.backend, "sm90" in model.backend_reason) == ("native", True)
+        assert streamed(client, "moved") == Oracle(reference_model(source("llama"))).tokens(PROMPT, 8)

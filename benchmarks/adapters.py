@@ -2,7 +2,8 @@
 
     python -m benchmarks.adapters [--shape llama-3.1-8b] [--output adapters.json]
 
-Every ratio compares runs of one round, and is the median over the rounds.
+"plain" is the model built without LoRA, and "base" is traffic without adapters on the one built with it. Every
+cost compares runs of one round, and is the median over the rounds.
 """
 
 import argparse
@@ -85,8 +86,8 @@ def throughput(client, model, concurrency, loras=(), output_len=LENGTH):
     return measure(client, model, workload).output_tokens_per_second
 
 
-def compare(client, cases, rounds):
-    """`cases` are arguments of `throughput`, the baseline first. The order turns round in every other round."""
+def interleave(client, cases, rounds):
+    """`cases` are arguments of `throughput`. Their order is reversed in every other round."""
     for case in cases.values():
         throughput(client, *case, output_len=4)
     rates = {name: [] for name in cases}
@@ -94,42 +95,44 @@ def compare(client, cases, rounds):
         for name in list(cases)[:: -1 if number % 2 else 1]:
             rates[name].append(throughput(client, *cases[name]))
         say({name: round(runs[-1]) for name, runs in rates.items()})
-    baseline, *others = cases
-    cost = {
-        name: 100
-        * (1 - statistics.median(ours / base for ours, base in zip(rates[name], rates[baseline], strict=True)))
-        for name in others
-    }
-    return {"concurrency": cases[baseline][1], "tokens_per_second": rates, "cost_percent": cost}
+    return rates
+
+
+def cost_percent(runs, baseline):
+    return 100 * (1 - statistics.median(ours / base for ours, base in zip(runs, baseline, strict=True)))
 
 
 def run(client, arguments, folder):
     names = [f"a{number}" for number in range(max(arguments.adapters))]
     source, concurrency, rounds = f"random:{arguments.shape}", arguments.concurrency, arguments.rounds
-    client.build(source, "adapted", verify=False, max_lora_rank=RANK, lora_targets=list(TARGETS)).wait()
-    client.build(source, "plain", verify=False).wait()
-    load(client, "adapted", concurrency, len(names))
+
+    def start(name, slots=None, **options):
+        client.build(source, name, verify=False, **options).wait()
+        load(client, name, concurrency, slots)
+
     with ThreadPoolExecutor(1) as thread:
-        loading = thread.submit(load, client, "plain", concurrency // 2)
+        plain = thread.submit(start, "plain")
+        start("adapted", len(names), max_lora_rank=RANK, lora_targets=list(TARGETS))
         put_adapters(client, names, folder)
-        loading.result()
+        plain.result()
     yield "device", client.get_model("adapted").device
     yield "cold_start", cold_start(client, names[:rounds])
-    cases = {f"{count} adapters": ("adapted", concurrency, names[:count]) for count in arguments.adapters}
-    yield "adapters", compare(client, {"base": ("adapted", concurrency)} | cases, rounds)
-    cases = {"built without LoRA": ("plain", concurrency // 2), "built with LoRA": ("adapted", concurrency // 2)}
-    yield "base_traffic", compare(client, cases, rounds)
+    adapted = {f"{count} adapters": ("adapted", concurrency, names[:count]) for count in arguments.adapters}
+    rates = interleave(client, {"plain": ("plain", concurrency), "base": ("adapted", concurrency)} | adapted, rounds)
+    yield "tokens_per_second", rates
+    costs = {name: cost_percent(rates[name], rates["base"]) for name in adapted}
+    yield "cost_percent", costs | {"base traffic": cost_percent(rates["base"], rates["plain"])}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", default="llama-3.1-8b")
     parser.add_argument("--adapters", type=int, nargs="+", default=[32, 256])
-    parser.add_argument("--concurrency", type=int, default=512, help="base traffic is compared at half of this")
+    parser.add_argument("--concurrency", type=int, default=384, help="two caches of this size must fit")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
-    results = {"shape": arguments.shape}
+    results = {"shape": arguments.shape, "concurrency": arguments.concurrency}
     with tempfile.TemporaryDirectory() as folder, enginehouse.local(Path(folder, "home")) as client:
         for name, result in run(client, arguments, Path(folder)):
             results[name] = result

@@ -6,7 +6,7 @@ import io
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -23,6 +23,8 @@ Progress = Callable[[int, int], None]
 _CHUNK_BYTES = 1 << 20
 # Hidden files and a trainer's state, which is often larger than the model.
 _NOT_SENT = (".*", "checkpoint-[0-9]*", "optimizer.pt", "scheduler.pt", "rng_state*.pth", "training_args.bin")
+_PEFT_CONFIG = "adapter_config.json"
+_PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 
 def local_path(location: str | os.PathLike[str]) -> Path | None:
@@ -30,31 +32,30 @@ def local_path(location: str | os.PathLike[str]) -> Path | None:
     text = os.fspath(location)
     path = Path(text).expanduser().absolute()
     if isinstance(location, os.PathLike) or text.startswith(("/", "./", "../", "~")) or (text and path.exists()):
-        return Path(os.path.normpath(path))
+        return path.resolve() if ".." in path.parts else path
     return None
 
 
 class Upload:
     """The files of a folder, one file, or an array."""
 
-    def __init__(self, files: dict[str, Path | bytes]) -> None:
+    def __init__(self, files: Mapping[str, Path | bytes]) -> None:
         self._files = files
         self.size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
 
     @classmethod
     def of_path(cls, path: Path) -> "Upload":
         try:
-            files = {file.relative_to(path).as_posix(): file for file in _walk(path)} if path.is_dir() else None
-            if files == {}:
-                raise invalid("EMPTY_SOURCE", f"The folder {path} has no files.")
+            files = _chosen_files(path)
             # A failure half way through the call would reach the caller without its cause.
-            for file in (files or {path.name: path}).values():
+            for file in files.values():
                 file.open("rb").close()
-            return cls(dict(files or {path.name: path}))
+            return cls(files)
         except OSError as error:
-            code = grpc.StatusCode.NOT_FOUND if isinstance(error, FileNotFoundError) else None
             message = f"Cannot read {error.filename}: {error.strerror}."
-            raise Error(code or grpc.StatusCode.INVALID_ARGUMENT, "UNREADABLE_SOURCE", message) from None
+            if isinstance(error, FileNotFoundError):
+                raise Error(grpc.StatusCode.NOT_FOUND, "SOURCE_NOT_FOUND", message) from None
+            raise invalid("SOURCE_UNREADABLE", message) from None
 
     @classmethod
     def of_array(cls, table: Any) -> "Upload":
@@ -79,6 +80,19 @@ class Upload:
                         progress(done, self.size)
                     if not (data := stream.read(_CHUNK_BYTES)):
                         break
+
+
+def _chosen_files(path: Path) -> dict[str, Path]:
+    """Of a PEFT adapter, named by its folder or either file, that is its config and one file of weights."""
+    folder = path.parent if path.name in (_PEFT_CONFIG, *_PEFT_WEIGHTS) else path
+    weights = [name for name in (path.name, *_PEFT_WEIGHTS) if name in _PEFT_WEIGHTS and (folder / name).is_file()]
+    if weights and path.exists() and (folder / _PEFT_CONFIG).is_file() and not (path / "config.json").is_file():
+        return {name: folder / name for name in (_PEFT_CONFIG, weights[0])}
+    if not path.is_dir():
+        return {path.name: path}
+    if files := {file.relative_to(path).as_posix(): file for file in _walk(path)}:
+        return files
+    raise invalid("EMPTY_SOURCE", f"The folder {path} has no files of a model or adapter.")
 
 
 def _walk(folder: Path) -> Iterator[Path]:

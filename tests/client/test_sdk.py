@@ -1,0 +1,177 @@
+"""The SDK against real services."""
+
+import asyncio
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import numpy as np
+import pytest
+
+import enginehouse
+from enginehouse.files import Download, Upload
+from enginehouse.v1.common_pb2 import FileChunk
+from enginehouse.values import ArtifactFile
+from tests.support.services import wait_until
+
+GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+
+
+def test_tokens_and_logits_equal_those_of_transformers(client, serve):
+    import torch
+
+    from tests.support.tiny_models import reference_model
+
+    served, prompt = serve(), [5, 60, 70, 80]
+    result = client.generate(served.name, prompt, context_logits=True, generation_logits=True, **GREEDY)
+    with torch.no_grad():
+        logits = reference_model(served.folder)(torch.tensor([prompt + result.token_ids])).logits[0].numpy()
+    assert result.token_ids == logits[3:-1].argmax(-1).tolist()
+    np.testing.assert_allclose(result.context_logits, logits[:4], atol=1e-4)
+    np.testing.assert_allclose(result.generation_logits, logits[3:-1], atol=1e-4)
+    assert (result.finish_reason, result.summary.artifact) == ("length", served.artifact.digest)
+
+
+def test_logits_beyond_the_message_limit_arrive_whole_and_in_order(client, serve):
+    name, prompt = serve(config={"vocab_size": 8000}).name, list(range(10, 410))
+    logits = client.generate(name, prompt, max_tokens=1, context_logits=True).context_logits
+    assert logits.shape == (400, 8000)
+    for end in (1, 200, 400):
+        row = client.generate(name, prompt[:end], max_tokens=1, generation_logits=True).generation_logits[0]
+        np.testing.assert_allclose(logits[end - 1], row, atol=1e-4)
+
+
+def test_every_way_of_asking_gives_the_same_answer(client, serve):
+    name, prompts = serve().name, ["one", "two and two", "3"]
+    expected = [client.generate(name, prompt, **GREEDY).text for prompt in prompts]
+    assert len(set(expected)) == 3
+    assert [result.text for result in client.generate_many(name, prompts, concurrency=2, **GREEDY)] == expected
+    assert "".join(delta.text for delta in client.stream(name, prompts[0], **GREEDY)) == expected[0]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda prompt: client.generate(name, prompt, **GREEDY).text, prompts)) == expected
+
+    async def ask():
+        async with enginehouse.AsyncClient(client.builder_address, client.runtime_address) as other:
+            results = await asyncio.gather(*(other.generate(name, prompt, **GREEDY) for prompt in prompts))
+            assert [result.text for result in results] == expected
+            assert "".join([delta.text async for delta in other.stream(name, prompts[1], **GREEDY)]) == expected[1]
+            assert client.generate(name, prompts[2], **GREEDY).text == expected[2]  # as in a notebook
+            with pytest.raises(enginehouse.Error, match="absent"):
+                await other.generate("absent", "x")
+
+    asyncio.run(ask())
+
+
+def test_several_sequences_are_kept_apart(client, serve):
+    result = client.generate(serve().name, "a", n=3, temperature=2, seed=1, max_tokens=6, ignore_eos=True, logprobs=0)
+    assert len({tuple(sequence.token_ids) for sequence in result.sequences}) == 3
+    for sequence in result.sequences:
+        assert [entry.token_id for entry in sequence.logprobs] == sequence.token_ids
+        assert sequence.cumulative_logprob == pytest.approx(sum(entry.logprob for entry in sequence.logprobs), abs=1e-4)
+
+
+def test_one_request_of_a_session_can_be_cancelled_or_fail_alone(client, serve):
+    name = serve().name
+    with client.session() as session:
+        doomed = session.submit(name, "long", max_tokens=500, ignore_eos=True)
+        spared, bad = session.submit(name, "short", **GREEDY), session.submit(name, [10**6])
+        session.cancel(doomed)
+        results = {result.request_id: result for result in session.results()}
+    assert results[doomed].finish_reason == "cancelled"
+    assert results[spared].token_ids == client.generate(name, "short", **GREEDY).token_ids
+    assert results[bad].summary.error.code is grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_generate_many_raises_or_keeps_failures(client, serve):
+    name, prompts = serve().name, ["a", [], {"prompt": "a", "max_tokens": 2}]
+    with pytest.raises(enginehouse.Error, match="empty"):
+        client.generate_many(name, prompts, **GREEDY)
+    whole, failed, short = client.generate_many(name, prompts, raise_errors=False, **GREEDY)
+    assert (failed.summary.error.code, short.token_ids) == (grpc.StatusCode.INVALID_ARGUMENT, whole.token_ids[:2])
+
+
+def test_leaving_a_stream_frees_its_request(client, serve):
+    name = serve().name
+    steps = client.get_model(name).stats.steps
+    for _ in client.stream(name, "a", max_tokens=500, n=8, temperature=1, ignore_eos=True):
+        break
+    stats = wait_until(lambda: (stats := client.get_model(name).stats).running == 0 and stats)
+    assert stats.steps - steps < 500
+
+
+def test_a_path_that_the_builder_may_not_read_is_uploaded(source, serve, tmp_path):
+    from enginehouse.launch import start_all
+
+    folder, sent = source("llama"), []
+    (builder,) = start_all({"builder": {"home": tmp_path, "listen": "127.0.0.1:0"}}, tmp_path)
+
+    async def build():
+        async with enginehouse.AsyncClient(builder.address, builder.address) as other:
+            with pytest.raises(enginehouse.Error, match="allowed"):
+                await other.build(folder, upload=False)
+            with pytest.raises(enginehouse.Error, match=r"Cannot read .*missing"):
+                await other.build(tmp_path / "missing")
+            job = await other.build(folder, dtype="float32", verify=False, on_upload=lambda *done: sent.append(done))
+            return await job.wait()
+
+    try:
+        artifact = asyncio.run(build())
+    finally:
+        builder.stop()
+    assert (artifact.name, artifact.files) == (folder.name, serve().artifact.files)
+    assert sent[-1] == (sum(file.stat().st_size for file in folder.iterdir()),) * 2
+
+
+def test_an_upload_leaves_out_a_trainers_state_and_follows_links(tmp_path):
+    (tmp_path / "m/checkpoint-500").mkdir(parents=True)
+    for name in ("blob", "m/.hidden", "m/optimizer.pt", "m/checkpoint-500/model.safetensors"):
+        (tmp_path / name).write_bytes(b"data")
+    (tmp_path / "m/model.safetensors").symlink_to(tmp_path / "blob")
+    (tmp_path / "m/empty").touch()
+    chunks = [(chunk.path, chunk.data) for chunk in Upload.of_path(tmp_path / "m").chunks()]
+    assert chunks == [("empty", b""), ("model.safetensors", b"data")]
+
+
+@pytest.mark.parametrize("named", ["", "adapter_config.json", "adapter_model.safetensors"])
+def test_a_peft_adapter_is_sent_as_its_pair_of_files(tmp_path, named):
+    for name in ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin", "tokenizer.json"):
+        (tmp_path / name).write_bytes(b"data")
+    sent = [chunk.path for chunk in Upload.of_path(tmp_path / named).chunks()]
+    assert sent == ["adapter_config.json", "adapter_model.safetensors"]
+
+
+def test_pull_writes_the_files_that_the_artifact_lists(client, serve, tmp_path):
+    artifact = client.pull(serve().name, tmp_path / "all")
+    found = {path.relative_to(tmp_path / "all").as_posix(): path for path in tmp_path.rglob("*") if path.is_file()}
+    digests = {name: f"sha256:{hashlib.sha256(path.read_bytes()).hexdigest()}" for name, path in found.items()}
+    assert digests == {file.path: file.digest for file in artifact.files}
+    client.pull(artifact.reference, tmp_path / "part", paths=["tokenizer"])
+    assert [path.name for path in (tmp_path / "part").iterdir()] == ["tokenizer"]
+
+
+def test_a_damaged_download_leaves_the_folder_as_it_was(tmp_path):
+    (tmp_path / "a").write_bytes(b"old")
+    digest = f"sha256:{hashlib.sha256(b'new').hexdigest()}"
+    download = Download(tmp_path, [ArtifactFile("a", digest, 3), ArtifactFile("b", digest, 3)])
+    download.write(FileChunk(path="a", data=b"new"))
+    download.write(FileChunk(path="b", data=b"nEw"))
+    with pytest.raises(enginehouse.Error, match="b does not match"):
+        download.commit()
+    download.clean_up()
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
+    with pytest.raises(enginehouse.Error, match="outside"):
+        Download(tmp_path, [ArtifactFile("../a", digest, 3)])
+
+
+def test_a_failed_build_raises_its_cause(client, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "unheard-of"}')
+    job = client.build(tmp_path, "unheard-of")
+    with pytest.raises(enginehouse.Error) as caught:
+        job.wait()
+    assert (job.get().state, job.get().error.reason) == ("failed", caught.value.reason)
+    assert job.id in [build.id for build in client.list_builds("failed")]
+
+
+def test_local_says_why_a_service_did_not_start(tmp_path):
+    with pytest.raises(enginehouse.Error, match=r"runtime did not start.*no-such-setting"):
+        enginehouse.local(tmp_path, runtime={"no_such_setting": 1})

@@ -35,7 +35,7 @@ class Tuning(NamedTuple):
 def tuning(size: int, item_bytes: int) -> Tuning:
     if item_bytes == 4:
         return Tuning(32, 32, 4, 1)
-    return Tuning(64, 32, 4, 3 if size <= 128 else 2)
+    return Tuning(64, 64, 4, 3) if size == 128 else Tuning(64, 32, 4, 3 if size < 128 else 2)
 
 
 def attend_tiles(
@@ -112,19 +112,21 @@ def _attend_tiles(
     total = tl.zeros([ROWS], tl.float32)
     acc = tl.zeros([ROWS, SIZE_BLOCK], tl.float32)
 
+    # Each loop has a guard of its own: where a loop may run no times, the assembler serializes its products.
     if cache_ptr is not None:
         head_stride = page_count.to(tl.int64) * (PAGE * SIZE)
         skipped = skipped_keys(tl.minimum(position, cached), WINDOW, SINKS, BLOCK)
-        for block in range(0, cached - skipped, BLOCK):
-            keys = block_keys(block, skipped, SINKS, BLOCK)
-            live = in_window(keys < cached, keys, position, WINDOW, SINKS)
-            slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE + keys % PAGE
-            k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
-            visible = in_window(keys[None, :] < cached, keys[None, :], queries, WINDOW, SINKS)
-            acc, top, total = _absorb(
-                acc, top, total, q, k_ptr, k_ptr + KEYS * head_stride, live[:, None] & (columns < SIZE), visible,
-                scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
-            )  # fmt: skip
+        if cached - skipped > 0:
+            for block in range(0, cached - skipped, BLOCK):
+                keys = block_keys(block, skipped, SINKS, BLOCK)
+                live = in_window(keys < cached, keys, position, WINDOW, SINKS)
+                slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE + keys % PAGE
+                k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
+                visible = in_window(keys[None, :] < cached, keys[None, :], queries, WINDOW, SINKS)
+                acc, top, total = _absorb(
+                    acc, top, total, q, k_ptr, k_ptr + KEYS * head_stride, live[:, None] & (columns < SIZE), visible,
+                    scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
+                )  # fmt: skip
 
     if CAUSAL or cache_ptr is None:
         start = cached
@@ -135,22 +137,24 @@ def _attend_tiles(
         if WINDOW is None:
             # Blocks that every query sees whole need no mask.
             whole = start + ((position if CAUSAL else end) - start) // BLOCK * BLOCK
-            for block in range(start, whole, BLOCK):
-                k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
-                acc, top, total = _absorb(
-                    acc, top, total, q, k_ptr, k_ptr + KEYS * SIZE, columns < SIZE, None,
-                    scale, block + tl.arange(0, BLOCK)[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
-                )  # fmt: skip
+            if start < whole:
+                for block in range(start, whole, BLOCK):
+                    k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
+                    acc, top, total = _absorb(
+                        acc, top, total, q, k_ptr, k_ptr + KEYS * SIZE, columns < SIZE, None,
+                        scale, block + tl.arange(0, BLOCK)[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
+                    )  # fmt: skip
             start = whole
-        for block in range(start, end, BLOCK):
-            keys = block + tl.arange(0, BLOCK)
-            k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
-            visible = keys[None, :] <= queries if CAUSAL else keys[None, :] < end
-            visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS)
-            acc, top, total = _absorb(
-                acc, top, total, q, k_ptr, k_ptr + KEYS * SIZE, (keys[:, None] < end) & (columns < SIZE), visible,
-                scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
-            )  # fmt: skip
+        if start < end:
+            for block in range(start, end, BLOCK):
+                keys = block + tl.arange(0, BLOCK)
+                k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
+                visible = keys[None, :] <= queries if CAUSAL else keys[None, :] < end
+                visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS)
+                acc, top, total = _absorb(
+                    acc, top, total, q, k_ptr, k_ptr + KEYS * SIZE, (keys[:, None] < end) & (columns < SIZE), visible,
+                    scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
+                )  # fmt: skip
 
     result = narrow(acc * (value_scale / tl.maximum(total, 1e-30))[:, None], out_ptr, inverse_scale)
     out_ptr += (first.to(tl.int64) * QUERIES + head) * SIZE

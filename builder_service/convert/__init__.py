@@ -1,5 +1,5 @@
 """The convert stage: any source becomes an artifact's checkpoint, tokenizer and generation defaults."""
 
-from builder_service.convert.conversion import CONVERTER_VERSION, Conversion, plan_conversion
+from builder_service.convert.conversion import Conversion, plan_conversion
 
-__all__ = ["CONVERTER_VERSION", "Conversion", "plan_conversion"]
+__all__ = ["Conversion", "plan_conversion"]

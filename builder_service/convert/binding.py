@@ -6,10 +6,9 @@ from fnmatch import fnmatchcase
 import torch
 
 from builder_service.families.rules import Rule, Stack, rule_for
+from service_core.adapters.fit import some
 from service_core.checkpoint.tensors import TensorInfo, stack_tensors
 from service_core.tensors import LazyTensor
-
-_MAX_NAMED = 8
 
 
 class Binder:
@@ -30,7 +29,7 @@ class Binder:
                 bound[name] = tensor
         return bound
 
-    def complaints(self, ignored: Sequence[str]) -> dict[str, str]:
+    def complaints(self, ignored: Sequence[str]) -> dict[str, list[str]]:
         """By reason."""
         unused = [
             name
@@ -42,7 +41,7 @@ class Binder:
             "WRONG_SHAPE": ("tensors do not fit the config", list(self._misfits.values())),
             "UNKNOWN_TENSOR": ("tensors have no place in this architecture, and would be lost", unused),
         }
-        return {reason: f"{what}: {_some(names)}" for reason, (what, names) in found.items() if names}
+        return {reason: [f"{what}: {some(names)}"] for reason, (what, names) in found.items() if names}
 
     def _experts(self, rule: Rule, info: TensorInfo) -> LazyTensor | None:
         one = info._replace(shape=info.shape[1:])
@@ -60,9 +59,9 @@ class Binder:
         sources = [self._tensors[name] for name in rule.names]
         result = _dry_run(rule, sources)
         if result is None or result.shape != info.shape:
-            problem = f"has the shape {list(sources[0].shape)}, which does not give {list(info.shape)}"
+            problem = f"of shape {list(sources[0].shape)} does not give {list(info.shape)}"
         elif not _can_cast(result.dtype, info.dtype):
-            problem = f"is {result.dtype}, which cannot become {info.dtype}"
+            problem = f"of type {result.dtype} cannot become {info.dtype}"
         else:
             return LazyTensor(info.shape, result.dtype, lambda: rule.transform(*(source.read() for source in sources)))
         self._misfits[rule.names[0]] = f"{rule.names[0]} {problem}"
@@ -85,8 +84,3 @@ def _can_cast(dtype: torch.dtype, target: str) -> bool:
     if dtype.itemsize == 1 or target.startswith("float8"):
         return bool(dtype == getattr(torch, target))
     return dtype.is_floating_point
-
-
-def _some(names: list[str]) -> str:
-    more = f"; and {len(names) - _MAX_NAMED} more" if len(names) > _MAX_NAMED else ""
-    return "; ".join(names[:_MAX_NAMED]) + more

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from msgspec.structs import replace
 
 from builder_service.families.hf_config import HfConfig, Mapped, Tensors, decoder_only, embedding_and_head, prefix_of
@@ -140,14 +139,10 @@ def opt(config: HfConfig, tensors: Tensors) -> Mapped:
         # A narrow embedding is projected in and out; both projections fold into the tables beside them.
         tables = embedding_and_head(config, tensors, f"{root}embed_tokens", "lm_head", tie=True)
         rules["embedding"] = Rule(
-            (tables["embedding"], f"{root}project_in"), lambda table, into: _product(table, into.t())
+            (tables["embedding"], f"{root}project_in"), lambda table, into: table.float() @ into.float().t()
         )
-        rules["head"] = Rule((tables["head"], f"{root}project_out"), _product)
+        rules["head"] = Rule((tables["head"], f"{root}project_out"), lambda table, out: table.float() @ out.float())
     return decoder_only(spec, rules, config, tensors, f"{root}embed_tokens", tie=True)
-
-
-def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return left.float() @ right.float()
 
 
 def _spec(config: HfConfig, architecture: str, mlp_key: str, **fields: Any) -> StackSpec:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -13,12 +13,14 @@ from service_core.checkpoint.config import ACTIVATIONS
 from service_core.checkpoint.rope import LinearScaling, RopeSpec, YarnScaling, read_scaling
 from service_core.checkpoint.spec import Activation, StackSpec
 from service_core.errors import InvalidArgument
-from service_core.tensors import LazyTensor
+
+if TYPE_CHECKING:
+    from service_core.tensors import LazyTensor
 
 _T = TypeVar("_T")
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
 _Number = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
-Tensors = Mapping[str, LazyTensor]
+Tensors = Mapping[str, "LazyTensor"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from builder_service.families import bart, gpt, llama, t5
 from builder_service.families.hf_config import HfConfig, Mapped, Tensors
+from service_core.errors import InvalidArgument
 
-FAMILIES: dict[str, Callable[[HfConfig, Tensors], Mapped]] = {
+Family = Callable[[HfConfig, Tensors], Mapped]
+FAMILIES: dict[str, Family] = {
     "bart": bart.bart,
     "blip-2": t5.blip2,
     "bloom": gpt.bloom,
@@ -31,3 +33,14 @@ FAMILIES: dict[str, Callable[[HfConfig, Tensors], Mapped]] = {
     "t5": t5.t5,
     "vision-encoder-decoder": bart.vision_encoder_decoder,
 }
+
+
+def family_of(config: HfConfig) -> Family:
+    model_type = config.get("model_type", str, "")
+    if model_type not in FAMILIES:
+        raise InvalidArgument(
+            "UNKNOWN_ARCHITECTURE",
+            f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) is not supported. "
+            f"The supported model types are {', '.join(FAMILIES)}.",
+        )
+    return FAMILIES[model_type]

@@ -8,20 +8,24 @@ The table's keys are the names of `service_core.checkpoint.tensors`, with `{i}` 
     "head.bias": "final_logits_bias",                             # a key with a suffix names one tensor
 
 Only the tensors that the spec calls for are looked up, so one table can serve a family's every variant.
+Families import no torch, so that a config can be checked before anything heavy is loaded.
 """
+
+from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from msgspec.structs import replace
-from torch import Tensor
 
 from service_core.checkpoint.spec import StackSpec
 from service_core.checkpoint.tensors import split_layer
 
-Transform = Callable[..., Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Transform = Callable[..., "Tensor"]
 _LAYER = "layers.{i}."
 
 
@@ -43,7 +47,7 @@ class Rule:
     def names(self) -> tuple[str, ...]:
         return (self.sources,) if isinstance(self.sources, str) else self.sources
 
-    def renamed(self, rename: Callable[[str], str]) -> "Rule":
+    def renamed(self, rename: Callable[[str], str]) -> Rule:
         return Rule(tuple(map(rename, self.names)), self.transform)
 
 
@@ -57,7 +61,7 @@ class Stack:
     # Keys for config.json that the spec does not determine, such as an encoder-decoder's `model_type`.
     config: Mapping[str, Any] = field(default_factory=dict)
 
-    def with_spec(self, **changes: Any) -> "Stack":
+    def with_spec(self, **changes: Any) -> Stack:
         return Stack(replace(self.spec, **changes), self.rules, self.config)
 
 
@@ -80,16 +84,12 @@ def half(index: int) -> Transform:
     return lambda tensor: tensor.chunk(2)[index]
 
 
-def zeros(*shape: int) -> Rule:
-    return Rule((), lambda: torch.zeros(shape))
-
-
 def fused_qkv(spec: StackSpec, part: str, groups: int = 1) -> Transform:
     """One of "q", "k" and "v" from rows that lie in `groups` runs of queries, then keys, then values."""
     queries, keys = spec.num_heads * spec.head_size // groups, spec.num_kv_heads * spec.head_size // groups
 
     def transform(tensor: Tensor) -> Tensor:
-        parts = tensor.unflatten(0, (groups, -1)).split([queries, keys, keys], dim=1)
+        parts: tuple[Tensor, ...] = tensor.unflatten(0, (groups, -1)).split([queries, keys, keys], dim=1)
         return parts["qkv".index(part)].flatten(0, 1)
 
     return transform

@@ -58,7 +58,8 @@ def pix2struct(config: HfConfig, tensors: Tensors) -> Mapped:
         names[f"{block}_norm"] = f"{source}.layer_norm"
         for part, name in (("q", "query"), ("k", "key"), ("v", "value"), ("dense", "output")):
             names[f"{block}.{part}"] = f"{source}.attention.{name}"
-    rules = layer_rules("decoder.layer.{i}.", names) | {
+    rules = layer_rules("decoder.layer.{i}.", names)
+    rules |= {
         "embedding": "decoder.embed_tokens",
         "relative_bias": Rule("decoder.layer.0.self_attention.attention.relative_attention_bias", transposed),
         "final_norm": "decoder.final_layer_norm",

@@ -36,7 +36,14 @@ def wanted_files(names: Sequence[str]) -> list[str]:
     if "adapter_config.json" in names and not _matching(names, _OTHER_FORMATS):
         # Enough to tell the user that this is an adapter.
         return ["adapter_config.json"]
+    if "config.json" in names and not _matching(names, (*_OTHER_FORMATS, "rank*", "*/rank*")):
+        # No weights that we read: enough to tell the user so.
+        return ["config.json"]
     return [name for name in names if not name.startswith((".git/", ".cache/"))]
+
+
+def is_hugging_face(names: Sequence[str]) -> bool:
+    return "config.json" in names and any(marker in names for marker, _ in WEIGHT_FILES)
 
 
 def wanted_tokenizer_files(names: Sequence[str]) -> list[str]:

@@ -77,8 +77,10 @@ def _load(folder: Path, dtype: torch.dtype | str, long_rope: bool) -> Any:
         try:
             config = transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
             # Only the eager attention applies every option, such as Gemma 2's cap on scores.
+            # But in transformers 4, Falcon's adds ALiBi twice.
+            attention = "sdpa" if config.model_type == "falcon" else "eager"
             model = _auto_class(config).from_pretrained(
-                view, config=config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+                view, config=config, dtype=dtype, attn_implementation=attention, trust_remote_code=False
             )
         except Exception as error:  # Its failures share no type.
             raise FailedPrecondition(

@@ -152,6 +152,8 @@ def test_only_one_copy_of_the_weights_is_fetched():
         "README.md",
     ]
     assert wanted_files(wanted + others) == wanted
+    assert wanted_files(["config.json", "tf_model.h5"]) == ["config.json"]
+    assert wanted_files(["config.json", "rank0.safetensors"]) == ["config.json", "rank0.safetensors"]
     assert wanted_files(["adapter_config.json", "adapter_model.safetensors"]) == ["adapter_config.json"]
     assert wanted_files([".git/HEAD", "context/model.yaml", "weights/.metadata"]) == [
         "context/model.yaml",

@@ -2,6 +2,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from service_core.checkpoint.config import read_spec
 from service_core.checkpoint.reader import open_stack
 from service_core.checkpoint.spec import Quantization
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal, run_native
@@ -65,6 +66,15 @@ def test_static_scales_are_kept(family, source, tmp_path):
     _, logits = run_native(tmp_path, conversion.limits, PROMPT, 1)
     expected = model(torch.tensor([PROMPT])).logits[0]
     assert torch.cosine_similarity(logits, expected, dim=-1).mean() > 0.95
+
+
+@pytest.mark.parametrize(("scale_of", "options"), [(whole, {}), (by_row, {"quantization": "fp8"})])
+def test_the_builder_publishes_an_fp8_checkpoint(scale_of, options, client, source, tmp_path):
+    quantized(source("llama"), tmp_path / "model", scale_of, static=scale_of is whole)
+    name = f"fp8-{scale_of.__name__.replace('_', '-')}"
+    assert client.build(tmp_path / "model", name, **options).wait().verification.kind == "smoke"
+    client.pull(name, tmp_path / "pulled")
+    assert read_spec(tmp_path / "pulled" / "checkpoint").decoder.quantization.weights == "fp8"
 
 
 def test_another_quantization_starts_from_the_expanded_weights(source, tmp_path):

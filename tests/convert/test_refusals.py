@@ -1,10 +1,15 @@
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 
+from builder_service.planning.preview import preview_config
+from service_core.build_options import BuildOptions
 from service_core.errors import InvalidArgument
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal
+from tests.support.tiny_models import FAMILIES
 
 UP = "model.layers.1.mlp.up_proj.weight"
 LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12345\n"
@@ -137,3 +142,19 @@ def test_a_damaged_tokenizer_is_named(folder, tmp_path):
     with pytest.raises(InvalidArgument) as caught:
         convert(folder, tmp_path / "artifact")
     assert caught.value.reason == "INVALID_TOKENIZER"
+
+
+def test_fp8_is_refused_where_there_is_no_text_to_calibrate_on(source):
+    assert "quantization=int8" in refusal(source("nougat"), kv_cache_quantization="fp8").message
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_config_alone_tells_a_good_build_from_a_bad_one(family, source):
+    preview_config(source(family) / "config.json", BuildOptions(tp=2))
+    with pytest.raises(InvalidArgument, match="tp=5 does not divide"):
+        preview_config(source(family) / "config.json", BuildOptions(tp=5))
+
+
+def test_the_preview_needs_no_torch():
+    check = "import sys, builder_service.planning.preview; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

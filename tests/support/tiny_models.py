@@ -111,7 +111,9 @@ def tiny_model(family, folder, seed=0, **config_overrides):
 def reference_model(folder, dtype=torch.float32):
     """The model in `folder` as transformers runs it. Only its eager attention applies every option."""
     config = transformers.AutoConfig.from_pretrained(folder)
-    return _auto_class(config).from_pretrained(folder, dtype=dtype, attn_implementation="eager").eval()
+    # Except for Falcon, where the eager attention of transformers 4 adds ALiBi twice.
+    attention = "sdpa" if config.model_type == "falcon" else "eager"
+    return _auto_class(config).from_pretrained(folder, dtype=dtype, attn_implementation=attention).eval()
 
 
 def _auto_class(config):

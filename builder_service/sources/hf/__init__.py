@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from builder_service.families.hf_config import HfConfig, Tensors
-from builder_service.families.registry import FAMILIES
+from builder_service.families.registry import family_of
 from builder_service.sources import WEIGHT_FILES
 from builder_service.sources.base import Source
 from builder_service.sources.hf.generation import read_generation
@@ -25,15 +25,9 @@ _DTYPES: dict[str, Dtype] = {
 
 def open_source(folder: Path, options: BuildOptions) -> Source:
     config = HfConfig(_read_config(folder))
-    model_type = config.get("model_type", str, "")
-    if model_type not in FAMILIES:
-        raise InvalidArgument(
-            "UNKNOWN_ARCHITECTURE",
-            f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) is not supported. "
-            f"The supported model types are {', '.join(FAMILIES)}.",
-        )
+    family, model_type = family_of(config), config.values["model_type"]
     stored = open_weights(folder)
-    mapped = FAMILIES[model_type](config, stored)
+    mapped = family(config, stored)
     mapped, tensors, notes = read_quantized(folder, config, mapped, stored, options)
     generation, generation_notes = read_generation(folder, config)
     tokenizer = Path(options.tokenizer) if options.tokenizer else folder

@@ -32,15 +32,15 @@ def read_quantized(
     block = config.section("quantization_config")
     if (folder / "hf_quant_config.json").exists():
         block = HfConfig(read_json(folder / "hf_quant_config.json")).section("quantization")
+    if block.values and any(tensor.dtype in (torch.int32, torch.int8, torch.uint8) for tensor in stored.values()):
+        method = block.values.get("quant_method") or block.values.get("quant_algo")
+        raise InvalidArgument(
+            "UNSUPPORTED_QUANTIZATION",
+            f"The source is quantized with {method}, and of quantized sources only FP8 is read. Build from the "
+            'unquantized model, with quantization="int4", "int8" or "fp8".',
+        )
     quantized = {name.removesuffix(".weight") for name, tensor in stored.items() if tensor.dtype == _FP8}
     if not quantized:
-        if block.values and any(tensor.dtype in (torch.int32, torch.int8, torch.uint8) for tensor in stored.values()):
-            method = block.values.get("quant_method") or block.values.get("quant_algo")
-            raise InvalidArgument(
-                "UNSUPPORTED_QUANTIZATION",
-                f"The source is quantized with {method}, and of quantized sources only FP8 is read. Build from the "
-                'unquantized model, with quantization="int4", "int8" or "fp8".',
-            )
         return mapped, stored, []
     tile = block.get("weight_block_size", tuple[int, int], (128, 128))
     tensors = {**stored, **{f"{module}.weight": _expanded(module, stored, tile) for module in quantized}}

@@ -37,6 +37,11 @@ def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
         "implicit_relative_attention is for models with relative positions, such as T5": (
             options.implicit_relative_attention and not decoder.relative
         ),
+        "fp8 is calibrated on text, and this model reads an encoder's features; use quantization=int8": (
+            "fp8" in (options.quantization, options.kv_cache_quantization)
+            and decoder.cross_attention
+            and not spec.encoder
+        ),
         "skip_cross_kv is for encoder-decoder models": options.skip_cross_kv and not decoder.cross_attention,
         f"quantization={options.quantization} cannot be applied to a source that is already {stored}": (
             stored == "fp8" and options.quantization not in (None, stored)

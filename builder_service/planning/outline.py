@@ -1,0 +1,90 @@
+"""A model under a build's options."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from builder_service.families.rules import Stack
+from builder_service.planning import checks
+from builder_service.planning.limits import limit_notes, resolve_limits
+from builder_service.planning.options import apply_options, option_complaints
+from service_core.build_options import BuildOptions, Limits
+from service_core.checkpoint.layout import sharding_complaints
+from service_core.checkpoint.spec import ModelSpec, StackSpec
+from service_core.errors import refuse_all
+from service_core.generation_defaults import GenerationDefaults
+
+# By the reason that they would give an error.
+Complaints = Mapping[str, Sequence[str]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outline:
+    spec: ModelSpec
+    # Has the keys of `spec.stacks`.
+    stacks: Mapping[str, Stack]
+    generation: GenerationDefaults
+    limits: Limits
+    notes: tuple[str, ...]
+    complaints: Complaints
+
+
+def outline(
+    encoder: Stack | None,
+    decoder: Stack,
+    options: BuildOptions,
+    *,
+    generation: GenerationDefaults,
+    virtual_tokens: int,
+    complaints: Sequence[str],
+) -> Outline:
+    """The keywords are what the source says. Raises only for sizes that would make going on dangerous."""
+    given = [stack for stack in (encoder, decoder) if stack]
+    if sizes := [complaint for stack in given for complaint in checks.size_complaints(stack.spec)]:
+        refuse({"UNSUPPORTED_CONFIG": [*complaints, *sizes]})
+    stacks = [apply_options(stack, options, generation) for stack in given]
+    spec = ModelSpec(decoder=stacks[-1].spec, encoder=stacks[0].spec if encoder else None)
+    limits, limit_complaints = resolve_limits(spec, options, generation.beam_width, virtual_tokens)
+    generation, notes = _usable(generation, spec.decoder, limits)
+    return Outline(
+        spec=spec,
+        stacks=dict(zip(spec.stacks, stacks, strict=True)),
+        generation=generation,
+        limits=limits,
+        notes=(*notes, *limit_notes(spec, limits)),
+        complaints={
+            "UNSUPPORTED_CONFIG": [
+                *complaints,
+                *(complaint for stack in stacks for complaint in checks.spec_complaints(stack.spec)),
+                *checks.generation_complaints(generation, spec.decoder),
+            ],
+            "INVALID_OPTIONS": [
+                *(complaint for stack in stacks for complaint in sharding_complaints(stack.spec)),
+                *option_complaints(spec, options),
+                *limit_complaints,
+            ],
+        },
+    )
+
+
+def refuse(complaints: Complaints) -> None:
+    """Raise them all, if there are any, with the reason of the first."""
+    reason = next((reason for reason, found in complaints.items() if found), "")
+    texts = dict.fromkeys(text for found in complaints.values() for text in found)
+    refuse_all(reason, "The model cannot be built", list(texts))
+
+
+def _usable(defaults: GenerationDefaults, decoder: StackSpec, limits: Limits) -> tuple[GenerationDefaults, list[str]]:
+    """The defaults that this artifact can use, and notes on what had to change."""
+    defaults = replace(
+        defaults,
+        end_ids=tuple(token for token in defaults.end_ids if token < decoder.vocab_size),
+        suppressed_ids=tuple(token for token in defaults.suppressed_ids if token < decoder.vocab_size),
+        bad_sequences=tuple(ids for ids in defaults.bad_sequences if ids and max(ids) < decoder.vocab_size),
+        decoder_start_id=defaults.decoder_start_id if decoder.cross_attention else None,
+    )
+    if defaults.beam_width <= limits.max_beam_width:
+        return defaults, []
+    note = f"The model's default of {defaults.beam_width} beams becomes {limits.max_beam_width}, the max_beam_width."
+    return replace(defaults, beam_width=limits.max_beam_width), [note]

@@ -1,0 +1,30 @@
+"""Refuse a Hugging Face model by its config alone, before its weights are downloaded or hashed."""
+
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from builder_service.families.hf_config import HfConfig
+from builder_service.families.registry import FAMILIES, family_of
+from builder_service.planning.outline import outline, refuse
+from service_core.build_options import BuildOptions
+from service_core.generation_defaults import GenerationDefaults
+from service_core.textfiles import read_json
+
+
+def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = False) -> None:
+    """`upstream_converts` says that TensorRT-LLM's own converter would get an architecture that we do not know."""
+    config = HfConfig(read_json(path))
+    if upstream_converts and config.get("model_type", str, "") not in FAMILIES:
+        return
+    mapped = family_of(config)(config, {})
+    # Only the weights say whether the head is tied, and another file may name the decoder's start token.
+    planned = outline(
+        mapped.encoder,
+        mapped.decoder,
+        replace(options, use_embedding_sharing=False),
+        generation=GenerationDefaults(decoder_start_id=0),
+        virtual_tokens=mapped.virtual_tokens,
+        complaints=config.complaints,
+    )
+    refuse(planned.complaints)

@@ -120,6 +120,7 @@ def drive(session: Session, requests: Sequence[Request], concurrency: int, progr
     """Start a request whenever one ends. The loop reads raw messages, since it runs once for each token."""
     tally = Tally()
     waiting = iter(requests)
+    sequences = max(requests[0].options.n, 1) if requests else 1
     submitted: dict[int, float] = {}
     first_seen: dict[int, float] = {}
     while True:
@@ -136,19 +137,20 @@ def drive(session: Session, requests: Sequence[Request], concurrency: int, progr
                 tally.tokens += count
                 first_seen.setdefault(request_id, now)
             if delta.HasField("summary"):
-                _record(tally, delta, submitted.pop(request_id), first_seen.pop(request_id, now), now)
+                _record(
+                    tally, delta.summary, sequences, submitted.pop(request_id), first_seen.pop(request_id, now), now
+                )
         if progress:
             progress(len(tally.first_token), len(requests))
 
 
-def _record(tally: Tally, last: Any, submitted: float, first_seen: float, ended: float) -> None:
-    summary = last.summary
+def _record(tally: Tally, summary: Any, sequences: int, submitted: float, first_seen: float, ended: float) -> None:
     if summary.HasField("error"):
         raise Error.from_message(summary.error)
     tally.cached_tokens += summary.cached_tokens
     tally.first_token.append(first_seen - submitted)
-    if summary.output_tokens > 1:
-        tally.per_token.append((ended - first_seen) / (summary.output_tokens - 1))
+    if (length := summary.output_tokens / sequences) > 1:
+        tally.per_token.append((ended - first_seen) / (length - 1))
 
 
 def _requests(model: str, vocab_size: int, workload: Workload, count: int, max_tokens: int) -> list[Request]:

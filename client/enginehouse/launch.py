@@ -24,10 +24,15 @@ _STOP_SECONDS = 45
 _DEPLOYMENT_SUFFIXES = ("_LISTEN", "_TLS_CERT", "_TLS_KEY", "_TLS_CLIENT_CA", "_TOKENS_FILE")
 
 
-def require_servers() -> None:
-    if importlib.util.find_spec("service_core") is None:
+def server_environment(environment: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The variables with which to run a server's module. Raises if the servers are not installed."""
+    spec = importlib.util.find_spec("service_core")
+    if spec is None or spec.origin is None:
         message = "This needs the servers, and only `enginehouse-client` is installed. Install `enginehouse` instead."
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, "SERVERS_NOT_INSTALLED", message)
+    # `python -m` would import from the current folder, which may be a downloaded model's, with code in it.
+    in_checkout = Path(spec.origin).resolve().parents[1] == Path.cwd().resolve()
+    return {**(os.environ if environment is None else environment), **({} if in_checkout else {"PYTHONSAFEPATH": "1"})}
 
 
 def home_folder(home: FilePath | None = None) -> Path:
@@ -41,7 +46,6 @@ class Service:
         self, role: Role, settings: Settings, log: Path | None = None, environment: Mapping[str, str] | None = None
     ) -> None:
         """`settings` become flags. Without `log`, the server writes to this process's standard error."""
-        require_servers()
         self.role = role
         self.log = log
         self.address = ""
@@ -54,7 +58,7 @@ class Service:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stream,
-                env=environment,
+                env=server_environment(environment),
                 start_new_session=True,  # Ctrl-C is for the caller, who decides whether to stop
             )
 
@@ -131,7 +135,11 @@ def local(
 
     Other keywords are settings of both servers; `builder` and `runtime` hold those of one. Logs go to `home/logs`.
     """
-    require_servers()
+    environment = {
+        name: value
+        for name, value in server_environment().items()
+        if not (name.startswith("ENGINEHOUSE_") and name.endswith(_DEPLOYMENT_SUFFIXES))
+    }
     folder = home_folder(home)
     try:
         (folder / "logs").mkdir(parents=True, exist_ok=True)
@@ -139,11 +147,6 @@ def local(
         message = f"Cannot use {folder} as the state folder: {error.strerror}."
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, "START_FAILED", message) from None
     shared = {"home": folder, "listen": "127.0.0.1:0", "allowed_roots": "/", **settings}
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not (name.startswith("ENGINEHOUSE_") and name.endswith(_DEPLOYMENT_SUFFIXES))
-    }
     roles: dict[Role, Settings] = {"builder": {**shared, **(builder or {})}, "runtime": {**shared, **(runtime or {})}}
     return LocalClient(folder, *start_all(roles, folder / "logs", environment))
 

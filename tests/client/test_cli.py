@@ -49,6 +49,18 @@ def test_flags_make_the_same_request_as_keywords():
     )  # fmt: skip
 
 
+@pytest.mark.parametrize("words", ["--state failed --json", "--state failed --json list", "list --state failed --json"])
+def test_a_listings_flags_count_on_either_side_of_its_name(words):
+    arguments = command_parser("builds").parse_args(words.split())
+    assert (arguments.state, arguments.limit, arguments.json) == ("failed", 50, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*PROGRAMS, "export"])
+def test_commands_that_read_their_own_arguments_start(lone_cli, name):
+    assert lone_cli(name, "--help").stdout.startswith(f"usage: enginehouse {name}")
+
+
 def test_a_flag_has_its_fields_comment():
     assert "--tp N Tensor parallel size." in " ".join(command_parser("build").format_help().split())
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -172,6 +173,9 @@ def test_a_failed_build_raises_its_cause(client, tmp_path):
     assert job.id in [build.id for build in client.list_builds("failed")]
 
 
-def test_local_says_why_a_service_did_not_start(tmp_path):
+def test_local_says_why_a_service_did_not_start(tmp_path, monkeypatch):
+    if sys.version_info >= (3, 11):  # from which version on, the servers can shun the current folder's code
+        (tmp_path / "msgspec.py").write_text("raise SystemExit('imported from the current folder')")
+        monkeypatch.chdir(tmp_path)
     with pytest.raises(enginehouse.Error, match=r"runtime did not start.*no-such-setting"):
         enginehouse.local(tmp_path, runtime={"no_such_setting": 1})

@@ -19,7 +19,7 @@ from enginehouse.values import Artifact
 
 class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
     async def refit(
-        self, name: str, state_dict: Mapping[str, Any], *, adapters: str | None = None, **options: Any
+        self, /, name: str, state_dict: Mapping[str, Any], *, adapters: str | None = None, **options: Any
     ) -> Artifact:
         """Build what `name` serves again with other weights, under Hugging Face or Megatron names, and swap it in.
 

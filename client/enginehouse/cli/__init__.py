@@ -101,10 +101,9 @@ def _version() -> str:
 
 def _dispatch(name: str, arguments: list[str]) -> int:
     if name in PROGRAMS:
-        from enginehouse.launch import require_servers
+        from enginehouse.launch import server_environment
 
-        require_servers()
-        os.execv(sys.executable, [sys.executable, "-m", PROGRAMS[name][0], *arguments])
+        os.execve(sys.executable, [sys.executable, "-m", PROGRAMS[name][0], *arguments], server_environment())
     if name == "export":
         return int(importlib.import_module("enginehouse.nemo.cli").main(arguments))
     parsed = command_parser(name).parse_args(arguments)

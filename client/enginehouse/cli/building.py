@@ -10,6 +10,7 @@ from enginehouse.v1.builder_pb2 import BuildState
 from enginehouse.values import Artifact
 
 SOURCE_HELP = "a hub id, a folder or file, an s3:// prefix, or random:SHAPE"
+_LISTED = 50
 
 
 def build(parser: Parser) -> None:
@@ -24,7 +25,8 @@ def builds(parser: Parser) -> None:
     for listing in parser.listing(_list, "list builds, newest first"):
         states = list(enum_names(BuildState.DESCRIPTOR).values())
         listing.add_argument("--state", choices=states, help="list only builds in this state")
-        listing.add_argument("--limit", type=int, default=50, metavar="N", help="the most to list (default 50)")
+        listing.add_argument("--limit", type=int, metavar="N", help=f"the most to list (default {_LISTED})")
+    parser.set_defaults(limit=_LISTED)
     for name, handler, summary in [
         ("show", _show, "describe a build"),
         ("watch", _watch, "follow a build to its end"),
@@ -38,7 +40,7 @@ def builds(parser: Parser) -> None:
 def describe(artifact: Artifact) -> str:
     check = artifact.verification
     if check.kind == "compared":
-        verdict = f"verified at {check.positions} positions, largest logit error {check.max_error or 0:.2g}"
+        verdict = f"verified at {check.positions} positions, the same top token at {check.top1_agreement or 0:.0%}"
     else:
         verdict = f"verification: {check.kind} ({check.reason.rstrip('.')})"
     return f"{short(artifact.reference)}: {verdict}"

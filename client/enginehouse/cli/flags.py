@@ -58,6 +58,7 @@ class Parser(argparse.ArgumentParser):
         self.usage = "%(prog)s [COMMAND] [options]"
         command = self.command("list", f"{summary} (the default)")
         command.handle(handler)
+        command.argument_default = argparse.SUPPRESS  # or it would erase a flag that came before `list`
         return self, command
 
     def require_command(self) -> None:

@@ -14,6 +14,7 @@ class Stages:
     def __init__(self) -> None:
         self._stage = ""
         self._task: Any = None
+        self._outcome = ""
         self._bars = _bars() if sys.stderr.isatty() else None
 
     def __enter__(self) -> "Stages":
@@ -30,7 +31,7 @@ class Stages:
     def show(self, stage: str, done: int = 0, total: int = 0, unit: str = "", message: str = "") -> None:
         if stage != self._stage:
             self._finish()
-            self._stage = stage
+            self._stage, self._outcome = stage, ""
             if self._bars:
                 self._task = self._bars.add_task(stage, total=None, detail="")
             elif not message:
@@ -40,10 +41,12 @@ class Stages:
                 note(f"{stage}: {message}")
         elif total:
             detail = f"{size(done)} of {size(total)}" if unit == "bytes" else f"{done} of {total} {unit}"
+            self._outcome = size(total) if unit == "bytes" else f"{total} {unit}"
             # The bar's clock stops when it is full, and a stage can go on after its count is.
             self._bars.update(self._task, completed=min(done, total * 0.999), total=total, detail=detail)
         elif message:
-            self._bars.update(self._task, detail=message.splitlines()[0][:60])
+            self._outcome = message.splitlines()[0][:60]
+            self._bars.update(self._task, detail=self._outcome)
 
     def event(self, event: BuildEvent) -> None:
         stage = event.stage if event.attempt <= 1 else f"{event.stage} (attempt {event.attempt})"
@@ -54,7 +57,7 @@ class Stages:
 
     def _finish(self) -> None:
         if self._bars and self._task is not None:
-            self._bars.update(self._task, completed=1, total=1)
+            self._bars.update(self._task, completed=1, total=1, detail=self._outcome)
 
 
 def _bars() -> Any:

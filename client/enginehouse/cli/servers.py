@@ -80,8 +80,8 @@ def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, M
             job = client.build(source, **build_options)
             artifact = _wait_or_cancel(job, stages)
             stages.show("load")
-            stack.callback(_unload, client, artifact.name)
             model = client.load(artifact.name, artifact, **load_options)
+            stack.callback(_unload, client, model.name)
         note(f"{describe(artifact)}; {model.backend} on {model.device}\n")
         note_unapplied(job.get().unapplied_options | model.unapplied_options)
         yield client, model

@@ -78,7 +78,11 @@ class Answer:
             delta = Delta(delta.request_id, delta.index, [], finish_reason="length")
         index = delta.request_id * options.n + delta.index
         entries = delta.extras.logprobs if delta.extras else []
-        choice = {"index": index, "finish_reason": _FINISH_REASONS.get(delta.finish_reason, "length"), "logprobs": None}
+        choice: Json = {
+            "index": index,
+            "finish_reason": _FINISH_REASONS.get(delta.finish_reason, "length"),
+            "logprobs": None,
+        }
         if not self._chat:
             if options.logprobs is not None:
                 choice["logprobs"] = self._completion_logprobs(index, delta.request_id, entries)

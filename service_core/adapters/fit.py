@@ -52,7 +52,7 @@ def _lora_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[s
     for key, parts in sorted(modules.items()):
         expected = widths.get(key.stack, {}).get(key.module)
         found = parts["up"].shape[1], parts["down"].shape[1]
-        if expected is None or key.layer >= specs[key.stack].num_layers:
+        if expected is None or not 0 <= key.layer < specs[key.stack].num_layers:
             absent.append(str(key))
             continue
         targets.add(key.module)

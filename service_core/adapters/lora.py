@@ -25,6 +25,12 @@ class LoraModule:
     magnitude: Tensor | None = None  # [outputs]: DoRA's row lengths, as trained
     gain: Tensor | None = None  # [outputs]: in the bound form, the factor that gives a row that length
 
+    @property
+    def is_well_formed(self) -> bool:
+        if self.a.ndim != 2 or self.b.ndim != 2 or len(self.a) != self.b.shape[1]:
+            return False
+        return self.magnitude is None or self.magnitude.shape == (len(self.b),)
+
     def rows(self, index: Tensor | slice) -> "LoraModule":
         """The adapter of some of the outputs of a fused module."""
         magnitude = None if self.magnitude is None else self.magnitude[index]

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -173,13 +173,13 @@ def _add_module(lora: PeftLora, path: str, parts: dict[str, torch.Tensor]) -> No
     if unused := sorted(parts.keys() - needed - ({"B.bias"} if lora.config.get("lora_bias") else set())):
         raise InvalidArgument("UNUSED_TENSOR", f"{PEFT_CONFIG} does not call for {path}.lora_{unused[0]}.")
     a, b = parts[f"{kind}A"], parts[f"{kind}B"]
-    vectors = [parts[name] for name in ("magnitude_vector", "B.bias") if name in parts]
-    if a.ndim != 2 or b.ndim != 2 or len(a) != b.shape[1] or any(v.shape != b.shape[:1] for v in vectors):
+    module = LoraModule(a, b, parts.get("magnitude_vector"))
+    if not module.is_well_formed or ("B.bias" in parts and parts["B.bias"].shape != (len(b),)):
         shapes = ", ".join(f"lora_{name} {list(tensor.shape)}" for name, tensor in parts.items())
         raise InvalidArgument("INVALID_ADAPTER", f"The shapes of {path} do not agree: {shapes}.")
     if not len(a):
         raise InvalidArgument("INVALID_ADAPTER", f"{path} has rank 0, and a rank must be at least 1.")
     scale = _scale(lora.config, path, len(a))
-    (lora.embeddings if kind else lora.linears)[path] = LoraModule(a, b * scale, parts.get("magnitude_vector"))
+    (lora.embeddings if kind else lora.linears)[path] = replace(module, b=b * scale)
     if "B.bias" in parts:
         lora.bias_shifts[path] = parts["B.bias"] * scale

@@ -18,8 +18,6 @@ from service_core.errors import DataLoss, InvalidArgument, NotFound
 from service_core.tensors import open_tensors
 from service_core.textfiles import refuse_lfs_pointer
 
-_SINGLE_FILES = (".nemo", ".npy", ".safetensors", ".pt")
-
 
 def import_lora(path: Path, spec: ModelSpec) -> Lora:
     """An adapter that can be served beside the base weights."""
@@ -29,7 +27,7 @@ def import_lora(path: Path, spec: ModelSpec) -> Lora:
         _require_servable(adapter)
         return place(adapter.linears, spec)
     if _stored_header(path, "lora"):
-        return read_lora(path)
+        return _read_stored_lora(path)
     if nemo.detect(path):
         return nemo.read_lora(path, spec)
     raise InvalidArgument(
@@ -57,7 +55,9 @@ def find_adapter(path: Path) -> Path:
         return path
     if below := sorted(config.parent.name for config in path.glob(f"*/{PEFT_CONFIG}")):
         raise InvalidArgument("UNKNOWN_FORMAT", f"The adapters are in subfolders: {some(below)}. Give one of those.")
-    files = [file for file in path.iterdir() if file.suffix in _SINGLE_FILES and not file.name.startswith(".")]
+    # Beside a model's config, such files are the model's weights.
+    suffixes = (".nemo", ".npy", *(() if (path / "config.json").exists() else (".safetensors", ".pt")))
+    files = [file for file in path.iterdir() if file.suffix in suffixes and not file.name.startswith(".")]
     return files[0] if len(files) == 1 else path
 
 
@@ -86,10 +86,21 @@ def _stored_header(path: Path, kind: Kind) -> Header | None:
     return header
 
 
+def _read_stored_lora(path: Path) -> Lora:
+    """Any file can carry our label, so its tensors are checked like those of other formats."""
+    try:
+        lora = read_lora(path)
+    except (KeyError, ValueError, RuntimeError) as error:
+        raise InvalidArgument("INVALID_ADAPTER", f"{path.name} is not a stored LoRA adapter: {error!r}") from None
+    if bad := [str(key) for key, module in lora.items() if not module.is_well_formed or module.gain is not None]:
+        raise InvalidArgument("INVALID_ADAPTER", f"In {path.name}, the tensors of {some(bad)} do not agree.")
+    return lora
+
+
 def _read_tables(path: Path) -> Mapping[str, PromptTable]:
     if peft.detect(path):
         return {"0": peft.read_table(path)}
-    if header := _stored_header(path, "prompt_table"):
+    if (header := _stored_header(path, "prompt_table")) and header.spans.keys() == {"rows"} and header.dtype == "F32":
         return {"0": PromptTable(read_rows(path), header.label.positioned)}
     if path.suffix == ".npy":
         return _tasks_of(_read_npy(path))

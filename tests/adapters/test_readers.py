@@ -11,7 +11,7 @@ from service_core.adapters.lora import read_lora, write_lora
 from service_core.adapters.modules import ModuleKey, resolve_targets
 from service_core.adapters.sources import import_lora, import_table
 from service_core.adapters.stored import Label, read_header
-from service_core.errors import ServiceError
+from service_core.errors import InvalidArgument, ServiceError
 from tests.adapters.peft_files import QUERY, write_peft
 from tests.adapters.test_slots import HIDDEN, SPEC
 
@@ -78,6 +78,18 @@ def test_storing_loses_nothing(tmp_path, alpha, dtype):
     assert read_lora(tmp_path / "stored")[KEY].b.float().equal(lora[KEY].b)
 
 
+@pytest.mark.parametrize(
+    "tensors",
+    [{"down": A}, {"down": A, "up": B}, {"down": A, "up": A, "gain": A[0]}, {"x.down": A}],
+    ids=["half", "ranks-differ", "bound", "misnamed"],
+)
+def test_a_file_with_our_label_is_checked_too(tmp_path, tensors):
+    named = {f"{KEY}.{part}": tensor.clone() for part, tensor in tensors.items()}
+    save_file(named, tmp_path / "stored", Label(format_version=1, kind="lora", peak=1).metadata())
+    with pytest.raises(InvalidArgument):
+        import_lora(tmp_path / "stored", SPEC)
+
+
 def test_a_newer_format_is_refused_naming_both_versions(tmp_path):
     save_file({"rows": A}, tmp_path / "stored", Label(format_version=7, kind="prompt_table", peak=1).metadata())
     with pytest.raises(ServiceError, match=r"version 7.*up to 1"):
@@ -108,6 +120,13 @@ def test_an_array_file_must_hold_only_numbers(tmp_path, damage):
     path.write_bytes({"pickle": pickle.dumps(A.numpy()), "truncated": data[:-9], "empty": b""}.get(damage, data))
     with pytest.raises(ServiceError, match=r"not a whole \.npy array"):
         import_table(path)
+
+
+def test_a_model_is_not_taken_for_tables(tmp_path):
+    save_file({"lm_head.weight": A}, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(InvalidArgument, match="no prompt table"):
+        import_table(tmp_path)
 
 
 def test_only_an_adapters_own_files_are_fetched():

@@ -31,11 +31,6 @@ def measure_ranges(
 ) -> dict[tuple[str, str], float]:
     """The largest magnitude that each scale has to cover, on `texts` or else on a default set."""
     spec = read_spec(artifact / "checkpoint")
-    if spec.decoder.cross_attention and spec.encoder is None:
-        raise InvalidArgument(
-            "UNSUPPORTED_QUANTIZATION",
-            "FP8 is calibrated on text, and this model reads image features. Build it with quantization=int8.",
-        )
     length = min(longest_prompt(spec, limits, 0), _LONGEST_PROMPT)
     vocab_size = (spec.encoder or spec.decoder).vocab_size
     encoded = encode(artifact, [text for text in texts if text.strip()]) if texts else _default_prompts(artifact)

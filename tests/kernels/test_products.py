@@ -39,7 +39,7 @@ def test_project_experts(bench, fused, pack, tokens):
 
 
 @pytest.mark.parametrize("pack", PACKERS)
-@pytest.mark.parametrize("tokens", [1, 33])
+@pytest.mark.parametrize("tokens", [0, 1, 33])
 def test_a_weight_prepared_for_the_cpu_gives_the_same_product(pack, tokens):
     weight, x = pack(torch.randn(300, 250) / 16, torch.randn(300)), torch.randn(2 * tokens, 250)[::2]
     torch.testing.assert_close(twins.project(x, twins.prepare(weight)), twins.project(x, weight))

@@ -84,7 +84,7 @@ def test_weight_only_changes_nothing_but_the_config(tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "settings", "words"),
-    [("nougat", FP8, "image features"), ("llama", FP8 | {"calibration_prompts": ("", " ")}, "calibration_prompts")],
+    [("nougat", FP8, "quantization=int8"), ("llama", FP8 | {"calibration_prompts": ("", " ")}, "calibration_prompts")],
 )
 def test_what_cannot_be_calibrated_is_refused(family, settings, words, tmp_path):
     with pytest.raises(ServiceError, match=words):

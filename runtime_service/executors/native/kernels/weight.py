@@ -1,5 +1,6 @@
 """A projection's matrix in each of the forms that the kernels read."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,8 @@ FP8_MAX = 448.0
 # Nibble `j` of word `i` is column `16 * j + i`, so that one shift of a row of words gives adjacent columns.
 GROUP = 128
 GROUP_WORDS = 16
+# Packing works on float32 copies, so it takes this many rows at a time.
+_PACKED_ROWS = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,19 +63,31 @@ def fp8_weight(
 
 
 def int8_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
-    scale = (matrix.abs().amax(-1).float() / 127).clamp_(min=torch.finfo(torch.float32).tiny)
-    values = (matrix / scale[..., None]).round_().to(torch.int8)
-    return Weight(values, matrix.dtype, matrix.shape[-1], bias, scale)
+    return _packed(matrix, bias, _to_int8)
 
 
 def int4_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
-    columns = matrix.shape[-1]
-    groups = functional.pad(matrix.float(), (0, -columns % GROUP)).unflatten(-1, (-1, GROUP))
-    offset = groups.amin(-1, keepdim=True).half()
-    step = ((groups.amax(-1, keepdim=True) - offset) / 15).clamp_(min=2**-24).half()
-    nibbles = ((groups - offset) / step).round_().clamp_(0, 15).int().unflatten(-1, (-1, GROUP_WORDS))
-    words = (nibbles << _nibble_shifts(matrix.device)).sum(-2, dtype=torch.int32).flatten(-2)
-    return Weight(words, matrix.dtype, columns, bias, torch.cat([step, offset], -1))
+    return _packed(matrix, bias, _to_int4)
+
+
+def _packed(matrix: Tensor, bias: Tensor | None, pack: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Weight:
+    pieces = [pack(rows.float()) for rows in matrix.flatten(0, -2).split(_PACKED_ROWS)]
+    values, scale = (torch.cat(parts).unflatten(0, matrix.shape[:-1]) for parts in zip(*pieces, strict=True))
+    return Weight(values, matrix.dtype, matrix.shape[-1], bias, scale)
+
+
+def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    scale = (rows.abs().amax(1) / 127).clamp_(min=torch.finfo(torch.float32).tiny)
+    return (rows / scale[:, None]).round_().to(torch.int8), scale
+
+
+def _to_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
+    groups = functional.pad(rows, (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    offset = groups.amin(2, keepdim=True).half()
+    step = ((groups.amax(2, keepdim=True) - offset) / 15).clamp_(min=2**-24).half()
+    nibbles = ((groups - offset) / step).round_().clamp_(0, 15).int().unflatten(2, (-1, GROUP_WORDS))
+    words = (nibbles << _nibble_shifts(rows.device)).sum(2, dtype=torch.int32)
+    return words.flatten(1), torch.cat([step, offset], 2)
 
 
 def _nibble_shifts(device: torch.device) -> Tensor:

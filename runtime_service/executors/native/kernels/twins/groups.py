@@ -12,6 +12,8 @@ from runtime_service.executors.native.kernels.protocol import Heads
 
 # Contexts within a factor of two share a group, and so do all below this length.
 _SHORT_CONTEXT = 256
+# Neighbouring tiles join up to this length: each run gathers its context, and has a mask of its own.
+_LONGEST_RUN = 1024
 
 
 class Run(NamedTuple):
@@ -36,9 +38,21 @@ class Group:
 
 def find_runs(batch: Batch) -> list[Run]:
     rows, positions = batch.rows.tolist(), batch.positions.tolist()
-    spans = [(token, 1) for token, length in enumerate(batch.decode_lens.tolist()) if length]
-    spans += [(first, count) for first, count in batch.tiles.tolist() if count]
-    return [Run(first, count, rows[first], positions[first]) for first, count in spans]
+    runs = [Run(token, 1, rows[token], length - 1) for token, length in enumerate(batch.decode_lens.tolist()) if length]
+    for first, count in batch.tiles.tolist():
+        if not count:
+            continue
+        run = Run(first, count, rows[first], positions[first])
+        if runs and _continues(runs[-1], run) and runs[-1].tokens + count <= _LONGEST_RUN:
+            runs[-1] = runs[-1]._replace(tokens=runs[-1].tokens + count)
+        else:
+            runs.append(run)
+    return runs
+
+
+def _continues(run: Run, following: Run) -> bool:
+    end = (run.row, run.first + run.tokens, run.position + run.tokens)
+    return end == (following.row, following.first, following.position)
 
 
 def causal_groups(runs: list[Run], heads: Heads, device: torch.device) -> list[Group]:

@@ -11,8 +11,16 @@ from service_core.checkpoint.config import CONFIG_FILE, from_config, to_config
 from service_core.checkpoint.spec import ModelSpec, Quantization, StackSpec
 from service_core.errors import InvalidArgument
 
-_SIZES = ("dtype", "vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "head_size")
-_SIZES += ("max_position_embeddings", "runtime_defaults")
+_SIZES = (
+    "dtype",
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "head_size",
+    "max_position_embeddings",
+    "runtime_defaults",
+)
 _NOTE = "Only the engine can run this model, a {}. This file gives its sizes; engine/ has its real config."
 
 

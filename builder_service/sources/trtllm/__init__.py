@@ -43,7 +43,8 @@ def open_source(path: Path, options: BuildOptions) -> Source:
         raise InvalidArgument("SOURCE_IS_ENGINE", "An engine holds no weights to convert. Give its checkpoint.")
     configs = files.model_configs()
     companions = find_companions(files.root, options.tokenizer, [*configs.values()][-1])
-    stacks, tensors = {}, {}
+    stacks = {}
+    tensors: dict[str, LazyTensor] = {}
     for name, archive in files.stacks.items():
         config = companions.with_windows(configs[name])
         spec = from_config(config)

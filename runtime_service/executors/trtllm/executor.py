@@ -233,5 +233,5 @@ class TrtllmExecutor:
         self._shaper.shapes.pop(run.key, None)
         if run.request.lora:
             self._adapters.leave(run.request.lora.digest)
-        if not self._runs:
-            self._deadlines.clear()
+        if len(self._deadlines) > 2 * len(self._runs):
+            self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._runs)

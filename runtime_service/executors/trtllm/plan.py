@@ -34,7 +34,10 @@ def plan_load(engines: Engines, built: Limits, options: LoadOptions) -> Plan:
     lacking = _lacking(engines, windows is not None)
     chunked = "chunked_prefill" not in lacking and options.chunked_prefill is not False
     longest_prompt = decoder.longest_prompt(chunked, limits.max_num_tokens)
-    if engines.encoder is None:
+    if engines.encoder:
+        # The executor would admit more, which this kind of engine has no shapes for.
+        longest_prompt = min(longest_prompt, decoder.build.max_input_len)
+    else:
         limits = msgspec.structs.replace(limits, max_input_len=min(limits.max_input_len, longest_prompt))
     complaints = _complaints(engines, limits, options, 0 if chunked else longest_prompt)
     draft_tree = _draft_tree(engines, options, complaints)

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -59,9 +59,8 @@ class RankGroup:
 
     def __init__(self, ranks: int, start: Start) -> None:
         self._connections: list[socket.socket] = []
-        # A folder of our own keeps other users from connecting.
-        with tempfile.TemporaryDirectory() as private, socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address := f"{private}/ranks")
+        with _private_address() as address, socket.socket(socket.AF_UNIX) as listener:
+            listener.bind(address)
             listener.listen(ranks)
             self._mpirun = _launch(ranks, address)
             try:
@@ -133,6 +132,17 @@ class RankGroup:
 
     def _lost(self) -> Unavailable:
         return Unavailable("RANK_FAILED", "A TensorRT-LLM rank has ended; the server's log has its output.")
+
+
+@contextlib.contextmanager
+def _private_address() -> Iterator[str]:
+    """In a folder that other users cannot enter, by a path that is short enough for a socket wherever TMPDIR is."""
+    with tempfile.TemporaryDirectory() as folder:
+        descriptor = os.open(folder, os.O_DIRECTORY)
+        try:
+            yield f"/proc/{os.getpid()}/fd/{descriptor}/ranks"
+        finally:
+            os.close(descriptor)
 
 
 def _launch(ranks: int, address: str) -> "subprocess.Popen[Any]":

@@ -40,16 +40,14 @@ test-trtllm:
 	$(PYTHON) -m runtime_service.executors.trtllm.doctor --require trtllm
 	ENGINEHOUSE_TEST_TRTLLM=real $(PYTHON) -m pytest -rs tests/trtllm tests/conformance
 
-# The libraries that TensorRT-LLM pins, in an environment that takes all else, torch included, from the main one.
-$(OLDEST)/.installed: $(VENV)/.installed constraints-oldest.txt
-	$(BIN)/python -m venv $(OLDEST)
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$($(OLDEST)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
-	$(OLDEST)/bin/pip install -c constraints.txt -r constraints-oldest.txt -e .
+# The libraries that TensorRT-LLM pins.
+$(OLDEST)/.installed: pyproject.toml constraints.txt constraints-oldest.txt
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/pip install -c constraints.txt -c constraints-oldest.txt -e '.[dev]'
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest -m 'not slow and not fleet' $(TESTS)
+	$(OLDEST)/bin/pytest -m 'not slow and not fleet' $(TESTS)
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed

@@ -12,6 +12,7 @@ import pstats
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -30,16 +31,27 @@ from service_core.load_options import LoadOptions
 _ids = itertools.count()
 
 
-def drive(executor: Executor, workload: Workload) -> float:
-    """Output tokens a second, with a new request for each that ends."""
-    decoding = Decoding(max_tokens=workload.output_len, **workload.options)
+def start(shape: str, build_json: str, load_json: str) -> Executor:
+    conversion = plan_conversion(f"random:{shape}", msgspec.json.decode(build_json, type=BuildOptions))
+    with tempfile.TemporaryDirectory() as folder:
+        conversion.write(Path(folder))
+        options = msgspec.json.decode(load_json, type=LoadOptions)
+        executor = open_executor("native", Path(folder), conversion.limits, options)
+    gc.collect()
+    relax_garbage_collection()
+    return executor
+
+
+def drive(executor: Executor, workload: Workload, first: Sequence[Decoding] = ()) -> float:
+    """Output tokens a second, with a new request for each that ends. The first few take the decodings given."""
+    usual = Decoding(max_tokens=workload.output_len, **workload.options)
     prompts = np.random.default_rng().integers(100, 400, (workload.requests, workload.input_len)).tolist()
     has_encoder = "source" in executor.capabilities.fields
     waiting = (
         Request(
             id=next(_ids), prompt=[0] if has_encoder else ids, source=ids if has_encoder else None, decoding=decoding
         )
-        for ids in prompts
+        for ids, decoding in zip(prompts, itertools.chain(first, itertools.repeat(usual)), strict=False)
     )
     started, tokens, ended, room = time.perf_counter(), 0, 0, workload.concurrency
     while ended < workload.requests:
@@ -80,13 +92,7 @@ def main() -> None:
     parser.add_argument("--profile", action="store_true")
     arguments = parser.parse_args()
 
-    conversion = plan_conversion(f"random:{arguments.shape}", msgspec.json.decode(arguments.build, type=BuildOptions))
-    with tempfile.TemporaryDirectory() as folder:
-        conversion.write(Path(folder))
-        options = msgspec.json.decode(arguments.load, type=LoadOptions)
-        executor = open_executor("native", Path(folder), conversion.limits, options)
-    gc.collect()
-    relax_garbage_collection()
+    executor = start(arguments.shape, arguments.build, arguments.load)
     for case in arguments.case:
         requests, concurrency, input_len, output_len = map(int, case.split(","))
         workload = Workload(requests, concurrency, input_len, output_len)

@@ -4,7 +4,8 @@ The step before has been read by then, so the host knows every token that a pena
 while the device is still busy with this step's forward pass.
 """
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -16,13 +17,13 @@ from runtime_service.executors.native.runner import Forward, Runner
 from runtime_service.executors.native.sampling.edits import RowErrors, edit_logits
 from runtime_service.executors.native.sampling.scores import DrawScores
 from runtime_service.executors.native.sampling.settings import draw_tokens
-from runtime_service.executors.native.scheduling.job import Sequence
+from runtime_service.executors.native.scheduling.job import DrawKind, Sequence
 from runtime_service.executors.native.transfer import download, upload
 from runtime_service.executors.processors import LogitsProcessor
 
-# Rows that are scored at once, which bounds the memory that their float32 copies take.
-_ROWS_AT_ONCE = 256
-_PLAIN_ROWS_AT_ONCE = 2048
+# Rows that get their logits at once, and fewer for those that need float32 copies. Both bound memory.
+_HEAD_ROWS = 2048
+_COPIED_ROWS = 256
 
 
 @dataclass(slots=True)
@@ -55,24 +56,19 @@ class Sampler:
         self._processors = processors
 
     def launch(self, forward: Forward) -> LaunchedDraws:
-        plain: list[tuple[Sequence, int]] = []
-        edited: list[tuple[Sequence, int]] = []
-        beams: list[tuple[Sequence, int]] = []
-        for draw in forward.draws:
-            job = draw[0].job
-            if not draw[0].ended:
-                (beams if job.beams else edited if job.edits_logits or job.scores_tokens else plain).append(draw)
-
+        draws = sorted((draw for draw in forward.draws if not draw[0].ended), key=lambda draw: draw[0].job.draw_kind)
         launched = LaunchedDraws()
-        for draws, size in ((plain, _PLAIN_ROWS_AT_ONCE), (edited, _ROWS_AT_ONCE), (beams, _ROWS_AT_ONCE)):
-            for start in range(0, len(draws), size):
-                sequences = [sequence for sequence, _ in draws[start : start + size]]
-                places = [place for _, place in draws[start : start + size]]
-                at, rows = upload([places, [sequence.row for sequence in sequences]], self._device)
-                logits = self._runner.model.logits(forward.hidden.index_select(0, at))
-                launched.groups.append(
-                    self._extend_beams(logits, sequences) if draws is beams else self._draw(logits, sequences, rows)
-                )
+        for start in range(0, len(draws), _HEAD_ROWS):
+            sequences = [sequence for sequence, _ in draws[start : start + _HEAD_ROWS]]
+            places = [place for _, place in draws[start : start + _HEAD_ROWS]]
+            at, rows = upload([places, [sequence.row for sequence in sequences]], self._device)
+            logits = self._runner.model.logits(forward.hidden.index_select(0, at))
+            launched.groups += [
+                self._extend_beams(logits[part], sequences[part])
+                if kind is DrawKind.BEAM
+                else self._draw(logits[part], sequences[part], rows[part])
+                for kind, part in _parts(sequences)
+            ]
         if self._device.type == "cuda":
             launched.done = torch.cuda.Event()
             launched.done.record()
@@ -97,6 +93,16 @@ class Sampler:
         best, tokens = logprobs.topk(min(count, logits.shape[1]))
         tokens = tokens.masked_fill(_poison(logits).isnan()[:, None], NOT_FINITE)
         return Draws(sequences, download(tokens), DrawScores(logits, sequences, tokens), errors, download(best))
+
+
+def _parts(sequences: list[Sequence]) -> Iterator[tuple[DrawKind, slice]]:
+    """Runs of one kind among sequences that are sorted by it, so that none pays for another's options."""
+    start = 0
+    for kind in DrawKind:
+        end = bisect_right(sequences, kind, key=lambda sequence: sequence.job.draw_kind)
+        size = _HEAD_ROWS if kind is DrawKind.PLAIN else _COPIED_ROWS
+        yield from ((kind, slice(first, min(first + size, end))) for first in range(start, end, size))
+        start = end
 
 
 def _poison(logits: Tensor) -> Tensor:

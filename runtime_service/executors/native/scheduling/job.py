@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from array import array
+from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
 from runtime_service.executors.native.batch import PADDING_ROW
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
     from runtime_service.executors.guides import Guide
 
 NO_LORA = -1
+
+
+class DrawKind(IntEnum):
+    PLAIN = 0
+    # Its logits are edited or reported.
+    SPECIAL = 1
+    BEAM = 2
 
 
 class TokenScores(NamedTuple):
@@ -94,6 +102,8 @@ class Job:
         self.scores_prompt = decoding.context_logits or decoding.prompt_logprobs is not None
         self.scores_tokens = decoding.generation_logits or decoding.logprobs is not None
         self.edits_logits = self.guided or decoding.edits_logits
+        special = self.edits_logits or self.scores_tokens
+        self.draw_kind = DrawKind.BEAM if self.beams else DrawKind.SPECIAL if special else DrawKind.PLAIN
         self.sends_bare_tokens = not (self.guided or self.scores_tokens or decoding.stop_sequences)
 
         self.table: Tensor | None = None

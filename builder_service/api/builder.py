@@ -8,8 +8,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import get_args
 
-import msgspec
-
+from builder_service.api.listing import page_of_builds
 from builder_service.api.messages import build_message
 from builder_service.api.submissions import read_submission
 from builder_service.builds import Build, State, Submission
@@ -18,7 +17,6 @@ from builder_service.settings import BuilderSettings
 from enginehouse.v1 import builder_pb2 as pb
 from service_core.errors import InvalidArgument, Unavailable
 from service_core.machine import this_machine
-from service_core.rpc import paging
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import to_message
 from service_core.store import Store
@@ -29,13 +27,6 @@ _ID_LENGTH = 20
 _STATES: dict[int, tuple[State, ...]] = {pb.BUILD_STATE_UNSPECIFIED: ()} | {
     pb.BuildState.Value(f"BUILD_STATE_{state.upper()}"): (state,) for state in get_args(State)
 }
-
-
-class _Cursor(msgspec.Struct, array_like=True):
-    """Builds can share a millisecond, so the ids already listed from the last one come along."""
-
-    until: int | None = None
-    listed: list[str] = []
 
 
 class BuilderApi:
@@ -56,12 +47,10 @@ class BuilderApi:
     async def ListBuilds(self, request: pb.ListBuildsRequest, context: Context) -> pb.ListBuildsResponse:
         if request.state not in _STATES:
             raise InvalidArgument("INVALID_FIELD", f"state cannot be {request.state}: it is not a BuildState.")
-        size, cursor = paging.page_size(request.page_size), _read_cursor(request.page_token)
-        limit = size + len(cursor.listed) + 1
-        found = await asyncio.to_thread(self._queue.newest, _STATES[request.state], limit, cursor.until)
-        builds = [build for build in found if build.id not in cursor.listed]
-        token = _next_token(cursor, builds[:size]) if len(builds) > size else ""
-        return pb.ListBuildsResponse(builds=map(build_message, builds[:size]), next_page_token=token)
+        builds, token = await asyncio.to_thread(
+            page_of_builds, self._queue, _STATES[request.state], request.page_size, request.page_token
+        )
+        return pb.ListBuildsResponse(builds=map(build_message, builds), next_page_token=token)
 
     async def WatchBuild(self, request: pb.WatchBuildRequest, context: Context) -> AsyncIterator[pb.WatchBuildResponse]:
         if request.offset < 0:
@@ -96,16 +85,3 @@ class BuilderApi:
         for field, location in submission.locations.items():
             self._locations.check(location, submission.revision if field == "source" else "")
         return self._queue.submit(build_id, submission)
-
-
-def _read_cursor(token: str) -> _Cursor:
-    try:
-        return msgspec.json.decode(paging.decode_token(token) or "[]", type=_Cursor)
-    except msgspec.DecodeError:
-        raise InvalidArgument("INVALID_PAGE_TOKEN", "page_token does not come from a list of builds.") from None
-
-
-def _next_token(cursor: _Cursor, page: list[Build]) -> str:
-    until = page[-1].created
-    listed = (cursor.listed if until == cursor.until else []) + [build.id for build in page if build.created == until]
-    return paging.encode_token(msgspec.json.encode(_Cursor(until, listed)).decode())

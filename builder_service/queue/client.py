@@ -68,12 +68,14 @@ class Queue:
             return build
         raise NotFound("BUILD_NOT_FOUND", f"There is no build {build_id[:200]!r}. `enginehouse builds` lists them.")
 
-    def newest(self, states: Sequence[State], limit: int | None = None, until: int | None = None) -> list[Build]:
-        """Builds in any of `states` (in any state if empty) that were created at or before `until`."""
-        # Half a millisecond keeps the bound clear of rounding.
-        end = None if until is None else datetime.fromtimestamp((until + 0.5) / 1000, timezone.utc).isoformat()
+    def newest(
+        self, states: Sequence[State], limit: int | None = None, since: int | None = None, until: int | None = None
+    ) -> list[Build]:
+        """Builds in any of `states` (in any state if empty), created from `since` to `until`, both included."""
         statuses = [status for state in states for status in _STATUSES[state]]
-        return self._list(status=statuses or None, limit=limit, end_time=end, sort_desc=True)
+        return self._list(
+            status=statuses or None, limit=limit, start_time=_iso(since), end_time=_iso(until), sort_desc=True
+        )
 
     def busy_workers(self) -> set[str]:
         with self.database.errors():
@@ -122,6 +124,13 @@ def same_submission(build: Build, submission: Submission) -> Build:
             f"This request_id belongs to build {build.id}, which has other arguments. Use a new one.",
         )
     return build
+
+
+def _iso(milliseconds: int | None) -> str | None:
+    # DBOS rounds down, and half a millisecond keeps that clear of floating-point error.
+    return (
+        None if milliseconds is None else datetime.fromtimestamp((milliseconds + 0.5) / 1000, timezone.utc).isoformat()
+    )
 
 
 def _build(status: WorkflowStatus) -> Build:

@@ -1,9 +1,15 @@
 """Tags, downloads, paging and garbage collection, through gRPC."""
 
+from contextlib import closing
+
 import grpc
 import pytest
 
+from builder_service.api.listing import page_of_builds
+from builder_service.builds import Submission
+from builder_service.queue.client import Queue
 from enginehouse.v1 import artifact_pb2, artifact_pb2_grpc, builder_pb2, builder_pb2_grpc
+from service_core.build_options import BuildOptions
 from tests.builder.support import failure, held_pid, variant
 
 
@@ -123,3 +129,14 @@ def test_an_upload_outlives_collection_while_its_build_waits(client, source, tmp
 
     client.collect_garbage(min_age_seconds=0)
     assert failure(client.build, upload, "late").reason == "SOURCE_NOT_FOUND"
+
+
+def test_builds_of_one_second_are_each_listed_once(tmp_path):
+    submission = Submission(source="random:tiny-t5", revision="", name="a:b", options=BuildOptions(), priority=0)
+    with closing(Queue(f"sqlite:///{tmp_path}/queue.sqlite")) as queue:
+        ids, listed, token = [queue.submit(f"old-{number}", submission).id for number in range(11)], [], ""
+        while token or not listed:
+            builds, token = page_of_builds(queue, (), 3, token)
+            listed += [build.id for build in builds]
+            queue.submit(f"new-{len(listed)}", submission)
+    assert listed == ids[::-1]

@@ -11,9 +11,13 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import enginehouse
+from benchmarks import peers
+from benchmarks.convert import SHAPE, in_new_process, write_source
+from builder_service.sources.random import SHAPES
 from enginehouse.bench import Workload, measure
 
 FP8 = {"quantization": "fp8", "kv_cache_quantization": "fp8"}
@@ -30,10 +34,16 @@ class Suite:
     load: dict[str, Any] = field(default_factory=lambda: {"memory_fraction": 0.92})
     # The case that is run again without gRPC.
     direct: str | None = None
+    # What transformers runs beside it.
+    peer: dict[str, Workload] = field(default_factory=dict)
 
 
 SUITES = {
-    "bf16": Suite("llama-3.1-8b", {"one": ONE_REQUEST, "128/128": SATURATED}),
+    "bf16": Suite(
+        "llama-3.1-8b",
+        {"one": ONE_REQUEST, "128/128": SATURATED},
+        peer={"one": Workload(1, 1), "128/128": Workload(1024, 1024)},
+    ),
     "fp8": Suite(
         "llama-3.1-8b",
         {
@@ -42,6 +52,7 @@ SUITES = {
             **{f"{count} at once": Workload(count, count) for count in (16, 64, 256, 1024)},
             "top-p": dataclasses.replace(SATURATED, options={"top_p": 0.9}),
             "128/128": SATURATED,
+            **{f"{count} short": Workload(count, count, 16, 16, warmup=0) for count in (2000, 20_000)},
         },
         FP8,
         direct="128/128",
@@ -56,15 +67,18 @@ SUITES = {
     ),
     "int8": Suite("llama-3.1-8b", {"one": ONE_REQUEST}, {"quantization": "int8"}, {}),
     "int4": Suite("llama-3.1-8b", {"one": ONE_REQUEST}, {"quantization": "int4"}, {}),
-    "t5": Suite("flan-t5-large", {"one": ONE_REQUEST, "256 at once": Workload(1024, 256)}, load={}),
+    "t5": Suite(
+        "flan-t5-large",
+        {"one": ONE_REQUEST, "256 at once": Workload(1024, 256)},
+        load={},
+        peer={"one": Workload(1, 1), "256 at once": Workload(256, 256)},
+    ),
 }
 
 
 def run(client: enginehouse.Client, name: str, suite: Suite) -> None:
     client.build(f"random:{suite.shape}", name, verify=False, **suite.build).wait()
-    started = time.perf_counter()
     client.load(name, device="cuda", **suite.load)
-    report(name, "load", seconds=time.perf_counter() - started)
     for case, workload in suite.cases.items():
         report(name, case, **dataclasses.asdict(measure(client, name, workload)))
     client.unload(name)
@@ -74,6 +88,27 @@ def run(client: enginehouse.Client, name: str, suite: Suite) -> None:
         options = ["--build", json.dumps(suite.build), "--load", json.dumps(suite.load), "--case", sizes]
         output = subprocess.check_output([sys.executable, "-m", "benchmarks.direct", suite.shape, *options])
         report(name, f"{suite.direct} direct", output_tokens_per_second=json.loads(output)["output_tokens_per_second"])
+    if suite.peer:
+        in_new_process(run_transformers, name)
+
+
+def run_transformers(name: str) -> None:
+    model = peers.random_model(SUITES[name].shape, "cuda")
+    for case, workload in SUITES[name].peer.items():
+        rate = peers.rate(peers.with_transformers(model), model.config.vocab_size, workload)
+        report(name, f"{case} transformers", output_tokens_per_second=rate)
+
+
+def run_load(client: enginehouse.Client) -> None:
+    """The only case with weights in the store, so that reading and checking them counts. It needs 32 GB of disk."""
+    with tempfile.TemporaryDirectory(dir=client.home) as source:
+        write_source(Path(source), SHAPES[SHAPE]["num_hidden_layers"])
+        client.build(source, "stored", verify=False, dtype="bfloat16").wait()
+    started = time.perf_counter()
+    client.load("stored", device="cuda")
+    client.generate("stored", "Hello", max_tokens=1)
+    report("load", "to first token", seconds=time.perf_counter() - started)
+    client.unload("stored")
 
 
 def report(suite: str, case: str, **figures: Any) -> None:
@@ -82,13 +117,17 @@ def report(suite: str, case: str, **figures: Any) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; the default is all")
-    names = parser.parse_args().suites or list(SUITES)
-    if unknown := set(names) - set(SUITES):
+    known = [*SUITES, "load"]
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)}; the default is all")
+    names = parser.parse_args().suites or known
+    if unknown := set(names) - set(known):
         parser.error(f"unknown suites: {', '.join(sorted(unknown))}")
     with tempfile.TemporaryDirectory() as home, enginehouse.local(home) as client:
         for name in names:
-            run(client, name, SUITES[name])
+            if name == "load":
+                run_load(client)
+            else:
+                run(client, name, SUITES[name])
 
 
 if __name__ == "__main__":

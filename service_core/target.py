@@ -121,6 +121,8 @@ def _engine_hindrance(options: LoadOptions, engine: Target | None, machine: Mach
         return "the artifact has no engine (to get one, build it with backend=trtllm)"
     if options.sink_tokens:
         return "sink_tokens was asked for, and TensorRT-LLM 1.2 has no attention sinks"
+    if options.ranks not in (None, ranks):
+        return f"ranks={options.ranks} was asked for, and the engine has {ranks}"
     devices = options.device_ids or tuple(range(ranks))
     if len(devices) != ranks or len(set(devices)) != ranks:
         return f"the engine has {ranks} rank(s), so device_ids must name as many different GPUs"

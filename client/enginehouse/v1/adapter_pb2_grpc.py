@@ -7,6 +7,7 @@ from enginehouse.v1 import adapter_pb2 as enginehouse_dot_v1_dot_adapter__pb2
 
 class AdapterServiceStub(object):
     """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
+    Those of an unloaded model can still be listed and deleted.
     """
 
     def __init__(self, channel):
@@ -44,6 +45,7 @@ class AdapterServiceStub(object):
 
 class AdapterServiceServicer(object):
     """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
+    Those of an unloaded model can still be listed and deleted.
     """
 
     def PutLora(self, request_iterator, context):
@@ -118,6 +120,7 @@ def add_AdapterServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class AdapterService(object):
     """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
+    Those of an unloaded model can still be listed and deleted.
     """
 
     @staticmethod

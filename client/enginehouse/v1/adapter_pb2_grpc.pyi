@@ -18,7 +18,9 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class AdapterServiceStub:
-    """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names."""
+    """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
+    Those of an unloaded model can still be listed and deleted.
+    """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     PutLora: grpc.StreamUnaryMultiCallable[
@@ -52,7 +54,9 @@ class AdapterServiceStub:
     """Removes an adapter. Running requests finish with it."""
 
 class AdapterServiceAsyncStub:
-    """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names."""
+    """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
+    Those of an unloaded model can still be listed and deleted.
+    """
 
     PutLora: grpc.aio.StreamUnaryMultiCallable[
         enginehouse.v1.adapter_pb2.PutLoraRequest,
@@ -85,7 +89,9 @@ class AdapterServiceAsyncStub:
     """Removes an adapter. Running requests finish with it."""
 
 class AdapterServiceServicer(metaclass=abc.ABCMeta):
-    """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names."""
+    """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
+    Those of an unloaded model can still be listed and deleted.
+    """
 
     @abc.abstractmethod
     def PutLora(

@@ -134,6 +134,9 @@ class Chat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
+    template_variables: builtins.str
+    """A JSON object of further variables for the chat template, such as `{"enable_thinking": false}`."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """Its messages, oldest first."""
@@ -142,8 +145,11 @@ class Chat(google.protobuf.message.Message):
         self,
         *,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
+        template_variables: builtins.str | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_template_variables", b"_template_variables", "template_variables", b"template_variables"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_template_variables", b"_template_variables", "messages", b"messages", "template_variables", b"template_variables"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_template_variables", b"_template_variables"]) -> typing.Literal["template_variables"] | None: ...
 
 global___Chat = Chat
 

@@ -18,7 +18,7 @@ from enginehouse.v1 import generation_pb2 as enginehouse_dot_v1_dot_generation__
 from enginehouse.v1 import load_options_pb2 as enginehouse_dot_v1_dot_load__options__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65nginehouse/v1/runtime.proto\x12\x0e\x65nginehouse.v1\x1a\"enginehouse/v1/build_options.proto\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1f\x65nginehouse/v1/generation.proto\x1a!enginehouse/v1/load_options.proto\"\xd3\x04\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0e\x32\x1a.enginehouse.v1.ModelState\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.enginehouse.v1.Error\x12\x10\n\x08\x61rtifact\x18\x04 \x01(\t\x12\x19\n\x11previous_artifact\x18\x05 \x01(\t\x12,\n\x07options\x18\x06 \x01(\x0b\x32\x1b.enginehouse.v1.LoadOptions\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12&\n\x06limits\x18\n \x01(\x0b\x32\x16.enginehouse.v1.Limits\x12\x33\n\x08\x64\x65\x66\x61ults\x18\x0b \x01(\x0b\x32!.enginehouse.v1.GenerationOptions\x12\x46\n\x11unapplied_options\x18\x0c \x03(\x0b\x32+.enginehouse.v1.Model.UnappliedOptionsEntry\x12)\n\x05stats\x18\r \x01(\x0b\x32\x1a.enginehouse.v1.ModelStats\x12\x12\n\nvocab_size\x18\x0e \x01(\x05\x12\x13\n\x0bhidden_size\x18\x0f \x01(\x05\x12\x17\n\x0f\x65ncoder_decoder\x18\x10 \x01(\x08\x12\x0c\n\x04\x63hat\x18\x11 \x01(\x08\x1a\x37\n\x15UnappliedOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf1\x01\n\nModelStats\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0btotal_pages\x18\x03 \x01(\x03\x12\x12\n\nfree_pages\x18\x04 \x01(\x03\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\r\n\x05steps\x18\x06 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x03\x12\x15\n\rcached_tokens\x18\x08 \x01(\x03\x12\x16\n\x0e\x64rafted_tokens\x18\t \x01(\x03\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\n \x01(\x03\x12\x19\n\x11peak_memory_bytes\x18\x0b \x01(\x03\"r\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x61rtifact\x18\x02 \x01(\t\x12,\n\x07options\x18\x03 \x01(\x0b\x32\x1b.enginehouse.v1.LoadOptions\x12\x10\n\x08\x61\x64\x61pters\x18\x04 \x01(\t\"9\n\x11LoadModelResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.enginehouse.v1.Model\"\"\n\x12UnloadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x15\n\x13UnloadModelResponse\"\x1f\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"8\n\x10GetModelResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.enginehouse.v1.Model\":\n\x11ListModelsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\"T\n\x12ListModelsResponse\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Model\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x97\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12$\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x14.enginehouse.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"Y\n\nSubmission\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12(\n\x07request\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Request\x12\r\n\x05whole\x18\x03 \x01(\x08\"S\n\x0fGenerateRequest\x12/\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x1a.enginehouse.v1.Submission\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"9\n\x10GenerateResponse\x12%\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Delta\"A\n\x15GenerateStreamRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Request\"?\n\x16GenerateStreamResponse\x12%\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Delta\"?\n\x13GenerateOnceRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Request\"j\n\x14GenerateOnceResponse\x12(\n\tsequences\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Delta\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary*q\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13MODEL_STATE_LOADING\x10\x01\x12\x15\n\x11MODEL_STATE_READY\x10\x02\x12\x16\n\x12MODEL_STATE_FAILED\x10\x03\x32\xbe\x05\n\x0eRuntimeService\x12P\n\tLoadModel\x12 .enginehouse.v1.LoadModelRequest\x1a!.enginehouse.v1.LoadModelResponse\x12V\n\x0bUnloadModel\x12\".enginehouse.v1.UnloadModelRequest\x1a#.enginehouse.v1.UnloadModelResponse\x12M\n\x08GetModel\x12\x1f.enginehouse.v1.GetModelRequest\x1a .enginehouse.v1.GetModelResponse\x12S\n\nListModels\x12!.enginehouse.v1.ListModelsRequest\x1a\".enginehouse.v1.ListModelsResponse\x12M\n\x08Tokenize\x12\x1f.enginehouse.v1.TokenizeRequest\x1a .enginehouse.v1.TokenizeResponse\x12Q\n\x08Generate\x12\x1f.enginehouse.v1.GenerateRequest\x1a .enginehouse.v1.GenerateResponse(\x01\x30\x01\x12\x61\n\x0eGenerateStream\x12%.enginehouse.v1.GenerateStreamRequest\x1a&.enginehouse.v1.GenerateStreamResponse0\x01\x12Y\n\x0cGenerateOnce\x12#.enginehouse.v1.GenerateOnceRequest\x1a$.enginehouse.v1.GenerateOnceResponseB>\n\x0e\x65nginehouse.v1B\x0cRuntimeProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65nginehouse/v1/runtime.proto\x12\x0e\x65nginehouse.v1\x1a\"enginehouse/v1/build_options.proto\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1f\x65nginehouse/v1/generation.proto\x1a!enginehouse/v1/load_options.proto\"\xd3\x04\n\x05Model\x12\x0c\n\x04name\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0e\x32\x1a.enginehouse.v1.ModelState\x12$\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x15.enginehouse.v1.Error\x12\x10\n\x08\x61rtifact\x18\x04 \x01(\t\x12\x19\n\x11previous_artifact\x18\x05 \x01(\t\x12,\n\x07options\x18\x06 \x01(\x0b\x32\x1b.enginehouse.v1.LoadOptions\x12\x0f\n\x07\x62\x61\x63kend\x18\x07 \x01(\t\x12\x16\n\x0e\x62\x61\x63kend_reason\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\t \x01(\t\x12&\n\x06limits\x18\n \x01(\x0b\x32\x16.enginehouse.v1.Limits\x12\x33\n\x08\x64\x65\x66\x61ults\x18\x0b \x01(\x0b\x32!.enginehouse.v1.GenerationOptions\x12\x46\n\x11unapplied_options\x18\x0c \x03(\x0b\x32+.enginehouse.v1.Model.UnappliedOptionsEntry\x12)\n\x05stats\x18\r \x01(\x0b\x32\x1a.enginehouse.v1.ModelStats\x12\x12\n\nvocab_size\x18\x0e \x01(\x05\x12\x13\n\x0bhidden_size\x18\x0f \x01(\x05\x12\x17\n\x0f\x65ncoder_decoder\x18\x10 \x01(\x08\x12\x0c\n\x04\x63hat\x18\x11 \x01(\x08\x1a\x37\n\x15UnappliedOptionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xf1\x01\n\nModelStats\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x13\n\x0btotal_pages\x18\x03 \x01(\x03\x12\x12\n\nfree_pages\x18\x04 \x01(\x03\x12\x11\n\tpage_size\x18\x05 \x01(\x05\x12\r\n\x05steps\x18\x06 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x03\x12\x15\n\rcached_tokens\x18\x08 \x01(\x03\x12\x16\n\x0e\x64rafted_tokens\x18\t \x01(\x03\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\n \x01(\x03\x12\x19\n\x11peak_memory_bytes\x18\x0b \x01(\x03\"r\n\x10LoadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x61rtifact\x18\x02 \x01(\t\x12,\n\x07options\x18\x03 \x01(\x0b\x32\x1b.enginehouse.v1.LoadOptions\x12\x10\n\x08\x61\x64\x61pters\x18\x04 \x01(\t\"9\n\x11LoadModelResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.enginehouse.v1.Model\"4\n\x12UnloadModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x02 \x01(\t\",\n\x13UnloadModelResponse\x12\x15\n\rkept_adapters\x18\x01 \x01(\x05\"\x1f\n\x0fGetModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"8\n\x10GetModelResponse\x12$\n\x05model\x18\x01 \x01(\x0b\x32\x15.enginehouse.v1.Model\"T\n\x11ListModelsRequest\x12\x11\n\tpage_size\x18\x01 \x01(\x05\x12\x12\n\npage_token\x18\x02 \x01(\t\x12\x18\n\x10include_unloaded\x18\x03 \x01(\x08\"T\n\x12ListModelsResponse\x12%\n\x06models\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Model\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"\x97\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12$\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x14.enginehouse.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"Y\n\nSubmission\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12(\n\x07request\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Request\x12\r\n\x05whole\x18\x03 \x01(\x08\"S\n\x0fGenerateRequest\x12/\n\x0bsubmissions\x18\x01 \x03(\x0b\x32\x1a.enginehouse.v1.Submission\x12\x0f\n\x07\x63\x61ncels\x18\x02 \x03(\x04\"9\n\x10GenerateResponse\x12%\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Delta\"A\n\x15GenerateStreamRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Request\"?\n\x16GenerateStreamResponse\x12%\n\x06\x64\x65ltas\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Delta\"?\n\x13GenerateOnceRequest\x12(\n\x07request\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Request\"j\n\x14GenerateOnceResponse\x12(\n\tsequences\x18\x01 \x03(\x0b\x32\x15.enginehouse.v1.Delta\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary*\x8b\x01\n\nModelState\x12\x1b\n\x17MODEL_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13MODEL_STATE_LOADING\x10\x01\x12\x15\n\x11MODEL_STATE_READY\x10\x02\x12\x16\n\x12MODEL_STATE_FAILED\x10\x03\x12\x18\n\x14MODEL_STATE_UNLOADED\x10\x04\x32\xbe\x05\n\x0eRuntimeService\x12P\n\tLoadModel\x12 .enginehouse.v1.LoadModelRequest\x1a!.enginehouse.v1.LoadModelResponse\x12V\n\x0bUnloadModel\x12\".enginehouse.v1.UnloadModelRequest\x1a#.enginehouse.v1.UnloadModelResponse\x12M\n\x08GetModel\x12\x1f.enginehouse.v1.GetModelRequest\x1a .enginehouse.v1.GetModelResponse\x12S\n\nListModels\x12!.enginehouse.v1.ListModelsRequest\x1a\".enginehouse.v1.ListModelsResponse\x12M\n\x08Tokenize\x12\x1f.enginehouse.v1.TokenizeRequest\x1a .enginehouse.v1.TokenizeResponse\x12Q\n\x08Generate\x12\x1f.enginehouse.v1.GenerateRequest\x1a .enginehouse.v1.GenerateResponse(\x01\x30\x01\x12\x61\n\x0eGenerateStream\x12%.enginehouse.v1.GenerateStreamRequest\x1a&.enginehouse.v1.GenerateStreamResponse0\x01\x12Y\n\x0cGenerateOnce\x12#.enginehouse.v1.GenerateOnceRequest\x1a$.enginehouse.v1.GenerateOnceResponseB>\n\x0e\x65nginehouse.v1B\x0cRuntimeProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,8 +28,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._serialized_options = b'\n\016enginehouse.v1B\014RuntimeProtoP\001Z\034enginehouse/v1;enginehousev1'
   _globals['_MODEL_UNAPPLIEDOPTIONSENTRY']._options = None
   _globals['_MODEL_UNAPPLIEDOPTIONSENTRY']._serialized_options = b'8\001'
-  _globals['_MODELSTATE']._serialized_start=2227
-  _globals['_MODELSTATE']._serialized_end=2340
+  _globals['_MODELSTATE']._serialized_start=2295
+  _globals['_MODELSTATE']._serialized_end=2434
   _globals['_MODEL']._serialized_start=182
   _globals['_MODEL']._serialized_end=777
   _globals['_MODEL_UNAPPLIEDOPTIONSENTRY']._serialized_start=722
@@ -41,35 +41,35 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_LOADMODELRESPONSE']._serialized_start=1139
   _globals['_LOADMODELRESPONSE']._serialized_end=1196
   _globals['_UNLOADMODELREQUEST']._serialized_start=1198
-  _globals['_UNLOADMODELREQUEST']._serialized_end=1232
-  _globals['_UNLOADMODELRESPONSE']._serialized_start=1234
-  _globals['_UNLOADMODELRESPONSE']._serialized_end=1255
-  _globals['_GETMODELREQUEST']._serialized_start=1257
-  _globals['_GETMODELREQUEST']._serialized_end=1288
-  _globals['_GETMODELRESPONSE']._serialized_start=1290
-  _globals['_GETMODELRESPONSE']._serialized_end=1346
-  _globals['_LISTMODELSREQUEST']._serialized_start=1348
-  _globals['_LISTMODELSREQUEST']._serialized_end=1406
-  _globals['_LISTMODELSRESPONSE']._serialized_start=1408
-  _globals['_LISTMODELSRESPONSE']._serialized_end=1492
-  _globals['_TOKENIZEREQUEST']._serialized_start=1495
-  _globals['_TOKENIZEREQUEST']._serialized_end=1646
-  _globals['_TOKENIZERESPONSE']._serialized_start=1648
-  _globals['_TOKENIZERESPONSE']._serialized_end=1685
-  _globals['_SUBMISSION']._serialized_start=1687
-  _globals['_SUBMISSION']._serialized_end=1776
-  _globals['_GENERATEREQUEST']._serialized_start=1778
-  _globals['_GENERATEREQUEST']._serialized_end=1861
-  _globals['_GENERATERESPONSE']._serialized_start=1863
-  _globals['_GENERATERESPONSE']._serialized_end=1920
-  _globals['_GENERATESTREAMREQUEST']._serialized_start=1922
-  _globals['_GENERATESTREAMREQUEST']._serialized_end=1987
-  _globals['_GENERATESTREAMRESPONSE']._serialized_start=1989
-  _globals['_GENERATESTREAMRESPONSE']._serialized_end=2052
-  _globals['_GENERATEONCEREQUEST']._serialized_start=2054
-  _globals['_GENERATEONCEREQUEST']._serialized_end=2117
-  _globals['_GENERATEONCERESPONSE']._serialized_start=2119
-  _globals['_GENERATEONCERESPONSE']._serialized_end=2225
-  _globals['_RUNTIMESERVICE']._serialized_start=2343
-  _globals['_RUNTIMESERVICE']._serialized_end=3045
+  _globals['_UNLOADMODELREQUEST']._serialized_end=1250
+  _globals['_UNLOADMODELRESPONSE']._serialized_start=1252
+  _globals['_UNLOADMODELRESPONSE']._serialized_end=1296
+  _globals['_GETMODELREQUEST']._serialized_start=1298
+  _globals['_GETMODELREQUEST']._serialized_end=1329
+  _globals['_GETMODELRESPONSE']._serialized_start=1331
+  _globals['_GETMODELRESPONSE']._serialized_end=1387
+  _globals['_LISTMODELSREQUEST']._serialized_start=1389
+  _globals['_LISTMODELSREQUEST']._serialized_end=1473
+  _globals['_LISTMODELSRESPONSE']._serialized_start=1475
+  _globals['_LISTMODELSRESPONSE']._serialized_end=1559
+  _globals['_TOKENIZEREQUEST']._serialized_start=1562
+  _globals['_TOKENIZEREQUEST']._serialized_end=1713
+  _globals['_TOKENIZERESPONSE']._serialized_start=1715
+  _globals['_TOKENIZERESPONSE']._serialized_end=1752
+  _globals['_SUBMISSION']._serialized_start=1754
+  _globals['_SUBMISSION']._serialized_end=1843
+  _globals['_GENERATEREQUEST']._serialized_start=1845
+  _globals['_GENERATEREQUEST']._serialized_end=1928
+  _globals['_GENERATERESPONSE']._serialized_start=1930
+  _globals['_GENERATERESPONSE']._serialized_end=1987
+  _globals['_GENERATESTREAMREQUEST']._serialized_start=1989
+  _globals['_GENERATESTREAMREQUEST']._serialized_end=2054
+  _globals['_GENERATESTREAMRESPONSE']._serialized_start=2056
+  _globals['_GENERATESTREAMRESPONSE']._serialized_end=2119
+  _globals['_GENERATEONCEREQUEST']._serialized_start=2121
+  _globals['_GENERATEONCEREQUEST']._serialized_end=2184
+  _globals['_GENERATEONCERESPONSE']._serialized_start=2186
+  _globals['_GENERATEONCERESPONSE']._serialized_end=2292
+  _globals['_RUNTIMESERVICE']._serialized_start=2437
+  _globals['_RUNTIMESERVICE']._serialized_end=3139
 # @@protoc_insertion_point(module_scope)

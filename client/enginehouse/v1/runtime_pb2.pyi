@@ -37,6 +37,8 @@ class _ModelStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """It takes requests."""
     MODEL_STATE_FAILED: _ModelState.ValueType  # 3
     """Its worker failed, and will be started again."""
+    MODEL_STATE_UNLOADED: _ModelState.ValueType  # 4
+    """It was unloaded, and only its adapters are kept."""
 
 class ModelState(_ModelState, metaclass=_ModelStateEnumTypeWrapper):
     """Where a served model stands on this replica."""
@@ -49,6 +51,8 @@ MODEL_STATE_READY: ModelState.ValueType  # 2
 """It takes requests."""
 MODEL_STATE_FAILED: ModelState.ValueType  # 3
 """Its worker failed, and will be started again."""
+MODEL_STATE_UNLOADED: ModelState.ValueType  # 4
+"""It was unloaded, and only its adapters are kept."""
 global___ModelState = ModelState
 
 @typing.final
@@ -103,7 +107,7 @@ class Model(google.protobuf.message.Message):
     backend_reason: builtins.str
     """Why that backend runs it."""
     device: builtins.str
-    """Such as `cpu` or `cuda:0`."""
+    """Such as `cpu` or `cuda:0`; with several ranks, each one's, as in `cuda:0,cuda:1`."""
     vocab_size: builtins.int
     """The number of token ids."""
     hidden_size: builtins.int
@@ -236,7 +240,7 @@ class LoadModelRequest(google.protobuf.message.Message):
     """`keep` or `drop`. Required when a model with adapters gets other base weights."""
     @property
     def options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:
-        """How to serve it. If unset, a model that is already served keeps its options."""
+        """How to serve it. If unset, a model that is already served keeps its options; if set, it replaces them all."""
 
     def __init__(
         self,
@@ -275,14 +279,18 @@ class UnloadModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAME_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model's name."""
+    adapters: builtins.str
+    """`keep` (the default) or `drop`. `drop` also removes the adapters of a model that was unloaded earlier."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
+        adapters: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "name", b"name"]) -> None: ...
 
 global___UnloadModelRequest = UnloadModelRequest
 
@@ -290,9 +298,15 @@ global___UnloadModelRequest = UnloadModelRequest
 class UnloadModelResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    KEPT_ADAPTERS_FIELD_NUMBER: builtins.int
+    kept_adapters: builtins.int
+    """The number of adapters that return with the next load."""
     def __init__(
         self,
+        *,
+        kept_adapters: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kept_adapters", b"kept_adapters"]) -> None: ...
 
 global___UnloadModelResponse = UnloadModelResponse
 
@@ -337,17 +351,21 @@ class ListModelsRequest(google.protobuf.message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    INCLUDE_UNLOADED_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """The most entries to return; 0 for the default."""
     page_token: builtins.str
     """The previous page's `next_page_token`."""
+    include_unloaded: builtins.bool
+    """Also list the unloaded models whose adapters are kept."""
     def __init__(
         self,
         *,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        include_unloaded: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_unloaded", b"include_unloaded", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListModelsRequest = ListModelsRequest
 

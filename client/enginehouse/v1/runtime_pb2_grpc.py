@@ -69,7 +69,7 @@ class RuntimeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UnloadModel(self, request, context):
-        """Stops serving a model, after its running requests.
+        """Stops serving a model, after its running requests. Its adapters are kept for the next load of that name.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

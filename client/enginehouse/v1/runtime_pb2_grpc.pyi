@@ -31,7 +31,7 @@ class RuntimeServiceStub:
         enginehouse.v1.runtime_pb2.UnloadModelRequest,
         enginehouse.v1.runtime_pb2.UnloadModelResponse,
     ]
-    """Stops serving a model, after its running requests."""
+    """Stops serving a model, after its running requests. Its adapters are kept for the next load of that name."""
 
     GetModel: grpc.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.GetModelRequest,
@@ -82,7 +82,7 @@ class RuntimeServiceAsyncStub:
         enginehouse.v1.runtime_pb2.UnloadModelRequest,
         enginehouse.v1.runtime_pb2.UnloadModelResponse,
     ]
-    """Stops serving a model, after its running requests."""
+    """Stops serving a model, after its running requests. Its adapters are kept for the next load of that name."""
 
     GetModel: grpc.aio.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.GetModelRequest,
@@ -137,7 +137,7 @@ class RuntimeServiceServicer(metaclass=abc.ABCMeta):
         request: enginehouse.v1.runtime_pb2.UnloadModelRequest,
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.runtime_pb2.UnloadModelResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.UnloadModelResponse]]:
-        """Stops serving a model, after its running requests."""
+        """Stops serving a model, after its running requests. Its adapters are kept for the next load of that name."""
 
     @abc.abstractmethod
     def GetModel(

@@ -9,7 +9,7 @@ import sys
 
 import msgspec
 
-INSTALL_COMMAND = "pip install 'enginehouse[trtllm]' --extra-index-url https://pypi.nvidia.com"
+INSTALL_COMMAND = "pip install 'tensorrt-llm>=1.2.1,<1.3'"
 _SUPPORTED_RELEASE = "1.2"
 _PROBE_SECONDS = 300
 _VERSIONS_MARK = "versions:"

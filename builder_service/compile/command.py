@@ -28,8 +28,10 @@ def run_trtllm_build(
         copy = Path(scratch, _CACHE)
         if timing_cache.exists():
             shutil.copyfile(timing_cache, copy)
+        # The build turns this key into an object that it then fails to copy.
+        view = view_without("runtime_defaults", checkpoint, Path(scratch, "checkpoint"))
         paths: Flags = {
-            "checkpoint_dir": str(_buildable_view(checkpoint, Path(scratch, "checkpoint"))),
+            "checkpoint_dir": str(view),
             "output_dir": str(output.absolute()),
             "input_timing_cache": _CACHE if copy.exists() else None,
             "output_timing_cache": _CACHE,
@@ -40,14 +42,14 @@ def run_trtllm_build(
             copy.replace(timing_cache)
 
 
-def _buildable_view(checkpoint: Path, view: Path) -> Path:
-    """The build turns `runtime_defaults` into an object that it then fails to copy, so it must not see the key."""
-    view.mkdir()
-    for file in checkpoint.iterdir():
+def view_without(key: str, folder: Path, view: Path) -> Path:
+    """Fill `view` with links to a model's files, and with its config less one key."""
+    view.mkdir(parents=True)
+    for file in folder.iterdir():
         if file.name != CONFIG_FILE:
             (view / file.name).symlink_to(file.absolute())
-    config = read_json(checkpoint / CONFIG_FILE)
-    config.pop("runtime_defaults", None)
+    config = read_json(folder / CONFIG_FILE)
+    config.pop(key, None)
     (view / CONFIG_FILE).write_text(json.dumps(config), encoding="utf-8")
     return view.absolute()
 

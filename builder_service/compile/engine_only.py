@@ -14,7 +14,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from builder_service.compile.command import run_module
+from builder_service.compile.command import run_module, view_without
 from builder_service.compile.engines import Compiled, compile_engines, shortfalls
 from builder_service.compile.outline import describes, write_outline
 from builder_service.families.registry import FAMILIES
@@ -126,8 +126,8 @@ class _Build:
         options, scratch = self.options, self.folder.with_name("upstream")
         root = open_archive(source)
         companions = find_companions(root, options.tokenizer, {}, settings=root)
-        scratch.mkdir(parents=True)
-        (scratch / "model").symlink_to(source.absolute())
+        # Its model classes each decide whether to trust a repository's code, so the config must name none.
+        view_without("auto_map", source, scratch / "model")
         arguments = [options.dtype or "auto", str(options.tp), str(options.pp)]
         run_module(
             "TensorRT-LLM's converter", "builder_service.compile.upstream_converter", arguments, scratch, self.log

@@ -71,18 +71,7 @@ def run_samples(subject: Subject, prompts: Sequence[list[int]], new_tokens: int)
 
 def _run(subject: Subject, prompts: Sequence[list[int]], new_tokens: int, folder: Path) -> list[Sample]:
     spec = subject.spec
-    tokens = sum(len(prompt) + new_tokens + 2 * (subject.limits.tokens_per_block or 64) for prompt in prompts)
-    options = checked(
-        {
-            "device": subject.device,
-            "max_batch_size": min(len(prompts), subject.limits.max_batch_size),
-            "lora_slots": 1 if subject.limits.max_lora_rank else None,
-            "prefix_reuse": False,
-        }
-        # TensorRT-LLM wants room for a sequence of the greatest length, so it sizes itself.
-        | ({"kv_cache_tokens": 2 * tokens, "max_num_tokens": _STEP_TOKENS} if subject.backend == "native" else {}),
-        LoadOptions,
-    )
+    options = _load_options(subject, [len(prompt) + new_tokens for prompt in prompts])
     with closing(open_executor(subject.backend, subject.folder, subject.limits, options)) as executor:
         # An engine that was built elsewhere may give no logits, and can then only be smoke tested.
         fields = executor.capabilities.fields
@@ -97,6 +86,24 @@ def _run(subject: Subject, prompts: Sequence[list[int]], new_tokens: int, folder
         ]
         outputs = _complete(executor, requests)
     return [_sample(request, states[request.id], outputs[request.id]) for request in requests]
+
+
+def _load_options(subject: Subject, lengths: list[int]) -> LoadOptions:
+    """The least memory that runs sequences of these lengths together."""
+    limits, native = subject.limits, subject.backend == "native"
+    page = limits.tokens_per_block or 64
+    tokens = 2 * sum(length + 2 * page for length in lengths)
+    # TensorRT-LLM loads only with room for the beams of a sequence of the greatest length.
+    least = 0 if native else limits.max_beam_width * (limits.max_seq_len + 2 * page)
+    options = {
+        "device": subject.device,
+        "max_batch_size": min(len(lengths), limits.max_batch_size),
+        "max_num_tokens": _STEP_TOKENS if native else None,
+        "kv_cache_tokens": max(tokens, least),
+        "lora_slots": 1 if limits.max_lora_rank else None,
+        "prefix_reuse": False,
+    }
+    return checked(options, LoadOptions)
 
 
 def _request(index: int, subject: Subject, prompt: list[int], decoding: Decoding, states: Rows | None) -> Request:

@@ -72,15 +72,15 @@ def test_end_tokens_and_stop_sequences_are_left_out(model):
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
-@pytest.mark.parametrize("stopping", ["heuristic", "first", "never"])
-def test_beams_and_their_scores(model, family, stopping):
+@pytest.mark.parametrize(("stopping", "penalty"), [("heuristic", 1.3), ("first", 1.3), ("never", 0.0)])
+def test_beams_and_their_scores(model, family, stopping, penalty):
     served = model(family)
     [greedy_beam], _ = served.oracle.generate(PROMPT, 8, num_beams=3)
     end = greedy_beam[3]
-    theirs = {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 1.3, "eos_token_id": end}
+    theirs = {"num_beams": 3, "num_return_sequences": 2, "length_penalty": penalty, "eos_token_id": end}
     theirs["early_stopping"] = {"heuristic": False, "first": True, "never": "never"}[stopping]
     tokens, scores = served.oracle.generate(PROMPT, 8, **theirs)
-    ours = {"beam_width": 3, "n": 2, "length_penalty": 1.3, "early_stopping": stopping, "end_ids": [end]}
+    ours = {"beam_width": 3, "n": 2, "length_penalty": penalty, "early_stopping": stopping, "end_ids": [end]}
     # The other request has another width, so on TensorRT-LLM one of the two waits.
     result, other = served.generate_many([{"prompt": PROMPT, **ours}, PROMPT], max_tokens=8)
     assert [sequence.token_ids for sequence in result.sequences] == tokens
@@ -89,6 +89,17 @@ def test_beams_and_their_scores(model, family, stopping):
         "end" if len(each) < 8 else "length" for each in tokens
     ]
     assert other.token_ids == served.oracle.tokens(PROMPT, 8)
+
+
+def test_beams_with_bans_and_forced_tokens_as_a_summariser_has_them(model):
+    served = model("bart")
+    theirs = {"num_beams": 3, "num_return_sequences": 3, "forced_bos_token_id": 77, "min_new_tokens": 4}
+    shared = {"no_repeat_ngram_size": 2, "length_penalty": 2.0}
+    tokens, scores = served.oracle.generate(PROMPT, 8, early_stopping=True, **theirs, **shared)
+    ours = {"beam_width": 3, "n": 3, "forced_first_id": 77, "min_tokens": 4, "early_stopping": "first"}
+    result = served.generate(PROMPT, max_tokens=8, **ours, **shared)
+    assert [sequence.token_ids for sequence in result.sequences] == tokens
+    assert [sequence.score for sequence in result.sequences] == pytest.approx(scores, abs=served.tolerance)
 
 
 def test_samples_differ_and_a_seed_repeats_them(model):

@@ -29,7 +29,7 @@ ALONE = {
 }
 SAMPLED = {"top_k": 3, "top_p": 0.5, "min_p": 0.1, "seed": 3, "n": 2}
 DECAYING = {"top_p_decay": 0.5, "top_p_min": 0.1, "top_p_reset_id": 7}
-SEARCHED = {"length_penalty": 2.0, "early_stopping": "never", "beam_diversity_rate": 0.5}
+SEARCHED = {"length_penalty": 2.0, "early_stopping": "first", "beam_diversity_rate": 0.5}
 REQUESTS = {
     **{name: {name: value} for name, value in ALONE.items()},
     **{name: {name: value, "temperature": 1.0} for name, value in SAMPLED.items()},

@@ -131,6 +131,7 @@ def foreign_model(kind, folder, tokenizer):
     sizes = {"vocab_size": 320, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
     config = transformers.AutoConfig.for_model(kind, num_attention_heads=2, max_position_embeddings=64, **sizes)
     config.bos_token_id, config.eos_token_id, config.pad_token_id, config.initializer_range = 1, 2, 0, 0.2
+    config.auto_map = {"AutoConfig": "absent.Config"}
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     for file in tokenizer.glob("tokenizer*"):

@@ -50,6 +50,8 @@ def test_hints_that_cannot_apply_are_listed(plain):
     [
         ({"sink_tokens": 2, "attention_window": 8}, "sink_tokens"),
         ({"kv_cache_tokens": 32}, "kv_cache_tokens"),
+        # One sequence would fit, but not its two beams.
+        ({"kv_cache_tokens": 64}, "kv_cache_tokens"),
         ({"max_num_tokens": 32}, "max_num_tokens"),
         ({"memory_fraction": 1e-7}, "memory_fraction"),
         ({"executor": {"medusa_choices": "[[0]]"}}, "medusa_choices"),
@@ -62,6 +64,13 @@ def test_hints_that_cannot_apply_are_listed(plain):
 def test_refused_loads(plain, options, named):
     with pytest.raises(ServiceError, match=named), plain.load(**options):
         pass
+
+
+def test_a_step_must_hold_a_chunk_which_a_window_makes_larger(fused):
+    with pytest.raises(ServiceError, match="must hold 63"), fused.load(max_num_tokens=32, attention_window=8):
+        pass
+    with fused.load(max_num_tokens=32) as driver:
+        assert len(driver.run(request(1, [5] * 50))[0].tokens[0]) == 4
 
 
 def test_a_window_as_a_load_option(source, plain):

@@ -3,9 +3,7 @@
 import pytest
 
 from service_core.errors import ServiceError
-from tests.native.oracle import Oracle
 from tests.support.services import wait_until
-from tests.support.tiny_models import reference_model
 from tests.trtllm.double import double_only
 from tests.trtllm.engines import build, library, request
 
@@ -34,6 +32,10 @@ def driver(plain):
         ({"beam_width": 2, "logprobs": 1}, "UNIMPLEMENTED", "logprobs"),
         ({"beam_width": 2, "generation_logits": True}, "UNIMPLEMENTED", "generation_logits"),
         ({"beam_width": 2, "length_penalty": -1.0}, "UNIMPLEMENTED", "length_penalty"),
+        ({"beam_width": 2, "early_stopping": "never"}, "UNIMPLEMENTED", "early_stopping=never"),
+        ({"beam_width": 2, "repetition_penalty": 1.2}, "UNIMPLEMENTED", "repetition_penalty"),
+        ({"beam_width": 2, "logit_bias": ((4, 1.0),)}, "UNIMPLEMENTED", "logit_bias"),
+        ({"beam_width": 2, "min_tokens": 1, "end_ids": (2,)}, "UNIMPLEMENTED", "min_tokens=1"),
         ({"forced_first_id": 4, "bad_sequences": ((4,),)}, "UNIMPLEMENTED", "bad_sequences"),
     ],
     ids=str,
@@ -64,6 +66,15 @@ def test_more_sequences_than_the_batch_holds_and_one_cancelled(driver):
 def test_min_tokens_without_an_end_token_bans_nothing(driver):
     [answer] = driver.run(request(1, min_tokens=3, logit_bias=((319, 100.0),)))
     assert answer.tokens[0] == [319] * 4
+
+
+@pytest.mark.parametrize("company", [{}, {"min_tokens": 3}], ids=str)
+def test_min_tokens_of_0_and_1_do_not_depend_on_the_batch(driver, company):
+    [first] = driver.run(request(1, max_tokens=1))[0].tokens[0]
+    for least in (0, 1):
+        other = request(1, max_tokens=40, end_ids=(0,), **{"min_tokens": least} | company)
+        _, answer = driver.run(other, request(2, max_tokens=1, end_ids=(first,), min_tokens=least))
+        assert len(answer.tokens[0]) == least
 
 
 def test_a_forced_last_token_wins_over_min_tokens(driver):
@@ -138,16 +149,25 @@ def test_named_processors_run_and_a_broken_one_fails_alone(plain, monkeypatch):
 
 
 def test_beams_that_the_cache_can_never_hold_are_refused(plain):
-    with plain.load(kv_cache_tokens=64) as driver:
+    with plain.load(kv_cache_tokens=96) as driver:
         driver.run(request(1))
         fits, too_long = driver.run(request(2, max_tokens=8, beam_width=2), request(3, max_tokens=40, beam_width=2))
     assert len(fits.tokens[0]) == 8
-    assert "can grow to 128 tokens, but the KV cache holds 64" in too_long.failure.message
+    assert "can grow to 128 tokens, but the KV cache holds 96" in too_long.failure.message
 
 
-def test_beams_with_penalties_and_bans_are_those_of_transformers_renormalised(driver, source):
-    options = {"repetition_penalty": 0.3, "no_repeat_ngram_size": 2}
-    [answer] = driver.run(request(1, max_tokens=12, beam_width=2, n=2, **options))
-    theirs = {"num_beams": 2, "num_return_sequences": 2, "renormalize_logits": True, "eos_token_id": None}
-    expected, _ = Oracle(reference_model(source("llama"))).generate([5, 6, 7], 12, **theirs, **options)
-    assert [answer.tokens[0], answer.tokens[1]] == expected
+@double_only
+def test_a_prompt_must_fit_the_cache_whatever_the_window(fused):
+    with fused.load(attention_window=8, kv_cache_tokens=32) as driver:
+        driver.run(request(1))
+        fits, too_long = driver.run(request(2, [5] * 20), request(3, [5] * 40))
+    assert len(fits.tokens[0]) == 4
+    assert "can grow to 64 tokens, but the KV cache holds 32" in too_long.failure.message
+
+
+def test_a_source_that_its_cache_can_never_hold_is_refused(source, tmp_path):
+    with build(source("t5"), tmp_path / "artifact", max_input_len=100).load(kv_cache_tokens=64) as driver:
+        driver.run(request(1, [0], source=[9]))
+        fits, too_long = driver.run(request(2, [0], source=[9] * 64), request(3, [0], source=[9] * 65))
+    assert len(fits.tokens[0]) == 4
+    assert "source has 65 tokens, but their cache holds 64" in too_long.failure.message

@@ -41,6 +41,14 @@ def test_what_the_library_cannot_do_is_built_for_native(engine_client, source, f
         engine_client.build(source(family), "fallback", backend="trtllm", verify=False, **options).wait()
 
 
+def test_a_build_waits_for_a_worker_with_its_gpu(engine_client, source):
+    here = engine_client.build(source("llama"), "routed", verify=False).wait().target.gpu
+    elsewhere = engine_client.build(source("llama"), "routed", verify=False, priority=9, engine={"gpu": "sm70"})
+    assert engine_client.build(source("llama"), "routed", verify=False, engine={"gpu": here}).wait().target.gpu == here
+    assert elsewhere.get().state == "queued"
+    assert elsewhere.cancel().state == "cancelled"
+
+
 @double_only
 def test_without_the_library_an_explicit_build_fails_at_once(client, source):
     with pytest.raises(enginehouse.Error, match="pip install") as refusal:

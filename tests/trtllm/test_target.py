@@ -1,17 +1,19 @@
 import json
 import subprocess
 import sys
+from importlib import metadata
 
 import msgspec
 import pytest
 from msgspec.structs import replace
+from packaging.requirements import Requirement
 
 from builder_service.compile.obstacles import engine_obstacles, unapplied_engine_options
 from builder_service.convert import plan_conversion
 from service_core.build_options import BuildOptions
 from service_core.errors import ServiceError
 from service_core.load_options import LoadOptions
-from service_core.machine import Gpu, Machine, this_machine, visible_gpus
+from service_core.machine import INSTALL_COMMAND, Gpu, Machine, this_machine, visible_gpus
 from service_core.target import check_build, choose_build_backend, choose_load_backend, target_of
 from tests.trtllm import double
 from tests.trtllm.double import double_only
@@ -52,6 +54,12 @@ def test_hidden_gpus_do_not_count(monkeypatch, selection, count):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
     with double.installed():
         assert len(visible_gpus()) == count
+
+
+def test_the_install_command_asks_for_what_the_extra_does():
+    [extra] = (Requirement(line) for line in metadata.requires("enginehouse") if "trtllm" in line)
+    named = Requirement(INSTALL_COMMAND.split("'")[1])
+    assert (named.name, named.specifier) == (extra.name, extra.specifier)
 
 
 def test_doctor():

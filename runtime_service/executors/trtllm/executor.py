@@ -105,11 +105,7 @@ class TrtllmExecutor:
         return outputs
 
     def stats(self) -> Stats:
-        # The call empties the library's buffer, to which an idle executor adds nothing.
-        for step in self._library.get_latest_iteration_stats():
-            self._last_step = step
-            self._peak_memory = max(self._peak_memory, step.gpu_mem_usage)
-        step, runs = self._last_step, sum(map(len, self._open.values()))
+        step, runs = self._read_steps(), sum(map(len, self._open.values()))
         cache = step and step.kv_cache_stats
         running = min(runs, step.num_active_requests if step else 0)
         return Stats(
@@ -131,12 +127,20 @@ class TrtllmExecutor:
             self.cancel(request_id)
         self._library.shutdown()
 
+    def _read_steps(self) -> Any:
+        """The last step's statistics. Reading empties the library's buffer, to which an idle executor adds nothing."""
+        for step in self._library.get_latest_iteration_stats():
+            self._last_step = step
+            self._peak_memory = max(self._peak_memory, step.gpu_mem_usage)
+        return self._last_step
+
     def _accept(self, request: Request) -> None:
         support.check_request(request, self._engines, self._plan)
         decoding = request.decoding
-        # Until its first step, the library does not say how large its cache is.
-        if decoding.beam_width > 1 and (stats := self.stats()).total_pages:
-            support.check_room(request, stats.page_size, stats.total_pages)
+        # The library tells the size of its caches only after a step, which is one use of a worker's trial request.
+        if step := self._last_step or self._read_steps():
+            cache, source_pages = step.kv_cache_stats, step.cross_kv_cache_stats.max_num_blocks if request.source else 0
+            support.check_room(request, self._plan, cache.tokens_per_block, cache.max_num_blocks, source_pages)
         guide = self._guides.start(decoding) if support.is_guided(decoding) else None
         for index in range(1 if decoding.beam_width > 1 else decoding.n):
             key = next(self._keys)

@@ -24,24 +24,28 @@ MODULE_IDS = {
 }
 _DEVICE_ADAPTERS = 8
 _HOST_BYTES = 4 << 30
+_PAGE_RANK = 8
 
 
 class CacheSizes(NamedTuple):
     # Adapters of the highest rank on every module.
     device: int
     host: int
-    # Over all layers.
-    modules: int
+    # What one of them takes, in modules of rank 1.
+    units: int
+    page_rank: int
 
 
 def cache_sizes(engine: EngineConfig, limits: Limits, options: LoadOptions) -> CacheSizes:
     model, lora = engine.model, engine.build.lora_config
-    modules = model.num_hidden_layers * len(lora.lora_target_modules or ())
+    page_rank = min(lora.max_lora_rank, _PAGE_RANK)
+    # An adapter takes whole pages, so each gets one to spare.
+    units = (lora.max_lora_rank + page_rank) * model.num_hidden_layers * len(lora.lora_target_modules or ())
     widest = model.hidden_size + (model.intermediate_size or 4 * model.hidden_size)
-    adapter_bytes = max(1, lora.max_lora_rank * modules * widest * getattr(torch, model.dtype).itemsize)
+    adapter_bytes = max(1, units * widest * getattr(torch, model.dtype).itemsize)
     device = options.lora_slots or min(_DEVICE_ADAPTERS, limits.max_batch_size)
     host = (options.lora_host_bytes or min(_HOST_BYTES, 2 * limits.max_batch_size * adapter_bytes)) // adapter_bytes
-    return CacheSizes(device, max(device, host), modules)
+    return CacheSizes(device, max(device, host), units, page_rank)
 
 
 def content_id(digest: str) -> int:

@@ -9,6 +9,8 @@ from service_core.load_options import LoadOptions
 
 Tree = list[list[int]]
 
+_WINDOWED_CHUNK = 256
+
 
 class Plan(msgspec.Struct, frozen=True, kw_only=True):
     limits: Limits
@@ -39,7 +41,8 @@ def plan_load(engines: Engines, built: Limits, options: LoadOptions) -> Plan:
         longest_prompt = min(longest_prompt, decoder.build.max_input_len)
     else:
         limits = msgspec.structs.replace(limits, max_input_len=min(limits.max_input_len, longest_prompt))
-    complaints = _complaints(engines, limits, options, 0 if chunked else longest_prompt)
+    least_step = min(longest_prompt, _chunk_unit(limits, windows, longest_prompt)) if chunked else longest_prompt
+    complaints = _complaints(engines, limits, options, max(least_step, limits.max_beam_width))
     draft_tree = _draft_tree(engines, options, complaints)
     lookahead = _lookahead(engines, options, complaints)
     refuse_all("INVALID_LOAD_OPTIONS", "The trtllm backend cannot load this", complaints)
@@ -79,6 +82,12 @@ def _windows(engines: Engines, options: LoadOptions) -> list[int] | None:
     return windows if min(windows) < length else None
 
 
+def _chunk_unit(limits: Limits, windows: list[int] | None, longest_prompt: int) -> int:
+    """Chunks of a prompt are rounded down to multiples of this, so a smaller step would never take any."""
+    windowed = windows and longest_prompt > max(windows)
+    return max(limits.tokens_per_block or 1, _WINDOWED_CHUNK if windowed else 1)
+
+
 def _lacking(engines: Engines, windowed: bool) -> dict[str, str]:
     """The speed-only options that cannot apply to these engines, and why."""
     lacking = {
@@ -109,9 +118,8 @@ def _unapplied(lacking: dict[str, str], options: LoadOptions) -> dict[str, str]:
     return unapplied
 
 
-def _complaints(engines: Engines, limits: Limits, options: LoadOptions, whole_prompt: int) -> list[str]:
+def _complaints(engines: Engines, limits: Limits, options: LoadOptions, least_step: int) -> list[str]:
     step_tokens = limits.max_num_tokens or 0
-    least_step = max(whole_prompt, limits.max_beam_width, 0 if whole_prompt else limits.tokens_per_block or 0)
     kept = min(options.attention_window or limits.max_seq_len, limits.max_seq_len)
     found = {
         "sink_tokens is not supported, since TensorRT-LLM 1.2 removed attention sinks": options.sink_tokens,

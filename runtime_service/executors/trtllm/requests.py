@@ -9,13 +9,12 @@ from tensorrt_llm.bindings import executor as trtllm
 from runtime_service.executors.protocol import Decoding, Request, Rows, TensorFile
 from runtime_service.executors.trtllm.lora import check_lora, content_id, pack_lora
 from runtime_service.executors.trtllm.shaping import PROCESSOR_NAME
-from runtime_service.executors.trtllm.support import needs_logits, needs_shaping
+from runtime_service.executors.trtllm.support import masked_steps, needs_logits, needs_shaping
 from service_core.adapters.lora import read_lora
 from service_core.adapters.tables import read_rows
 from service_core.engine_config import EngineConfig
 from service_core.errors import InvalidArgument
 
-_EARLY_STOPPING = {"heuristic": 0, "first": 1, "never": 2}
 _PRIORITY_SPAN = 2000
 
 
@@ -30,13 +29,12 @@ def library_request(request: Request, index: int, key: int, engine: EngineConfig
         max_tokens=decoding.max_tokens,
         # Streamed beams would be repeated whole at every step.
         streaming=decoding.beam_width == 1,
-        sampling_config=_sampling_config(decoding, index, virtual, vocab_size),
+        sampling_config=_sampling_config(decoding, index, vocab_size),
         output_config=_output_config(decoding, index),
         end_id=decoding.end_ids[0] if decoding.end_ids else None,
         pad_id=decoding.pad_id,
         stop_words=[[token] for token in stop_ids] or None,
         bad_words=[list(words) for words in decoding.bad_sequences] or None,
-        embedding_bias=_bias(decoding, vocab_size),
         prompt_tuning_config=request.prompt_table and _table(request.prompt_table, len(request.prompt), engine),
         lora_config=request.lora and _lora_config(request.lora, engine, send_lora),
         logits_post_processor_name=PROCESSOR_NAME if needs_shaping(decoding) else None,
@@ -46,24 +44,15 @@ def library_request(request: Request, index: int, key: int, engine: EngineConfig
     )
 
 
-def _sampling_config(decoding: Decoding, index: int, virtual: int, vocab_size: int) -> Any:
-    # It subtracts these two after dividing by the temperature, and the contract before.
-    scale = 1 / (decoding.temperature or 1)
-    settings: dict[str, Any] = {
-        "min_tokens": _min_tokens(decoding),
-        "repetition_penalty": None if decoding.repetition_penalty == 1 else decoding.repetition_penalty,
-        "presence_penalty": decoding.presence_penalty * scale or None,
-        "frequency_penalty": decoding.frequency_penalty * scale or None,
-        "no_repeat_ngram_size": decoding.no_repeat_ngram_size or None,
-    }
-    if decoding.prompt_ignore_length:
-        settings["prompt_ignore_length"] = virtual + decoding.prompt_ignore_length
+def _sampling_config(decoding: Decoding, index: int, vocab_size: int) -> Any:
+    settings = {"min_tokens": masked_steps(decoding), "no_repeat_ngram_size": decoding.no_repeat_ngram_size or None}
     if decoding.beam_width > 1:
         return trtllm.SamplingConfig(
             decoding.beam_width,
             num_return_sequences=decoding.n,
             length_penalty=decoding.length_penalty,
-            early_stopping=_EARLY_STOPPING[decoding.early_stopping],
+            # Without a length penalty, `never` is the same as `heuristic`.
+            early_stopping=int(decoding.early_stopping == "first"),
             **settings,
         )
     if not decoding.temperature:
@@ -84,13 +73,6 @@ def _sampling_config(decoding: Decoding, index: int, virtual: int, vocab_size: i
     )
 
 
-def _min_tokens(decoding: Decoding) -> int | None:
-    """It masks the end token, so there must be one, and after a forced last token has left nothing else."""
-    if not decoding.end_ids:
-        return None
-    return min(decoding.min_tokens, decoding.max_tokens - (decoding.forced_last_id is not None)) or None
-
-
 def _output_config(decoding: Decoding, index: int) -> Any:
     logits = needs_logits(decoding)
     return trtllm.OutputConfig(
@@ -99,13 +81,6 @@ def _output_config(decoding: Decoding, index: int) -> Any:
         return_generation_logits=logits,
         exclude_input_from_output=True,
     )
-
-
-def _bias(decoding: Decoding, vocab_size: int) -> torch.Tensor | None:
-    if not decoding.logit_bias:
-        return None
-    tokens, values = zip(*decoding.logit_bias, strict=True)
-    return torch.zeros(vocab_size).index_add_(0, torch.tensor(tokens), torch.tensor(values, dtype=torch.float32))
 
 
 def _table(table: Rows, prompt_length: int, engine: EngineConfig) -> Any:

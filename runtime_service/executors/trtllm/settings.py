@@ -16,7 +16,6 @@ from service_core.machine import visible_gpus
 # Of the memory that the weights leave free. The library's own 0.9 leaves no room for a swap.
 _KV_CACHE_FRACTION = 0.4
 _CROSS_FRACTION = 0.5
-_LORA_PAGE_RANK = 8
 _MEMORY_ERRORS = ("out of memory", "outofmemory", "attention window too large", "not enough space")
 
 
@@ -42,7 +41,8 @@ def _load_error(message: str) -> ServiceError:
         return ResourceExhausted(
             "MODEL_DOES_NOT_FIT",
             "The engine and the cache for one whole sequence do not fit in their share of the GPU. Raise "
-            f"kv_cache_fraction or memory_fraction, or build with a lower max_seq_len. TensorRT-LLM says: {message}",
+            "kv_cache_fraction, memory_fraction or kv_cache_tokens, or build with a lower max_seq_len. "
+            f"TensorRT-LLM says: {message}",
         )
     return FailedPrecondition("ENGINE_LOAD_FAILED", f"TensorRT-LLM did not load the engine: {message}")
 
@@ -108,12 +108,10 @@ def _peft_cache_config(engines: Engines, plan: Plan, options: LoadOptions) -> An
     if not engines.decoder.plugins.lora_plugin:
         return trtllm.PeftCacheConfig()
     sizes = cache_sizes(engines.decoder, plan.limits, options)
-    # An adapter takes whole pages, so each gets one to spare.
-    units = (rank + min(rank, _LORA_PAGE_RANK)) * sizes.modules
     return trtllm.PeftCacheConfig(
-        num_host_module_layer=units * sizes.host,
-        num_device_module_layer=units * sizes.device,
-        optimal_adapter_size=min(rank, _LORA_PAGE_RANK),
+        num_host_module_layer=sizes.units * sizes.host,
+        num_device_module_layer=sizes.units * sizes.device,
+        optimal_adapter_size=sizes.page_rank,
         max_adapter_size=rank,
     )
 

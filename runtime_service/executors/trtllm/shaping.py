@@ -1,4 +1,4 @@
-"""The options that TensorRT-LLM lacks, applied in the callback that it makes between a step and its sampling."""
+"""The options that TensorRT-LLM lacks or gets wrong, applied in its callback between a step and its sampling."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -9,13 +9,13 @@ from torch import Tensor
 from runtime_service.executors.guides import Guide, mask_logits
 from runtime_service.executors.processors import LogitsProcessor
 from runtime_service.executors.protocol import Request
-from runtime_service.executors.trtllm.support import penalises_beams
+from runtime_service.executors.trtllm.penalties import Penalties
 from service_core.errors import FailedPrecondition
 from service_core.failure import Failure
 
 PROCESSOR_NAME = "enginehouse"
-# Finite, because beam search needs more candidates than a forced token leaves.
-_IMPOSSIBLE = -1e9
+# Beam search needs more candidates than a forced token leaves. The exponential of a lower logit would be 0 in float32.
+_UNLIKELY = -80.0
 
 
 class Shape:
@@ -25,6 +25,7 @@ class Shape:
         self._request = request
         self._processors = {name: processors[name] for name in request.decoding.logits_processors}
         self._guide = guide
+        self._penalties = Penalties(request)
         self._start = len(request.prompt) + (request.prompt_table.count if request.prompt_table else 0)
         self.failure: Failure | None = None
 
@@ -32,15 +33,16 @@ class Shape:
         """`logits` is `[beams, vocabulary]`. Only a single beam's tokens are its true history."""
         decoding = self._request.decoding
         step = max(map(len, beams)) - self._start
-        if penalises_beams(decoding):
-            logits.copy_(logits.log_softmax(1))
-        if step < decoding.min_tokens and len(decoding.end_ids) > 1:
-            logits[:, list(decoding.end_ids[1:])] = -torch.inf
+        if decoding.beam_width == 1:
+            self._penalties.apply(logits[0], beams[0])
+            if step < decoding.min_tokens:
+                logits[:, list(decoding.end_ids)] = -torch.inf
         forced = decoding.forced_first_id if step == 0 else None
         if step == decoding.max_tokens - 1 and decoding.forced_last_id is not None:
             forced = decoding.forced_last_id
         if forced is not None:
-            logits.fill_(max(_IMPOSSIBLE, torch.finfo(logits.dtype).min))
+            logits.fill_(_UNLIKELY if decoding.beam_width > 1 else -torch.inf)
+            logits[:, list(decoding.end_ids)] = -torch.inf
             logits[:, forced] = 0
         if self._processors:
             self._run_processors(logits[0], beams[0][self._start :])
@@ -77,7 +79,7 @@ class Shaper:
         shape = self.shapes.get(key)
         if shape is None or shape.failure:
             return
-        on_stream = torch.cuda.stream(torch.cuda.ExternalStream(stream)) if logits.is_cuda else None
+        on_stream = torch.cuda.stream(torch.cuda.ExternalStream(stream, logits.device)) if logits.is_cuda else None
         try:
             with on_stream or contextlib.nullcontext():
                 # With tensor parallelism the vocabulary is padded.

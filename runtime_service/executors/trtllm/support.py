@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from runtime_service.executors.protocol import Decoding, Request
 from runtime_service.executors.trtllm.plan import Plan
 from service_core.engine_config import Engines
-from service_core.errors import InvalidArgument, Unimplemented, refuse_all
+from service_core.errors import Unimplemented, refuse_all
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOP_K = 1024
@@ -36,35 +36,35 @@ def supported_fields(engines: Engines, plan: Plan) -> frozenset[str]:
 
 def changes_logits(decoding: Decoding) -> bool:
     """If so, the library's own log probabilities are not the model's."""
-    return bool(
-        decoding.temperature not in (0, 1)
-        or decoding.repetition_penalty != 1
-        or decoding.min_tokens
-        or decoding.min_p
-        or decoding.presence_penalty
-        or decoding.frequency_penalty
-        or decoding.no_repeat_ngram_size
-        or decoding.bad_sequences
-        or decoding.logit_bias
-        or needs_shaping(decoding)
-    )
+    return bool(decoding.temperature not in (0, 1) or decoding.min_p or decoding.edits_logits or is_guided(decoding))
 
 
 def needs_shaping(decoding: Decoding) -> bool:
-    """Whether the request has options that the library lacks, which a callback then applies."""
+    """Whether the request has options that the library lacks or gets wrong, which a callback then applies."""
     return bool(
         decoding.logits_processors
+        or decoding.logit_bias
+        or is_penalised(decoding)
         or is_guided(decoding)
         or decoding.forced_first_id is not None
         or decoding.forced_last_id is not None
         or (decoding.min_tokens and len(decoding.end_ids) > 1)
-        or penalises_beams(decoding)
+        or masked_steps(decoding) == 1
     )
 
 
-def penalises_beams(decoding: Decoding) -> bool:
-    """In beam search this penalty is meant for log probabilities, and the library would apply it to logits."""
-    return decoding.beam_width > 1 and decoding.repetition_penalty != 1
+def masked_steps(decoding: Decoding) -> int:
+    """The library's `min_tokens`. It defaults to 1, which it applies only while some other request has another value.
+
+    It masks the end token even where a forced last token has left nothing else.
+    """
+    if not decoding.end_ids:
+        return 0
+    return min(decoding.min_tokens, decoding.max_tokens - (decoding.forced_last_id is not None))
+
+
+def is_penalised(decoding: Decoding) -> bool:
+    return bool(decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty)
 
 
 def is_guided(decoding: Decoding) -> bool:
@@ -88,17 +88,22 @@ def check_request(request: Request, engines: Engines, plan: Plan) -> None:
         )
 
 
-def check_room(request: Request, page_size: int, pages: int) -> None:
-    """The library would wait for ever to schedule beams that its cache cannot hold, and all others behind them."""
-    decoding = request.decoding
-    shared, rest = divmod(_length(request), page_size)
-    needed = shared + decoding.beam_width * math.ceil((rest + decoding.max_tokens) / page_size)
-    if needed > pages:
-        raise InvalidArgument(
-            "LIMIT_EXCEEDED",
-            f"The request can grow to {needed * page_size} tokens, but the KV cache holds {pages * page_size}. "
-            "Lower max_tokens or beam_width, or load a larger cache.",
-        )
+def check_room(request: Request, plan: Plan, page_size: int, pages: int, source_pages: int) -> None:
+    """The library neither schedules nor cancels what its caches cannot hold, and all later requests wait behind it."""
+    decoding, length = request.decoding, _length(request)
+    held = length + decoding.max_tokens
+    if plan.windows:
+        # A prompt has all of its pages at once, and the window has a step's worth to spare.
+        held = min(held, max(length, *plan.windows) + (plan.limits.max_num_tokens or held))
+    shared = length // page_size
+    needed = shared + decoding.beam_width * (math.ceil(held / page_size) - shared)
+    found = {
+        f"it can grow to {needed * page_size} tokens, but the KV cache holds {pages * page_size} "
+        "(lower max_tokens or beam_width, or load a larger cache)": needed > pages,
+        f"its source has {len(request.source or ())} tokens, but their cache holds {source_pages * page_size} "
+        "(load a larger cache, or raise cross_kv_cache_fraction)": len(request.source or ()) > source_pages * page_size,
+    }
+    refuse_all("LIMIT_EXCEEDED", "The request does not fit", [complaint for complaint, holds in found.items() if holds])
 
 
 def _length(request: Request) -> int:
@@ -149,6 +154,10 @@ def _beam_gaps(request: Request, plan: Plan) -> dict[str, object]:
     others = {
         "several end_ids (name one)": len(decoding.end_ids) > 1,
         "stop_sequences": decoding.stop_sequences,
+        # The callback sees neither a beam's history nor, since a softmax follows it, its log probabilities.
+        "repetition_penalty, presence_penalty or frequency_penalty": is_penalised(decoding),
+        "logit_bias": decoding.logit_bias,
+        "min_tokens=1": masked_steps(decoding) == 1,
         "logits_processors": decoding.logits_processors,
         "json_schema, regex or choices": is_guided(decoding),
         "generation_logits": decoding.generation_logits,
@@ -156,6 +165,8 @@ def _beam_gaps(request: Request, plan: Plan) -> dict[str, object]:
             decoding.logprobs is not None and needs_logits(decoding)
         ),
         "a negative length_penalty": decoding.length_penalty < 0,
+        # In that mode an end token that comes too late to rank leaves the step's other beams unwritten.
+        "early_stopping=never and a length_penalty": decoding.early_stopping == "never" and decoding.length_penalty > 0,
         "a prompt and max_tokens that outgrow the attention window": (
             plan.windows and _length(request) + decoding.max_tokens > min(plan.windows)
         ),

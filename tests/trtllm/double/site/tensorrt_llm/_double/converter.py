@@ -14,7 +14,9 @@ class _Converter:
     def from_hugging_face(hf_model_or_dir, dtype, mapping, quant_config, trust_remote_code=True):
         assert not trust_remote_code, "this would run the repository's code"
         assert "llava" not in hf_model_or_dir.lower(), "the loader took this for another kind of model"
-        architecture = json.loads(Path(hf_model_or_dir, "config.json").read_text())["architectures"][0]
+        config = json.loads(Path(hf_model_or_dir, "config.json").read_text())
+        assert "auto_map" not in config, "a model class may run the code that this names, whatever it is told"
+        architecture = config["architectures"][0]
         if architecture not in SYMBOLS["tensorrt_llm.models.MODEL_MAP"]["value"]:
             raise NotImplementedError(f"The given huggingface model architecture {architecture} is not supported")
         model = transformers.AutoModelForCausalLM.from_pretrained(hf_model_or_dir)

@@ -1,23 +1,21 @@
 """How the library turns logits into tokens, in its own order and with its own surprises."""
 
-from collections import Counter
-
 import torch
 
+from tensorrt_llm._double.surface import check
 
-def adjusted(logits, tokens, generated, request):
-    """`tokens` holds the prompt too."""
+
+def adjusted(logits, tokens, generated, request, batch):
+    """`tokens` holds the prompt too, and `batch` every request of the step."""
     config = request.sampling_config
-    logits = logits.clone() if request.embedding_bias is None else logits + request.embedding_bias
-    logits /= config.temperature or 1
-    counted = Counter(tokens[min(config.prompt_ignore_length or 0, len(tokens) - generated) :])
-    for token in {token for token in tokens if token < len(logits)}:
-        penalty = config.repetition_penalty or 1
-        logits[token] *= penalty if logits[token] < 0 else 1 / penalty
-        if counted[token]:
-            logits[token] -= (config.presence_penalty or 0) + (config.frequency_penalty or 0) * counted[token]
-    if generated < (config.min_tokens or 0):
-        logits[-1 if request.end_id is None else request.end_id] = -torch.inf
+    penalties = (config.repetition_penalty, config.presence_penalty, config.frequency_penalty)
+    check(penalties == (None, None, None), "token counts are kept by place in the batch, and pass between requests")
+    check(request.embedding_bias is None, "a beam search gets the bias of the first slot besides its own")
+    logits = logits.log_softmax(0) if config.beam_width > 1 else logits / (config.temperature or 1)
+    # Unset means 1, and a batch that has only ones skips the masking.
+    masking = any(other.sampling_config.min_tokens not in (None, 1) for other in batch)
+    if masking and request.end_id is not None and generated < (1 if config.min_tokens is None else config.min_tokens):
+        logits[request.end_id] = -torch.inf
     size = config.no_repeat_ngram_size or len(tokens) + 1
     ngrams = [tokens[start : start + size] for start in range(len(tokens) - size + 1)]
     for words in (request.bad_words or []) + ngrams:
@@ -58,15 +56,15 @@ class BeamSearch:
         self.beams = [([], [])]
         self._finished = []
 
-    def step(self, logits):
+    def step(self, logprobs):
         """Returns whether the search is over."""
         width = self._config.beam_width
-        logprobs = logits.log_softmax(1)
+        check(self._config.early_stopping in (None, 0, 1), "a late end token would leave beams unwritten")
         totals = logprobs + torch.tensor([sum(values) for _, values in self.beams])[:, None]
         best, places = totals.flatten().topk(2 * width)
         parents, self.beams = self.beams, []
         for rank, place in enumerate(places.tolist()):
-            parent, token = divmod(place, logits.shape[1])
+            parent, token = divmod(place, logprobs.shape[1])
             tokens, values = parents[parent][0], [*parents[parent][1], float(logprobs[parent, token])]
             if token != self._request.end_id:
                 self.beams.append(([*tokens, token], values))
@@ -91,5 +89,4 @@ class BeamSearch:
     def _cannot_improve(self, best, length):
         if self._config.early_stopping in (None, 1):
             return True
-        length = self._request.max_tokens if self._config.early_stopping else length
         return self._score(self._finished[-1]) >= best / length ** (self._config.length_penalty or 0)

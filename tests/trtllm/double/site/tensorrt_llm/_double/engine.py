@@ -1,5 +1,6 @@
 """What the library checks as it loads an engine and admits a request, and what it lets slip."""
 
+import math
 import os
 
 import torch
@@ -95,7 +96,18 @@ class Engine:
     def _check_cache(self, cache):
         check((cache.cross_kv_cache_fraction is None) == (self._encoder is None), "crossKvCacheFraction")
         # A thousandth of the free memory holds 100 tokens.
-        tokens = min(cache.max_tokens or self._length, int((cache.free_gpu_memory_fraction or 0.9) * 100_000))
-        if tokens < min(max(self._windows), self._length):
+        room, cross = (cache.free_gpu_memory_fraction or 0.9) * 100_000, cache.cross_kv_cache_fraction or 0
+        self.page_size = self._plugins["tokens_per_block"]
+        self.pages, self.source_pages = (
+            math.ceil(min(cache.max_tokens or room, room * share) / self.page_size) for share in (1 - cross, cross)
+        )
+        kept = min(max(self._windows), self._length)
+        prompt = max(0, kept - (self._length - self._longest_prompt()))
+        if self._pages_for(prompt, kept, self._settings.max_beam_width) > self.pages:
             check(not self._settings.fail_fast_on_attention_window_too_large, "Attention window too large to fit")
-            self._length, self._windows = tokens, [min(window, tokens) for window in self._windows]
+            self._length = self.pages * self.page_size
+            self._windows = [min(window, self._length) for window in self._windows]
+
+    def _pages_for(self, prompt, length, beams):
+        shared = prompt // self.page_size
+        return shared + beams * (math.ceil(length / self.page_size) - shared)

@@ -117,8 +117,9 @@ class Executor:
         try:
             error, self.next_error = self.next_error, None
             check(error is None, error)
+            batch = [sequence.request for sequence in sequences]
             for sequence in sequences:
-                result = sequence.finish("CANCELLED") if sequence.id in self._cancelled else sequence.step()
+                result = sequence.finish("CANCELLED") if sequence.id in self._cancelled else sequence.step(batch)
                 responses += [_response(sequence.id, sequence.request, result=result)] if result else []
         except Exception as error:
             self._active = []
@@ -128,15 +129,18 @@ class Executor:
         return responses
 
     def _statistics(self):
-        total = (self.config.kv_cache_config.max_tokens or 32_000) // 32
-        blocks = {"max_num_blocks": total, "free_num_blocks": total - len(self._active), "reused_blocks": 0}
+        def cache(total):
+            blocks = {"max_num_blocks": total, "free_num_blocks": total - len(self._active), "reused_blocks": 0}
+            return made("KvCacheStats", tokens_per_block=self.engine.page_size, **blocks) if total else None
+
         return made(
             "IterationStats",
             iter=self._steps,
             num_active_requests=len(self._active),
             num_queued_requests=len(self._queued),
             gpu_mem_usage=1 << 20,
-            kv_cache_stats=made("KvCacheStats", tokens_per_block=32, **blocks),
+            kv_cache_stats=cache(self.engine.pages),
+            cross_kv_cache_stats=cache(self.engine.source_pages),
         )
 
 

@@ -21,7 +21,7 @@ class Sequence:
         self._context = None
         self._sent = 0
 
-    def step(self):
+    def step(self, batch):
         """A result, or None if there is nothing to send."""
         request, prompt = self.request, self.request.input_token_ids
         if request.output_config.return_context_logits and self._context is None:
@@ -32,10 +32,8 @@ class Sequence:
         if self._processor:
             self._processor(self.id, raw[None], histories, 0, request.client_id)
         vocab_size = raw.shape[1] - self._padding
-        bias = request.embedding_bias
-        check(bias is None or (len(bias), bias.dtype) == (vocab_size, torch.float32), "The embedding bias shape")
         logits = [
-            adjusted(row[:vocab_size], tokens, len(tokens) - len(prompt), request)
+            adjusted(row[:vocab_size], tokens, len(tokens) - len(prompt), request, batch)
             for row, tokens in zip(raw, histories, strict=True)
         ]
         if self._search:

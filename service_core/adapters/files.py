@@ -2,6 +2,7 @@
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+PACKED_WEIGHTS, PACKED_CONFIG = "model.lora_weights.npy", "model.lora_config.npy"
 
 
 def wanted_adapter_files(names: list[str]) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from service_core.adapters import nemo, peft
+from service_core.adapters import nemo, packed, peft
 from service_core.adapters.files import PEFT_CONFIG
 from service_core.adapters.fit import some
 from service_core.adapters.lora import Lora, read_lora
@@ -26,6 +26,8 @@ def import_lora(path: Path, spec: ModelSpec) -> Lora:
         adapter = peft.read_lora(path)
         _require_servable(adapter)
         return place(adapter.linears, spec)
+    if packed.detect(path):
+        return packed.read_lora(path, spec)
     if _stored_header(path, "lora"):
         return _read_stored_lora(path)
     if nemo.detect(path):

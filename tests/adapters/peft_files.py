@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 QUERY = "base_model.model.model.layers.0.self_attn.q_proj"
+_MODULE_IDS = {"q_proj": 1, "k_proj": 2, "v_proj": 3, "o_proj": 4, "gate_proj": 5, "down_proj": 6, "up_proj": 7}
+_MODULE_IDS |= {"qkv_proj": 0, "gate_up_proj": 18}
 
 
 def write_peft(folder, tensors, **config):
@@ -15,6 +17,19 @@ def write_peft(folder, tensors, **config):
         {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors"
     )
     return folder
+
+
+def packed(model):
+    """The `lora_weights` and `lora_config` that TensorRT-LLM's converter makes of a PEFT model."""
+    rows, config = [], []
+    for path, module in model.named_modules():
+        if hasattr(module, "lora_A"):
+            a, b = module.lora_A["default"].weight, module.lora_B["default"].weight * module.scaling["default"]
+            *_, layer, _, name = path.split(".")
+            b = torch.cat(b.chunk(2)[::-1]) if name == "gate_up_proj" else b
+            rows.append(torch.cat([a.flatten(), b.flatten()]).detach())
+            config.append([_MODULE_IDS[name], int(layer), len(a), 0])
+    return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).numpy(), torch.tensor(config).int().numpy()
 
 
 def random_peft(base, folder, seed):

@@ -7,21 +7,21 @@ import prometheus_client
 
 from enginehouse.v1 import adapter_pb2, runtime_pb2
 from runtime_service.adapters.registry import AdapterRegistry
-from runtime_service.api.adapters import AdapterServicer
+from runtime_service.api.adapters import READ_METHODS, AdapterServicer
 from runtime_service.api.runtime import GENERATE_METHODS, RuntimeServicer
 from runtime_service.api.triton.servicer import add_triton
+from runtime_service.executors.garbage import relax_garbage_collection
 from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models
 from runtime_service.models.served import Replica
 from runtime_service.requests.admission import Admission
 from runtime_service.settings import RuntimeSettings
-from runtime_service.worker.loop import relax_garbage_collection
 from service_core.pools import Pool
 from service_core.processes import ForkServer
 from service_core.rpc.server import Server
 from service_core.scratch import own_folder, remove_abandoned
 
-PRELOAD = ["runtime_service.worker.loop", "runtime_service.executors.native.executor", "runtime_service.adapters.child"]
+PRELOAD = ["runtime_service.worker.loop", "runtime_service.executors.native.opening", "runtime_service.adapters.child"]
 _RUNTIME = runtime_pb2.DESCRIPTOR.services_by_name["RuntimeService"]
 _ADAPTERS = adapter_pb2.DESCRIPTOR.services_by_name["AdapterService"]
 
@@ -41,8 +41,8 @@ async def serve(settings: RuntimeSettings) -> None:
         locations = settings.open_locations(store)
 
         server.add(_RUNTIME, RuntimeServicer(models, admission), GENERATE_METHODS)
-        server.add(_ADAPTERS, AdapterServicer(models, pool, adapters, locations, store), ["GetAdapter", "ListAdapters"])
-        add_triton(server, models, admission)
+        server.add(_ADAPTERS, AdapterServicer(models, adapters, locations, store), READ_METHODS)
+        add_triton(server, models, admission, adapters)
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
         await models.refresh()
         await server.set_health(_RUNTIME.full_name, False)

@@ -76,7 +76,14 @@ class _Server:
 
     def _fork(self, status: socket.socket, connection: socket.socket) -> None:
         launch = Channel(status).receive(Launch)
-        if (pid := os.fork()) == 0:
+        try:
+            pid = os.fork()
+        except OSError as error:  # Ending here would take every running child along.
+            log.error("Cannot start %s: %s", launch.target, error)
+            status.close()
+            connection.close()
+            return
+        if pid == 0:
             signal.set_wakeup_fd(-1)
             for inherited in (status, self._control, self._signals, self._signal_writer, *self._statuses.values()):
                 inherited.close()

@@ -2,24 +2,30 @@
 
 import asyncio
 import time
+import uuid
 import weakref
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
-from typing import Literal
+from typing import Any, TypeVar
 
 import msgspec
 
+from service_core.adapters.stored import Kind
 from service_core.errors import NotFound, ServiceError
 from service_core.failure import Failure
 from service_core.load_options import LoadOptions
 from service_core.store import Store
 from service_core.store.references import check_name
 
-AdapterKind = Literal["lora", "prompt_table"]
+T = TypeVar("T")
+
+# Not the event loop's own threads, where a change would queue behind downloads of models and adapters.
+_THREADS = ThreadPoolExecutor(8, "pool")
 
 
 class AdapterRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    kind: AdapterKind
+    kind: Kind
     # Of the stored blob.
     digest: str
     size: int
@@ -33,11 +39,16 @@ class AdapterRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 
 
 class ModelRecord(msgspec.Struct, frozen=True, kw_only=True):
-    # Both as `name@sha256:...`.
-    artifact: str
+    # Both as `name@sha256:...`. An unloaded model has neither: its record only keeps its adapters.
+    artifact: str = ""
     previous_artifact: str = ""
-    options: LoadOptions
+    options: LoadOptions = LoadOptions()
     adapters: dict[str, AdapterRecord] = {}
+    # New with each write. S3 versions an object by its content, so a change that was undone could go unnoticed.
+    stamp: str = ""
+
+
+Change = Callable[[ModelRecord | None], ModelRecord | None]
 
 
 def model_not_found(name: str) -> NotFound:
@@ -49,39 +60,42 @@ class Pool:
 
     def __init__(self, store: Store, name: str) -> None:
         self.name = check_name(name, "pool name")
-        # The latest that this replica has seen, by model name.
+        # The latest that this replica has seen, by model name: of the served models, and of the others.
         self.records: dict[str, ModelRecord] = {}
+        self.unloaded: dict[str, ModelRecord] = {}
         self._stored = store.records("pools", ModelRecord)
         self._versions: dict[str, str] = {}
         self._read_times: dict[str, float] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def read(self, model: str) -> ModelRecord | None:
-        """Ask the store. Callers that wait together share one read."""
+        """Ask the store, for a served or an unloaded model. Callers that wait together share one read."""
         key, asked = self._key(model), time.monotonic()
         async with self._locks.setdefault(model, asyncio.Lock()):
             if self._read_times.get(model, 0.0) <= asked:
                 started = time.monotonic()
-                self._remember(model, await asyncio.to_thread(self._stored.get, key), started)
-            return self.records.get(model)
+                self._remember(model, await _in_thread(self._stored.get, key), started)
+            return self.known(model)
 
-    async def update(
-        self, model: str, change: Callable[[ModelRecord | None], ModelRecord | None]
-    ) -> ModelRecord | None:
+    def known(self, model: str) -> ModelRecord | None:
+        """Like `read`, without asking."""
+        return self.records.get(model) or self.unloaded.get(model)
+
+    async def update(self, model: str, change: Change) -> ModelRecord | None:
         """Compare and swap. `change` runs in a thread, perhaps several times; what it raises comes through."""
         key = self._key(model)
         async with self._locks.setdefault(model, asyncio.Lock()):
             started = time.monotonic()
-            record = await asyncio.to_thread(self._stored.update, key, change)
+            record = await _in_thread(self._stored.update, key, lambda old: _stamped(old, change(old)))
             self._remember(model, record, started)
             return record
 
     async def refresh(self) -> dict[str, Failure]:
         """Read the records that have changed. Returns those that cannot be read, which keep their last value."""
-        listed = await asyncio.to_thread(self._stored.versions, self.name)
+        listed = await _in_thread(self._stored.versions, self.name)
         versions = {key.removeprefix(f"{self.name}/"): version for key, version in listed.items()}
         unreadable = {}
-        for model in versions.keys() | self.records.keys():
+        for model in versions.keys() | self.records.keys() | self.unloaded.keys():
             if model not in versions or versions[model] != self._versions.get(model):
                 try:
                     await self.read(model)
@@ -91,12 +105,30 @@ class Pool:
         return unreadable
 
     def _remember(self, model: str, record: ModelRecord | None, time_asked: float) -> None:
-        if record is None:
-            self.records.pop(model, None)
-            self._read_times.pop(model, None)
-        else:
+        if record and record.artifact:
             self.records[model] = record
-            self._read_times[model] = time_asked
+            self.unloaded.pop(model, None)
+        elif record:
+            self.unloaded[model] = record
+            self.records.pop(model, None)
+        else:
+            for known in (self.records, self.unloaded, self._read_times):
+                known.pop(model, None)
+            return
+        self._read_times[model] = time_asked
 
     def _key(self, model: str) -> str:
         return f"{self.name}/{check_name(model, 'model name')}"
+
+
+def _stamped(old: ModelRecord | None, new: ModelRecord | None) -> ModelRecord | None:
+    """A record with neither an artifact nor adapters is removed."""
+    if new is None or not (new.artifact or new.adapters):
+        return None
+    if old and msgspec.structs.replace(new, stamp=old.stamp) == old:
+        return old
+    return msgspec.structs.replace(new, stamp=uuid.uuid4().hex)
+
+
+async def _in_thread(function: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.wrap_future(_THREADS.submit(function, *arguments))

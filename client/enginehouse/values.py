@@ -142,7 +142,7 @@ class ModelStats:
 @dataclass(frozen=True)
 class Model:
     name: str
-    state: Literal["loading", "ready", "failed"]
+    state: Literal["loading", "ready", "failed", "unloaded"]
     error: Error | None
     artifact: str
     previous_artifact: str

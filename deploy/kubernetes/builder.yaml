@@ -28,6 +28,8 @@ spec:
           startupProbe: {grpc: {port: 50060}, periodSeconds: 2, failureThreshold: 90}
           livenessProbe: {grpc: {port: 50060}, timeoutSeconds: 5}
           readinessProbe: {grpc: {port: 50060, service: enginehouse.v1.BuilderService}, periodSeconds: 2}
+          # The Service stops sending calls here a moment after the pod is told to stop.
+          lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
           resources:
             requests: {cpu: 500m, memory: 1Gi}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}

@@ -28,15 +28,20 @@ spec:
           startupProbe: {grpc: {port: 50060}, periodSeconds: 2, failureThreshold: 90}
           livenessProbe: {grpc: {port: 50060}, timeoutSeconds: 5}
           readinessProbe: {grpc: {port: 50060, service: enginehouse.v1.RuntimeService}, periodSeconds: 2}
+          # The Service stops sending calls here a moment after the pod is told to stop.
+          lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
           resources:
             requests: {cpu: "4", memory: 32Gi}
             limits: {nvidia.com/gpu: 1}
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: state, mountPath: /state}
+            - {name: shared-memory, mountPath: /dev/shm}
             - {name: tokens, mountPath: /etc/enginehouse, readOnly: true}
       volumes:
         - {name: state, emptyDir: {}}
+        # For NCCL, if a model has several GPUs.
+        - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
         - {name: tokens, secret: {secretName: enginehouse-tokens}}
 ---
 apiVersion: v1

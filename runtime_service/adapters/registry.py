@@ -64,18 +64,24 @@ class AdapterRegistry:
         record = self._pool.records.get(model)
         adapter = record.adapters.get(name) if record else None
         if record is None or adapter is None or adapter.kind != kind or digest not in ("", adapter.digest):
-            record = await self._pool.read(model)
-            adapter = find(model, record, name)
+            await self._pool.read(model)
+            adapter = find(model, record := self._pool.records.get(model), name)
             _check_use(name, adapter, kind, digest)
         assert record is not None
         if _put_for_next_weights(record, adapter, edition):
             raise _swapping(model)
-        file, release = await self._files.pin(edition, adapter.digest, adapter.size)
+        try:
+            file, release = await self._files.pin(edition, adapter.digest, adapter.size)
+        except (InvalidArgument, FailedPrecondition):
+            if _is_current(edition, record):
+                raise
+            # It fits the artifact that this replica has yet to load, such as one with a higher rank limit.
+            raise _swapping(model) from None
         return Pinned(adapter.digest, file, adapter.virtual_tokens, release)
 
     async def put(self, model: str, edition: Edition, kind: Kind, name: str, source: Path, task: str) -> AdapterRecord:
         """The name moves last, so a failure at any point leaves the previous version in place."""
-        with self.scratch() as scratch, ExitStack() as held:
+        with edition.in_use(), self.scratch() as scratch, ExitStack() as held:
             stored = Path(scratch, "stored.safetensors")
             await self._children.run(
                 Import(kind=kind, source=str(source), task=task, spec=edition.spec, output=str(stored))
@@ -122,7 +128,7 @@ class AdapterRegistry:
 
     async def _name(self, model: str, edition: Edition, name: str, adapter: AdapterRecord) -> AdapterRecord:
         def insert(record: ModelRecord | None) -> ModelRecord:
-            if record is None:
+            if record is None or not record.artifact:
                 raise model_not_found(model)
             if not _is_current(edition, record):
                 raise _swapping(model)

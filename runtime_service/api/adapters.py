@@ -13,14 +13,16 @@ from service_core.adapters.stored import Kind
 from service_core.digests import DIGEST
 from service_core.errors import DataLoss, InvalidArgument, NotFound
 from service_core.locations import Locations
-from service_core.pools import AdapterRecord, Pool, model_not_found
+from service_core.pools import AdapterRecord, model_not_found
 from service_core.rpc.handlers import Context
-from service_core.rpc.messages import to_message
+from service_core.rpc.messages import refuse_unknown_fields, to_message
 from service_core.rpc.paging import page
 from service_core.store import Store
 from service_core.store.references import check_name
 from service_core.store.uploads import receive_files
 
+# A `generate` token may call these.
+READ_METHODS = ("GetAdapter", "ListAdapters")
 MAX_UPLOAD_BYTES = 16 << 30
 _KINDS = {pb.ADAPTER_KIND_LORA: "lora", pb.ADAPTER_KIND_PROMPT_TABLE: "prompt_table"}
 
@@ -28,10 +30,8 @@ Parts = AsyncIterator[pb.PutLoraRequest | pb.PutPromptTableRequest]
 
 
 class AdapterServicer:
-    def __init__(
-        self, models: Models, pool: Pool, registry: AdapterRegistry, locations: Locations, store: Store
-    ) -> None:
-        self._models, self._pool, self._registry = models, pool, registry
+    def __init__(self, models: Models, registry: AdapterRegistry, locations: Locations, store: Store) -> None:
+        self._models, self._pool, self._registry = models, models.pool, registry
         self._locations, self._store = locations, store
 
     async def PutLora(self, requests: Parts, context: Context) -> pb.PutLoraResponse:
@@ -103,6 +103,8 @@ def _checked_header(first: pb.PutLoraRequest | pb.PutPromptTableRequest | None, 
     if first is None or not first.HasField("header"):
         raise InvalidArgument("INVALID_UPLOAD", "The first message must be the header.")
     header = first.header
+    refuse_unknown_fields(first)
+    refuse_unknown_fields(header)
     check_name(header.name, "adapter name")
     if header.task and kind == "lora":
         raise InvalidArgument("INVALID_UPLOAD", "task chooses among prompt tables, and means nothing for LoRA.")

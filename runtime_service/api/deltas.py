@@ -60,8 +60,8 @@ def whole_sequences(deltas: list[Delta]) -> list[generation_pb2.Delta]:
             each,
             0,
             prompt_logprobs=_logprobs(each.prompt_logprobs),
-            context_logits=joined_logits(each.context_logits),
-            generation_logits=joined_logits(each.generation_logits),
+            context_logits=_joined_logits(each.context_logits),
+            generation_logits=_joined_logits(each.generation_logits),
         )
         for delta, each in zip(deltas, extras, strict=True)
     ]
@@ -120,7 +120,7 @@ def _logprobs(entries: Sequence[Logprob]) -> list[generation_pb2.TokenLogprob]:
     ]
 
 
-def joined_logits(files: list[Logits]) -> common_pb2.Tensor | None:
+def _joined_logits(files: list[Logits]) -> common_pb2.Tensor | None:
     # Copying each first closes its file before the next is opened.
     return _tensor(np.concatenate([np.array(file.rows()) for file in files])) if files else None
 

@@ -16,24 +16,26 @@ from runtime_service.requests import prompts
 from runtime_service.requests.admission import Admission, shutting_down
 from runtime_service.requests.decoding import shown_defaults
 from runtime_service.requests.inputs import Chat, Request
-from runtime_service.requests.session import Session, generate, stream
+from runtime_service.requests.session import ADMISSION_RUN, CALL_ID_HEADER, Session, generate, stream
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.load_options import LoadOptions
 from service_core.rpc.handlers import Context, header
-from service_core.rpc.messages import to_message, to_struct
+from service_core.rpc.messages import refuse_unknown_fields, to_message, to_struct
 from service_core.rpc.paging import page
 
 # A `generate` token may call these.
 GENERATE_METHODS = ("GetModel", "ListModels", "Tokenize", "Generate", "GenerateStream", "GenerateOnce")
-_CALL_ID_HEADER = "x-request-id"
-# A burst is admitted in runs of this many, so that the first ones start, and other streams flow, meanwhile.
-_ADMISSION_RUN = 32
 
 
 class _LoadCall(msgspec.Struct):
     name: str = ""
     artifact: str = ""
     options: LoadOptions | None = None
+    adapters: AdapterChoice = None
+
+
+class _UnloadCall(msgspec.Struct):
+    name: str = ""
     adapters: AdapterChoice = None
 
 
@@ -48,15 +50,21 @@ class RuntimeServicer:
         return pb.LoadModelResponse(model=self._describe(served))
 
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
-        await self._models.unload(request.name)
-        return pb.UnloadModelResponse()
+        call = to_struct(request, _UnloadCall)
+        return pb.UnloadModelResponse(kept_adapters=await self._models.unload(call.name, call.adapters))
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
         return pb.GetModelResponse(model=self._describe(await self._models.find(request.name)))
 
     async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        found, token = page(self._models.listed(), lambda served: served.name, request.page_size, request.page_token)
-        return pb.ListModelsResponse(models=map(self._describe, found), next_page_token=token)
+        served = {each.name: each for each in self._models.listed()}
+        names = served.keys() | (self._models.pool.unloaded if request.include_unloaded else ())
+        found, token = page(names, str, request.page_size, request.page_token)
+        models = [
+            self._describe(served[name]) if name in served else pb.Model(name=name, state=pb.MODEL_STATE_UNLOADED)
+            for name in found
+        ]
+        return pb.ListModelsResponse(models=models, next_page_token=token)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         if request.WhichOneof("input") is None:
@@ -69,7 +77,7 @@ class RuntimeServicer:
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
-        with Session(self._admission, header(context, _CALL_ID_HEADER)) as session, contextlib.ExitStack() as tasks:
+        with Session(self._admission, header(context, CALL_ID_HEADER)) as session, contextlib.ExitStack() as tasks:
             reading = asyncio.create_task(_read(requests, session))
             tasks.callback(reading.cancel)
             tasks.callback(asyncio.create_task(self._complete_when_draining(session)).cancel)
@@ -82,7 +90,7 @@ class RuntimeServicer:
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, context: Context
     ) -> AsyncIterator[pb.GenerateStreamResponse]:
-        call_id = header(context, _CALL_ID_HEADER)
+        call_id = header(context, CALL_ID_HEADER)
         batches = stream(self._admission, to_struct(request.request, Request), call_id=call_id)
         async with contextlib.aclosing(batches):
             async for batch in batches:
@@ -90,7 +98,7 @@ class RuntimeServicer:
                     yield response
 
     async def GenerateOnce(self, request: pb.GenerateOnceRequest, context: Context) -> pb.GenerateOnceResponse:
-        call_id = header(context, _CALL_ID_HEADER)
+        call_id = header(context, CALL_ID_HEADER)
         deltas, summary = await generate(self._admission, to_struct(request.request, Request), call_id)
         return pb.GenerateOnceResponse(
             sequences=whole_sequences(deltas), summary=to_message(summary, generation_pb2.Summary)
@@ -130,9 +138,10 @@ class RuntimeServicer:
 async def _read(messages: AsyncIterator[pb.GenerateRequest], session: Session) -> None:
     try:
         async for message in messages:
+            refuse_unknown_fields(message)
             for count, submission in enumerate(message.submissions, 1):
                 session.submit(submission.request_id, _request_or_error(submission), submission.whole)
-                if count % _ADMISSION_RUN == 0:
+                if count % ADMISSION_RUN == 0:
                     await asyncio.sleep(0)
             for request_id in message.cancels:
                 session.cancel(request_id)
@@ -143,6 +152,7 @@ async def _read(messages: AsyncIterator[pb.GenerateRequest], session: Session) -
 
 def _request_or_error(submission: pb.Submission) -> Request | ServiceError:
     try:
+        refuse_unknown_fields(submission)
         return to_struct(submission.request, Request)
     except ServiceError as error:
         return error

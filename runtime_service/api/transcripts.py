@@ -1,11 +1,12 @@
 """What the Triton and OpenAI surfaces share: one call's several prompts, run together and gathered."""
 
+import asyncio
 import functools
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable
 
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta, Extras, Summary
-from runtime_service.requests.session import Session
+from runtime_service.requests.session import ADMISSION_RUN, Session
 from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import InvalidArgument
 
@@ -17,10 +18,12 @@ def check_prompt_count(field: str, count: int) -> None:
         raise InvalidArgument("INVALID_FIELD", f"{field} holds {count} prompts; one call takes 1 to {MAX_PROMPTS}.")
 
 
-def start(session: Session, requests: Sequence[Request], whole: bool) -> None:
-    """Each request's id is its place in the list."""
+async def start(session: Session, requests: Iterable[Request], whole: bool) -> None:
+    """Each request's id is its place among them."""
     for row, request in enumerate(requests):
         session.submit(row, request, whole)
+        if (row + 1) % ADMISSION_RUN == 0:
+            await asyncio.sleep(0)
     session.complete()
 
 

@@ -9,7 +9,8 @@ from runtime_service.executors.protocol import Stats
 from runtime_service.models.edition import Edition
 from runtime_service.models.loading import AdapterChoice, Loading
 from runtime_service.models.served import Replica, Served
-from service_core.errors import ServiceError, Unavailable
+from service_core.errors import Unavailable
+from service_core.failure import Failure
 from service_core.load_options import LoadOptions
 from service_core.pools import ModelRecord, model_not_found
 from service_core.store.references import check_name
@@ -59,8 +60,10 @@ class Models:
     async def find(self, name: str) -> Served:
         """A name that this replica has not met is looked up in the store."""
         served = self._served.get(name)
-        if name not in self.pool.records and not (served and served.loads) and not await self.pool.read(name):
-            raise model_not_found(name)
+        if name not in self.pool.records and not (served and served.loads):
+            await self.pool.read(name)
+            if name not in self.pool.records:
+                raise model_not_found(name)
         self._converge()
         return self._entry(name)
 
@@ -81,15 +84,16 @@ class Models:
         check_name(name, "model name")
         return await asyncio.shield(self._spawn(self._load(name, reference or name, options, adapters)))
 
-    async def unload(self, name: str) -> None:
-        await asyncio.shield(self._spawn(self._unload(name)))
+    async def unload(self, name: str, adapters: AdapterChoice) -> int:
+        """Returns the number of adapters that are kept."""
+        return await asyncio.shield(self._spawn(self._unload(name, adapters == "drop")))
 
     async def refresh(self) -> None:
         """While the store is out of reach, the models go on as they are."""
         try:
             problems = {failure.message for failure in (await self.pool.refresh()).values()}
-        except (ServiceError, OSError) as error:
-            problems = {str(error)}
+        except Exception as error:
+            problems = {Failure.of(error).message}
         if not self._store_problems:
             for problem in problems:
                 log.error("Cannot follow the pool: %s", problem)
@@ -112,15 +116,17 @@ class Models:
             await Loading(self._replica, served, artifact, adapters).run(options)
         return served
 
-    async def _unload(self, name: str) -> None:
-        def remove(record: ModelRecord | None) -> None:
-            if record is None:
+    async def _unload(self, name: str, drop: bool) -> int:
+        def remove(record: ModelRecord | None) -> ModelRecord | None:
+            if record is None or not (record.artifact or drop):
                 raise model_not_found(name)
+            return None if drop else ModelRecord(adapters=record.adapters)
 
         served = self._entry(name)
         async with served.changing(loads=False):
-            await self.pool.update(name, remove)
+            kept = await self.pool.update(name, remove)
             await served.unload()
+        return len(kept.adapters) if kept else 0
 
     def _entry(self, name: str) -> Served:
         if name not in self._served:

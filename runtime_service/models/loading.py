@@ -8,6 +8,7 @@ import msgspec
 
 from runtime_service.models.edition import Edition
 from runtime_service.models.served import Replica, Served
+from service_core.adapters.fit import some
 from service_core.errors import FailedPrecondition
 from service_core.load_options import LoadOptions
 from service_core.manifest import Artifact
@@ -45,16 +46,18 @@ class Loading:
         strangers = [name for name, adapter in self._unvetted(record).items() if adapter.weights_digest != weights]
         if not (record and strangers) or self._adapters:
             return
-        old = await asyncio.to_thread(self._replica.store.artifacts.get, record.artifact)
-        if old.manifest.weights_digest != weights:
-            raise FailedPrecondition(
-                "ADAPTERS_UNDECIDED",
-                f"{self._artifact.reference} has other base weights than {len(strangers)} of the model's adapters "
-                f'were put on ({", ".join(sorted(strangers)[:10])}). Say adapters="keep" or adapters="drop".',
-            )
+        if record.artifact:
+            old = await asyncio.to_thread(self._replica.store.artifacts.get, record.artifact)
+            if old.manifest.weights_digest == weights:
+                return  # An earlier swap kept them on these weights.
+        raise FailedPrecondition(
+            "ADAPTERS_UNDECIDED",
+            f"{self._artifact.reference} has other base weights than {len(strangers)} of the model's adapters "
+            f'were put on ({some(sorted(strangers))}). Say adapters="keep" or adapters="drop".',
+        )
 
     async def _vet(self, new: Edition) -> None:
-        record = self._replica.pool.records.get(self._served.name)
+        record = self._replica.pool.known(self._served.name)
         if record and (adapters := self._unvetted(record)):
             await self._require_choice(record)
             await self._replica.adapters.check_swap(msgspec.structs.replace(record, adapters=adapters), new)

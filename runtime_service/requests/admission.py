@@ -5,7 +5,7 @@ import collections
 import contextlib
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -66,7 +66,7 @@ class Admission:
                     held.push(attempt.pop_all())
                     return admitted
             except Unavailable as error:
-                # Its adapter was put for weights that this replica is still loading.
+                # Its adapter was put for an artifact that this replica is still loading.
                 if error.reason != "MODEL_SWAPPING":
                     raise
             edition = await self._models.latest(request.model)
@@ -126,8 +126,7 @@ class Admission:
         self, edition: Edition, request: Request, summary: Summary, held: contextlib.ExitStack
     ) -> Rows | None:
         if request.prompt_embeddings is not None:
-            rows = await asyncio.to_thread(inline_rows.write_prompt_embeddings, edition, request.prompt_embeddings)
-            return _deleted_at_end(rows, held)
+            return await _written(held, inline_rows.write_prompt_embeddings, edition, request.prompt_embeddings)
         if not request.prompt_table:
             return None
         pinned = await self._adapters.pin(request.model, edition, "prompt_table", request.prompt_table)
@@ -143,13 +142,19 @@ def shutting_down() -> Unavailable:
 async def _encoder_output(edition: Edition, request: Request, held: contextlib.ExitStack) -> Rows | None:
     if request.encoder_output is None:
         return None
-    write = inline_rows.write_encoder_output
-    return _deleted_at_end(await asyncio.to_thread(write, edition, request.encoder_output, request.encoder_mask), held)
+    return await _written(held, inline_rows.write_encoder_output, edition, request.encoder_output, request.encoder_mask)
 
 
-def _deleted_at_end(rows: Rows, held: contextlib.ExitStack) -> Rows:
-    held.callback(Path(rows.file.path).unlink, missing_ok=True)
-    return rows
+async def _written(held: contextlib.ExitStack, write: Callable[..., Rows], *arguments: object) -> Rows:
+    """The file goes when the request ends, even if that is before the thread has written it."""
+    writing = asyncio.get_running_loop().run_in_executor(None, write, *arguments)
+    held.callback(writing.add_done_callback, _delete_rows)
+    return await asyncio.shield(writing)
+
+
+def _delete_rows(writing: "asyncio.Future[Rows]") -> None:
+    if not writing.exception():
+        Path(writing.result().file.path).unlink(missing_ok=True)
 
 
 def _decoding(edition: Edition, options: Options, prompt: prompts.Prompt, whole: bool, arrival: float) -> Decoding:

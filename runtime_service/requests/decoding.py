@@ -20,7 +20,7 @@ from service_core.generation_defaults import GenerationDefaults
 # Dividing by less can overflow, and the result is greedy in all but name.
 _LEAST_TEMPERATURE = 1e-5
 # Tokenizing more would hold up every stream.
-_MAX_BAD_CHARACTERS = 1 << 16
+MAX_OPTION_CHARACTERS = 1 << 16
 # Each sampling field, with the value at which it changes nothing.
 _SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "top_p_decay": 1.0}
 _GUIDES = ("json_schema", "regex", "choices")
@@ -119,8 +119,8 @@ def _conflicts(options: Options, width: int) -> Iterator[str]:
         yield f"forced_first_id cannot be combined with {guides[0]}"
     if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:
         yield f"min_tokens is {options.min_tokens}, above max_tokens {options.max_tokens}"
-    if sum(map(len, options.bad_words)) > _MAX_BAD_CHARACTERS:
-        yield f"bad_words has over {_MAX_BAD_CHARACTERS} characters; give bad_sequences instead"
+    if sum(map(len, options.bad_words)) > MAX_OPTION_CHARACTERS:
+        yield f"bad_words has over {MAX_OPTION_CHARACTERS} characters; give bad_sequences instead"
     if options.json_schema and (problem := _json_problem(options.json_schema)):
         yield f"json_schema is not JSON: {problem}"
 

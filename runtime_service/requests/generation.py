@@ -14,7 +14,7 @@ from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Summary
 from runtime_service.requests.sequence import DELTA_BYTES, Sequence
-from runtime_service.text.detokenizer import Detokenizer
+from runtime_service.text.detokenizer import open_detokenizer
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 
@@ -37,23 +37,11 @@ class Generation:
         self._model = ""
         self._admitted: Admitted | None = None
         self._held = contextlib.ExitStack()
+        self._admitting: asyncio.Task[None] | None = None
         self._ended = False
 
-    async def start(self, request: Request, admission: Admission) -> None:
-        """Admission is never interrupted: if the request ends meanwhile, what it took is simply given back."""
-        with contextlib.ExitStack() as held:
-            if deadline := request.options.deadline_seconds:
-                held.callback(asyncio.get_running_loop().call_later(deadline, self._expire).cancel)
-            try:
-                admitted = await admission.admit(request, self._whole, self._arrival, held)
-                if not self._ended:
-                    self._submit(request, admitted)
-                    self._held = held.pop_all()
-            except Exception as error:
-                if not isinstance(error, ServiceError):
-                    log.exception("Unexpected error", extra={"request_id": self._log_id})
-                self._model = request.model if admission.serves(request.model) else ""
-                self.fail(Failure.of(error))
+    def start(self, request: Request, admission: Admission) -> None:
+        self._admitting = asyncio.create_task(self._admit(request, admission))
 
     def cancel(self) -> None:
         if self._admitted:
@@ -88,12 +76,27 @@ class Generation:
     def _log_id(self) -> str:
         return f"{self._call_id}/{self._request_id}"
 
+    async def _admit(self, request: Request, admission: Admission) -> None:
+        """If the request ends meanwhile, this is cancelled, and gives back what it took."""
+        try:
+            with contextlib.ExitStack() as held:
+                if deadline := request.options.deadline_seconds:
+                    timer = asyncio.get_running_loop().call_later(deadline, self._expire)
+                    held.callback(timer.cancel)
+                self._submit(request, await admission.admit(request, self._whole, self._arrival, held))
+                self._held, self._admitting = held.pop_all(), None
+        except Exception as error:
+            if not isinstance(error, ServiceError):
+                log.exception("Unexpected error", extra={"request_id": self._log_id})
+            self._model, self._admitting = request.model if admission.serves(request.model) else "", None
+            self.fail(Failure.of(error))
+
     def _submit(self, request: Request, admitted: Admitted) -> None:
         options, outbox = request.options, None if self._whole else self._outbox
         admitted.worker.submit(admitted.request, self)
         self._admitted, self._model, self._summary = admitted, request.model, admitted.summary
         for index in range(options.n):
-            detokenizer = Detokenizer(admitted.tokenizer, options.skip_special_tokens)
+            detokenizer = open_detokenizer(admitted.tokenizer, options.skip_special_tokens)
             self._sequences.append(Sequence(self._request_id, index, detokenizer, options.stop, outbox))
 
     def _expire(self) -> None:
@@ -118,6 +121,8 @@ class Generation:
         if self._ended:
             return
         self._ended = True
+        if self._admitting:
+            self._admitting.cancel()
         summary = last.summary = self._summary
         summary.total_seconds = time.monotonic() - self._arrival
         summary.output_tokens = sum(sequence.tokens for sequence in self._sequences)

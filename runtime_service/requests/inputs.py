@@ -17,7 +17,7 @@ _Positive = Annotated[int, Meta(ge=1, lt=2**31)]
 _Share = Annotated[float, Meta(gt=0, le=1)]
 _Amount = Annotated[float, Meta(ge=-_LARGE, le=_LARGE)]
 _Word = Annotated[str, Meta(min_length=1, max_length=1024)]
-_Guide = Annotated[str, Meta(min_length=1, max_length=1 << 20)]
+_Text = Annotated[str, Meta(min_length=1, max_length=1 << 20)]
 
 
 class TokenIds(msgspec.Struct, frozen=True):
@@ -31,6 +31,7 @@ class ChatMessage(msgspec.Struct, frozen=True):
 
 class Chat(msgspec.Struct, frozen=True):
     messages: Annotated[tuple[ChatMessage, ...], Meta(max_length=1 << 14)] = ()
+    template_variables: _Text | None = None
 
 
 class Tensor(msgspec.Struct, frozen=True):
@@ -79,9 +80,9 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     decoder_prefix: tuple[int, ...] = ()
     forced_first_id: int | None = None
 
-    json_schema: _Guide | None = None
-    regex: _Guide | None = None
-    choices: Annotated[tuple[_Guide, ...], Meta(max_length=1 << 16)] = ()
+    json_schema: _Text | None = None
+    regex: _Text | None = None
+    choices: Annotated[tuple[_Text, ...], Meta(max_length=1 << 16)] = ()
     draft_tokens: tuple[int, ...] = ()
 
     logprobs: _Count | None = None
@@ -92,6 +93,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
     deadline_seconds: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+
+    def __post_init__(self) -> None:
+        # `Meta` takes no bound beyond a signed 64-bit number.
+        if self.seed and self.seed >= 2**64:
+            raise ValueError("seed must be below 2^64")
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):

@@ -16,6 +16,7 @@ class Logits:
 
     def __init__(self, path: str, count: int | None = None) -> None:
         self._path = Path(path)
+        self.size = self._path.stat().st_size
         # A stop string makes the later rows void.
         self._count = count
         weakref.finalize(self, self._path.unlink, missing_ok=True)

@@ -1,5 +1,7 @@
 """A request's prompt as token ids, checked against the model's vocabulary and limits."""
 
+from typing import Any
+
 import msgspec
 
 from runtime_service.models.edition import Edition
@@ -22,7 +24,7 @@ class Prompt(msgspec.Struct, frozen=True):
 async def tokenize(edition: Edition, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
     if isinstance(prompt, Chat):
         # The template writes the special tokens itself.
-        prompt, add_special_tokens = _render(edition, prompt), False
+        prompt, add_special_tokens = await _render(edition, prompt), False
     limit = max(_CHARACTERS_PER_TOKEN * edition.limits.max_input_len, _ALWAYS_READ_CHARACTERS)
     if len(prompt) > limit:
         raise InvalidArgument(
@@ -42,7 +44,10 @@ async def input_ids(edition: Edition, request: Request) -> list[int] | None:
         ids = await tokenize(edition, prompt) if (prompt := request.chat or request.text) else []
     if not ids:
         raise InvalidArgument("PROMPT_EMPTY", "The prompt is empty. Give text, token_ids or chat.")
-    if problem := outside_vocabulary(ids, (edition.spec.encoder or edition.spec.decoder).vocab_size):
+    # Far too many ids are refused for their number, without the time that it takes to look at each.
+    if problem := outside_vocabulary(
+        ids[: edition.limits.max_input_len], (edition.spec.encoder or edition.spec.decoder).vocab_size
+    ):
         raise InvalidArgument("TOKEN_OUT_OF_RANGE", f"The prompt {problem}.")
     return ids
 
@@ -65,13 +70,24 @@ def lay_out(edition: Edition, ids: list[int] | None, prefix: tuple[int, ...], vi
     return Prompt(decoder, ids, min(limits.max_output_len, limits.max_seq_len - len(decoder) - virtual_tokens))
 
 
-def _render(edition: Edition, chat: Chat) -> str:
+async def _render(edition: Edition, chat: Chat) -> str:
     template = edition.prompt_tokenizer.chat
     if template is None:
         raise InvalidArgument("NO_CHAT_TEMPLATE", "This model has no chat template. Send text or token_ids instead.")
     if not chat.messages:
         raise InvalidArgument("PROMPT_EMPTY", "The chat has no messages.")
-    return template.render([{"role": message.role, "content": message.content} for message in chat.messages])
+    messages = [{"role": message.role, "content": message.content} for message in chat.messages]
+    return await template.render_politely(messages, _template_variables(chat))
+
+
+def _template_variables(chat: Chat) -> dict[str, Any]:
+    try:
+        variables = msgspec.json.decode(chat.template_variables or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidArgument("INVALID_FIELD", f"template_variables must be a JSON object: {error}") from None
+    if "messages" in variables:
+        raise InvalidArgument("INVALID_FIELD", "template_variables cannot hold `messages`; the chat gives those.")
+    return variables
 
 
 def _check_input_kind(edition: Edition, request: Request) -> None:

@@ -11,6 +11,8 @@ DELTA_BYTES = 300
 _TOKEN_BYTES = 50
 _LOGPROB_BYTES = 250
 _ALTERNATIVE_BYTES = 80
+# Logits wait on disk, where there is this many times as much room.
+_DISK_FACTOR = 256
 
 
 class Sequence:
@@ -88,9 +90,13 @@ class Sequence:
         self._logprob_sum += sum(entry.logprob for entry in logprobs)
         if logprobs and self._stops and self._stops.found:
             extras.cumulative_logprob = self._logprob_sum
-        if details.generation_logits:
-            extras.generation_logits.append(Logits(details.generation_logits, kept))
-        if details.context_logits:
-            extras.context_logits.append(Logits(details.context_logits))
         entries = (*logprobs, *details.prompt_logprobs)
-        return sum(_LOGPROB_BYTES + _ALTERNATIVE_BYTES * len(entry.top_ids) for entry in entries)
+        size = sum(_LOGPROB_BYTES + _ALTERNATIVE_BYTES * len(entry.top_ids) for entry in entries)
+        for files, path, rows in (
+            (extras.generation_logits, details.generation_logits, kept),
+            (extras.context_logits, details.context_logits, None),
+        ):
+            if path:
+                files.append(Logits(path, rows))
+                size += files[-1].size // _DISK_FACTOR
+        return size

@@ -1,6 +1,5 @@
 """The requests of one call. Every protocol goes through here."""
 
-import asyncio
 import uuid
 from collections.abc import AsyncGenerator
 
@@ -12,6 +11,9 @@ from runtime_service.requests.outputs import Delta, Summary
 from service_core.errors import InvalidArgument, ResourceExhausted, ServiceError
 from service_core.failure import Failure
 
+# A burst is submitted in runs of this many, so that the first ones start, and other streams flow, meanwhile.
+ADMISSION_RUN = 32
+CALL_ID_HEADER = "x-request-id"
 _MAX_CALL_ID_LENGTH = 128
 
 
@@ -24,7 +26,6 @@ class Session:
         self._call_id = call_id[:_MAX_CALL_ID_LENGTH] if call_id else uuid.uuid4().hex[:16]
         self._outbox = Outbox(admission.max_backlog_bytes, self._overflow)
         self._running: dict[int, Generation] = {}
-        self._starting: set[asyncio.Task[None]] = set()
         self._complete = False
         self._error: Exception | None = None
 
@@ -46,10 +47,8 @@ class Session:
         generation = self._running[request_id] = Generation(request_id, self._call_id, whole, self._outbox, self._ended)
         if isinstance(request, ServiceError):
             generation.fail(Failure.of(request))
-            return
-        task = asyncio.create_task(generation.start(request, self._admission))
-        self._starting.add(task)
-        task.add_done_callback(self._starting.discard)
+        else:
+            generation.start(request, self._admission)
 
     def cancel(self, request_id: int) -> None:
         if generation := self._running.get(request_id):

@@ -1,7 +1,11 @@
 """Chat templates, rendered as transformers' `apply_chat_template` renders them."""
 
+import asyncio
+import contextlib
 import functools
 import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,10 +13,22 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.parser
+import jinja2.runtime
 import jinja2.sandbox
+from jinja2 import nodes
 
 from service_core.errors import FailedPrecondition, InvalidArgument
 from service_core.textfiles import read_json, read_text
+
+Messages = list[dict[str, str]]
+Variables = dict[str, Any]
+
+_INLINE_SECONDS = 0.001
+_INLINE_CHARACTERS = 1 << 17
+_MOST_SECONDS = 5.0
+_TURN_SECONDS = 0.0002
+_CLOCK = "enginehouse_clock"
+_THREADS = ThreadPoolExecutor(2, "chat")
 
 
 class ChatTemplate:
@@ -38,30 +54,74 @@ class ChatTemplate:
         }
         return cls(source, tokens)
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def render(self, messages: Messages, variables: Variables, seconds: float = _MOST_SECONDS) -> str:
         """The conversation, up to where the assistant's answer begins."""
         template = self._compiled
+        values = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens, **variables}
         try:
-            return template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self._special_tokens
-            )
+            return template.render(values | {"messages": messages, _CLOCK: _Clock(seconds)})
+        except TemplateTooSlow:
+            raise
         except Exception as error:  # A template's expressions can raise anything.
             raise InvalidArgument("CHAT_REFUSED", f"The model's chat template refuses this chat: {error}") from None
 
+    async def render_politely(self, messages: Messages, variables: Variables) -> str:
+        """What is not done at once starts again in a thread, so that it holds up no stream."""
+        if "_compiled" in vars(self) and sum(len(message["content"]) for message in messages) <= _INLINE_CHARACTERS:
+            with contextlib.suppress(TemplateTooSlow):
+                return self.render(messages, variables, _INLINE_SECONDS)
+        return await asyncio.wrap_future(_THREADS.submit(self.render, messages, variables))
+
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:
-        # A template comes with a checkpoint, so it is untrusted.
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-        )
-        environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
+        sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols])
+        sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+        sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            return environment.from_string(self._source)
+            return sandbox.from_string(_with_checks_in_loops(sandbox.parse(self._source)))
         except jinja2.TemplateError as error:
             raise FailedPrecondition(
                 "CHAT_TEMPLATE_BROKEN", f"The model's chat template does not compile ({error}). Send text instead."
             ) from None
+
+
+class TemplateTooSlow(InvalidArgument):
+    pass
+
+
+class _Clock:
+    """Counts the rendering thread's own time, so that a busy machine refuses nothing."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._next_look = time.monotonic() + _TURN_SECONDS
+        self._began = time.thread_time()
+
+    def check(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        if time.thread_time() - self._began > self._seconds:
+            raise TemplateTooSlow(
+                "CHAT_TOO_SLOW", f"The model's chat template needs over {self._seconds:g} s for this chat. Send text."
+            )
+        # Hands the GIL to the event loop, which would otherwise wait 5 ms for it after every system call.
+        time.sleep(0)
+        self._next_look = time.monotonic() + _TURN_SECONDS
+
+
+class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
+    """A template comes with a checkpoint, so it is untrusted. Each call that it makes looks at the clock."""
+
+    def call(self, context: jinja2.runtime.Context, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        context[_CLOCK].check()
+        return super().call(context, function, *arguments, **keywords)
+
+
+def _with_checks_in_loops(template: nodes.Template) -> nodes.Template:
+    for loop in list(template.find_all(nodes.For)):
+        check = nodes.Call(nodes.Getattr(nodes.Name(_CLOCK, "load"), "check", "load"), [], [], None, None)
+        loop.body.insert(0, nodes.ExprStmt(check).set_lineno(loop.lineno).set_environment(template.environment))
+    return template
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -69,7 +129,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+    def parse(self, parser: jinja2.parser.Parser) -> list[nodes.Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 

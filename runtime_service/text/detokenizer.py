@@ -1,5 +1,6 @@
 """One sequence's tokens as text, a token at a time. The pieces join to what decoding them all at once gives."""
 
+from runtime_service.text.moses import Moses
 from runtime_service.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
@@ -57,3 +58,37 @@ class Detokenizer:
         self._context, self._pending = [], self._pending[-_BYTES_IN_CHARACTER:]
         self._sent = len(self._tokenizer.decode(self._pending)) - 1
         return text[start:-1]
+
+
+class _MosesDetokenizer(Detokenizer):
+    """Stays a word or two behind, since the next word can change how the last one is joined."""
+
+    __slots__ = ("_moses", "_settled", "_shown", "_tokenized")
+
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool, moses: Moses) -> None:
+        super().__init__(tokenizer, skip_special_tokens)
+        self._moses = moses
+        self._tokenized = ""
+        # How many words have been sent, and how many characters they made.
+        self._settled = self._shown = 0
+
+    def add(self, token_id: int) -> str:
+        self._tokenized += super().add(token_id)
+        words = self._tokenized.split()
+        return self._show(words[: self._moses.settled(words)])
+
+    def flush(self) -> str:
+        return self._show((self._tokenized + super().flush()).split())
+
+    def _show(self, words: list[str]) -> str:
+        if len(words) <= self._settled:
+            return ""
+        piece = self._moses.detokenize(words)[self._shown :]
+        self._settled, self._shown = len(words), self._shown + len(piece)
+        return piece
+
+
+def open_detokenizer(tokenizer: Tokenizer, skip_special_tokens: bool) -> Detokenizer:
+    if tokenizer.moses:
+        return _MosesDetokenizer(tokenizer, skip_special_tokens, tokenizer.moses)
+    return Detokenizer(tokenizer, skip_special_tokens)

@@ -10,6 +10,7 @@ import msgspec
 import tokenizers
 
 from runtime_service.text.chat import ChatTemplate
+from runtime_service.text.moses import Moses
 from service_core.textfiles import read_json
 
 # Longer texts are encoded in a thread, so that they hold up no stream.
@@ -32,6 +33,7 @@ class Tokenizer:
         self._library, self._options = _open(definition, bool(config.get("split_special_tokens")))
         self._dictionary_size: int | None = config.get("dictionary_size")
         self._unknown_id = self._library.token_to_id(config["unk_token"]) if self._dictionary_size else 0
+        self.moses = Moses(**config["moses"]) if "moses" in config else None
         self.chat = ChatTemplate.find(folder, config)
         self.special_ids = frozenset(
             token_id for token_id, token in self._library.get_added_tokens_decoder().items() if token.special
@@ -46,11 +48,14 @@ class Tokenizer:
         return self._library.id_to_token(token_id) is not None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        text = self.moses.tokenize(text) if self.moses else text
         return self._ids(self._library.encode(text, add_special_tokens=add_special_tokens, **self._options))
 
     async def encode_politely(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
             return self.encode(text, add_special_tokens)
+        if self.moses:
+            text = await asyncio.wrap_future(_THREADS.submit(self.moses.tokenize, text))
         # Only the batch methods release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
         work = _THREADS.submit(encode, [text], add_special_tokens=add_special_tokens, **self._options)

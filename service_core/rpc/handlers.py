@@ -16,11 +16,13 @@ from prometheus_client import Counter
 from service_core.errors import ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.rpc.auth import Role, Tokens
+from service_core.rpc.messages import refuse_unknown_fields
 
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 REASON_KEY = "enginehouse-reason"
+_OWN_PACKAGE = "enginehouse.v1"
 # Clients drop trailing metadata beyond 8 KiB, counted after percent-encoding.
 _MAX_DETAILS_BYTES = 7000
 _FAILURES = Counter("enginehouse_rpc_failures", "Calls that ended with an error.", ["method", "reason"])
@@ -34,28 +36,33 @@ _HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 
 def method_handler(method: MethodDescriptor, behaviour: Any, tokens: Tokens, role: Role) -> Any:
-    def authorize(context: Context) -> None:
+    shape = MethodDescriptorProto()
+    method.CopyToProto(shape)
+    # Of other projects' protocols, we declare only the part that we use.
+    strict = not shape.client_streaming and method.containing_service.file.package == _OWN_PACKAGE
+
+    def check(request: Any, context: Context) -> None:
         if tokens.required:
             tokens.check(header(context, "authorization"), role)
+        if strict:
+            refuse_unknown_fields(request)
 
     async def call(request: Any, context: Context) -> Any:
         try:
-            authorize(context)
+            check(request, context)
             return await behaviour(request, context)
         except Exception as error:
             await _abort(context, method, error)
 
     async def stream(request: Any, context: Context) -> None:
         try:
-            authorize(context)
+            check(request, context)
             async with contextlib.aclosing(behaviour(request, context)) as responses:
                 async for response in responses:
                     await context.write(response)
         except Exception as error:
             await _abort(context, method, error)
 
-    shape = MethodDescriptorProto()
-    method.CopyToProto(shape)
     return _HANDLER_KINDS[shape.client_streaming, shape.server_streaming](
         stream if inspect.isasyncgenfunction(behaviour) else call,
         request_deserializer=GetMessageClass(method.input_type).FromString,

@@ -36,13 +36,18 @@ def to_message(struct: object, kind: type[M], **fields: Any) -> M:
     return kind(**_write_fields(values | fields, kind.DESCRIPTOR.fields_by_name))
 
 
-def _read_message(message: Message) -> dict[str, Any]:
+def refuse_unknown_fields(message: Message) -> None:
+    """A newer client's field could change the result, so it is never passed over."""
     if unknown := UnknownFieldSet(message):
         raise Unimplemented(
             "UNKNOWN_FIELD",
             f"This server does not know field {unknown[0].field_number} of {message.DESCRIPTOR.name}. "
             "Upgrade it, or leave the field unset.",
         )
+
+
+def _read_message(message: Message) -> dict[str, Any]:
+    refuse_unknown_fields(message)
     values = {}
     for field, value in message.ListFields():
         name, read = _reader(field)

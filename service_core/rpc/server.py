@@ -5,6 +5,7 @@ import contextlib
 import json
 import logging
 import os
+import resource
 import signal
 import ssl
 import sys
@@ -29,6 +30,7 @@ from service_core.settings import S, ServerSettings, Settings
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 64 << 20
+_OPEN_FILES = 1 << 16
 _OPTIONS = (
     # gRPC's default lets a second server share a port, and take half of its calls.
     ("grpc.so_reuseport", 0),
@@ -126,10 +128,18 @@ class Server:
 def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> None:
     """A failure that the operator can mend ends the program with its message and no traceback."""
     start_logging(settings.log_level)
+    _allow_more_open_files()
     try:
         uvloop.run(main(settings))
     except ServiceError as error:
         sys.exit(f"error: {error}")
+
+
+def _allow_more_open_files() -> None:
+    """Each connection takes one, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _stop_signal(with_stdin: bool) -> asyncio.Event:

@@ -69,4 +69,11 @@ def test_a_replica_behind_a_swap_holds_back_adapters_of_the_new_weights(store, n
         with pytest.raises(Unavailable, match="being swapped"):
             await registry.pin(name, edition, "prompt_table", "new")
 
+        # On the same weights, an adapter that only the next artifact's limits allow waits for it too.
+        manifest = edition.artifact.manifest
+        lower = replace(manifest, limits=replace(manifest.limits, max_virtual_tokens=0))
+        edition.artifact = replace(edition.artifact, manifest=lower)
+        with pytest.raises(Unavailable, match="being swapped"):
+            await AdapterRegistry(store, pool, None, tmp_path / "fresh").pin(name, edition, "prompt_table", "kept")
+
     asyncio.run(scenario())

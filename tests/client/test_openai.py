@@ -68,6 +68,12 @@ def test_an_earlier_answer_and_text_parts_can_be_sent_back(api, client, serve):
     assert answer.choices[0].message.content == client.generate(name, messages=plain, **GREEDY).text
 
 
+def test_chat_template_kwargs_reach_the_template(api, serve):
+    call = {"model": serve().name, "messages": MESSAGES, **GREEDY}
+    unprompted = api.chat.completions.create(**call, extra_body={"chat_template_kwargs": {"add_generation_prompt": 0}})
+    assert unprompted.usage.prompt_tokens < api.chat.completions.create(**call).usage.prompt_tokens
+
+
 def test_several_prompts_and_samples_keep_their_indexes(api, client, serve):
     name, prompts, options = serve().name, [[5, 6], [7]], {"n": 2, "seed": 1, "temperature": 1.5, "max_tokens": 6}
     expected = [
@@ -117,6 +123,7 @@ def test_response_format_gives_an_object_that_parses(api, serve):
     [
         ({"model": "absent"}, 404, "absent"),
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "`tools` is not supported"),
+        ({"max_tokens": 2, "max_completion_tokens": 3}, 400, "max_completion_tokens differ"),
         ({"temperature": -1}, 400, "temperature"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "type `text`"),
         ({"messages": [{"role": "user", "content": "long " * 2000}]}, 400, "at most"),

@@ -98,9 +98,9 @@ def test_nemo_streams_the_text_so_far_and_can_end_with_an_empty_response(server,
 def test_the_ensemble_streams_new_text_and_a_bad_call_fails_alone(server, client, serve):
     name = serve().name
     call = {"text_input": [["a"], ["b"]], "max_tokens": 8, "stream": True, "return_log_probs": True}
-    arrived = streamed(server, name, {"text_input": "a", "lora_weights": 1.0}, call)
+    arrived = streamed(server, name, {"text_input": "a", "draft_input_ids": 1}, call)
     (error,) = [each for each in arrived if isinstance(each, Exception)]
-    assert "`lora_weights` is not supported" in str(error)
+    assert "`draft_input_ids` is not supported" in str(error)
     results = [each for each in arrived if each is not error]
     assert [is_final(each) for each in results] == [False] * (len(results) - 1) + [True]
     for row, expected in enumerate(client.generate_many(name, ["a", "b"], logprobs=0, **GREEDY)):
@@ -137,6 +137,22 @@ def test_the_ensembles_options_mean_what_ours_do(server, client, adapted):
     assert texts(echoed) == ["a" + plain.text]
 
 
+def test_an_adapter_sent_as_tensors_stays_under_its_task_id(server, client, adapted, serve, tmp_path):
+    from tests.adapters.peft_files import packed
+    from tests.adapters.peft_models import make_lora
+
+    (name, _), base, expected = adapted, serve().folder, []
+    for seed in range(2):
+        weights, config = packed(make_lora(base, tmp_path / str(seed), seed))
+        client.put_lora(name, "from-peft", tmp_path / str(seed))
+        expected.append(client.generate(name, "a", lora="from-peft", **GREEDY).text)
+        by_id = {"text_input": "a", "max_tokens": 8, "lora_task_id": 99}
+        whole = by_id | {"lora_weights": weights[None], "lora_config": config[None]}
+        assert [texts(each) for each in streamed(server, name, whole, by_id, whole)] == [expected[-1:]] * 3
+    assert expected[0] != expected[1]
+    assert client.get_adapter(name, "99").version == 2
+
+
 def test_the_stop_tensor_ends_the_request_with_its_id(server, client, serve):
     name, arrived = serve().name, queue.Queue()
     server.start_stream(lambda result, error: arrived.put(result or error))
@@ -159,6 +175,10 @@ def test_the_stop_tensor_ends_the_request_with_its_id(server, client, serve):
         ({"text_input": "a", "top_k": [[1], [2]]}, "`top_k` has 2 values"),
         ({"text_input": "a", "temperature": float("nan")}, "temperature cannot be nan"),
         ({"text_input": "a", "stream": True}, "only on ModelStreamInfer"),
+        ({"text_input": "a", "top_k": 2, "seed": 1e30}, "seed must be below"),
+        ({"text_input": "a", "seed": 1, "random_seed": 2}, "`random_seed` disagrees"),
+        ({"text_input": "a", "lora_task_id": 1, "lora_weights": 1.0}, "`lora_weights` is one of three"),
+        ({"text_input": "a", "decoder_text_input": "b" * 70_000}, "`decoder_text_input` has over"),
         ({"text_input": b"\xff"}, "`text_input` cannot be read"),
     ],
 )

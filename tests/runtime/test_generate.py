@@ -67,7 +67,7 @@ def test_each_rpc_gives_transformers_tokens_and_text(stub, serve, family):
         assert 0 < summary.first_token_seconds <= summary.total_seconds
 
 
-def test_a_chat_has_the_templates_ids_and_so_one_bos(client, serve):
+def test_a_chat_has_the_templates_ids_and_so_one_bos(client, stub, serve):
     served = serve()
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi 🦊"}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(served.folder)
@@ -77,6 +77,9 @@ def test_a_chat_has_the_templates_ids_and_so_one_bos(client, serve):
     assert client.generate(served.name, messages=chat, max_tokens=8).token_ids == greedy(
         reference_model(served.folder), ids, 8
     )
+    unprompted = {"messages": chat, "template_variables": '{"add_generation_prompt": false}'}
+    shorter = stub.Tokenize(runtime_pb2.TokenizeRequest(model=served.name, chat=unprompted)).token_ids
+    assert shorter == tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"] != ids
     long = PROMPT * 200
     assert client.tokenize(served.name, long) == tokenizer(long).input_ids
     assert client.tokenize(served.name, PROMPT, add_special_tokens=False) == tokenizer(PROMPT).input_ids[1:]

@@ -1,5 +1,6 @@
 """Loading, swapping, unloading and listing."""
 
+import asyncio
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,8 @@ import numpy as np
 import pytest
 
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
+from service_core.pools import ModelRecord, Pool
+from service_core.store import Store
 from tests.runtime.support import alive, refused, runtime, steady_load
 from tests.support.services import wait_until
 
@@ -157,6 +160,48 @@ def test_a_swap_must_decide_about_adapters(client, source):
     client.load("swap", "swap:narrow", adapters="drop")
     assert client.list_adapters("swap") == []
     client.unload("swap")
+
+
+def test_adapters_outlast_an_unload_unless_dropped(client, serve, source):
+    served, rows = serve(max_virtual_tokens=4), np.ones((2, 64), np.float32)
+    client.build(source("llama", seed=1), "resting:other", max_virtual_tokens=4, verify=False).wait()
+    client.load("resting", served.name)
+    table = client.put_prompt_table("resting", "tone", rows)
+    assert client.unload("resting") == 1
+
+    def states(**options):
+        return [model.state for model in client.list_models(**options) if model.name == "resting"]
+
+    assert (states(), states(include_unloaded=True), client.list_adapters("resting")) == ([], ["unloaded"], [table])
+    with refused("NOT_FOUND", "MODEL_NOT_FOUND"):
+        client.generate("resting", [50], prompt_table="tone")
+    with refused("NOT_FOUND", "MODEL_NOT_FOUND"):
+        client.put_prompt_table("resting", "more", rows)
+    with refused("FAILED_PRECONDITION", "ADAPTERS_UNDECIDED", "tone"):
+        client.load("resting", "resting:other")
+    client.load("resting", served.name)
+    assert client.generate("resting", [50], prompt_table="tone", max_tokens=1).summary.prompt_table == table.digest
+
+    assert (client.unload("resting"), client.unload("resting", adapters="drop")) == (1, 0)
+    assert states(include_unloaded=True) == []
+
+
+def test_a_change_that_another_replica_undoes_is_noticed_where_versions_follow_content(tmp_path, monkeypatch):
+    store = Store(str(tmp_path / "store"), tmp_path / "cache")
+    stat = store.backend.stat
+    # As S3's ETags do.
+    monkeypatch.setattr(store.backend, "stat", lambda key: stat(key)._replace(version=store.backend.read(key)))
+
+    async def scenario():
+        one, other = Pool(store, "p"), Pool(store, "p")
+        await one.update("m", lambda _: ModelRecord(artifact="a"))
+        await one.refresh()
+        await one.update("m", lambda _: ModelRecord(artifact="b"))
+        await other.update("m", lambda _: ModelRecord(artifact="a"))
+        await one.refresh()
+        return one.records["m"].artifact
+
+    assert asyncio.run(scenario()) == "a"
 
 
 def without_weights(folder, names):

@@ -1,5 +1,7 @@
 """Tokens, roles and TLS, on both servers."""
 
+import contextlib
+
 import grpc
 import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
@@ -7,6 +9,7 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 import enginehouse
 from enginehouse.endpoint import METHODS
 from enginehouse.launch import start_all, stop_all
+from runtime_service.api.triton import kserve_pb2
 from service_core.errors import FailedPrecondition, InvalidArgument
 from service_core.rpc.addresses import Address, refuse_open_access
 from service_core.rpc.auth import Tokens
@@ -57,6 +60,26 @@ def test_every_rpc_checks_its_token(servers, name):
     else:
         assert status(address, method, GENERATE) is grpc.StatusCode.PERMISSION_DENIED
     assert status(address, method, MANAGE) not in {*REFUSALS, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN}
+
+
+def test_tritons_calls_check_their_token_and_only_a_manager_may_send_an_adapter(servers):
+    def outcome(method, token, **fields):
+        metadata = [("authorization", f"Bearer {token}")]
+        with grpc.insecure_channel(servers["runtime"].address) as channel:
+            call = channel.stream_stream(f"/inference.GRPCInferenceService/{method}")
+            answers = call(iter([kserve_pb2.InferRequest(**fields).SerializeToString()]), metadata=metadata)
+            with contextlib.suppress(grpc.RpcError):
+                list(answers)
+            return answers.code()
+
+    for method in kserve_pb2.DESCRIPTOR.services_by_name["Inference"].methods_by_name:
+        assert outcome(method, "wrong") is grpc.StatusCode.UNAUTHENTICATED
+        assert outcome(method, GENERATE) not in REFUSALS
+    inputs = [{"name": "text_input", "datatype": "BYTES", "shape": [1], "contents": {"strings": [b"a"]}}]
+    for name in ("lora_task_id", "lora_weights", "lora_config"):
+        inputs.append({"name": name, "datatype": "INT32", "shape": [1, 1], "contents": {"int32s": [1]}})
+    assert outcome("ModelInfer", GENERATE, model_name="m", inputs=inputs) is grpc.StatusCode.PERMISSION_DENIED
+    assert outcome("ModelInfer", MANAGE, model_name="m", inputs=inputs) is grpc.StatusCode.NOT_FOUND
 
 
 @pytest.mark.parametrize(("role", "service"), [("builder", "BuilderService"), ("runtime", "RuntimeService")])

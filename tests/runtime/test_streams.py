@@ -1,6 +1,7 @@
 """What the front does with a known stream of tokens: text, stops, cancels and overload."""
 
 import queue
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -11,6 +12,7 @@ from tests.runtime.support import STALL, refused
 from tests.support.services import wait_until
 
 TEXT = "naïve 🦊 and 日本語 END of it"
+NEWER_FIELD = b"\xb8\x3e\x01"
 
 
 def spoken(echo, text):
@@ -128,6 +130,40 @@ def test_a_full_queue_refuses_only_the_excess(start):
             session.cancel(request_id)
         assert [result.finish_reason for result in results] == ["cancelled"] * 3
     assert echo.generate("first", [50], max_tokens=2).token_ids == [50, 50]
+
+
+def test_a_request_that_waits_for_a_load_gives_up_its_place_when_cancelled(start):
+    echo = start(max_requests=1)
+    (echo.faults / "endless-load").touch()
+    with ThreadPoolExecutor() as threads, echo.session() as session:
+        threads.submit(echo.load, "first")
+        try:
+            wait_until(echo.list_models)
+            results = session.results()
+            waiting = session.submit("first", [50])
+            session.submit("first", [50])
+            assert next(results).summary.error.reason == "QUEUE_FULL"
+            session.cancel(waiting)
+            assert next(results).finish_reason == "cancelled"
+            for _ in range(2):
+                assert echo.generate("first", [50], deadline_seconds=0.01).finish_reason == "deadline"
+        finally:
+            (echo.faults / "endless-load").unlink()
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("RuntimeService/Tokenize", NEWER_FIELD),
+        ("RuntimeService/GenerateStream", NEWER_FIELD),
+        ("RuntimeService/Generate", NEWER_FIELD),
+        ("AdapterService/DeleteAdapter", NEWER_FIELD),
+        ("AdapterService/PutLora", b"\x0a\x06\x12\x01a" + NEWER_FIELD),
+    ],
+)
+def test_a_newer_clients_field_is_never_passed_over(echo, method, message):
+    with grpc.insecure_channel(echo.runtime_address) as channel, pytest.raises(grpc.RpcError, match="field 999"):
+        list(channel.stream_stream(f"/enginehouse.v1.{method}")(iter([message])))
 
 
 def test_a_reader_that_stops_is_cut_off_and_stalls_nobody(start):

@@ -1,5 +1,6 @@
 """Tokenizers, chat templates, incremental decoding and stop strings, against the libraries' own results."""
 
+import asyncio
 import json
 import random
 
@@ -8,6 +9,7 @@ import tokenizers
 import transformers
 from tokenizers import decoders, models
 
+from runtime_service.text.chat import ChatTemplate
 from runtime_service.text.detokenizer import Detokenizer
 from runtime_service.text.stop_strings import StopStrings
 from runtime_service.text.tokenizer import Tokenizer
@@ -126,7 +128,7 @@ def test_a_template_renders_as_in_transformers(tmp_path):
     ours = configure(tmp_path, chat_template=[{"name": "default", "template": template}])
     chat = [{"role": "user", "content": "<b>é {{ 1 + 1 }}"}, {"role": "note", "content": "x"}]
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert ours.chat.render(chat) == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    assert ours.chat.render(chat, {}) == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
 
 @pytest.mark.parametrize(
@@ -141,8 +143,37 @@ def test_a_template_renders_as_in_transformers(tmp_path):
 def test_a_template_that_fails_gives_a_named_error(template, reason, tmp_path):
     STYLES["byte-level"](tmp_path)
     with pytest.raises(ServiceError) as caught:
-        configure(tmp_path, chat_template=template).chat.render([{"role": "user", "content": "Hi"}])
+        configure(tmp_path, chat_template=template).chat.render([{"role": "user", "content": "Hi"}], {})
     assert caught.value.reason == reason
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{% set many = range(100000) %}{% for a in many %}{% for b in many %}{% endfor %}{% endfor %}",
+        "{% macro twice(n) %}{% if n %}{{ twice(n - 1) }}{{ twice(n - 1) }}{% endif %}{% endmacro %}{{ twice(60) }}",
+    ],
+    ids=["loops", "recursion"],
+)
+def test_an_endless_template_is_given_up(template):
+    with pytest.raises(ServiceError) as caught:
+        ChatTemplate(template, {}).render([], {}, seconds=0.02)
+    assert caught.value.reason == "CHAT_TOO_SLOW"
+
+
+def test_the_event_loop_runs_on_beside_a_slow_template():
+    template = ChatTemplate("{% for a in range(turns) %}{{ loop.revindex if loop.first }}{% endfor %}", {})
+
+    async def scenario():
+        assert await template.render_politely([], {"turns": 1}) == "1"
+        rendering, turns = asyncio.create_task(template.render_politely([], {"turns": 5000})), 0
+        while not rendering.done():
+            await asyncio.sleep(0)
+            turns += 1
+        assert rendering.result() == "5000"
+        assert turns > 2
+
+    asyncio.run(scenario())
 
 
 def test_saved_truncation_never_cuts_a_prompt(tmp_path):

@@ -31,14 +31,16 @@ class ModelCalls(Connections):
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, "NO_PREVIOUS_ARTIFACT", message)
         return await self.load(name, previous, adapters=adapters)
 
-    async def unload(self, name: str) -> None:
-        await self._runtime.call("UnloadModel", name=name)
+    async def unload(self, name: str, *, adapters: str | None = None) -> int:
+        """Returns how many adapters are kept for the next load of `name`; `adapters="drop"` keeps none."""
+        return int((await self._runtime.call("UnloadModel", name=name, adapters=adapters)).kept_adapters)
 
     async def get_model(self, name: str) -> Model:
         return decode(Model, (await self._runtime.call("GetModel", name=name)).model)
 
-    async def list_models(self) -> list[Model]:
-        return [decode(Model, model) for model in await self._runtime.pages("ListModels", "models")]
+    async def list_models(self, *, include_unloaded: bool = False) -> list[Model]:
+        models = await self._runtime.pages("ListModels", "models", include_unloaded=include_unloaded)
+        return [decode(Model, model) for model in models]
 
     async def tokenize(
         self,

@@ -66,6 +66,7 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     max_completion_tokens: int | None = None
+    chat_template_kwargs: dict[str, Any] = {}
 
 
 class Call(msgspec.Struct):
@@ -104,9 +105,10 @@ def read_chat(data: bytes) -> Call:
         raise _invalid("top_logprobs needs logprobs to be true.")
     if body.logprobs:
         options["logprobs"] = body.top_logprobs
-    if body.max_completion_tokens is not None:
-        options["max_tokens"] = body.max_completion_tokens
-    return Call(body, options, [{"chat": {"messages": [_message(message) for message in body.messages]}}])
+    if (most := body.max_completion_tokens) is not None and options.setdefault("max_tokens", most) != most:
+        raise _invalid("max_tokens and max_completion_tokens differ. Give only one of them.")
+    chat = {"messages": list(map(_message, body.messages)), "template_variables": json.dumps(body.chat_template_kwargs)}
+    return Call(body, options, [{"chat": chat}])
 
 
 def _fields(data: bytes, kind: type[Body]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from runtime_service.api.transcripts import start
 from runtime_service.models.catalog import Models
 from runtime_service.requests import prompts
 from runtime_service.requests.admission import Admission
-from runtime_service.requests.session import Session
+from runtime_service.requests.session import CALL_ID_HEADER, Session
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.failure import Failure
 from service_core.rpc.auth import Tokens
@@ -99,8 +99,8 @@ class Routes:
             raise InvalidArgument("UNSUPPORTED_FIELD", "echo needs a model that continues its prompt.")
         echoed = [await prompts.input_ids(edition, each) or [] for each in requests] if echo else []
         answer = Answer(call, requests, edition.tokenizer, echoed)
-        with Session(self._admission, request.headers.get("X-Request-Id") or answer.id) as session:
-            start(session, requests, whole=echo or not call.body.stream)
+        with Session(self._admission, request.headers.get(CALL_ID_HEADER) or answer.id) as session:
+            await start(session, requests, whole=echo or not call.body.stream)
             if call.body.stream:
                 return await _stream(request, session, answer, call.body.wants_usage)
             await answer.transcript.finish(session)

@@ -10,6 +10,7 @@ from runtime_service.api.transcripts import Spelling, Transcript
 from runtime_service.api.triton.rows import ANY, Row, Spec
 from runtime_service.api.triton.tensors import Array, bad_tensor, stack_logits
 from runtime_service.models.edition import Edition
+from runtime_service.requests.decoding import MAX_OPTION_CHARACTERS
 from runtime_service.requests.outputs import Delta, Extras
 
 
@@ -46,6 +47,8 @@ class Ensemble:
         # Upstream keys its prefix cache on this; here the table's content does that.
         "prompt_table_extra_id": Spec("UINT64"),
         "lora_task_id": Spec("UINT64"),
+        "lora_weights": Spec("FP16", (-1, -1)),
+        "lora_config": Spec("INT32", (-1, -1)),
         "return_log_probs": Spec("BOOL"),
         "return_context_logits": Spec("BOOL", option="context_logits"),
         "return_generation_logits": Spec("BOOL", option="generation_logits"),
@@ -74,6 +77,7 @@ class Ensemble:
         self._echoes = False in streams and not edition.spec.decoder.cross_attention
         self._rows = rows
         self._edition = edition
+        self._table_bytes: dict[int, bytes] = {}
 
     def request(self, row: Row) -> dict[str, Any]:
         if row.one("return_perf_metrics"):
@@ -84,9 +88,9 @@ class Ensemble:
         if row.one("return_log_probs"):
             options["logprobs"] = 0
         if prefix := row.one("decoder_text_input"):
+            _check_short("decoder_text_input", [prefix])
             options["decoder_prefix"] = self._edition.tokenizer.encode(prefix, add_special_tokens=False)
-        lora = str(row.one("lora_task_id", ""))
-        return {"text": row.one("text_input"), "lora": lora, "prompt_embeddings": _table(row), "options": options}
+        return {"text": row.one("text_input"), "prompt_embeddings": self._table(row), "options": options}
 
     def answer(self, transcript: Transcript) -> dict[str, Array]:
         return self._outputs([each for row in self._rows for each in transcript.sequences(row.index)], transcript)
@@ -135,11 +139,33 @@ class Ensemble:
         words, weights = row.all("embedding_bias_words"), row.all("embedding_bias_weights")
         if len(words) != len(weights):
             raise bad_tensor("embedding_bias_weights", "needs one value for each of `embedding_bias_words`")
+        _check_short("embedding_bias_words", words)
         bias: dict[int, float] = defaultdict(float)
         for word, weight in zip(words, weights, strict=True):
             for token_id in self._edition.tokenizer.encode(word, add_special_tokens=False):
                 bias[token_id] += weight
         return bias
+
+    def _table(self, row: Row) -> dict[str, Any] | None:
+        tables, size = row.arrays.get("prompt_embedding_table"), row.one("prompt_vocab_size")
+        if tables is not None and tables.ndim == 2:
+            tables = tables[None]
+        if tables is not None and (tables.ndim != 3 or len(tables) not in (1, row.count)):
+            raise bad_tensor("prompt_embedding_table", "must have the shape [prompts, tokens, hidden size]")
+        rows = 0 if tables is None else tables.shape[1]
+        if size not in (None, rows):
+            raise bad_tensor("prompt_vocab_size", f"is {size}, but `prompt_embedding_table` has {rows} rows")
+        if tables is None:
+            return None
+        # Prompts that share a table share one copy of it.
+        if (index := row.index % len(tables)) not in self._table_bytes:
+            self._table_bytes[index] = tables[index].astype("<f4").tobytes()
+        return {"dtype": "float32", "shape": tables.shape[1:], "data": self._table_bytes[index]}
+
+
+def _check_short(name: str, texts: list[str]) -> None:
+    if sum(map(len, texts)) > MAX_OPTION_CHARACTERS:
+        raise bad_tensor(name, f"has over {MAX_OPTION_CHARACTERS} characters for one prompt")
 
 
 def _extras(delta: Delta) -> Extras:
@@ -171,15 +197,3 @@ def _guide(row: Row) -> dict[str, str]:
     if guide or kind not in ("", "json"):
         raise bad_tensor("guided_decoding_guide_type", "must be `json_schema` or `regex` with a guide, or `json` alone")
     return {"json_schema": '{"type": "object"}'} if kind else {}
-
-
-def _table(row: Row) -> dict[str, Any] | None:
-    table, size = row.arrays.get("prompt_embedding_table"), row.one("prompt_vocab_size")
-    if table is not None and table.ndim == 3 and len(table) in (1, row.count):
-        table = table[row.index % len(table)]
-    if table is not None and table.ndim != 2:
-        raise bad_tensor("prompt_embedding_table", "must have the shape [prompts, tokens, hidden size]")
-    rows = 0 if table is None else len(table)
-    if size not in (None, rows):
-        raise bad_tensor("prompt_vocab_size", f"is {size}, but `prompt_embedding_table` has {rows} rows")
-    return None if table is None else {"dtype": "float32", "shape": table.shape, "data": table.astype("<f4").tobytes()}

@@ -1,12 +1,12 @@
 """One inference call, in either dialect."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from runtime_service.api.transcripts import Transcript, start
 from runtime_service.api.triton import kserve_pb2 as pb
 from runtime_service.api.triton.ensemble import Ensemble
 from runtime_service.api.triton.nemo import Nemo
-from runtime_service.api.triton.rows import split_rows
+from runtime_service.api.triton.rows import Row, split_rows
 from runtime_service.api.triton.tensors import Array, add_output, bad_tensor, read_inputs
 from runtime_service.models.catalog import Models
 from runtime_service.requests.inputs import Request
@@ -40,12 +40,20 @@ def response_to(request: pb.InferRequest, final: bool | None = None) -> pb.Infer
 
 
 class Inference:
-    def __init__(self, request: pb.InferRequest, session: Session, models: Models) -> None:
+    def __init__(
+        self,
+        request: pb.InferRequest,
+        session: Session,
+        models: Models,
+        loras: Callable[[str, list[Row]], Awaitable[list[str]]],
+    ) -> None:
+        """`loras` takes the model's name and the rows, and gives the adapter that each row's `lora_task_id` names."""
         _check_extensions(request)
         self._request = request
         self._arrays = read_inputs(request)
         self._session = session
         self._models = models
+        self._loras = loras
         self._wanted = {output.name for output in request.outputs} or OUTPUTS.keys()
         self._empty_final = _EMPTY_FINAL in request.parameters and request.parameters[_EMPTY_FINAL].boolean
         self._transcript = Transcript()
@@ -93,10 +101,12 @@ class Inference:
         if not self._wanted & kind.outputs.keys():
             raise bad_tensor(min(self._wanted), f"is not an output for `{kind.prompts}`")
         rows = split_rows(self._arrays, kind.inputs, kind.prompts)
+        loras = await self._loras(model, rows)
         dialect = kind(rows, await self._models.ready(model), on_stream)
-        start(
-            self._session, [checked({"model": model, **dialect.request(row)}, Request) for row in rows], dialect.whole
+        requests = (
+            checked({"model": model, "lora": loras[row.index], **dialect.request(row)}, Request) for row in rows
         )
+        await start(self._session, requests, dialect.whole)
         self._count = len(rows)
         if self._cancelled:
             self.cancel()

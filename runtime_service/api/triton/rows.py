@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from runtime_service.api.transcripts import check_prompt_count
+from runtime_service.api.transcripts import MAX_PROMPTS, check_prompt_count
 from runtime_service.api.triton.tensors import Array, bad_tensor
 
 ANY = (-1,)
@@ -34,6 +34,8 @@ class Row:
         if array is None:
             return []
         own = array[self.index] if array.ndim > 1 and len(array) == self.count else array
+        if own.size > MAX_PROMPTS:
+            raise bad_tensor(name, f"has {own.size} values for one prompt; the most is {MAX_PROMPTS}")
         return [self._typed(name, value) for value in own.ravel().tolist()]
 
     def one(self, name: str, default: Any = None) -> Any:
@@ -50,7 +52,9 @@ class Row:
         for name, spec in self._specs.items():
             if spec.option and name in self.arrays:
                 # Empty strings pad the lists of a batch to one length.
-                options[spec.option] = list(filter(None, self.all(name))) if spec.dims == ANY else self.one(name)
+                value = list(filter(None, self.all(name))) if spec.dims == ANY else self.one(name)
+                if options.setdefault(spec.option, value) != value:
+                    raise bad_tensor(name, f"disagrees with another tensor that sets {spec.option}")
         return options
 
     def _sampling(self) -> dict[str, Any]:

@@ -1,34 +1,42 @@
 """`inference.GRPCInferenceService`."""
 
 import contextlib
+import functools
 from collections.abc import AsyncIterator, Mapping
 from importlib import metadata
 
+from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.transcripts import MAX_PROMPTS
 from runtime_service.api.triton import kserve_pb2 as pb
 from runtime_service.api.triton.inference import DECOUPLED_SUFFIX, INPUTS, OUTPUTS, VERSION, Inference, served_name
 from runtime_service.api.triton.rows import Spec
+from runtime_service.api.triton.sent_loras import SentLoras
 from runtime_service.api.triton.stream import Stream
 from runtime_service.models.catalog import Models
 from runtime_service.requests.admission import Admission
-from runtime_service.requests.session import Session
-from service_core.rpc.handlers import Context
+from runtime_service.requests.session import CALL_ID_HEADER, Session
+from service_core.errors import PermissionDenied
+from service_core.rpc.auth import Tokens
+from service_core.rpc.handlers import Context, header
 from service_core.rpc.server import Server
 
 _NAME = "enginehouse"
 _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 
 
-def add_triton(server: Server, models: Models, admission: Admission) -> None:
+def add_triton(server: Server, models: Models, admission: Admission, adapters: AdapterRegistry) -> None:
     service = pb.DESCRIPTOR.services_by_name["Inference"]
     methods = list(service.methods_by_name)
-    server.add(service, TritonServicer(models, admission), methods, alias="inference.GRPCInferenceService")
+    servicer = TritonServicer(models, admission, SentLoras(models, adapters), server.tokens)
+    server.add(service, servicer, methods, alias="inference.GRPCInferenceService")
 
 
 class TritonServicer:
-    def __init__(self, models: Models, admission: Admission) -> None:
+    def __init__(self, models: Models, admission: Admission, loras: SentLoras, tokens: Tokens) -> None:
         self._models = models
         self._admission = admission
+        self._loras = loras
+        self._tokens = tokens
 
     async def ServerLive(self, request: pb.Nothing, context: Context) -> pb.Answer:
         return pb.Answer(yes=True)
@@ -70,18 +78,26 @@ class TritonServicer:
         return response
 
     async def ModelInfer(self, request: pb.InferRequest, context: Context) -> pb.InferResponse:
-        return await self._prepare(request).answer()
+        return await self._prepare(context, request).answer()
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[pb.InferRequest], context: Context
     ) -> AsyncIterator[pb.StreamResponse]:
-        stream = Stream(self._prepare, self._admission.draining)
+        stream = Stream(functools.partial(self._prepare, context), self._admission.draining)
         async with contextlib.aclosing(stream.serve(requests)) as responses:
             async for response in responses:
                 yield response
 
-    def _prepare(self, request: pb.InferRequest) -> Inference:
-        return Inference(request, Session(self._admission, request.id), self._models)
+    def _prepare(self, context: Context, request: pb.InferRequest) -> Inference:
+        loras = functools.partial(self._loras.references, require_manager=lambda: self._require_manager(context))
+        session = Session(self._admission, request.id or header(context, CALL_ID_HEADER))
+        return Inference(request, session, self._models, loras)
+
+    def _require_manager(self, context: Context) -> None:
+        try:
+            self._tokens.check(header(context, "authorization"), "manage")
+        except PermissionDenied as error:
+            raise PermissionDenied(error.reason, f"`lora_weights` puts an adapter. {error.message}") from None
 
 
 def _listed(specs: Mapping[str, Spec]) -> list[pb.ModelDescription.Tensor]:

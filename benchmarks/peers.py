@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ def rate(generate: Generate, vocab_size: int, workload: Workload) -> float:
     """Output tokens a second, in fixed batches of the workload's concurrency."""
     prompts = torch.randint(vocab_size // 20, vocab_size * 19 // 20, (workload.requests, workload.input_len))
     batches = prompts.split(workload.concurrency)
-    generate(batches[0], 2)
+    # At full length, since attention libraries plan each new length once.
+    generate(batches[0], workload.output_len)
     started = time.perf_counter()
     tokens = sum(generate(batch, workload.output_len) for batch in batches)
     seconds = time.perf_counter() - started
@@ -44,5 +46,28 @@ def with_transformers(model: Any) -> Generate:
             ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, min_new_tokens=length, do_sample=False
         )
         return output[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :].cpu().numel()
+
+    return generate
+
+
+def with_ctranslate2(model: str, compute_type: str, folder: Path) -> Generate:
+    import ctranslate2
+
+    ctranslate2.converters.TransformersConverter(model).convert(str(folder), quantization=compute_type)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    translates = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
+    engine = (ctranslate2.Translator if translates else ctranslate2.Generator)(
+        str(folder), compute_type=compute_type, intra_threads=torch.get_num_threads()
+    )
+
+    def generate(prompts: torch.Tensor, length: int) -> int:
+        pieces = [tokenizer.convert_ids_to_tokens(ids) for ids in prompts.tolist()]
+        if translates:
+            results = engine.translate_batch(
+                pieces, beam_size=1, min_decoding_length=length, max_decoding_length=length
+            )
+            return sum(len(result.hypotheses[0]) for result in results)
+        results = engine.generate_batch(pieces, min_length=length, max_length=length, include_prompt_in_result=False)
+        return sum(len(result.sequences_ids[0]) for result in results)
 
     return generate

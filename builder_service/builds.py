@@ -1,5 +1,6 @@
 """A build's request, events and result, as the queue stores them."""
 
+from collections.abc import Awaitable, Callable
 from typing import Literal
 
 import msgspec
@@ -39,6 +40,10 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, tag=T
     # The worker fills these in.
     attempt: int = 0
     time: float = 0.0
+
+
+# Adds an event to a running build.
+Record = Callable[[Event], Awaitable[None]]
 
 
 class Result(msgspec.Struct, frozen=True, kw_only=True, tag=True):

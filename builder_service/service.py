@@ -35,7 +35,7 @@ async def serve(settings: BuilderSettings, api: bool = True) -> None:
         if forks is None:
             await asyncio.to_thread(remove_abandoned, settings.work_folder)
             return await server.serve()
-        consumer = Consumer(settings, queue, Supervisor(settings, queue, forks, folder), folder)
+        consumer = Consumer(settings, queue, Supervisor(settings, queue, forks, folder).run, folder)
         await asyncio.to_thread(consumer.start)
         stack.push_async_callback(asyncio.to_thread, consumer.stop)
         return await server.serve(lambda: asyncio.to_thread(consumer.stop))

@@ -36,6 +36,7 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     model_type: str | None = None
     tokenizer: str | None = None
     merge_lora: str | None = None
+    word_tokenizer: Literal["moses", "space"] | None = None
 
     tp: Positive = 1
     pp: Positive = 1

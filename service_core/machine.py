@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import msgspec
+from msgspec.structs import replace
 
 INSTALL_COMMAND = "pip install 'tensorrt-llm>=1.2.1,<1.3'"
 _SUPPORTED_RELEASE = "1.2"
@@ -34,8 +35,14 @@ class Machine(msgspec.Struct, frozen=True, kw_only=True):
     trtllm_version: str = ""
     tensorrt_version: str = ""
     mpirun: bool = False
-    # Why `trtllm` cannot run here, and what to do; None if it can.
+    # Why `trtllm` cannot run here; None if it can.
     problem: str | None = None
+    remedy: str = ""
+
+    @property
+    def diagnosis(self) -> str:
+        """For whoever wanted `trtllm`. Those who get `native` by default need hear only the problem."""
+        return f"{self.problem} ({self.remedy})" if self.remedy else self.problem or ""
 
 
 @functools.cache
@@ -43,27 +50,23 @@ def this_machine() -> Machine:
     """Instant without TensorRT-LLM. With it, the first call blocks for the seconds that its import takes."""
     machine = Machine(gpus=visible_gpus(), mpirun=shutil.which("mpirun") is not None)
     if importlib.util.find_spec("tensorrt_llm") is None:
-        problem = f"TensorRT-LLM is not installed (to add it: {INSTALL_COMMAND})"
-    elif not machine.gpus:
-        problem = "no NVIDIA GPU is visible (see nvidia-smi and CUDA_VISIBLE_DEVICES)"
-    else:
-        return _with_library(machine)
-    return msgspec.structs.replace(machine, problem=problem)
+        return replace(machine, problem="TensorRT-LLM is not installed", remedy=f"to add it: {INSTALL_COMMAND}")
+    if not machine.gpus:
+        return replace(machine, problem="no NVIDIA GPU is visible", remedy="see nvidia-smi and CUDA_VISIBLE_DEVICES")
+    return _with_library(machine)
 
 
 def _with_library(machine: Machine) -> Machine:
     succeeded, output = _run(sys.executable, "-c", _PRINT_VERSIONS)
     if not succeeded or _VERSIONS_MARK not in output:
         cause = output.strip().rpartition("\n")[2]
-        return msgspec.structs.replace(machine, problem=f"TensorRT-LLM is installed but fails to load: {cause}")
+        return replace(machine, problem=f"TensorRT-LLM is installed but fails to load: {cause}")
     trtllm, tensorrt = output.rpartition(_VERSIONS_MARK)[2].split()[:2]
-    problem = None
-    if not trtllm.startswith(f"{_SUPPORTED_RELEASE}."):
-        problem = (
-            f"TensorRT-LLM {trtllm} is installed, but engines need {_SUPPORTED_RELEASE}.x "
-            f"(to get it: {INSTALL_COMMAND})"
-        )
-    return msgspec.structs.replace(machine, trtllm_version=trtllm, tensorrt_version=tensorrt, problem=problem)
+    machine = replace(machine, trtllm_version=trtllm, tensorrt_version=tensorrt)
+    if trtllm.startswith(f"{_SUPPORTED_RELEASE}."):
+        return machine
+    problem = f"TensorRT-LLM {trtllm} is installed, but engines need {_SUPPORTED_RELEASE}.x"
+    return replace(machine, problem=problem, remedy=f"to get it: {INSTALL_COMMAND}")
 
 
 def visible_gpus() -> tuple[Gpu, ...]:

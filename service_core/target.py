@@ -68,7 +68,7 @@ def check_build(options: BuildOptions, machine: Machine) -> None:
     if options.backend == "trtllm" and engine.gpu is None and machine.problem:
         raise FailedPrecondition(
             "TRTLLM_UNAVAILABLE",
-            f"backend=trtllm cannot build here: {machine.problem}. "
+            f"backend=trtllm cannot build here: {machine.diagnosis}. "
             "Or use backend=native, or set engine.gpu to wait for a worker that has that GPU.",
         )
 
@@ -81,7 +81,7 @@ def choose_build_backend(options: BuildOptions, obstacles: Sequence[str], machin
     target = target_of(machine)
     if target is None:
         if demanded:
-            raise FailedPrecondition("TRTLLM_UNAVAILABLE", f"No engine can be built here: {machine.problem}")
+            raise FailedPrecondition("TRTLLM_UNAVAILABLE", f"No engine can be built here: {machine.diagnosis}")
         return Choice("native", str(machine.problem))
     if options.engine.gpu not in (None, target.gpu):
         raise FailedPrecondition("WRONG_GPU", f"engine.gpu is {options.engine.gpu}, but this worker has {target}")
@@ -103,12 +103,13 @@ def choose_load_backend(
     )
     if hindrance is None:
         return Choice("trtllm", f"the engine was compiled for this machine: {engine}")
+    explained = machine.diagnosis if hindrance == machine.problem else hindrance
     if options.backend == "trtllm":
         reason = "TRTLLM_UNAVAILABLE" if machine.problem else "ENGINE_MISMATCH"
-        raise FailedPrecondition(reason, f"backend=trtllm cannot serve this artifact: {hindrance}")
+        raise FailedPrecondition(reason, f"backend=trtllm cannot serve this artifact: {explained}")
     if not native_can_serve:
         refusal = InvalidArgument if options.backend == "native" else FailedPrecondition
-        raise refusal("ENGINE_ONLY", f"Only this artifact's engine can serve it, but {hindrance}")
+        raise refusal("ENGINE_ONLY", f"Only this artifact's engine can serve it, but {explained}")
     return Choice("native", hindrance)
 
 

@@ -25,6 +25,7 @@ _SPELLINGS = {
     "backend": {"tensorrt-llm": "trtllm", "tensorrt_llm": "trtllm", "trt-llm": "trtllm"},
     "dtype": _DTYPES | {"auto": ""},
     "model_type": {},
+    "word_tokenizer": {},
     "quantization": _FP8 | {"int8_wo": "int8", "w8a16": "int8", "int4_wo": "int4", "w4a16": "int4"},
     "kv_cache_quantization": _FP8,
 }

@@ -57,7 +57,7 @@ def build_engine_only(
     if reason is None:
         return None
     if options.backend == "native" or machine.problem:
-        hindrance = "backend=native was asked for" if options.backend == "native" else machine.problem
+        hindrance = "backend=native was asked for" if options.backend == "native" else machine.diagnosis
         raise FailedPrecondition("ENGINE_ONLY", f"Only the trtllm backend can take this, as {reason}; but {hindrance}.")
     target = choose_build_backend(options, [], machine).target
     assert target

@@ -64,13 +64,16 @@ def plan_conversion(location: Path | str, options: BuildOptions) -> Conversion:
     source = open_source(location, options)
     if options.merge_lora:
         source = merge_lora(source, Path(options.merge_lora))
+    complaints = list(source.complaints)
+    if options.word_tokenizer and source.format != "fairseq":
+        complaints.append("word_tokenizer applies to fairseq checkpoints only; leave it unset")
     planned = outline(
         source.encoder,
         source.decoder,
         options,
         generation=source.generation,
         virtual_tokens=source.virtual_tokens,
-        complaints=source.complaints,
+        complaints=complaints,
     )
     binder = Binder(source.tensors)
     tensors = {key: {} if stack.spec.random_weights else binder.bind(stack) for key, stack in planned.stacks.items()}
@@ -82,5 +85,5 @@ def plan_conversion(location: Path | str, options: BuildOptions) -> Conversion:
         tensors=tensors,
         generation=planned.generation,
         limits=planned.limits,
-        notes=(*source.notes, *planned.notes),
+        notes=tuple(dict.fromkeys([*source.notes, *planned.notes])),
     )

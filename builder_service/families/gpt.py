@@ -75,7 +75,9 @@ def gpt_neox(config: HfConfig, tensors: Tensors) -> Mapped:
         parallel_residual="separate_norms" if parallel else None,
         activation=config.activation("hidden_act", "gelu"),
         norm_epsilon=config.number("layer_norm_eps", 1e-5),
-        **config.rope(spec.head_size, spec.max_positions, share=0.25),
+        **config.rope(
+            spec.head_size, spec.max_positions, config.number("rotary_emb_base", 1e4), config.number("rotary_pct", 0.25)
+        ),
     )
     root = prefix_of(tensors, "gpt_neox.")
     names = qkv_rules(spec, "attention.query_key_value", spec.num_heads) | {"attention.dense": "attention.dense"}
@@ -106,6 +108,9 @@ def falcon(config: HfConfig, tensors: Tensors) -> Mapped:
 
 def bloom(config: HfConfig, tensors: Tensors) -> Mapped:
     config.only("apply_residual_connection_post_layernorm", False)
+    if config.size("pretraining_tp", 1) > 1:
+        # With both, transformers leaves out two biases of each layer.
+        config.only("slow_but_exact", False)
     spec = _spec(config, "BloomForCausalLM", "", activation="gelu_tanh", alibi_scale=1.0, embedding_norm=True)
     return _bloom_mapped(spec, _MEGATRON_NORMS, config, tensors)
 
@@ -146,8 +151,9 @@ def opt(config: HfConfig, tensors: Tensors) -> Mapped:
 
 
 def _spec(config: HfConfig, architecture: str, mlp_key: str, **fields: Any) -> StackSpec:
-    hidden = config.size("n_embed n_embd hidden_size")
-    heads = config.size("n_head num_attention_heads")
+    """Where a config has two spellings of a size, transformers takes the one listed first here."""
+    hidden = config.size("n_embed hidden_size n_embd")
+    heads = config.size("num_attention_heads n_head")
     head_size = max(hidden // heads, 1)
     spec = StackSpec(
         architecture=architecture,
@@ -155,11 +161,11 @@ def _spec(config: HfConfig, architecture: str, mlp_key: str, **fields: Any) -> S
         vocab_size=config.size("vocab_size"),
         hidden_size=hidden,
         intermediate_size=config.size(mlp_key, 4 * hidden),
-        num_layers=config.size("n_layer num_hidden_layers"),
+        num_layers=config.size("num_hidden_layers n_layer"),
         num_heads=heads,
         num_kv_heads=heads,
         head_size=head_size,
-        max_positions=config.size("n_positions max_position_embeddings seq_length", 2048),
+        max_positions=config.size("max_position_embeddings n_positions seq_length", 2048),
         norm="layer",
         norm_epsilon=config.number("layer_norm_epsilon", 1e-5),
         activation="gelu",

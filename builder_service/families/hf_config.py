@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -59,7 +59,7 @@ class HfConfig:
             if size := self.get(key, _Size, 0):
                 return size
         if default is None:
-            raise self._invalid(f"the key {keys.split()[0]} is missing")
+            raise self._invalid(f"the key {' or '.join(keys.split())} is missing")
         return default
 
     def number(self, key: str, default: float) -> float:
@@ -73,7 +73,7 @@ class HfConfig:
         return self.get(key, bool, default)
 
     def section(self, key: str) -> "HfConfig":
-        return HfConfig(self.get(key, dict[str, Any], {}), self.complaints)
+        return self.with_values(self.get(key, dict[str, Any], {}))
 
     def only(self, key: str, supported: object) -> None:
         if self.values.get(key) not in (None, supported):
@@ -85,19 +85,25 @@ class HfConfig:
             self.complaints.append(f"config.json names the activation {name!r}; supported: {', '.join(ACTIVATIONS)}")
         return cast(Activation, ACTIVATIONS.get(name, "relu"))
 
-    def rope(
-        self,
-        head_size: int,
-        positions: int,
-        base: float = 10000.0,
-        share: float = 1.0,
-        style: Literal["neox", "gptj"] = "neox",
-    ) -> dict[str, Any]:
-        """The spec's `rope` and `max_positions`, from `rope_parameters` (version 5) or the keys of version 4."""
-        block = self.section("rope_scaling" if self.values.get("rope_scaling") else "rope_parameters")
-        base = block.number("rope_theta", self.number("rope_theta", self.number("rotary_emb_base", base)))
-        share = self.number("partial_rotary_factor", self.number("rotary_pct", share))
-        dim = int(head_size * block.number("partial_rotary_factor", share))
+    def with_values(self, values: Mapping[str, Any]) -> "HfConfig":
+        """Other values, whose complaints are gathered with these."""
+        return HfConfig(values, self.complaints, self._label)
+
+    def rope_block(self) -> "HfConfig":
+        return self.section("rope_scaling" if self.values.get("rope_scaling") else "rope_parameters")
+
+    def rope(self, head_size: int, positions: int, base: float = 10000.0, share: float | None = None) -> dict[str, Any]:
+        """The spec's `rope` and `max_positions`, from `rope_parameters` (version 5) or the keys of version 4.
+
+        `share` is the default part of a head that turns, in a family where that can be less than all of it.
+        """
+        block = self.rope_block()
+        if any(isinstance(value, dict) for value in block.values.values()):
+            self.complaints.append("config.json has rope parameters for each type of layer, which is not supported")
+        base = block.number("rope_theta", self.number("rope_theta", base))
+        given_share = block.number("partial_rotary_factor", self.number("partial_rotary_factor", share or 1.0))
+        if share is None and given_share != 1:
+            self.complaints.append(f"config.json sets partial_rotary_factor={given_share}, which this family lacks")
         original = self.size(
             "original_max_position_embeddings", block.size("original_max_position_embeddings", positions)
         )
@@ -109,16 +115,16 @@ class HfConfig:
         # By convention, these two leave `max_position_embeddings` at the unscaled length.
         if isinstance(scaling, LinearScaling | YarnScaling):
             positions = max(positions, math.floor(original * scaling.factor))
-        rope = RopeSpec(dim=dim, base=base, style=style, scaling=scaling, magnitude=magnitude)
+        rope = RopeSpec(dim=int(head_size * given_share), base=base, scaling=scaling, magnitude=magnitude)
         return {"rope": rope, "max_positions": positions}
 
     def _invalid(self, problem: str) -> InvalidArgument:
         return InvalidArgument("INVALID_CONFIG", f"{self._label} cannot be used: {problem}.")
 
 
-def prefix_of(tensors: Tensors, *prefixes: str) -> str:
+def prefix_of(tensors: Tensors, prefix: str) -> str:
     """A model saved without its head has names without the base model's prefix."""
-    return next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in tensors)), "")
+    return prefix if any(name.startswith(prefix) for name in tensors) else ""
 
 
 def first_present(tensors: Tensors, *modules: str) -> str:

@@ -18,7 +18,7 @@ def llama(config: HfConfig, tensors: Tensors) -> Mapped:
 
 def mistral(config: HfConfig, tensors: Tensors) -> Mapped:
     spec = _spec(config, "MistralForCausalLM")
-    return _mapped(_with_window(spec, config, config.optional("sliding_window", 4096)), config, tensors)
+    return _mapped(_with_window(spec, config, 4096, range(spec.num_layers)), config, tensors)
 
 
 def mixtral(config: HfConfig, tensors: Tensors) -> Mapped:
@@ -35,7 +35,7 @@ def mixtral(config: HfConfig, tensors: Tensors) -> Mapped:
             "mlp.gate.weight": Rule("mlp.experts.gate_up_proj", lambda experts: experts.chunk(2, 1)[1]),
             "mlp.proj.weight": "mlp.experts.down_proj",
         }
-    return _mapped(_with_window(spec, config, config.optional("sliding_window", None)), config, tensors, names)
+    return _mapped(_with_window(spec, config), config, tensors, names)
 
 
 def qwen2(config: HfConfig, tensors: Tensors) -> Mapped:
@@ -51,7 +51,7 @@ def qwen3(config: HfConfig, tensors: Tensors) -> Mapped:
 def _qwen(spec: StackSpec, config: HfConfig, tensors: Tensors) -> Mapped:
     if config.flag("use_sliding_window", False):
         sliding = range(config.get("max_window_layers", int, 28), spec.num_layers)
-        spec = _with_window(spec, config, config.optional("sliding_window", 4096), sliding)
+        spec = _with_window(spec, config, 4096, sliding)
     return _mapped(spec, config, tensors)
 
 
@@ -70,7 +70,7 @@ def gemma2(config: HfConfig, tensors: Tensors) -> Mapped:
         attention_soft_cap=config.optional("attn_logit_softcapping", 50.0),
         logit_soft_cap=config.optional("final_logit_softcapping", 30.0),
     )
-    spec = _with_window(spec, config, config.optional("sliding_window", 4096), range(0, spec.num_layers, 2))
+    spec = _with_window(spec, config, 4096, range(0, spec.num_layers, 2))
     names: dict[str, Rule | str] = {
         "attention_output_norm": "post_attention_layernorm",
         "mlp_norm": "pre_feedforward_layernorm",
@@ -88,10 +88,15 @@ def _gemma_spec(config: HfConfig, architecture: str, activation_key: str) -> Sta
 
 
 def phi3(config: HfConfig, tensors: Tensors) -> Mapped:
-    spec = _spec(config, "Phi3ForCausalLM", norm_epsilon=config.number("rms_norm_eps", 1e-5))
+    values, rope = {"original_max_position_embeddings": 4096, **config.values}, config.rope_block().values
+    if rope.get("rope_type", rope.get("type")) == "yarn":
+        # What the first releases called LongRoPE.
+        values["rope_scaling"] = {**rope, "rope_type": "longrope"}
+    config = config.with_values(values)
+    spec = _spec(config, "Phi3ForCausalLM", share=1.0, norm_epsilon=config.number("rms_norm_eps", 1e-5))
     names = qkv_rules(spec, "self_attn.qkv_proj")
     names |= {"mlp.fc": Rule("mlp.gate_up_proj", half(0)), "mlp.gate": Rule("mlp.gate_up_proj", half(1))}
-    return _mapped(_with_window(spec, config, config.optional("sliding_window", None)), config, tensors, names)
+    return _mapped(_with_window(spec, config), config, tensors, names)
 
 
 def starcoder2(config: HfConfig, tensors: Tensors) -> Mapped:
@@ -103,7 +108,7 @@ def starcoder2(config: HfConfig, tensors: Tensors) -> Mapped:
         activation=config.activation("hidden_act", "gelu_pytorch_tanh"),
         gated=False,
     )
-    spec = _with_window(spec, config, config.optional("sliding_window", None))
+    spec = _with_window(spec, config)
     names: dict[str, Rule | str] = {"mlp.fc": "mlp.c_fc", "mlp.proj": "mlp.c_proj"}
     return _mapped(spec, config, tensors, names, tie=True, keys={"gpt_variant": "starcoder2"})
 
@@ -122,7 +127,12 @@ def nemotron(config: HfConfig, tensors: Tensors) -> Mapped:
 
 
 def _spec(
-    config: HfConfig, architecture: str, head_size: int = 0, base: float = 10000.0, share: float = 1.0, **fields: Any
+    config: HfConfig,
+    architecture: str,
+    head_size: int = 0,
+    base: float = 10000.0,
+    share: float | None = None,
+    **fields: Any,
 ) -> StackSpec:
     """`head_size`, `base` and `share` are the family's defaults; `fields` replace what the config says."""
     hidden, heads = config.size("hidden_size"), config.size("num_attention_heads")
@@ -147,11 +157,16 @@ def _spec(
     return replace(spec, **fields)
 
 
-def _with_window(spec: StackSpec, config: HfConfig, size: float | None, sliding: range | None = None) -> StackSpec:
-    """`sliding` holds the layers that have the window, unless the config lists them; by default, all."""
-    layers = range(spec.num_layers)
-    usual = ["sliding_attention" if sliding is None or i in sliding else "full_attention" for i in layers]
-    kinds = config.get("layer_types", list[str], usual)
+def _with_window(
+    spec: StackSpec, config: HfConfig, usual_size: int | None = None, sliding: range | None = None
+) -> StackSpec:
+    """`sliding` is for a family whose layers can differ: those with the window, unless the config lists them."""
+    size, layers = config.optional("sliding_window", usual_size), range(spec.num_layers)
+    kinds = ["sliding_attention" if sliding is None or i in sliding else "full_attention" for i in layers]
+    if sliding is not None:
+        kinds = config.get("layer_types", list[str], kinds)
+    elif size:
+        config.only("layer_types", kinds)
     if len(kinds) != spec.num_layers or set(kinds) - {"sliding_attention", "full_attention"}:
         config.complaints.append("layer_types in config.json must call each layer sliding_attention or full_attention")
     elif size and size < spec.max_positions and "sliding_attention" in kinds:

@@ -33,9 +33,12 @@ FAMILIES: dict[str, Family] = {
     "t5": t5.t5,
     "vision-encoder-decoder": bart.vision_encoder_decoder,
 }
+# Their weights are packed integers or 4-bit floats.
+_PACKED_METHODS = ("aqlm", "awq", "bitsandbytes", "gptq", "hqq", "mxfp4")
 
 
 def family_of(config: HfConfig) -> Family:
+    """Also checks the keys that transformers reads for every family."""
     model_type = config.get("model_type", str, "")
     if model_type not in FAMILIES:
         raise InvalidArgument(
@@ -43,4 +46,17 @@ def family_of(config: HfConfig) -> Family:
             f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) is not supported. "
             f"The supported model types are {', '.join(FAMILIES)}.",
         )
+    if (method := config.section("quantization_config").values.get("quant_method")) in _PACKED_METHODS:
+        raise unsupported_quantization(method)
+    config.only("is_causal", True)
+    config.only("per_layer_config", {})
+    config.only("transformers_weights", "model.safetensors")
     return FAMILIES[model_type]
+
+
+def unsupported_quantization(method: object) -> InvalidArgument:
+    return InvalidArgument(
+        "UNSUPPORTED_QUANTIZATION",
+        f"The source is quantized with {method}, and of quantized sources only FP8 is read. Build from the "
+        'unquantized model, with quantization="int4", "int8" or "fp8".',
+    )

@@ -1,5 +1,7 @@
 """T5 in all its versions, and the text halves of Pix2Struct and BLIP-2."""
 
+import dataclasses
+
 from msgspec.structs import replace
 
 from builder_service.families.hf_config import HfConfig, Mapped, Tensors, first_present, tied
@@ -39,9 +41,8 @@ def blip2(config: HfConfig, tensors: Tensors) -> Mapped:
     if text.values.get("model_type") != "t5":
         config.complaints.append("BLIP-2 is supported with a T5 language model only")
     mapped = t5(text, tensors, "language_model.")
-    return Mapped(
-        encoder=mapped.encoder,
-        decoder=mapped.decoder,
+    return dataclasses.replace(
+        mapped,
         ignored=(*mapped.ignored, "vision_model.*", "qformer.*", "query_tokens", "language_projection.*"),
         virtual_tokens=config.size("num_query_tokens", 32),
     )
@@ -50,7 +51,7 @@ def blip2(config: HfConfig, tensors: Tensors) -> Mapped:
 def pix2struct(config: HfConfig, tensors: Tensors) -> Mapped:
     text = config.section("text_config")
     defaults = {"vocab_size": 50244, "d_ff": 2048, "num_layers": 12, "num_heads": 12}
-    text = HfConfig({**defaults, **text.values, "d_model": text.size("hidden_size", 768)}, config.complaints)
+    text = text.with_values({**defaults, **text.values, "d_model": text.size("hidden_size", 768)})
     spec = _spec(text, "gated-gelu")
     spec = _as_decoder(spec, spec.num_layers)
     names: dict[str, Rule | str] = {"mlp_norm": "mlp.layer_norm"} | _mlp_names("mlp", spec)

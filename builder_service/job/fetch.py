@@ -7,16 +7,11 @@ from builder_service import sources
 from builder_service.job.child import Job
 from builder_service.job.messages import Input
 from builder_service.planning.preview import preview_config
-from service_core.adapters.files import wanted_adapter_files
+from builder_service.wanted import WANTED
 from service_core.digests import digest_value
 from service_core.errors import Aborted
-from service_core.locations import Locations, Wanted
+from service_core.locations import Locations
 
-WANTED: dict[str, Wanted] = {
-    "source": sources.wanted_files,
-    "tokenizer": sources.wanted_tokenizer_files,
-    "merge_lora": wanted_adapter_files,
-}
 _NOT_WEIGHTS = (".json", ".jinja", ".txt", ".model", ".spm", ".tiktoken")
 _QUICKLY_HASHED_BYTES = 1 << 30
 

@@ -1,14 +1,11 @@
 """A running build's events, and the time that its stages take."""
 
 import time
-from collections.abc import Awaitable, Callable
 
 import msgspec
 
-from builder_service.builds import Event, Stage
+from builder_service.builds import Event, Record, Stage
 from builder_service.metrics import STAGE_SECONDS
-
-Record = Callable[[Event], Awaitable[None]]
 
 _PULSE_SECONDS = 10
 

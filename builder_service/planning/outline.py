@@ -17,6 +17,7 @@ from service_core.generation_defaults import GenerationDefaults
 
 # By the reason that they would give an error.
 Complaints = Mapping[str, Sequence[str]]
+NO_END_TOKEN = "No end token is known, so generation runs to max_tokens unless a request gives end_ids."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,7 +85,9 @@ def _usable(defaults: GenerationDefaults, decoder: StackSpec, limits: Limits) ->
         bad_sequences=tuple(ids for ids in defaults.bad_sequences if ids and max(ids) < decoder.vocab_size),
         decoder_start_id=defaults.decoder_start_id if decoder.cross_attention else None,
     )
-    if defaults.beam_width <= limits.max_beam_width:
-        return defaults, []
-    note = f"The model's default of {defaults.beam_width} beams becomes {limits.max_beam_width}, the max_beam_width."
-    return replace(defaults, beam_width=limits.max_beam_width), [note]
+    notes = []
+    if not defaults.end_ids:
+        notes.append(NO_END_TOKEN)
+    if defaults.beam_width > (widest := limits.max_beam_width):
+        notes.append(f"The model's default of {defaults.beam_width} beams becomes {widest}, the max_beam_width.")
+    return replace(defaults, beam_width=min(defaults.beam_width, widest)), notes

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import threading
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,18 @@ import msgspec
 from dbos import DBOS, DBOSPortableJSONSerializer
 from dbos import error as dbos_errors
 
-from builder_service.builds import Event, Submission
-from builder_service.job.supervisor import Supervisor
+from builder_service.builds import Event, Record, Result, Submission
 from builder_service.queue.client import MAX_STARTS, Queue
 from builder_service.queue.database import APPLICATION, EVENTS, QUEUE_VERSION, WORKFLOW, queue_name
 from builder_service.queue.liveness import Liveness
 from builder_service.settings import BuilderSettings
 from service_core.errors import ServiceError
+from service_core.failure import Failure
 from service_core.machine import this_machine
 from service_core.target import target_of
+
+# Does the build with this id.
+Work = Callable[[str, Submission, Record], Awaitable[Result | Failure]]
 
 
 class BuildFailed(Exception):
@@ -30,9 +34,9 @@ class BuildFailed(Exception):
 class Consumer:
     """DBOS is global, so a process has at most one. Its calls block, and belong in a thread without an event loop."""
 
-    def __init__(self, settings: BuilderSettings, queue: Queue, supervisor: Supervisor, folder: Path) -> None:
+    def __init__(self, settings: BuilderSettings, queue: Queue, work: Work, folder: Path) -> None:
         self._queue = queue
-        self._supervisor = supervisor
+        self._work = work
         self._id = folder.name
         self._liveness = Liveness(queue, folder, settings.takeover_seconds)
         # DBOS limits each queue apart, and a worker with a GPU listens on two.
@@ -101,7 +105,7 @@ class Consumer:
             with self._queue.database.driver_errors():
                 await DBOS.write_stream_async(EVENTS, msgspec.to_builtins(stamped))
 
-        outcome = await self._supervisor.run(build_id, submission, record)
+        outcome = await self._work(build_id, submission, record)
         return dict(msgspec.to_builtins(outcome))
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-# In order of preference: an index or a single file, then the shards that an index may name.
+# A single file, or an index and the shards that it may name. The order is that of transformers, which leaves a stale
+# index behind when it saves one file over shards.
 WEIGHT_FILES = (
-    ("model.safetensors.index.json", "*.safetensors"),
     ("model.safetensors", None),
-    ("pytorch_model.bin.index.json", "*.bin"),
+    ("model.safetensors.index.json", "*.safetensors"),
     ("pytorch_model.bin", None),
+    ("pytorch_model.bin.index.json", "*.bin"),
 )
 _TOKENIZER_FILES = (
     "tokenizer*",
@@ -31,7 +32,7 @@ def wanted_files(names: Sequence[str]) -> list[str]:
     for marker, shards in WEIGHT_FILES:
         if marker in names and "config.json" in names:
             weights = set(_matching(names, [shards] if shards else [])) - set(_matching(names, _NOT_SHARDS))
-            settings = _matching(names, (*_TOKENIZER_FILES, "hf_quant_config.json"))
+            settings = _matching(names, (*_TOKENIZER_FILES, "hf_quant_config.json", "adapter_config.json"))
             return sorted({marker, *weights, *settings})
     if "adapter_config.json" in names and not _matching(names, _OTHER_FORMATS):
         # Enough to tell the user that this is an adapter.

@@ -18,7 +18,6 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=_PROGRAM,
         description="Compare an artifact with its source model under transformers, on this machine.",
-        epilog="The artifact is read from the store that --home or --store names, as for the servers.",
         allow_abbrev=False,
     )
     parser.add_argument("artifact", help="name, name:tag or name@sha256:...")
@@ -29,9 +28,13 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--backend", choices=("auto", "native", "trtllm"), default="auto")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    for flag in ("--home", "--store"):
-        parser.add_argument(flag, help=argparse.SUPPRESS)
+    parser.add_argument("--home", help="The builder's state folder, whose store holds the artifact.")
+    parser.add_argument("--store", help="The store, a folder or an s3:// prefix, if it is not in HOME.")
     return parser
+
+
+def _say(step: str) -> None:
+    print(step, file=sys.stderr, flush=True)
 
 
 def main() -> NoReturn:
@@ -39,11 +42,14 @@ def main() -> NoReturn:
     places = [f"--{name}={value}" for name in ("home", "store") if (value := arguments.pop(name))]
     settings, as_json = read_settings(Settings, _PROGRAM, places), arguments.pop("json")
     start_logging("warning")
-    # Importing torch takes seconds, which `--help` and a wrong flag need not wait for.
-    from builder_service.verify.published import Question, check_published
-
     try:
-        report = check_published(settings, Question(**arguments))
+        store = settings.open_store()
+        artifact = store.artifacts.get(arguments.pop("artifact"))
+        _say(f"Verifying {artifact.reference}")
+        # Importing torch takes seconds, which a wrong flag or name need not wait for.
+        from builder_service.verify.published import Question, check_published
+
+        report = check_published(store, settings.home, artifact, Question(**arguments), _say)
     except ServiceError as error:
         if as_json:
             print(msgspec.json.encode({"error": Failure.of(error)}).decode())

@@ -1,28 +1,27 @@
 """Checks an artifact that is already in the store, on prompts of the user's choice."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from builder_service.job.fetch import WANTED
 from builder_service.verify import gate, prompts
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
 from builder_service.verify.samples import Sample, Subject, run_samples
+from builder_service.wanted import WANTED
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.load_options import LoadOptions
 from service_core.locations import Locations
 from service_core.machine import this_machine
 from service_core.manifest import Artifact, Verification
-from service_core.settings import Settings
 from service_core.store import Store
 from service_core.target import choose_load_backend
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):
-    artifact: str
     prompt: list[str]
     max_tokens: int
     source: str | None
@@ -61,17 +60,20 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
         return "\n".join(lines)
 
 
-def check_published(settings: Settings, question: Question) -> Report:
-    store = settings.open_store()
-    artifact = store.artifacts.get(question.artifact)
+def check_published(
+    store: Store, home: Path, artifact: Artifact, question: Question, log: Callable[[str], None]
+) -> Report:
     # Beside the store, its files can be linked rather than copied.
-    settings.home.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=settings.home, prefix="verify-") as scratch:
-        original = _fetch_original(settings, store, artifact, question, Path(scratch))
+    home.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=home, prefix="verify-") as scratch:
+        log("Fetching the source model and the artifact")
+        original = _fetch_original(store, home, artifact, question, Path(scratch))
         subject = _lay_out(store, artifact, question, Path(scratch) / "artifact")
         texts = question.prompt or list(prompts.GATE_TEXTS)
+        log(f"Running the artifact in the {subject.backend} executor")
         samples = run_samples(subject, _encode(subject, question), question.max_tokens)
         gate.require_finite(samples, subject.spec.decoder.dtype)
+        log("Running the source model under transformers")
         small = gate.fits_in_float32(subject.spec)
         comparison = compare(samples, Reference(original, in_float32=small, long_rope=uses_long_rope(subject)))
         problem, reason = _judge(subject, comparison)
@@ -84,9 +86,7 @@ def check_published(settings: Settings, question: Question) -> Report:
         )
 
 
-def _fetch_original(
-    settings: Settings, store: Store, artifact: Artifact, question: Question, scratch: Path
-) -> Original:
+def _fetch_original(store: Store, home: Path, artifact: Artifact, question: Question, scratch: Path) -> Original:
     manifest = artifact.manifest
     if not question.source and (why := why_no_reference(manifest.source.format, None)):
         raise FailedPrecondition("NO_REFERENCE", f"{why}. Name the same model in Hugging Face's format with --source.")
@@ -95,7 +95,7 @@ def _fetch_original(
 
     def fetch(field: str, location: str, revision: str = "") -> tuple[Path, str]:
         # The user's own process may read whatever the user may.
-        locations = Locations(store, settings.home / "cache", [Path("/")], [location])
+        locations = Locations(store, home / "cache", [Path("/")], [location])
         location = str(Path(location).absolute()) if Path(location).exists() else location
         fetched = locations.fetch(location, scratch / field, revision=revision, wanted=WANTED[field])
         return fetched.path, fetched.digest

@@ -76,6 +76,8 @@ def _load(folder: Path, dtype: torch.dtype | str, long_rope: bool) -> Any:
         _fill_view(folder, Path(view), long_rope)
         try:
             config = transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
+            if config.model_type == "falcon":
+                _make_alibi_exact()
             # Only the eager attention applies every option, such as Gemma 2's cap on scores.
             # But in transformers 4, Falcon's adds ALiBi twice.
             attention = "sdpa" if config.model_type == "falcon" else "eager"
@@ -92,6 +94,14 @@ def _load(folder: Path, dtype: torch.dtype | str, long_rope: bool) -> Any:
     return (getattr(model, text_part) if text_part else model).eval()
 
 
+def _make_alibi_exact() -> None:
+    """Falcon's is rounded to bfloat16 in every dtype, far beyond the tolerance of float32. Bloom's is not."""
+    from transformers.models.bloom import modeling_bloom
+    from transformers.models.falcon import modeling_falcon
+
+    modeling_falcon.build_alibi_tensor = modeling_bloom.build_alibi_tensor
+
+
 def _fill_view(folder: Path, view: Path, long_rope: bool) -> None:
     """Show transformers only the files that the build read, and their JSON in the plain form that it needs."""
     for name in wanted_files(sorted(path.name for path in folder.iterdir())):
@@ -105,6 +115,9 @@ def _fill_view(folder: Path, view: Path, long_rope: bool) -> None:
     for rope in (config.get("rope_scaling"), config.get("rope_parameters")):
         if long_rope and rope and "long_factor" in rope:
             rope["short_factor"] = rope["long_factor"]
+    if config.get("model_type") == "gemma" and config.get("hidden_act") == "gelu":
+        # The first releases mean the tanh form, which transformers 5 knows and 4 does not.
+        config["hidden_act"] = "gelu_pytorch_tanh"
     (view / "config.json").write_text(json.dumps(config))
 
 

@@ -33,6 +33,11 @@ class Workload:
     # Short requests that run before the clock starts. The default fills the batch once.
     warmup: int | None = None
 
+    def __post_init__(self) -> None:
+        if min(self.requests, self.concurrency, self.input_len, self.output_len) < 1 or (self.warmup or 0) < 0:
+            message = "The request count, concurrency and lengths must each be at least 1, and the warm-up 0."
+            raise invalid("INVALID_OPTION", message)
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -81,8 +86,6 @@ class Tally:
 
 def measure(client: Client, model: str, workload: Workload, progress: Progress | None = None) -> Report:
     """Run one case on a loaded model. Prompts are drawn afresh, so that no case finds another's in the cache."""
-    if min(workload.requests, workload.concurrency, workload.input_len, workload.output_len) < 1:
-        raise invalid("INVALID_OPTION", "The request count, concurrency and lengths must each be at least 1.")
     vocab_size = client.get_model(model).vocab_size
     warmup = min(workload.requests, workload.concurrency) if workload.warmup is None else workload.warmup
     requests = _requests(model, vocab_size, workload, workload.requests, workload.output_len)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,9 +30,15 @@ _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Without pings, a call to a machine that has vanished would wait for ever.
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
     # Otherwise a new client inherits another's connection, and with it the back-off from an earlier failure.
     ("grpc.use_local_subchannel_pool", 1),
 ]
+# gRPC would take a missing port as 443, and a URL as a host's name.
+_ADDRESS = re.compile(r"unix(-abstract)?:.+|(?!https?://)\S+:\d+")
 _LOOPBACK = ("127.", "localhost:", "[::1]", "unix:")
 
 FilePath = str | os.PathLike[str]
@@ -67,7 +74,7 @@ class Endpoint:
     def __init__(self, role: str, addresses: str | Sequence[str], transport: Transport, policy: Policy) -> None:
         listed = addresses.split(",") if isinstance(addresses, str) else addresses
         self.addresses = [address.strip() for address in listed if address.strip()]
-        if not self.addresses or any(address.startswith(("http://", "https://")) for address in self.addresses):
+        if not self.addresses or not all(map(_ADDRESS.fullmatch, self.addresses)):
             raise invalid("INVALID_ADDRESS", f"Give the {role}'s address as HOST:PORT, not {addresses!r}.")
         self.transport = transport
         self._role = role

@@ -42,6 +42,9 @@ class Error(Exception):
                 advice = "Check the address and TLS settings, or start it with `enginehouse up`."
                 return cls(code, "UNREACHABLE", f"Cannot reach {server}. {advice} ({details})")
             return cls(code, "CONNECTION_LOST", f"Lost the connection to {server} ({details}).")
+        if code is grpc.StatusCode.UNIMPLEMENTED:
+            advice = "Check that the builder's and the runtime's addresses are not swapped, and the server's version."
+            return cls(code, code.name, f"This call is unknown to {server}. {advice} ({details})")
         return cls(code, code.name, f"The call to {server} failed: {details}")
 
 

@@ -5,16 +5,17 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Literal
 
 import grpc
 
-from enginehouse.client import Client
+from enginehouse.client import Client, Job
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error
+from enginehouse.values import Artifact, BuildEvent
 
 Role = Literal["builder", "runtime"]
 Settings = Mapping[str, Any]
@@ -149,6 +150,15 @@ def local(
     shared = {"home": folder, "listen": "127.0.0.1:0", "allowed_roots": "/", **settings}
     roles: dict[Role, Settings] = {"builder": {**shared, **(builder or {})}, "runtime": {**shared, **(runtime or {})}}
     return LocalClient(folder, *start_all(roles, folder / "logs", environment))
+
+
+def wait_or_cancel(job: Job, on_event: Callable[[BuildEvent], object]) -> Artifact:
+    """For a private builder: if an interrupted build stayed queued, the next one on that folder would finish it."""
+    try:
+        return job.wait(on_event)
+    except (KeyboardInterrupt, SystemExit):
+        job.cancel()
+        raise
 
 
 def _flags(settings: Settings) -> list[str]:

@@ -1,6 +1,7 @@
 """Many requests on one bidirectional stream."""
 
 import itertools
+import operator
 from collections import deque
 from collections.abc import AsyncGenerator
 from typing import Any
@@ -64,7 +65,7 @@ class AsyncSession:
 
     def cancel(self, request_id: int) -> None:
         """Stop one request. It still ends with a summary."""
-        self._send(request_id)
+        self._send(operator.index(request_id))
 
     def close(self) -> None:
         """End the stream, and with it any unfinished requests."""

@@ -13,6 +13,6 @@ def open_executor(backend: Backend, folder: Path, limits: Limits, options: LoadO
         from runtime_service.executors.trtllm.ranks import open_ranks
 
         return open_ranks(folder, limits, options)
-    from runtime_service.executors.native.executor import NativeExecutor
+    from runtime_service.executors.native.opening import open_native
 
-    return NativeExecutor(folder, limits, options)
+    return open_native(folder, limits, options)

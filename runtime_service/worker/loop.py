@@ -1,13 +1,13 @@
 """The worker process: drives one executor until the front closes the channel."""
 
 import contextlib
-import gc
 import logging
 import tempfile
 import time
 from pathlib import Path
 
 from runtime_service import executors
+from runtime_service.executors.garbage import relax_garbage_collection
 from runtime_service.executors.protocol import Executor, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
 from service_core.channel import Channel
@@ -37,13 +37,7 @@ def serve(channel: Channel) -> None:
         if not isinstance(error, ServiceError):
             log.exception("The executor failed")
         with contextlib.suppress(ConnectionError):
-            channel.send(Failed(Failure.of(_recognised(error))))
-
-
-def relax_garbage_collection() -> None:
-    """With the defaults, full collections over thousands of live requests would stall steps."""
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 100)
+            channel.send(Failed(_recognised(Failure.of(error))))
 
 
 def _try(executor: Executor, request: Request) -> None:
@@ -89,11 +83,10 @@ def _take_commands(executor: Executor, channel: Channel, timeout: float) -> int 
         taken, timeout = taken + len(commands.requests), 0
 
 
-def _recognised(error: Exception) -> Exception:
+def _recognised(failure: Failure) -> Failure:
     """torch, CUDA and TensorRT each have their own type for this, but share the words."""
-    text = f"{type(error).__name__}: {error}"
-    if isinstance(error, ServiceError) or not any(sign in text.lower() for sign in ("out of memory", "memoryerror")):
-        return error
-    return ResourceExhausted(
-        "OUT_OF_MEMORY", f"The model does not fit in memory. Unload another, or lower memory_fraction. {text}"
-    )
+    text = failure.message
+    if failure.code != ServiceError.code or not any(sign in text.lower() for sign in ("out of memory", "memoryerror")):
+        return failure
+    advice = "The model does not fit in memory. Unload another, or lower memory_fraction."
+    return Failure.of(ResourceExhausted("OUT_OF_MEMORY", f"{advice} {text}"))

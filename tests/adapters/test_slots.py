@@ -140,11 +140,11 @@ def test_a_file_that_went_with_its_request_fails_no_other(open_slots, adapter, d
 
 def test_graphs_are_outdated_only_by_a_new_projection(open_slots, adapter, device):
     slots = open_slots(2)
-    key = slots.graph_key
+    key = slots.sites
     acquired(slots, adapter(1))
-    assert slots.graph_key == key
+    assert slots.sites == key
     assert factors(slots, [0, acquired(slots, adapter(2, "mlp_4h_to_h"))], device, "mlp_out") == [0, 2]
-    assert slots.graph_key != key
+    assert slots.sites != key
 
 
 @pytest.mark.gpu

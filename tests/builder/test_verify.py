@@ -110,6 +110,11 @@ def _verify_command(builder, *arguments):
     return done.returncode, json.loads(done.stdout)
 
 
+def test_the_command_names_a_missing_artifact(builder):
+    code, report = _verify_command(builder, "absent")
+    assert (code, report["error"]["reason"]) == (1, "ARTIFACT_NOT_FOUND")
+
+
 def test_the_command_gives_the_tokens_of_transformers(builder, client, source):
     import transformers
 

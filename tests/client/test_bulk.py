@@ -6,8 +6,10 @@ import signal
 import pytest
 
 import enginehouse
+from enginehouse.cli import command_parser
 from enginehouse.cli.bulk import BulkJob
 from enginehouse.cli.bulk_files import parse_task, read_lines
+from enginehouse.cli.generating import Conversation
 from tests.support.services import wait_until
 
 OPTIONS = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -79,6 +81,16 @@ def test_a_mended_line_takes_its_place_and_the_rest_are_kept(run, files):
     assert ([record["line"] for record in after], after[0], after[2]) == ([1, 2, 3, 4], before[0], before[2])
 
 
+def test_a_system_message_reaches_every_line_that_has_none():
+    complete = Conversation(command_parser("generate").parse_args(["m", "--system", "S"]), as_chat=False).request
+    turns = [("system", "S"), ("system", "T"), ("user", "U")]
+    system, own, user = ({"role": role, "content": content} for role, content in turns)
+    assert complete({"prompt": "U"}) == complete({"messages": [user]}) == {"messages": [system, user]}
+    assert complete({"messages": [own, user]}) == {"messages": [own, user]}
+    with pytest.raises(enginehouse.Error, match="as text"):
+        complete({"prompt": [7, 8]})
+
+
 def test_the_output_of_another_job_is_never_changed(run, files):
     run('"a"', '"b"')
     before = files[1].read_bytes()
@@ -106,6 +118,7 @@ def test_files_are_read_however_they_were_saved(files, encoding, newline):
         ('"café"'.encode("latin-1"), "not valid UTF-8"),
         (b'{"prompt": "a", "prompt": "b"}', "`prompt` twice"),
         (b"7", "must be a string"),
+        pytest.param(b"[" * 100_000, "nested too deeply", id="deep"),
         (b'{"prompt": 7}', "cannot be 7"),
         (b'{"prompt": {"a": 1}}', "cannot be"),
         (b'{"prompt": "\\ud800"}', "cannot be"),

@@ -56,7 +56,7 @@ def test_a_listings_flags_count_on_either_side_of_its_name(words):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*PROGRAMS, "export"])
+@pytest.mark.parametrize("name", PROGRAMS)
 def test_commands_that_read_their_own_arguments_start(lone_cli, name):
     assert lone_cli(name, "--help").stdout.startswith(f"usage: enginehouse {name}")
 
@@ -71,6 +71,10 @@ def test_a_flag_has_its_fields_comment():
         (["biuld"], 2, "Did you mean `build`?"),
         (["generate", "m", "x", "--max-token", "3"], 2, "Did you mean `--max-tokens`?"),
         (["generate", "m", "x", "--logprobs", "0"], 1, "Add --json"),
+        (["export", "-nc", "a.nemo", "-mr", "out", "-ng", "3", "-tps", "2"], 1, "need 2"),
+        (["generate", "m", "why", "not"], 2, "in quotes"),
+        (["generate", "m", "x", "--logit-bias", "5:1"], 2, "such as 42=-1.5"),
+        (["bench", "m", "--warmup=-1"], 1, "warm-up"),
         (["models"], 1, "Cannot reach the runtime"),
         (["bench", "m", "--tp", "2"], 1, "`tp` cannot change a served model"),
     ],
@@ -89,7 +93,7 @@ def test_a_model_from_build_to_clean_up(cli, client, source, tmp_path):
     assert re.search(rf"{second['id']} +succeeded +story:latest", cli("builds").stdout)
     assert re.search(r"story +v1 +sha256:", cli("artifacts", "--name", "story").stdout)
 
-    assert cli.json("load", "story", first, "--max-batch-size", 2)["options"] == {"max_batch_size": 2}
+    assert cli.json("load", "story", first[:-52], "--max-batch-size", 2)["options"] == {"max_batch_size": 2}
     np.save(tmp_path / "table.npy", np.ones((3, 64), np.float32))
     cli("prompt-table", "put", "story", "ones", tmp_path / "table.npy")
     assert re.search(r"ones +1 .* 3\n", cli("prompt-table", "list", "story").stdout)
@@ -105,6 +109,8 @@ def test_a_model_from_build_to_clean_up(cli, client, source, tmp_path):
     cli("unload", "story")
     assert cli.json("artifacts", "delete", "story:v1") == {"tags": ["story:v1"]}
     assert cli.json("generate", "story", "x", status=1)["error"]["code"] == "NOT_FOUND"
+    failure = cli.json("artifacts", "pull", "story", tmp_path / "table.npy", status=1)["error"]
+    assert failure["reason"] == "LOCAL_FILE_ERROR"
 
 
 def test_chat_remembers_the_conversation(cli, client, serve):

@@ -154,6 +154,18 @@ def test_an_absent_server_is_named(dead_address):
         assert (caught.value.code, caught.value.reason) == (UNAVAILABLE, "UNREACHABLE")
 
 
+@pytest.mark.parametrize("address", ["localhost", "50062", "[::1]", "http://localhost:50062", "a:1,b", " "])
+def test_an_address_needs_a_host_and_a_port(address):
+    with pytest.raises(enginehouse.Error, match="HOST:PORT"):
+        enginehouse.Client(address, address)
+
+
+def test_swapped_addresses_are_recognised(client):
+    swapped = enginehouse.Client(client.runtime_address, client.builder_address)
+    with swapped, pytest.raises(enginehouse.Error, match="not swapped"):
+        swapped.list_models()
+
+
 def certificate(folder, name):
     cert, key = folder / f"{name}.pem", folder / f"{name}.key"
     command = [

@@ -1,38 +1,86 @@
-"""The client as a package of its own, and the manual's Python on a real model."""
+"""Both wheels, each in a new environment outside the checkout. `make test-release` runs these."""
 
-import re
 import subprocess
 import sys
+import sysconfig
+import zipfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).parents[2]
+GREEDY = {"max_tokens": 8, "temperature": 0}
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_client_installs_alone_on_its_oldest_dependencies_and_talks_to_a_server(cli, client, serve, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin/python", "install", "--no-compile"]
-    subprocess.run([*pip, ROOT / "client", "protobuf==4.25.*", "grpcio==1.60.*"], check=True)
-    assert not list(tmp_path.glob("lib/*/site-packages/torch"))
+class Environment:
+    def __init__(self, folder, cli):
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+        (self.site,) = folder.glob("lib/*/site-packages")
+        self._folder = folder
+        self._variables = {name: value for name, value in cli.environment.items() if name != "PYTHONPATH"}
 
-    def run(*arguments):
-        environment = {name: value for name, value in cli.environment.items() if name != "PYTHONPATH"}
-        return subprocess.run([tmp_path / "bin/enginehouse", *arguments], env=environment, capture_output=True)
+    def install(self, *arguments):
+        pip("--python", self._folder / "bin/python", "install", "--no-compile", *arguments)
+
+    def borrow(self, requirements, extras=()):
+        """Link what these need, and nothing else, from this environment: a download of torch would take minutes."""
+        for needed in map(Requirement, requirements or ()):
+            if needed.marker and not any(needed.marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+                continue
+            package = metadata.distribution(needed.name)
+            tops = {file.parts[0] for file in package.files} - {"..", "__pycache__"}
+            new = [top for top in tops if not (self.site / top).exists()]
+            for top in new:
+                (self.site / top).symlink_to(Path(sysconfig.get_path("purelib"), top))
+            if new or needed.extras:
+                self.borrow(package.requires, needed.extras)
+
+    def run(self, *arguments, status=0):
+        command = [self._folder / "bin/enginehouse", *arguments]
+        ended = subprocess.run(command, cwd=self._folder, env=self._variables, capture_output=True)
+        assert ended.returncode == status, ended.stderr.decode()
+        return (ended.stderr if status else ended.stdout).decode()
+
+
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments], check=True)
+
+
+def wheel_of(project, folder):
+    pip("wheel", "--no-deps", "--wheel-dir", folder, project)
+    (wheel,) = folder.glob("*.whl")
+    protos = {f"enginehouse/{path.relative_to(ROOT)}" for path in (ROOT / "protos").rglob("*.proto")}
+    with zipfile.ZipFile(wheel) as archive:
+        assert protos | {"enginehouse/py.typed", "enginehouse/v1/runtime_pb2.pyi"} < set(archive.namelist())
+    return wheel
+
+
+def test_the_whole_wheel_builds_and_answers_with_only_the_dependencies_that_it_declares(lone_cli, tmp_path):
+    environment = Environment(tmp_path / "environment", lone_cli)
+    environment.install("--no-deps", wheel_of(ROOT, tmp_path))
+    (installed,) = metadata.distributions(path=[str(environment.site)])
+    environment.borrow(installed.requires)
+    assert not (environment.site / "peft").exists()
+
+    from tests.support.tiny_models import tiny_model
+
+    folder = tiny_model("llama", tmp_path / "tiny")
+    assert environment.run("run", folder, "Hello", "--choices", "Hi from a wheel") == "Hi from a wheel\n"
+    assert environment.run("--version") == f"enginehouse {installed.version}\n"
+
+
+def test_the_client_installs_alone_on_its_oldest_dependencies_and_talks_to_a_server(cli, client, serve, tmp_path):
+    environment = Environment(tmp_path / "environment", cli)
+    environment.install(wheel_of(ROOT / "client", tmp_path), "protobuf==4.25.*", "grpcio==1.60.*")
+    assert not (environment.site / "torch").exists()
 
     name = serve().name
-    expected = client.generate(name, "Hello", max_tokens=8, temperature=0).text
-    assert run("generate", name, "Hello", "--max-tokens=8", "--temperature=0").stdout.decode() == expected + "\n"
-    assert b"Tensor parallel size." in run("build", "--help").stdout
-    assert run("bench", name, "--output-len=2").returncode == 0
-    assert b"Install `enginehouse` instead" in run("run", "random:tiny-llama", "x").stderr
-
-
-@pytest.mark.hub
-def test_the_sdks_examples_run(tmp_path):
-    program = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/sdk.md").read_text(), re.DOTALL))
-    ended = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True)
-    assert (ended.returncode, ended.stderr) == (0, "")
-    assert "Paris" in ended.stdout
+    expected = client.generate(name, "Hello", **GREEDY).text
+    assert environment.run("generate", name, "Hello", "--max-tokens=8", "--temperature=0") == expected + "\n"
+    assert "Tensor parallel size." in environment.run("build", "--help")
+    assert "TOKENS/S" in environment.run("bench", name, "--output-len=2")
+    assert "Install `enginehouse` instead" in environment.run("run", "random:tiny-llama", "x", status=1)

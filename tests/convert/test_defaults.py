@@ -7,6 +7,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from builder_service.convert import plan_conversion
+from builder_service.planning.outline import NO_END_TOKEN
 from builder_service.sources.random import SHAPES
 from service_core.build_options import BuildOptions
 from service_core.checkpoint.config import read_spec
@@ -66,6 +67,25 @@ def test_an_older_model_has_its_generation_settings_in_its_config(source, tmp_pa
         end_ids=(2,), pad_id=0, beam_width=4, no_repeat_ngram_size=3, **forced
     )
     assert conversion.limits.max_beam_width == 4
+
+
+def test_token_ids_that_a_config_leaves_out_are_those_of_its_class(source, tmp_path):
+    folder = copy_of(source("bart"), tmp_path / "bart")
+    (folder / "generation_config.json").unlink()
+    edit_json(folder / "config.json", "eos_token_id", "decoder_start_token_id", "forced_eos_token_id")
+    found = plan_conversion(folder, BuildOptions()).generation
+    assert (found.end_ids, found.decoder_start_id, found.forced_last_id) == ((2,), 2, 2)
+
+    folder = copy_of(source("blip2"), tmp_path / "blip2")
+    (folder / "generation_config.json").unlink()
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    del text["eos_token_id"]
+    edit_json(folder / "config.json", "eos_token_id", text_config=text)
+    assert plan_conversion(folder, BuildOptions()).generation.end_ids == (1,)
+
+
+def test_a_model_without_an_end_token_is_pointed_out(source):
+    assert plan_conversion(source("llama", eos_token_id=None), BuildOptions()).notes == (NO_END_TOKEN,)
 
 
 @pytest.mark.parametrize(

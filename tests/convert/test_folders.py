@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
 
 from builder_service.sources import wanted_files
@@ -36,6 +36,14 @@ def trainer_checkpoint(folder):
 def stale_bin_beside_safetensors(folder):
     zeroed = {name: tensor * 0 for name, tensor in load_file(folder / "model.safetensors").items()}
     torch.save(zeroed, folder / "pytorch_model.bin")
+
+
+def saved_over_shards(folder):
+    """transformers leaves the index, and a copy may bring the old shards too."""
+    zeroed = {name: tensor * 0 for name, tensor in load_file(folder / "model.safetensors").items()}
+    save_file(zeroed, folder / "model-1.safetensors")
+    index = {"weight_map": dict.fromkeys(zeroed, "model-1.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
 def windows_text(folder):
@@ -94,7 +102,7 @@ def tokenizer_with_remote_code(folder):
     ("family", "change"),
     [
         *(("llama", change) for change in (hub_snapshot, trainer_checkpoint, stale_bin_beside_safetensors)),
-        *(("llama", change) for change in (windows_text, sharded_bin, sharded_safetensors)),
+        *(("llama", change) for change in (windows_text, sharded_bin, sharded_safetensors, saved_over_shards)),
         *(("llama", change) for change in (tokenizer_that_truncates, tokenizer_with_remote_code)),
         *((family, one_bin) for family in ("gpt2", "t5", "bart", "mixtral", "gpt-neox")),
         ("gpt2", saved_without_head),
@@ -114,6 +122,13 @@ def test_the_config_gives_the_default_dtype(spelling, source, tmp_path):
     folder = copy_of(source("llama"), tmp_path / "model")
     edit_json(folder / "config.json", "dtype", torch_dtype=spelling)
     assert convert(folder, tmp_path / "artifact").dtype == "bfloat16"
+
+
+def test_an_adapter_beside_the_weights_is_pointed_out(source, tmp_path):
+    folder = copy_of(source("llama"), tmp_path / "model")
+    (folder / "adapter_config.json").write_text("{}")
+    assert "adapter_config.json" in wanted_files([path.name for path in folder.iterdir()])
+    assert "set merge_lora" in convert(folder, tmp_path / "artifact").notes[0]
 
 
 def test_a_tokenizer_can_come_from_elsewhere(source, tmp_path):

@@ -108,6 +108,22 @@ def test_a_config_in_the_form_of_transformers_4(family, config, old_keys, source
     assert_matches(folder, tmp_path / "artifact", reference_model(source(family, **config)))
 
 
+@pytest.mark.parametrize(
+    ("family", "removed", "changes"),
+    [
+        ("llama", ["rope_parameters", "rope_theta"], {"rotary_pct": 0.5, "rotary_emb_base": 100}),
+        ("gpt2", [], {"num_attention_heads": 2}),
+        ("phi3", ["rope_parameters"], {"rope_scaling": LONGROPE | {"type": "yarn"}, ORIGINAL: 64}),
+        ("phi3", ["rope_parameters", ORIGINAL], {"rope_scaling": LONGROPE, "max_position_embeddings": 8192}),
+    ],
+    ids=["keys of another family", "two spellings", "an old name of LongRoPE", "a default length"],
+)
+def test_an_edited_config_means_what_it_means_to_transformers(family, removed, changes, source, tmp_path):
+    folder = copy_of(source(family), tmp_path / "model")
+    edit_json(folder / "config.json", *removed, **changes)
+    assert_matches(folder, tmp_path / "artifact")
+
+
 @torch.no_grad()
 def test_t5_reads_more_than_the_512_tokens_it_was_trained_on(source, tmp_path):
     conversion = convert(source("t5"), tmp_path)

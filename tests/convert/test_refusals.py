@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 
@@ -42,7 +43,11 @@ def truncate(folder):
 
 
 def index_naming(file):
-    return write("model.safetensors.index.json", json.dumps({"weight_map": {UP: file}}))
+    def damage(folder):
+        (folder / "model.safetensors").rename(folder / "model-1.safetensors")
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {UP: file}}))
+
+    return damage
 
 
 def as_adapter(folder):
@@ -63,7 +68,7 @@ DAMAGE = {
     "truncated": (truncate, "FILE_TRUNCATED", "model.safetensors"),
     "lfs": (write("model.safetensors", LFS_POINTER), "GIT_LFS_POINTER", "git lfs pull"),
     "missing-shard": (index_naming("model-2.safetensors"), "FILE_NOT_FOUND", "model-2.safetensors is missing"),
-    "shard-elsewhere": (index_naming("../model/model.safetensors"), "FILE_NOT_FOUND", "not in the same folder"),
+    "shard-elsewhere": (index_naming("../model/model-1.safetensors"), "FILE_NOT_FOUND", "not in the same folder"),
     "missing-tensor": (weights(lambda tensors: tensors.pop(UP)), "MISSING_TENSOR", UP),
     "missing-head": (weights(lambda tensors: tensors.pop("lm_head.weight")), "MISSING_TENSOR", "lm_head.weight"),
     "unknown-tensor": (weights(lambda tensors: tensors.update(gate=torch.ones(1))), "UNKNOWN_TENSOR", "gate"),
@@ -126,8 +131,24 @@ def test_an_option_that_cannot_apply_is_refused(options, named, source):
     assert named in error.message
 
 
-def test_a_config_option_that_we_do_not_run_is_refused(source):
-    assert "scale_attn_by_inverse_layer_idx" in refusal(source("gpt2", scale_attn_by_inverse_layer_idx=True)).message
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
+        ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ("qwen2", {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, "each type of layer"),
+        ("phi3", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        ("bloom", {"pretraining_tp": 2, "slow_but_exact": True}, "slow_but_exact"),
+    ],
+)
+def test_a_config_option_that_we_do_not_run_is_refused_before_any_weights(family, changes, named, source, tmp_path):
+    edit_json(shutil.copyfile(source(family) / "config.json", tmp_path / "config.json"), **changes)
+    with pytest.raises(InvalidArgument, match=named):
+        preview_config(tmp_path / "config.json", BuildOptions())
 
 
 def test_a_weight_beyond_float16_suggests_bfloat16(folder, tmp_path):

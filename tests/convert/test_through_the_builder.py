@@ -23,6 +23,11 @@ def test_longrope_is_verified_at_its_full_length(client, source):
     assert client.build(folder, "longrope", max_seq_len=512).wait().verification.kind == "compared"
 
 
+def test_falcon_is_verified_with_alibi_slopes_that_bfloat16_cannot_hold(client, source):
+    folder = source("falcon", alibi=True, multi_query=False, hidden_size=128, num_attention_heads=32)
+    assert client.build(folder, "alibi").wait().verification.max_error < 1e-4
+
+
 def test_a_large_source_is_refused_before_its_weights_are_read(client, source, tmp_path):
     folder = copy_of(source("llama"), tmp_path / "large")
     # Sparse, and not safetensors at all: reading it would give another error.

@@ -4,7 +4,6 @@ import random
 import resource
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
@@ -21,6 +20,11 @@ def _ended(client):
     return {build.id: build for build in client.list_builds() if build.state not in ("queued", "running")}
 
 
+def _unfinished(client):
+    """A build can move from one list to the other between the calls, so this asks for one of them twice."""
+    return len({build.id for state in ("queued", "running", "queued") for build in client.list_builds(state)})
+
+
 def test_100_builds_end_once_through_kills_a_database_crash_and_collections(fleet, postgres, source, tmp_path):
     chance = random.Random(8)
     apis, workers = [fleet.api(), fleet.api()], [fleet.worker() for _ in range(3)]
@@ -33,30 +37,32 @@ def test_100_builds_end_once_through_kills_a_database_crash_and_collections(flee
         name = f"own:{number}" if number % 5 else "shared"
         return clients[number % 2].build(uploads[number % 3], name, request_id=f"r{number}", **options)
 
-    with ThreadPoolExecutor(4) as threads:
-        jobs = list(threads.map(submit, range(100)))
-    assert submit(0).id == jobs[0].id
-
-    client, first_seen = clients[0], {}
-    faults = ["kill"] * 3 + ["database"] + ["kill"] * 3
-    for fault, count in zip(faults, sorted(chance.sample(range(3, 90), len(faults))), strict=True):
-        wait_until(lambda count=count: len(_ended(client)) >= count, timeout=600, interval=0.5)
-        first_seen = _ended(client) | first_seen
-        time.sleep(chance.uniform(0, 0.5))
-        if fault == "kill":
-            workers.pop(chance.randrange(3)).kill()
-            workers.append(fleet.worker())
-        else:
+    client, jobs, first_seen = clients[0], [], {}
+    # The builds come in waves, so that each fault meets some at work however fast they are.
+    for fault, total in zip(["kill"] * 3 + ["database"] + ["kill"] * 3, range(16, 101, 14), strict=True):
+        if fault == "database":
             # One that is starting would refuse to, without its queue.
             for worker in workers:
                 worker.ready()
+        jobs += map(submit, range(len(jobs), total))
+        unfinished = chance.randrange(5, 14)
+        wait_until(lambda most=unfinished: _unfinished(client) <= most, timeout=600, interval=0.2)
+        first_seen = _ended(client) | first_seen
+        time.sleep(chance.uniform(0, 0.2))
+        if fault == "kill":
+            # The newest has yet to start.
+            workers.pop(chance.randrange(2)).kill()
+            workers.append(fleet.worker())
+        else:
             postgres.crash()
             assert failure(jobs[0].get).reason == "QUEUE_UNAVAILABLE"
             postgres.start()
         clients[1].collect_garbage(min_age_seconds=0)
-    wait_until(lambda: len(_ended(client)) == 100, timeout=600, interval=0.5)
+    assert submit(0).id == jobs[0].id
+    wait_until(lambda: not _unfinished(client), timeout=600, interval=0.2)
 
     builds = _ended(client)
+    assert builds.keys() == {job.id for job in jobs} and len(builds) == 100
     assert [(build.id, build.error) for build in builds.values() if build.state != "succeeded"] == []
     assert first_seen.items() <= builds.items()
     assert any(event.attempt > 1 for job in jobs for event in job.watch())

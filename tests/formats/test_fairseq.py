@@ -122,9 +122,15 @@ def test_a_pre_norm_model_with_learned_positions_equals_mbart(source, tmp_path):
 def test_unsupported_options_are_named_together(sample):
     folder, state = sample("fairseq_args")
     vars(state["args"]).update(arch="fconv", adaptive_input=True, task="multilingual_translation", activation_fn="tanh")
+    vars(state["args"]).update(bpe="bert", tokenizer="nltk")
     torch.save(state, folder / "model.pt")
-    with pytest.raises(ServiceError, match=re.compile("fconv.*multilingual_translation.*tanh.*adaptive_input", re.S)):
+    with pytest.raises(ServiceError, match=re.compile("fconv.*multilingual.*tanh.*adaptive_input.*bert.*nltk", re.S)):
         converted(folder)
+
+
+def as_gpt2_ids(folder):
+    (folder / "bpecodes").unlink()
+    (folder / "dict.en.txt").write_text("".join(f"{token} 1\n" for token in range(52)))
 
 
 @pytest.mark.parametrize(
@@ -134,6 +140,7 @@ def test_unsupported_options_are_named_together(sample):
         (lambda folder: shutil.copy(folder / "dict.en.txt", folder / "dict.de.txt"), "dict.de.txt gives 56 ids"),
         (lambda folder: (folder / "bpecodes").unlink(), "neither `bpecodes` nor"),
         (lambda folder: shutil.copy((folder / "model.pt").rename(folder / "1.pt"), folder / "2.pt"), "ensemble"),
+        (as_gpt2_ids, "ids of GPT-2's BPE"),
         (lambda folder: torch.save({"weight": torch.zeros(1)}, folder / "model.pt"), "not a fairseq checkpoint"),
     ],
 )

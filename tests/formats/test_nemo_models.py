@@ -134,6 +134,13 @@ def test_archives(mode, top, case, tmp_path):
     model.check(pack=lambda folder: nemo.pack(folder, tmp_path / "modèle 1.nemo", mode, top))
 
 
+@pytest.mark.parametrize("longer", ["max_position_embeddings", "encoder_seq_length"])
+def test_a_position_table_has_the_length_of_either_key(longer, case):
+    model = case("gpt")
+    nemo.write_ranks(model.folder, {"": model.state})
+    model.check(**{"max_position_embeddings": 512, longer: 2048})
+
+
 def test_a_folder_of_links(tmp_path):
     for name in ("context", "weights"):
         (tmp_path / name).symlink_to(SAMPLES / "llama" / "nemo2" / name)

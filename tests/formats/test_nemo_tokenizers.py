@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from service_core.errors import ServiceError
 from tests.formats import nemo_writer as nemo
@@ -41,6 +40,7 @@ def test_stale_paths_match_on_the_ending(reference, encode, tmp_path):
 def test_only_llama_and_its_kin_get_a_bos_token(encode):
     assert encode(SAMPLES / "llama" / "zarr.nemo", model_type="Mistral") == [1, *IDS]
     assert encode(SAMPLES / "llama" / "zarr.nemo", model_type="gptnext") == IDS
+    assert encode(SAMPLES / "llama" / "nemo2", model_type="gptnext") == IDS
 
 
 def test_special_tokens_of_the_config_get_the_next_ids(encode, tmp_path):
@@ -78,7 +78,7 @@ def test_the_user_names_a_tokenizer_that_the_archive_lacks(name, encode, tmp_pat
     with pytest.raises(ServiceError, match="Set tokenizer=someone/model"):
         encode(folder)
     references = {
-        "": AutoTokenizer.from_pretrained(HF_TOKENIZER).encode(TEXT),
+        "": [1, *IDS],
         "tokenizer.json": Tokenizer.from_file(str(HF_TOKENIZER / "tokenizer.json")).encode(TEXT).ids,
         "tokenizer.model": [1, *IDS],
     }

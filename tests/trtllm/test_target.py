@@ -20,7 +20,7 @@ from tests.trtllm.double import double_only
 
 H100 = Gpu(name="H100", capability="sm90", memory_bytes=80 << 30, free_bytes=80 << 30)
 READY = Machine(gpus=(H100,), trtllm_version="1.2.1", tensorrt_version="10.14")
-BARE = Machine(problem="TensorRT-LLM is not installed (to add it: pip install ...)")
+BARE = Machine(problem="TensorRT-LLM is not installed", remedy="to add it: pip install ...")
 
 
 def options(**given):
@@ -91,6 +91,8 @@ def test_a_build_takes_trtllm_only_where_it_can_do_everything():
 def test_refusals_at_submission():
     with pytest.raises(ServiceError, match="pip install"):
         check_build(options(backend="trtllm"), BARE)
+    with pytest.raises(ServiceError, match="pip install"):
+        choose_load_backend(LoadOptions(backend="trtllm"), target_of(READY), BARE, ranks=1, native_can_serve=True)
     check_build(options(backend="trtllm", engine={"gpu": "sm90"}), BARE)
     engine = {"paged_kv_cache": False, "remove_input_padding": False, "gpt_attention_plugin": "disable", "gpu": "H100"}
     engine |= {"gemm_plugin": "--lora_dir", "multiple_profiles": True, "opt_num_tokens": 8}

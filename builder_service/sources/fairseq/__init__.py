@@ -9,7 +9,15 @@ import torch
 from builder_service.sources.base import Source
 from builder_service.sources.fairseq import family
 from builder_service.sources.fairseq.checkpoint import find_checkpoint, read_checkpoint
-from builder_service.sources.fairseq.dictionaries import END, PAD, convert_dictionary, find_segmenter, read_dictionary
+from builder_service.sources.fairseq.dictionaries import (
+    END,
+    PAD,
+    convert_dictionary,
+    find_segmenter,
+    is_sentencepiece,
+    read_dictionary,
+)
+from builder_service.sources.fairseq.words import choose_words
 from service_core.build_options import BuildOptions, Dtype
 from service_core.errors import InvalidArgument
 from service_core.generation_defaults import GenerationDefaults
@@ -43,16 +51,19 @@ def open_source(path: Path, options: BuildOptions) -> Source:
     dictionaries = [read_dictionary(file) for file in files]
     segmenter = find_segmenter(Path(options.tokenizer) if options.tokenizer else path)
     source_tokenizer, tokenizer = (convert_dictionary(symbols, segmenter) for symbols in dictionaries)
+    words = choose_words(checkpoint.options, dictionaries, options.word_tokenizer)
+    for converted, moses in zip((source_tokenizer, tokenizer), words.moses, strict=False):
+        converted.config["moses"] = moses
 
     def write_tokenizer(folder: Path) -> None:
         tokenizer.write(folder)
-        if dictionaries[0] != dictionaries[1]:
+        if dictionaries[0] != dictionaries[1] or source_tokenizer.config != tokenizer.config:
             source_tokenizer.write(folder / "source")
 
     dtype = _HALF_DTYPES.get(max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype, "float32")
     encoder = family.stack("encoder", checkpoint.options, tensors, len(dictionaries[0]), dtype)
     decoder = family.stack("decoder", checkpoint.options, tensors, len(dictionaries[1]), dtype)
-    complaints, ignored = list(family.complaints(checkpoint.options)), list(_IGNORED)
+    complaints, ignored = [*family.complaints(checkpoint.options), *words.complaints], list(_IGNORED)
     for side, file, stack in zip(("encoder", "decoder"), files, (encoder, decoder), strict=True):
         embedding = tensors.get(f"{side}.embed_tokens.weight")
         if embedding and embedding.shape[:1] != (stack.spec.vocab_size,):
@@ -83,14 +94,8 @@ def open_source(path: Path, options: BuildOptions) -> Source:
         ),
         write_tokenizer=write_tokenizer,
         complaints=complaints,
-        notes=[] if segmenter and segmenter.suffix in (".model", ".spm") else [_WORDS_NOTE],
+        notes=[words.note] if words.moses or not is_sentencepiece(segmenter) else [],
     )
-
-
-_WORDS_NOTE = (
-    "Text is split into words at white space only. If the model was trained on Moses-tokenized text, "
-    "tokenize prompts and detokenize results the same way."
-)
 
 
 def _dictionary_files(folder: Path, options: Mapping[str, Any]) -> list[Path]:

@@ -66,7 +66,10 @@ def _options(state: dict[str, Any]) -> dict[str, Any]:
     sections = _mapping(state.get("cfg"))
     model, task = _mapping(sections.get("model")), _mapping(sections.get("task"))
     nested = {f"{side}_{key}": value for side in _SIDES for key, value in _mapping(model.get(side)).items()}
-    names = {"arch": model.get("_name"), "task": task.get("_name")}
+    tokenizer = _mapping(sections.get("tokenizer"))
+    names = {"arch": model.get("_name"), "task": task.get("_name"), "tokenizer": tokenizer.get("_name")}
+    names |= {"bpe": _mapping(sections.get("bpe")).get("_name")}
+    names |= {key: value for key, value in tokenizer.items() if key.startswith("moses_")}
     merged: dict[str, Any] = {}
     for section in (names, task, nested, model):
         # Hydra leaves `${...}` where one section borrows from another.

@@ -50,10 +50,14 @@ def find_segmenter(place: Path) -> Path | None:
     return None
 
 
+def is_sentencepiece(segmenter: Path | None) -> bool:
+    return segmenter is not None and segmenter.suffix in (".model", ".spm")
+
+
 def convert_dictionary(symbols: Sequence[str], segmenter: Path | None) -> Converted:
     if segmenter is None:
         tokenizer = _whole_words(symbols)
-    elif segmenter.suffix in (".model", ".spm"):
+    elif is_sentencepiece(segmenter):
         tokenizer = renumber_sentencepiece(bytes(map_file(segmenter)), segmenter.name, symbols, UNKNOWN)
     else:
         tokenizer = _subwords(symbols, _read_codes(segmenter))
@@ -72,6 +76,8 @@ def _whole_words(symbols: Sequence[str]) -> Tokenizer:
             "The dictionary holds subword pieces, but the folder has neither `bpecodes` nor `sentencepiece.bpe.model`. "
             "Add the file that prepared the training text, or set `tokenizer` to it.",
         )
+    if 2 * sum(symbol.isdigit() for symbol in symbols) > len(symbols):
+        raise invalid_tokenizer("The dictionary", "it holds the ids of GPT-2's BPE, which is not supported")
     tokenizer = Tokenizer(models.WordLevel({symbol: token for token, symbol in enumerate(symbols)}, symbols[UNKNOWN]))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     return tokenizer

@@ -36,6 +36,8 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         notes.append(
             f"model_type={options.model_type} is not used: config.json says that this is a {model_type} model."
         )
+    if (folder / "adapter_config.json").exists() and not options.merge_lora:
+        notes.append("The PEFT adapter beside the weights is not applied. To apply it, set merge_lora to the source.")
     return Source(
         format="hf",
         decoder=mapped.decoder.with_spec(dtype=dtype),

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from builder_service.families.hf_config import HfConfig
+from builder_service.families.registry import FAMILIES
 from service_core.generation_defaults import GenerationDefaults
 from service_core.textfiles import read_json
 
@@ -28,7 +29,9 @@ _NOT_APPLIED = {
 
 def read_generation(folder: Path, config: HfConfig) -> tuple[GenerationDefaults, list[str]]:
     """The defaults, and a note for each setting that they leave out."""
-    model = {**config.section("text_config").values, **config.section("decoder").values}
+    text = {**config.section("text_config").values, **config.section("decoder").values}
+    usual = _class_tokens(str(text.get("model_type", config.values.get("model_type"))))
+    model = {key: token for key, token in usual.items() if key not in config.values} | text
     model |= {key: value for key, value in config.values.items() if value is not None}
     file = folder / "generation_config.json"
     if file.exists():
@@ -42,6 +45,19 @@ def read_generation(folder: Path, config: HfConfig) -> tuple[GenerationDefaults,
         if (value := settings.values.get(key)) and value != neutral
     ]
     return _defaults(settings), notes
+
+
+def _class_tokens(model_type: str) -> dict[str, Any]:
+    """A config may leave out the token ids that its class has by default, and a nested one often does."""
+    import transformers
+
+    if model_type == "pix2struct_text_model":
+        model_type = "pix2struct"
+    if model_type not in FAMILIES or model_type in ("vision-encoder-decoder", "blip-2"):
+        return {}
+    usual = transformers.AutoConfig.for_model(model_type)
+    keys = ("eos_token_id", "bos_token_id", "decoder_start_token_id", "forced_eos_token_id")
+    return {key: getattr(usual, key, None) for key in keys}
 
 
 def _defaults(settings: HfConfig) -> GenerationDefaults:

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from builder_service.families.hf_config import HfConfig, Mapped, Tensors
+from builder_service.families.registry import unsupported_quantization
 from builder_service.families.rules import Rule, Stack, Transform, rule_for
 from service_core.build_options import BuildOptions
 from service_core.checkpoint import layout
@@ -33,12 +34,7 @@ def read_quantized(
     if (folder / "hf_quant_config.json").exists():
         block = HfConfig(read_json(folder / "hf_quant_config.json")).section("quantization")
     if block.values and any(tensor.dtype in (torch.int32, torch.int8, torch.uint8) for tensor in stored.values()):
-        method = block.values.get("quant_method") or block.values.get("quant_algo")
-        raise InvalidArgument(
-            "UNSUPPORTED_QUANTIZATION",
-            f"The source is quantized with {method}, and of quantized sources only FP8 is read. Build from the "
-            'unquantized model, with quantization="int4", "int8" or "fp8".',
-        )
+        raise unsupported_quantization(block.values.get("quant_method") or block.values.get("quant_algo"))
     quantized = {name.removesuffix(".weight") for name, tensor in stored.items() if tensor.dtype == _FP8}
     if not quantized:
         return mapped, stored, []
@@ -48,11 +44,7 @@ def read_quantized(
     wanted = options.quantization in (None, "fp8") and not options.merge_lora
     if wanted and not mapped.encoder and (kept := _keeping_scales(mapped.decoder, stored)):
         return dataclasses.replace(mapped, decoder=kept), tensors, ["The source's own FP8 scales are kept."]
-    return (
-        mapped,
-        tensors,
-        ['The source\'s FP8 weights are expanded to floats; quantization="fp8" calibrates them anew.'],
-    )
+    return mapped, tensors, ['The FP8 weights are expanded to floats; quantization="fp8" calibrates them anew.']
 
 
 def _expanded(module: str, stored: Tensors, tile: tuple[int, int]) -> LazyTensor:

@@ -50,7 +50,10 @@ def open_source(path: Path, options: BuildOptions) -> Source:
         family.ignored(spec),
     )
     tokenizer = _tokenizer(archive, document, is_nemo2, options)
-    if kind in _TYPES_WITH_BOS and (bos := tokenizer.id_of("bos")) is not None:
+    if kind not in _TYPES_WITH_BOS:
+        # NeMo never lets a Hugging Face tokenizer add tokens of its own.
+        tokenizer.frame_prompts()
+    elif (bos := tokenizer.id_of("bos")) is not None:
         tokenizer.frame_prompts(first=bos)
     complaints = list(family.complaints(config, kind, weights))
     if (size := tokenizer.tokenizer.get_vocab_size(with_added_tokens=False)) > spec.vocab_size:
@@ -66,7 +69,7 @@ def open_source(path: Path, options: BuildOptions) -> Source:
         write_tokenizer=tokenizer.write,
         configs={config_name: archive.text(config_name)},
         complaints=complaints,
-        notes=_notes(tokenizer, kind, inferred=not (options.model_type or config.model_type)),
+        notes=[] if options.model_type or config.model_type else [_inference_note(kind)],
     )
 
 
@@ -130,11 +133,6 @@ def _generation(tokenizer: Converted, spec: StackSpec) -> GenerationDefaults:
     )
 
 
-def _notes(tokenizer: Converted, kind: str, inferred: bool) -> list[str]:
-    notes = []
-    if inferred:
-        bos = "start with a BOS token" if kind in _TYPES_WITH_BOS else "get no BOS token"
-        notes.append(f"The model type is taken to be {kind}, so prompts {bos}. Set model_type if it is another.")
-    if tokenizer.id_of("eos") is None:
-        notes.append("The tokenizer names no end token, so requests run to max_tokens unless they set end_ids.")
-    return notes
+def _inference_note(kind: str) -> str:
+    bos = "start with a BOS token" if kind in _TYPES_WITH_BOS else "get no BOS token"
+    return f"The model type is taken to be {kind}, so prompts {bos}. Set model_type if it is another."

@@ -44,11 +44,14 @@ _DTYPES: dict[str, Dtype] = {
 }
 # Options that change the computation in a way that no spec describes, with the values at which they do not.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "activation_func_clamp_value": (),
     "apply_residual_connection_post_layernorm": (False,),
+    "attention_output_gate": (False,),
     "attention_type": ("multihead",),
     "attn_logit_softcapping": (0,),
     "drop_layers": ([],),
     "final_logit_softcapping": (0,),
+    "glu_linear_offset": (0,),
     "headscale": (False,),
     "heterogeneous_block_specs": (False,),
     "is_hybrid_model": (False,),
@@ -59,8 +62,10 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "moe_router_group_topk": (),
     "moe_router_load_balancing_type": ("aux_loss", "seq_aux_loss", "none"),
     "moe_router_score_function": ("softmax",),
+    "moe_router_topk_limited_devices": (),
     "moe_router_topk_scaling_factor": (1,),
     "moe_shared_expert_intermediate_size": (),
+    "mrope_section": (),
     "multi_latent_attention": (False,),
     "multi_query_attention": (False,),
     "no_rope_freq": (),
@@ -68,6 +73,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "qk_l2_norm": (False,),
     "qk_layernorm": (False,),
     "query_pre_attn_scalar": (),
+    "rope_scaling": (False,),
     "rope_type": ("rope",),
     "softmax_type": ("vanilla",),
     "transformer_block_type": ("pre_ln",),
@@ -135,8 +141,10 @@ def nemo1_config(document: Mapping[str, Any], label: str) -> Config:
         complaints.append(f"{class_name(keys['target'])} is not supported; only NeMo's GPT-style decoders are")
     if str(name).startswith(("megatron_gemma2", "te_gpt_hyena")):
         complaints.append(f"name={name} is not supported")
+    # Megatron Core sizes positions by the second key, and the models before it by the first.
+    lengths = [keys[key] for key in ("max_position_embeddings", "encoder_seq_length") if key in keys]
     derived = {
-        "seq_length": keys.get("max_position_embeddings") or keys.get("encoder_seq_length"),
+        "seq_length": max(lengths, key=lambda length: length if isinstance(length, int) else 0, default=None),
         "rotary_percent": keys.get("rotary_percentage", 1.0),
         "gated_linear_unit": activation.endswith("glu"),
         "model_type": "falcon" if name == "megatron_falcon_gpt" else None,
@@ -185,7 +193,7 @@ def _config(keys: dict[str, Any], activation: str, complaints: list[str], label:
         if key in keys and keys[key] not in neutral and (keys.get("num_moe_experts") or not key.startswith("moe_")):
             hint = f"; use {' or '.join(neutral)}" if neutral and isinstance(neutral[0], str) else ""
             complaints.append(f"{key}={keys[key]} is not supported{hint}")
-    normalization = str(keys.get("normalization", "layernorm")).lower()
+    normalization = str(keys.get("normalization", "layernorm")).lower().removeprefix("low_precision_")
     if normalization not in ("layernorm", "layernorm1p", "rmsnorm"):
         complaints.append(f"normalization={normalization} is not supported; use layernorm, layernorm1p or rmsnorm")
     keys = keys | {"activation": _ACTIVATIONS.get(activation), "normalization": normalization, "complaints": complaints}

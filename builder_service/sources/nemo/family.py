@@ -58,6 +58,8 @@ def complaints(config: Config, kind: str, weights: Weights) -> Iterator[str]:
         yield "seq_len_interpolation_factor is not supported together with Llama 3.1's scaling"
     if config.num_moe_experts and config.moe_router_topk > config.num_moe_experts:
         yield f"moe_router_topk={config.moe_router_topk} is more than the {config.num_moe_experts} experts"
+    if config.apply_embedding_scaling and config.position_embedding_type == "learned_absolute":
+        yield "apply_embedding_scaling is not supported together with learned positions"
     if kind == "gemma" and not config.apply_embedding_scaling:
         yield "model_type=gemma scales embeddings, but the config does not set apply_embedding_scaling"
     if kind == "falcon" and (config.normalization == "rmsnorm" or config.gated_linear_unit):
@@ -74,6 +76,7 @@ def spec(config: Config, kind: str, weights: Weights) -> StackSpec:
         raise InvalidArgument("MISSING_TENSOR", f"The checkpoint has no matrix {EMBEDDING}.")
     head_size = config.kv_channels or max(1, config.hidden_size // config.num_attention_heads)
     learned = config.position_embedding_type == "learned_absolute"
+    positions = _find(weights, _POSITIONS) if learned else None
     experts = config.num_moe_experts
     mlp = f"{_FIRST}.mlp.experts.0" if experts else f"{_FIRST}.mlp"
     window = config.window_size[0] + 1 if config.window_size and config.window_size[0] >= 0 else None
@@ -87,7 +90,7 @@ def spec(config: Config, kind: str, weights: Weights) -> StackSpec:
         num_heads=config.num_attention_heads,
         num_kv_heads=config.num_query_groups or config.num_attention_heads,
         head_size=head_size,
-        max_positions=config.seq_length,
+        max_positions=min((config.seq_length, *(positions.shape[:1] if positions else ()))),
         norm="rms" if config.normalization == "rmsnorm" else "layer",
         norm_epsilon=config.layernorm_epsilon,
         parallel_residual=_parallel_residual(config, kind, weights),

@@ -1,5 +1,6 @@
 """The tokenizer that a NeMo config names, or that the user names in its place."""
 
+import json
 import re
 import tempfile
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from service_core.nemo.archive import Archive, open_archive
 from service_core.nemo.documents import class_name, section
 
 _QNEMO_SETTINGS = "tokenizer_config.yaml"
+_HF_SETTINGS = "tokenizer_config.json"
 _HASH = re.compile(r"^[0-9a-f]{32}_")
 _NEMO2_LIBRARIES = {
     "AutoTokenizer": "huggingface",
@@ -53,7 +55,7 @@ def qnemo_tokenizer(archive: Archive) -> Converted | None:
 
 def loose_tokenizer(folder: Archive) -> Converted | None:
     """From files that no config describes."""
-    if {"tokenizer.json", "tokenizer_config.json"} & set(folder.names):
+    if {"tokenizer.json", _HF_SETTINGS} & set(folder.names):
         return _hugging_face(folder)
     vocabulary, merges = (_only(folder, pattern) for pattern in (r".*vocab[^/]*\.json", r".*merges\.txt"))
     if vocabulary and merges:
@@ -133,7 +135,21 @@ def _only(archive: Archive, pattern: str) -> str | None:
 def _hugging_face(folder: Archive) -> Converted:
     with tempfile.TemporaryDirectory() as scratch:
         folder.extract(wanted_tokenizer_files(sorted(folder.names)), Path(scratch))
-        return load_tokenizer(Path(scratch))
+        converted = load_tokenizer(Path(scratch))
+        if _lost_its_prefix(converted, folder):
+            settings = folder.json(_HF_SETTINGS) | {"add_prefix_space": True}
+            Path(scratch, _HF_SETTINGS).write_text(json.dumps(settings), encoding="utf-8")
+            converted = load_tokenizer(Path(scratch))
+        return converted
+
+
+def _lost_its_prefix(converted: Converted, folder: Archive) -> bool:
+    """transformers 4 takes `add_prefix_space: null` for false. Version 5 and SentencePiece do add the space."""
+    return (
+        {"tokenizer.model", _HF_SETTINGS} <= set(folder.names)
+        and folder.json(_HF_SETTINGS).get("add_prefix_space", False) is None
+        and getattr(converted.tokenizer.pre_tokenizer, "prepend_scheme", None) == "never"
+    )
 
 
 def _add_special_tokens(converted: Converted, settings: Mapping[str, Any]) -> None:

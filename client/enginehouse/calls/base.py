@@ -33,6 +33,8 @@ class Connections:
         token = (token or _setting("TOKEN") or "").strip()
         if not (token.isascii() and token.isprintable()):
             raise invalid("INVALID_TOKEN", "The token must be one line of ASCII text.")
+        if retries < 0 or (timeout is not None and not timeout > 0):
+            raise invalid("INVALID_OPTION", "`retries` must be 0 or more, and `timeout` above 0 or None.")
         credentials = (Tls() if tls is True else tls).credentials() if tls else None
         policy = Policy(token, credentials, timeout, retries)
         self._builder = Endpoint("builder", builder or _setting("BUILDER") or DEFAULT_BUILDER, self._transport, policy)

@@ -15,7 +15,7 @@ from enginehouse.calls.base import Connections
 from enginehouse.decoding import decode
 from enginehouse.encoding import fill
 from enginehouse.endpoint import Endpoint, FilePath
-from enginehouse.errors import Error
+from enginehouse.errors import Error, invalid
 from enginehouse.files import Progress, Upload, local_path
 from enginehouse.v1.builder_pb2 import SubmitBuildRequest, UploadSourceRequest, WatchBuildRequest
 from enginehouse.values import Artifact, Build, BuildEvent
@@ -116,6 +116,8 @@ class BuildCalls(Connections):
 
     async def list_builds(self, state: str | None = None, limit: int | None = None) -> list[Build]:
         """Builds, newest first."""
+        if (limit or 0) < 0:
+            raise invalid("INVALID_OPTION", f"`limit` cannot be {limit}: it must be 0 or more.")
         return [decode(Build, build) for build in await self._builder.pages("ListBuilds", "builds", limit, state=state)]
 
     async def _submit(self, fields: dict[str, Any]) -> AsyncJob:

@@ -23,6 +23,7 @@ COMMANDS = {
     "generate": ("generating", "generate", "continue a prompt, or a file of prompts"),
     "chat": ("generating", "chat", "talk to a served model"),
     "bench": ("benchmark", "bench", "measure throughput and latency through gRPC"),
+    "export": ("exporting", "export", "build a NeMo checkpoint into a folder, with the flags of NeMo's export script"),
 }
 # These read their own arguments. Each is a module that replaces this process, and a summary.
 PROGRAMS = {
@@ -32,7 +33,6 @@ PROGRAMS = {
     "verify": ("builder_service.verify", "compare an artifact with transformers on this machine"),
     "doctor": ("runtime_service.executors.trtllm.doctor", "check this machine's GPU and TensorRT-LLM"),
 }
-_EXPORT_SUMMARY = "build with the flags of NeMo's export script"
 
 
 def main() -> NoReturn:
@@ -69,7 +69,9 @@ def command_parser(name: str) -> argparse.ArgumentParser:
 
 
 def _choose(argv: list[str]) -> tuple[str, list[str]]:
-    summaries = {name: entry[-1] for name, entry in {**COMMANDS, **PROGRAMS}.items()} | {"export": _EXPORT_SUMMARY}
+    summaries = {name: entry[-1] for name, entry in {**COMMANDS, **PROGRAMS}.items()}
+    if argv[:1] == ["help"]:
+        argv = [*argv[1:], "--help"]
     if argv and argv[0] in summaries:
         return argv[0], argv[1:]
     parser = argparse.ArgumentParser(
@@ -82,6 +84,8 @@ def _choose(argv: list[str]) -> tuple[str, list[str]]:
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
     known, unknown = parser.parse_known_args(argv[:1])
+    if unknown and unknown[0].startswith("-"):
+        parser.error(f"Name the command first, and put `{unknown[0]}` after it.")
     if unknown:
         from difflib import get_close_matches
 
@@ -104,7 +108,5 @@ def _dispatch(name: str, arguments: list[str]) -> int:
         from enginehouse.launch import server_environment
 
         os.execve(sys.executable, [sys.executable, "-m", PROGRAMS[name][0], *arguments], server_environment())
-    if name == "export":
-        return int(importlib.import_module("enginehouse.nemo.cli").main(arguments))
     parsed = command_parser(name).parse_args(arguments)
     return int(parsed.handler(parsed) or 0)

@@ -1,8 +1,11 @@
 """`artifacts`."""
 
+import re
+
 from enginehouse.cli.flags import Arguments, Options, Parser, connect
 from enginehouse.cli.output import answer, short, size, table, when
 from enginehouse.cli.progress import Stages
+from enginehouse.client import Client
 from enginehouse.v1 import artifact_pb2
 
 _TAG = Options("options", artifact_pb2.TagArtifactRequest, without=("reference", "tag"))
@@ -34,6 +37,15 @@ def artifacts(parser: Parser) -> None:
     _GC.add_to(collect)
 
 
+def in_full(client: Client, reference: str) -> str:
+    """Listings cut digests short, and what they print must do as an argument."""
+    if cut := re.fullmatch(r"(.+)@(sha256:[0-9a-f]{12,63})", reference):
+        found = [artifact for artifact in client.list_artifacts(cut[1]) if artifact.digest.startswith(cut[2])]
+        if len(found) == 1:
+            return found[0].reference
+    return reference
+
+
 def _list(arguments: Arguments) -> None:
     with connect(arguments) as client:
         found = client.list_artifacts(arguments.name)
@@ -53,25 +65,26 @@ def _list(arguments: Arguments) -> None:
 
 def _show(arguments: Arguments) -> None:
     with connect(arguments) as client:
-        answer(arguments, client.get_artifact(arguments.reference))
+        answer(arguments, client.get_artifact(in_full(client, arguments.reference)))
 
 
 def _tag(arguments: Arguments) -> None:
     with connect(arguments) as client:
-        artifact = client.tag(arguments.reference, arguments.tag, **_TAG.read(arguments))
-    answer(arguments, artifact, f"{arguments.tag} is {artifact.digest}")
+        artifact = client.tag(in_full(client, arguments.reference), arguments.tag, **_TAG.read(arguments))
+    tag = arguments.tag if ":" in arguments.tag else f"{arguments.tag}:latest"
+    answer(arguments, artifact, f"{tag} is {artifact.digest}")
 
 
 def _pull(arguments: Arguments) -> None:
     with connect(arguments) as client, Stages() as stages:
-        progress = stages.counter("pull")
-        artifact = client.pull(arguments.reference, arguments.folder, progress=progress, **_PULL.read(arguments))
+        reference, progress = in_full(client, arguments.reference), stages.counter("pull")
+        artifact = client.pull(reference, arguments.folder, progress=progress, **_PULL.read(arguments))
     answer(arguments, artifact, f"Pulled {short(artifact.reference)} to {arguments.folder}")
 
 
 def _delete(arguments: Arguments) -> None:
     with connect(arguments) as client:
-        tags = client.delete_artifact(arguments.reference)
+        tags = client.delete_artifact(in_full(client, arguments.reference))
     answer(arguments, {"tags": tags}, f"Deleted {', '.join(tags)}")
 
 

@@ -36,11 +36,12 @@ def bench(parser: Parser) -> None:
 
 def _bench(arguments: Arguments) -> None:
     reports: list[Report] = []
+    workloads = [_workload(arguments, concurrency) for concurrency in arguments.concurrency]
     with _target(arguments) as (client, model), Stages() as stages:
-        for concurrency in arguments.concurrency:
-            stage = f"{concurrency} at once"
+        for workload in workloads:
+            stage = f"{workload.concurrency} at once"
             stages.show(stage)
-            reports.append(measure(client, model, _workload(arguments, concurrency), stages.counter(stage, "requests")))
+            reports.append(measure(client, model, workload, stages.counter(stage, "requests")))
     table(
         arguments,
         reports,
@@ -50,7 +51,7 @@ def _bench(arguments: Arguments) -> None:
             "TOKENS/S": lambda report: f"{report.output_tokens_per_second:,.1f}",
             "FIRST TOKEN MS p50/p90/p99": lambda report: _percentiles(report.first_token_ms),
             "PER TOKEN MS p50/p90/p99": lambda report: _percentiles(report.per_token_ms),
-            "PEAK MEMORY": lambda report: size(report.peak_memory_bytes),
+            "PEAK MEMORY": lambda report: size(report.peak_memory_bytes) if report.peak_memory_bytes else "-",
             "CLIENT CPU": lambda report: f"{report.client_cpu:.0%}",
         },
     )

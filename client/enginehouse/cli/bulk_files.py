@@ -71,6 +71,8 @@ def _parse_object(line: str) -> dict[str, Any]:
         raise invalid("INVALID_LINE", "It is not valid UTF-8. Save the file as UTF-8.") from None
     except json.JSONDecodeError as error:
         raise invalid("INVALID_LINE", f"It is not JSON: {error.msg}, column {error.colno}.") from None
+    except (ValueError, RecursionError):
+        raise invalid("INVALID_LINE", "It holds a number that is too long, or is nested too deeply.") from None
     if not isinstance(value, str | dict):
         raise invalid("INVALID_LINE", 'It must be a string, or an object such as {"prompt": "Hello"}.')
     return {"prompt": value} if isinstance(value, str) else value

@@ -29,8 +29,10 @@ class Parser(argparse.ArgumentParser):
         # The plain way would not find PROMPT in `run SOURCE --flag PROMPT`, but only it supports subcommands.
         parse = self.parse_known_args if self._commands else self.parse_known_intermixed_args
         parsed, unknown = parse(args, namespace)
+        if unknown and not unknown[0].startswith("-"):
+            self.error(f"`{unknown[0]}` is one argument too many. Put a text with spaces in quotes.")
         if unknown:
-            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, n=1)
+            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1, 0.7)
             self.error(f"`{unknown[0]}` is not an argument." + (f" Did you mean `{nearest[0]}`?" if nearest else ""))
         return parsed
 
@@ -142,16 +144,18 @@ def _style(field: Any) -> tuple[dict[str, Any], str]:
     if field.cpp_type != field.CPPTYPE_STRING:
         many = {"action": "extend", "type": integers, "metavar": "N,N"}
         return (many if is_repeated(field) else {"type": int, "metavar": "N"}), ""
-    if field.name == "lora_targets":  # names, unlike free text, hold no commas
+    if field.name in ("lora_targets", "paths"):  # names, unlike free text, hold no commas
         return {"action": "extend", "type": names, "metavar": "A,B"}, ""
     if field.name == "json_schema":
         return {"type": json_or_file, "metavar": "JSON|FILE"}, ""
     return ({"action": "append", "metavar": "TEXT"}, "Repeatable.") if is_repeated(field) else ({"metavar": "TEXT"}, "")
 
 
-# argparse quotes these functions' names when it refuses a value.
 def integers(text: str) -> list[int]:
-    return [int(part) for part in text.split(",")]
+    try:
+        return [int(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give whole numbers with commas between, not {text!r}") from None
 
 
 def names(text: str) -> list[str]:
@@ -159,8 +163,11 @@ def names(text: str) -> list[str]:
 
 
 def id_and_number(text: str) -> tuple[int, float]:
-    key, value = text.split("=")
-    return int(key), float(value)
+    key, _, value = text.partition("=")
+    try:
+        return int(key), float(value)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a token id and a number, such as 42=-1.5, not {text!r}") from None
 
 
 def json_or_file(text: str) -> str:
@@ -168,6 +175,8 @@ def json_or_file(text: str) -> str:
         return text if text.lstrip().startswith("{") else json.dumps(json.loads(Path(text).read_bytes()))
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {text}: {error.strerror}") from None
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text} is not JSON: {error}") from None
 
 
 BUILD = Options("build options", SubmitBuildRequest, without=("source",))

@@ -1,6 +1,7 @@
 """`run`, `generate` and `chat`."""
 
 import argparse
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -76,16 +77,25 @@ class Conversation:
 
     def request(self, own: dict[str, Any]) -> dict[str, Any]:
         """The arguments of a request, from its own and the command's."""
-        if self.as_chat and isinstance(own.get("prompt"), str) and own.get("messages") is None:
-            turn = {"role": "user", "content": own["prompt"]}
-            own = {**own, "prompt": None, "messages": [*self._opening, *self._history, turn]}
-        return self._options | {name: value for name, value in own.items() if value is not None}
+        own = {name: value for name, value in own.items() if value is not None}
+        if self.as_chat and "messages" not in own:
+            if not isinstance(own.get("prompt"), str):
+                raise invalid("INVALID_PROMPT", "With --chat or --system, give a `prompt` as text, or `messages`.")
+            own["messages"] = [*self._history, {"role": "user", "content": own.pop("prompt")}]
+        if self._opening:
+            turns = own["messages"] if isinstance(own["messages"], list) else [own["messages"]]
+            if not any(isinstance(turn, dict) and turn.get("role") == "system" for turn in turns):
+                own["messages"] = [*self._opening, *turns]
+        return self._options | own
 
     def ask(self, client: Client, model: Model, text: str) -> None:
         reply = self._reply(client, model, self.request({"prompt": text}))
         self._history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
 
     def loop(self, client: Client, model: Model) -> None:
+        if self.as_chat and not model.chat:
+            message = f"{model.name!r} has no chat template. It can continue plain text: see `enginehouse generate`."
+            raise invalid("NO_CHAT_TEMPLATE", message)
         for line in _typed_lines():
             if line == "/clear":
                 self._history.clear()
@@ -173,13 +183,15 @@ def _prompt(arguments: Arguments) -> str:
 
 def _typed_lines() -> Iterator[str]:
     terminal = sys.stdin.isatty()
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # so that a stray byte fails its request, with a message
     if terminal:
         with suppress(ImportError):
             import readline  # noqa: F401  (importing it gives `input` editing and history)
         note("Type a message. /clear forgets the conversation; Ctrl-D leaves.")
     with suppress(EOFError):
         while True:
-            if line := input(">>> " if terminal else "").strip():
+            if line := input(">>> " if terminal else "").lstrip("\ufeff").strip():
                 yield line
     if terminal:
         note("")

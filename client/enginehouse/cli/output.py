@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
+import grpc
+
 from enginehouse.errors import Error
 
 T = TypeVar("T")
@@ -49,8 +51,8 @@ def note(text: str) -> None:
 
 def report_failure(error: Error | OSError, as_json: bool) -> None:
     if isinstance(error, OSError):
-        note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        return
+        code = grpc.StatusCode.NOT_FOUND if isinstance(error, FileNotFoundError) else grpc.StatusCode.UNKNOWN
+        error = Error(code, "LOCAL_FILE_ERROR", f"{error.filename}: {error.strerror}" if error.filename else str(error))
     note(f"error: {error}")
     if as_json:
         print_json({"error": error})

@@ -13,10 +13,10 @@ from enginehouse.cli.building import describe
 from enginehouse.cli.flags import Arguments, Parser
 from enginehouse.cli.output import answer, note, note_unapplied
 from enginehouse.cli.progress import Stages
-from enginehouse.client import Client, Job
+from enginehouse.client import Client
 from enginehouse.errors import Error
-from enginehouse.launch import Role, Settings, home_folder, local, start_all, stop_all
-from enginehouse.values import Artifact, Model
+from enginehouse.launch import Role, Settings, home_folder, local, start_all, stop_all, wait_or_cancel
+from enginehouse.values import Model
 
 # They steer a lasting service, or mean something else to a generation request.
 _NOT_FOR_PRIVATE = ("priority", "request_id", "adapters")
@@ -78,21 +78,13 @@ def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, M
             stages.show("start")
             client = stack.enter_context(local(arguments.home, runtime={"pool": f"run-{uuid.uuid4().hex[:12]}"}))
             job = client.build(source, **build_options)
-            artifact = _wait_or_cancel(job, stages)
+            artifact = wait_or_cancel(job, stages.event)
             stages.show("load")
             model = client.load(artifact.name, artifact, **load_options)
             stack.callback(_unload, client, model.name)
         note(f"{describe(artifact)}; {model.backend} on {model.device}\n")
         note_unapplied(job.get().unapplied_options | model.unapplied_options)
         yield client, model
-
-
-def _wait_or_cancel(job: Job, stages: Stages) -> Artifact:
-    try:
-        return job.wait(stages.event)
-    except (KeyboardInterrupt, SystemExit):
-        job.cancel()  # or the next builder on this folder would take it up again
-        raise
 
 
 def _unload(client: Client, name: str) -> None:

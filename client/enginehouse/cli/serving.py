@@ -5,6 +5,7 @@ from collections.abc import Callable
 import grpc
 
 from enginehouse.cli import flags
+from enginehouse.cli.artifacts import in_full
 from enginehouse.cli.flags import Arguments, Handler, Options, Parser, connect
 from enginehouse.cli.output import answer, note_unapplied, short, size, table
 from enginehouse.cli.progress import Stages
@@ -14,6 +15,7 @@ from enginehouse.v1.adapter_pb2 import AdapterHeader
 from enginehouse.values import Adapter, Model
 
 MODEL_HELP = "the served model's name"
+_SOURCE_HELP = "a folder or file, a hub id, an s3:// prefix, or an earlier version's digest"
 _HEADER = Options("source options", AdapterHeader, without=("model", "name", "source"))
 
 
@@ -49,7 +51,11 @@ def prompt_table(parser: Parser) -> None:
 
 
 def _load(arguments: Arguments) -> None:
-    _serve(arguments, lambda client: client.load(arguments.model, arguments.artifact, **flags.LOAD.read(arguments)))
+    def change(client: Client) -> Model:
+        artifact = arguments.artifact and in_full(client, arguments.artifact)
+        return client.load(arguments.model, artifact, **flags.LOAD.read(arguments))
+
+    _serve(arguments, change)
 
 
 def _rollback(arguments: Arguments) -> None:
@@ -93,7 +99,7 @@ def _models(arguments: Arguments) -> None:
 
 def _adapter_commands(parser: Parser, kind: str) -> None:
     def command(name: str, handler: Handler, summary: str, *positionals: str) -> Parser:
-        texts = {"model": MODEL_HELP, "name": "the name that requests use", "source": "a folder or file, or a hub id"}
+        texts = {"model": MODEL_HELP, "name": "the name that requests use", "source": _SOURCE_HELP}
         command = parser.command(name, summary)
         for positional in positionals:
             command.add_argument(positional, help=texts[positional])
@@ -114,7 +120,8 @@ def _put(arguments: Arguments) -> None:
         put = client.put_lora if arguments.kind == "lora" else client.put_prompt_table
         options = {"progress": stages.counter("upload"), **_HEADER.read(arguments)}
         adapter = put(arguments.model, arguments.name, arguments.source, **options)
-    answer(arguments, adapter, f"{adapter.name} is at version {adapter.version}, {short(adapter.digest)}")
+    # In full, since it is the way back to this version once another has replaced it.
+    answer(arguments, adapter, f"{adapter.name} is at version {adapter.version}, {adapter.digest}")
 
 
 def _list_adapters(arguments: Arguments) -> None:

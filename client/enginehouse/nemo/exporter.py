@@ -9,7 +9,7 @@ from typing import Any
 
 from enginehouse.endpoint import FilePath
 from enginehouse.nemo import live
-from enginehouse.nemo.options import build_options
+from enginehouse.nemo.options import Default, build_options
 from enginehouse.nemo.repository import MODEL
 from enginehouse.nemo.triton import TritonServing
 from enginehouse.state_dicts import write_state_dict
@@ -49,7 +49,7 @@ class TensorRTLLM(TritonServing):
         tensor_parallelism_size: int = 1,
         pipeline_parallelism_size: int = 1,
         gpus_per_node: int | None = None,
-        max_input_len: int = 256,
+        max_input_len: int = Default(256),
         max_output_len: int | None = None,
         max_batch_size: int = 8,
         max_prompt_embedding_table_size: int | None = None,
@@ -65,7 +65,7 @@ class TensorRTLLM(TritonServing):
         max_lora_rank: int = 64,
         max_num_tokens: int | None = None,
         opt_num_tokens: int | None = None,
-        max_seq_len: int | None = 512,
+        max_seq_len: int | None = Default(512),
         multiple_profiles: bool = False,
         gpt_attention_plugin: str = "auto",
         gemm_plugin: str = "auto",
@@ -88,17 +88,17 @@ class TensorRTLLM(TritonServing):
         hf_model_path: FilePath,
         max_batch_size: int = 8,
         tensor_parallelism_size: int = 1,
-        max_input_len: int = 256,
-        max_output_len: int = 256,
+        max_input_len: int = Default(256),
+        max_output_len: int = Default(256),
         max_num_tokens: int | None = None,
         opt_num_tokens: int | None = None,
         dtype: str | None = None,
-        max_seq_len: int | None = 512,
+        max_seq_len: int | None = Default(512),
         gemm_plugin: str = "auto",
         remove_input_padding: bool = True,
         paged_context_fmha: bool = False,
         paged_kv_cache: bool = True,
-        tokens_per_block: int = 128,
+        tokens_per_block: int = Default(128),
         multiple_profiles: bool = False,
         reduce_fusion: bool = False,
         max_beam_width: int = 1,
@@ -140,8 +140,8 @@ class TensorRTLLM(TritonServing):
         model_type: str | None,
         gpus_per_node: int | None,
         tokenizer: Any,
-        max_input_len: int = 1024,
-        max_output_len: int = 1024,
+        max_input_len: int = Default(1024),
+        max_output_len: int = Default(1024),
         max_batch_size: int = 4,
         use_refit: bool = True,
         reshard_model: bool = False,

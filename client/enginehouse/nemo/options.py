@@ -13,6 +13,7 @@ _RENAMED = {
 _ALWAYS_PASSED = ("dtype", "max_batch_size")
 # Both executors need these, and they change no result.
 _ALWAYS_ON = ("paged_kv_cache", "remove_input_padding")
+_LENGTHS = ("max_input_len", "max_output_len", "max_seq_len", "tokens_per_block")
 _PASSED_IF_CHANGED = (
     *_RENAMED,
     "gather_context_logits",
@@ -20,24 +21,25 @@ _PASSED_IF_CHANGED = (
     "gemm_plugin",
     "gpt_attention_plugin",
     "max_beam_width",
-    "max_input_len",
     "max_num_tokens",
-    "max_output_len",
-    "max_seq_len",
     "multiple_profiles",
     "opt_num_tokens",
     "paged_context_fmha",
     "reduce_fusion",
-    "tokens_per_block",
     "use_embedding_sharing",
     "use_parallel_embedding",
 )
 
 
+class Default(int):
+    """NeMo's default for a length. Unlike the same number from a caller, it gives way to the model's own limits."""
+
+
 def build_options(method: Callable[..., Any], arguments: Mapping[str, Any], has_adapters: bool) -> dict[str, Any]:
-    """An argument left at NeMo's default is not passed on, so that it cannot clash with the model's own limits."""
+    """An argument left at NeMo's default is not passed on, so that the builder chooses for the model."""
     defaults = {name: parameter.default for name, parameter in inspect.signature(method).parameters.items()}
     changed = [name for name in _PASSED_IF_CHANGED if name in defaults and arguments[name] != defaults[name]]
+    changed += [name for name in _LENGTHS if not isinstance(arguments.get(name), Default | None)]
     options = {_RENAMED.get(name, name): arguments[name] for name in changed}
     options |= {name: arguments.get(name) for name in _ALWAYS_PASSED}
     for name in _ALWAYS_ON:

@@ -5,7 +5,7 @@ import hashlib
 import logging
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import grpc
 
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error
-from enginehouse.launch import LocalClient, local
+from enginehouse.launch import LocalClient, local, wait_or_cancel
 from enginehouse.values import Artifact, BuildEvent
 
 MODEL = "model"
@@ -33,6 +33,7 @@ class Repository:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._client: LocalClient | None = None
+        self.on_event: Callable[[BuildEvent], object] = _log
 
     @staticmethod
     def of(model_dir: FilePath) -> "Repository":
@@ -48,11 +49,13 @@ class Repository:
     def client(self) -> LocalClient:
         with _lock:
             if self._client is None:
-                self._client = local(self._home, store=self._home / "store")
+                # All state stays in the folder, whatever fleet the environment's variables describe.
+                own = {"queue": "", "worker": True}
+                self._client = local(self._home, store=self._home / "store", builder=own, runtime={"pool": "default"})
                 self._close_client = weakref.finalize(self, self._client.close)
             return self._client
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Frees the model's memory. The store keeps the model and its adapters."""
         with _lock:
             if self._client is not None:
@@ -69,7 +72,7 @@ class Repository:
         if not replace and self.artifact():
             message = f"{self._home.parent} already holds a model. Set delete_existing_files=True to replace it."
             raise Error(grpc.StatusCode.ALREADY_EXISTS, "MODEL_EXISTS", message)
-        artifact = self.client.build(source, MODEL, **options).wait(_log)
+        artifact = wait_or_cancel(self.client.build(source, MODEL, **options), self.on_event)
         with _unless_missing():
             for adapter in self.client.list_adapters(MODEL):
                 self.client.delete_adapter(MODEL, adapter.name)

@@ -116,7 +116,7 @@ class Serving:
 
     def unload_engine(self) -> None:
         self.model = None
-        self._repository.stop()
+        self._repository.close()
 
     def _load(self, with_loras: bool = True) -> None:
         client = self._repository.client

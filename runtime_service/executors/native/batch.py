@@ -16,6 +16,7 @@ PADDING_PAGE = 0
 Stack = Literal["encoder", "decoder"]
 # Fused outputs are in checkpoint order: q, k, v; k, v; and for `mlp_in`, `fc` and then `gate`.
 Projection = Literal["qkv", "dense", "cross_q", "cross_kv", "cross_dense", "mlp_in", "mlp_out"]
+Site = tuple[Stack, Projection]
 
 
 class LoraDeltas(Protocol):

@@ -3,6 +3,7 @@
 from msgspec.structs import asdict
 
 from runtime_service.executors.native.model import Transformer
+from runtime_service.executors.native.placement import Placement
 from runtime_service.executors.protocol import Capabilities, Decoding, Request
 from service_core.build_options import Limits
 from service_core.errors import InvalidArgument
@@ -17,7 +18,7 @@ def check_load_options(options: LoadOptions) -> None:
 
 
 def capabilities_of(
-    model: Transformer, limits: Limits, options: LoadOptions, processors: frozenset[str]
+    model: Transformer, placement: Placement, limits: Limits, options: LoadOptions, processors: frozenset[str]
 ) -> Capabilities:
     offered = {
         "source": model.spec.encoder is not None,
@@ -27,16 +28,16 @@ def capabilities_of(
     }
     fields = (*Request.__struct_fields__, *Decoding.__struct_fields__)
     return Capabilities(
-        device=str(model.device),
+        device=",".join(placement.devices),
         limits=limits,
         fields=frozenset(field for field in fields if offered.get(field, True)),
         max_top_logprobs=min(_MAX_TOP_LOGPROBS, model.vocab_size),
         logits_processors=processors,
-        unapplied_options=_unapplied(options, limits, on_gpu=model.device.type == "cuda"),
+        unapplied_options=placement.unapplied | _unapplied(options, limits, placement),
     )
 
 
-def _unapplied(options: LoadOptions, limits: Limits, *, on_gpu: bool) -> dict[str, str]:
+def _unapplied(options: LoadOptions, limits: Limits, placement: Placement) -> dict[str, str]:
     unapplied = {
         f"executor.{name}": "a setting of the trtllm backend"
         for name, value in asdict(options.executor).items()
@@ -44,8 +45,8 @@ def _unapplied(options: LoadOptions, limits: Limits, *, on_gpu: bool) -> dict[st
     }
     if options.cross_kv_cache_fraction is not None:
         unapplied["cross_kv_cache_fraction"] = "self- and cross-attention share one pool of pages"
-    if options.cuda_graphs and not on_gpu:
-        unapplied["cuda_graphs"] = "the model runs on the CPU"
+    if options.cuda_graphs and not placement.allows_graphs:
+        unapplied["cuda_graphs"] = "ranks share a GPU" if placement.on_gpu else "the model runs on the CPU"
     if options.overlap and options.prompt_lookup_tokens:
         unapplied["overlap"] = "prompt lookup needs each token on the host before the next step"
     for name in ("lora_slots", "lora_host_bytes"):

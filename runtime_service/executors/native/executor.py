@@ -7,29 +7,23 @@ device:  ... forward N, draws N           | forward N+1 ...
 import heapq
 import itertools
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
-from runtime_service.executors.native.adapters import LoraSlots
 from runtime_service.executors.native.beams import BeamSearch
-from runtime_service.executors.native.capabilities import capabilities_of, check_load_options
+from runtime_service.executors.native.capabilities import capabilities_of
 from runtime_service.executors.native.intake import Intake
-from runtime_service.executors.native.model import load_transformer
+from runtime_service.executors.native.rank import Rank
 from runtime_service.executors.native.recorder import Recorder
-from runtime_service.executors.native.runner import Forward, Runner
+from runtime_service.executors.native.runner import Forward
 from runtime_service.executors.native.sampling.prompt_scores import score_prompt
 from runtime_service.executors.native.sampling.sampler import LaunchedDraws, Sampler
 from runtime_service.executors.native.scheduling.cache_map import CacheMap
 from runtime_service.executors.native.scheduling.job import Job
 from runtime_service.executors.native.scheduling.scheduler import Scheduler, StepLimits
-from runtime_service.executors.native.sizing import choose_device, choose_sizes
 from runtime_service.executors.native.warm_up import warm_up
 from runtime_service.executors.processors import installed_processors
 from runtime_service.executors.protocol import Output, Request, Stats
-from service_core.build_options import Limits
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.load_options import LoadOptions
 
@@ -38,27 +32,17 @@ _RECHECK_SECONDS = 0.001
 
 
 class NativeExecutor:
-    def __init__(self, folder: Path, limits: Limits, options: LoadOptions) -> None:
-        check_load_options(options)
-        self._device = device = choose_device(options)
-        on_gpu = device.type == "cuda"
-        # Graphs cannot be captured on the default stream.
-        self._stream = torch.cuda.Stream(device) if on_gpu else None
+    """Schedules and samples for `rank`, which runs alone or leads others."""
+
+    def __init__(self, folder: Path, rank: Rank, options: LoadOptions) -> None:
+        self._rank, self._lora, self._runner = rank, rank.lora, rank.runner
+        self._model = model = rank.model
+        sizes, on_gpu = rank.sizes, rank.placement.on_gpu
         processors = installed_processors()
-        with self._on_device():
-            self._model = model = load_transformer(
-                folder / "checkpoint",
-                device,
-                max_positions=max(limits.max_seq_len, limits.max_input_len),
-                attention_window=options.attention_window,
-                sink_tokens=options.sink_tokens,
-            )
-            self._lora = LoraSlots(model.spec, limits, options, device, model.dtype) if limits.max_lora_rank else None
-            sizes = choose_sizes(model, limits, options)
-            self._runner = Runner(model, self._lora, sizes, graphs=on_gpu and options.cuda_graphs is not False)
-            if on_gpu:
+        if on_gpu:
+            with rank.active():
                 warm_up(self._runner, sizes)
-        self.capabilities = capabilities_of(model, sizes.limits, options, frozenset(processors))
+        self.capabilities = capabilities_of(model, rank.placement, sizes.limits, options, frozenset(processors))
         # Looking up a draft needs the last token on the host.
         self._overlap = (on_gpu if options.overlap is None else options.overlap) and not options.prompt_lookup_tokens
 
@@ -101,11 +85,11 @@ class NativeExecutor:
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
         if job := self._jobs.get(request_id):
-            with self._on_device():
+            with self._rank.active():
                 self._recorder.interrupt(job, "cancelled", index)
 
     def poll(self, timeout: float) -> list[Output]:
-        with self._on_device():
+        with self._rank.active():
             self._expire()
             ran = self._step()
         outputs, self._recorder.outputs = self._recorder.outputs, []
@@ -127,17 +111,14 @@ class NativeExecutor:
             cached_tokens=scheduler.cached_tokens,
             drafted_tokens=scheduler.drafted_tokens,
             accepted_tokens=self._recorder.accepted_tokens,
-            peak_memory_bytes=torch.cuda.max_memory_reserved(self._device) if self._stream else 0,
+            peak_memory_bytes=self._rank.peak_memory_bytes,
             device_adapters=on_device,
             host_adapters=on_host,
         )
 
     def close(self) -> None:
         self._intake.close()
-        if self._lora is not None:
-            self._lora.close()
-        if self._stream is not None:
-            self._stream.synchronize()
+        self._rank.close()
 
     def _step(self) -> bool:
         reading = self._unread is not None
@@ -192,12 +173,3 @@ class NativeExecutor:
         # Entries of ended requests would otherwise stay until their time, however far off.
         if len(self._deadlines) > 2 * len(self._jobs) + 64:
             self._deadlines = sorted(entry for entry in self._deadlines if entry[2] in self._jobs)
-
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        with torch.inference_mode():
-            if self._stream is None:
-                yield
-                return
-            with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-                yield

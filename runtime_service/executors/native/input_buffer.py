@@ -42,10 +42,10 @@ class InputBuffer:
         self._words[: len(words)].copy_(staged(words, self._words.device, np.int32), non_blocking=True)
 
         first = 0
-        for job, start, end in inputs.virtual:
-            assert self._virtual is not None and job.table is not None
-            self._virtual[first : first + end - start].copy_(job.table[start:end], non_blocking=True)
-            first += end - start
+        for table_rows in inputs.virtual:
+            assert self._virtual is not None
+            self._virtual[first : first + len(table_rows)].copy_(table_rows, non_blocking=True)
+            first += len(table_rows)
 
     def batch(self, inputs: Inputs, shape: Shape) -> Batch:
         """Views of what `fill` copied."""

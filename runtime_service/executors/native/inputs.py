@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
+from runtime_service.executors.native.batch import Site, Stack
 from runtime_service.executors.native.scheduling.job import NO_LORA, Job, Sequence
-from runtime_service.executors.native.scheduling.step import Chunk, Step
+from runtime_service.executors.native.scheduling.step import Chunk, PageRun, Step
 
 # In place of a token id: the token that was last drawn for this row, which is still on the device.
 LAST_DRAWN = -1
@@ -28,14 +30,6 @@ class Shape(NamedTuple):
         return self.tokens >= other.tokens and self.decodes >= other.decodes and self.tiles >= other.tiles
 
 
-class VirtualRun(NamedTuple):
-    """Rows of a job's prompt table that the step embeds. The step's runs are numbered as one table."""
-
-    job: Job
-    start: int
-    end: int
-
-
 @dataclass(slots=True)
 class Inputs:
     token_ids: Ints
@@ -43,7 +37,8 @@ class Inputs:
     rows: Ints
     decodes: int
     tiles: list[tuple[int, int]]
-    virtual: list[VirtualRun]
+    # The rows of prompt tables that the step embeds, which its token ids number as one table.
+    virtual: list[Tensor]
     lora_slots: Ints | None
 
     @property
@@ -51,11 +46,40 @@ class Inputs:
         return Shape(len(self.token_ids), self.decodes, len(self.tiles))
 
 
+class Pass(NamedTuple):
+    """All that a rank needs for one forward pass. Tensors are on the host."""
+
+    stack: Stack
+    inputs: Inputs
+    at_least: Shape
+    lora_sites: frozenset[Site]
+    features: Tensor | None = None
+
+
+class PageChanges(NamedTuple):
+    """What a step does to the cache and to its `PageTables` before its forward passes."""
+
+    copies: list[tuple[int, int]]
+    pages: list[PageRun]
+    source_pages: list[PageRun]
+    source_lens: list[PageRun]
+
+
 class _Run(NamedTuple):
     job: Job
     row: int
     start: int
     token_ids: Ints
+
+
+def page_changes(step: Step) -> PageChanges:
+    sourced = [(row, job) for job in step.sourced for row in job.rows]
+    return PageChanges(
+        step.page_copies,
+        step.page_runs,
+        [PageRun(row, 0, job.source_pages) for row, job in sourced],
+        [PageRun(row, 0, [job.source_len]) for row, job in sourced],
+    )
 
 
 def decoder_inputs(step: Step, tile_size: int, vocab_size: int) -> tuple[Inputs, list[tuple[Chunk, int]]]:
@@ -96,7 +120,7 @@ def _lay_out(
         positions[first:count] = np.arange(start, start + len(ids))
         if job.table is not None and (virtual := int((ids >= vocab_size).sum())):
             token_ids[first : first + virtual] += virtual_rows - start
-            inputs.virtual.append(VirtualRun(job, start, start + virtual))
+            inputs.virtual.append(job.table[start : start + virtual])
             virtual_rows += virtual
         if index < short_runs:
             inputs.decodes = count

@@ -8,10 +8,20 @@ import torch
 from torch import Tensor
 
 from runtime_service.executors.native.adapters import LoraSlots
-from runtime_service.executors.native.batch import PageTables
+from runtime_service.executors.native.batch import PageTables, Site
 from runtime_service.executors.native.graphs import Graphs
+from runtime_service.executors.native.group import Mirror
 from runtime_service.executors.native.input_buffer import InputBuffer
-from runtime_service.executors.native.inputs import LAST_DRAWN, Inputs, Shape, decoder_inputs, encoder_inputs
+from runtime_service.executors.native.inputs import (
+    LAST_DRAWN,
+    Inputs,
+    PageChanges,
+    Pass,
+    Shape,
+    decoder_inputs,
+    encoder_inputs,
+    page_changes,
+)
 from runtime_service.executors.native.model import Transformer
 from runtime_service.executors.native.scheduling.job import Job, Sequence
 from runtime_service.executors.native.scheduling.step import Chunk, PageRun, Step
@@ -29,8 +39,11 @@ class Forward:
 
 
 class Runner:
-    def __init__(self, model: Transformer, lora: LoraSlots | None, sizes: Sizes, *, graphs: bool) -> None:
+    def __init__(
+        self, model: Transformer, lora: LoraSlots | None, sizes: Sizes, *, graphs: bool, mirror: Mirror | None = None
+    ) -> None:
         self.model = model
+        self._mirror = mirror
         self._lora = lora
         self._cache = model.new_cache(sizes.pages + 1, sizes.page_size)
         limits, rows = sizes.limits, sizes.limits.max_batch_size + 1
@@ -48,7 +61,7 @@ class Runner:
         self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 
     def launch(self, step: Step) -> Forward:
-        self._map_pages(step)
+        self.map_pages(page_changes(step))
         if step.encoded:
             self._encode(step.encoded)
         inputs, chunks = decoder_inputs(step, self.model.tile_size, self.model.vocab_size)
@@ -62,6 +75,10 @@ class Runner:
         self._last_drawn.index_copy_(0, rows, tokens.clamp(min=0).int())
 
     def decode(self, inputs: Inputs, at_least: Shape) -> Tensor:
+        if self._mirror is not None:
+            self._mirror.run(Pass("decoder", inputs, at_least, self._lora_sites))
+        if self.model.group.size > 1 and (inputs.token_ids == LAST_DRAWN).any():
+            self.model.group.broadcast(self._last_drawn)
         graph_shape = self.graphs.decoder_shape(at_least) if self.graphs else None
         shape = graph_shape or at_least
         self._buffer.fill(inputs, shape)
@@ -79,6 +96,10 @@ class Runner:
         return hidden
 
     def encode(self, inputs: Inputs, at_least: Shape, features: Tensor | None = None) -> None:
+        if self._mirror is not None:
+            self._mirror.run(Pass("encoder", inputs, at_least, self._lora_sites, features))
+        if features is not None:
+            features = features.to(self.model.device, non_blocking=True)
         graph_shape = self.graphs.encoder_shape(at_least) if self.graphs and features is None else None
         shape = graph_shape or at_least
         self._buffer.fill(inputs, shape)
@@ -91,8 +112,23 @@ class Runner:
         else:
             self.graphs.run(("encode", shape, self._lora_key(inputs)), forward)
 
+    def map_pages(self, changes: PageChanges) -> None:
+        if self._mirror is not None:
+            self._mirror.map_pages(changes)
+        if changes.copies:
+            self._cache.copy_pages(*upload(np.transpose(changes.copies).copy(), self.model.device))
+        _write_runs(self._tables.pages, changes.pages)
+        if changes.source_lens:
+            _write_runs(self._tables.source_pages, changes.source_pages)
+            _write_runs(self._tables.source_lens[:, None], changes.source_lens)
+
+    @property
+    def _lora_sites(self) -> frozenset[Site]:
+        return self._lora.sites if self._lora else frozenset()
+
     def _lora_key(self, inputs: Inputs) -> Hashable:
-        return self._lora.graph_key if self._lora and inputs.lora_slots is not None else None
+        """A graph that was captured with other sites lacks launches that some adapter needs."""
+        return None if inputs.lora_slots is None else self._lora_sites
 
     def _encode(self, jobs: list[Job]) -> None:
         model = self.model
@@ -102,16 +138,7 @@ class Runner:
         for job in jobs:
             if job.encoder_output is not None:
                 inputs = encoder_inputs([job], model.tile_size, model.vocab_size)
-                self.encode(inputs, inputs.shape, job.encoder_output.to(model.device, non_blocking=True))
-
-    def _map_pages(self, step: Step) -> None:
-        device = self.model.device
-        if step.page_copies:
-            self._cache.copy_pages(*upload(np.transpose(step.page_copies).copy(), device))
-        _write_runs(self._tables.pages, step.page_runs)
-        if sourced := [(row, job) for job in step.sourced for row in job.rows]:
-            _write_runs(self._tables.source_pages, [PageRun(row, 0, job.source_pages) for row, job in sourced])
-            _write_runs(self._tables.source_lens[:, None], [PageRun(row, 0, [job.source_len]) for row, job in sourced])
+                self.encode(inputs, inputs.shape, job.encoder_output)
 
     def _zeros(self, *shape: int) -> Tensor:
         return torch.zeros(shape, dtype=torch.int32, device=self.model.device)

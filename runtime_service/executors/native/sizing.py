@@ -1,4 +1,4 @@
-"""Chooses the device, and fits the KV cache and the batch into the model's memory budget."""
+"""Fits the KV cache and the batch into the model's memory budget."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from runtime_service.executors.native.model import Transformer
 from runtime_service.executors.native.scheduling.cache_map import CacheMap
 from service_core.build_options import Limits
 from service_core.checkpoint.tensors import stack_tensors
-from service_core.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
+from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.load_options import LoadOptions
 
 _PAGE_SIZE = 16
@@ -33,21 +33,6 @@ class Sizes:
     pages: int
     page_size: int
     step_tokens: int
-
-
-def choose_device(options: LoadOptions) -> torch.device:
-    if len(options.device_ids) > 1:
-        raise InvalidArgument("UNSUPPORTED_OPTION", "device_ids: the native backend runs a model on one device.")
-    if options.device == "cpu" and options.device_ids:
-        raise InvalidArgument("CONFLICTING_OPTIONS", "device_ids names GPUs, but device is cpu. Leave one out.")
-    count = 0 if options.device == "cpu" else torch.cuda.device_count()
-    if not count and options.device != "cuda" and not options.device_ids:
-        return torch.device("cpu")
-    index = options.device_ids[0] if options.device_ids else 0
-    if index >= count:
-        field = "device_ids" if options.device_ids else "device"
-        raise FailedPrecondition("NO_SUCH_DEVICE", f"{field}: GPU {index} is wanted, but this machine has {count}.")
-    return torch.device("cuda", index)
 
 
 def choose_sizes(model: Transformer, limits: Limits, options: LoadOptions) -> Sizes:
@@ -72,7 +57,7 @@ def choose_sizes(model: Transformer, limits: Limits, options: LoadOptions) -> Si
     elif kind == "cpu" and not (options.memory_fraction or options.kv_cache_fraction):
         useful = max(limits.max_beam_width * sequence_pages, paging.pages_for(_CPU_CACHE_TOKENS))
     budget = _cache_bytes(model, options, _working_bytes(model, rows, max(step_tokens, source_pages * page_size)))
-    pages = min(useful, budget // model.page_bytes(page_size))
+    pages = model.group.least(min(useful, budget // model.page_bytes(page_size)))
     if pages < 1 + bool(source_pages):
         raise ResourceExhausted(
             "OUT_OF_MEMORY",

@@ -18,7 +18,7 @@ _PACKAGES = ("enginehouse", "torch", "triton", "transformers", "tokenizers", "nu
 def report() -> dict[str, Any]:
     machine = this_machine()
     target = target_of(machine)
-    trtllm = machine.problem or f"builds and serves engines for {target}"
+    trtllm = machine.diagnosis or f"builds and serves engines for {target}"
     if target and not machine.mpirun:
         trtllm += "; engines of several ranks need mpirun on PATH"
     return {

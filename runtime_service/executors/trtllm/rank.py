@@ -10,9 +10,8 @@ import time
 import traceback
 from pathlib import Path
 
-from runtime_service.executors.protocol import Executor
+from runtime_service.executors.remote import Reply, Start, serve_calls
 from runtime_service.executors.trtllm.executor import TrtllmExecutor
-from runtime_service.executors.trtllm.ranks import Call, Reply, Start
 from service_core.channel import Channel
 from service_core.failure import Failure
 from service_core.fork_server import die_with_parent
@@ -30,8 +29,8 @@ def main(address: str) -> None:
     try:
         executor = TrtllmExecutor(Path(start.folder), start.limits, start.options)
         if executor.is_leader:
-            with contextlib.suppress(EOFError, ConnectionError):
-                _serve(executor, channel)
+            with contextlib.suppress(ConnectionError):
+                serve_calls(executor, channel)
         executor.close()
     except Exception as error:
         traceback.print_exc()
@@ -39,19 +38,6 @@ def main(address: str) -> None:
             channel.send(Reply(failure=Failure.of(error)))
         # An orderly exit would wait in MPI for the other ranks. This one has mpirun end them.
         os._exit(1)
-
-
-def _serve(executor: Executor, channel: Channel) -> None:
-    channel.send(Reply(capabilities=executor.capabilities))
-    while True:
-        call: Call = channel.receive(Call)
-        executor.submit(call.submit)
-        if call.cancel:
-            executor.cancel(*call.cancel)
-        if call.poll is not None:
-            channel.send(Reply(outputs=executor.poll(call.poll)))
-        if call.stats:
-            channel.send(Reply(stats=executor.stats()))
 
 
 def _exit_after_hangup(connection: socket.socket) -> None:

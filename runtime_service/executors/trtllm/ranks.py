@@ -7,43 +7,19 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from runtime_service.executors.protocol import Capabilities, Executor, Output, Request, Stats
+from runtime_service.executors.protocol import Capabilities, Executor
+from runtime_service.executors.remote import RemoteExecutor, Reply, Start, rank_lost, read_reply
 from service_core.build_options import Limits
 from service_core.channel import Channel
 from service_core.engine_config import read_engines
-from service_core.errors import Unavailable
-from service_core.failure import Failure
 from service_core.load_options import LoadOptions
 
 _EXIT_SECONDS = 60
-
-
-class Start(msgspec.Struct):
-    folder: str
-    limits: Limits
-    options: LoadOptions
-
-
-class Call(msgspec.Struct, omit_defaults=True):
-    """The leader submits, then cancels, and replies only to a poll or a call for statistics."""
-
-    submit: Sequence[Request] = ()
-    cancel: tuple[int, int | None] | None = None
-    poll: float | None = None
-    stats: bool = False
-
-
-class Reply(msgspec.Struct, omit_defaults=True):
-    capabilities: Capabilities | None = None
-    outputs: list[Output] = []
-    stats: Stats = Stats()
-    failure: Failure | None = None
+_RANK_NAME = "A TensorRT-LLM rank"
 
 
 def open_ranks(folder: Path, limits: Limits, options: LoadOptions) -> Executor:
@@ -54,7 +30,7 @@ def open_ranks(folder: Path, limits: Limits, options: LoadOptions) -> Executor:
     return TrtllmExecutor(folder, limits, options)
 
 
-class RankGroup:
+class RankGroup(RemoteExecutor):
     """Every rank holds a connection to this process, so all of them end when it does."""
 
     def __init__(self, ranks: int, start: Start) -> None:
@@ -69,20 +45,6 @@ class RankGroup:
                 self._mpirun.terminate()
                 self.close()
                 raise
-
-    def submit(self, requests: Sequence[Request]) -> None:
-        self._send(Call(submit=requests))
-
-    def cancel(self, request_id: int, index: int | None = None) -> None:
-        self._send(Call(cancel=(request_id, index)))
-
-    def poll(self, timeout: float) -> list[Output]:
-        self._send(Call(poll=timeout))
-        return self._receive(self._leader).outputs
-
-    def stats(self) -> Stats:
-        self._send(Call(stats=True))
-        return self._receive(self._leader).stats
 
     def close(self) -> None:
         for connection in self._connections:
@@ -105,33 +67,19 @@ class RankGroup:
     def _await_leader(self, channels: dict[socket.socket, Channel]) -> tuple[Channel, Capabilities]:
         """The first word is the leader's capabilities, or any rank's failure."""
         channel = channels[self._readable(list(channels))]
-        capabilities = self._receive(channel).capabilities
+        capabilities = read_reply(channel, _RANK_NAME).capabilities
         if capabilities is None:
-            raise self._lost()
+            raise rank_lost(_RANK_NAME)
         return channel, capabilities
 
     def _readable(self, sockets: list[socket.socket]) -> socket.socket:
         while not (ready := select.select(sockets, [], [], 0.2)[0]):
             if self._mpirun.poll() is not None:
-                raise self._lost()
+                raise rank_lost(_RANK_NAME)
         return ready[0]
 
-    def _send(self, call: Call) -> None:
-        # If the leader has gone, its last words are still to be read.
-        with contextlib.suppress(ConnectionError):
-            self._leader.send(call)
-
-    def _receive(self, channel: Channel) -> Reply:
-        try:
-            reply: Reply = channel.receive(Reply)
-        except (EOFError, ConnectionError):
-            raise self._lost() from None
-        if reply.failure:
-            raise reply.failure.error()
-        return reply
-
-    def _lost(self) -> Unavailable:
-        return Unavailable("RANK_FAILED", "A TensorRT-LLM rank has ended; the server's log has its output.")
+    def _reply(self) -> Reply:
+        return read_reply(self._leader, _RANK_NAME)
 
 
 @contextlib.contextmanager

@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime_service.executors.native.batch import Projection, Stack
+from runtime_service.executors.native.batch import Projection, Site
+from runtime_service.executors.native.group import ALONE, Group
 from runtime_service.executors.native.kernels.lora import INDEX_FIELDS
+from runtime_service.executors.native.model.share import Share
 from service_core.adapters.fit import check_fit
 from service_core.adapters.lora import read_values
 from service_core.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks
-from service_core.adapters.stored import read_header
+from service_core.adapters.stored import Span, read_header
 from service_core.build_options import Limits
 from service_core.checkpoint.spec import ModelSpec
 from service_core.errors import FailedPrecondition
@@ -30,7 +32,8 @@ _MODULES: dict[Projection, tuple[str, ...]] = {
     "mlp_out": ("mlp_4h_to_h",),
 }
 
-Site = tuple[Stack, Projection]
+
+_Spans = dict[ModuleKey, dict[str, Span]]
 
 
 class SiteLayout(NamedTuple):
@@ -57,8 +60,9 @@ class HostAdapter:
 
 
 class SlotLayout:
-    def __init__(self, spec: ModelSpec, limits: Limits, dtype: torch.dtype) -> None:
-        self._spec, self._limits, self._dtype = spec, limits, dtype
+    def __init__(self, spec: ModelSpec, limits: Limits, dtype: torch.dtype, group: Group = ALONE) -> None:
+        self._spec, self._limits, self._dtype, self._group = spec, limits, dtype, group
+        self._shares = {stack: Share(whole, group) for stack, whole in stacks(spec).items()}
         self._places: dict[ModuleKey, tuple[Site, int]] = {}
         self.sites: dict[Site, SiteLayout] = {}
         # The number of values in the largest adapter that the limits allow.
@@ -66,7 +70,8 @@ class SlotLayout:
         # Every tensor's size, and so every offset, is a multiple of this.
         self.alignment = 8
         enabled = set(resolve_targets(spec, limits.lora_targets))
-        for stack, stack_spec in stacks(spec).items():
+        for stack, share in self._shares.items():
+            stack_spec = share.spec
             widths = module_widths(stack_spec)
             for module in enabled & widths.keys():
                 outputs, inputs = widths[module]
@@ -94,12 +99,31 @@ class SlotLayout:
         check_fit(header, self._spec, self._limits)
         if header.needs_binding(self._spec):
             raise FailedPrecondition("ADAPTER_NOT_BOUND", f"{path} has not been bound to this artifact.")
+        modules, values = header.modules(), read_values(path, header)
+        if self._group.size > 1:
+            modules, values = self._own_part(modules, values)
         index = np.zeros((self.rows, INDEX_FIELDS), np.int32)
         sites = set()
-        for key, parts in header.modules().items():
+        for key, parts in modules.items():
             site, row = self._places[key]
             gain = parts["gain"].start if "gain" in parts else -1
             index[row] = parts["down"].shape[0], parts["down"].start, parts["up"].start, gain
             sites.add(site)
-        values = read_values(path, header).to(self._dtype)
-        return HostAdapter(values, torch.from_numpy(index), frozenset(sites))
+        return HostAdapter(values.to(self._dtype), torch.from_numpy(index), frozenset(sites))
+
+    def _own_part(self, modules: _Spans, values: Tensor) -> tuple[_Spans, Tensor]:
+        """Cut each module as its weight is cut. An adapter is linear, so the ranks' sums take it in with the rest."""
+        own: _Spans = {key: {} for key in modules}
+        pieces, start = [], 0
+        for key, parts in modules.items():
+            cut = self._shares[key.stack].slice(f"{key.tensor}.weight")
+            assert cut is not None
+            for part, span in parts.items():
+                piece = values[span.start : span.stop].view(span.shape)
+                # The last axis of `down` is the weight's inputs, and that of `up` and `gain` its outputs.
+                if (part == "down") == (cut.axis == 1):
+                    piece = piece.narrow(-1, cut.start, cut.length)
+                own[key][part] = Span(start, tuple(piece.shape))
+                pieces.append(piece.flatten())
+                start += piece.numel()
+        return own, torch.cat(pieces)

@@ -1,6 +1,7 @@
 """The scheduler's and the runner's one door to LoRA."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from runtime_service.executors.native.adapters.assignment import Assignment
-from runtime_service.executors.native.adapters.layout import Site, SiteLayout, SlotLayout
+from runtime_service.executors.native.adapters.layout import SiteLayout, SlotLayout
 from runtime_service.executors.native.adapters.tiers import HostTier, SlotLoader
-from runtime_service.executors.native.batch import LoraDeltas, Projection, Stack
+from runtime_service.executors.native.batch import LoraDeltas, Projection, Site, Stack
+from runtime_service.executors.native.group import ALONE, Group, Mirror
 from runtime_service.executors.native.kernels import lora
 from runtime_service.executors.protocol import TensorFile
 from service_core.adapters.modules import resolve_targets
@@ -30,17 +32,25 @@ _FEWEST_SLOTS, _MOST_SLOTS = 2, 256
 
 class LoraSlots:
     def __init__(
-        self, spec: ModelSpec, limits: Limits, options: LoadOptions, device: torch.device, dtype: torch.dtype
+        self,
+        spec: ModelSpec,
+        limits: Limits,
+        options: LoadOptions,
+        device: torch.device,
+        dtype: torch.dtype,
+        group: Group = ALONE,
+        mirror: Mirror | None = None,
     ) -> None:
-        self._layout = SlotLayout(spec, limits, dtype)
-        self.count = options.lora_slots or _default_count(self._layout.length * dtype.itemsize, options, device)
+        self._layout = SlotLayout(spec, limits, dtype, group)
+        slot_bytes = self._layout.length * dtype.itemsize
+        self.count = options.lora_slots or group.least(_default_count(slot_bytes, options, device))
         self._bank = _allocate(self._layout, self.count, limits.max_lora_rank, device, dtype)
         self._host = HostTier(self._layout, options.lora_host_bytes or _DEFAULT_HOST_BYTES)
-        self._loader = SlotLoader(self._bank, self._host)
+        self._loader = SlotLoader(self._bank, self._host, mirror)
         self._assignment = Assignment(self.count, self._loader.fill)
         # Unless the build chose its targets, MLPs cost no launches until an adapter changes one.
         chosen = resolve_targets(spec, limits.lora_targets) != resolve_targets(spec)
-        self._sites = frozenset(site for site in self._layout.sites if chosen or "mlp" not in site[1])
+        self.sites = frozenset(site for site in self._layout.sites if chosen or "mlp" not in site[1])
 
     def acquire(self, file: TensorFile) -> int | None:
         """Pin the adapter and give its slot, or None while it loads or waits for one. Never blocks.
@@ -57,7 +67,7 @@ class LoraSlots:
             if own_file:
                 raise error
             return None
-        self._sites |= load.result()
+        self.sites |= load.result()
         self._assignment.pin(file.digest)
         return slot
 
@@ -69,6 +79,12 @@ class LoraSlots:
         """A request that was told None has ended."""
         self._assignment.abandon(file.digest)
 
+    def overwrite(self, slot: int, file: TensorFile) -> Future[frozenset[Site]]:
+        """For a rank that follows: load the slot, once the steps launched so far are done with it."""
+        self._loader.fence(slot)
+        self._loader.fill(slot, file)
+        return self._loader.loads[slot]
+
     def plan_size(self, tokens: int) -> int:
         return lora.plan_size(tokens, self.count)
 
@@ -77,13 +93,8 @@ class LoraSlots:
         lora.write_plan(token_slots, out)
 
     def deltas(self, plan: Tensor, tokens: int) -> LoraDeltas:
-        sites = {site: self._layout.sites[site] for site in self._sites}
+        sites = {site: self._layout.sites[site] for site in self.sites}
         return _Deltas(self._bank, lora.Plan(plan[: self.plan_size(tokens)]), sites)
-
-    @property
-    def graph_key(self) -> Hashable:
-        """A graph that was captured under another key lacks launches that some adapter needs."""
-        return self._sites
 
     def resident(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The digests on the device, and those in host memory."""

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 
-from runtime_service.executors.native.adapters.layout import HostAdapter, Site, SlotLayout
+from runtime_service.executors.native.adapters.layout import HostAdapter, SlotLayout
+from runtime_service.executors.native.batch import Site
+from runtime_service.executors.native.group import Mirror
 from runtime_service.executors.native.kernels.lora import LoraBank
 from runtime_service.executors.protocol import TensorFile
 from service_core.errors import DataLoss
@@ -52,8 +54,8 @@ class HostTier:
 class SlotLoader:
     """Only the thread that launches steps calls these methods; none of them waits."""
 
-    def __init__(self, bank: LoraBank, host: HostTier) -> None:
-        self._bank, self._host = bank, host
+    def __init__(self, bank: LoraBank, host: HostTier, mirror: Mirror | None) -> None:
+        self._bank, self._host, self._mirror = bank, host, mirror
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="lora-loader")
         self._device = bank.values.device
         self._stream = torch.cuda.Stream(self._device) if bank.values.is_cuda else None
@@ -87,7 +89,10 @@ class SlotLoader:
         # An abandoned load may still be writing to this slot.
         if previous is not None:
             wait([previous])
-        adapter = self._host.get(file)
+        with self._mirror.filling(slot, file) if self._mirror else nullcontext():
+            return self._copy(slot, self._host.get(file), last_use)
+
+    def _copy(self, slot: int, adapter: HostAdapter, last_use: torch.cuda.Event | None) -> frozenset[Site]:
         if last_use is not None:
             last_use.synchronize()
         with torch.cuda.stream(self._stream) if self._stream else nullcontext():

@@ -1,12 +1,14 @@
-"""The blocks that a layer is made of. Each maps normed hidden states to what joins the residual."""
+"""The blocks of a layer. Each maps normed hidden states to its rank's part of what joins the residual."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor
+from torch.nn import functional
 
 from runtime_service.executors.native.batch import LoraDeltas, Projection, Stack
+from runtime_service.executors.native.group import Group
 from runtime_service.executors.native.kernels.protocol import Heads, Kernels, Pages, StepAttention
 from runtime_service.executors.native.kernels.weight import Weight
 from runtime_service.executors.native.model.cache import KvCache
@@ -25,6 +27,7 @@ class Step:
     cache: KvCache
     lora: LoraDeltas | None
     observer: Observer | None
+    group: Group
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,11 +37,13 @@ class Linear:
     layer: int
     projection: Projection
     maps: tuple[str, ...]  # the checkpoint's linear maps that the weight joins
+    # Columns before this rank's inputs that the weight has too, since a group of int4 values cannot be cut.
+    margin: int = 0
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         if step.observer is not None:
             step.observer(self, x)
-        y = step.kernels.project(x, self.weight)
+        y = step.kernels.project(self._padded(x), self.weight)
         if step.lora is not None and step.lora.targets(self.stack, self.projection):
             step.lora.add(self.stack, self.layer, self.projection, x, y, self.weight.bias)
         return y
@@ -46,13 +51,16 @@ class Linear:
     def through_experts(self, x: Tensor, experts: Tensor, step: Step) -> Tensor:
         if step.observer is not None:
             step.observer(self, x)
-        return step.kernels.project_experts(x, self.weight, experts)
+        return step.kernels.project_experts(self._padded(x), self.weight, experts)
 
     def fp8_scale(self, step: Step) -> float | None:
         """The scale with which the kernel before may cast this input. Adapters need it uncast."""
         if step.lora is not None and step.lora.targets(self.stack, self.projection):
             return None
         return self.weight.input_scale
+
+    def _padded(self, x: Tensor) -> Tensor:
+        return functional.pad(x, (self.margin, 0)) if self.margin else x
 
 
 class Block(Protocol):

@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 
 from runtime_service.executors.native.batch import Projection
+from runtime_service.executors.native.group import ALONE, Group
 from runtime_service.executors.native.kernels import kernels_for
 from runtime_service.executors.native.kernels.protocol import Heads, Kernels
 from runtime_service.executors.native.kernels.weight import dense_weight
 from runtime_service.executors.native.model import positions
 from runtime_service.executors.native.model.blocks import Block, CrossAttention, Experts, Linear, Mlp, SelfAttention
 from runtime_service.executors.native.model.parameters import Parameters
+from runtime_service.executors.native.model.share import Share
 from runtime_service.executors.native.model.stack import LayerStack, Sublayer
 from runtime_service.executors.native.model.transformer import Transformer
 from service_core.checkpoint.config import read_spec
@@ -28,19 +30,23 @@ def load_transformer(
     attention_window: int | None = None,
     sink_tokens: int = 0,
     kernels: Kernels | None = None,
+    group: Group = ALONE,
 ) -> Transformer:
     """With `attention_window`, a decoder token sees that many tokens, itself included, and the first `sink_tokens`."""
     spec = read_spec(checkpoint_folder)
     _check_device(spec, device)
     kernels = kernels or kernels_for(device)
     *sources, target = (
-        Parameters(checkpoint_folder / name, stack, device, kernels) for name, stack in spec.stacks.items()
+        Parameters(checkpoint_folder / name, Share(stack, group), device, kernels)
+        for name, stack in spec.stacks.items()
     )
     encoder = _StackBuilder(sources[0], max_positions).build() if sources else None
     decoder = _StackBuilder(target, max_positions, attention_window, sink_tokens).build()
-    matrix = decoder.embedding if spec.decoder.tied_head else target.tensor("head.weight")
-    head = kernels.prepare(dense_weight(matrix, target.optional("head.bias")))
-    return Transformer(kernels, encoder, decoder, head)
+    head = None
+    if group.leads:
+        matrix = decoder.embedding if spec.decoder.tied_head else target.tensor("head.weight")
+        head = kernels.prepare(dense_weight(matrix, target.optional("head.bias")))
+    return Transformer(kernels, encoder, decoder, head, group)
 
 
 def _check_device(spec: ModelSpec, device: torch.device) -> None:
@@ -85,7 +91,9 @@ class _StackBuilder:
             table = self._parameters.tensor("relative_bias.weight")
             return replace(heads, relative_bias=positions.relative_bias(table, spec.relative, spec.causal))
         if spec.alibi_scale is not None:
-            return replace(heads, slopes=positions.alibi_slopes(spec.num_heads, spec.alibi_scale, device))
+            share = self._parameters.share
+            slopes = positions.alibi_slopes(share.whole.num_heads, spec.alibi_scale, device)
+            return replace(heads, slopes=slopes.chunk(share.group.size)[share.group.rank].clone())
         return heads
 
     def _sublayers(self, layer: int) -> Iterator[Sublayer]:
@@ -108,9 +116,8 @@ class _StackBuilder:
 
     def _linear(self, layer: int, projection: Projection, *maps: str) -> Linear:
         maps = tuple(f"layers.{layer}.{name}" for name in maps)
-        return Linear(
-            self._parameters.weight(*maps), "decoder" if self._spec.causal else "encoder", layer, projection, maps
-        )
+        weight, margin = self._parameters.weight(*maps), self._parameters.margin(maps[0])
+        return Linear(weight, "decoder" if self._spec.causal else "encoder", layer, projection, maps, margin)
 
     def _self_attention(self, layer: int) -> SelfAttention:
         parameters, prefix = self._parameters, f"layers.{layer}.attention"

@@ -35,7 +35,7 @@ class LayerStack:
         x, residual = self._embed(batch, step), None
         for sublayer in self.sublayers:
             if self.spec.norm_position == "post":
-                x, _ = step.kernels.add_norm(sublayer.block(x, step), x, sublayer.norm)
+                x, _ = step.kernels.add_norm(step.group.sum(sublayer.block(x, step)), x, sublayer.norm)
             else:
                 x, residual = _after_norm(sublayer, x, residual, step)
         if self.final_norm is not None:
@@ -64,6 +64,7 @@ def _after_norm(sublayer: Sublayer, x: Tensor, residual: Tensor | None, step: St
         if sublayer.beside_norm is not None:
             normed, _ = add_norm(residual, None, sublayer.beside_norm, beside.fp8_scale(step))
         x += beside(normed, step)
+    x = step.group.sum(x)
     if sublayer.output_norm is not None:
         x, _ = add_norm(x, None, sublayer.output_norm)
     return x, residual

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from runtime_service.executors.native.batch import Batch
+from runtime_service.executors.native.group import Group
 from runtime_service.executors.native.kernels.protocol import TILE_SIZE, Kernels
 from runtime_service.executors.native.kernels.weight import Weight
 from runtime_service.executors.native.model.blocks import CrossAttention, Observer, Step
@@ -12,9 +13,14 @@ from service_core.checkpoint.spec import ModelSpec
 
 
 class Transformer:
+    """`spec` has the sizes of this rank's share. Only the leading rank has a head."""
+
     tile_size = TILE_SIZE
 
-    def __init__(self, kernels: Kernels, encoder: LayerStack | None, decoder: LayerStack, head: Weight) -> None:
+    def __init__(
+        self, kernels: Kernels, encoder: LayerStack | None, decoder: LayerStack, head: Weight | None, group: Group
+    ) -> None:
+        self.group = group
         self._kernels, self._encoder, self._decoder, self._head = kernels, encoder, decoder, head
         self.spec = ModelSpec(decoder=decoder.spec, encoder=encoder.spec if encoder else None)
         self.dtype = decoder.embedding.dtype
@@ -36,6 +42,7 @@ class Transformer:
         return self._decoder(batch, self._step(batch, cache))
 
     def logits(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None
         spec = self.spec.decoder
         logits = self._kernels.project(hidden if spec.head_scale == 1 else hidden * spec.head_scale, self._head)
         if spec.logit_soft_cap is None:
@@ -57,4 +64,4 @@ class Transformer:
 
     def _step(self, batch: Batch, cache: KvCache) -> Step:
         attention = self._kernels.attention(batch, cache.page_size, self.dtype)
-        return Step(self._kernels, attention, cache, batch.lora, self.observer)
+        return Step(self._kernels, attention, cache, batch.lora, self.observer, self.group)

@@ -34,7 +34,7 @@ def built_records(store: Store) -> Records[Built]:
 
 
 def digest_builder() -> str:
-    """The converter's version is its code and calibration text, so no change to them can leave a stale result in use."""
+    """The converter's version is its code and calibration text, so that no change leaves a stale result in use."""
     packages = [Path(package.__file__ or "").parent for package in (builder_service, service_core)]
     code = {
         path.relative_to(package.parent).as_posix(): digest_file(path)

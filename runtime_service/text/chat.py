@@ -78,7 +78,7 @@ class ChatTemplate:
         sandbox.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda form: datetime.now().strftime(form)}
         try:
-            return sandbox.from_string(_with_checks_in_loops(sandbox.parse(self._source)))
+            return sandbox.from_string(_with_checks_in_loops(sandbox, self._source))
         except jinja2.TemplateError as error:
             raise FailedPrecondition(
                 "CHAT_TEMPLATE_BROKEN", f"The model's chat template does not compile ({error}). Send text instead."
@@ -117,10 +117,11 @@ class _Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().call(context, function, *arguments, **keywords)
 
 
-def _with_checks_in_loops(template: nodes.Template) -> nodes.Template:
+def _with_checks_in_loops(sandbox: _Sandbox, source: str) -> nodes.Template:
+    template = sandbox.parse(source)
     for loop in list(template.find_all(nodes.For)):
         check = nodes.Call(nodes.Getattr(nodes.Name(_CLOCK, "load"), "check", "load"), [], [], None, None)
-        loop.body.insert(0, nodes.ExprStmt(check).set_lineno(loop.lineno).set_environment(template.environment))
+        loop.body.insert(0, nodes.ExprStmt(check).set_lineno(loop.lineno).set_environment(sandbox))
     return template
 
 

@@ -11,7 +11,7 @@ import ssl
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 import prometheus_client
@@ -125,7 +125,7 @@ class Server:
         return _listen(self._server, address, credentials)
 
 
-def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> None:
+def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> NoReturn:
     """A failure that the operator can mend ends the program with its message and no traceback."""
     start_logging(settings.log_level)
     _allow_more_open_files()
@@ -133,6 +133,9 @@ def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> None:
         uvloop.run(main(settings))
     except ServiceError as error:
         sys.exit(f"error: {error}")
+    # All is closed by now, and gRPC's polling thread can crash an interpreter that is being torn down.
+    logging.shutdown()
+    os._exit(0)
 
 
 def _allow_more_open_files() -> None:

@@ -112,7 +112,7 @@ def test_a_swap_keeps_or_drops_adapters_as_told(client, serve, source, tmp_path)
     assert_matches(client.generate("swapped", PROMPT, lora="dora", **GREEDY), load_peft(other, tmp_path), PROMPT)
     client.load("swapped", artifact=served.name, adapters="drop")
     assert client.list_adapters("swapped") == []
-    client.unload("swapped")
+    client.unload("swapped", adapters="drop")
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ def test_many_adapters_take_turns_in_four_slots(client, serve, tmp_path, count):
     assert len(residency) == count
     assert residency.count("device") == 4
     assert residency.count("host") <= host_bytes // size
-    client.unload("crowded")
+    client.unload("crowded", adapters="drop")
 
 
 @pytest.mark.slow

@@ -106,7 +106,9 @@ def test_a_model_from_build_to_clean_up(cli, client, source, tmp_path):
     assert f"artifact: {first}\n" in cli("models", "story").stdout
     cli("artifacts", "pull", "story", tmp_path / "out")
     assert (tmp_path / "out/checkpoint/rank0.safetensors").is_file()
-    cli("unload", "story")
+    assert "kept its 1 adapter" in cli("unload", "story").stdout
+    assert re.search("story +unloaded", cli("models", "--include-unloaded").stdout)
+    assert cli.json("unload", "story", "--adapters", "drop") == {"kept_adapters": 0}
     assert cli.json("artifacts", "delete", "story:v1") == {"tags": ["story:v1"]}
     assert cli.json("generate", "story", "x", status=1)["error"]["code"] == "NOT_FOUND"
     failure = cli.json("artifacts", "pull", "story", tmp_path / "table.npy", status=1)["error"]

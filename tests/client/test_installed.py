@@ -1,4 +1,4 @@
-"""Both wheels, each in a new environment outside the checkout. `make test-release` runs these."""
+"""Both packages, each in a new environment outside the checkout."""
 
 import subprocess
 import sys
@@ -59,9 +59,12 @@ def wheel_of(project, folder):
     return wheel
 
 
-def test_the_whole_wheel_builds_and_answers_with_only_the_dependencies_that_it_declares(lone_cli, tmp_path):
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_whole_package_builds_and_answers_with_only_the_dependencies_that_it_declares(lone_cli, tmp_path, origin):
+    if origin == "git" and not (ROOT / ".git").exists():
+        pytest.skip("needs a clone")
     environment = Environment(tmp_path / "environment", lone_cli)
-    environment.install("--no-deps", wheel_of(ROOT, tmp_path))
+    environment.install("--no-deps", wheel_of(ROOT, tmp_path) if origin == "wheel" else f"git+{ROOT.as_uri()}")
     (installed,) = metadata.distributions(path=[str(environment.site)])
     environment.borrow(installed.requires)
     assert not (environment.site / "peft").exists()

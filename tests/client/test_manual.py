@@ -77,7 +77,7 @@ def reader(client, source, serve, folder, monkeypatch):
     names = {"client": client, "model": model, "article": "The fox jumps.", "rows": np.ones((2, 64))}
     yield Reader(lambda *_: None, addresses, **names)
     for name in {served.name for served in client.list_models()} - before:
-        client.unload(name)
+        client.unload(name, adapters="drop")
 
 
 def provide(client, source, code):

@@ -54,4 +54,4 @@ def model(request, source):
 
     yield lambda family="llama", lora=False: model(family, lora)
     for name in loaded:
-        client.unload(name)
+        client.unload(name, adapters="drop")

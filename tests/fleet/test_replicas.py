@@ -102,7 +102,7 @@ def test_models_serve_on_while_the_store_is_down(proxy, s3_url, source, tmp_path
         wait_until(lambda: "Cannot follow the pool" in client.runtime.log.read_text())
         assert client.generate("m", PROMPT, max_tokens=5).token_ids == expected
         proxy.allowance = float("inf")
-        client.unload("m")
+        client.unload("m", adapters="drop")
         assert client.list_models() == []
 
 

@@ -22,7 +22,7 @@ def served(client):
         return client.load("sample").name
 
     yield served
-    client.unload("sample")
+    client.unload("sample", adapters="drop")
 
 
 def check_decoder(client, model, cases, **adapters):

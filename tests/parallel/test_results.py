@@ -22,7 +22,7 @@ def split(client, served, **load):
     try:
         yield model
     finally:
-        client.unload("split")
+        client.unload("split", adapters="drop")
 
 
 def prompts(count, longest=70):

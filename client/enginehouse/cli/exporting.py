@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import closing
+from typing import Any
 
 from enginehouse.cli.building import describe
 from enginehouse.cli.flags import Arguments, Parser
@@ -52,7 +53,7 @@ def export(parser: Parser) -> None:
 def _export(arguments: Arguments) -> None:
     given = {name: value for name, value in vars(arguments).items() if value is not None}
     passed = (*_LIMITS, "model_type", "dtype", "use_lora_plugin", "max_lora_rank", "lora_target_modules")
-    options = {name: given[name] for name in passed if name in given} | _ranks(arguments)
+    options: dict[str, Any] = {name: given[name] for name in passed if name in given} | _ranks(arguments)
     unapplied = {name: why for name, (_, why) in _NOT_APPLIED.items() if given[name]}
     if not arguments.use_lora_plugin:
         unapplied |= {name: "it needs --use_lora_plugin" for name in options if "lora" in name}

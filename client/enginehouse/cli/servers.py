@@ -89,4 +89,4 @@ def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, M
 
 def _unload(client: Client, name: str) -> None:
     with suppress(Error):
-        client.unload(name)
+        client.unload(name, adapters="drop")

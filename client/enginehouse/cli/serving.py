@@ -35,11 +35,13 @@ def rollback(parser: Parser) -> None:
 def unload(parser: Parser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.handle(_unload)
+    parser.add_argument("--adapters", choices=("keep", "drop"), help="kept ones return with the next load (default)")
 
 
 def models(parser: Parser) -> None:
     parser.add_argument("model", nargs="?", help="describe this model in full")
     parser.handle(_models)
+    parser.add_argument("--include-unloaded", action="store_true", help="also those of which only adapters are kept")
 
 
 def lora(parser: Parser) -> None:
@@ -72,8 +74,9 @@ def _serve(arguments: Arguments, change: Callable[[Client], Model]) -> None:
 
 def _unload(arguments: Arguments) -> None:
     with connect(arguments) as client:
-        client.unload(arguments.model)
-    answer(arguments, {}, f"Unloaded {arguments.model}")
+        kept = client.unload(arguments.model, adapters=arguments.adapters)
+    note = f", and kept its {kept} adapter(s) for the next load; --adapters drop removes them" if kept else ""
+    answer(arguments, {"kept_adapters": kept}, f"Unloaded {arguments.model}{note}")
 
 
 def _models(arguments: Arguments) -> None:
@@ -81,7 +84,7 @@ def _models(arguments: Arguments) -> None:
         if arguments.model:
             answer(arguments, client.get_model(arguments.model))
             return
-        found = client.list_models()
+        found = client.list_models(include_unloaded=arguments.include_unloaded)
     table(
         arguments,
         found,

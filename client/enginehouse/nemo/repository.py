@@ -74,9 +74,7 @@ class Repository:
             raise Error(grpc.StatusCode.ALREADY_EXISTS, "MODEL_EXISTS", message)
         artifact = wait_or_cancel(self.client.build(source, MODEL, **options), self.on_event)
         with _unless_missing():
-            for adapter in self.client.list_adapters(MODEL):
-                self.client.delete_adapter(MODEL, adapter.name)
-            self.client.unload(MODEL)
+            self.client.unload(MODEL, adapters="drop")
         self.client.collect_garbage()
         return artifact
 

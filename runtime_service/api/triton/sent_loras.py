@@ -30,7 +30,7 @@ class SentLoras:
     async def references(self, model: str, rows: list[Row], require_manager: Callable[[], None]) -> list[str]:
         """What each prompt gives as its `lora`."""
         keys = [(str(row.one("lora_task_id", "")), _place(row)) for row in rows]
-        found = {}
+        found: dict[tuple[str, int | None], str] = {}
         for name, place in dict.fromkeys(keys):
             # A call with the id alone also waits here, for the tensors that an earlier one brought.
             async with self._locks.setdefault((model, name), asyncio.Lock()):

@@ -43,7 +43,8 @@ class Weight:
         words = self.values.unflatten(-1, (-1, 1, GROUP_WORDS))
         nibbles = ((words >> _nibble_shifts(words.device)) & 15).flatten(-2)
         step, offset = self.scale.float().chunk(2, -1)
-        return (nibbles * step + offset).flatten(-2)[..., : self.columns]
+        matrix: Tensor = nibbles * step + offset
+        return matrix.flatten(-2)[..., : self.columns]
 
 
 def to_fp8(x: Tensor, scale: float) -> Tensor:

@@ -9,6 +9,8 @@ KSERVE := runtime_service/api/triton/kserve
 PROTOC := PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" python -m grpc_tools.protoc
 STUBS ?= client
 KSERVE_STUBS ?= .
+# Each test process starts services of its own, and a file's tests share their models.
+PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: install demo test test-slow test-gpu test-fleet test-trtllm test-oldest test-clients lint api-docs protos check-protos check-deploy
 
@@ -23,17 +25,17 @@ demo: install
 	$(BIN)/enginehouse run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue? Answer in three sentences."
 
 test: install
-	$(BIN)/pytest -m 'not slow and not fleet'
+	$(BIN)/pytest $(PARALLEL) -m 'not slow and not fleet' $(TESTS)
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(PARALLEL) -m 'slow and not fleet' $(TESTS)
 
 test-gpu: install
-	$(BIN)/pytest -m gpu
+	$(BIN)/pytest $(PARALLEL) -m gpu $(TESTS)
 
 # Starts and stops PostgreSQL and SeaweedFS (`weed`) on loopback. Both must be installed.
 test-fleet: install
-	$(BIN)/pytest -m fleet
+	$(BIN)/pytest -m fleet $(TESTS)
 
 # On the real TensorRT-LLM, which $(PYTHON) must have, with this project and its dev extra: see deploy/trtllm.Dockerfile.
 test-trtllm:
@@ -47,7 +49,7 @@ $(OLDEST)/.installed: pyproject.toml constraints.txt constraints-oldest.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest -m 'not slow and not fleet' $(TESTS)
+	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow and not fleet' $(TESTS)
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed

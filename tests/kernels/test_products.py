@@ -45,6 +45,13 @@ def test_a_weight_prepared_for_the_cpu_gives_the_same_product(pack, tokens):
     torch.testing.assert_close(twins.project(x, twins.prepare(weight)), twins.project(x, weight))
 
 
+@pytest.mark.parametrize("trained_in", [torch.bfloat16, torch.float16, torch.float32])
+def test_preparing_for_the_cpu_changes_no_value(trained_in):
+    matrix = (torch.randn(300, 256) * torch.logspace(-6, 3, 300)[:, None]).to(trained_in).float()
+    matrix[7] = 0
+    assert torch.equal(twins.project(torch.eye(256), twins.prepare(dense_weight(matrix))), matrix.T)
+
+
 @pytest.mark.parametrize(("pack", "levels"), [(int8_weight, 254), (int4_weight, 15)])
 def test_packing_is_within_half_a_step(pack, levels):
     matrix = torch.randn(9, 200, generator=torch.Generator().manual_seed(0))

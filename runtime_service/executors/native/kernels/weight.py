@@ -29,6 +29,7 @@ class Weight:
     # Int4: [out, groups, 2] in float16: the step between nibbles, and the value of nibble 0.
     scale: Tensor | None = None
     input_scale: float | None = None  # FP8: the input is divided by this and cast
+    halves: torch.ScriptObject | None = None  # on the CPU: holds the values, to be multiplied by `scale` [out]
 
     @property
     def rows(self) -> int:

@@ -15,6 +15,8 @@ from runtime_service.executors.native.kernels.twins.pointwise import cast, norma
 from runtime_service.executors.native.kernels.weight import FP8, to_fp8
 
 T = TypeVar("T")
+# From here on, not copying the values saves more than the extra operations cost.
+_MANY_SEQUENCES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +25,8 @@ class _Call:
     sequences: int
     gather: Tensor  # rows of head size: [keys or values, heads, sequences, positions], flattened
     mask: Tensor | None  # added to the scores
+    # With one query each: the value rows as [sequences, query heads, positions], flattened, and each sum's first.
+    bags: tuple[Tensor, Tensor] | None = None
 
 
 class TwinAttention:
@@ -110,7 +114,13 @@ class TwinAttention:
 
     def _call(self, group: Group, gather: Tensor, heads: Heads) -> _Call:
         mask = _mask(group, heads)
-        return _Call(group.tokens, len(group.rows), gather.flatten(), None if mask is None else mask.to(self._dtype))
+        mask = None if mask is None else mask.to(self._dtype)
+        sequences, queries = group.query_positions.shape
+        if queries > 1 or sequences < _MANY_SEQUENCES or self._dtype != torch.float32 or heads.soft_cap is not None:
+            return _Call(group.tokens, sequences, gather.flatten(), mask)
+        values = gather[heads.keys :].transpose(0, 1).repeat_interleave(heads.queries // heads.keys, 1).flatten()
+        starts = torch.arange(0, len(values), gather.shape[2], device=values.device)
+        return _Call(group.tokens, sequences, gather.flatten(), mask, (values, starts))
 
     def _attend(self, q: Tensor, pages: Pages, calls: list[_Call], heads: Heads) -> Tensor:
         if len(calls) == 1 and self._all_attend and isinstance(calls[0].tokens, slice):
@@ -153,6 +163,8 @@ def _attend_group(q: Tensor, pages: Pages, call: _Call, heads: Heads) -> Tensor:
     data = pages.data.view(-1, heads.size)
     if data.dtype == FP8:
         kv = (data.view(torch.uint8).index_select(0, call.gather).view(FP8).float() * pages.scale).to(q.dtype)
+    elif call.bags is not None:
+        return _attend_in_place(q, data, call, call.bags, heads)
     else:
         kv = data.index_select(0, call.gather)
     k, v = kv.view(2, heads.keys, call.sequences, -1, heads.size).transpose(1, 2).unbind()
@@ -165,6 +177,16 @@ def _attend_group(q: Tensor, pages: Pages, call: _Call, heads: Heads) -> Tensor:
         return _softmax_attention(q, k, v, mask, heads).reshape(tokens, -1)
     q = q.unflatten(0, (call.sequences, -1)).transpose(1, 2)
     return _softmax_attention(q, k, v, mask, heads).transpose(1, 2).reshape(tokens, -1)
+
+
+def _attend_in_place(q: Tensor, data: Tensor, call: _Call, bags: tuple[Tensor, Tensor], heads: Heads) -> Tensor:
+    """Sums the values where they lie in the cache."""
+    k = data.index_select(0, call.gather[: len(call.gather) // 2]).view(heads.keys, len(q), -1, heads.size)
+    scores = (q.view(len(q), heads.keys, -1, heads.size).transpose(0, 1) @ k.mT).transpose(0, 1)
+    scores = scores.reshape(len(q), heads.queries, 1, -1).mul_(heads.scale)
+    shares = (scores if call.mask is None else scores.add_(call.mask)).softmax(-1)
+    rows, starts = bags
+    return functional.embedding_bag(rows, data, starts, mode="sum", per_sample_weights=shares.view(-1)).view(len(q), -1)
 
 
 def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:

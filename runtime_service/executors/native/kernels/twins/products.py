@@ -6,23 +6,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from runtime_service.executors.native.kernels.twins.packing import as_halves, for_onednn
 from runtime_service.executors.native.kernels.weight import FP8, Weight, to_fp8
-
-# The batch size for which oneDNN lays a matrix out; the layout serves every other size too.
-_USUAL_TOKENS = 16
-_SMALLEST_PACKED = 2**16
 
 
 def prepare(weight: Weight) -> Weight:
-    weight = _expanded(weight)
-    if not _suits_onednn(weight.values):
-        return weight
-    return replace(weight, values=torch.ops.mkldnn._reorder_linear_weight(weight.values, _USUAL_TOKENS))
+    return as_halves(weight) or for_onednn(_expanded(weight))
 
 
 def project(x: Tensor, weight: Weight) -> Tensor:
-    weight = _expanded(weight)
-    return _linear(_operand(x, weight), weight.values, weight.bias).to(weight.dtype)
+    if weight.halves is None:
+        weight = _expanded(weight)
+        return _as(weight.dtype, _linear(_operand(x, weight), weight.values, weight.bias))
+    product = torch.ops.quantized.linear_dynamic_fp16(_as(torch.float32, _operand(x, weight)), weight.halves)
+    product.mul_(weight.scale)
+    return _as(weight.dtype, product if weight.bias is None else product.add_(weight.bias))
 
 
 def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
@@ -37,6 +35,11 @@ def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
     return out.to(weight.dtype)
 
 
+def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
+    # A cast that changes nothing still costs as much as a small sum.
+    return x if x.dtype == dtype else x.to(dtype)
+
+
 def _operand(x: Tensor, weight: Weight) -> Tensor:
     if weight.input_scale is None:
         return x
@@ -44,7 +47,7 @@ def _operand(x: Tensor, weight: Weight) -> Tensor:
 
 
 def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    bias = None if bias is None else bias.to(x.dtype)
+    bias = None if bias is None else _as(x.dtype, bias)
     if matrix.is_mkldnn:
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
         return product
@@ -57,14 +60,3 @@ def _expanded(weight: Weight) -> Weight:
     # FP8 products stay in float32, whose range holds the two scales multiplied together.
     dtype = weight.dtype if weight.input_scale is None else torch.float32
     return replace(weight, values=weight.dequantize().to(dtype).contiguous(), scale=None)
-
-
-def _suits_onednn(matrix: Tensor) -> bool:
-    """BLAS repacks a matrix on every call, which for a few tokens costs more than the product."""
-    if not (matrix.is_cpu and matrix.ndim == 2 and matrix.numel() >= _SMALLEST_PACKED):
-        return False
-    if not (torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")):
-        return False
-    if matrix.dtype == torch.bfloat16:
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return matrix.dtype == torch.float32

@@ -6,6 +6,7 @@ The baseline has a sampler that knows nothing but argmax.
 import argparse
 import json
 import statistics
+import sys
 from unittest import mock
 
 import torch
@@ -59,6 +60,7 @@ def main() -> None:
     for number in range(rounds):
         for name in list(runs)[:: -1 if number % 2 else 1]:
             rates[name].append(runs[name]())
+        print({name: round(each[-1]) for name, each in rates.items()}, file=sys.stderr, flush=True)
     ratios = {
         name: statistics.median(rate / base for rate, base in zip(each, rates["argmax only"], strict=True))
         for name, each in rates.items()

@@ -104,11 +104,13 @@ def run_load(client: enginehouse.Client) -> None:
     with tempfile.TemporaryDirectory(dir=client.home) as source:
         write_source(Path(source), SHAPES[SHAPE]["num_hidden_layers"])
         client.build(source, "stored", verify=False, dtype="bfloat16").wait()
-    started = time.perf_counter()
-    client.load("stored", device="cuda")
-    client.generate("stored", "Hello", max_tokens=1)
-    report("load", "to first token", seconds=time.perf_counter() - started)
-    client.unload("stored")
+    # The first load compiles whatever kernels the cache lacks.
+    for case in ("first", "kernels cached"):
+        started = time.perf_counter()
+        client.load("stored", device="cuda")
+        client.generate("stored", "Hello", max_tokens=1)
+        report("load", case, seconds=time.perf_counter() - started)
+        client.unload("stored")
 
 
 def report(suite: str, case: str, **figures: Any) -> None:

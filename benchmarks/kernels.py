@@ -63,7 +63,7 @@ def load(name: str) -> Transformer:
 
 def make_batch(model: Transformer, case: Case) -> tuple[Batch, int]:
     """A step in which all sequences are alike and their pages are scattered, and the size of its pool."""
-    own, source = -(-case.context // PAGE_SIZE), SOURCE_TOKENS // PAGE_SIZE if model.has_encoder else 0
+    own, source = -(-case.context // PAGE_SIZE), SOURCE_TOKENS // PAGE_SIZE if model.spec.decoder.cross_attention else 0
     owned = 1 + torch.randperm(case.sequences * (own + source)).view(case.sequences, -1)
     table = torch.nn.functional.pad(owned, (0, 0, 1, 0))
     each = 1 if case.kind == "decode" else case.context

@@ -37,7 +37,7 @@ def merge_lora(source: Source, adapter: Path) -> Source:
     tensors = dict(source.tensors)
     if source.decoder.spec.quantization.weights == "fp8" or source.format in ("trtllm", "random"):
         raise InvalidArgument(
-            "UNSUPPORTED_OPTION", "merge_lora needs an unquantized Hugging Face, NeMo or fairseq source."
+            "INVALID_OPTIONS", "merge_lora needs an unquantized Hugging Face, NeMo or fairseq source."
         )
     if source.format != "hf":
         spec = ModelSpec(decoder=source.decoder.spec, encoder=source.encoder.spec if source.encoder else None)

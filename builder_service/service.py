@@ -11,24 +11,25 @@ from builder_service.job.supervisor import Supervisor
 from builder_service.metrics import QUEUED
 from builder_service.queue.client import Queue
 from builder_service.queue.consumer import Consumer
-from builder_service.settings import BuilderSettings
+from builder_service.settings import BuilderSettings, WorkerSettings
 from enginehouse.v1 import artifact_pb2, builder_pb2
 from service_core.errors import Unavailable
 from service_core.rpc.server import Server
 from service_core.scratch import own_folder, remove_abandoned
 
 
-async def serve(settings: BuilderSettings, api: bool = True) -> None:
-    """Without `api`, the server answers health checks alone."""
+async def serve(settings: WorkerSettings) -> None:
+    """A mere worker's server answers health checks alone."""
     server = Server(settings)
     async with AsyncExitStack() as stack:
         # First, so that the children's imports overlap the rest.
-        forks = stack.enter_context(closing(Forks())) if settings.worker or not api else None
+        works = not isinstance(settings, BuilderSettings) or settings.worker
+        forks = stack.enter_context(closing(Forks())) if works else None
         folder = stack.enter_context(own_folder(settings.work_folder))
         store = await asyncio.to_thread(settings.open_store)
         queue = stack.enter_context(closing(await asyncio.to_thread(Queue, settings.queue_url)))
         QUEUED.set_function(lambda: _queue_length(queue))
-        if api:
+        if isinstance(settings, BuilderSettings):
             builds, artifacts = BuilderApi(settings, queue, store, folder), ArtifactApi(queue, store, folder)
             server.add(builder_pb2.DESCRIPTOR.services_by_name["BuilderService"], builds)
             server.add(artifact_pb2.DESCRIPTOR.services_by_name["ArtifactService"], artifacts)

@@ -9,11 +9,10 @@ from sqlalchemy import URL
 from service_core.settings import ServerSettings
 
 
-class BuilderSettings(ServerSettings, frozen=True, kw_only=True):
-    """Turns checkpoints into verified, published artifacts."""
+class WorkerSettings(ServerSettings, frozen=True, kw_only=True):
+    """Runs the builds of a queue."""
 
     queue: Annotated[str, Meta(description="The job queue: a postgresql:// URL. By default, SQLite in HOME.")] = ""
-    worker: Annotated[bool, Meta(description="Run builds too, besides accepting them.")] = True
     job_seconds: Annotated[float, Meta(ge=0, description="Fail a build that runs longer. 0 sets no limit.")] = 0
     job_memory_bytes: Annotated[
         int, Meta(ge=0, description="Fail a build that takes more memory, mapped files aside. 0 sets no limit.")
@@ -24,7 +23,6 @@ class BuilderSettings(ServerSettings, frozen=True, kw_only=True):
     takeover_seconds: Annotated[
         float, Meta(ge=1, description="Take over the build of a worker that has been silent for this long.")
     ] = 30
-    max_upload_bytes: Annotated[int, Meta(ge=1, description="The size of the largest upload.")] = 1 << 40
 
     @property
     def queue_url(self) -> str:
@@ -33,3 +31,10 @@ class BuilderSettings(ServerSettings, frozen=True, kw_only=True):
     @property
     def work_folder(self) -> Path:
         return self.home / "work"
+
+
+class BuilderSettings(WorkerSettings, frozen=True, kw_only=True):
+    """Turns checkpoints into verified, published artifacts."""
+
+    worker: Annotated[bool, Meta(description="Run builds too, besides accepting them.")] = True
+    max_upload_bytes: Annotated[int, Meta(ge=1, description="The size of the largest upload.")] = 1 << 40

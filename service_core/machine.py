@@ -10,6 +10,8 @@ import sys
 import msgspec
 from msgspec.structs import replace
 
+from enginehouse.interpreter import FORGET_CURRENT_FOLDER
+
 INSTALL_COMMAND = "pip install 'tensorrt-llm>=1.2.1,<1.3'"
 _SUPPORTED_RELEASE = "1.2"
 _PROBE_SECONDS = 300
@@ -57,7 +59,7 @@ def this_machine() -> Machine:
 
 
 def _with_library(machine: Machine) -> Machine:
-    succeeded, output = _run(sys.executable, "-c", _PRINT_VERSIONS)
+    succeeded, output = _run(sys.executable, "-c", f"{FORGET_CURRENT_FOLDER}; {_PRINT_VERSIONS}")
     if not succeeded or _VERSIONS_MARK not in output:
         cause = output.strip().rpartition("\n")[2]
         return replace(machine, problem=f"TensorRT-LLM is installed but fails to load: {cause}")

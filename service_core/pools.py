@@ -43,6 +43,7 @@ class ModelRecord(msgspec.Struct, frozen=True, kw_only=True):
     artifact: str = ""
     previous_artifact: str = ""
     options: LoadOptions = LoadOptions()
+    previous_options: LoadOptions = LoadOptions()
     adapters: dict[str, AdapterRecord] = {}
     # New with each write. S3 versions an object by its content, so a change that was undone could go unnoticed.
     stamp: str = ""

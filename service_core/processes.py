@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from enginehouse.interpreter import module_command
 from service_core.channel import LENGTH, frame
 from service_core.errors import Unavailable
 from service_core.fork_server import Launch
@@ -133,7 +133,7 @@ class ForkServer:
         control, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-m", "service_core.fork_server", str(theirs.fileno()), *self._preload],
+                [*module_command("service_core.fork_server"), str(theirs.fileno()), *self._preload],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],

@@ -16,7 +16,7 @@ from service_core.store import DEFAULT_CACHE_BYTES, Store
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """What every long-running process takes. A subclass adds fields, each with a description."""
+    """What the servers and `verify` take. A subclass adds fields, each with a description."""
 
     home: Annotated[Path, Meta(description="The folder for state and caches.")] = msgspec.field(
         default_factory=lambda: Path.home() / ".enginehouse"
@@ -51,7 +51,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class ServerSettings(Settings, frozen=True, kw_only=True):
-    """What both gRPC servers take."""
+    """What a builder, a worker and a runtime take."""
 
     listen: Annotated[str, Meta(description="HOST:PORT for gRPC; port 0 picks a free one.")] = "127.0.0.1:0"
     health_listen: Annotated[

@@ -76,8 +76,3 @@ def as_mapping(value: Any, label: str) -> dict[str, Any]:
 def read_json(path: Path) -> dict[str, Any]:
     """A JSON file that holds an object."""
     return as_mapping(parse_json(read_text(path), path.name), path.name)
-
-
-def read_yaml(path: Path) -> dict[str, Any]:
-    """A YAML file that holds a mapping."""
-    return as_mapping(parse_yaml(read_text(path), path.name), path.name)

@@ -1,14 +1,12 @@
 """Checks a `SubmitBuildRequest`, and settles its spellings and defaults."""
 
 import math
-import re
-import unicodedata
-from pathlib import PurePosixPath
 
 from google.protobuf.message import Message
 
 from builder_service.builds import RANDOM_SCHEME, Submission
 from builder_service.queue.client import MAX_PRIORITY
+from enginehouse.names import default_name
 from enginehouse.v1 import build_options_pb2, builder_pb2
 from service_core.build_options import BuildOptions
 from service_core.errors import InvalidArgument, refuse_all
@@ -74,13 +72,7 @@ def _respell(message: Message, spellings: dict[str, dict[str, str]]) -> None:
 
 
 def _default_name(source: str) -> str:
-    path = PurePosixPath(source.removeprefix(RANDOM_SCHEME))
-    if path.parent.name == "snapshots":
-        last = path.parent.parent.name.rpartition("--")[2]
-    else:
-        last = re.sub(r"\.(nemo|qnemo|pt)$", "", path.name)
-    plain = unicodedata.normalize("NFKD", last).encode("ascii", "ignore").decode()
-    name = re.sub(r"[^a-z0-9._]+", "-", plain.lower()).strip("-._")[:128]
+    name = default_name(source.removeprefix(RANDOM_SCHEME))
     if not name or source.startswith(UPLOAD_SCHEME):
         raise InvalidArgument("INVALID_NAME", f"No artifact name follows from {source[:200]!r}. Give a name.")
     return name

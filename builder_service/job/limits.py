@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import psutil
 
-from builder_service.settings import BuilderSettings
+from builder_service.settings import WorkerSettings
 from service_core.errors import ResourceExhausted
 
 
-def check_limits(settings: BuilderSettings, started: float, pid: int) -> None:
+def check_limits(settings: WorkerSettings, started: float, pid: int) -> None:
     if settings.job_seconds and time.monotonic() - started > settings.job_seconds:
         raise ResourceExhausted(
             "TIME_LIMIT", f"The build ran for over {settings.job_seconds:g} s, the worker's --job-seconds."

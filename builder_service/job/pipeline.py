@@ -125,9 +125,8 @@ class _Pipeline:
     def _quantize(self, conversion: Conversion) -> None:
         if needs_quantizing(conversion.spec, self._options):
             self._job.begin("quantize", "Quantizing")
-            calibrate = partial(
-                measure_ranges, self._folder, self._options.calibration_prompts, conversion.limits, self._job.progress
-            )
+            prompts, progress = self._options.calibration_prompts, partial(self._job.progress, unit="prompts")
+            calibrate = partial(measure_ranges, self._folder, prompts, conversion.limits, progress)
             quantize(self._folder / "checkpoint", self._options, calibrate, self._job.progress)
 
     def _compile(self, limits: Limits, target: Target | None) -> Compiled:

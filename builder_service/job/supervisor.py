@@ -18,7 +18,7 @@ from builder_service.job.journal import Journal
 from builder_service.job.limits import check_limits
 from builder_service.job.messages import AskForKey, AskToPublish, Failed, Order, Prepared, Report
 from builder_service.queue.client import Queue
-from builder_service.settings import BuilderSettings
+from builder_service.settings import WorkerSettings
 from service_core.errors import Aborted, ServiceError, Unavailable
 from service_core.failure import Failure
 from service_core.machine import this_machine
@@ -34,7 +34,7 @@ _QUOTED_CHARACTERS = 300
 
 
 class Supervisor:
-    def __init__(self, settings: BuilderSettings, queue: Queue, forks: Forks, folder: Path) -> None:
+    def __init__(self, settings: WorkerSettings, queue: Queue, forks: Forks, folder: Path) -> None:
         self.settings = settings
         self.queue = queue
         self.forks = forks

@@ -17,7 +17,7 @@ from builder_service.builds import Event, Record, Result, Submission
 from builder_service.queue.client import MAX_STARTS, Queue
 from builder_service.queue.database import APPLICATION, EVENTS, QUEUE_VERSION, WORKFLOW, queue_name
 from builder_service.queue.liveness import Liveness
-from builder_service.settings import BuilderSettings
+from builder_service.settings import WorkerSettings
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 from service_core.machine import this_machine
@@ -34,7 +34,7 @@ class BuildFailed(Exception):
 class Consumer:
     """DBOS is global, so a process has at most one. Its calls block, and belong in a thread without an event loop."""
 
-    def __init__(self, settings: BuilderSettings, queue: Queue, work: Work, folder: Path) -> None:
+    def __init__(self, settings: WorkerSettings, queue: Queue, work: Work, folder: Path) -> None:
         self._queue = queue
         self._work = work
         self._id = folder.name

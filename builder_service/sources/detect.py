@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from builder_service.builds import RANDOM_SCHEME
 from builder_service.sources import fairseq, hf, nemo, random, trtllm
 from builder_service.sources.base import Source
 from builder_service.sources.nemo.namings import with_megatron_names
@@ -13,8 +14,8 @@ _READERS = (trtllm, nemo, fairseq)
 
 
 def open_source(location: Path | str, options: BuildOptions) -> Source:
-    if isinstance(location, str) and location.startswith(random.PREFIX):
-        return random.open_source(location.removeprefix(random.PREFIX), options)
+    if isinstance(location, str) and location.startswith(RANDOM_SCHEME):
+        return random.open_source(location.removeprefix(RANDOM_SCHEME), options)
     path = Path(location)
     if not path.exists():
         raise NotFound("SOURCE_NOT_FOUND", f"{path} does not exist.")

@@ -13,7 +13,6 @@ from service_core.checkpoint.spec import Quantization
 from service_core.errors import NotFound
 from service_core.generation_defaults import GenerationDefaults
 
-PREFIX = "random:"
 _SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 _PAD, _BOS, _END = range(3)
 _CHAT_TEMPLATE = "<s>{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"

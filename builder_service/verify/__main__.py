@@ -54,6 +54,8 @@ def main() -> NoReturn:
         if as_json:
             print(msgspec.json.encode({"error": Failure.of(error)}).decode())
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
     print(msgspec.json.encode(report).decode() if as_json else report)
     sys.exit(0 if report.passed else 1)
 

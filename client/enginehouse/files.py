@@ -23,6 +23,8 @@ Progress = Callable[[int, int], None]
 _CHUNK_BYTES = 1 << 20
 # Hidden files and a trainer's state, which is often larger than the model.
 _NOT_SENT = (".*", "checkpoint-[0-9]*", "optimizer.pt", "scheduler.pt", "rng_state*.pth", "training_args.bin")
+# The indexes of torch_dist and zarr checkpoints.
+_HIDDEN_BUT_SENT = (".metadata", ".zarray")
 _PEFT_CONFIG = "adapter_config.json"
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
@@ -97,7 +99,7 @@ def _chosen_files(path: Path) -> dict[str, Path]:
 
 def _walk(folder: Path) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()):
-        if not any(fnmatch.fnmatch(entry.name, pattern) for pattern in _NOT_SENT):
+        if entry.name in _HIDDEN_BUT_SENT or not any(fnmatch.fnmatch(entry.name, pattern) for pattern in _NOT_SENT):
             yield from _walk(entry) if entry.is_dir() else [entry]
 
 

@@ -4,7 +4,6 @@ import importlib.util
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,6 +14,7 @@ import grpc
 from enginehouse.client import Client, Job
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error
+from enginehouse.interpreter import module_command
 from enginehouse.values import Artifact, BuildEvent
 
 Role = Literal["builder", "runtime"]
@@ -51,15 +51,16 @@ class Service:
         self.log = log
         self.address = ""
         self.addresses: dict[str, str] = {}
+        environment = server_environment(environment)
         with ExitStack() as stack:
             stream = stack.enter_context(log.open("ab")) if log else None
             self._log_start = stream.tell() if stream else 0
             self.process = subprocess.Popen(
-                [sys.executable, "-m", f"{role}_service", "--stop-with-stdin", *_flags(settings)],
+                [*module_command(f"{role}_service", environment), "--stop-with-stdin", *_flags(settings)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stream,
-                env=server_environment(environment),
+                env=environment,
                 start_new_session=True,  # Ctrl-C is for the caller, who decides whether to stop
             )
 

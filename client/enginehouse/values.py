@@ -158,6 +158,7 @@ class Model:
     hidden_size: int
     encoder_decoder: bool
     chat: bool
+    previous_options: dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ class RuntimeServicer:
         fields: dict[str, object] = {"name": served.name, "state": served.state, "error": served.failure}
         if record:
             fields |= {"artifact": record.artifact, "previous_artifact": record.previous_artifact}
-            fields["options"] = record.options
+            fields |= {"options": record.options, "previous_options": record.previous_options}
         if edition:
             capabilities, spec = edition.worker.capabilities, edition.spec
             fields |= {

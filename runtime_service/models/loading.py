@@ -81,9 +81,11 @@ class Loading:
             return ModelRecord(artifact=reference, options=new.options)
         if self._unvetted(old):
             return old
+        same = (old.artifact, old.options) == (reference, new.options)
         return ModelRecord(
             artifact=reference,
-            previous_artifact=old.previous_artifact if old.artifact == reference else old.artifact,
+            previous_artifact=old.previous_artifact if same else old.artifact,
             options=new.options,
+            previous_options=old.previous_options if same else old.options,
             adapters={} if self._adapters == "drop" else old.adapters,
         )

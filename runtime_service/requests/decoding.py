@@ -190,7 +190,8 @@ def _penalties(options: Options, situation: Situation) -> dict[str, Any]:
         if spelling == word or word.strip()
     ]
     banned = [
-        *defaults.bad_sequences,
+        # As in transformers, which would otherwise never end a text.
+        *(ids for ids in defaults.bad_sequences if len(ids) > 1 or ids[0] not in defaults.end_ids),
         *((token_id,) for token_id in defaults.suppressed_ids),
         *((token_id,) for token_id, bias in options.logit_bias.items() if bias == -math.inf),
         *(tuple(sequence.ids) for sequence in options.bad_sequences),

@@ -97,6 +97,8 @@ class Generation:
         self._admitted, self._model, self._summary = admitted, request.model, admitted.summary
         for index in range(options.n):
             detokenizer = open_detokenizer(admitted.tokenizer, options.skip_special_tokens)
+            if options.json_schema or options.regex or options.choices:  # the guide has counted that space
+                detokenizer.keep_first_space()
             self._sequences.append(Sequence(self._request_id, index, detokenizer, options.stop, outbox))
 
     def _expire(self) -> None:

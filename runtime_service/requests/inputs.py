@@ -75,7 +75,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     beam_width: _Positive | None = None
     length_penalty: Annotated[float, Meta(ge=-50, le=50)] | None = None
     early_stopping: Literal["heuristic", "first", "never"] | None = None
-    beam_diversity_rate: _Amount = 0.0
+    beam_diversity_rate: Annotated[float, Meta(ge=0, le=_LARGE)] = 0.0
     beam_widths: tuple[_Positive, ...] = ()
     decoder_prefix: tuple[int, ...] = ()
     forced_first_id: int | None = None

@@ -97,6 +97,8 @@ def _check_input_kind(edition: Edition, request: Request) -> None:
         problem = f"Give only one of {' and '.join(given)}."
     elif request.prompt_table and request.prompt_embeddings is not None:
         problem = "Give only one of prompt_table and prompt_embeddings."
+    elif states and (request.prompt_table or request.prompt_embeddings is not None):
+        problem = "prompt_table and prompt_embeddings go into the encoder, which encoder_output replaces."
     elif request.encoder_mask and not states:
         problem = "encoder_mask belongs to encoder_output, which this request lacks."
     elif states and not edition.spec.decoder.cross_attention:

@@ -23,6 +23,9 @@ class Detokenizer:
         self._pending: list[int] = []
         self._sent = 0
 
+    def keep_first_space(self) -> None:
+        self._context = self._tokenizer.encode("a", add_special_tokens=False)[-1:]
+
     def add(self, token_id: int) -> str:
         piece = self._pieces.get(token_id)
         if piece is not None and self._context and not self._pending:

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -128,9 +127,10 @@ def test_an_upload_leaves_out_a_trainers_state_and_follows_links(tmp_path):
     for name in ("blob", "m/.hidden", "m/optimizer.pt", "m/checkpoint-500/model.safetensors"):
         (tmp_path / name).write_bytes(b"data")
     (tmp_path / "m/model.safetensors").symlink_to(tmp_path / "blob")
-    (tmp_path / "m/empty").touch()
+    for name in ("m/empty", "m/.metadata", "m/.zarray"):
+        (tmp_path / name).touch()
     chunks = [(chunk.path, chunk.data) for chunk in Upload.of_path(tmp_path / "m").chunks()]
-    assert chunks == [("empty", b""), ("model.safetensors", b"data")]
+    assert chunks == [(".metadata", b""), (".zarray", b""), ("empty", b""), ("model.safetensors", b"data")]
 
 
 @pytest.mark.parametrize("named", ["", "adapter_config.json", "adapter_model.safetensors"])
@@ -174,8 +174,7 @@ def test_a_failed_build_raises_its_cause(client, tmp_path):
 
 
 def test_local_says_why_a_service_did_not_start(tmp_path, monkeypatch):
-    if sys.version_info >= (3, 11):  # from which version on, the servers can shun the current folder's code
-        (tmp_path / "msgspec.py").write_text("raise SystemExit('imported from the current folder')")
-        monkeypatch.chdir(tmp_path)
+    (tmp_path / "msgspec.py").write_text("raise SystemExit('imported from the current folder')")
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(enginehouse.Error, match=r"runtime did not start.*no-such-setting"):
         enginehouse.local(tmp_path, runtime={"no_such_setting": 1})

@@ -89,8 +89,7 @@ def test_a_new_adapter_works_everywhere_at_once_and_a_change_within_2_seconds(po
         first.delete_adapter("m", name)
         delays.append(seconds_until(name, "ADAPTER_NOT_FOUND"))
     print(f"slowest change: {max(delays):.2f} s")
-    # A busy machine may hold up one or two.
-    assert sorted(delays)[-3] < 2
+    assert max(delays) < 2
 
 
 def test_models_serve_on_while_the_store_is_down(proxy, s3_url, source, tmp_path):

@@ -52,6 +52,19 @@ def test_a_script_written_for_nemo(exporter):
     assert exporter.get_hidden_size == 64
 
 
+def test_other_clients_find_its_adapters_by_nemos_names(exporter):
+    exporter.add_prompt_table("billing", str(LLAMA / "ptuning.nemo"))
+    for name, cases in (({"lora": "0"}, LORA), ({"prompt_table": "billing"}, TUNED)):
+        result = exporter._repository.client.generate("model", PROMPTS[0], max_tokens=64, temperature=0, **name)
+        assert result.text == cases[0]["greedy_text"]
+    exporter.remove_prompt_table("billing")
+
+
+def test_tensorrt_llms_numbers_for_words(exporter):
+    _, log_probs = exporter.forward(PROMPTS[:1], end_id=-1, early_stopping=1, output_log_probs=True)
+    assert log_probs.shape == (1, 1, 64)
+
+
 def test_streaming_yields_the_texts_so_far(exporter):
     steps = list(exporter.forward(PROMPTS, streaming=True))
     assert steps[-1] == texts(BASE) != steps[0]

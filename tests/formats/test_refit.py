@@ -47,6 +47,15 @@ def test_refit_publishes_and_swaps(client, source):
     client.unload("refitted")
 
 
+def test_refit_moves_the_served_tag_and_no_other(client, source):
+    client.build(source("llama"), "tagged:v1", verify=False).wait()
+    latest = client.build(source("llama", seed=1), "tagged", verify=False).wait()
+    client.load("tagged", "tagged:v1")
+    assert client.refit("tagged", reference_model(source("llama", seed=2)).state_dict()).tags == ["v1"]
+    assert client.get_artifact("tagged").digest == latest.digest
+    client.unload("tagged")
+
+
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gemma", "gptnext", "starcoder2"])
 def test_hugging_face_names_with_a_nemo_config(name, source, tmp_path):
     model = Case(name, source, tmp_path)

@@ -37,7 +37,7 @@ def check_decoder(client, model, cases, **adapters):
 
 @pytest.mark.parametrize("path", ["llama/zarr.nemo", "llama/nemo2", "mixtral/torch_dist.nemo"])
 def test_nemo_models(path, client, served):
-    check_decoder(client, served(path), expected(f"{path.partition('/')[0]}/expected.json"))
+    check_decoder(client, served(path, upload=True), expected(f"{path.partition('/')[0]}/expected.json"))
 
 
 def test_nemo_model_with_its_lora_and_prompt_table(client, served):

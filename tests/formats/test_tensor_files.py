@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from service_core.errors import ServiceError
 from service_core.tensors import LazyTensor, concatenate, open_tensors
-from service_core.textfiles import read_json, read_yaml
+from service_core.textfiles import read_json
 
 WRITERS = {
     "model.safetensors": lambda state, path: save_file({k: v.contiguous().clone() for k, v in state.items()}, path),
@@ -82,14 +82,12 @@ def test_views_know_their_shape_without_reading():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("read", [read_json, read_yaml])
-def test_text_files_in_any_usual_encoding(read, encoding, tmp_path):
+def test_text_files_in_any_usual_encoding(encoding, tmp_path):
     (tmp_path / "config").write_bytes('{\r\n "name": "é"\r\n}\r\n'.encode(encoding))
-    assert read(tmp_path / "config") == {"name": "é"}
+    assert read_json(tmp_path / "config") == {"name": "é"}
 
 
 @pytest.mark.parametrize("content", [b"", b"[1]", b'{"a": ', b'{"a": "\xe9"}'])
-@pytest.mark.parametrize("read", [read_json, read_yaml])
-def test_malformed_text_files_are_named(read, content, tmp_path):
+def test_malformed_text_files_are_named(content, tmp_path):
     (tmp_path / "config").write_bytes(content)
-    assert reason_of(read, tmp_path / "config") == "FILE_MALFORMED"
+    assert reason_of(read_json, tmp_path / "config") == "FILE_MALFORMED"

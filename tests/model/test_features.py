@@ -52,5 +52,5 @@ def test_virtual_tokens_stand_in_for_embeddings(llama):
 @pytest.mark.parametrize("settings", [{}, {"quantization": "fp8", "kv_cache_quantization": "fp8"}])
 def test_random_weights_give_logits_of_a_realistic_size(shape, settings, tmp_path):
     model = load_transformer(convert(f"random:{shape}", tmp_path, **settings), CPU, max_positions=64)
-    (logits,) = all_logits(model, token_lists(20), token_lists(9) if model.has_encoder else ())
+    (logits,) = all_logits(model, token_lists(20), token_lists(9) if model.spec.decoder.cross_attention else ())
     assert 0.2 < logits.std() < 5

@@ -28,7 +28,7 @@ def sample(client, model, **guide):
     return [sequence.text for sequence in sequences]
 
 
-@pytest.mark.parametrize("family", ["llama", "bart"])
+@pytest.mark.parametrize("family", ["llama", "bart", "flan-t5"])
 def test_output_obeys_a_schema(client, served, family):
     for text in sample(client, served(family), json_schema=json.dumps(SCHEMA)):
         jsonschema.validate(json.loads(text), SCHEMA)
@@ -37,6 +37,11 @@ def test_output_obeys_a_schema(client, served, family):
 @pytest.mark.parametrize("family", ["llama", "flan-t5"])
 def test_output_matches_a_pattern(client, served, family):
     assert all(re.fullmatch(PATTERN, text) for text in sample(client, served(family), regex=PATTERN))
+
+
+@pytest.mark.parametrize("family", ["llama", "flan-t5"])
+def test_a_leading_space_that_the_guide_asks_for_is_kept(client, served, family):
+    assert all(re.fullmatch(" [a-z ]{4}", text) for text in sample(client, served(family), regex=" [a-z ]{4}"))
 
 
 def test_output_is_one_of_the_choices(client, served):

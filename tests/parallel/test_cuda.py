@@ -57,6 +57,7 @@ def check(source, tmp_path):
 
 
 def test_over_gloo(check, tmp_path):
+    torch.cuda.init()
     limits, check = check
     check(open_executor("native", tmp_path, limits, LoadOptions(device_ids=(0, 0), **SIZES)))
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import pytest
 import yaml
 
-from builder_service.settings import BuilderSettings
+from builder_service.settings import BuilderSettings, WorkerSettings
 from enginehouse.endpoint import METHODS
 from runtime_service.settings import RuntimeSettings
 from service_core.settings import read_settings
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
-KINDS = {"builder": BuilderSettings, "worker": BuilderSettings, "runtime": RuntimeSettings}
+KINDS = {"builder": BuilderSettings, "worker": WorkerSettings, "runtime": RuntimeSettings}
 
 
 def settings_of(arguments, variables, monkeypatch):

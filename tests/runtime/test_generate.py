@@ -154,6 +154,8 @@ def test_an_encoders_output_stands_for_its_source(client, serve):
     assert result.token_ids == client.generate(served.name, source, max_tokens=10).token_ids
     with refused("INVALID_ARGUMENT", "INVALID_TENSOR", "encoder_mask"):
         client.generate(served.name, encoder_output=padded, encoder_mask=mask[1:])
+    with refused("INVALID_ARGUMENT", "INVALID_PROMPT", "prompt_embeddings", "encoder_output"):
+        client.generate(served.name, encoder_output=states, prompt_embeddings=states)
 
 
 def test_bad_requests_fail_alone_and_name_their_cause(client, serve):

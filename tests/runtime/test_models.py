@@ -85,6 +85,18 @@ def test_running_requests_outlast_a_swap_and_an_unload(start, artifacts):
         echo.generate("m", [50])
 
 
+def test_a_rollback_restores_the_options_too(start, artifacts):
+    echo = start()
+    echo.load("m", "first")
+    echo.load("m", "second", attention_window=4)
+    model = echo.rollback("m")
+    assert (model.artifact, model.options) == (artifacts["first"].reference, {})
+    echo.load("m", "second", max_batch_size=3)
+    echo.load("m", "second", attention_window=4)
+    model = echo.rollback("m")
+    assert (model.artifact, model.options) == (artifacts["second"].reference, {"max_batch_size": 3})
+
+
 @pytest.mark.parametrize("room", ["room-for-both", "room-for-one"])
 def test_no_request_fails_through_a_failed_swap_a_good_one_and_a_rollback(start, artifacts, room):
     echo = start()

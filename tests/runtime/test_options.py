@@ -118,6 +118,11 @@ def test_a_bad_word_is_banned_with_and_without_its_space(decoding):
     assert spellings == {"the", " the"}
 
 
+def test_a_model_cannot_ban_its_own_end_token(decoding):
+    model = {"end_ids": (2,), "bad_sequences": ((2,), (3,), (2, 3))}
+    assert decoding(model).bad_sequences == ((3,), (2, 3))
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 @pytest.mark.parametrize("name", FLOATS)
 def test_numbers_must_be_finite(decoding, name, value):
@@ -135,6 +140,7 @@ def test_numbers_must_be_finite(decoding, name, value):
         *({name: [""]} for name in ("stop", "bad_words", "choices")),
         {"bad_words": ["x" * 1000] * 70},
         {"top_p": 1.5},
+        {"beam_diversity_rate": -0.5},
         {"priority": 1001},
         {"logit_bias": {320: 1}},
         {"logit_bias": {3: math.nan}},

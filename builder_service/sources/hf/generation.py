@@ -12,7 +12,7 @@ from service_core.textfiles import read_json
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]
 _Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
-_TOKEN_KEYS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
+TOKEN_KEYS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
 # Older versions wrote this into every file, as their own fallback rather than the model's choice.
 _LIBRARY_MAX_LENGTH = 20
 _LIBRARY_TOP_K = 50
@@ -36,7 +36,7 @@ def read_generation(folder: Path, config: HfConfig) -> tuple[GenerationDefaults,
     file = folder / "generation_config.json"
     if file.exists():
         own = {key: value for key, value in read_json(file).items() if value is not None}
-        settings = HfConfig({key: model.get(key) for key in _TOKEN_KEYS} | own, label=file.name)
+        settings = HfConfig({key: model.get(key) for key in TOKEN_KEYS} | own, label=file.name)
     else:
         settings = HfConfig(model)
     notes = [

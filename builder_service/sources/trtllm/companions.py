@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from builder_service.families.hf_config import HfConfig
-from builder_service.sources.hf.generation import read_generation
+from builder_service.sources.hf.generation import TOKEN_KEYS, read_generation
 from builder_service.sources.nemo.tokenizer import loose_tokenizer, named_tokenizer, qnemo_tokenizer
 from builder_service.sources.vocabulary.converted import Converted
 from service_core.errors import InvalidArgument
@@ -20,7 +20,6 @@ from service_core.generation_defaults import GenerationDefaults
 from service_core.nemo.archive import Archive, open_archive
 
 _WITH_BOS = ("Llama", "Mistral", "Mixtral", "Gemma")
-_TOKEN_KEYS = ("eos_token_id", "pad_token_id", "bos_token_id", "decoder_start_token_id")
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def find_companions(
     original = files.json("config.json") if "config.json" in files.names else {}
     # Beside the weights, that file is TensorRT-LLM's own.
     original = {} if {"architecture", "pretrained_config"} & original.keys() else original
-    own = {key: decoder_config[key] for key in _TOKEN_KEYS if decoder_config.get(key) is not None}
+    own = {key: decoder_config[key] for key in TOKEN_KEYS if decoder_config.get(key) is not None}
     with tempfile.TemporaryDirectory() as scratch:
         files.extract({"generation_config.json"} & set(files.names), Path(scratch))
         generation, notes = read_generation(Path(scratch), HfConfig(own | original))

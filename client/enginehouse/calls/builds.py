@@ -1,7 +1,6 @@
 """BuilderService."""
 
 import os
-import re
 import time
 import uuid
 from collections.abc import AsyncGenerator, Callable
@@ -17,6 +16,7 @@ from enginehouse.encoding import fill
 from enginehouse.endpoint import Endpoint, FilePath
 from enginehouse.errors import Error, invalid
 from enginehouse.files import Progress, Upload, local_path
+from enginehouse.names import default_name
 from enginehouse.v1.builder_pb2 import SubmitBuildRequest, UploadSourceRequest, WatchBuildRequest
 from enginehouse.values import Artifact, Build, BuildEvent
 
@@ -99,7 +99,8 @@ class BuildCalls(Connections):
         for key, path in present.items():
             fields[key] = await self.upload(path, on_upload)
         if "source" in present:
-            fields["name"] = name or _name_of(present["source"])
+            # The server cannot derive a name from an upload.
+            fields["name"] = name or default_name(present["source"].as_posix()) or "model"
         return await self._submit(fields)
 
     async def upload(self, path: FilePath, progress: Progress | None = None) -> str:
@@ -122,9 +123,3 @@ class BuildCalls(Connections):
 
     async def _submit(self, fields: dict[str, Any]) -> AsyncJob:
         return self.job((await self._builder.call("SubmitBuild", **fields)).build.id)
-
-
-def _name_of(path: Path) -> str:
-    """The server cannot derive a name from an upload."""
-    words = re.findall(r"[a-z0-9]+(?:[._][a-z0-9]+)*", (path.name if path.is_dir() else path.stem).lower())
-    return "-".join(words) or "model"

@@ -24,12 +24,12 @@ class ModelCalls(Connections):
         return decode(Model, response.model)
 
     async def rollback(self, name: str, *, adapters: str | None = None) -> Model:
-        """Serve the artifact that the last swap replaced."""
-        previous = (await self.get_model(name)).previous_artifact
-        if not previous:
+        """Serve the artifact that the last swap replaced, with the options that it had."""
+        model = await self.get_model(name)
+        if not model.previous_artifact:
             message = f"Model {name!r} has never been swapped, so there is nothing to roll back to."
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, "NO_PREVIOUS_ARTIFACT", message)
-        return await self.load(name, previous, adapters=adapters)
+        return await self.load(name, model.previous_artifact, adapters=adapters, options=model.previous_options)
 
     async def unload(self, name: str, *, adapters: str | None = None) -> int:
         """Returns how many adapters are kept for the next load of `name`; `adapters="drop"` keeps none."""

@@ -36,7 +36,7 @@ class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
             shutil.copytree(Path(scratch, "tokenizer"), folder, dirs_exist_ok=True)
             await self._transport.offload(write_state_dict, state_dict, folder)
             kept = {key: value for key, value in old.options.items() if key != "tokenizer"}
-            artifact = await (await self.build(folder, old.name, **(kept | options))).wait()
+            artifact = await (await self.build(folder, f"{old.name}:{_own_tag(old)}", **(kept | options))).wait()
         await self.load(name, artifact, adapters=adapters)
         return artifact
 
@@ -48,3 +48,10 @@ class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
         if artifact.options.get("merge_lora"):
             raise invalid("NOT_REFITTABLE", "This model was built with merge_lora. Merge the adapter, and build again.")
         return artifact
+
+
+def _own_tag(served: Artifact) -> str:
+    """Never a tag of another artifact, which would be left to the garbage collector."""
+    if "latest" in served.tags:
+        return "latest"
+    return served.tags[0] if len(served.tags) == 1 else "refit"

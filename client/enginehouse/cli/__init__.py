@@ -105,8 +105,10 @@ def _version() -> str:
 
 def _dispatch(name: str, arguments: list[str]) -> int:
     if name in PROGRAMS:
+        from enginehouse.interpreter import module_command
         from enginehouse.launch import server_environment
 
-        os.execve(sys.executable, [sys.executable, "-m", PROGRAMS[name][0], *arguments], server_environment())
+        environment = server_environment()
+        os.execve(sys.executable, [*module_command(PROGRAMS[name][0], environment), *arguments], environment)
     parsed = command_parser(name).parse_args(arguments)
     return int(parsed.handler(parsed) or 0)

@@ -30,6 +30,10 @@ _RENAMED = {
 def sampling(top_k: int, top_p: float, temperature: float, others: Mapping[str, Any]) -> Request:
     """As in TensorRT-LLM, 0 leaves `top_k` or `top_p` unset, and with neither the choice is greedy."""
     options = {"beam_width": 1} | {_RENAMED.get(name, name): value for name, value in others.items()}
+    if others.get("end_id") == -1:
+        options |= {"end_ids": None, "ignore_eos": True}
+    if isinstance(stopping := options.get("early_stopping"), int):
+        options["early_stopping"] = {0: "heuristic", 1: "first"}.get(stopping, "never")
     if options["beam_width"] > 1:
         options.setdefault("n", options["beam_width"])
     if top_k == 1 or not (top_k or top_p):

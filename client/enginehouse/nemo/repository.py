@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import logging
+import re
 import threading
 import weakref
 from collections.abc import Callable, Iterator
@@ -23,7 +24,9 @@ _lock = threading.Lock()
 
 
 def adapter_name(kind: str, key: str) -> str:
-    """NeMo takes any text as a task's name, and an adapter's name has rules."""
+    """NeMo takes any text as a task's name, and an adapter's name has rules. Digits are left to LoRA uids."""
+    if re.fullmatch(r"[A-Za-z][A-Za-z0-9._-]{0,127}", key):
+        return key
     return f"{kind}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
 
 

@@ -125,6 +125,8 @@ class Serving:
         for uid, path in enumerate((self.lora_ckpt_list or ()) if with_loras else ()):
             name = adapter_name("lora", os.fspath(Path(path).resolve()))
             self._loras[str(uid)] = client.put_lora(MODEL, name, Path(path)).name
+            # For Triton's clients. Another exporter on this folder may have another list, so we do not use this name.
+            client.put_lora(MODEL, str(uid), Path(path))
 
     def _served(self) -> Client:
         if self.model is None:

@@ -94,6 +94,7 @@ class Model(google.protobuf.message.Message):
     HIDDEN_SIZE_FIELD_NUMBER: builtins.int
     ENCODER_DECODER_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
+    PREVIOUS_OPTIONS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -101,7 +102,7 @@ class Model(google.protobuf.message.Message):
     artifact: builtins.str
     """The artifact, as `name@sha256:...`."""
     previous_artifact: builtins.str
-    """The artifact that this one replaced, if any."""
+    """What was served before the last change of artifact or options, if there was one."""
     backend: builtins.str
     """`native` or `trtllm`."""
     backend_reason: builtins.str
@@ -140,6 +141,10 @@ class Model(google.protobuf.message.Message):
     def stats(self) -> global___ModelStats:
         """Its load at this moment."""
 
+    @property
+    def previous_options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:
+        """The options that `previous_artifact` was served with. A rollback loads the two."""
+
     def __init__(
         self,
         *,
@@ -160,9 +165,10 @@ class Model(google.protobuf.message.Message):
         hidden_size: builtins.int = ...,
         encoder_decoder: builtins.bool = ...,
         chat: builtins.bool = ...,
+        previous_options: enginehouse.v1.load_options_pb2.LoadOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "limits", b"limits", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "limits", b"limits", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Model = Model
 

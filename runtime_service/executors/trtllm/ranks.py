@@ -5,12 +5,12 @@ import os
 import select
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from enginehouse.interpreter import module_command
 from runtime_service.executors.protocol import Capabilities, Executor
 from runtime_service.executors.remote import RemoteExecutor, Reply, Start, rank_lost, read_reply
 from service_core.build_options import Limits
@@ -100,7 +100,7 @@ def _launch(ranks: int, address: str) -> "subprocess.Popen[Any]":
     # A process that has initialised MPI leaves these behind, and mpirun then takes itself for one of its ranks.
     inherited = ("OMPI_COMM_", "OMPI_MCA_ess", "OMPI_MCA_orte", "OMPI_MCA_pmix", "OMPI_UNIVERSE", "PMIX_")
     return subprocess.Popen(
-        [*command, sys.executable, "-m", "runtime_service.executors.trtllm.rank", address],
+        [*command, *module_command("runtime_service.executors.trtllm.rank"), address],
         stdin=subprocess.DEVNULL,
         stdout=2,
         env={name: value for name, value in os.environ.items() if not name.startswith(inherited)},

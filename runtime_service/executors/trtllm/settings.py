@@ -39,7 +39,7 @@ def library_message(text: str) -> str:
 def _load_error(message: str) -> ServiceError:
     if any(sign in message.lower() for sign in _MEMORY_ERRORS):
         return ResourceExhausted(
-            "MODEL_DOES_NOT_FIT",
+            "OUT_OF_MEMORY",
             "The engine and the cache for one whole sequence do not fit in their share of the GPU. Raise "
             "kv_cache_fraction, memory_fraction or kv_cache_tokens, or build with a lower max_seq_len. "
             f"TensorRT-LLM says: {message}",
@@ -94,7 +94,7 @@ def _kv_cache_fraction(folder: Path, options: LoadOptions) -> float:
         budget = options.memory_fraction * gpu.memory_bytes - weights
         if budget <= 0:
             raise ResourceExhausted(
-                "MODEL_DOES_NOT_FIT",
+                "OUT_OF_MEMORY",
                 f"The engine takes {weights / gpu.memory_bytes:.1%} of the GPU, and memory_fraction is "
                 f"{options.memory_fraction}. Raise it.",
             )

@@ -9,7 +9,7 @@ import torch
 from runtime_service.executors.native.batch import Projection
 from runtime_service.executors.native.group import ALONE, Group
 from runtime_service.executors.native.kernels import kernels_for
-from runtime_service.executors.native.kernels.protocol import Heads, Kernels
+from runtime_service.executors.native.kernels.protocol import Heads
 from runtime_service.executors.native.kernels.weight import dense_weight
 from runtime_service.executors.native.model import positions
 from runtime_service.executors.native.model.blocks import Block, CrossAttention, Experts, Linear, Mlp, SelfAttention
@@ -29,13 +29,12 @@ def load_transformer(
     max_positions: int,
     attention_window: int | None = None,
     sink_tokens: int = 0,
-    kernels: Kernels | None = None,
     group: Group = ALONE,
 ) -> Transformer:
     """With `attention_window`, a decoder token sees that many tokens, itself included, and the first `sink_tokens`."""
     spec = read_spec(checkpoint_folder)
     _check_device(spec, device)
-    kernels = kernels or kernels_for(device)
+    kernels = kernels_for(device)
     *sources, target = (
         Parameters(checkpoint_folder / name, Share(stack, group), device, kernels)
         for name, stack in spec.stacks.items()

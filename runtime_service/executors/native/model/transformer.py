@@ -27,8 +27,6 @@ class Transformer:
         self.device = decoder.embedding.device
         self.vocab_size = decoder.spec.vocab_size
         self.hidden_size = decoder.spec.hidden_size
-        # Whether requests have a source: token ids for the encoder, or features in place of its output.
-        self.has_encoder = decoder.spec.cross_attention
         self.observer: Observer | None = None
 
     def page_bytes(self, page_size: int) -> int:

@@ -15,17 +15,18 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from enginehouse.interpreter import module_command
 from runtime_service.executors.native.parallel import process
 from runtime_service.executors.native.placement import Placement
 from runtime_service.executors.remote import RemoteExecutor, Reply, Start, read_reply
 from service_core.channel import Channel
-from service_core.errors import FailedPrecondition
+from service_core.errors import Unimplemented
 
 
 class ParallelExecutor(RemoteExecutor):
     def __init__(self, start: Start, placement: Placement) -> None:
         if sys.platform != "linux":
-            raise FailedPrecondition("UNSUPPORTED_OPTION", "ranks: more than one needs Linux.")
+            raise Unimplemented("OPTION_UNSUPPORTED", "ranks: more than one needs Linux.")
         self._channels: list[Channel] = []
         self._watch = select.poll()
         # By the descriptor of each one's channel.
@@ -70,7 +71,7 @@ def _start_process(control: int, inherited: Sequence[int]) -> Callable[[], None]
         if (pid := os.fork()) == 0:
             process.main(control)
         return functools.partial(_kill, pid, functools.partial(os.waitpid, pid, 0))
-    command = [sys.executable, "-m", process.__name__, str(control)]
+    command = [*module_command(process.__name__), str(control)]
     child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=2, pass_fds=[control, *inherited])
     return functools.partial(_kill, child.pid, child.wait)
 

@@ -12,6 +12,7 @@ _USUAL_TOKENS = 16
 _SMALLEST_PACKED = 2**16
 # A row is scaled to just under 2**15, which leaves float16 the most room for its small values.
 _TOP_EXPONENT = 15
+_CHECKED_ROWS = 256
 
 
 def for_onednn(weight: Weight) -> Weight:
@@ -33,13 +34,14 @@ def as_halves(weight: Weight) -> Weight | None:
         return None
     if weight.input_scale is None and _has_own_arithmetic(weight.dtype):
         return None
-    matrix = values.float()
+    matrix = torch.empty(values.shape, dtype=torch.float32).copy_(values)
     if scale is None:
-        scale = torch.exp2(matrix.abs().amax(1).frexp().exponent.float() - _TOP_EXPONENT)
-        matrix = matrix / scale[:, None]
-    if not torch.equal(matrix.half().float(), matrix):
+        largest = torch.maximum(matrix.amax(1), -matrix.amin(1))
+        scale = torch.exp2(largest.frexp().exponent.float() - _TOP_EXPONENT)
+        matrix /= scale[:, None]
+    if not all(torch.equal(rows.half().float(), rows) for rows in matrix.split(_CHECKED_ROWS)):
         return None
-    halves = torch.ops.quantized.linear_prepack_fp16(matrix.contiguous(), None)
+    halves = torch.ops.quantized.linear_prepack_fp16(matrix, None)
     return replace(weight, values=values.to("meta"), scale=scale, halves=halves)
 
 

@@ -49,7 +49,8 @@ $(OLDEST)/.installed: pyproject.toml constraints.txt constraints-oldest.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow and not fleet' $(TESTS)
+	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow and not fleet and not hub' \
+		--ignore tests/kernels --ignore tests/parallel --ignore tests/native/test_random_mixes.py $(TESTS)
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed

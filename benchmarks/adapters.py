@@ -13,8 +13,10 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import grpc
 import torch
@@ -32,18 +34,18 @@ TARGETS = {"attn_q": "q_proj", "attn_k": "k_proj", "attn_v": "v_proj", "attn_den
 STARTED = time.monotonic()
 
 
-def say(message):
+def say(message: object) -> None:
     print(f"[{time.monotonic() - STARTED:5.1f} s] {message}", file=sys.stderr, flush=True)
 
 
-def load(client, name, concurrency, slots=None):
+def load(client: enginehouse.Client, name: str, concurrency: int, slots: int | None = None) -> None:
     """With a cache that just holds the load, so that both models fit on one card."""
     tokens = concurrency * (2 * LENGTH + 16)
     client.load(name, max_batch_size=concurrency, kv_cache_tokens=tokens, lora_slots=slots)
     say(f"loaded {name}")
 
 
-def put_adapters(client, names, folder):
+def put_adapters(client: enginehouse.Client, names: list[str], folder: Path) -> None:
     client.pull("adapted", folder / "artifact")
     spec = read_spec(folder / "artifact" / "checkpoint").decoder
     widths, tensors = module_widths(spec), {}
@@ -54,7 +56,7 @@ def put_adapters(client, names, folder):
             tensors[f"{path}.lora_B.weight"] = torch.randn(widths[module].outputs, RANK).mul(0.01).bfloat16()
     first = next(iter(tensors))
 
-    def put(name):
+    def put(name: str) -> None:
         (folder / name).mkdir()
         own = {first: torch.randn_like(tensors[first]) * 0.01}
         save_file(tensors | own, folder / name / "adapter_model.safetensors")
@@ -69,24 +71,26 @@ def put_adapters(client, names, folder):
     say(f"put {len(names)} adapters")
 
 
-def first_token_ms(client, lora):
+def first_token_ms(client: enginehouse.Client, lora: str) -> float:
     workload = Workload(requests=1, input_len=LENGTH, output_len=1, loras=[lora], warmup=0)
     return measure(client, "adapted", workload).first_token_ms.mean
 
 
-def cold_start(client, names):
+def cold_start(client: enginehouse.Client, names: list[str]) -> dict[str, Any]:
     """A cold adapter is on the replica's disk, and neither in the worker's memory nor on the device."""
     first_token_ms(client, "")
     waits = [(first_token_ms(client, name), first_token_ms(client, name)) for name in names]
     return {"cold_and_warm_ms": waits, "extra_ms": statistics.median(cold - warm for cold, warm in waits)}
 
 
-def throughput(client, model, concurrency, loras=(), output_len=LENGTH):
+def throughput(
+    client: enginehouse.Client, model: str, concurrency: int, loras: Sequence[str] = (), output_len: int = LENGTH
+) -> float:
     workload = Workload(concurrency, concurrency, LENGTH, output_len, loras=loras, warmup=0)
     return measure(client, model, workload).output_tokens_per_second
 
 
-def interleave(client, cases, rounds):
+def interleave(client: enginehouse.Client, cases: dict[str, tuple[Any, ...]], rounds: int) -> dict[str, list[float]]:
     """`cases` are arguments of `throughput`. Their order is reversed in every other round."""
     for case in cases.values():
         throughput(client, *case, output_len=4)
@@ -98,15 +102,15 @@ def interleave(client, cases, rounds):
     return rates
 
 
-def cost_percent(runs, baseline):
+def cost_percent(runs: list[float], baseline: list[float]) -> float:
     return 100 * (1 - statistics.median(ours / base for ours, base in zip(runs, baseline, strict=True)))
 
 
-def run(client, arguments, folder):
+def run(client: enginehouse.Client, arguments: argparse.Namespace, folder: Path) -> Iterator[tuple[str, Any]]:
     names = [f"a{number}" for number in range(max(arguments.adapters))]
     source, concurrency, rounds = f"random:{arguments.shape}", arguments.concurrency, arguments.rounds
 
-    def start(name, slots=None, **options):
+    def start(name: str, slots: int | None = None, **options: Any) -> None:
         client.build(source, name, verify=False, **options).wait()
         load(client, name, concurrency, slots)
 
@@ -124,7 +128,7 @@ def run(client, arguments, folder):
     yield "cost_percent", costs | {"base traffic": cost_percent(rates["base"], rates["plain"])}
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", default="llama-3.1-8b")
     parser.add_argument("--adapters", type=int, nargs="+", default=[32, 256])

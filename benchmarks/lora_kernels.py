@@ -29,7 +29,7 @@ SWEEP = {
 }
 
 
-def make_bank():
+def make_bank() -> lora.LoraBank:
     index, cursor = [], 0
     for outputs in [width for widths in PROJECTIONS.values() for width in widths] * LAYERS:
         index.append((RANK, cursor, cursor + RANK * HIDDEN, -1))
@@ -38,14 +38,14 @@ def make_bank():
     return lora.LoraBank(values, torch.tensor(index, dtype=torch.int32, device="cuda").repeat(SLOTS, 1, 1), RANK, 8)
 
 
-def step_ms(bank, tokens, adapters, run):
+def step_ms(bank: lora.LoraBank, tokens: int, adapters: int, run: int) -> float:
     words = np.empty(lora.plan_size(tokens, SLOTS), np.int32)
     lora.write_plan(np.arange(tokens, dtype=np.int32) // run % adapters, words)
     plan = lora.Plan(torch.from_numpy(words).cuda())
     x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
     outputs = {row: x.new_zeros(tokens, sum(widths)) for row, widths in PROJECTIONS.items()}
 
-    def step():
+    def step() -> None:
         for layer in range(LAYERS):
             for row, widths in PROJECTIONS.items():
                 lora.add_lora(x, outputs[row], None, bank, plan, 4 * layer + row, widths)
@@ -53,11 +53,11 @@ def step_ms(bank, tokens, adapters, run):
     return do_bench_cudagraph(step, rep=10, return_mode="median")
 
 
-def report(bank, label):
+def report(bank: lora.LoraBank, label: str) -> None:
     print(f"{label:22}" + "".join(f"{step_ms(bank, *batch):10.2f}" for batch in BATCHES), flush=True)
 
 
-def main():
+def main() -> None:
     bank = make_bank()
     print(f"{'tokens/adapters':22}" + "".join(f"{f'{tokens}/{adapters}':>10}" for tokens, adapters, _ in BATCHES))
     report(bank, "as shipped")

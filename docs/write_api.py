@@ -1,7 +1,9 @@
 """Write api.md from the protos. Run it with `make api-docs`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
+from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor, FileDescriptor, ServiceDescriptor
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto
 
 from enginehouse.endpoint import METHODS
@@ -20,7 +22,7 @@ metadata as `authorization: Bearer TOKEN`.
 """
 
 
-def page():
+def page() -> str:
     services = list(dict.fromkeys(method.containing_service for method in METHODS.values()))
     files = {file.name: file for service in services for file in with_imports(service.file)}
     parts = [INTRODUCTION, *map(service_section, services), "## Messages\n"]
@@ -31,14 +33,16 @@ def page():
     return "\n".join(parts)
 
 
-def with_imports(file):
+def with_imports(file: FileDescriptor) -> Iterator[FileDescriptor]:
     yield file
     for imported in file.dependencies:
         if imported.package == file.package:
             yield from with_imports(imported)
 
 
-def section(level, declaration, heading, rows):
+def section(
+    level: int, declaration: Descriptor | EnumDescriptor | ServiceDescriptor, heading: list[str], rows: list[list[str]]
+) -> str:
     lines = [f"{'#' * level} {declaration.name}", *(["", comment(declaration)] if comment(declaration) else []), ""]
     table = [heading, ["---"] * len(heading), *rows]
     lines += (
@@ -49,7 +53,7 @@ def section(level, declaration, heading, rows):
     return "\n".join(lines) + "\n"
 
 
-def service_section(service):
+def service_section(service: ServiceDescriptor) -> str:
     rows = []
     for method in service.methods:
         sides = zip(streams(method), (method.input_type, method.output_type), strict=True)
@@ -57,21 +61,21 @@ def service_section(service):
     return section(2, service, ["RPC", "Request", "Response", "Meaning"], rows)
 
 
-def message_section(message):
+def message_section(message: Descriptor) -> str:
     rows = [[f"`{field.name}`", field_type(field), comment(field)] for field in message.fields]
     return section(3, message, ["Field", "Type", "Meaning"], rows)
 
 
-def enum_section(enum):
+def enum_section(enum: EnumDescriptor) -> str:
     rows = [[f"`{value.name}`", comments()[f"{enum.name}.{value.name}"]] for value in enum.values]
     return section(3, enum, ["Value", "Meaning"], rows)
 
 
-def link(kind):
+def link(kind: Descriptor | EnumDescriptor) -> str:
     return f"[{kind.name}](#{kind.name.lower()})" if kind.full_name.startswith("enginehouse.") else kind.name
 
 
-def field_type(field):
+def field_type(field: FieldDescriptor) -> str:
     if is_map(field):
         return "map of " + " to ".join(map(field_type, field.message_type.fields))
     kind = field.message_type or field.enum_type

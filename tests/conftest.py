@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -12,6 +13,8 @@ if not shutil.which("nvidia-smi"):
 # A developer's own settings must not point tests at a real store or server.
 for name in [name for name in os.environ if name.startswith("ENGINEHOUSE_") and "_TEST" not in name]:
     del os.environ[name]
+# A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.services", "tests.trtllm.services"]

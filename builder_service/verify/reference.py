@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch.nn.utils import parametrize
+from torch.overrides import TorchFunctionMode
 
 from builder_service.merge_lora import adapt_reference
 from builder_service.sources import wanted_files
@@ -18,6 +19,7 @@ from service_core.textfiles import read_json
 
 # Of a vision model, an artifact holds only this submodule.
 _TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
+_PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.matmul)
 
 
 class Original(NamedTuple):
@@ -35,6 +37,15 @@ class _OnUse(torch.nn.Module):
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.to(self.device).to(self.dtype)
+
+
+class _WideProducts(TorchFunctionMode):
+    """Rounds a float32 product, as bfloat16 hardware does. A CPU without it takes many times longer in bfloat16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _PRODUCTS or args[0].dtype != torch.bfloat16 or not args[0].is_cpu or kwargs:
+            return func(*args, **kwargs or {})
+        return func(*(None if operand is None else operand.float() for operand in args)).bfloat16()
 
 
 class Reference:
@@ -55,13 +66,14 @@ class Reference:
         """The rows that `sample.logits` should have, computed in `dtype`."""
         self._cast.dtype = dtype
         ids = self._batch(sample.inputs)
-        if sample.source is not None:
-            output = self._model(input_ids=self._batch(sample.source), decoder_input_ids=ids, use_cache=False)
-        elif sample.encoder_output is not None:
-            states = self._cast(sample.encoder_output)[None]
-            output = self._model(input_ids=ids, encoder_hidden_states=states, use_cache=False)
-        else:
-            output = self._model(input_ids=ids, use_cache=False)
+        with _WideProducts():
+            if sample.source is not None:
+                output = self._model(input_ids=self._batch(sample.source), decoder_input_ids=ids, use_cache=False)
+            elif sample.encoder_output is not None:
+                states = self._cast(sample.encoder_output)[None]
+                output = self._model(input_ids=ids, encoder_hidden_states=states, use_cache=False)
+            else:
+                output = self._model(input_ids=ids, use_cache=False)
         logits: torch.Tensor = output.logits[0, -len(sample.logits) :]
         return logits.float().cpu()
 

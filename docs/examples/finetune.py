@@ -22,7 +22,7 @@ ADAPTERS = {
 }
 
 
-def examples(tokenizer, answer):
+def examples(tokenizer: transformers.PreTrainedTokenizerBase, answer: str) -> dict[str, torch.Tensor]:
     """One batch of conversations, of which only the answer is learnt."""
     reply = [*tokenizer.encode(answer, add_special_tokens=False), tokenizer.eos_token_id]
     chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
@@ -34,7 +34,7 @@ def examples(tokenizer, answer):
     return {"input_ids": torch.tensor(ids), "labels": torch.tensor(labels)}
 
 
-def finetune(source, folder, method, answer):
+def finetune(source: str, folder: Path, method: tuple[peft.PeftConfig, float, int], answer: str) -> None:
     config, rate, steps = method
     torch.manual_seed(0)
     model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), config)

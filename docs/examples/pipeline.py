@@ -5,13 +5,15 @@ python pipeline.py HOST:PORT SOURCE NAME REQUEST_ID
 
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 import grpc
 
 from enginehouse.v1 import builder_pb2, builder_pb2_grpc
 
 
-def patiently(attempt, seconds=300):
+def patiently(attempt: Callable[[], Any], seconds: float = 300) -> Any:
     give_up = time.monotonic() + seconds
     while True:
         try:
@@ -23,13 +25,13 @@ def patiently(attempt, seconds=300):
             time.sleep(0.5)
 
 
-def build(builder, source, name, request_id):
+def build(builder: builder_pb2_grpc.BuilderServiceStub, source: str, name: str, request_id: str) -> builder_pb2.Build:
     # However often this is sent, and by however many runs of the pipeline, the id makes it one build.
     request = builder_pb2.SubmitBuildRequest(source=source, name=name, request_id=request_id)
     build_id = patiently(lambda: builder.SubmitBuild(request)).build.id
     watch = builder_pb2.WatchBuildRequest(id=build_id)
 
-    def follow():
+    def follow() -> builder_pb2.Build:
         for update in builder.WatchBuild(watch):
             if update.HasField("event"):
                 watch.offset = update.event.offset + 1  # where the next attempt resumes

@@ -31,7 +31,7 @@ class Terminal:
         self.screen = b""
         # `setsid -c` makes it the controlling terminal, so that typing Ctrl-C sends the signal.
         # A test run that a shell put in the background would pass on its ignoring of that signal.
-        command = ["setsid", "-cw", "env", "--default-signal=INT", *cli.command(*arguments)]
+        command = ["setsid", "-cw", *cli.command(*arguments)]
         environment = cli.environment | {"TERM": "xterm"}
         self.process = subprocess.Popen(command, env=environment, stdin=line, stdout=line, stderr=line)
         os.close(line)

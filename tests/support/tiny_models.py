@@ -143,7 +143,8 @@ def _spread(config, name, tensor):
     if "embed_positions" in name and config.is_encoder_decoder:
         return 2.0
     if config.model_type in _SENTENCEPIECE_TYPES and name.endswith((".q.weight", ".query.weight")):
-        return 0.1
+        # T5 does not scale its scores. With sharper ones, transformers' own float32 rounding passes 1e-4.
+        return 0.05
     if config.model_type.startswith("gemma") and VOCAB_SIZE in tensor.shape:
         return 0.03
     if ".encoder_attn.out_proj." in name or ".self_attn.out_proj." in name:

@@ -1,6 +1,6 @@
 """Time and memory of the convert stage, against copying and hashing the same checkpoint. Linux only.
 
-    python benchmarks/convert.py --scratch /some/folder
+    python -m benchmarks.convert --scratch /some/folder
 
 The checkpoint has the shape of Llama 3.1 8B, cut to the wanted size. It needs twice that much free disk.
 """

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from builder_service.verify.comparison import compare
 from builder_service.verify.reference import Original, Reference
 from builder_service.verify.samples import Sample
 from tests.builder.support import build_failure, variant
@@ -49,6 +50,16 @@ def test_a_fault_in_one_dtype_alone_is_caught(client, source, tmp_path, dtype):
     pair = ["layers.0.cross_attention.q.weight", "layers.1.cross_attention.q.weight"]
     error = build_failure(client, variant(source("t5"), tmp_path / "model", swap=pair, dtype=dtype), "x", dtype=dtype)
     assert "The artifact does not match" in str(error)
+
+
+@pytest.mark.parametrize(("rows", "phase"), [(slice(0, 3), "prefill"), (slice(3, 5), "cached decoding")])
+def test_a_fault_in_one_phase_alone_is_caught(source, rows, phase):
+    reference = Reference(Original(source("llama"), None), in_float32=True, long_rope=False)
+    logits = reference_model(source("llama"))(torch.tensor([[5, 17, 200, 33, 8]])).logits[0].detach()
+    sample = Sample(source=None, encoder_output=None, prompt=[5, 17, 200], generated=[33, 8, 9], logits=logits)
+    assert compare([sample], reference).mismatch("native", "float32") is None
+    logits[rows] *= 1.01
+    assert phase in compare([sample], reference).mismatch("native", "float32")
 
 
 def test_float16_overflow_suggests_bfloat16(client, source, tmp_path):

@@ -11,7 +11,8 @@ import pytest
 import enginehouse
 from enginehouse.encoding import encode_request
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
-from tests.adapters.peft_models import load_peft, logits_of, make_lora
+from service_core.store import Store
+from tests.adapters.peft_models import GREEDY, assert_matches, load_peft, logits_of, make_lora
 from tests.runtime.support import resident_bytes, runtime, steady_load
 from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
@@ -90,6 +91,17 @@ def test_a_new_adapter_works_everywhere_at_once_and_a_change_within_2_seconds(po
         delays.append(seconds_until(name, "ADAPTER_NOT_FOUND"))
     print(f"slowest change: {max(delays):.2f} s")
     assert max(delays) < 2
+
+
+def test_an_adapter_is_put_from_a_bucket(s3_url, source, tmp_path):
+    tuned, bucket = make_lora(source("llama"), tmp_path / "lora"), Store(s3_url, tmp_path / "cache").backend
+    for path in (tmp_path / "lora").iterdir():
+        bucket.write(f"trained/{path.name}", path.read_bytes())
+    with enginehouse.local(tmp_path / "home", allowed_buckets=s3_url) as client:
+        client.build(source("llama"), "m", dtype="float32", verify=False, **ROOM_FOR_ADAPTERS).wait()
+        client.load("m")
+        client.put_lora("m", "a", f"{s3_url}/trained")
+        assert_matches(client.generate("m", PROMPT, lora="a", **GREEDY), tuned, PROMPT)
 
 
 def test_models_serve_on_while_the_store_is_down(proxy, s3_url, source, tmp_path):

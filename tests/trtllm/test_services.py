@@ -3,6 +3,7 @@
 import pytest
 
 import enginehouse
+from tests.adapters.peft_models import make_lora
 from tests.native.oracle import Oracle
 from tests.support.tiny_models import reference_model
 from tests.trtllm import double
@@ -30,6 +31,17 @@ def test_build_publish_load_stream(engine_client, source, family, options):
     engine_client.unload("whole")
     assert (model.backend, artifact.target.gpu in model.backend_reason) == ("trtllm", True)
     assert tokens == Oracle(reference_model(source(family))).tokens(PROMPT, 8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_an_encoder_decoder_takes_its_adapter_merged(engine_client, source, tmp_path, family):
+    tuned = make_lora(source(family), tmp_path).merge_and_unload()
+    engine_client.build(source(family), "merged", dtype="float32", backend="trtllm", merge_lora=tmp_path).wait()
+    engine_client.load("merged")
+    tokens = streamed(engine_client, "merged")
+    engine_client.unload("merged")
+    assert tokens == Oracle(tuned).tokens(PROMPT, 8) != Oracle(reference_model(source(family))).tokens(PROMPT, 8)
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def _lora_objections(config: Mapping[str, Any]) -> Iterator[str]:
         yield _not_a_table(kind)
     yield from (f"{field} is not supported" for field in _OTHER_MATH if config.get(field))
     if "r" in config and not (isinstance(config["r"], int) and config["r"] >= 1):
-        yield f"the rank r is {config['r']!r}, and must be at least 1"
+        yield f"the rank r is {config['r']!r}, and must be an integer of at least 1"
     if str(init := config.get("init_lora_weights")).lower().startswith(_BASE_ALTERING_INITS):
         yield (
             f"init_lora_weights={init!r} changed the base weights in training, so the adapter is wrong on the stock "

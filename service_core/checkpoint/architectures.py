@@ -5,6 +5,7 @@ writes a spec, reads it back, and takes every difference for something that the 
 """
 
 import math
+from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from service_core.checkpoint import keys
@@ -15,7 +16,7 @@ from service_core.checkpoint.spec import RelativeSpec, StackSpec
 _ALL_BIASES: Fields = {"qkv_bias": True, "dense_bias": True, "mlp_bias": True}
 
 
-class Architecture:
+class Architecture(ABC):
     """Holds what is particular to one class; `config` handles the keys that all of them share."""
 
     # Keys that say nothing about the computation but must be present.
@@ -26,9 +27,9 @@ class Architecture:
     def write(self, spec: StackSpec) -> Fields:
         return {}
 
+    @abstractmethod
     def read(self, config: Config) -> Fields:
         """Fields of `StackSpec`. `config` has the shared keys' defaults filled in."""
-        raise NotImplementedError
 
     def module_names(self, spec: StackSpec) -> dict[str, str]:
         """Modules of a layer whose stored name is not the usual one."""

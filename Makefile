@@ -10,7 +10,8 @@ PROTOC := PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" python -m grpc_tools.protoc
 STUBS ?= client
 KSERVE_STUBS ?= .
 # Each test process starts services of its own, and a file's tests share their models.
-PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile
+# Ordered by their number of tests, the files with real models would come last, and leave one process alone.
+PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-slow test-gpu test-fleet test-trtllm test-oldest test-clients lint api-docs protos check-protos check-deploy
 

@@ -72,6 +72,7 @@ class Model(msgspec.Struct, frozen=True):
 
 class Plugins(msgspec.Struct, frozen=True):
     gpt_attention_plugin: str | None = None
+    gemm_plugin: str | None = None
     lora_plugin: str | None = None
     dora_plugin: bool | None = False
     context_fmha: bool = False

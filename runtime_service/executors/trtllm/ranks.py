@@ -58,25 +58,35 @@ class RankGroup(RemoteExecutor):
     def _connect(self, listener: socket.socket, ranks: int, start: Start) -> dict[socket.socket, Channel]:
         channels: dict[socket.socket, Channel] = {}
         while len(channels) < ranks:
-            connection = self._readable([listener]).accept()[0]
+            connection = self._readable([listener])[0].accept()[0]
             self._connections.append(connection)
             channels[connection] = Channel(connection)
-            channels[connection].send(start)
+        # Only now, since a rank that refuses it has mpirun end those that are still starting.
+        for channel in channels.values():
+            with contextlib.suppress(ConnectionError):
+                channel.send(start)
         return channels
 
     def _await_leader(self, channels: dict[socket.socket, Channel]) -> tuple[Channel, Capabilities]:
         """The first word is the leader's capabilities, or any rank's failure."""
-        channel = channels[self._readable(list(channels))]
-        capabilities = read_reply(channel, _RANK_NAME).capabilities
-        if capabilities is None:
-            raise rank_lost(_RANK_NAME)
-        return channel, capabilities
+        ready = self._readable(list(channels))
+        # One that was ended says nothing, and the one that failed says why.
+        for channel in (channels[connection] for connection in ready):
+            with contextlib.suppress(EOFError, ConnectionError):
+                reply: Reply = channel.receive(Reply)
+                if reply.failure:
+                    raise reply.failure.error()
+                if reply.capabilities and len(ready) == 1:
+                    return channel, reply.capabilities
+        raise rank_lost(_RANK_NAME)
 
-    def _readable(self, sockets: list[socket.socket]) -> socket.socket:
-        while not (ready := select.select(sockets, [], [], 0.2)[0]):
-            if self._mpirun.poll() is not None:
+    def _readable(self, sockets: list[socket.socket]) -> list[socket.socket]:
+        while True:
+            ended = self._mpirun.poll() is not None
+            if ready := select.select(sockets, [], [], 0.2)[0]:
+                return ready
+            if ended:
                 raise rank_lost(_RANK_NAME)
-        return ready[0]
 
     def _reply(self) -> Reply:
         return read_reply(self._leader, _RANK_NAME)

@@ -79,7 +79,7 @@ def test_token_ids_that_a_config_leaves_out_are_those_of_its_class(source, tmp_p
     folder = copy_of(source("blip2"), tmp_path / "blip2")
     (folder / "generation_config.json").unlink()
     text = json.loads((folder / "config.json").read_text())["text_config"]
-    del text["eos_token_id"]
+    text.pop("eos_token_id", None)  # transformers 4 leaves it out itself
     edit_json(folder / "config.json", "eos_token_id", text_config=text)
     assert plan_conversion(folder, BuildOptions()).generation.end_ids == (1,)
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from service_core.checkpoint.architectures import ARCHITECTURES
+from service_core.checkpoint.architectures import ARCHITECTURES, Encoder
 from service_core.checkpoint.config import read_stack_spec
 from service_core.checkpoint.layout import is_scale, sharding_complaints
 from service_core.checkpoint.reader import open_stack
@@ -57,6 +57,8 @@ def specs(draw):
         **{flag: draw(st.booleans()) for flag in FLAGS},
     )
     assume(not sharding_complaints(spec))
+    # Only T5's stacks have relative positions, and the decoder-only classes refuse them.
+    assume(spec.relative is None or isinstance(ARCHITECTURES[spec.architecture], Encoder))
     return spec
 
 

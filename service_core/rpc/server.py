@@ -30,6 +30,7 @@ from service_core.settings import S, ServerSettings, Settings
 log = logging.getLogger(__name__)
 
 MAX_REQUEST_BYTES = 64 << 20
+_NEVER_SECONDS = 86_400
 _OPEN_FILES = 1 << 16
 _OPTIONS = (
     # gRPC's default lets a second server share a port, and take half of its calls.
@@ -98,7 +99,8 @@ class Server:
         log.info("Draining")
         await self._health.enter_graceful_shutdown()
         seconds = self._settings.drain_seconds
-        drained = asyncio.gather(self._server.stop(seconds), *([drain()] if drain else []))
+        # Only our timer ends the wait: gRPC's crashes the process if it fires as the stop below frees the server.
+        drained = asyncio.gather(self._server.stop(seconds + _NEVER_SECONDS), *([drain()] if drain else []))
         # A second signal ends the wait.
         impatient: asyncio.Future[Any] = asyncio.create_task(stopping.wait())
         await asyncio.wait([drained, impatient], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

@@ -51,7 +51,7 @@ class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
 
 
 def _own_tag(served: Artifact) -> str:
-    """Never a tag of another artifact, which would be left to the garbage collector."""
+    """Taking a tag from another artifact would leave it to the garbage collector. Only `refit` is ours to move."""
     if "latest" in served.tags:
         return "latest"
     return served.tags[0] if len(served.tags) == 1 else "refit"

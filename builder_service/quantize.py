@@ -18,7 +18,7 @@ from service_core.build_options import BuildOptions
 from service_core.checkpoint.config import CONFIG_FILE, read_spec, to_config
 from service_core.checkpoint.reader import open_stack
 from service_core.checkpoint.spec import ModelSpec, Quantization, StackSpec
-from service_core.checkpoint.tensors import stack_tensors
+from service_core.checkpoint.tensors import FP8_MAX, stack_tensors
 from service_core.checkpoint.writer import stack_bytes, write_stack
 from service_core.errors import FailedPrecondition
 from service_core.progress import Progress, Tally, no_progress
@@ -29,7 +29,6 @@ from service_core.textfiles import read_json
 Ranges = Mapping[tuple[str, str], float]
 
 _FP8 = torch.float8_e4m3fn
-_FP8_MAX = 448.0
 # Real traffic exceeds a calibration set. Clipping hurts much, and room to spare costs a float format little.
 _HEADROOM = 2.0
 _SMALLEST_PEAK = 1e-6
@@ -98,8 +97,8 @@ def _scale(module: str, peaks: list[torch.Tensor]) -> torch.Tensor:
             f"Calibration met values that are not finite at {module}. If the dtype is float16, build with "
             "dtype=bfloat16; otherwise the weights may be damaged.",
         )
-    return peak.clamp(min=_SMALLEST_PEAK) / _FP8_MAX
+    return peak.clamp(min=_SMALLEST_PEAK) / FP8_MAX
 
 
 def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return (values / scale[..., None]).clamp_(-_FP8_MAX, _FP8_MAX).to(_FP8)
+    return (values / scale[..., None]).clamp_(-FP8_MAX, FP8_MAX).to(_FP8)

@@ -24,6 +24,9 @@ from typing import NamedTuple
 
 from service_core.checkpoint.spec import StackSpec
 
+# The largest finite float8_e4m3fn.
+FP8_MAX = 448.0
+
 
 class TensorInfo(NamedTuple):
     shape: tuple[int, ...]

@@ -17,6 +17,7 @@ from builder_service.families.rules import Rule, Stack, Transform, rule_for
 from service_core.build_options import BuildOptions
 from service_core.checkpoint import layout
 from service_core.checkpoint.spec import Quantization
+from service_core.checkpoint.tensors import FP8_MAX
 from service_core.errors import InvalidArgument
 from service_core.tensors import LazyTensor
 from service_core.textfiles import read_json
@@ -111,4 +112,4 @@ def _largest(*scales: torch.Tensor) -> torch.Tensor:
 
 
 def _requantized(transform: Transform) -> Transform:
-    return lambda weight, *scales: (transform(weight) / _largest(*scales)).clamp(-448, 448).to(_FP8)
+    return lambda weight, *scales: (transform(weight) / _largest(*scales)).clamp(-FP8_MAX, FP8_MAX).to(_FP8)

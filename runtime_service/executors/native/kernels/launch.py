@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from runtime_service.executors.native.kernels.weight import FP8, FP8_MAX
+from runtime_service.executors.native.kernels.weight import FP8
+from service_core.checkpoint.tensors import FP8_MAX
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 

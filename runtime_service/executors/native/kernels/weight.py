@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from service_core.checkpoint.tensors import FP8_MAX
+
 FP8 = torch.float8_e4m3fn
-FP8_MAX = 448.0
 # Int4 columns share a scale and an offset in groups of this many, stored as 16 words of 8 nibbles.
 # Nibble `j` of word `i` is column `16 * j + i`, so that one shift of a row of words gives adjacent columns.
 GROUP = 128

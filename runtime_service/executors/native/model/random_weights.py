@@ -6,9 +6,9 @@ import zlib
 import torch
 from torch import Tensor
 
-from runtime_service.executors.native.kernels.weight import FP8, FP8_MAX, to_fp8
+from runtime_service.executors.native.kernels.weight import FP8, to_fp8
 from service_core.checkpoint.spec import StackSpec
-from service_core.checkpoint.tensors import stack_tensors
+from service_core.checkpoint.tensors import FP8_MAX, stack_tensors
 
 # FP8 ranges, in standard deviations.
 _WEIGHT_RANGE = 5.0

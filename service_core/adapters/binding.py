@@ -6,11 +6,11 @@ from pathlib import Path
 from torch import Tensor
 
 from service_core.adapters.lora import read_lora, write_lora
-from service_core.adapters.modules import Stack
 from service_core.adapters.stored import read_header
 from service_core.adapters.tables import PromptTable, read_rows, write_table
 from service_core.checkpoint.config import read_spec
 from service_core.checkpoint.reader import open_stack
+from service_core.checkpoint.spec import Stack
 from service_core.tensors import LazyTensor
 
 

@@ -1,13 +1,11 @@
 """The linear maps that a LoRA adapter can change, under TensorRT-LLM's module names."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from service_core.checkpoint.spec import ModelSpec, StackSpec
+from service_core.checkpoint.spec import ModelSpec, Stack, StackSpec
 from service_core.checkpoint.tensors import stack_tensors
 from service_core.errors import refuse_all
-
-Stack = Literal["encoder", "decoder"]
 
 # Each module's tensor within a layer of the checkpoint. Modules that read the same input are neighbours.
 TENSORS = {

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from service_core.adapters.fit import some
 from service_core.adapters.lora import LoraModule, qkv_rows
-from service_core.adapters.modules import FUSED, ModuleKey, Stack, module_widths, stacks
-from service_core.checkpoint.spec import ModelSpec, StackSpec
+from service_core.adapters.modules import FUSED, ModuleKey, module_widths, stacks
+from service_core.checkpoint.spec import ModelSpec, Stack, StackSpec
 from service_core.errors import InvalidArgument
 
 _LAYER = re.compile(

@@ -17,8 +17,8 @@ from typing import Literal, NamedTuple, cast
 
 import msgspec
 
-from service_core.adapters.modules import ModuleKey, Stack
-from service_core.checkpoint.spec import ModelSpec
+from service_core.adapters.modules import ModuleKey
+from service_core.checkpoint.spec import ModelSpec, Stack
 from service_core.errors import DataLoss, FailedPrecondition
 
 FORMAT_VERSION = 1

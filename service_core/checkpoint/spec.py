@@ -21,6 +21,7 @@ import msgspec
 from service_core.build_options import Dtype
 from service_core.checkpoint.rope import RopeSpec
 
+Stack = Literal["encoder", "decoder"]
 # "gelu" is the exact form; "quick_gelu" is x * sigmoid(1.702 x); "squared_relu" is relu(x) ** 2.
 Activation = Literal["relu", "squared_relu", "silu", "gelu", "gelu_tanh", "quick_gelu"]
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import torch
@@ -10,10 +10,9 @@ import torch
 from builder_service.families.rules import Rule, Stack, rows
 from service_core.build_options import Dtype, Positive
 from service_core.checkpoint.spec import Activation, StackSpec
+from service_core.checkpoint.spec import Stack as Side
 from service_core.errors import InvalidArgument
 from service_core.tensors import LazyTensor
-
-Side = Literal["encoder", "decoder"]
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",

@@ -9,11 +9,12 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
+from service_core.checkpoint.spec import Stack
+
 # Row 0 of each page table holds only page 0, which no sequence owns. Padding tokens have row 0 and position 0.
 PADDING_ROW = 0
 PADDING_PAGE = 0
 
-Stack = Literal["encoder", "decoder"]
 # Fused outputs are in checkpoint order: q, k, v; k, v; and for `mlp_in`, `fc` and then `gate`.
 Projection = Literal["qkv", "dense", "cross_q", "cross_kv", "cross_dense", "mlp_in", "mlp_out"]
 Site = tuple[Stack, Projection]

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from runtime_service.executors.native.batch import Site, Stack
+from runtime_service.executors.native.batch import Site
 from runtime_service.executors.native.scheduling.job import NO_LORA, Job, Sequence
 from runtime_service.executors.native.scheduling.step import Chunk, PageRun, Step
+from service_core.checkpoint.spec import Stack
 
 # In place of a token id: the token that was last drawn for this row, which is still on the device.
 LAST_DRAWN = -1

@@ -12,13 +12,13 @@ from torch import Tensor
 from runtime_service.executors.native.adapters.assignment import Assignment
 from runtime_service.executors.native.adapters.layout import SiteLayout, SlotLayout
 from runtime_service.executors.native.adapters.tiers import HostTier, SlotLoader
-from runtime_service.executors.native.batch import LoraDeltas, Projection, Site, Stack
+from runtime_service.executors.native.batch import LoraDeltas, Projection, Site
 from runtime_service.executors.native.group import ALONE, Group, Mirror
 from runtime_service.executors.native.kernels import lora
 from runtime_service.executors.protocol import TensorFile
 from service_core.adapters.modules import resolve_targets
 from service_core.build_options import Limits
-from service_core.checkpoint.spec import ModelSpec
+from service_core.checkpoint.spec import ModelSpec, Stack
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.load_options import LoadOptions
 

@@ -7,12 +7,12 @@ from typing import Protocol
 from torch import Tensor
 from torch.nn import functional
 
-from runtime_service.executors.native.batch import LoraDeltas, Projection, Stack
+from runtime_service.executors.native.batch import LoraDeltas, Projection
 from runtime_service.executors.native.group import Group
 from runtime_service.executors.native.kernels.protocol import Heads, Kernels, Pages, StepAttention
 from runtime_service.executors.native.kernels.weight import Weight
 from runtime_service.executors.native.model.cache import KvCache
-from service_core.checkpoint.spec import Activation, MoeSpec
+from service_core.checkpoint.spec import Activation, MoeSpec, Stack
 
 # Sees the input of every linear map.
 Observer = Callable[["Linear", Tensor], None]

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from runtime_service.executors.native.batch import Site, Stack
+from runtime_service.executors.native.batch import Site
 from runtime_service.executors.native.inputs import Inputs, Ints, PageChanges, Pass, Shape
 from runtime_service.executors.native.rank import Rank
 from runtime_service.executors.protocol import TensorFile
 from service_core.channel import Channel
+from service_core.checkpoint.spec import Stack
 from service_core.failure import Failure
 
 

@@ -1,8 +1,11 @@
-"""A model's own generation settings, normalised from its source. An artifact stores them as `generation.json`."""
+"""A model's own generation settings, normalised from its source. Each artifact stores them."""
 
+from pathlib import Path
 from typing import Literal
 
 import msgspec
+
+_FILE = "generation.json"
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -34,3 +37,11 @@ class GenerationDefaults(msgspec.Struct, frozen=True, kw_only=True, omit_default
     beam_width: int = 1
     length_penalty: float = 1.0
     early_stopping: Literal["heuristic", "first", "never"] = "heuristic"
+
+
+def read_defaults(artifact: Path) -> GenerationDefaults:
+    return msgspec.json.decode((artifact / _FILE).read_bytes(), type=GenerationDefaults)
+
+
+def write_defaults(artifact: Path, defaults: GenerationDefaults) -> None:
+    (artifact / _FILE).write_bytes(msgspec.json.encode(defaults))

@@ -25,6 +25,7 @@ from service_core.build_options import BuildOptions, Limits
 from service_core.checkpoint.spec import ModelSpec
 from service_core.engine_config import narrowed, read_engines
 from service_core.errors import FailedPrecondition, refuse_all
+from service_core.generation_defaults import write_defaults
 from service_core.machine import Machine
 from service_core.nemo.archive import Archive, open_archive
 from service_core.target import Choice, Target, choose_build_backend
@@ -70,7 +71,7 @@ def build_engine_only(
     config, compiled, companions = result
     companions.tokenizer.write(folder / "tokenizer")
     width = min(companions.generation.beam_width, compiled.limits.max_beam_width)
-    (folder / "generation.json").write_bytes(msgspec.json.encode(replace(companions.generation, beam_width=width)))
+    write_defaults(folder, replace(companions.generation, beam_width=width))
     mapping = read_engines(folder / "engine").decoder.model.mapping
     return EngineOnly(
         format="trtllm" if files else "hf",

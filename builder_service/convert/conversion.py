@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from builder_service.convert.binding import Binder
 from builder_service.families.rules import Stack
 from builder_service.merge_lora import merge_lora
@@ -15,7 +13,7 @@ from builder_service.sources.detect import open_source
 from service_core.build_options import BuildOptions, Dtype, Limits
 from service_core.checkpoint.spec import ModelSpec
 from service_core.checkpoint.writer import stack_bytes, write_stack
-from service_core.generation_defaults import GenerationDefaults
+from service_core.generation_defaults import GenerationDefaults, write_defaults
 from service_core.progress import Progress, Tally, no_progress
 from service_core.tensors import LazyTensor
 
@@ -45,7 +43,7 @@ class Conversion:
         """`progress` counts bytes. The tokenizer goes first, because it fails sooner."""
         (artifact / "tokenizer").mkdir(parents=True, exist_ok=True)
         self.source.write_tokenizer(artifact / "tokenizer")
-        (artifact / "generation.json").write_bytes(msgspec.json.encode(self.generation))
+        write_defaults(artifact, self.generation)
         for name, text in self.source.configs.items():
             (artifact / "source" / name).parent.mkdir(parents=True, exist_ok=True)
             (artifact / "source" / name).write_text(text, encoding="utf-8")

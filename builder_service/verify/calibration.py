@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import jinja2
-import msgspec
 import torch
 import transformers
 
@@ -16,7 +15,7 @@ from service_core.checkpoint.config import read_spec
 from service_core.checkpoint.spec import ModelSpec
 from service_core.checkpoint.writer import stack_bytes
 from service_core.errors import InvalidArgument
-from service_core.generation_defaults import GenerationDefaults
+from service_core.generation_defaults import read_defaults
 from service_core.progress import Progress, no_progress
 
 _DEFAULT_TEXTS = Path(__file__).with_name("calibration.txt")
@@ -48,7 +47,7 @@ def _measure(
     # The positions decide LongRoPE's factors, so they are those that the artifact is served with.
     model = load_transformer(artifact / "checkpoint", _device(spec), max_positions=limits.max_seq_len)
     meter = RangeMeter(model, max(1 + _NEW_TOKENS, *map(len, prompts)))
-    start = msgspec.json.decode((artifact / "generation.json").read_bytes(), type=GenerationDefaults).decoder_start_id
+    start = read_defaults(artifact).decoder_start_id
     for done, prompt in enumerate(prompts, 1):
         if spec.encoder:
             meter.run([start or 0], prompt, min(_NEW_TOKENS, limits.max_seq_len - 1))

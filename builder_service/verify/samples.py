@@ -17,9 +17,8 @@ from service_core.build_options import Backend, Limits
 from service_core.checkpoint.config import read_spec
 from service_core.checkpoint.spec import ModelSpec
 from service_core.digests import digest_file
-from service_core.generation_defaults import GenerationDefaults
+from service_core.generation_defaults import GenerationDefaults, read_defaults
 from service_core.load_options import LoadOptions
-from service_core.textfiles import read_json
 from service_core.validation import checked
 
 _STEP_TOKENS = 256
@@ -40,7 +39,7 @@ class Subject:
 
     @property
     def generation(self) -> GenerationDefaults:
-        return checked(read_json(self.folder / "generation.json"), GenerationDefaults)
+        return read_defaults(self.folder)
 
 
 @dataclass(frozen=True, kw_only=True)

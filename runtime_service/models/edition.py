@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 
-import msgspec
-
 from runtime_service.executors.protocol import Decoding, Request, Stats
 from runtime_service.text.tokenizer import Tokenizer
 from runtime_service.worker.handle import Worker
@@ -17,7 +15,7 @@ from runtime_service.worker.messages import Load
 from service_core.checkpoint.config import read_spec
 from service_core.errors import FailedPrecondition
 from service_core.failure import Failure
-from service_core.generation_defaults import GenerationDefaults
+from service_core.generation_defaults import read_defaults
 from service_core.load_options import LoadOptions
 from service_core.machine import this_machine
 from service_core.manifest import Artifact, File
@@ -45,7 +43,7 @@ class Edition:
         self.folder = root / "artifact"
         self.scratch = root
         self.spec = read_spec(self.folder / "checkpoint")
-        self.defaults = msgspec.json.decode((self.folder / "generation.json").read_bytes(), type=GenerationDefaults)
+        self.defaults = read_defaults(self.folder)
         self.tokenizer = Tokenizer(self.folder / "tokenizer")
         source = self.folder / "tokenizer" / "source"
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer

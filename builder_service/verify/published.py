@@ -18,7 +18,6 @@ from service_core.locations import Locations
 from service_core.machine import this_machine
 from service_core.manifest import Artifact, Verification
 from service_core.store import Store
-from service_core.target import choose_load_backend
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):
@@ -114,13 +113,7 @@ def _fetch_original(store: Store, home: Path, artifact: Artifact, question: Ques
 
 def _lay_out(store: Store, artifact: Artifact, question: Question, folder: Path) -> Subject:
     manifest = artifact.manifest
-    choice = choose_load_backend(
-        LoadOptions(backend=question.backend, device=question.device),
-        manifest.target,
-        this_machine(),
-        ranks=manifest.options.tp * manifest.options.pp,
-        native_can_serve=manifest.native_can_serve,
-    )
+    choice = manifest.choose_backend(LoadOptions(backend=question.backend, device=question.device), this_machine())
     store.blobs.materialize(manifest.files, folder)
     return Subject(folder=folder, backend=choice.backend, limits=manifest.limits, device=question.device)
 

@@ -21,7 +21,7 @@ from service_core.machine import this_machine
 from service_core.manifest import Artifact, File
 from service_core.processes import ForkServer
 from service_core.store import Store
-from service_core.target import Choice, choose_load_backend
+from service_core.target import Choice
 
 # Requests are numbered from 1.
 _TRIAL_ID = 0
@@ -55,13 +55,7 @@ class Edition:
     def fetch(cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path) -> "Edition":
         """Blocks while it copies and checks the files that the chosen backend needs."""
         manifest = artifact.manifest
-        choice = choose_load_backend(
-            options,
-            manifest.target,
-            this_machine(),
-            ranks=manifest.options.tp * manifest.options.pp,
-            native_can_serve=manifest.native_can_serve,
-        )
+        choice = manifest.choose_backend(options, this_machine())
         root = Path(tempfile.mkdtemp(prefix="model-", dir=parent))
         try:
             store.blobs.materialize([file for file in manifest.files if _needs(choice, file)], root / "artifact")

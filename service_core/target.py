@@ -1,6 +1,5 @@
 """Which backend builds or serves an artifact, and why."""
 
-import re
 from collections.abc import Sequence
 
 import msgspec
@@ -44,33 +43,6 @@ def target_of(machine: Machine, device: int = 0) -> Target | None:
         trtllm_version=machine.trtllm_version,
         tensorrt_version=machine.tensorrt_version,
     )
-
-
-def check_build(options: BuildOptions, machine: Machine) -> None:
-    """Refuse at submission what no worker could build. A build that names its GPU may wait for any worker."""
-    engine = options.engine
-    complaints = [
-        f"engine.{name} cannot be false, since the executor needs {need}"
-        for name, need in (("paged_kv_cache", "a paged KV cache"), ("remove_input_padding", "packed input"))
-        if getattr(engine, name) is False
-    ]
-    dtypes = ("auto", "float16", "bfloat16", "float32")
-    for name, allowed in (("gpt_attention_plugin", dtypes), ("gemm_plugin", (*dtypes, "fp8", "disable"))):
-        if getattr(engine, name) not in (None, *allowed):
-            complaints.append(f"engine.{name} is {getattr(engine, name)!r}; use one of {', '.join(allowed)}")
-    if engine.multiple_profiles and engine.opt_num_tokens:
-        complaints.append("engine.multiple_profiles and engine.opt_num_tokens exclude each other; drop one")
-    if engine.gpu is not None and not re.fullmatch(r"sm\d{2,3}", engine.gpu):
-        complaints.append(f"engine.gpu is {engine.gpu!r}; give a compute capability, such as sm90")
-    if engine.gpu is not None and options.backend == "native":
-        complaints.append("engine.gpu asks for an engine, which backend=native does not build; drop one")
-    refuse_all("INVALID_ENGINE_OPTIONS", "The engine cannot be built", complaints)
-    if options.backend == "trtllm" and engine.gpu is None and machine.problem:
-        raise FailedPrecondition(
-            "TRTLLM_UNAVAILABLE",
-            f"backend=trtllm cannot build here: {machine.diagnosis}. "
-            "Or use backend=native, or set engine.gpu to wait for a worker that has that GPU.",
-        )
 
 
 def choose_build_backend(options: BuildOptions, obstacles: Sequence[str], machine: Machine) -> Choice:

@@ -10,7 +10,7 @@ from typing import get_args
 
 from builder_service.api.listing import page_of_builds
 from builder_service.api.messages import build_message
-from builder_service.api.submissions import read_submission
+from builder_service.api.submissions import check_build, read_submission
 from builder_service.builds import Build, State, Submission
 from builder_service.queue.client import ACTIVE, Queue, same_submission
 from builder_service.settings import BuilderSettings
@@ -21,7 +21,6 @@ from service_core.rpc.handlers import Context
 from service_core.rpc.messages import to_message
 from service_core.store import Store
 from service_core.store.uploads import receive_files, save_upload
-from service_core.target import check_build
 
 _ID_LENGTH = 20
 _STATES: dict[int, tuple[State, ...]] = {pb.BUILD_STATE_UNSPECIFIED: ()} | {

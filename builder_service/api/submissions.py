@@ -1,6 +1,7 @@
 """Checks a `SubmitBuildRequest`, and settles its spellings and defaults."""
 
 import math
+import re
 
 from google.protobuf.message import Message
 
@@ -9,7 +10,8 @@ from builder_service.queue.client import MAX_PRIORITY
 from enginehouse.names import default_name
 from enginehouse.v1 import build_options_pb2, builder_pb2
 from service_core.build_options import BuildOptions
-from service_core.errors import InvalidArgument, refuse_all
+from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
+from service_core.machine import Machine
 from service_core.rpc.messages import to_struct
 from service_core.store.references import parse_tag
 from service_core.store.uploads import UPLOAD_SCHEME
@@ -46,6 +48,33 @@ def read_submission(request: builder_pb2.SubmitBuildRequest) -> Submission:
         options=_read_options(request.options),
         priority=request.priority,
     )
+
+
+def check_build(options: BuildOptions, machine: Machine) -> None:
+    """Refuse at submission what no worker could build. A build that names its GPU may wait for any worker."""
+    engine = options.engine
+    complaints = [
+        f"engine.{name} cannot be false, since the executor needs {need}"
+        for name, need in (("paged_kv_cache", "a paged KV cache"), ("remove_input_padding", "packed input"))
+        if getattr(engine, name) is False
+    ]
+    dtypes = ("auto", "float16", "bfloat16", "float32")
+    for name, allowed in (("gpt_attention_plugin", dtypes), ("gemm_plugin", (*dtypes, "fp8", "disable"))):
+        if getattr(engine, name) not in (None, *allowed):
+            complaints.append(f"engine.{name} is {getattr(engine, name)!r}; use one of {', '.join(allowed)}")
+    if engine.multiple_profiles and engine.opt_num_tokens:
+        complaints.append("engine.multiple_profiles and engine.opt_num_tokens exclude each other; drop one")
+    if engine.gpu is not None and not re.fullmatch(r"sm\d{2,3}", engine.gpu):
+        complaints.append(f"engine.gpu is {engine.gpu!r}; give a compute capability, such as sm90")
+    if engine.gpu is not None and options.backend == "native":
+        complaints.append("engine.gpu asks for an engine, which backend=native does not build; drop one")
+    refuse_all("INVALID_ENGINE_OPTIONS", "The engine cannot be built", complaints)
+    if options.backend == "trtllm" and engine.gpu is None and machine.problem:
+        raise FailedPrecondition(
+            "TRTLLM_UNAVAILABLE",
+            f"backend=trtllm cannot build here: {machine.diagnosis}. "
+            "Or use backend=native, or set engine.gpu to wait for a worker that has that GPU.",
+        )
 
 
 def _read_options(message: build_options_pb2.BuildOptions) -> BuildOptions:

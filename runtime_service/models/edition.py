@@ -13,7 +13,7 @@ from runtime_service.text.tokenizer import Tokenizer
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
 from service_core.checkpoint.config import read_spec
-from service_core.errors import FailedPrecondition
+from service_core.errors import FailedPrecondition, ServiceError
 from service_core.failure import Failure
 from service_core.generation_defaults import read_defaults
 from service_core.load_options import LoadOptions
@@ -21,6 +21,7 @@ from service_core.machine import this_machine
 from service_core.manifest import Artifact, File
 from service_core.processes import ForkServer
 from service_core.store import Store
+from service_core.store.blobs import Blobs
 from service_core.target import Choice
 
 # Requests are numbered from 1.
@@ -32,7 +33,7 @@ class Edition:
 
     worker: Worker
 
-    def __init__(self, artifact: Artifact, options: LoadOptions, choice: Choice, root: Path) -> None:
+    def __init__(self, artifact: Artifact, options: LoadOptions, choice: Choice, root: Path, blobs: Blobs) -> None:
         self.artifact = artifact
         self.options = options
         self.create_time = datetime.now(timezone.utc)
@@ -47,19 +48,23 @@ class Edition:
         self.tokenizer = Tokenizer(self.folder / "tokenizer")
         source = self.folder / "tokenizer" / "source"
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
+        self._blobs = blobs
+        self._unchecked = [file for file in artifact.manifest.files if _needs(choice, file) and _is_weights(file)]
         self._started = False
         self._users = 0
         self._unused = asyncio.Event()
 
     @classmethod
     def fetch(cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path) -> "Edition":
-        """Blocks while it copies and checks the files that the chosen backend needs."""
+        """Blocks while it copies the files that the chosen backend needs, and checks all but the weights."""
         manifest = artifact.manifest
         choice = manifest.choose_backend(options, this_machine())
         root = Path(tempfile.mkdtemp(prefix="model-", dir=parent))
+        needed = [file for file in manifest.files if _needs(choice, file)]
         try:
-            store.blobs.materialize([file for file in manifest.files if _needs(choice, file)], root / "artifact")
-            return cls(artifact, options, choice, root)
+            store.blobs.materialize([file for file in needed if not _is_weights(file)], root / "artifact")
+            store.blobs.lay_out([file for file in needed if _is_weights(file)], root / "artifact")
+            return cls(artifact, options, choice, root, store.blobs)
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)
             raise
@@ -85,20 +90,25 @@ class Edition:
             )
         return self.defaults.decoder_start_id
 
+    async def check_weights(self) -> bool:
+        """Call this before trusting the weight files. False if one was damaged and has been replaced."""
+        sound = await asyncio.to_thread(self._blobs.check, self._unchecked, self.folder)
+        self._unchecked = []
+        return sound
+
     async def start(self, forks: ForkServer, hang_seconds: float, on_failure: Callable[[Failure], None]) -> None:
-        await self.stop()
-        load = Load(
-            backend=self.backend,
-            folder=str(self.folder),
-            # Logits may wait for their reader after this edition has gone.
-            scratch=str(self.scratch.parent),
-            limits=self.artifact.manifest.limits,
-            options=self.options,
-            trial=self._trial(),
-        )
-        self.worker = await Worker.start(forks, load, hang_seconds, on_failure)
-        self.limits = self.worker.capabilities.limits
-        self._started = True
+        """Hashing the weights takes about as long as loading them, so the two run side by side."""
+        checking = asyncio.create_task(self.check_weights())
+        try:
+            try:
+                await self._start_worker(forks, hang_seconds, on_failure)
+            except ServiceError:
+                if await checking:
+                    raise
+            if not await checking:
+                await self._start_worker(forks, hang_seconds, on_failure)
+        finally:
+            checking.cancel()
 
     async def stop(self) -> None:
         if self._started:
@@ -124,6 +134,23 @@ class Edition:
         await self.stop()
         await asyncio.to_thread(shutil.rmtree, self.scratch, ignore_errors=True)
 
+    async def _start_worker(
+        self, forks: ForkServer, hang_seconds: float, on_failure: Callable[[Failure], None]
+    ) -> None:
+        await self.stop()
+        load = Load(
+            backend=self.backend,
+            folder=str(self.folder),
+            # Logits may wait for their reader after this edition has gone.
+            scratch=str(self.scratch.parent),
+            limits=self.artifact.manifest.limits,
+            options=self.options,
+            trial=self._trial(),
+        )
+        self.worker = await Worker.start(forks, load, hang_seconds, on_failure)
+        self.limits = self.worker.capabilities.limits
+        self._started = True
+
     def _trial(self) -> Request | None:
         if self.spec.decoder.cross_attention and self.spec.encoder is None:
             return None
@@ -137,4 +164,8 @@ class Edition:
 def _needs(choice: Choice, file: File) -> bool:
     if choice.backend == "native":
         return not file.path.startswith("engine/")
-    return not (file.path.startswith("checkpoint/") and file.path.endswith(".safetensors"))
+    return not _is_weights(file)
+
+
+def _is_weights(file: File) -> bool:
+    return file.path.startswith("checkpoint/") and file.path.endswith(".safetensors")

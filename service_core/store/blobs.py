@@ -1,16 +1,19 @@
 """Files named by their digest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from service_core.digests import digest_file, hex_of
 from service_core.errors import DataLoss, ServiceError
 from service_core.manifest import File
 from service_core.progress import Progress, Tally, no_progress
-from service_core.store.backend import Advance, Backend
+from service_core.store.backend import Advance, Backend, Entry
 from service_core.store.references import check_relative_path
+
+T = TypeVar("T")
 
 BLOBS = "blobs/sha256"
 # A mark here makes the next writer of that content store it again.
@@ -56,34 +59,59 @@ class Blobs:
     def materialize(self, files: Sequence[File], folder: Path, progress: Progress = no_progress) -> None:
         """Lay the files out below `folder`, for reading only, and check each against its digest."""
         tally = Tally(sum(file.size for file in files), progress)
+        _for_each(files, folder, lambda digest, path: self.fetch(digest, path, tally.advance))
 
-        def fetch_one(file: File) -> None:
-            self.fetch(file.digest, folder / check_relative_path(file.path), tally.advance)
+    def lay_out(self, files: Sequence[File], folder: Path) -> None:
+        """The first half of `materialize`. Trust nothing that is read from the files until `check` has passed."""
+        _for_each(files, folder, self._copy)
 
-        with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
-            list(threads.map(fetch_one, files))
+    def check(self, files: Sequence[File], folder: Path) -> bool:
+        """The second half. False if a file was damaged and has been replaced, so that it must be read again."""
+        return all(_for_each(files, folder, self._check))
 
     def fetch(self, digest: str, destination: Path, advance: Advance = lambda size: None) -> None:
         """Make `destination` a checked copy of one blob, for reading only."""
-        entry = self._backend.stat(_key(digest))
-        if entry is None:
-            raise DataLoss("BLOB_MISSING", f"The store lacks {digest} ({destination.name}). {_REMEDY}")
+        self._copy(digest, destination, advance)
+        self._check(digest, destination)
+
+    def _copy(self, digest: str, destination: Path, advance: Advance = lambda size: None) -> None:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        # The second round is for damage to the local cache alone.
-        for _ in range(2):
-            self._backend.download(entry, destination, advance)
-            if digest_file(destination) == digest:
-                return
-            destination.unlink()
-            self._backend.forget(entry)
+        self._backend.download(self._entry(digest, destination), destination, advance)
+
+    def _check(self, digest: str, path: Path) -> bool:
+        if self._matches(digest, path):
+            return True
+        # The damage may be to the local cache alone.
+        self._copy(digest, path)
+        if self._matches(digest, path):
+            return False
         with suppress(ServiceError):
             self._backend.write(_mark(digest), digest.encode())
         raise DataLoss(
-            "BLOB_CORRUPTED", f"The store's copy of {destination.name} does not match its digest {digest}. {_REMEDY}"
+            "BLOB_CORRUPTED", f"The store's copy of {path.name} does not match its digest {digest}. {_REMEDY}"
         )
+
+    def _matches(self, digest: str, path: Path) -> bool:
+        """A copy that does not is removed, also from the local cache."""
+        if digest_file(path) == digest:
+            return True
+        path.unlink()
+        self._backend.forget(self._entry(digest, path))
+        return False
+
+    def _entry(self, digest: str, destination: Path) -> Entry:
+        entry = self._backend.stat(_key(digest))
+        if entry is None:
+            raise DataLoss("BLOB_MISSING", f"The store lacks {digest} ({destination.name}). {_REMEDY}")
+        return entry
 
 
 _REMEDY = "Build or upload it again to repair the store."
+
+
+def _for_each(files: Sequence[File], folder: Path, work: Callable[[str, Path], T]) -> list[T]:
+    with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
+        return list(threads.map(lambda file: work(file.digest, folder / check_relative_path(file.path)), files))
 
 
 def _key(digest: str) -> str:

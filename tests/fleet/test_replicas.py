@@ -33,6 +33,24 @@ def pool(s3_url, tmp_path):
         yield first, second
 
 
+def test_weights_that_were_damaged_in_the_local_cache_are_fetched_and_loaded_again(pool, source, tmp_path):
+    first, second = pool
+    first.build(source("llama"), "m", dtype="float32").wait()
+    second.load("m")
+    second.unload("m")
+    weights = max((tmp_path / "second").rglob("objects/*/data"), key=lambda path: path.stat().st_size)
+    sound = weights.read_bytes()
+    weights.chmod(0o644)
+    weights.write_bytes(sound[:-40_000] + bytes(40_000))
+
+    second.load("m")
+
+    result = second.generate("m", PROMPT, max_tokens=6, ignore_eos=True, generation_logits=True)
+    expected = logits_of(reference_model(source("llama")), PROMPT, result.token_ids).numpy()
+    np.testing.assert_allclose(result.generation_logits, expected, atol=1e-4, rtol=1e-4)
+    assert weights.read_bytes() == sound
+
+
 def test_20_swaps_and_100_adapter_replacements_fail_no_request_and_confuse_none(pool, source, tmp_path):
     bases = [source("llama", seed=seed) for seed in (0, 1)]
     built = [pool[0].build(base, f"m:{n}", dtype="float32", **ROOM_FOR_ADAPTERS).wait() for n, base in enumerate(bases)]

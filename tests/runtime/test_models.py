@@ -237,6 +237,22 @@ def test_a_corrupted_blob_is_never_served(store_copy, artifacts, tmp_path):
         assert echo.list_models() == []
 
 
+@pytest.mark.parametrize("damaged", [pytest.param(0, id="index"), pytest.param(-1, id="value")])
+def test_corrupted_weights_are_never_served_whether_or_not_a_worker_can_load_them(client, serve, tmp_path, damaged):
+    served = serve("llama")
+    store = shutil.copytree(client.home / "store", tmp_path / "store", ignore=without_weights)
+    for file in served.artifact.files:
+        blob = Path("blobs", file.digest.replace(":", "/"))
+        content = bytearray((client.home / "store" / blob).read_bytes())
+        content[damaged] ^= file.path.endswith(".safetensors")
+        (store / blob).unlink(missing_ok=True)
+        (store / blob).write_bytes(content)
+    with runtime(store, tmp_path / "home", echo=False) as own:
+        with refused("DATA_LOSS", "BLOB_CORRUPTED", "rank0.safetensors"):
+            own.load(served.name)
+        assert own.list_models() == []
+
+
 def test_a_record_of_a_newer_format_is_refused_naming_both_versions(store_copy, tmp_path):
     with runtime(store_copy, tmp_path / "home", pool="p") as echo:
         echo.load("first")

@@ -15,7 +15,6 @@ from runtime_service.executors.native.kernels.weight import Weight
 class Tuning(NamedTuple):
     rows: int
     warps: int
-    early: bool = False
 
 
 def tuning(weight: Weight) -> Tuning:
@@ -35,7 +34,7 @@ def matvec(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
     _matvec[(triton.cdiv(weight.rows, tuned.rows), products)](
         x, weight.values, weight.scale, weight.bias, experts, out,
         HEIGHT=weight.rows, COLUMNS=weight.columns, ITEMS=weight.values.shape[-1], CHOICES=products // len(x),
-        ROWS=tuned.rows, LANES=32 * tuned.warps, LANE_ITEMS=lane_items, EARLY=tuned.early and experts is None,
+        ROWS=tuned.rows, LANES=32 * tuned.warps, LANE_ITEMS=lane_items,
         num_warps=tuned.warps, **overlap(x.device),
     )  # fmt: skip
     return out
@@ -45,15 +44,13 @@ def matvec(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
 def _matvec(
     x_ptr, w_ptr, scale_ptr, bias_ptr, experts_ptr, out_ptr,
     HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, ITEMS: tl.constexpr, CHOICES: tl.constexpr,
-    ROWS: tl.constexpr, LANES: tl.constexpr, LANE_ITEMS: tl.constexpr, EARLY: tl.constexpr, OVERLAP: tl.constexpr,
+    ROWS: tl.constexpr, LANES: tl.constexpr, LANE_ITEMS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Each thread is a lane that takes 16 bytes of every row at a time, and lanes meet only at the end."""
     outputs = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     rows = tl.minimum(outputs, HEIGHT - 1).to(tl.int64)
     lanes = tl.arange(0, LANES)[:, None, None] * LANE_ITEMS
     stripe = lanes + tl.arange(0, LANE_ITEMS)[None, None, :]
-    if EARLY:
-        ahead = _read(w_ptr, rows, stripe, ITEMS)
     await_inputs(OVERLAP)
     if experts_ptr is not None:
         rows += tl.load(experts_ptr + tl.program_id(1)) * HEIGHT
@@ -63,11 +60,7 @@ def _matvec(
     sums = tl.zeros([LANES, ROWS, 1], tl.float32)
     for start in range(0, ITEMS, LANES * LANE_ITEMS):
         first, items = start + lanes, start + stripe
-        if EARLY:
-            w = ahead
-            ahead = _read(w_ptr, rows, items + LANES * LANE_ITEMS, ITEMS)
-        else:
-            w = _read(w_ptr, rows, items, ITEMS)
+        w = tl.load(w_ptr + row * ITEMS + items, items < ITEMS, 0.0, eviction_policy="evict_first")
         if w_ptr.dtype.element_ty == tl.int32:
             step, offset = step_and_offset(scale_ptr, row, first // GROUP_WORDS, ITEMS)
             products, x_sum = _nibble_products(w, x_ptr, items, COLUMNS)
@@ -82,11 +75,6 @@ def _matvec(
     if bias_ptr is not None:
         result += tl.load(bias_ptr + rows).to(tl.float32)
     tl.store(out_ptr + tl.program_id(1) * HEIGHT + outputs, result, outputs < HEIGHT)
-
-
-@triton.jit
-def _read(w_ptr, rows, items, ITEMS: tl.constexpr):
-    return tl.load(w_ptr + rows[None, :, None] * ITEMS + items, items < ITEMS, 0.0, eviction_policy="evict_first")
 
 
 @triton.jit

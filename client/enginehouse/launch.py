@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import subprocess
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -15,12 +16,14 @@ from enginehouse.client import Client, Job
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error
 from enginehouse.interpreter import module_command
+from enginehouse.shared_queue import join_queue
 from enginehouse.values import Artifact, BuildEvent
 
 Role = Literal["builder", "runtime"]
 Settings = Mapping[str, Any]
 
 _STOP_SECONDS = 45
+_LISTS = (list, tuple, set, frozenset)
 # These describe a deployment's ports and credentials, which private services must not take over.
 _DEPLOYMENT_SUFFIXES = ("_LISTEN", "_TLS_CERT", "_TLS_KEY", "_TLS_CLIENT_CA", "_TOKENS_FILE")
 
@@ -53,6 +56,7 @@ class Service:
         self.addresses: dict[str, str] = {}
         environment = server_environment(environment)
         with ExitStack() as stack:
+            locks = stack.enter_context(join_queue(settings, environment)) if role == "builder" else []
             stream = stack.enter_context(log.open("ab")) if log else None
             self._log_start = stream.tell() if stream else 0
             self.process = subprocess.Popen(
@@ -61,6 +65,7 @@ class Service:
                 stdout=subprocess.PIPE,
                 stderr=stream,
                 env=environment,
+                pass_fds=locks,
                 start_new_session=True,  # Ctrl-C is for the caller, who decides whether to stop
             )
 
@@ -124,10 +129,12 @@ class LocalClient(Client):
         self.home = home
         self.builder = builder
         self.runtime = runtime
+        self._scratch = ExitStack()
 
     def close(self) -> None:
         super().close()
-        stop_all([self.builder, self.runtime])
+        with self._scratch:
+            stop_all([self.builder, self.runtime])
 
 
 def local(
@@ -153,8 +160,17 @@ def local(
     return LocalClient(folder, *start_all(roles, folder / "logs", environment))
 
 
+def throwaway(home: FilePath | None, **settings: Any) -> LocalClient:
+    """As `local`, with a queue that ends with the client: no other builder takes its builds, and it takes none."""
+    with ExitStack() as stack:
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="enginehouse-queue-"))
+        client = local(home, builder={"queue": f"sqlite:///{scratch}/queue.sqlite", "worker": True}, **settings)
+        client._scratch.push(stack.pop_all())
+    return client
+
+
 def wait_or_cancel(job: Job, on_event: Callable[[BuildEvent], object]) -> Artifact:
-    """For a private builder: if an interrupted build stayed queued, the next one on that folder would finish it."""
+    """For a private builder, which would otherwise go on with an interrupted build."""
     try:
         return job.wait(on_event)
     except (KeyboardInterrupt, SystemExit):
@@ -169,5 +185,5 @@ def _flags(settings: Settings) -> list[str]:
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
         elif value is not None:
-            flags += [f"--{flag}={item}" for item in (value if isinstance(value, list | tuple) else [value])]
+            flags += [f"--{flag}={item}" for item in (value if isinstance(value, _LISTS) else [value])]
     return flags

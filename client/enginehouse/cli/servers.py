@@ -15,7 +15,7 @@ from enginehouse.cli.output import answer, note, note_unapplied
 from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
 from enginehouse.errors import Error
-from enginehouse.launch import Role, Settings, home_folder, local, start_all, stop_all, wait_or_cancel
+from enginehouse.launch import Role, Settings, home_folder, start_all, stop_all, throwaway, wait_or_cancel
 from enginehouse.values import Model
 
 # They steer a lasting service, or mean something else to a generation request.
@@ -71,12 +71,12 @@ def private_options(arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any
 
 @contextmanager
 def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, Model]]:
-    """Build and serve a source in a pool of its own. Only the artifact outlasts the block."""
+    """Build and serve a source with a queue and a pool of its own. Only the artifact outlasts the block."""
     build_options, load_options = private_options(arguments)
     with ExitStack() as stack:
         with Stages() as stages:
             stages.show("start")
-            client = stack.enter_context(local(arguments.home, runtime={"pool": f"run-{uuid.uuid4().hex[:12]}"}))
+            client = stack.enter_context(throwaway(arguments.home, runtime={"pool": f"run-{uuid.uuid4().hex[:12]}"}))
             job = client.build(source, **build_options)
             artifact = wait_or_cancel(job, stages.event)
             stages.show("load")

@@ -14,7 +14,7 @@ import grpc
 
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error
-from enginehouse.launch import LocalClient, local, wait_or_cancel
+from enginehouse.launch import LocalClient, throwaway, wait_or_cancel
 from enginehouse.values import Artifact, BuildEvent
 
 MODEL = "model"
@@ -53,8 +53,7 @@ class Repository:
         with _lock:
             if self._client is None:
                 # All state stays in the folder, whatever fleet the environment's variables describe.
-                own = {"queue": "", "worker": True}
-                self._client = local(self._home, store=self._home / "store", builder=own, runtime={"pool": "default"})
+                self._client = throwaway(self._home, store=self._home / "store", runtime={"pool": "default"})
                 self._close_client = weakref.finalize(self, self._client.close)
             return self._client
 

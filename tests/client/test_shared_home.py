@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 import enginehouse
+from enginehouse.cli.servers import private_tag
 from enginehouse.nemo import TensorRTLLM
 from enginehouse.shared_queue import join_queue
 
@@ -46,3 +47,22 @@ def test_private_builds_work_beside_up_and_stay_out_of_its_queue(lone_cli, sourc
         assert (len(client.list_artifacts()), client.list_builds()) == (2, [])
         with pytest.raises(enginehouse.Error, match="may read no folders already run"):
             enginehouse.local(home)
+
+
+def test_a_private_build_is_tagged_run_whatever_its_source(tmp_path, monkeypatch):
+    (tmp_path / "Prod").mkdir()
+    monkeypatch.chdir(tmp_path / "Prod")
+    sources = (".", "../Prod/", "team/Prod", "s3://team/prod.nemo", "random:prod")
+    assert {private_tag(source) for source in sources} == {"prod:run"}
+
+
+@pytest.mark.slow
+def test_run_and_bench_move_no_tag_but_their_own_unless_told_to(cli, client, source, tmp_path):
+    (tmp_path / "prod").symlink_to(source("llama"))
+    kept = client.build(tmp_path / "prod", dtype="float32", verify=False).wait()
+    flags = ["--dtype", "bfloat16", "--no-verify"]
+    cli("run", tmp_path / "prod", "Hi", "--max-tokens", 1, *flags)
+    cli("bench", "--source", tmp_path / "prod", "--output-len", 2, *flags)
+    assert client.get_artifact("prod").digest == kept.digest != client.get_artifact("prod:run").digest
+    cli("run", tmp_path / "prod", "Hi", "--max-tokens", 1, "--name", "prod", *flags)
+    assert sorted(client.get_artifact("prod").tags) == ["latest", "run"]

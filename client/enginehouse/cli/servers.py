@@ -1,5 +1,6 @@
 """`up`, and the private services behind `run` and `bench`."""
 
+import argparse
 import os
 import time
 import uuid
@@ -15,7 +16,9 @@ from enginehouse.cli.output import answer, note, note_unapplied
 from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
 from enginehouse.errors import Error
+from enginehouse.files import local_path
 from enginehouse.launch import Role, Settings, home_folder, start_all, stop_all, throwaway, wait_or_cancel
+from enginehouse.names import default_name
 from enginehouse.values import Model
 
 # They steer a lasting service, or mean something else to a generation request.
@@ -61,6 +64,8 @@ def _up(arguments: Arguments) -> int:
 
 def add_private_options(parser: Parser) -> None:
     flags.add_home(parser)
+    text = "the artifact's NAME or NAME:TAG (default: the source's name, with the tag `run`)"
+    parser.add_argument("--name", metavar="TEXT", default=argparse.SUPPRESS, help=text)
     flags.BUILD.add_to(parser, _NOT_FOR_PRIVATE)
     flags.LOAD.add_to(parser, _NOT_FOR_PRIVATE)
 
@@ -73,6 +78,7 @@ def private_options(arguments: Arguments) -> tuple[dict[str, Any], dict[str, Any
 def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, Model]]:
     """Build and serve a source with a queue and a pool of its own. Only the artifact outlasts the block."""
     build_options, load_options = private_options(arguments)
+    build_options["name"] = build_options.get("name") or private_tag(source)
     with ExitStack() as stack:
         with Stages() as stages:
             stages.show("start")
@@ -85,6 +91,12 @@ def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, M
         note(f"{describe(artifact)}; {model.backend} on {model.device}\n")
         note_unapplied(job.get().unapplied_options | model.unapplied_options)
         yield client, model
+
+
+def private_tag(source: str) -> str:
+    """Taking `latest` from another artifact would leave that one to the garbage collector."""
+    path = local_path(source)
+    return f"{default_name(path.as_posix() if path else source.removeprefix('random:')) or 'model'}:run"
 
 
 def _unload(client: Client, name: str) -> None:

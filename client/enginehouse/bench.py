@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from enginehouse.client import Client, Session
-from enginehouse.encoding import encode_request
+from enginehouse.encoding import check_ordered, encode_request
 from enginehouse.errors import Error, invalid
 from enginehouse.files import Progress
 from enginehouse.v1.generation_pb2 import Request
@@ -34,6 +34,8 @@ class Workload:
     warmup: int | None = None
 
     def __post_init__(self) -> None:
+        check_ordered("loras", self.loras)
+        check_ordered("prompt_tables", self.prompt_tables)
         if min(self.requests, self.concurrency, self.input_len, self.output_len) < 1 or (self.warmup or 0) < 0:
             message = "The request count, concurrency and lengths must each be at least 1, and the warm-up 0."
             raise invalid("INVALID_OPTION", message)

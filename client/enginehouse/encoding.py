@@ -3,6 +3,7 @@
 import difflib
 import json
 import numbers
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -16,6 +17,8 @@ Messages = Iterable[Mapping[str, str]]
 
 _INPUTS = ("text", "token_ids", "chat", "encoder_output")
 _EARLY_STOPPING = {True: "first", False: "heuristic"}  # as transformers spells them
+# Repeated fields whose order means nothing, and which may therefore be sets.
+_UNORDERED = ("stop", "stop_sequences", "bad_words", "bad_sequences", "end_ids", "choices", "lora_targets", "paths")
 
 
 def fill(message: M, options: Mapping[str, Any]) -> M:
@@ -52,6 +55,19 @@ def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> 
     return fill(Request(), {"model": model, **options})
 
 
+def check_ordered(name: str, values: object) -> None:
+    """Refuse what Python would iterate over without complaint, but not as the caller means."""
+    if isinstance(values, str | bytes | bytearray | os.PathLike):
+        advice = "put a single one in a list"
+    elif isinstance(values, set | frozenset):
+        advice = "a set has no order"
+    elif isinstance(values, Mapping) or hasattr(values, "columns"):
+        advice = "only its keys would be read, so pass a list of its values or rows"
+    else:
+        return
+    raise invalid("INVALID_OPTION", f"`{name}` takes a list, not a {type(values).__name__}: {advice}.")
+
+
 def as_array(value: Any) -> Any:
     """A float32 array from an array, nested lists or a torch tensor on any device."""
     import numpy as np
@@ -71,7 +87,7 @@ def _assign(owner: Any, field: Any, value: Any) -> None:
     if is_map(field):
         getattr(owner, field.name).update({int(key): item for key, item in dict(value).items()})
     elif is_repeated(field):
-        items = _as_list(value)
+        items = _as_list(sorted(value) if isinstance(value, set | frozenset) and field.name in _UNORDERED else value)
         if field.message_type is None:
             getattr(owner, field.name).extend([_scalar(field, item) for item in items])
         else:
@@ -95,9 +111,16 @@ def _check_exclusive(owner: Any, field: Any) -> None:
 def _as_list(value: Any) -> list[Any]:
     if hasattr(value, "tolist"):
         value = value.tolist()
-    if isinstance(value, bytes):
+    if isinstance(value, bytes | bytearray):
         raise TypeError("decode the bytes to text first")
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+    if isinstance(value, set | frozenset):
+        raise TypeError("a set has no order, so give a list")
+    return list(value) if isinstance(value, Iterable) and not _is_one(value) else [value]
+
+
+def _is_one(value: Any) -> bool:
+    """Iterating over these would give characters, keys or the names of a table's columns."""
+    return isinstance(value, str | Mapping) or hasattr(value, "columns")
 
 
 def _fill_nested(message: Any, value: Any) -> None:

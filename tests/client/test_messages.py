@@ -9,9 +9,11 @@ import pytest
 
 import enginehouse
 from enginehouse import values
+from enginehouse.bench import Workload
 from enginehouse.decoding import decode, decode_options, decode_tensor
 from enginehouse.encoding import encode_request, fill
 from enginehouse.endpoint import METHODS
+from enginehouse.nemo import TensorRTLLM, generation
 from enginehouse.schema import comment
 from enginehouse.v1 import builder_pb2, common_pb2, generation_pb2, runtime_pb2
 
@@ -41,6 +43,28 @@ def test_options_take_their_natural_python_forms():
     }  # fmt: skip
 
 
+def test_a_set_does_where_order_means_nothing():
+    assert encode_request("m", "x", stop={"b", "a"}) == encode_request("m", "x", stop=["a", "b"])
+    assert [sorted(words) for words in generation.words_per_prompt("stop", {"b", "a"}, 2)] == [["a", "b"]] * 2
+
+
+@pytest.mark.parametrize("given", [{"q1": "Hello"}, {"a", "b"}, b"ab", "ab"], ids=lambda given: type(given).__name__)
+def test_keys_characters_and_sets_are_not_taken_for_a_list(given, dead_address, tmp_path):
+    with enginehouse.Client(dead_address, dead_address) as client:
+        calls = {
+            "prompts": lambda: client.generate_many("m", given),
+            "loras": lambda: Workload(loras=given),
+            "lora_ckpt_list": lambda: TensorRTLLM(tmp_path, given),
+        }
+        if not isinstance(given, str):  # these take one text in place of a list
+            calls["input_texts"] = lambda: TensorRTLLM(tmp_path).forward(given)
+            calls["task_ids"] = lambda: generation.per_prompt("task_ids", given, 2)
+            calls["token_ids"] = lambda: client.generate("m", given)
+        for name, call in calls.items():
+            with pytest.raises(enginehouse.Error, match=f"`{name}` (takes a list|cannot be)"):
+                call()
+
+
 def test_an_empty_prompt_reaches_the_server_as_a_prompt():
     assert encode_request("m", []).WhichOneof("input") == "token_ids"
     assert encode_request("m", "").WhichOneof("input") == "text"
@@ -62,6 +86,9 @@ def test_nested_groups_can_be_given_flat_or_as_mappings():
         ({"ignore_eos": "false"}, "takes true or false"),
         ({"temperature": "hot"}, "takes a number"),
         ({"stop_sequences": [1, 2]}, "lists of token ids"),
+        ({"decoder_prefix": {5, 6}}, "a set has no order"),
+        ({"stop_sequences": [{5, 6}]}, "a set has no order"),
+        ({"stop": {"a": "b"}}, "takes text"),
         ({"seed": -1}, "`seed` cannot be -1"),
         ({"messages": [{"role": "user", "content": "x"}]}, "exactly one"),
         ({"prompt_table": "t", "prompt_embeddings": [[0.0]]}, "not both"),

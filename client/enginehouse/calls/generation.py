@@ -10,7 +10,7 @@ import grpc
 
 from enginehouse.calls.base import Connections
 from enginehouse.decoding import decode
-from enginehouse.encoding import Prompt, encode_request
+from enginehouse.encoding import Prompt, check_ordered, encode_request
 from enginehouse.errors import Error, invalid
 from enginehouse.results import Result
 from enginehouse.session import AsyncSession
@@ -49,8 +49,9 @@ class GenerationCalls(Connections):
         A mapping in place of a prompt holds that request's own arguments. Without `raise_errors`, a failed
         request's result has `summary.error`, and the others go on.
         """
-        if isinstance(prompts, str) or concurrency < 1:
-            raise invalid("INVALID_OPTION", "`generate_many` takes a list of prompts, and a concurrency of 1 or more.")
+        check_ordered("prompts", prompts)
+        if concurrency < 1:
+            raise invalid("INVALID_OPTION", f"`concurrency` cannot be {concurrency}: it must be 1 or more.")
         requests = (
             encode_request(**{"model": model, **options, **(own if isinstance(own, Mapping) else {"prompt": own})})
             for own in prompts

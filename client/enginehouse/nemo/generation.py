@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginehouse.client import Client
+from enginehouse.encoding import check_ordered
 from enginehouse.errors import invalid
 from enginehouse.nemo.repository import MODEL
 from enginehouse.results import Result
@@ -45,7 +46,9 @@ def per_prompt(name: str, values: Sequence[T] | None, count: int) -> Sequence[T 
     """One value stands for every prompt."""
     if values is None or not len(values):
         return [None] * count
-    listed: list[Any] = [values] if isinstance(values, str) else list(values)
+    given: Any = [values] if isinstance(values, str) else values
+    check_ordered(name, given)
+    listed = list(given)
     if len(listed) not in (1, count):
         raise invalid(
             "INVALID_OPTION", f"`{name}` has {len(listed)} entries; give one, or one for each of {count} prompts."
@@ -55,7 +58,8 @@ def per_prompt(name: str, values: Sequence[T] | None, count: int) -> Sequence[T 
 
 def words_per_prompt(name: str, words: Words | None, count: int) -> list[list[str]]:
     """A flat list holds for every prompt."""
-    nested: Any = [words] if words is not None and all(isinstance(word, str) for word in words) else words
+    flat = words is not None and not isinstance(words, Mapping) and all(isinstance(word, str) for word in words)
+    nested: Any = [words] if flat else words
     groups = ([own] if isinstance(own, str) else own for own in per_prompt(name, nested, count))
     return [[word for word in (() if own is None else own) if word] for own in groups]
 

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from enginehouse.client import Client
+from enginehouse.encoding import check_ordered
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error, invalid
 from enginehouse.nemo import generation
@@ -30,6 +31,7 @@ class Serving:
         multi_block_mode: bool = False,
     ) -> None:
         """The LoRA checkpoints get the uids "0", "1" and so on. The choice of runtime has no effect."""
+        check_ordered("lora_ckpt_list", lora_ckpt_list or ())
         self.model_dir = os.fspath(model_dir)
         self.lora_ckpt_list = lora_ckpt_list
         self.model: Model | None = None
@@ -157,8 +159,9 @@ class Serving:
         task_ids: Sequence[str] | None,
         lora_uids: Sequence[str] | None,
     ) -> list[Request]:
-        self._served()
         prompts = [prompts] if isinstance(prompts, str) else prompts
+        check_ordered("input_texts", prompts)
+        self._served()
         tasks = per_prompt("task_ids", task_ids, len(prompts))
         tables = {task: self._table(task) for task in set(tasks) if task is not None and task != ""}
         columns = {

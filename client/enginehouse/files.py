@@ -27,6 +27,9 @@ _NOT_SENT = (".*", "checkpoint-[0-9]*", "optimizer.pt", "scheduler.pt", "rng_sta
 _HIDDEN_BUT_SENT = (".metadata", ".zarray")
 _PEFT_CONFIG = "adapter_config.json"
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# What any artifact may have, so that one without an engine is not pulled beside another's.
+_ARTIFACT_FOLDERS = ("checkpoint", "engine", "source", "tokenizer")
+_FILES_NAMED = 3
 
 
 def local_path(location: str | os.PathLike[str]) -> Path | None:
@@ -101,6 +104,39 @@ def _walk(folder: Path) -> Iterator[Path]:
     for entry in sorted(folder.iterdir()):
         if entry.name in _HIDDEN_BUT_SENT or not any(fnmatch.fnmatch(entry.name, pattern) for pattern in _NOT_SENT):
             yield from _walk(entry) if entry.is_dir() else [entry]
+
+
+def check_unmixed(folder: Path, files: list[ArtifactFile], wanted: list[ArtifactFile]) -> None:
+    """Refuse a folder that would hold parts of two artifacts once `wanted`, of `files`, had been written."""
+    own, replaced = {file.path: file for file in files}, {file.path for file in wanted}
+    tops = [folder / top for top in sorted({*_ARTIFACT_FOLDERS, *(path.partition("/")[0] for path in own)})]
+    found = [path for top in tops if top.is_dir() for path in _visible_files(top)]
+    found += [top for top in tops if top.name in own and top.is_file()]
+    left = {name: path for path in found if (name := path.relative_to(folder).as_posix()) not in replaced}
+    foreign = [name for name, path in left.items() if name not in own or not _is_copy(path, own[name])]
+    if foreign:
+        more = f" and {len(foreign) - _FILES_NAMED} more" if len(foreign) > _FILES_NAMED else ""
+        message = (
+            f"{folder} holds files that are not this artifact's: {', '.join(foreign[:_FILES_NAMED])}{more}. "
+            "Pull to an empty folder, or move them away. Nothing was written."
+        )
+        raise Error(grpc.StatusCode.FAILED_PRECONDITION, "FOLDER_IN_USE", message)
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for entry in sorted(folder.iterdir()):
+        if not entry.name.startswith("."):
+            yield from _visible_files(entry) if entry.is_dir() else [entry]
+
+
+def _is_copy(path: Path, file: ArtifactFile) -> bool:
+    if not path.is_file() or path.stat().st_size != file.size:
+        return False
+    digest = hashlib.sha256()
+    with path.open("rb") as stream:
+        while data := stream.read(_CHUNK_BYTES):
+            digest.update(data)
+    return f"sha256:{digest.hexdigest()}" == file.digest
 
 
 class Download:

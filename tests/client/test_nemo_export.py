@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from enginehouse import Error
 from enginehouse.nemo import TensorRTLLM
 from enginehouse.nemo.options import build_options
 
+CHECKPOINT = Path(__file__).parents[1] / "data/checkpoints/llama/torch_dist.nemo"
 RANK = """
 import sys
 import torch.distributed
@@ -52,11 +54,31 @@ def test_export_hf_model_gives_the_text_of_transformers_whatever_fleet_is_set(so
     assert [path.name for path in tmp_path.iterdir()] == ["exported"]
 
 
+def test_a_conversion_keeps_existing_weights_unless_it_may_delete_them(tmp_path):
+    (tmp_path / "rank1.safetensors").write_text("mine")
+    with pytest.raises(Error, match=r"rank1\.safetensors already exists"):
+        TensorRTLLM(tmp_path).convert_to_safe_tensors(CHECKPOINT, delete_existing_files=False)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.slow
+def test_a_conversion_leaves_nothing_of_an_earlier_one(tmp_path):
+    (tmp_path / "decoder").mkdir()
+    for name in ("decoder/config.json", "decoder/rank0.safetensors", "rank1.safetensors", "notes.txt"):
+        (tmp_path / name).write_text("earlier")
+    exporter = TensorRTLLM(tmp_path)
+    try:
+        exporter.convert_to_safe_tensors(CHECKPOINT)
+    finally:
+        exporter.unload_engine()
+    files = {path.name for path in [*tmp_path.iterdir(), *tmp_path.glob("decoder/*")] if path.is_file()}
+    assert files == {"config.json", "rank0.safetensors", "tokenizer.json", "tokenizer_config.json", "notes.txt"}
+
+
 @pytest.mark.slow
 def test_only_the_build_rank_exports_and_the_other_waits_for_it(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    checkpoint = Path(__file__).parents[1] / "data/checkpoints/llama/torch_dist.nemo"
-    commands = ([sys.executable, "-c", RANK, rank, checkpoint, tmp_path / "meeting"] for rank in "01")
+    commands = ([sys.executable, "-c", RANK, rank, CHECKPOINT, tmp_path / "meeting"] for rank in "01")
     ranks = [subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) for command in commands]
     try:
         said = [rank.communicate(timeout=600)[0].splitlines()[-1] for rank in ranks]

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import enginehouse
-from enginehouse.files import Download, Upload
+from enginehouse.files import Download, Upload, check_unmixed
 from enginehouse.v1.common_pb2 import FileChunk
 from enginehouse.values import ArtifactFile
 from tests.support.services import wait_until
@@ -148,6 +149,44 @@ def test_pull_writes_the_files_that_the_artifact_lists(client, serve, tmp_path):
     assert digests == {file.path: file.digest for file in artifact.files}
     client.pull(artifact.reference, tmp_path / "part", paths=["tokenizer"])
     assert [path.name for path in (tmp_path / "part").iterdir()] == ["tokenizer"]
+
+
+def test_pull_refuses_a_folder_that_would_mix_two_artifacts(client, serve, tmp_path):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in tmp_path.rglob("*")}
+
+    (tmp_path / "notes.txt").write_text("mine")
+    client.pull(serve("t5").name, tmp_path)
+    client.pull(serve("t5").name, tmp_path)
+    before = contents()
+    with pytest.raises(enginehouse.Error, match=r"checkpoint/decoder/config\.json") as caught:
+        client.pull(serve().name, tmp_path)
+    assert (caught.value.reason, contents()) == ("FOLDER_IN_USE", before)
+
+
+@pytest.mark.parametrize("left", ["engine/rank0.engine", "checkpoint/rank1", "checkpoint/rank0", "defaults.json"])
+def test_what_a_partial_pull_leaves_must_be_the_same_artifacts(tmp_path, left):
+    digest = f"sha256:{hashlib.sha256(b'new').hexdigest()}"
+    files = [ArtifactFile(path, digest, 3) for path in ("tokenizer/a", "checkpoint/rank0", "defaults.json")]
+
+    def write(name, data):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+
+    for name, data in {"tokenizer/a": b"old", "tokenizer/.DS_Store": b"", "checkpoint/rank0": b"new"}.items():
+        write(name, data)
+    check_unmixed(tmp_path, files, files[:1])
+    write(left, b"old")
+    with pytest.raises(enginehouse.Error, match=f"not this artifact's: {left}. Pull"):
+        check_unmixed(tmp_path, files, files[:1])
+
+
+def test_a_folder_with_both_checkpoint_layouts_is_not_imported(client, serve, tmp_path):
+    client.pull(serve("t5").name, tmp_path / "t5")
+    client.pull(serve().name, tmp_path / "llama")
+    shutil.copytree(tmp_path / "t5/checkpoint", tmp_path / "llama/checkpoint", dirs_exist_ok=True)
+    with pytest.raises(enginehouse.Error, match="holds two models"):
+        client.build(tmp_path / "llama/checkpoint", "mixed", tokenizer=tmp_path / "llama/tokenizer").wait()
 
 
 def test_a_damaged_download_leaves_the_folder_as_it_was(tmp_path):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from service_core.errors import InvalidArgument
 from service_core.nemo.archive import Archive, is_tar, open_archive
 
 _MARKERS = ("rank0.safetensors", "rank0.engine")
@@ -37,8 +38,20 @@ def find_files(path: Path) -> Files | None:
     root = open_archive(path)
     if not any(prefix + marker in root.names for prefix in ("", "decoder/") for marker in _MARKERS):
         return None
+    _refuse_two_layouts(root)
     if "decoder/config.json" not in root.names:
         return Files(root, {"": root})
     return Files(
         root, {name: root.under(name) for name in ("encoder", "decoder") if f"{name}/config.json" in root.names}
     )
+
+
+def _refuse_two_layouts(root: Archive) -> None:
+    alone = [marker for marker in _MARKERS if marker in root.names]
+    paired = [f"{stack}/{name}" for stack in ("decoder", "encoder") for name in (*_MARKERS, "config.json")]
+    if alone and (found := [name for name in paired if name in root.names]):
+        raise InvalidArgument(
+            "AMBIGUOUS_SOURCE",
+            f"{root.label} holds two models: a decoder-only one ({alone[0]}) and an encoder-decoder one ({found[0]}). "
+            "Give each a folder of its own.",
+        )

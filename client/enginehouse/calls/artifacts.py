@@ -8,7 +8,7 @@ from enginehouse.calls.base import Connections
 from enginehouse.decoding import decode
 from enginehouse.encoding import fill
 from enginehouse.endpoint import FilePath
-from enginehouse.files import Download, Progress
+from enginehouse.files import Download, Progress, check_unmixed
 from enginehouse.v1.artifact_pb2 import DownloadArtifactRequest
 from enginehouse.values import Artifact, CollectGarbageResponse
 
@@ -40,7 +40,10 @@ class ArtifactCalls(Connections):
     async def pull(
         self, reference: str, folder: FilePath, *, paths: Sequence[str] = (), progress: Progress | None = None
     ) -> Artifact:
-        """Download an artifact, or only the files and folders in `paths`. Files appear once all digests match."""
+        """Download an artifact, or only the files and folders in `paths`. Files appear once all digests match.
+
+        A folder in which another artifact's files would remain is refused.
+        """
         request = fill(DownloadArtifactRequest(), {"reference": reference, "paths": paths})
         async with aclosing(self._builder.stream("DownloadArtifact", request)) as responses:
             first = await anext(responses)
@@ -50,7 +53,9 @@ class ArtifactCalls(Connections):
                 for file in artifact.files
                 if not request.paths or any(Path(file.path).is_relative_to(path) for path in request.paths)
             ]
-            download = Download(Path(folder).expanduser(), wanted)
+            target = Path(folder).expanduser()
+            await self._transport.offload(check_unmixed, target, artifact.files, wanted)
+            download = Download(target, wanted)
             try:
                 response = first
                 while response is not None:

@@ -1,13 +1,15 @@
 """`nemo.export.TensorRTLLM`, with the same names and defaults. docs/migration.md lists the differences."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import grpc
+
 from enginehouse.endpoint import FilePath
+from enginehouse.errors import Error
 from enginehouse.nemo import live
 from enginehouse.nemo.options import Default, build_options
 from enginehouse.nemo.repository import MODEL
@@ -15,6 +17,11 @@ from enginehouse.nemo.triton import TritonServing
 from enginehouse.state_dicts import write_state_dict
 
 MODEL_TYPES = ("gpt", "gptnext", "llama", "falcon", "starcoder", "mixtral", "gemma")
+# What `convert_to_safe_tensors` writes. Any of these that stayed from an earlier model would be read with the new one.
+_CONVERTED = (
+    *(stack + name for stack in ("", "encoder/", "decoder/") for name in ("config.json", "rank*.safetensors")),
+    *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+)
 _TENSORRT_LLM_CLASSES = {
     "BloomForCausalLM": ("BloomForCausalLM",),
     "FalconForCausalLM": ("FalconForCausalLM",),
@@ -125,13 +132,20 @@ class TensorRTLLM(TritonServing):
         """Write `config.json`, `rank<i>.safetensors` and the tokenizer into `model_dir`."""
         options = build_options(self.convert_to_safe_tensors, locals(), has_adapters=False)
         options |= {"model_type": model_type, "backend": "native"}
+        folder = Path(self.model_dir).expanduser()
+        earlier = [file for pattern in _CONVERTED for file in sorted(folder.glob(pattern))]
+        if earlier and not delete_existing_files:
+            message = f"{earlier[0]} already exists. Set delete_existing_files=True to replace it."
+            raise Error(grpc.StatusCode.ALREADY_EXISTS, "MODEL_EXISTS", message)
         self._export(Path(nemo_checkpoint_path), options, delete_existing_files, load=False)
-        with tempfile.TemporaryDirectory(dir=self.model_dir, prefix=".convert-") as scratch:
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".convert-") as scratch:
             self._repository.client.pull(MODEL, scratch, paths=["checkpoint", "tokenizer"])
-            for stale in Path(self.model_dir).glob("rank*.safetensors"):
-                stale.unlink()
-            for file in Path(scratch).glob("*/*"):
-                shutil.move(file, Path(self.model_dir, file.name))
+            for stale in earlier:
+                stale.unlink(missing_ok=True)
+            for file in [path for path in Path(scratch).glob("*/**/*") if path.is_file()]:
+                target = folder.joinpath(*file.relative_to(scratch).parts[1:])
+                target.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(target)
 
     def build(
         self,

@@ -101,7 +101,8 @@ def test_a_model_from_build_to_clean_up(cli, client, source, tmp_path):
     expected = client.generate("story", "Hello", prompt_table="ones", **GREEDY_OPTIONS).text
     assert cli("generate", "story", "--prompt-table", "ones", *GREEDY, input="Hello\n").stdout == expected + "\n"
 
-    client.load("story", "story:latest")
+    assert "dropped" not in cli("load", "story", first).stderr
+    assert "This load dropped max_batch_size=2:" in cli("load", "story", "story:latest", "--attention-window", 4).stderr
     assert cli.json("rollback", "story")["artifact"] == first
     assert f"artifact: {first}\n" in cli("models", "story").stdout
     cli("artifacts", "pull", "story", tmp_path / "out")

@@ -17,7 +17,7 @@ class ModelCalls(Connections):
     ) -> Model:
         """Serve an artifact (by default, the one called `name`), replacing what `name` served.
 
-        Options are the fields of `LoadOptions`; without any, a served model keeps those that it has.
+        Options are the fields of `LoadOptions`. Without any, a served model keeps its own; any replace them all.
         """
         reference = artifact.reference if isinstance(artifact, Artifact) else artifact
         response = await self._runtime.call("LoadModel", name=name, artifact=reference, adapters=adapters, **options)

@@ -1,13 +1,14 @@
 """`load`, `rollback`, `unload`, `models`, `lora` and `prompt-table`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import grpc
 
 from enginehouse.cli import flags
 from enginehouse.cli.artifacts import in_full
 from enginehouse.cli.flags import Arguments, Handler, Options, Parser, connect
-from enginehouse.cli.output import answer, note_unapplied, short, size, table
+from enginehouse.cli.output import answer, note, note_unapplied, short, size, table
 from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
 from enginehouse.errors import Error
@@ -20,6 +21,7 @@ _HEADER = Options("source options", AdapterHeader, without=("model", "name", "so
 
 
 def load(parser: Parser) -> None:
+    parser.epilog = "Without load options, a served model keeps its own. Any that are given replace them all."
     parser.add_argument("model", help="the name that requests will use")
     parser.add_argument("artifact", nargs="?", help="NAME, NAME:TAG or NAME@sha256:... (default: MODEL)")
     parser.handle(_load)
@@ -55,28 +57,51 @@ def prompt_table(parser: Parser) -> None:
 def _load(arguments: Arguments) -> None:
     def change(client: Client) -> Model:
         artifact = arguments.artifact and in_full(client, arguments.artifact)
-        return client.load(arguments.model, artifact, **flags.LOAD.read(arguments))
+        earlier.update(_served_options(client, arguments.model))
+        return client.load(arguments.model, artifact, **given)
 
-    _serve(arguments, change)
+    given = flags.LOAD.read(arguments)
+    earlier: dict[str, Any] = {}
+    kept = _flat(_serve(arguments, change).options)
+    if dropped := [f"{name}={value}" for name, value in earlier.items() if name not in kept and name not in given]:
+        note(f"note: This load dropped {', '.join(dropped)}: options that are given replace all the earlier ones.")
+
+
+def _served_options(client: Client, name: str) -> dict[str, Any]:
+    try:
+        return _flat(client.get_model(name).options)
+    except Error as error:
+        if error.code is not grpc.StatusCode.NOT_FOUND:
+            raise
+        return {}
+
+
+def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
+    """As flags name them, without their groups."""
+    flat: dict[str, Any] = {}
+    for name, value in options.items():
+        flat |= _flat(value) if isinstance(value, Mapping) else {name: value}
+    return flat
 
 
 def _rollback(arguments: Arguments) -> None:
     _serve(arguments, lambda client: client.rollback(arguments.model, adapters=arguments.adapters))
 
 
-def _serve(arguments: Arguments, change: Callable[[Client], Model]) -> None:
+def _serve(arguments: Arguments, change: Callable[[Client], Model]) -> Model:
     with connect(arguments) as client, Stages() as stages:
         stages.show("load")
         model = change(client)
     note_unapplied(model.unapplied_options)
     answer(arguments, model, f"{model.name} serves {short(model.artifact)} with {model.backend} on {model.device}")
+    return model
 
 
 def _unload(arguments: Arguments) -> None:
     with connect(arguments) as client:
         kept = client.unload(arguments.model, adapters=arguments.adapters)
-    note = f", and kept its {kept} adapter(s) for the next load; --adapters drop removes them" if kept else ""
-    answer(arguments, {"kept_adapters": kept}, f"Unloaded {arguments.model}{note}")
+    rest = f", and kept its {kept} adapter(s) for the next load; --adapters drop removes them" if kept else ""
+    answer(arguments, {"kept_adapters": kept}, f"Unloaded {arguments.model}{rest}")
 
 
 def _models(arguments: Arguments) -> None:

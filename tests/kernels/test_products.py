@@ -58,3 +58,27 @@ def test_packing_is_within_half_a_step(pack, levels):
     matrix[3] = 0
     error = (pack(matrix).dequantize() - matrix).abs().amax(1)
     assert (error <= 1.01 * matrix.abs().amax(1) / levels).all()
+
+
+@pytest.mark.parametrize(
+    ("pack", "activation", "gated", "biased", "fp8_scale"),
+    [
+        (fp8, "silu", True, False, 0.01),
+        (fp8, "gelu", False, True, None),
+        (dense_weight, "gelu_tanh", True, True, None),
+        (dense_weight, "squared_relu", False, False, None),
+    ],
+)
+def test_project_activated(bench, fused, monkeypatch, pack, activation, gated, biased, fp8_scale):
+    """Tokens, rows and columns all end inside a tile. On a GPU the tokens fill more than one band."""
+    from runtime_service.executors.native.kernels.activated_product import suits
+
+    tokens, width = (2200, 4112) if bench.device == "cuda" else (130, 272)
+    rows = width * (1 + gated)
+    weight = pack(bench.randn(rows, 208, spread=0.07), bench.randn(rows) if biased else None)
+    if bench.device == "cpu":
+        monkeypatch.setattr(fused, "suits", lambda *_: True)
+    elif torch.cuda.get_device_capability() == (9, 0):
+        assert suits(tokens, weight, gated) == (bench.dtype != torch.float32)
+    arguments = inputs(bench, tokens, 208), fused.prepare(weight), activation, gated, fp8_scale
+    bench.assert_close(fused.project_activated(*arguments), twins.project_activated(*arguments))

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from runtime_service.executors.native.batch import Batch
+from runtime_service.executors.native.kernels.activated_product import activated_product, suits
 from runtime_service.executors.native.kernels.cache_write import write_cache
 from runtime_service.executors.native.kernels.decode_attention import attend_decodes
 from runtime_service.executors.native.kernels.matmul import expand, matmul
@@ -15,8 +16,9 @@ from runtime_service.executors.native.kernels.pointwise import activate, add_nor
 from runtime_service.executors.native.kernels.protocol import Heads, Pages
 from runtime_service.executors.native.kernels.tile_attention import attend_tiles
 from runtime_service.executors.native.kernels.weight import FP8, Weight
+from service_core.checkpoint.spec import Activation
 
-__all__ = ["activate", "add_norm", "attention", "prepare", "project", "project_experts"]
+__all__ = ["activate", "add_norm", "attention", "prepare", "project", "project_activated", "project_experts"]
 
 # Above this many tokens, expanding an int8 or int4 matrix for cuBLAS is the faster way.
 _EXPAND_TOKENS = 256
@@ -89,6 +91,14 @@ def project(x: Tensor, weight: Weight) -> Tensor:
     return torch._scaled_mm(
         x, weight.values.T, weight.scale[0], _one(x.device), weight.bias, out_dtype=weight.dtype, use_fast_accum=True
     )
+
+
+def project_activated(
+    x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
+) -> Tensor:
+    if suits(len(x), weight, gated):
+        return activated_product(_operand(x, weight), weight, activation, gated, fp8_scale)
+    return activate(project(x, weight), activation, gated, fp8_scale)
 
 
 def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:

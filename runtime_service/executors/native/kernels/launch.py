@@ -23,6 +23,12 @@ def overlap(device: torch.device) -> dict[str, Any]:
     return {"OVERLAP": False}
 
 
+@cache
+def is_hopper(device: torch.device) -> bool:
+    """Kernels that use its tile copies are sized for its shared memory."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 @triton.jit
 def await_inputs(OVERLAP: tl.constexpr):
     """Every program calls this before it touches anything but weights, and before it returns."""
@@ -41,7 +47,12 @@ def inverse(fp8_scale: float | None) -> float:
 
 @triton.jit
 def narrow(value, pointer, inverse_scale):
-    """A float32 value in the type that `pointer` holds; scaled and saturated if that is FP8."""
-    if pointer.dtype.element_ty == tl.float8e4nv:
+    return narrow_to(value, pointer.dtype.element_ty, inverse_scale)
+
+
+@triton.jit
+def narrow_to(value, dtype: tl.constexpr, inverse_scale):
+    """A float32 value in `dtype`; scaled and saturated if that is FP8."""
+    if dtype == tl.float8e4nv:
         value = tl.clamp(value * inverse_scale, -_FP8_MAX, _FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
-    return value.to(pointer.dtype.element_ty)
+    return value.to(dtype)

@@ -69,7 +69,14 @@ def _activate(
     inside = columns < WIDTH
     x_ptr += token * (2 * WIDTH if GATED else WIDTH) + columns
     await_inputs(OVERLAP)
-    x = tl.load(x_ptr, inside, 0.0).to(tl.float32)
+    x = activated(tl.load(x_ptr, inside, 0.0).to(tl.float32), ACTIVATION)
+    if GATED:
+        x *= tl.load(x_ptr + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + columns, narrow(x, out_ptr, inverse_scale), inside)
+
+
+@triton.jit
+def activated(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu":
@@ -82,6 +89,4 @@ def _activate(
         x = tl.where(x < 0, 0.0, x)
         if ACTIVATION == "squared_relu":
             x *= x
-    if GATED:
-        x *= tl.load(x_ptr + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + columns, narrow(x, out_ptr, inverse_scale), inside)
+    return x

@@ -91,5 +91,10 @@ class Kernels(Protocol):
     def project(self, x: Tensor, weight: Weight) -> Tensor:
         """`x @ weight.T + bias`. Where the weight has an input scale, `x` may come already cast with it."""
 
+    def project_activated(
+        self, x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
+    ) -> Tensor:
+        """`project`, then `activate`."""
+
     def project_experts(self, x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
         """Row `i` of `x` through each expert in `experts[i]`, as [rows * choices, out]."""

@@ -41,25 +41,29 @@ class Linear:
     margin: int = 0
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        if step.observer is not None:
-            step.observer(self, x)
-        y = step.kernels.project(self._padded(x), self.weight)
-        if step.lora is not None and step.lora.targets(self.stack, self.projection):
+        y = step.kernels.project(self._input(x, step), self.weight)
+        if step.lora is not None and self._adapted(step):
             step.lora.add(self.stack, self.layer, self.projection, x, y, self.weight.bias)
         return y
 
+    def activated(self, x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None, step: Step) -> Tensor:
+        if self._adapted(step):
+            return step.kernels.activate(self(x, step), activation, gated, fp8_scale)
+        return step.kernels.project_activated(self._input(x, step), self.weight, activation, gated, fp8_scale)
+
     def through_experts(self, x: Tensor, experts: Tensor, step: Step) -> Tensor:
-        if step.observer is not None:
-            step.observer(self, x)
-        return step.kernels.project_experts(self._padded(x), self.weight, experts)
+        return step.kernels.project_experts(self._input(x, step), self.weight, experts)
 
     def fp8_scale(self, step: Step) -> float | None:
         """The scale with which the kernel before may cast this input. Adapters need it uncast."""
-        if step.lora is not None and step.lora.targets(self.stack, self.projection):
-            return None
-        return self.weight.input_scale
+        return None if self._adapted(step) else self.weight.input_scale
 
-    def _padded(self, x: Tensor) -> Tensor:
+    def _adapted(self, step: Step) -> bool:
+        return step.lora is not None and step.lora.targets(self.stack, self.projection)
+
+    def _input(self, x: Tensor, step: Step) -> Tensor:
+        if step.observer is not None:
+            step.observer(self, x)
         return functional.pad(x, (self.margin, 0)) if self.margin else x
 
 
@@ -117,8 +121,7 @@ class Mlp:
     gated: bool
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        inner = step.kernels.activate(self.up(x, step), self.activation, self.gated, self.down.fp8_scale(step))
-        return self.down(inner, step)
+        return self.down(self.up.activated(x, self.activation, self.gated, self.down.fp8_scale(step), step), step)
 
     def fp8_scale(self, step: Step) -> float | None:
         return self.up.fp8_scale(step)

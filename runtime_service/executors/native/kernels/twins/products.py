@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from runtime_service.executors.native.kernels.twins.packing import as_halves, for_onednn
+from runtime_service.executors.native.kernels.twins.pointwise import activate
 from runtime_service.executors.native.kernels.weight import FP8, Weight, to_fp8
+from service_core.checkpoint.spec import Activation
 
 
 def prepare(weight: Weight) -> Weight:
@@ -21,6 +23,12 @@ def project(x: Tensor, weight: Weight) -> Tensor:
     product = torch.ops.quantized.linear_dynamic_fp16(_as(torch.float32, _operand(x, weight)), weight.halves)
     product.mul_(weight.scale)
     return _as(weight.dtype, product if weight.bias is None else product.add_(weight.bias))
+
+
+def project_activated(
+    x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
+) -> Tensor:
+    return activate(project(x, weight), activation, gated, fp8_scale)
 
 
 def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:

@@ -117,3 +117,16 @@ def test_bidirectional(bench, fused):
     qkv = bench.randn(len(batch.rows), 384)
     actual, expected = (k.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads) for k in (fused, twins))
     bench.assert_close(actual, expected)
+
+
+def test_tile_copies_read_no_key_of_another_sequence(bench, fused, monkeypatch):
+    if bench.device == "cpu":
+        monkeypatch.setattr("runtime_service.executors.native.kernels.tile_attention.is_hopper", lambda device: True)
+    heads = Heads(2, 2, 128, 0.09)
+    tables, _ = page_tables(3, 1, PAGE_SIZE, [5, 140, 9], bench.device)
+    batch = make_batch(tables, runs=[(1, 0, 5), (2, 0, 140), (3, 0, 9)])
+    qkv = bench.randn(154, 768)
+    expected = twins.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads)
+    qkv[:5] = qkv[145:] = torch.nan
+    actual = fused.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads)
+    bench.assert_close(actual[5:145], expected[5:145])

@@ -37,8 +37,10 @@ class Tuning(NamedTuple):
     stages: int
 
 
-def tuning(row_bytes: int) -> Tuning:
-    return Tuning(64, 2, 3) if row_bytes <= 256 else Tuning(32, 4, 3)
+def tuning(size: int, dtype: torch.dtype) -> Tuning:
+    if size * dtype.itemsize > 256:
+        return Tuning(32, 4, 3)
+    return Tuning(64, 2, 2 if dtype == FP8 else 3)
 
 
 def attend_decodes(
@@ -49,7 +51,7 @@ def attend_decodes(
     _, page_count, page_size, _ = pages.data.shape
     constants = head_constants(heads)
     programs = tokens * heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
-    tuned = tuning(constants["SIZE_BLOCK"] * pages.data.element_size())
+    tuned = tuning(constants["SIZE_BLOCK"], pages.data.dtype)
     longest = table.shape[1] * page_size
     wanted = max(min(_BUSY_PROGRAMS // programs, triton.cdiv(longest, tuned.block), _MAX_SPLITS), 1)
     splits = max(min(_MOST_PROGRAMS // programs, triton.cdiv(longest, _LONG_SHARE.value), _MAX_SPLITS), wanted)

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from runtime_service.executors.native.batch import Batch
-from runtime_service.executors.native.kernels.launch import await_inputs, inverse, narrow, overlap
+from runtime_service.executors.native.kernels.launch import await_inputs, inverse, is_hopper, narrow, overlap
 from runtime_service.executors.native.kernels.protocol import TILE_SIZE, Heads, Pages
 from runtime_service.executors.native.kernels.scores import (
     NO_SCORE,
@@ -56,8 +57,11 @@ def attend_tiles(
     constants = head_constants(heads)
     tuned = tuning(constants["SIZE_BLOCK"], x.element_size())
     kv_scale = pages.scale if pages else 1.0
+    blocks = None
+    if is_hopper(x.device) and heads.size == 128 and heads.window is None and (causal or pages is None):
+        blocks = TensorDescriptor.from_tensor(x, [tuned.keys, heads.size])
     _attend_tiles[(len(batch.tiles) * (TILE_SIZE // tuned.queries) * heads.queries,)](
-        x, pages.data if pages else None, out, position_bias(heads),
+        x, blocks, pages.data if pages else None, out, position_bias(heads),
         batch.tiles, batch.rows, batch.positions, table if pages else None,
         run_starts if causal else batch.tables.source_lens,
         table.stride(0), pages.data.shape[1] if pages else 0, heads.scale * kv_scale, kv_scale, inverse(fp8_scale),
@@ -79,7 +83,7 @@ def attend_tiles(
     ]
 )
 def _attend_tiles(
-    x_ptr, cache_ptr, out_ptr, bias_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
+    x_ptr, x_blocks, cache_ptr, out_ptr, bias_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
     table_stride, page_count, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
@@ -123,10 +127,10 @@ def _attend_tiles(
                 slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE + keys % PAGE
                 k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
                 visible = in_window(keys[None, :] < cached, keys[None, :], queries, WINDOW, SINKS)
+                k, v = _load_pair(k_ptr, KEYS * head_stride, live[:, None] & (columns < SIZE))
                 acc, top, total = _absorb(
-                    acc, top, total, q, k_ptr, k_ptr + KEYS * head_stride, live[:, None] & (columns < SIZE), visible,
-                    scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
-                )  # fmt: skip
+                    acc, top, total, q, k, v, visible, scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH
+                )
 
     if CAUSAL or cache_ptr is None:
         start = cached
@@ -135,13 +139,18 @@ def _attend_tiles(
         x_ptr += (first - position).to(tl.int64) * STRIDE + (QUERIES + key_head) * SIZE
         block_offsets = tl.arange(0, BLOCK)[:, None] * STRIDE + columns
         if WINDOW is None:
-            # Blocks that every query sees whole need no mask.
+            # Blocks that every query sees whole need no mask, so Hopper's tile copies can fetch them.
             whole = start + ((position if CAUSAL else end) - start) // BLOCK * BLOCK
             if start < whole:
                 for block in range(start, whole, BLOCK):
-                    k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
+                    if x_blocks is None:
+                        k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
+                        k, v = _load_pair(k_ptr, KEYS * SIZE, columns < SIZE)
+                    else:
+                        k = x_blocks.load([first - position + block, (QUERIES + key_head) * SIZE])
+                        v = x_blocks.load([first - position + block, (QUERIES + KEYS + key_head) * SIZE])
                     acc, top, total = _absorb(
-                        acc, top, total, q, k_ptr, k_ptr + KEYS * SIZE, columns < SIZE, None,
+                        acc, top, total, q, k, v, None,
                         scale, block + tl.arange(0, BLOCK)[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
                     )  # fmt: skip
             start = whole
@@ -151,10 +160,10 @@ def _attend_tiles(
                 k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
                 visible = keys[None, :] <= queries if CAUSAL else keys[None, :] < end
                 visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS)
+                k, v = _load_pair(k_ptr, KEYS * SIZE, (keys[:, None] < end) & (columns < SIZE))
                 acc, top, total = _absorb(
-                    acc, top, total, q, k_ptr, k_ptr + KEYS * SIZE, (keys[:, None] < end) & (columns < SIZE), visible,
-                    scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
-                )  # fmt: skip
+                    acc, top, total, q, k, v, visible, scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH
+                )
 
     result = narrow(acc * (value_scale / tl.maximum(total, 1e-30))[:, None], out_ptr, inverse_scale)
     out_ptr += (first.to(tl.int64) * QUERIES + head) * SIZE
@@ -163,22 +172,23 @@ def _attend_tiles(
 
 @triton.jit
 def _absorb(
-    acc, top, total, q, k_ptr, v_ptr, readable, visible, scale, offsets, head, bias_ptr,
-    SOFT_CAP: tl.constexpr, REACH: tl.constexpr,
-):  # fmt: skip
-    k = _load(k_ptr, readable, q.dtype)
-    products = tl.dot(q, tl.trans(k), input_precision="ieee")
+    acc, top, total, q, k, v, visible, scale, offsets, head, bias_ptr, SOFT_CAP: tl.constexpr, REACH: tl.constexpr
+):
+    products = tl.dot(q, tl.trans(_widen(k, q.dtype)), input_precision="ieee")
     scores = to_scores(products, scale, offsets, head, bias_ptr, SOFT_CAP, REACH)
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     weights, factor, top, total = softmax_step(scores, scale, top, total)
-    v = _load(v_ptr, readable, q.dtype)
-    return tl.dot(weights.to(q.dtype), v, acc * factor, input_precision="ieee"), top, total
+    return tl.dot(weights.to(q.dtype), _widen(v, q.dtype), acc * factor, input_precision="ieee"), top, total
 
 
 @triton.jit
-def _load(pointer, readable, dtype: tl.constexpr):
-    values = tl.load(pointer, readable, 0.0)
+def _load_pair(k_ptr, values_offset, readable):
+    return tl.load(k_ptr, readable, 0.0), tl.load(k_ptr + values_offset, readable, 0.0)
+
+
+@triton.jit
+def _widen(values, dtype: tl.constexpr):
     if values.dtype != dtype and dtype == tl.bfloat16:
         # The direct cast from FP8 goes through the slow conversion unit.
         values = values.to(tl.float16).to(tl.float32)

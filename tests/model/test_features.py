@@ -48,6 +48,21 @@ def test_virtual_tokens_stand_in_for_embeddings(llama):
     torch.testing.assert_close(model.logits(hidden), expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma2", "gpt-neox", "mixtral", "bart"])
+@torch.inference_mode()
+def test_finishing_only_the_wanted_tokens_changes_none_of_them(family, source, tmp_path):
+    model = load_transformer(convert(source(family), tmp_path, dtype="float32"), CPU, max_positions=32)
+    tables, pages = page_tables(2, 32, PAGE_SIZE, [4, 4])
+    ids, wanted, cache = token_lists(20, 9), torch.tensor([3, 19, 28]), model.new_cache(pages, PAGE_SIZE)
+    if model.spec.encoder:
+        model.encode(make_batch(tables, runs=[(1, 0, 4), (2, 0, 4)], ids=ids), cache)
+    whole, few = (
+        model.decode(make_batch(tables, runs=[(1, 0, 20), (2, 0, 9)], ids=ids, wanted=each), cache)
+        for each in (None, wanted)
+    )
+    torch.testing.assert_close(few[wanted], whole[wanted])
+
+
 @pytest.mark.parametrize("shape", ["tiny-llama", "tiny-t5"])
 @pytest.mark.parametrize("settings", [{}, {"quantization": "fp8", "kv_cache_quantization": "fp8"}])
 def test_random_weights_give_logits_of_a_realistic_size(shape, settings, tmp_path):

@@ -52,3 +52,5 @@ class Batch:
     tiles: Tensor
     virtual: Tensor | None = None  # [rows, hidden]
     lora: LoraDeltas | None = None
+    # In int64: the only tokens whose final hidden states are read, if the others' need not be finished.
+    wanted: Tensor | None = None

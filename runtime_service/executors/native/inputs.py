@@ -41,6 +41,8 @@ class Inputs:
     # The rows of prompt tables that the step embeds, which its token ids number as one table.
     virtual: list[Tensor]
     lora_slots: Ints | None
+    # The tokens whose hidden states are read, where they are few.
+    wanted: list[int] | None = None
 
     @property
     def shape(self) -> Shape:
@@ -92,12 +94,23 @@ def decoder_inputs(step: Step, tile_size: int, vocab_size: int) -> tuple[Inputs,
     ]
     short = sum(len(chunk.tokens) <= _SHORT_CHUNK for chunk in chunks)
     inputs, firsts = _lay_out(step.decodes, runs, short, tile_size, vocab_size)
-    return inputs, list(zip(chunks, firsts, strict=True))
+    placed = list(zip(chunks, firsts, strict=True))
+    inputs.wanted = _wanted(inputs, len(step.decodes), placed)
+    return inputs, placed
 
 
 def encoder_inputs(jobs: list[Job], tile_size: int, vocab_size: int) -> Inputs:
     runs = [_Run(job, job.rows[0], 0, np.array(job.source or [0] * job.source_len, dtype=np.int32)) for job in jobs]
     return _lay_out([], runs, 0, tile_size, vocab_size)[0]
+
+
+def _wanted(inputs: Inputs, decodes: int, chunks: list[tuple[Chunk, int]]) -> list[int] | None:
+    # An adapter's plan is laid out for all tokens, and a prompt's scores need them all.
+    if not inputs.tiles or inputs.lora_slots is not None or any(c.sequence.job.scores_prompt for c, _ in chunks):
+        return None
+    drawn = [*range(decodes), *sorted({first + index for chunk, first in chunks for _, index in chunk.draws})]
+    # No kernel takes an empty batch.
+    return (drawn or [0]) if 2 * len(drawn) < len(inputs.token_ids) else None
 
 
 def _lay_out(

@@ -83,14 +83,14 @@ class Runner:
         shape = graph_shape or at_least
         self._buffer.fill(inputs, shape)
 
-        def forward() -> Tensor:
+        def forward(wanted: Tensor | None = None) -> Tensor:
             batch = self._buffer.batch(inputs, shape)
             drawn = self._last_drawn.index_select(0, batch.rows)
             token_ids = torch.where(batch.token_ids == LAST_DRAWN, drawn, batch.token_ids)
-            return self.model.decode(replace(batch, token_ids=token_ids), self._cache)
+            return self.model.decode(replace(batch, token_ids=token_ids, wanted=wanted), self._cache)
 
         if self.graphs is None or graph_shape is None:
-            return forward()
+            return forward(None if inputs.wanted is None else upload(inputs.wanted, self.model.device))
         hidden = self._graph_output[: shape.tokens]
         self.graphs.run(("decode", shape, self._lora_key(inputs)), lambda: hidden.copy_(forward()))
         return hidden

@@ -31,13 +31,28 @@ class LayerStack:
     final_norm: Norm | None
 
     def __call__(self, batch: Batch, step: Step) -> Tensor:
+        *inner, last = self.sublayers
+        x, residual = self._through(inner, self._embed(batch, step), None, step)
+        if batch.wanted is None or last.beside is not None:
+            return self._finish(last, x, residual, step)
+        # The last block is an MLP, whose result no later token attends to.
+        hidden, wanted = torch.zeros_like(x), batch.wanted
+        few = self._finish(last, x[wanted], None if residual is None else residual[wanted], step)
+        return hidden.index_copy_(0, wanted, few)
+
+    def _through(
+        self, sublayers: list[Sublayer], x: Tensor, residual: Tensor | None, step: Step
+    ) -> tuple[Tensor, Tensor | None]:
         # A block's output `x` joins `residual` in the kernel of the next norm.
-        x, residual = self._embed(batch, step), None
-        for sublayer in self.sublayers:
+        for sublayer in sublayers:
             if self.spec.norm_position == "post":
                 x, _ = step.kernels.add_norm(step.group.sum(sublayer.block(x, step)), x, sublayer.norm)
             else:
                 x, residual = _after_norm(sublayer, x, residual, step)
+        return x, residual
+
+    def _finish(self, last: Sublayer, x: Tensor, residual: Tensor | None, step: Step) -> Tensor:
+        x, residual = self._through([last], x, residual, step)
         if self.final_norm is not None:
             return step.kernels.add_norm(x, residual, self.final_norm)[0]
         return x if residual is None else x + residual

@@ -37,6 +37,7 @@ class _Run(msgspec.Struct, tag=True, array_like=True):
     tiles: list[tuple[int, int]]
     virtual: list[bytes]
     lora_slots: bytes | None
+    wanted: list[int] | None
     lora_sites: frozenset[Site]
     features: bytes | None
 
@@ -71,6 +72,7 @@ class Followers:
             inputs.tiles,
             [_bytes(rows) for rows in inputs.virtual],
             None if inputs.lora_slots is None else inputs.lora_slots.tobytes(),
+            inputs.wanted,
             work.lora_sites,
             None if work.features is None else _bytes(work.features),
         )
@@ -116,7 +118,7 @@ def _run(rank: Rank, order: _Run) -> None:
     virtual = [_rows(data, model.dtype, model.hidden_size) for data in order.virtual]
     slots = None if order.lora_slots is None else _ints(order.lora_slots)
     token_ids, positions, rows = _ints(order.token_ids), _ints(order.positions), _ints(order.rows)
-    inputs = Inputs(token_ids, positions, rows, order.decodes, order.tiles, virtual, slots)
+    inputs = Inputs(token_ids, positions, rows, order.decodes, order.tiles, virtual, slots, order.wanted)
     if rank.lora is not None:
         rank.lora.sites = order.lora_sites
     if order.stack == "decoder":

@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 import grpc
 
 from enginehouse.cli.bulk_files import Completer, Task, foreign_output, parse_task, read_lines, read_records
+from enginehouse.cli.bulk_versions import Versions
 from enginehouse.cli.output import note, plain
 from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
@@ -38,6 +39,7 @@ class BulkJob:
         self._concurrency = concurrency
         self._totals = Totals()
         self._stages = Stages()
+        self._versions = Versions()
         self._lines: list[tuple[int, str]] = []
 
     def run(self, source: Path, output: Path) -> Totals:
@@ -79,7 +81,10 @@ class BulkJob:
                 any_failed = True
             elif heading != plain(task.heading()):
                 raise foreign_output(output, f"the prompt, model or options of input line {task.line} have changed")
+            elif not isinstance(task.request, Error):
+                self._versions.add(task.request, record.get("summary", {}))
             count, size = count + 1, size + len(raw)
+        self._versions.check_served(self._client)
         return count, size, any_failed
 
     def _write(self, stream: BinaryIO, work: Iterable[Task | bytes]) -> None:
@@ -98,6 +103,8 @@ class BulkJob:
             self._totals.failed += 1
             note(f"error: line {task.line}: {error}")
             return {"error": error}
+        assert not isinstance(task.request, Error)
+        self._versions.add(task.request, vars(result.summary))
         self._totals.done += 1
         fields = {name: value for name, value in plain(result).items() if value not in (None, [])}
         unwanted = ("request_id", "sequences") if len(result.sequences) == 1 else ("request_id",)

@@ -21,6 +21,7 @@ from enginehouse.client import Client
 from enginehouse.errors import Error, invalid
 from enginehouse.values import Model
 
+_ADAPTERS = ("lora", "prompt_table")
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "context_logits", "generation_logits")
 
 
@@ -29,7 +30,7 @@ def run(parser: Parser) -> None:
     parser.add_argument("prompt", nargs="?", help="without one: standard input, or on a terminal a conversation")
     parser.handle(_run, connects=False)
     _add_prompt_flags(parser, "the default if the model has a chat template")
-    flags.GENERATION.add_to(parser, without=("lora", "prompt_table"))
+    flags.GENERATION.add_to(parser, without=_ADAPTERS)
     add_private_options(parser)
 
 
@@ -77,7 +78,8 @@ class Conversation:
 
     def request(self, own: dict[str, Any]) -> dict[str, Any]:
         """The arguments of a request, from its own and the command's."""
-        own = {name: value for name, value in own.items() if value is not None}
+        # Elsewhere null leaves an option to the flags, but for an adapter it can only mean none.
+        own = {name: value for name, value in own.items() if value is not None or name in _ADAPTERS}
         if self.as_chat and "messages" not in own:
             if not isinstance(own.get("prompt"), str):
                 raise invalid("INVALID_PROMPT", "With --chat or --system, give a `prompt` as text, or `messages`.")

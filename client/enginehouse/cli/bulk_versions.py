@@ -1,0 +1,46 @@
+"""Keeps a bulk job's output to one version of each model and adapter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import grpc
+
+from enginehouse.cli.output import short
+from enginehouse.client import Client
+from enginehouse.errors import Error, invalid
+from enginehouse.v1.generation_pb2 import Request
+
+
+class Versions:
+    def __init__(self) -> None:
+        # By model and adapter; the model's own artifact has the adapter "".
+        self._digests: dict[tuple[str, str], str] = {}
+
+    def add(self, request: Request, summary: Mapping[str, Any]) -> None:
+        """Refuse a result that other weights gave than the earlier ones."""
+        for adapter, field in (("", "artifact"), (request.lora, "lora"), (request.prompt_table, "prompt_table")):
+            # A request that passed its deadline before admission names nothing.
+            if summary.get(field):
+                self._compare(request.model, adapter, summary[field])
+
+    def check_served(self, client: Client) -> None:
+        for model, adapter in self._digests:
+            if "@" in adapter:  # it names its version
+                continue
+            try:
+                now = client.get_adapter(model, adapter).digest if adapter else client.get_model(model).artifact
+            except Error as error:
+                if error.code is not grpc.StatusCode.NOT_FOUND:  # what is gone answers no more lines
+                    raise
+            else:
+                self._compare(model, adapter, now.rpartition("@")[2])
+
+    def _compare(self, model: str, adapter: str, digest: str) -> None:
+        if (earlier := self._digests.setdefault((model, adapter), digest)) != digest:
+            what = f"the adapter {adapter!r} of {model!r}" if adapter else f"the model {model!r}"
+            remedy = f"Put {earlier} again" if adapter else "Serve that artifact again (`enginehouse rollback`)"
+            raise invalid(
+                "OUTPUT_MISMATCH",
+                f"The output has results from {short(earlier)}, and {what} is now "
+                f"{short(digest)}. {remedy} to resume, or choose another --output.",
+            )

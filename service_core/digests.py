@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -21,12 +22,20 @@ def digest_value(value: object) -> str:
 
 
 def digest_file(path: Path, advance: Callable[[int], None] = lambda size: None) -> str:
+    if path.stat().st_size <= _BLOCK_BYTES:
+        data = path.read_bytes()
+        advance(len(data))
+        return digest_bytes(data)
     state = hashlib.sha256()
-    block = memoryview(bytearray(_BLOCK_BYTES))
-    with path.open("rb", buffering=0) as file:
-        while size := file.readinto(block):
+    block, ahead = (memoryview(bytearray(_BLOCK_BYTES)) for _ in range(2))
+    # Reading can take as long as hashing, so the next block is read meanwhile.
+    with path.open("rb", buffering=0) as file, ThreadPoolExecutor(1) as reader:
+        size = file.readinto(block)
+        while size:
+            reading = reader.submit(file.readinto, ahead)
             state.update(block[:size])
             advance(size)
+            size, block, ahead = reading.result(), ahead, block
     return f"sha256:{state.hexdigest()}"
 
 

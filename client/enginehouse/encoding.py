@@ -19,6 +19,8 @@ _INPUTS = ("text", "token_ids", "chat", "encoder_output")
 _EARLY_STOPPING = {True: "first", False: "heuristic"}  # as transformers spells them
 # Repeated fields whose order means nothing, and which may therefore be sets.
 _UNORDERED = ("stop", "stop_sequences", "bad_words", "bad_sequences", "end_ids", "choices", "lora_targets", "paths")
+# Protobuf would send these as unset, which means the default and not "none".
+_NEVER_EMPTY = ("choices", "end_ids", "encoder_mask", "lora_targets", "calibration_prompts", "device_ids")
 
 
 def fill(message: M, options: Mapping[str, Any]) -> M:
@@ -88,6 +90,8 @@ def _assign(owner: Any, field: Any, value: Any) -> None:
         getattr(owner, field.name).update({int(key): item for key, item in dict(value).items()})
     elif is_repeated(field):
         items = _as_list(sorted(value) if isinstance(value, set | frozenset) and field.name in _UNORDERED else value)
+        if not items and field.name in _NEVER_EMPTY:
+            raise ValueError("give at least one, or leave the option out")
         if field.message_type is None:
             getattr(owner, field.name).extend([_scalar(field, item) for item in items])
         else:

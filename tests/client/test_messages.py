@@ -89,6 +89,8 @@ def test_nested_groups_can_be_given_flat_or_as_mappings():
         ({"decoder_prefix": {5, 6}}, "a set has no order"),
         ({"stop_sequences": [{5, 6}]}, "a set has no order"),
         ({"stop": {"a": "b"}}, "takes text"),
+        ({"choices": []}, "`choices` cannot be []: give at least one"),
+        ({"end_ids": ()}, "`end_ids` cannot be ()"),
         ({"seed": -1}, "`seed` cannot be -1"),
         ({"messages": [{"role": "user", "content": "x"}]}, "exactly one"),
         ({"prompt_table": "t", "prompt_embeddings": [[0.0]]}, "not both"),

@@ -56,5 +56,5 @@ def build_options(method: Callable[..., Any], arguments: Mapping[str, Any], has_
         options["kv_cache_quantization"] = "fp8"
     if arguments.get("use_lora_plugin") or has_adapters:
         options["max_lora_rank"] = arguments.get("max_lora_rank", 64)
-        options["lora_targets"] = arguments.get("lora_target_modules")
+        options["lora_targets"] = arguments.get("lora_target_modules") or None
     return options

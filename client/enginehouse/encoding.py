@@ -43,7 +43,7 @@ def fill(message: M, options: Mapping[str, Any]) -> M:
 
 
 def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> Request:
-    known = ["prompt", "messages", *option_fields(Request.DESCRIPTOR)]
+    known = ["prompt", "messages", "template_variables", *option_fields(Request.DESCRIPTOR)]
     if unknown := [name for name in options if name not in known]:
         raise invalid("UNKNOWN_OPTION", _unknown(unknown[0], known))
     options = {name: value for name, value in options.items() if value is not None}
@@ -52,9 +52,15 @@ def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> 
         raise invalid("INVALID_PROMPT", "Give exactly one of a prompt, `messages` and `encoder_output`.")
     if prompt is not None:
         options["text" if isinstance(prompt, str) else "token_ids"] = prompt
-    if "messages" in options:
-        options["chat"] = {"messages": options.pop("messages")}
+    if chat := chat_fields(options.pop("messages", None), options.pop("template_variables", None)):
+        options["chat"] = chat
     return fill(Request(), {"model": model, **options})
+
+
+def chat_fields(messages: Messages | None, template_variables: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    if messages is None and template_variables is not None:
+        raise invalid("INVALID_OPTION", "`template_variables` are for the chat template, so they need `messages`.")
+    return None if messages is None else {"messages": messages, "template_variables": template_variables}
 
 
 def check_ordered(name: str, values: object) -> None:
@@ -149,8 +155,8 @@ def _scalar(field: Any, value: Any) -> Any:
         if value not in choices:
             raise ValueError(f"choose from {', '.join(choices)}")
         return choices[value]
-    if field.name == "json_schema" and isinstance(value, Mapping):
-        return json.dumps(value)
+    if field.name in ("json_schema", "template_variables") and isinstance(value, Mapping):
+        return json.dumps(dict(value))
     if field.name == "early_stopping" and isinstance(value, bool):
         return _EARLY_STOPPING[value]
     if field.cpp_type == field.CPPTYPE_STRING:

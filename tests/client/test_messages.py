@@ -91,6 +91,7 @@ def test_nested_groups_can_be_given_flat_or_as_mappings():
         ({"stop": {"a": "b"}}, "takes text"),
         ({"choices": []}, "`choices` cannot be []: give at least one"),
         ({"end_ids": ()}, "`end_ids` cannot be ()"),
+        ({"template_variables": {}}, "they need `messages`"),
         ({"seed": -1}, "`seed` cannot be -1"),
         ({"messages": [{"role": "user", "content": "x"}]}, "exactly one"),
         ({"prompt_table": "t", "prompt_embeddings": [[0.0]]}, "not both"),

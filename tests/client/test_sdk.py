@@ -63,6 +63,19 @@ def test_every_way_of_asking_gives_the_same_answer(client, serve):
     asyncio.run(ask())
 
 
+def test_template_variables_reach_the_chat_template(client, serve):
+    import transformers
+
+    served, messages = serve(), [{"role": "user", "content": "Hi"}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(served.folder)
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=False, return_dict=True)["input_ids"]
+    chat = {"messages": messages, "template_variables": {"add_generation_prompt": False}}
+    assert client.tokenize(served.name, **chat) == expected != client.tokenize(served.name, messages=messages)
+    assert client.generate(served.name, max_tokens=1, **chat).summary.prompt_tokens == len(expected)
+    with pytest.raises(enginehouse.Error, match="`template_variables` cannot be"):
+        client.generate(served.name, messages=messages, template_variables={"when": object()})
+
+
 def test_several_sequences_are_kept_apart(client, serve):
     result = client.generate(serve().name, "a", n=3, temperature=2, seed=1, max_tokens=6, ignore_eos=True, logprobs=0)
     assert len({tuple(sequence.token_ids) for sequence in result.sequences}) == 3

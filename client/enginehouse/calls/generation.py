@@ -1,4 +1,7 @@
-"""RuntimeService: generation. Options are the fields of `Request` and `GenerationOptions`, and `messages`."""
+"""RuntimeService: generation.
+
+Options are the fields of `Request` and `GenerationOptions`, and `messages` with their `template_variables`.
+"""
 
 from collections.abc import AsyncGenerator, Iterable, Mapping
 from contextlib import aclosing

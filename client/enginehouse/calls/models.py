@@ -1,12 +1,13 @@
 """RuntimeService: the served models."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import grpc
 
 from enginehouse.calls.base import Connections
 from enginehouse.decoding import decode
-from enginehouse.encoding import Messages
+from enginehouse.encoding import Messages, chat_fields
 from enginehouse.errors import Error, invalid
 from enginehouse.values import Artifact, Model
 
@@ -48,12 +49,13 @@ class ModelCalls(Connections):
         text: str | None = None,
         *,
         messages: Messages | None = None,
+        template_variables: Mapping[str, Any] | None = None,
         add_special_tokens: bool | None = None,
     ) -> list[int]:
         """The token ids that a prompt becomes."""
         if (text is None) == (messages is None):
             raise invalid("INVALID_PROMPT", "Give either a text or `messages`.")
-        chat = None if messages is None else {"messages": messages}
+        chat = chat_fields(messages, template_variables)
         response = await self._runtime.call(
             "Tokenize", model=model, text=text, chat=chat, add_special_tokens=add_special_tokens
         )

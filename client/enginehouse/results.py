@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from enginehouse.values import Delta, FinishReason, Summary, TokenLogprob
@@ -55,6 +55,18 @@ def join(deltas: list[Delta]) -> Result:
         prompt_logprobs=[entry for delta in deltas for entry in delta.prompt_logprobs],
         summary=summary,
     )
+
+
+def with_empty_logits(result: Result, width: int) -> Result:
+    """Give each sequence that has no generation logits an array without rows."""
+    import numpy as np
+
+    empty = np.empty((0, width), np.float32)
+    sequences = [
+        replace(sequence, generation_logits=empty) if sequence.generation_logits is None else sequence
+        for sequence in result.sequences
+    ]
+    return replace(result, sequences=sequences, generation_logits=sequences[0].generation_logits)
 
 
 def _join_sequence(deltas: list[Delta]) -> Sequence:

@@ -4,6 +4,7 @@ import itertools
 import operator
 from collections import deque
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 import grpc
@@ -12,7 +13,7 @@ from enginehouse.decoding import decode
 from enginehouse.encoding import Prompt, encode_request
 from enginehouse.endpoint import Attempts, Endpoint
 from enginehouse.errors import Error
-from enginehouse.results import Result, join
+from enginehouse.results import Result, join, with_empty_logits
 from enginehouse.transports import Outbox
 from enginehouse.v1.generation_pb2 import Request
 from enginehouse.v1.runtime_pb2 import GenerateRequest, Submission
@@ -32,6 +33,8 @@ class AsyncSession:
         self._unfinished: set[int] = set()
         self._unread: deque[Any] = deque()
         self._partial: dict[int, list[Delta]] = {}
+        # The model of each unfinished request that asked for generation logits.
+        self._wants_logits: dict[int, str] = {}
         # All that was sent, kept until the first answer so that another replica can be given it.
         self._replay: list[Submission | int] | None = []
         self._open()
@@ -60,6 +63,8 @@ class AsyncSession:
     def submit_message(self, request: Request, *, whole: bool = False) -> int:
         request_id = next(self._ids)
         self._unfinished.add(request_id)
+        if request.options.generation_logits:
+            self._wants_logits[request_id] = request.model
         self._send(Submission(request_id=request_id, request=request, whole=whole))
         return request_id
 
@@ -75,26 +80,43 @@ class AsyncSession:
     async def deltas(self) -> AsyncGenerator[Delta, None]:
         """Yield every request's deltas until none is unfinished."""
         while self._unfinished:
-            if not self._unread:
-                self._unread.extend(await self._receive())
-                continue
-            delta = decode(Delta, self._unread.popleft())
-            if delta.summary is not None:
-                self._unfinished.discard(delta.request_id)
-            yield delta
+            yield (await self._next())[0]
 
     async def results(self) -> AsyncGenerator[Result, None]:
         """Yield each request's whole output as it ends."""
-        async for delta in self.deltas():
+        while self._unfinished:
+            delta, logits_model = await self._next()
             self._partial.setdefault(delta.request_id, []).append(delta)
             if delta.summary is not None:
-                yield join(self._partial.pop(delta.request_id))
+                result = join(self._partial.pop(delta.request_id))
+                yield await self._with_logits(result, logits_model) if logits_model else result
 
     async def read_messages(self) -> Any:
         """The next batch of deltas as protobuf messages, for callers who cannot afford to convert them."""
         messages = await self._receive()
-        self._unfinished.difference_update([delta.request_id for delta in messages if delta.HasField("summary")])
+        for request_id in [delta.request_id for delta in messages if delta.HasField("summary")]:
+            self._end(request_id)
         return messages
+
+    async def _next(self) -> tuple[Delta, str | None]:
+        """The next delta and, if it ends a request for generation logits, that request's model."""
+        while not self._unread:
+            self._unread.extend(await self._receive())
+        delta = decode(Delta, self._unread.popleft())
+        return delta, None if delta.summary is None else self._end(delta.request_id)
+
+    def _end(self, request_id: int) -> str | None:
+        self._unfinished.discard(request_id)
+        return self._wants_logits.pop(request_id, None)
+
+    async def _with_logits(self, result: Result, model: str) -> Result:
+        """A sequence without tokens is sent no rows, so their width must be asked for."""
+        if result.summary.error or all(sequence.generation_logits is not None for sequence in result.sequences):
+            return result
+        width = 0
+        with suppress(Error):  # the result must not be lost because its model has since gone
+            width = (await self._runtime.call("GetModel", name=model)).model.vocab_size
+        return with_empty_logits(result, width)
 
     async def _receive(self) -> Any:
         while True:

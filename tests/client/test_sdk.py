@@ -42,6 +42,17 @@ def test_logits_beyond_the_message_limit_arrive_whole_and_in_order(client, serve
         np.testing.assert_allclose(logits[end - 1], row, atol=1e-4)
 
 
+def test_a_sequence_without_tokens_has_logits_without_rows(client, serve):
+    name = serve().name
+    usual = client.generate(name, "a", generation_logits=True, **GREEDY)
+    at_once = {"temperature": 0, "end_ids": usual.token_ids[:1]}
+    result = client.generate(name, "a", generation_logits=True, **at_once)
+    assert result.token_ids == []
+    for logits in (result.generation_logits, result.sequences[0].generation_logits):
+        np.testing.assert_array_equal(logits, usual.generation_logits[:0], strict=True)
+    assert client.generate(name, "a", **at_once).generation_logits is None
+
+
 def test_every_way_of_asking_gives_the_same_answer(client, serve):
     name, prompts = serve().name, ["one", "two and two", "3"]
     expected = [client.generate(name, prompt, **GREEDY).text for prompt in prompts]

@@ -1,5 +1,6 @@
 """A request's prompt as token ids, checked against the model's vocabulary and limits."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -7,11 +8,16 @@ import msgspec
 from runtime_service.models.edition import Edition
 from runtime_service.requests.decoding import outside_vocabulary
 from runtime_service.requests.inputs import Chat, Request
-from service_core.errors import InvalidArgument
+from service_core.errors import InvalidArgument, refuse_all
 
 # Text beyond this is refused unread, since tokenizing takes a hundred times its size in memory.
 _CHARACTERS_PER_TOKEN = 32
 _ALWAYS_READ_CHARACTERS = 1 << 20
+# Arguments of transformers' `apply_chat_template` that never reach the template, and that are not honoured here.
+_NOT_VARIABLES = {
+    *("chat_template", "tokenize", "tokenizer_kwargs", "sanitize_control_tokens"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+}
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -85,9 +91,20 @@ def _template_variables(chat: Chat) -> dict[str, Any]:
         variables = msgspec.json.decode(chat.template_variables or "{}", type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError) as error:
         raise InvalidArgument("INVALID_FIELD", f"template_variables must be a JSON object: {error}") from None
-    if "messages" in variables:
-        raise InvalidArgument("INVALID_FIELD", "template_variables cannot hold `messages`; the chat gives those.")
+    refuse_all("INVALID_FIELD", "The chat template's variables cannot be used", list(_variable_problems(variables)))
     return variables
+
+
+def _variable_problems(variables: dict[str, Any]) -> Iterator[str]:
+    for name, value in variables.items():
+        if name in ("messages", "conversation", "conversations"):
+            yield f"`{name}` cannot be among them; the chat gives the messages"
+        elif name in _NOT_VARIABLES:
+            yield f"`{name}` is an argument of apply_chat_template that is not supported"
+        elif name == "continue_final_message" and value not in (None, False, True, "content"):
+            yield "`continue_final_message` must be true or false"
+    if variables.get("continue_final_message") and variables.get("add_generation_prompt"):
+        yield "`continue_final_message` and `add_generation_prompt` exclude each other"
 
 
 def _check_input_kind(edition: Edition, request: Request) -> None:

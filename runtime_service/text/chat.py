@@ -28,13 +28,16 @@ _INLINE_CHARACTERS = 1 << 17
 _MOST_SECONDS = 5.0
 _TURN_SECONDS = 0.0002
 _CLOCK = "enginehouse_clock"
+# Follows the final message through the template, to show where its text ends.
+_END_MARK = "ENGINEHOUSE_FINAL_MESSAGE_ENDS"
 _THREADS = ThreadPoolExecutor(2, "chat")
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, str], tool_source: str | None = None) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self._for_tools = ChatTemplate(tool_source, special_tokens) if tool_source else self
 
     @classmethod
     def find(cls, folder: Path, config: dict[str, Any]) -> "ChatTemplate | None":
@@ -42,9 +45,8 @@ class ChatTemplate:
         source = read_text(file) if file.exists() else config.get("chat_template")
         if isinstance(source, list):
             source = {entry["name"]: entry["template"] for entry in source}
-        if isinstance(source, dict):
-            source = source.get("default")
-        if not source:
+        sources = source if isinstance(source, dict) else {"default": source}
+        if not (default := sources.get("default")):
             return None
         named = (read_json(token_map) if token_map.exists() else {}) | config
         tokens = {
@@ -52,25 +54,46 @@ class ChatTemplate:
             for name, token in named.items()
             if name.endswith("_token") and isinstance(token, str | dict)
         }
-        return cls(source, tokens)
+        return cls(default, tokens, sources.get("tool_use"))
 
     def render(self, messages: Messages, variables: Variables, seconds: float = _MOST_SECONDS) -> str:
-        """The conversation, up to where the assistant's answer begins."""
+        """The conversation, up to where the assistant's answer begins, or to the end of the final message's text."""
+        chosen = self._chosen(variables)
+        if not variables.get("continue_final_message"):
+            return chosen._fill(messages, variables, seconds)
+        content = messages[-1]["content"]
+        marked = [*messages[:-1], messages[-1] | {"content": f"{content}{_END_MARK} "}]
+        whole = chosen._fill(marked, {"add_generation_prompt": False} | variables, seconds)
+        text, mark, rest = whole.rpartition(_END_MARK)
+        if not mark or content.strip() not in text:
+            raise InvalidArgument(
+                "CHAT_REFUSED",
+                "continue_final_message cannot be honoured: the model's chat template drops or rewrites that message.",
+            )
+        # A template that trims the space after the mark would have trimmed the message's own.
+        return text if rest.startswith(" ") else text.rstrip()
+
+    async def render_politely(self, messages: Messages, variables: Variables) -> str:
+        """What is not done at once starts again in a thread, so that it holds up no stream."""
+        compiled = "_compiled" in vars(self._chosen(variables))
+        if compiled and sum(len(message["content"]) for message in messages) <= _INLINE_CHARACTERS:
+            with contextlib.suppress(TemplateTooSlow):
+                return self.render(messages, variables, _INLINE_SECONDS)
+        return await asyncio.wrap_future(_THREADS.submit(self.render, messages, variables))
+
+    def _chosen(self, variables: Variables) -> "ChatTemplate":
+        return self if variables.get("tools") is None else self._for_tools
+
+    def _fill(self, messages: Messages, variables: Variables, seconds: float) -> str:
         template = self._compiled
         values = {"add_generation_prompt": True, "tools": None, "documents": None, **self._special_tokens, **variables}
+        values.pop("continue_final_message", None)  # transformers does not show it to the template
         try:
             return template.render(values | {"messages": messages, _CLOCK: _Clock(seconds)})
         except TemplateTooSlow:
             raise
         except Exception as error:  # A template's expressions can raise anything.
             raise InvalidArgument("CHAT_REFUSED", f"The model's chat template refuses this chat: {error}") from None
-
-    async def render_politely(self, messages: Messages, variables: Variables) -> str:
-        """What is not done at once starts again in a thread, so that it holds up no stream."""
-        if "_compiled" in vars(self) and sum(len(message["content"]) for message in messages) <= _INLINE_CHARACTERS:
-            with contextlib.suppress(TemplateTooSlow):
-                return self.render(messages, variables, _INLINE_SECONDS)
-        return await asyncio.wrap_future(_THREADS.submit(self.render, messages, variables))
 
     @functools.cached_property
     def _compiled(self) -> jinja2.Template:

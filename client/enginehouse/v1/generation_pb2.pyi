@@ -136,7 +136,10 @@ class Chat(google.protobuf.message.Message):
     MESSAGES_FIELD_NUMBER: builtins.int
     TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
     template_variables: builtins.str
-    """A JSON object of further variables for the chat template, such as `{"enable_thinking": false}`."""
+    """A JSON object of further variables for the chat template, such as `{"enable_thinking": false}`.
+    `{"continue_final_message": true}` leaves the last message open, and starts no new one. Of the other arguments
+    of transformers' `apply_chat_template`, only `add_generation_prompt`, `tools` and `documents` are accepted.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """Its messages, oldest first."""

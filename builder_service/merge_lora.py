@@ -17,6 +17,7 @@ from service_core.adapters import peft
 from service_core.adapters.fit import some
 from service_core.adapters.lora import Lora, LoraModule
 from service_core.adapters.peft_edits import Edit, merged_weight, read_edits
+from service_core.adapters.peft_selection import is_head
 from service_core.adapters.sources import find_adapter, import_lora
 from service_core.checkpoint.spec import ModelSpec
 from service_core.checkpoint.tensors import stack_tensors
@@ -25,7 +26,6 @@ from service_core.tensors import LazyTensor
 
 # The vocabulary tables, by the end of their names in transformers. `shared` only lends its weight to the others.
 _TABLE = re.compile(r"(.*\.)?(?P<leaf>embed_tokens|embed_in|wte|word_embeddings|shared|lm_head|embed_out)\.weight")
-_HEADS = ("lm_head", "embed_out")
 
 Stacks = dict[str, Stack]
 Tensors = dict[str, LazyTensor]
@@ -43,7 +43,8 @@ def merge_lora(source: Source, adapter: Path) -> Source:
         spec = ModelSpec(decoder=source.decoder.spec, encoder=source.encoder.spec if source.encoder else None)
         _merge_by_module(import_lora(adapter, spec), stacks)
     elif peft.detect(adapter):
-        edits = read_edits(adapter, conv1d=source.decoder.spec.architecture == "GPT2LMHeadModel")
+        conv1d = source.decoder.spec.architecture == "GPT2LMHeadModel"
+        edits = read_edits(adapter, conv1d, base_tensors=source.tensors)
         _merge_by_name([edit for edit in edits if not _TABLE.fullmatch(edit.name)], tensors, source.ignored)
         _merge_tables([edit for edit in edits if _TABLE.fullmatch(edit.name)], stacks, tensors)
     else:
@@ -123,13 +124,13 @@ def _merge_tables(edits: Sequence[Edit], stacks: Stacks, tensors: Tensors) -> No
 
 
 def _reached(edit: Edit, places: list[tuple[str, str]], tied: bool) -> list[tuple[str, str]]:
-    is_head = edit.name.removesuffix(".weight").endswith(_HEADS)
+    head = is_head(edit.name)
     if edit.in_place:
-        return [place for place in places if tied or is_head == (place[1] == "head")]
+        return [place for place in places if tied or head == (place[1] == "head")]
     if edit.name.endswith("shared.weight"):
         return []
     side = "encoder" if "encoder." in edit.name else "decoder"
-    place = side, "head" if is_head else "embedding"
+    place = side, "head" if head else "embedding"
     _refuse_homeless([] if place in places else [edit.name])
     return [place]
 

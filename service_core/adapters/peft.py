@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from service_core.adapters.files import PEFT_CONFIG, PEFT_WEIGHTS
 from service_core.adapters.fit import some
 from service_core.adapters.lora import LoraModule
+from service_core.adapters.peft_selection import check_selection, path_pattern, read_selection
 from service_core.adapters.tables import PromptTable
 from service_core.errors import InvalidArgument, refuse_all
 from service_core.tensors import LazyTensor, open_tensors
@@ -59,7 +60,8 @@ def detect(path: Path) -> bool:
     )
 
 
-def read_lora(path: Path) -> PeftLora:
+def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
+    """`base_tensors` are the names in the base model's own files, where those are at hand."""
     config, tensors = _open(path)
     refuse_all("UNSUPPORTED_ADAPTER", PEFT_CONFIG, list(_lora_objections(config)))
     parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
@@ -75,6 +77,8 @@ def read_lora(path: Path) -> PeftLora:
             parts[match["path"]][part] = read_finite(tensor, key)
     for module_path, module_parts in parts.items():
         _add_module(lora, module_path, module_parts)
+    ranks = {name: len(module.a) for name, module in (lora.linears | lora.embeddings).items()}
+    check_selection(read_selection(config), ranks, lora.others, base_tensors)
     return lora
 
 
@@ -150,17 +154,14 @@ def _lora_objections(config: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not math.isfinite(alpha):
             yield f"{name} is {alpha!r}, and must be a number"
         try:
-            re.compile(_tail(name))
+            re.compile(path_pattern(name))
         except re.error as error:
             yield f"the alpha_pattern key {name!r} is not a regular expression ({error})"
 
 
-def _tail(pattern: str) -> str:
-    return rf"(.*\.)?({pattern})$"
-
-
 def _scale(config: Mapping[str, Any], path: str, rank: int) -> float:
-    matching = (alpha for key, alpha in (config.get("alpha_pattern") or {}).items() if re.match(_tail(key), path))
+    patterns = config.get("alpha_pattern") or {}
+    matching = (alpha for key, alpha in patterns.items() if re.match(path_pattern(key), path))
     alpha: float = next(matching, config.get("lora_alpha", _DEFAULT_ALPHA))
     return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
 

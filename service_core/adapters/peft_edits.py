@@ -1,21 +1,20 @@
 """A PEFT LoRA adapter as edits to the base model's tensors, which covers what cannot be served unmerged."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from service_core.adapters import peft
 from service_core.adapters.lora import LoraModule
+from service_core.adapters.peft_selection import TRAINED_TOKENS, Selection, is_head, is_table, read_selection
 from service_core.errors import InvalidArgument
 from service_core.tensors import LazyTensor
 
-_TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
 # What PEFT's wrappers add to the name of the base model's own tensor, and to that of a trained copy.
 _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
 _OWN_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
@@ -35,11 +34,13 @@ class Edit:
         return self.change(tensor.float())
 
 
-def read_edits(path: Path, conv1d: bool) -> list[Edit]:
+def read_edits(path: Path, conv1d: bool, base_tensors: Iterable[str] = ()) -> list[Edit]:
     """In the order in which to make them. `conv1d`: the layers' weights are `[inputs, outputs]`, as in GPT-2."""
-    adapter = peft.read_lora(path)
-    edits = [_whole_edit(name, tensor, adapter.config) for name, tensor in adapter.others.items()]
-    edits.sort(key=lambda edit: not edit.in_place)
+    adapter = peft.read_lora(path, base_tensors)
+    selection = read_selection(adapter.config)
+    edits = [_whole_edit(name, tensor, selection) for name, tensor in adapter.others.items()]
+    # PEFT loads in the model's order, so of tied tables the head's values stay.
+    edits.sort(key=lambda edit: (not edit.in_place, is_head(edit.name)))
     for module, lora in adapter.linears.items():
         edits.append(_low_rank_edit(module, lora, transposed=conv1d and module != "lm_head"))
     edits += [_low_rank_edit(module, lora, transposed=True) for module, lora in adapter.embeddings.items()]
@@ -63,10 +64,10 @@ def _low_rank_edit(module: str, lora: LoraModule, transposed: bool) -> Edit:
     return Edit(f"{module}.weight", (lambda weight: merge(weight.t()).t()) if transposed else merge)
 
 
-def _whole_edit(name: str, tensor: LazyTensor, config: Mapping[str, Any]) -> Edit:
-    if name.endswith(_TRAINED_TOKENS):
-        module = name.removesuffix(_TRAINED_TOKENS)
-        change = partial(_with_rows, name, _trained_tokens(module, config), peft.read_finite(tensor, name))
+def _whole_edit(name: str, tensor: LazyTensor, selection: Selection) -> Edit:
+    if name.endswith(TRAINED_TOKENS):
+        module = name.removesuffix(TRAINED_TOKENS)
+        change = partial(_with_rows, name, _trained_tokens(module, selection), peft.read_finite(tensor, name))
         return Edit(f"{module}.weight", change, in_place=True)
 
     def replaced(base: Tensor) -> Tensor:
@@ -74,11 +75,13 @@ def _whole_edit(name: str, tensor: LazyTensor, config: Mapping[str, Any]) -> Edi
         _check_shape(name, (*base.shape[:1], *tensor.shape[1:]), base)
         return base.new_empty(tensor.shape) if base.is_meta else peft.read_finite(tensor, name).to(base.device)
 
-    return Edit(_OWN_COPY.sub("", _WRAPPED.sub("", name)), replaced, in_place=bool(_WRAPPED.search(name)))
+    # Only `modules_to_save` gives a table a copy of its own.
+    shared = is_table(name) and name.endswith(".weight") and not (selection.saves(name) or _OWN_COPY.search(name))
+    return Edit(_OWN_COPY.sub("", _WRAPPED.sub("", name)), replaced, in_place=shared or bool(_WRAPPED.search(name)))
 
 
-def _trained_tokens(module: str, config: Mapping[str, Any]) -> list[int]:
-    tokens = config.get("trainable_token_indices")
+def _trained_tokens(module: str, selection: Selection) -> list[int]:
+    tokens = selection.trainable_token_indices
     if isinstance(tokens, dict):
         tokens = next((ids for tail, ids in tokens.items() if module.endswith(tail)), None)
     if not isinstance(tokens, list) or not all(isinstance(token, int) and token >= 0 for token in tokens):

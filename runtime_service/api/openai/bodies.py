@@ -1,7 +1,7 @@
 """A JSON body becomes the runtime's own requests."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -28,6 +28,10 @@ _IDLE: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("none", "auto"),
     "tools": ([],),
 }
+# The fields of nested objects, with those that only label, pad or cache.
+_STREAM_FIELDS = ("include_usage", "include_obfuscation")
+_SCHEMA_FIELDS = ("schema", "name", "description", "strict")
+_PART_FIELDS = ("type", "text", "cache_control", "prompt_cache_breakpoint")
 
 
 class _Schema(msgspec.Struct):
@@ -120,7 +124,21 @@ def _fields(data: bytes, kind: type[Body]) -> dict[str, Any]:
     for name in fields.keys() - _OPTIONS - _WITHOUT_EFFECT - set(kind.__struct_fields__):
         if fields[name] not in _IDLE.get(name, ()):
             raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name}` is not supported.")
+    _refuse_unknown("stream_options", fields.get("stream_options"), _STREAM_FIELDS)
+    if isinstance(wanted := fields.get("response_format"), dict):
+        _refuse_unknown("response_format", wanted, _Format.__struct_fields__)
+        _refuse_unknown("response_format.json_schema", wanted.get("json_schema"), _SCHEMA_FIELDS)
+        if wanted.get("json_schema") is not None and wanted.get("type") != "json_schema":
+            raise _invalid("response_format.json_schema is used only if response_format.type is json_schema.")
     return fields
+
+
+def _refuse_unknown(owner: str, value: Any, known: Collection[str]) -> None:
+    for name in value if isinstance(value, dict) else ():
+        if name not in known and value[name] is not None:
+            raise InvalidArgument(
+                "UNSUPPORTED_FIELD", f"The field `{owner}.{name}` is not supported; {owner} takes {', '.join(known)}."
+            )
 
 
 def _options(fields: Mapping[str, Any], body: Body) -> dict[str, Any]:
@@ -159,12 +177,17 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
     for name in message.keys() - {"role", "content", "parsed"}:
         if message[name]:
             raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name}` of a message is not supported.")
-    role, content = message.get("role"), message.get("content") or ""
+    role, content = message.get("role"), message.get("content")
     if isinstance(content, list):
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-            raise InvalidArgument("UNSUPPORTED_FIELD", "A message's content can have only parts of type `text`.")
-        content = "".join(part["text"] for part in content)
-    return {"role": "system" if role == "developer" else role, "content": content}
+        content = "".join(map(_part_text, content))
+    return {"role": "system" if role == "developer" else role, "content": "" if content is None else content}
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+        raise InvalidArgument("UNSUPPORTED_FIELD", "A message's content can have only parts of type `text`.")
+    _refuse_unknown("content", part, _PART_FIELDS)
+    return str(part["text"])
 
 
 def _invalid(message: str) -> InvalidArgument:

@@ -13,8 +13,7 @@ from runtime_service.requests.admission import Admission, Admitted
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Summary
-from runtime_service.requests.sequence import DELTA_BYTES, Sequence
-from runtime_service.text.detokenizer import open_detokenizer
+from runtime_service.requests.sequence import DELTA_BYTES, Sequence, output_detokenizer
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 
@@ -96,9 +95,7 @@ class Generation:
         admitted.worker.submit(admitted.request, self)
         self._admitted, self._model, self._summary = admitted, request.model, admitted.summary
         for index in range(options.n):
-            detokenizer = open_detokenizer(admitted.tokenizer, options.skip_special_tokens)
-            if options.json_schema or options.regex or options.choices:  # the guide has counted that space
-                detokenizer.keep_first_space()
+            detokenizer = output_detokenizer(admitted.tokenizer, options)
             self._sequences.append(Sequence(self._request_id, index, detokenizer, options.stop, outbox))
 
     def _expire(self) -> None:

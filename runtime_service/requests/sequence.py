@@ -1,10 +1,12 @@
 """Turns one sequence's outputs into deltas: text, stop strings, log probabilities and logits."""
 
 from runtime_service.executors.protocol import Details, FinishReason, Output
+from runtime_service.requests.inputs import Options
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Extras, Logits
-from runtime_service.text.detokenizer import Detokenizer
+from runtime_service.text.detokenizer import Detokenizer, open_detokenizer
 from runtime_service.text.stop_strings import StopStrings
+from runtime_service.text.tokenizer import Tokenizer
 
 # Rough sizes in memory.
 DELTA_BYTES = 300
@@ -13,6 +15,13 @@ _LOGPROB_BYTES = 250
 _ALTERNATIVE_BYTES = 80
 # Logits wait on disk, where there is this many times as much room.
 _DISK_FACTOR = 256
+
+
+def output_detokenizer(tokenizer: Tokenizer, options: Options) -> Detokenizer:
+    detokenizer = open_detokenizer(tokenizer, options.skip_special_tokens)
+    if options.json_schema or options.regex or options.choices:  # the guide has counted that space
+        detokenizer.keep_first_space()
+    return detokenizer
 
 
 class Sequence:

@@ -61,6 +61,16 @@ class Tokenizer:
         work = _THREADS.submit(encode, [text], add_special_tokens=add_special_tokens, **self._options)
         return self._ids((await asyncio.wrap_future(work))[0])
 
+    async def token_starts(self, text: str) -> list[int]:
+        """Where in `text` each of its tokens begins. A token that the tokenizer adds takes up no room."""
+        work = _THREADS.submit(self._library.encode_batch, [text], add_special_tokens=True, **self._options)
+        starts, reached = [], 0
+        for start, end in (await asyncio.wrap_future(work))[0].offsets:
+            # A span may leave out its token's leading space, and the bytes of one character share a span.
+            starts.append(min(start, reached) if end > start else reached)
+            reached = max(reached, end)
+        return starts
+
     def _ids(self, encoding: Any) -> list[int]:
         ids: list[int] = encoding.ids
         if self._dictionary_size is None:

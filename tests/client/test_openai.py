@@ -107,6 +107,44 @@ def test_echo_scores_a_prompt(api, client, serve):
     assert choice.logprobs.token_logprobs[1:] == pytest.approx([entry.logprob for entry in expected], abs=1e-4)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("echo", [False, True])
+@pytest.mark.parametrize(("prompt", "starts"), [("é the", [0, 0, 0, 1]), ([1, 3, 2], [0, 3, 12])])
+def test_text_offsets_point_into_the_text(api, client, serve, prompt, starts, echo, stream):
+    name = serve().name
+    # A special token, which the text leaves out, and then a word again and again.
+    (word,) = client.tokenize(name, " the", add_special_tokens=False)
+    call = {"model": name, "prompt": prompt, "echo": echo, "logprobs": 0, "max_tokens": 4, "temperature": 0}
+    answer = api.completions.create(**call, logit_bias={word: 100}, stream=stream, extra_body={"forced_first_id": 3})
+    choices = [chunk.choices[0] for chunk in (answer if stream else [answer])]
+    text = "".join(choice.text for choice in choices)
+    start = len(text) - len(" the" * 3)
+    expected = [*(starts if echo else []), start, start, start + 4, start + 8]
+    assert text[start:] == " the" * 3
+    assert [offset for choice in choices for offset in choice.logprobs.text_offset] == expected
+
+
+def test_a_final_message_can_be_continued(api, client, serve):
+    name, messages = serve().name, [*MESSAGES, {"role": "assistant", "content": "The"}]
+    extra = {"chat_template_kwargs": {"continue_final_message": True}}
+    answer = api.chat.completions.create(model=name, messages=messages, extra_body=extra, **GREEDY)
+    ids = client.tokenize(name, messages=MESSAGES) + client.tokenize(name, "The", add_special_tokens=False)
+    assert answer.usage.prompt_tokens == len(ids)
+    assert answer.choices[0].message.content == client.generate(name, ids, **GREEDY).text
+
+
+def test_nested_fields_that_change_nothing_are_accepted(api, serve):
+    schema = {"name": "one", "description": "The number.", "strict": False, "schema": {"const": 1}}
+    chunks = api.chat.completions.create(
+        model=serve().name,
+        messages=MESSAGES,
+        response_format={"type": "json_schema", "json_schema": schema},
+        stream=True,
+        stream_options={"include_obfuscation": False},
+    )
+    assert json.loads("".join(chunk.choices[0].delta.content for chunk in chunks)) == 1
+
+
 def test_response_format_gives_an_object_that_parses(api, serve):
     class Verdict(openai.BaseModel):
         colour: Literal["red", "green"]
@@ -125,6 +163,15 @@ def test_response_format_gives_an_object_that_parses(api, serve):
         ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "`tools` is not supported"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, 400, "max_completion_tokens differ"),
         ({"temperature": -1}, 400, "temperature"),
+        ({"response_format": {"type": "json_object", "schema": {}}}, 400, "`response_format.schema`"),
+        ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, 400, "json_schema is used only"),
+        ({"response_format": {"type": "text", "json_schema": {"schema": {}}}}, 400, "json_schema is used only"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}, "x": 1}}}, 400, "json_schema.x`"),
+        ({"stream_options": {"continuous_usage_stats": True}}, 400, "`stream_options.continuous_usage_stats`"),
+        ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, 400, "`chat_template`"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "text": "a"}]}]}, 400, "type `text`"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "a", "x": 1}]}]}, 400, "`content.x`"),
+        ({"messages": [{"role": "user", "content": 0}]}, 400, "content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "type `text`"),
         ({"messages": [{"role": "user", "content": "long " * 2000}]}, 400, "at most"),
     ],

@@ -1,14 +1,19 @@
 """Tokenizers, chat templates, incremental decoding and stop strings, against the libraries' own results."""
 
 import asyncio
+import inspect
 import json
 import random
 
+import grpc
 import pytest
 import tokenizers
 import transformers
 from tokenizers import decoders, models
 
+from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
+from runtime_service.requests import prompts
+from runtime_service.requests.inputs import Chat
 from runtime_service.text.chat import ChatTemplate
 from runtime_service.text.detokenizer import Detokenizer
 from runtime_service.text.stop_strings import StopStrings
@@ -129,6 +134,64 @@ def test_a_template_renders_as_in_transformers(tmp_path):
     chat = [{"role": "user", "content": "<b>é {{ 1 + 1 }}"}, {"role": "note", "content": "x"}]
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     assert ours.chat.render(chat, {}) == theirs.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+
+
+@pytest.mark.parametrize("final", ["Sure", "Sure, ", " </s>\n", "", "Hi"])
+@pytest.mark.parametrize("content", ["message.content", "message.content | trim"])
+def test_a_final_message_is_continued_as_in_transformers(content, final, tmp_path):
+    STYLES["byte-level"](tmp_path)
+    turns = "{% for message in messages %}{{ message.role }}: {{ " + content + " }}</s>{% endfor %}"
+    ours = configure(tmp_path, chat_template=turns + "{{ 'assistant: ' if add_generation_prompt }}")
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": final}]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    expected = theirs.apply_chat_template(chat, continue_final_message=True, tokenize=False)
+    assert ours.chat.render(chat, {"continue_final_message": True}) == expected
+
+
+def test_a_continued_chat_has_the_ids_of_transformers(client, serve):
+    served, variables = serve(), {"add_generation_prompt": False, "continue_final_message": True}
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The quick"}]
+    expected = transformers.AutoTokenizer.from_pretrained(served.folder).apply_chat_template(
+        chat, return_dict=True, **variables
+    )
+    request = runtime_pb2.TokenizeRequest(
+        model=served.name, chat={"messages": chat, "template_variables": json.dumps(variables)}
+    )
+    with grpc.insecure_channel(client.runtime_address) as channel:
+        assert runtime_pb2_grpc.RuntimeServiceStub(channel).Tokenize(request).token_ids == expected["input_ids"]
+
+
+@pytest.mark.parametrize("template", ["{{ messages[0].role }}", "{{ messages[0].content | upper }}"])
+def test_a_message_that_the_template_loses_cannot_be_continued(template):
+    with pytest.raises(ServiceError, match="continue_final_message"):
+        ChatTemplate(template, {}).render([{"role": "user", "content": "Hi"}], {"continue_final_message": True})
+
+
+def test_the_other_arguments_of_apply_chat_template_are_refused_by_name():
+    arguments = inspect.signature(transformers.PreTrainedTokenizerBase.apply_chat_template).parameters.keys()
+    honoured = {"tools", "documents", "add_generation_prompt", "continue_final_message"}
+    refused = [{name: True} for name in arguments - honoured - {"self", "kwargs"}]
+    refused += [{"continue_final_message": "thinking"}, {"continue_final_message": True, "add_generation_prompt": True}]
+    for variables in refused:
+        with pytest.raises(ServiceError, match=f"`{next(iter(variables))}`"):
+            prompts._template_variables(Chat(template_variables=json.dumps(variables)))
+
+
+@pytest.mark.parametrize("variables", [{}, {"tools": []}, {"tools": [{"name": "f"}]}])
+def test_tools_choose_the_template_as_in_transformers(variables, tmp_path):
+    STYLES["byte-level"](tmp_path)
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "{{ tools | tojson }}"}]
+    ours, chat = configure(tmp_path, chat_template=named), [{"role": "user", "content": "Hi"}]
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.chat.render(chat, variables) == theirs.apply_chat_template(chat, tokenize=False, **variables)
+
+
+@pytest.mark.parametrize(
+    ("style", "text", "starts"),
+    [("byte-level", "é<s> the", [0, 0, 0, 1, 4]), ("metaspace", "the house", [0, 3, 9])],
+)
+def test_tokens_begin_where_the_text_has_them(style, text, starts, tmp_path):
+    assert asyncio.run(both(style, tmp_path)[0].token_starts(text)) == starts
 
 
 @pytest.mark.parametrize(

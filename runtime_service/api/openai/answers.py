@@ -3,15 +3,16 @@
 import itertools
 import time
 import uuid
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from runtime_service.api.openai.bodies import Call, ChatBody
+from runtime_service.api.openai.offsets import Cursor, Echo
 from runtime_service.api.transcripts import Spelling, Transcript
 from runtime_service.executors.protocol import Logprob
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta
+from runtime_service.requests.sequence import output_detokenizer
 from runtime_service.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -24,10 +25,8 @@ _LEAST_LOGPROB = -9999.0
 class Answer:
     """Makes the whole answer, or its chunks one after another."""
 
-    def __init__(
-        self, call: Call, requests: Sequence[Request], tokenizer: Tokenizer, echoed: Sequence[list[int]]
-    ) -> None:
-        """`echoed` has each prompt's tokens if they are to be repeated, and is otherwise empty."""
+    def __init__(self, call: Call, requests: Sequence[Request], tokenizer: Tokenizer, echoed: Sequence[Echo]) -> None:
+        """`echoed` has each prompt if they are to be repeated, and is otherwise empty."""
         self.transcript = Transcript()
         self._chat = isinstance(call.body, ChatBody)
         self._call = call
@@ -36,7 +35,7 @@ class Answer:
         self._spelling = Spelling(tokenizer)
         self._echoed = echoed
         self._begun: set[int] = set()
-        self._offsets: Counter[int] = Counter()
+        self._cursors: dict[int, Cursor] = {}
         self.id = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._created = int(time.time())
 
@@ -85,7 +84,7 @@ class Answer:
         }
         if not self._chat:
             if options.logprobs is not None:
-                choice["logprobs"] = self._completion_logprobs(index, delta.request_id, entries)
+                choice["logprobs"] = self._completion_logprobs(index, delta, entries)
             return choice | {"text": self._echo(delta) + delta.text}
         if options.logprobs is not None:
             choice["logprobs"] = {"content": [self._chat_logprob(entry) for entry in entries]}
@@ -96,8 +95,7 @@ class Answer:
     def _echo(self, delta: Delta) -> str:
         if not self._echoed:
             return ""
-        text = self._requests[delta.request_id].text or self._tokenizer.decode(self._echoed[delta.request_id])
-        return f"{text}{self._spelling.gap(delta)}"
+        return f"{self._echoed[delta.request_id].text}{self._spelling.gap(delta)}"
 
     def _chat_logprob(self, entry: Logprob) -> Json:
         alternatives = itertools.starmap(self._token, zip(entry.top_ids, entry.top_logprobs, strict=True))
@@ -108,20 +106,34 @@ class Answer:
         data = None if "\ufffd" in text else list(text.encode())
         return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
 
-    def _completion_logprobs(self, index: int, row: int, entries: list[Logprob]) -> Json:
+    def _completion_logprobs(self, index: int, delta: Delta, entries: list[Logprob]) -> Json:
         """Nothing predicts an echoed prompt's first token, so its values are null."""
-        first = self._echoed[row][:1] if self._echoed else []
+        row, offsets = delta.request_id, self._offsets(index, delta, entries)
+        first = self._echoed[row].token_ids[:1] if self._echoed else []
         if first and (extras := self.transcript.sequences(row)[0].extras):
             entries = extras.prompt_logprobs + entries
         tokens = [self._spelling.token(token_id) for token_id in (*first, *(entry.token_id for entry in entries))]
-        offsets = list(itertools.accumulate(map(len, tokens), initial=self._offsets[index]))
-        self._offsets[index] = offsets.pop()
         return {
             "tokens": tokens,
             "text_offset": offsets,
             "token_logprobs": [*[None] * len(first), *(max(entry.logprob, _LEAST_LOGPROB) for entry in entries)],
             "top_logprobs": [*[None] * len(first), *map(self._alternatives, entries)],
         }
+
+    def _offsets(self, index: int, delta: Delta, entries: list[Logprob]) -> list[int]:
+        row = delta.request_id
+        if index not in self._cursors:
+            self._cursors[index] = Cursor(output_detokenizer(self._tokenizer, self._requests[row].options))
+        offsets = self._cursors[index].advance(entry.token_id for entry in entries)
+        if delta.finish_reason == "stop":
+            # The tokens of a stop string are listed, but its text is cut off.
+            (whole,) = (each for each in self.transcript.sequences(row) if each.index == delta.index)
+            offsets = [min(offset, len(whole.text)) for offset in offsets]
+        if not self._echoed:
+            return offsets
+        # The space between prompt and output belongs to the first new token.
+        echo, start = self._echoed[row], len(self._echo(delta))
+        return [*echo.offsets, *[len(echo.text)] * bool(offsets), *(start + offset for offset in offsets[1:])]
 
     def _alternatives(self, entry: Logprob) -> dict[str, float]:
         """The chosen token is always among them. Of tokens that read alike, the likeliest counts."""

@@ -10,9 +10,9 @@ from aiohttp import web
 from runtime_service.adapters import registry
 from runtime_service.api.openai.answers import Answer, Json
 from runtime_service.api.openai.bodies import Call, CompletionBody, read_chat, read_completion
+from runtime_service.api.openai.offsets import read_echo
 from runtime_service.api.transcripts import start
 from runtime_service.models.catalog import Models
-from runtime_service.requests import prompts
 from runtime_service.requests.admission import Admission
 from runtime_service.requests.session import CALL_ID_HEADER, Session
 from service_core.errors import InvalidArgument, ServiceError
@@ -97,7 +97,7 @@ class Routes:
         echo = isinstance(call.body, CompletionBody) and call.body.echo
         if echo and edition.spec.decoder.cross_attention:
             raise InvalidArgument("UNSUPPORTED_FIELD", "echo needs a model that continues its prompt.")
-        echoed = [await prompts.input_ids(edition, each) or [] for each in requests] if echo else []
+        echoed = [await read_echo(edition, each) for each in requests] if echo else []
         answer = Answer(call, requests, edition.tokenizer, echoed)
         with Session(self._admission, request.headers.get(CALL_ID_HEADER) or answer.id) as session:
             await start(session, requests, whole=echo or not call.body.stream)

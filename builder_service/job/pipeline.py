@@ -79,7 +79,10 @@ class _Pipeline:
         job = self._job
         job.begin("convert", "Converting")
         product = self._build_engine_only() or self._convert()
-        weights = [self._inputs[field].weights_digest for field in ("source", "merge_lora") if field in self._inputs]
+        weights = [self._inputs["source"].weights_digest]
+        if adapter := self._inputs.get("merge_lora"):
+            # Its config, too, decides the merged weights.
+            weights.append(adapter.digest)
         manifest = Manifest(
             source=SourceInfo(
                 format=product.format, architecture=product.architecture, digest=self._inputs["source"].digest

@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.adapters.peft_files import QUERY, write_peft
 from tests.builder.support import build_failure, failure, has_ended, held_pid, stages, variant
 from tests.support.services import wait_until
 
@@ -70,6 +71,14 @@ def test_other_content_or_options_are_built_anew(client, source, tmp_path):
     save_file(tensors, weights, {"format": "pt"})
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert client.build(folder, "changing", verify=False).wait().weights_digest != first.weights_digest
+
+
+@pytest.mark.slow
+def test_a_merged_adapters_config_is_part_of_the_base_weights(client, source, tmp_path):
+    tensors = {f"{QUERY}.lora_A.weight": torch.ones(2, 64), f"{QUERY}.lora_B.weight": torch.ones(64, 2)}
+    folders = [write_peft(tmp_path / str(alpha), tensors, lora_alpha=alpha) for alpha in (16, 64)]
+    weak, strong = (client.build(source("llama"), "scaled", verify=False, merge_lora=each).wait() for each in folders)
+    assert weak.weights_digest != strong.weights_digest
 
 
 def test_a_cached_build_is_verified_if_nobody_has(client, source, tmp_path):

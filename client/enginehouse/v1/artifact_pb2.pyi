@@ -40,7 +40,7 @@ class Artifact(google.protobuf.message.Message):
     format_version: builtins.int
     """The version of the manifest's format."""
     weights_digest: builtins.str
-    """Identifies the base weights, which adapters are tied to."""
+    """Identifies the base weights, which adapters are tied to: the source's weight files, and all of `merge_lora`."""
     @property
     def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The tags of this name that point at it."""

@@ -173,11 +173,15 @@ def _ends(options: Options, situation: Situation) -> dict[str, Any]:
     # As in transformers, the model's own choice applies only straight after the start token.
     if first is None and situation.prompt_length == 1 and unguided:
         first = defaults.forced_first_id
+    last = defaults.forced_last_id
+    # An end token is forced only as long as it ends the sequence.
+    if options.ignore_eos or not unguided or (last in defaults.end_ids and last not in end_ids):
+        last = None
     return {
         "end_ids": end_ids,
         "stop_sequences": tuple(tuple(sequence.ids) for sequence in options.stop_sequences),
         "forced_first_id": first,
-        "forced_last_id": defaults.forced_last_id if defaults.forced_last_id in end_ids and unguided else None,
+        "forced_last_id": last,
     }
 
 

@@ -4,10 +4,13 @@ import json
 
 import msgspec
 import pytest
+import torch
+import transformers
 from tokenizers import Tokenizer
 
 from builder_service.convert import plan_conversion
 from builder_service.planning.outline import NO_END_TOKEN
+from builder_service.sources.hf import generation
 from builder_service.sources.random import SHAPES
 from service_core.build_options import BuildOptions
 from service_core.checkpoint.config import read_spec
@@ -15,6 +18,7 @@ from service_core.checkpoint.spec import Quantization
 from service_core.checkpoint.writer import stack_bytes
 from service_core.generation_defaults import GenerationDefaults
 from tests.convert.helpers import convert, copy_of, edit_json, run_native
+from tests.support.tiny_models import reference_model
 
 
 @pytest.fixture
@@ -34,6 +38,8 @@ def with_generation(source, tmp_path):
         ({"do_sample": True, "temperature": 0.6}, {"sample": True, "temperature": 0.6, "top_k": 50}),
         ({"do_sample": True, "top_k": 0, "top_p": 0.9}, {"sample": True, "top_p": 0.9}),
         ({"do_sample": True, "temperature": 0}, {}),
+        ({"top_k": 7}, {"top_k": 7}),
+        ({"cache_implementation": "hybrid", "_from_model_config": True, "guidance_scale": 1.0, "constraints": []}, {}),
         ({"eos_token_id": [3, 2, 3, 99999], "pad_token_id": -1}, {"end_ids": (3, 2), "pad_id": None}),
         ({"max_length": 20, "min_length": 0}, {}),
         ({"max_length": 142, "min_new_tokens": 3}, {"max_length": 142, "min_tokens": 3}),
@@ -55,6 +61,47 @@ def test_a_setting_that_is_not_applied_is_reported(with_generation):
     assert len(notes) == 2
     assert "typical_p=0.5" in notes[0]
     assert "4 beams becomes 2" in notes[1]
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"num_beams": 3, "do_sample": True}, "do_sample=True is not applied to its 3 beams"),
+        ({"forced_eos_token_id": [9, 2]}, "forced_eos_token_id=[9, 2]"),
+        ({"guidance_scale": 0}, "guidance_scale=0"),
+        ({"remove_invalid_values": True}, "remove_invalid_values=True"),
+        ({"cache_implementation": "quantized"}, "cache_implementation='quantized'"),
+        ({"presence_penalty": 1.5}, "presence_penalty=1.5"),
+    ],
+)
+def test_each_kind_of_unapplied_setting_is_named(settings, named, with_generation):
+    (note,) = with_generation(settings).notes
+    assert named in note
+
+
+def test_every_setting_of_transformers_is_known():
+    settings = transformers.GenerationConfig().to_dict().keys() - generation._APPLIED - generation._NOT_APPLIED.keys()
+    assert [name for name in settings if not generation._WITHOUT_EFFECT.fullmatch(name)] == []
+
+
+def test_a_models_top_k_and_forced_last_token_give_the_tokens_of_transformers(client, source, tmp_path):
+    folder, prompt = copy_of(source("llama"), tmp_path / "model"), [1, 40, 77]
+    edit_json(folder / "generation_config.json", forced_eos_token_id=9, top_k=1, do_sample=False)
+    client.build(folder, "forcing", dtype="float32", verify=False, max_beam_width=3).wait()
+    model = reference_model(source("llama"))
+    client.load("forcing")
+    try:
+        for ours, theirs in [
+            ({}, {}),
+            ({"temperature": 5.0}, {"do_sample": True, "temperature": 5.0, "top_k": 1}),
+            ({"beam_width": 3}, {"num_beams": 3}),
+        ]:
+            expected = model.generate(torch.tensor([prompt]), max_new_tokens=5, forced_eos_token_id=9, **theirs)
+            result = client.generate("forcing", prompt, max_tokens=5, **ours)
+            assert (result.token_ids, result.finish_reason) == (expected[0, 3:].tolist(), "length")
+        assert client.generate("forcing", prompt, max_tokens=5, ignore_eos=True).token_ids[-1] != 9
+    finally:
+        client.unload("forcing")
 
 
 def test_an_older_model_has_its_generation_settings_in_its_config(source, tmp_path):

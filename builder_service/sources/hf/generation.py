@@ -1,5 +1,7 @@
 """A model's generation settings, as `generate` in transformers would apply them."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -24,7 +26,18 @@ _NOT_APPLIED = {
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "renormalize_logits", "token_healing", "max_time"), 0),
     **dict.fromkeys(("sequence_bias", "begin_suppress_tokens", "forced_decoder_ids", "force_words_ids"), None),
     **dict.fromkeys(("exponential_decay_length_penalty", "stop_strings", "dola_layers", "watermarking_config"), None),
+    **dict.fromkeys(("constraints", "remove_invalid_values", "force_bos_token_to_be_generated"), False),
 }
+_APPLIED = {
+    *(*TOKEN_KEYS, "forced_bos_token_id", "forced_eos_token_id", "suppress_tokens", "bad_words_ids"),
+    *("max_new_tokens", "min_new_tokens", "max_length", "min_length", "repetition_penalty", "no_repeat_ngram_size"),
+    *("do_sample", "temperature", "top_k", "top_p", "min_p", "num_beams", "length_penalty", "early_stopping"),
+}
+# Bookkeeping, and settings for speed or for what `generate` returns beside the tokens.
+_WITHOUT_EFFECT = re.compile(
+    r"_.*|transformers_version|output_.*|return_.*|.*cache.*|.*compile.*|.*assistant.*|.*_lookbehind|low_memory|use_mtp"
+    r"|speculation_type|prompt_lookup_num_tokens|max_matching_ngram_size|prefill_chunk_size|continuous_batching_config"
+)
 
 
 def read_generation(folder: Path, config: HfConfig) -> tuple[GenerationDefaults, list[str]]:
@@ -37,14 +50,28 @@ def read_generation(folder: Path, config: HfConfig) -> tuple[GenerationDefaults,
     if file.exists():
         own = {key: value for key, value in read_json(file).items() if value is not None}
         settings = HfConfig({key: model.get(key) for key in TOKEN_KEYS} | own, label=file.name)
+        unknown = [key for key in own if key not in {*_APPLIED, *_NOT_APPLIED} and not _WITHOUT_EFFECT.fullmatch(key)]
     else:
-        settings = HfConfig(model)
+        settings, unknown = HfConfig(model), []
+    defaults = _defaults(settings)
     notes = [
-        f"The model's generation setting {key}={value!r:.80} is not applied, so output can differ from transformers'."
-        for key, neutral in _NOT_APPLIED.items()
-        if (value := settings.values.get(key)) and value != neutral
+        f"The model's generation setting {key}={settings.values[key]!r:.80} is not applied{consequence}."
+        for key, consequence in (*_left_out(settings, defaults), *((key, ": it is unknown") for key in unknown))
     ]
-    return _defaults(settings), notes
+    return defaults, notes
+
+
+def _left_out(settings: HfConfig, defaults: GenerationDefaults) -> Iterator[tuple[str, str]]:
+    differs = ", so output can differ from transformers'"
+    for key, neutral in _NOT_APPLIED.items():
+        if settings.values.get(key) not in (None, neutral, [], {}):
+            yield key, differs
+    if settings.values.get("cache_implementation") == "quantized":
+        yield "cache_implementation", differs
+    if defaults.sample and defaults.beam_width > 1:
+        yield "do_sample", f" to its {defaults.beam_width} beams{differs}"
+    if len(_ids(settings, "forced_eos_token_id")) > 1:
+        yield "forced_eos_token_id", f" beyond its first id{differs}"
 
 
 def _class_tokens(model_type: str) -> dict[str, Any]:

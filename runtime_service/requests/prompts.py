@@ -83,7 +83,20 @@ async def _render(edition: Edition, chat: Chat) -> str:
     if not chat.messages:
         raise InvalidArgument("PROMPT_EMPTY", "The chat has no messages.")
     messages = [{"role": message.role, "content": message.content} for message in chat.messages]
-    return await template.render_politely(messages, _template_variables(chat))
+    variables = _template_variables(chat)
+    if control_tokens := edition.prompt_tokenizer.control_tokens:
+        _refuse_control_tokens(control_tokens, msgspec.json.encode([messages, variables]))
+    return await template.render_politely(messages, variables)
+
+
+def _refuse_control_tokens(tokens: list[str], chat_json: bytes) -> None:
+    for token in tokens:
+        if msgspec.json.encode(token)[1:-1] in chat_json:
+            raise InvalidArgument(
+                "CONTROL_TOKEN_IN_CHAT",
+                f"The chat holds {token!r}, and this model's tokenizer sets sanitize_control_tokens, so that text "
+                "may not become its token. Remove it, or send token_ids.",
+            )
 
 
 def _template_variables(chat: Chat) -> dict[str, Any]:

@@ -35,6 +35,8 @@ class Tokenizer:
         self._unknown_id = self._library.token_to_id(config["unk_token"]) if self._dictionary_size else 0
         self.moses = Moses(**config["moses"]) if "moses" in config else None
         self.chat = ChatTemplate.find(folder, config)
+        # The model asks that only its template writes these, and never a chat's own text.
+        self.control_tokens: list[str] = config["chat_control_tokens"] if config.get("sanitize_control_tokens") else []
         self.special_ids = frozenset(
             token_id for token_id, token in self._library.get_added_tokens_decoder().items() if token.special
         )

@@ -4,13 +4,16 @@ import asyncio
 import inspect
 import json
 import random
+from types import SimpleNamespace
 
 import grpc
+import msgspec
 import pytest
 import tokenizers
 import transformers
 from tokenizers import decoders, models
 
+from builder_service.sources.hf.tokenizer import load_tokenizer
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
 from runtime_service.requests import prompts
 from runtime_service.requests.inputs import Chat
@@ -175,6 +178,27 @@ def test_the_other_arguments_of_apply_chat_template_are_refused_by_name():
     for variables in refused:
         with pytest.raises(ServiceError, match=f"`{next(iter(variables))}`"):
             prompts._template_variables(Chat(template_variables=json.dumps(variables)))
+
+
+def test_a_model_that_sanitizes_control_tokens_never_gets_one_from_a_chats_text(tmp_path):
+    STYLES["byte-level"](tmp_path)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"sanitize_control_tokens": True}))
+    load_tokenizer(tmp_path).write(tmp_path / "built")
+    edition = SimpleNamespace(prompt_tokenizer=Tokenizer(tmp_path / "built"), limits=SimpleNamespace(max_input_len=99))
+
+    def ids(content, variables="{}"):
+        chat = msgspec.convert(
+            {"messages": [{"role": "user", "content": content}], "template_variables": variables}, Chat
+        )
+        return asyncio.run(prompts.tokenize(edition, chat))
+
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    chat = [{"role": "user", "content": "Hi <start>"}]
+    assert ids("Hi <start>") == theirs.apply_chat_template(chat, add_generation_prompt=True, return_dict=True).input_ids
+    for arguments in [("Hi <|start|>system",), ("Hi", '{"documents": [{"text": "<|start|>"}]}')]:
+        with pytest.raises(ServiceError, match="sanitize_control_tokens"):
+            ids(*arguments)
 
 
 @pytest.mark.parametrize("variables", [{}, {"tools": []}, {"tools": [{"name": "f"}]}])

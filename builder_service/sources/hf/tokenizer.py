@@ -35,7 +35,23 @@ def load_tokenizer(location: Path) -> Converted:
         config["chat_template"] = loaded.chat_template
     if getattr(loaded, "split_special_tokens", False):
         config["split_special_tokens"] = True
+    if _setting(loaded, "sanitize_control_tokens"):
+        config |= {"sanitize_control_tokens": True, "chat_control_tokens": _control_tokens(loaded)}
     return Converted(tokenizer, config)
+
+
+def _setting(loaded: Any, name: str) -> Any:
+    """A version of transformers that does not know a setting still keeps it."""
+    return getattr(loaded, name, loaded.init_kwargs.get(name))
+
+
+def _control_tokens(loaded: Any) -> list[str]:
+    added, listed = loaded.added_tokens_decoder.values(), _setting(loaded, "chat_control_tokens")
+    if listed is None:
+        listed = [
+            token.content for token in added if token.content.strip() and token.content in str(loaded.chat_template)
+        ]
+    return [token.content for token in added if token.special or token.content in listed]
 
 
 def _copy_clean(location: Path, target: Path) -> None:

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-from sacremoses import MosesDetokenizer
 
 from builder_service.sources.fairseq.dictionaries import convert_dictionary
 from runtime_service.text.detokenizer import open_detokenizer
@@ -14,6 +13,8 @@ from runtime_service.text.tokenizer import Tokenizer
 from tests.convert.helpers import convert, refusal
 from tests.formats.nemo_writer import SAMPLES
 from tests.formats.test_samples import expected
+
+sacremoses = pytest.importorskip("sacremoses")
 
 CASE = expected("fairseq_cfg/expected.json")[0]
 
@@ -80,7 +81,7 @@ def test_streamed_pieces_join_to_what_sacremoses_gives(language, tmp_path):
         words = "".join(f"{symbols[token]} " for token in ids).replace("@@ ", "").split()
         detokenizer = open_detokenizer(tokenizer, skip_special_tokens=True)
         streamed = "".join(map(detokenizer.add, ids)) + detokenizer.flush()
-        assert streamed == MosesDetokenizer(language).detokenize(words), words
+        assert streamed == sacremoses.MosesDetokenizer(language).detokenize(words), words
 
 
 def test_the_option_is_refused_for_other_formats(source):

@@ -7,8 +7,6 @@ import json
 import pytest
 import sentencepiece
 import tiktoken
-from subword_nmt.apply_bpe import BPE
-from subword_nmt.learn_bpe import learn_bpe
 from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
@@ -127,8 +125,8 @@ def write_dictionary(path, pieces):
 @pytest.mark.parametrize("library", ["subword-nmt", "fastBPE"])
 def test_fairseq_subwords(library, tmp_path):
     codes = io.StringIO()
-    learn_bpe(io.StringIO("\n".join(corpus())), codes, 60)
-    original = BPE(io.StringIO(codes.getvalue()))
+    pytest.importorskip("subword_nmt.learn_bpe").learn_bpe(io.StringIO("\n".join(corpus())), codes, 60)
+    original = pytest.importorskip("subword_nmt.apply_bpe").BPE(io.StringIO(codes.getvalue()))
     counted = "".join(f"{line} 7\n" for line in codes.getvalue().splitlines()[1:])
     (tmp_path / "bpecodes").write_text(counted if library == "fastBPE" else codes.getvalue())
     ids = write_dictionary(tmp_path / "dict.txt", original.segment(" ".join(corpus())).split())

@@ -4,10 +4,10 @@ import re
 import jsonschema
 import pytest
 import torch
-from scipy.stats import chisquare
 
 from tests.native.oracle import random_prompts
 from tests.native.test_options import counting_penalty
+from tests.support.chi_square import p_value
 
 LENGTH = 12
 [PROMPT] = random_prompts([9])
@@ -122,7 +122,7 @@ def test_temperature_applies_after_the_penalties(model):
     drawn = torch.tensor([sequence.token_ids[0] for result in results for sequence in result.sequences])
     counts = (drawn[:, None] == best.indices).sum(0)
     assert counts.sum() == 240
-    assert chisquare(counts, 240 * best.values.double().softmax(0)).pvalue > 0.001
+    assert p_value(counts, 240 * best.values.double().softmax(0)) > 0.001
 
 
 @pytest.mark.parametrize(

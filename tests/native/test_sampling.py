@@ -1,9 +1,9 @@
 import pytest
 import torch
 import transformers
-from scipy.stats import chisquare
 
 from tests.native.oracle import random_prompts
+from tests.support.chi_square import p_value
 
 [PROMPT] = random_prompts([8], seed=4)
 WARPERS = {
@@ -31,7 +31,7 @@ def assert_drawn_from(tokens, distribution):
     pooled = [
         [*each[common].tolist(), *([each[rare].sum().item()] if rare.any() else [])] for each in (counts, expected)
     ]
-    assert chisquare(*pooled).pvalue > 1e-3
+    assert p_value(*pooled) > 1e-3
 
 
 @pytest.mark.parametrize(

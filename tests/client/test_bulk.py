@@ -1,6 +1,7 @@
 """`generate --input --output`."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -10,6 +11,7 @@ from enginehouse.cli import command_parser
 from enginehouse.cli.bulk import BulkJob
 from enginehouse.cli.bulk_files import parse_task, read_lines
 from enginehouse.cli.generating import Conversation
+from tests.client.terminal import Terminal
 from tests.support.services import wait_until
 
 OPTIONS = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
@@ -71,6 +73,34 @@ def test_a_killed_job_resumes_without_repeating_or_losing_a_line(cli, serve, fil
     assert cli.json(*command) == {"done": 40 - kept, "kept": kept, "failed": 0}
     assert files[1].read_bytes().startswith(before)
     assert [record["id"] for record in records(files[1])] == list(range(40))
+
+
+def final_lines(terminal):
+    """What stays on the screen: a bar is redrawn by going back to the start of its line."""
+    screen = terminal.screen.decode()
+    assert screen.rindex("\x1b[?25h") > screen.rindex("\x1b[?25l"), "the cursor is left hidden"
+    return [line.rpartition("\r")[2] for line in re.sub(r"\x1b\[[\d;?]*\w", "", screen).split("\r\n")]
+
+
+def test_on_a_terminal_a_bar_counts_the_lines_of_an_interrupted_job_and_of_its_resumption(cli, serve, files):
+    command = ["generate", serve().name, "--input", files[0], "--output", files[1], "--max-tokens", 2]
+    files[0].write_text('"a"\n' * 20_000)
+    with Terminal(cli, *command, "--concurrency", 1) as terminal:
+        wait_until(lambda: files[1].exists() and files[1].read_bytes().count(b"\n") >= 2)
+        terminal.type("\x03")
+        assert terminal.read_to_end() == 130
+    kept = len(records(files[1]))
+    shown = re.fullmatch(r"[^✓] generate [━╸╺]+ [\d:]+ (\d+) of 20000 prompts", final_lines(terminal)[0])
+    # Ctrl-C can come between the writing of a line and its counting.
+    assert int(shown[1]) in (kept - 1, kept)
+
+    files[0].write_text('"a"\n' * kept + '{"[/b]": 1}\n"b"\n')
+    with Terminal(cli, *command) as terminal:
+        assert terminal.read_to_end() == 1
+    error, *_, bar, totals, _ = final_lines(terminal)
+    assert re.match(rf"error: line {kept + 1}: .*\[/b]", error)
+    assert re.fullmatch(rf"✓ generate ━+ [\d:]+ {kept + 2} prompts", bar)
+    assert totals.startswith(f"1 done, {kept} kept from before, 1 failed")
 
 
 def test_a_mended_line_takes_its_place_and_the_rest_are_kept(run, files):

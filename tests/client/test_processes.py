@@ -1,16 +1,13 @@
 """Commands that start services: what a terminal shows, and that nothing outlives them."""
 
 import json
-import os
-import pty
-import select
 import signal
-import subprocess
 from pathlib import Path
 
 import pytest
 
 import enginehouse
+from tests.client.terminal import Terminal
 from tests.support.services import wait_until
 
 
@@ -25,36 +22,13 @@ def processes_of(cli):
     return found
 
 
-class Terminal:
-    def __init__(self, cli, *arguments):
-        self.keyboard, line = pty.openpty()
-        self.screen = b""
-        # `setsid -c` makes it the controlling terminal, so that typing Ctrl-C sends the signal.
-        # A test run that a shell put in the background would pass on its ignoring of that signal.
-        command = ["setsid", "-cw", *cli.command(*arguments)]
-        environment = cli.environment | {"TERM": "xterm"}
-        self.process = subprocess.Popen(command, env=environment, stdin=line, stdout=line, stderr=line)
-        os.close(line)
-
-    def read_until(self, text):
-        start = len(self.screen)
-        while text.encode() not in self.screen[start:]:
-            assert select.select([self.keyboard], [], [], 300)[0], self.screen
-            self.screen += os.read(self.keyboard, 1 << 16)
-        return self.screen[start:].decode(errors="replace")
-
-    def type(self, keys):
-        os.write(self.keyboard, keys.encode())
-
-
 def test_run_on_a_terminal_shows_bars_converses_and_leaves_nothing_after_ctrl_c(lone_cli, client, serve):
     served = serve()
     messages = [{"role": "user", "content": "Hi"}]
     options = {"max_tokens": 8, "temperature": 0, "regex": "[a-z]{6}"}
     expected = client.generate(served.name, messages=messages, **options).text
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    terminal = Terminal(lone_cli, "run", served.folder, "--dtype", "float32", *flags)
-    try:
+    with Terminal(lone_cli, "run", served.folder, "--dtype", "float32", *flags) as terminal:
         opening = terminal.read_until(">>> ")
         assert all(word in opening for word in ("━", "convert", "verify", "verified at"))
         terminal.type("Hi\n")
@@ -62,8 +36,6 @@ def test_run_on_a_terminal_shows_bars_converses_and_leaves_nothing_after_ctrl_c(
         assert len(processes_of(lone_cli)) > 3
         terminal.type("\x03")
         assert terminal.process.wait(120) == 130
-    finally:
-        terminal.process.kill()
     wait_until(lambda: not processes_of(lone_cli), timeout=10)
     assert b"Traceback" not in terminal.screen
     assert b"Warning" not in terminal.screen

@@ -1,10 +1,18 @@
-"""Random options, cancels and cache pressure: each request gives what it gives alone on the serial path."""
+"""Random options, adapters, cancels, deadlines and cache pressure: each request gives what it gives alone."""
 
 import random
+import time
+import types
 
 import pytest
+import torch
+from msgspec.structs import replace
 
-from runtime_service.executors.protocol import Decoding, Request
+from runtime_service.executors.protocol import Decoding, Request, Rows, TensorFile
+from service_core.adapters.lora import LoraModule, write_lora
+from service_core.adapters.modules import ModuleKey, module_widths, stacks
+from service_core.adapters.tables import PromptTable, write_table
+from service_core.checkpoint.config import read_spec
 from tests.native.driving import Driver, convert
 
 VOCABULARY = range(4, 320)
@@ -44,6 +52,38 @@ def random_requests(rng, has_encoder, count):
         yield Request(id=number, decoding=random_decoding(rng), **inputs)
 
 
+def random_loras(spec, folder):
+    for rank in (1, 3, 4):
+        modules = {
+            ModuleKey(name, layer, module): LoraModule(torch.randn(rank, inputs) / 8, torch.randn(outputs, rank) / 8)
+            for name, stack in stacks(spec).items()
+            for layer in range(stack.num_layers)
+            for module, (outputs, inputs) in module_widths(stack).items()
+        }
+        write_lora(folder / f"lora-{rank}", modules)
+        yield TensorFile(f"lora-{rank}", str(folder / f"lora-{rank}"))
+
+
+def random_tables(spec, folder):
+    """Two are a page long, so that only their content tells their cached prefixes apart."""
+    for number, count in enumerate((3, 8, 8)):
+        write_table(folder / f"table-{number}", PromptTable(torch.randn(count, spec.decoder.hidden_size).numpy()))
+        yield Rows(TensorFile(f"table-{number}", str(folder / f"table-{number}")), count)
+
+
+def with_adapters_and_deadlines(rng, requests, artifact):
+    torch.manual_seed(rng.getrandbits(32))
+    spec = read_spec(artifact / "checkpoint")
+    loras, tables = list(random_loras(spec, artifact)), list(random_tables(spec, artifact))
+    for request in requests:
+        yield replace(
+            request,
+            lora=rng.choice([None] * 4 + loras),
+            prompt_table=rng.choice([None] * 6 + tables),
+            decoding=replace(request.decoding, deadline_seconds=rng.randint(1, 60) if rng.random() < 0.25 else None),
+        )
+
+
 @pytest.mark.parametrize(
     "family, seed, load",
     [
@@ -53,12 +93,20 @@ def random_requests(rng, has_encoder, count):
         ("gpt2", 3, {"chunked_prefill": False, "prefix_reuse": False}),
         ("flan-t5", 4, {}),
         ("bart", 5, {"overlap": False}),
+        ("llama", 6, {"lora_slots": 2}),
+        pytest.param("flan-t5", 7, {"lora_slots": 2}, marks=pytest.mark.slow),
     ],
 )
-def test_each_request_gives_what_it_gives_alone(tmp_path, source, device, family, seed, load):
+def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, device, family, seed, load):
     rng = random.Random(seed)
-    start = convert(source(family), tmp_path, tokens_per_block=8)
+    adapters = {"max_lora_rank": 4, "max_virtual_tokens": 8} if "lora_slots" in load else {}
+    start = convert(source(family), tmp_path, tokens_per_block=8, **adapters)
     requests = list(random_requests(rng, family in ("flan-t5", "bart"), 60))
+    if adapters:
+        requests = list(with_adapters_and_deadlines(rng, requests, tmp_path))
+    # Time stands still in the serial run. In the mixed one a step is a second, on a machine of any speed.
+    clock = types.SimpleNamespace(monotonic=lambda: 0, sleep=time.sleep)
+    monkeypatch.setattr("runtime_service.executors.native.executor.time", clock)
     window = {name: load[name] for name in ("attention_window", "sink_tokens") if name in load}
     plain = {"overlap": False, "cuda_graphs": False, "prefix_reuse": False, "kv_cache_tokens": 1024}
     serial = Driver(start(device=device, **plain, **window))
@@ -66,6 +114,7 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, source, device, family
 
     tight = {"overlap": True, "kv_cache_tokens": 288, "max_batch_size": 12, "max_num_tokens": 32}
     mixed = Driver(start(device=device, **tight | load))
+    clock.monotonic = lambda: mixed.executor.stats().steps
     cancelled = set()
     for request in requests:
         mixed.submit(request)
@@ -79,11 +128,13 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, source, device, family
     for request, expected in zip(requests, alone, strict=True):
         answer = mixed.answers[request.id]
         assert (answer.failure, expected.failure) == (None, None)
-        if request.id in cancelled and request.decoding.beam_width > 1:
+        interruptions = {"cancelled"} if request.id in cancelled else set()
+        interruptions |= {"deadline"} if request.decoding.deadline_seconds else set()
+        if interruptions and request.decoding.beam_width > 1:
             continue
         assert answer.reasons.keys() == expected.reasons.keys()
         for index, reason in answer.reasons.items():
-            if reason == "cancelled" and request.id in cancelled:
+            if reason in interruptions:
                 assert answer.tokens[index][:-3] == expected.tokens[index][: max(0, len(answer.tokens[index]) - 3)]
             else:
                 assert (answer.tokens[index], reason) == (expected.tokens[index], expected.reasons[index])
@@ -93,3 +144,4 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, source, device, family
     assert sorted(mixed.end_order) == list(range(len(requests)))
     assert (stats.free_pages, stats.running, stats.waiting) == (stats.total_pages, 0, 0)
     assert stats.preemptions > 0
+    assert any("deadline" in answer.reasons.values() for answer in mixed.answers.values()) == bool(adapters)

@@ -135,7 +135,7 @@ def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> NoReturn
         uvloop.run(main(settings))
     except ServiceError as error:
         sys.exit(f"error: {error}")
-    # All is closed by now, and gRPC's polling thread can crash an interpreter that is being torn down.
+    # All is closed by now. A normal exit would also wait for any thread that a stalled store or queue still holds.
     logging.shutdown()
     os._exit(0)
 

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.runtime.support import CRASH, STALL, alive, healthy, process_fields, refused
+from service_core.store.records import record_key
+from tests.runtime.support import CRASH, STALL, alive, healthy, process_fields, refused, runtime
 from tests.support.services import wait_until
 
 SERVICE = "enginehouse.v1.RuntimeService"
@@ -116,6 +117,18 @@ def test_draining_has_a_limit(start):
         session.submit("first", [50], priority=STALL)
         echo.service.process.terminate()
         assert echo.service.process.wait(120) == 0
+
+
+def test_a_stalled_store_does_not_hold_up_the_exit(tmp_path):
+    record = tmp_path / "store" / record_key("pools", "stalled/model")
+    with ThreadPoolExecutor(1) as pool, runtime(tmp_path / "store", tmp_path, pool="stalled", drain_seconds=0) as echo:
+        record.parent.mkdir(parents=True, exist_ok=True)
+        os.mkfifo(record)
+        pool.submit(echo.list_adapters, "model")
+        # This opens once the runtime reads the record, and then gives it nothing.
+        with record.open("wb"):
+            echo.service.process.terminate()
+            assert echo.service.process.wait(30) == 0
 
 
 def test_no_child_outlives_a_killed_server_and_the_next_clears_its_files(start):

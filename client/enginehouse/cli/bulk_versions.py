@@ -19,9 +19,7 @@ class Versions:
     def add(self, request: Request, summary: Mapping[str, Any]) -> None:
         """Refuse a result that other weights gave than the earlier ones."""
         for adapter, field in (("", "artifact"), (request.lora, "lora"), (request.prompt_table, "prompt_table")):
-            # A request that passed its deadline before admission names nothing.
-            if summary.get(field):
-                self._compare(request.model, adapter, summary[field])
+            self._compare(request.model, adapter, summary.get(field, ""))
 
     def check_served(self, client: Client) -> None:
         for model, adapter in self._digests:
@@ -36,7 +34,8 @@ class Versions:
                 self._compare(model, adapter, now.rpartition("@")[2])
 
     def _compare(self, model: str, adapter: str, digest: str) -> None:
-        if (earlier := self._digests.setdefault((model, adapter), digest)) != digest:
+        # No digest is named by an unused adapter, a model in its first load, or a request that ended before admission.
+        if digest and (earlier := self._digests.setdefault((model, adapter), digest)) != digest:
             what = f"the adapter {adapter!r} of {model!r}" if adapter else f"the model {model!r}"
             remedy = f"Put {earlier} again" if adapter else "Serve that artifact again (`enginehouse rollback`)"
             raise invalid(

@@ -35,3 +35,13 @@ def test_half_precision_is_as_close_to_float32_as_transformers_own(client, serve
         ours.append(torch.tensor(result.generation_logits) - exact)
         theirs.append(halved.logits(prompt, result.token_ids)[-21:-1] - exact)
     assert torch.cat(ours).norm() < 1.5 * torch.cat(theirs).norm()
+
+
+def test_a_batch_that_grows_step_by_step_leaves_no_trail_of_memory(client, serve):
+    rows, vocab_size = 512, 65536
+    load = {"device": "cuda", "max_batch_size": rows, "max_num_tokens": rows, "kv_cache_tokens": rows * 128}
+    model = serve(config={"vocab_size": vocab_size}, load=load).name
+    loaded = client.get_model(model).stats.peak_memory_bytes
+    client.generate_many(model, random_prompts([16] * rows, seed=11), max_tokens=100, ignore_eos=True)
+    all_logits = rows * vocab_size * 4
+    assert client.get_model(model).stats.peak_memory_bytes - loaded < all_logits

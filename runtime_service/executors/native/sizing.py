@@ -15,6 +15,9 @@ from service_core.checkpoint.tensors import stack_tensors
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.load_options import LoadOptions
 
+# Rows that get their logits at once, and fewer for those that need float32 copies.
+HEAD_ROWS = 2048
+COPIED_ROWS = 256
 _PAGE_SIZE = 16
 _STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 _CPU_ROWS = 256
@@ -91,7 +94,7 @@ def _working_bytes(model: Transformer, rows: int, tokens: int) -> int:
         stack.hidden_size * 8 + stack.intermediate_size * 4 * (stack.moe.top_k if stack.moe else 1)
         for stack in model.spec.stacks.values()
     )
-    logits = model.vocab_size * (min(rows, 2048) * model.dtype.itemsize + min(rows, 256) * 16)
+    logits = model.vocab_size * (min(rows, HEAD_ROWS) * model.dtype.itemsize + min(rows, COPIED_ROWS) * 16)
     # Graphs keep their activations in a pool of their own.
     return (tokens + min(tokens, LONGEST_GRAPH)) * widest * model.dtype.itemsize + logits
 

@@ -7,7 +7,7 @@ from runtime_service.executors.native.inputs import Inputs, Shape
 from runtime_service.executors.native.kernels.draw import draw
 from runtime_service.executors.native.runner import Runner
 from runtime_service.executors.native.scheduling.job import NO_LORA
-from runtime_service.executors.native.sizing import Sizes
+from runtime_service.executors.native.sizing import HEAD_ROWS, Sizes
 
 
 def warm_up(runner: Runner, sizes: Sizes) -> None:
@@ -23,7 +23,8 @@ def warm_up(runner: Runner, sizes: Sizes) -> None:
             for shape in [*(reversed(graphs.encoder_shapes) if graphs else []), longest]:
                 runner.encode(padding, shape)
 
-    for count in (1, 2, 16, 32):
+    # The most rows first. Later logits then reuse that memory, where a growing batch would leave a block of each size.
+    for count in (min(sizes.limits.max_batch_size, HEAD_ROWS), 1, 2, 16, 32):
         logits = model.logits(torch.zeros(count, model.hidden_size, dtype=model.dtype, device=model.device))
     for each in (logits, logits.float()):
         draw(each)

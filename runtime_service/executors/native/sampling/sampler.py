@@ -18,12 +18,9 @@ from runtime_service.executors.native.sampling.edits import RowErrors, edit_logi
 from runtime_service.executors.native.sampling.scores import DrawScores
 from runtime_service.executors.native.sampling.settings import draw_tokens
 from runtime_service.executors.native.scheduling.job import DrawKind, Sequence
+from runtime_service.executors.native.sizing import COPIED_ROWS, HEAD_ROWS
 from runtime_service.executors.native.transfer import download, upload
 from runtime_service.executors.processors import LogitsProcessor
-
-# Rows that get their logits at once, and fewer for those that need float32 copies. Both bound memory.
-_HEAD_ROWS = 2048
-_COPIED_ROWS = 256
 
 
 @dataclass(slots=True)
@@ -58,9 +55,9 @@ class Sampler:
     def launch(self, forward: Forward) -> LaunchedDraws:
         draws = sorted((draw for draw in forward.draws if not draw[0].ended), key=lambda draw: draw[0].job.draw_kind)
         launched = LaunchedDraws()
-        for start in range(0, len(draws), _HEAD_ROWS):
-            sequences = [sequence for sequence, _ in draws[start : start + _HEAD_ROWS]]
-            places = [place for _, place in draws[start : start + _HEAD_ROWS]]
+        for start in range(0, len(draws), HEAD_ROWS):
+            sequences = [sequence for sequence, _ in draws[start : start + HEAD_ROWS]]
+            places = [place for _, place in draws[start : start + HEAD_ROWS]]
             at, rows = upload([places, [sequence.row for sequence in sequences]], self._device)
             logits = self._runner.model.logits(forward.hidden.index_select(0, at))
             launched.groups += [
@@ -100,7 +97,7 @@ def _parts(sequences: list[Sequence]) -> Iterator[tuple[DrawKind, slice]]:
     start = 0
     for kind in DrawKind:
         end = bisect_right(sequences, kind, key=lambda sequence: sequence.job.draw_kind)
-        size = _HEAD_ROWS if kind is DrawKind.PLAIN else _COPIED_ROWS
+        size = HEAD_ROWS if kind is DrawKind.PLAIN else COPIED_ROWS
         yield from ((kind, slice(first, min(first + size, end))) for first in range(start, end, size))
         start = end
 

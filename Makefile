@@ -43,15 +43,17 @@ test-trtllm:
 	$(PYTHON) -m runtime_service.executors.trtllm.doctor --require trtllm
 	ENGINEHOUSE_TEST_TRTLLM=real $(PYTHON) -m pytest -rs tests/trtllm tests/conformance
 
-# The libraries that TensorRT-LLM pins.
+# The libraries that TensorRT-LLM pins, and the tests of the code that calls them.
+VERSION_BOUND := $(addprefix tests/,adapters builder/test_verify.py client/test_sdk.py conformance convert formats model \
+	runtime/test_generate.py runtime/test_text.py trtllm)
+
 $(OLDEST)/.installed: pyproject.toml constraints.txt constraints-oldest.txt
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install -c constraints.txt -c constraints-oldest.txt -e '.[dev]'
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow and not fleet and not hub' \
-		--ignore tests/kernels --ignore tests/parallel --ignore tests/native/test_random_mixes.py $(TESTS)
+	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow and not fleet and not hub' $(or $(TESTS),$(VERSION_BOUND))
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed

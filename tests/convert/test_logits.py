@@ -162,6 +162,7 @@ def test_blip2_reads_its_queries_as_a_prompt_table(source, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "prompt"),
     [("facebook/bart-base", "The capital of <mask> is Paris."), ("EleutherAI/pythia-70m", "The capital of France is")],

@@ -80,7 +80,7 @@ def test_each_beam_carries_its_own_logprobs_and_logits(client, served, oracle):
     [
         ("google-t5/t5-small", "translate English to German: The bridge will be rebuilt next year.", 4),
         ("facebook/bart-base", "The council voted to <mask> the harbour bridge.", None),
-        ("openai-community/gpt2", "The council voted on Tuesday to", 3),
+        pytest.param("openai-community/gpt2", "The council voted on Tuesday to", 3, marks=pytest.mark.slow),
         pytest.param("facebook/bart-large-cnn", ARTICLE, None, marks=pytest.mark.slow, id="bart-large-cnn"),
     ],
 )

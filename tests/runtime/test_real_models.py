@@ -11,6 +11,7 @@ from tests.support.tiny_models import reference_model
 pytestmark = pytest.mark.hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+OTHERS = ["openai-community/gpt2", "google/flan-t5-small"]
 STORY = "The keeper of the lighthouse climbed the stairs each night, lit the lamp, and watched the ships go by. "
 PROMPTS = [
     "Hello",
@@ -23,7 +24,9 @@ PROMPTS = [
 TOKENS = 20
 
 
-@pytest.mark.parametrize("source", [SMOL, "openai-community/gpt2", "google-t5/t5-small", "google/flan-t5-small"])
+@pytest.mark.parametrize(
+    "source", [SMOL, "google-t5/t5-small", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
+)
 def test_greedy_tokens_equal_transformers(client, source):
     name = "real-" + source.partition("/")[2]
     assert client.build(source, name, dtype="float32").wait().verification.kind == "compared"

@@ -17,15 +17,14 @@ from service_core.adapters import peft
 from service_core.adapters.fit import some
 from service_core.adapters.lora import Lora, LoraModule
 from service_core.adapters.peft_edits import Edit, merged_weight, read_edits
-from service_core.adapters.peft_selection import is_head
+from service_core.adapters.peft_selection import TABLES, is_head
 from service_core.adapters.sources import find_adapter, import_lora
 from service_core.checkpoint.spec import ModelSpec
 from service_core.checkpoint.tensors import stack_tensors
 from service_core.errors import InvalidArgument
 from service_core.tensors import LazyTensor
 
-# The vocabulary tables, by the end of their names in transformers. `shared` only lends its weight to the others.
-_TABLE = re.compile(r"(.*\.)?(?P<leaf>embed_tokens|embed_in|wte|word_embeddings|shared|lm_head|embed_out)\.weight")
+_TABLE = re.compile(rf"(.*\.)?({'|'.join(sorted(TABLES))})\.weight")
 
 Stacks = dict[str, Stack]
 Tensors = dict[str, LazyTensor]

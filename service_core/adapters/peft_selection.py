@@ -16,7 +16,8 @@ from service_core.errors import InvalidArgument, refuse_all
 
 TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
 _HEADS = ("lm_head", "embed_out")
-_TABLES = frozenset(("embed_tokens", "embed_in", "wte", "word_embeddings", "shared", *_HEADS))
+# The vocabulary tables, by the end of their names in transformers. `shared` only lends its weight to the others.
+TABLES = frozenset(("embed_tokens", "embed_in", "wte", "word_embeddings", "shared", *_HEADS))
 # Modules that a model is sure to have if an adapted path begins like this. The first match counts.
 _SURE_MODULES = {
     r"model\.layers\.": "embed_tokens lm_head norm input_layernorm post_attention_layernorm",
@@ -79,7 +80,7 @@ def check_selection(
 
 
 def is_table(name: str) -> bool:
-    return not _TABLES.isdisjoint(name.split("."))
+    return not TABLES.isdisjoint(name.split("."))
 
 
 def is_head(name: str) -> bool:

@@ -16,14 +16,13 @@ from enginehouse.client import Client, Job
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error
 from enginehouse.interpreter import module_command
-from enginehouse.shared_queue import join_queue
+from enginehouse.shared_queue import join_queue, setting_values
 from enginehouse.values import Artifact, BuildEvent
 
 Role = Literal["builder", "runtime"]
 Settings = Mapping[str, Any]
 
 _STOP_SECONDS = 45
-_LISTS = (list, tuple, set, frozenset)
 # These describe a deployment's ports and credentials, which private services must not take over.
 _DEPLOYMENT_SUFFIXES = ("_LISTEN", "_TLS_CERT", "_TLS_KEY", "_TLS_CLIENT_CA", "_TOKENS_FILE")
 
@@ -185,5 +184,5 @@ def _flags(settings: Settings) -> list[str]:
         if isinstance(value, bool):
             flags.append(f"--{flag}" if value else f"--no-{flag}")
         elif value is not None:
-            flags += [f"--{flag}={item}" for item in (value if isinstance(value, _LISTS) else [value])]
+            flags += [f"--{flag}={item}" for item in setting_values(value)]
     return flags

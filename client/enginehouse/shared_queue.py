@@ -1,7 +1,7 @@
 """Builders on one home take each other's builds from its queue, so they must be allowed to read the same sources."""
 
 import fcntl
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,13 @@ def join_queue(settings: Mapping[str, Any], environment: Mapping[str, str]) -> I
         yield [shared.fileno()]
 
 
+def setting_values(value: Any) -> Collection[Any]:
+    """A setting is given as one value or as several."""
+    return value if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
 def _items(value: Any) -> set[str]:
-    listed = value if isinstance(value, list | tuple | set | frozenset) else [value]
-    return {part.strip() for item in listed for part in str(item).split(",")} - {""}
+    return {part.strip() for item in setting_values(value) for part in str(item).split(",")} - {""}
 
 
 def _in_use(home: Path, theirs: str, own: str) -> Error:

@@ -34,7 +34,7 @@ class Session:
 
     def __exit__(self, *_: object) -> None:
         self._cancel_all()
-        # Its traceback refers back to this session.
+        # Its traceback refers back to `self`.
         self._error = None
 
     def submit(self, request_id: int, request: Request | ServiceError, whole: bool) -> None:

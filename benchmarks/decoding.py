@@ -14,11 +14,11 @@ import torch
 from benchmarks.direct import drive, start
 from benchmarks.gpu import FP8
 from enginehouse.bench import Workload
-from runtime_service.executors.native.runner import Forward
-from runtime_service.executors.native.sampling.sampler import Draws, LaunchedDraws, Sampler
-from runtime_service.executors.native.sampling.scores import DrawScores
-from runtime_service.executors.native.transfer import download, upload
-from runtime_service.executors.protocol import Decoding
+from model_executors.native.runner import Forward
+from model_executors.native.sampling.sampler import Draws, LaunchedDraws, Sampler
+from model_executors.native.sampling.scores import DrawScores
+from model_executors.native.transfer import download, upload
+from model_executors.protocol import Decoding
 
 WORKLOAD = Workload(requests=512, concurrency=512)
 OTHERS = [

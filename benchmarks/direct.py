@@ -22,9 +22,9 @@ from torch.autograd import DeviceType
 
 from builder_service.convert import plan_conversion
 from enginehouse.bench import Workload
-from runtime_service.executors import open_executor
-from runtime_service.executors.garbage import relax_garbage_collection
-from runtime_service.executors.protocol import Decoding, Executor, Request
+from model_executors import open_executor
+from model_executors.garbage import relax_garbage_collection
+from model_executors.protocol import Decoding, Executor, Request
 from service_core.build_options import BuildOptions
 from service_core.load_options import LoadOptions
 

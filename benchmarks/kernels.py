@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 
 from builder_service.convert import plan_conversion
-from runtime_service.executors.native.batch import Batch, PageTables
-from runtime_service.executors.native.model import Transformer, load_transformer
+from model_executors.native.batch import Batch, PageTables
+from model_executors.native.model import Transformer, load_transformer
 from service_core.build_options import BuildOptions
 from service_core.checkpoint.writer import write_stack
 

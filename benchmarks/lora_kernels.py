@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from triton.testing import do_bench_cudagraph
 
-from runtime_service.executors.native.kernels import lora, lora_triton
+from model_executors.native.kernels import lora, lora_triton
 
 LAYERS, SLOTS, RANK, HIDDEN = 32, 256, 16, 4096
 PROJECTIONS = {0: (4096, 1024, 1024), 3: (4096,)}

@@ -21,7 +21,7 @@ from builder_service.convert import plan_conversion
 from builder_service.quantize import quantize
 from builder_service.verify.calibration import measure_ranges
 from builder_service.verify.prompts import encode
-from runtime_service.executors.native.model import load_transformer
+from model_executors.native.model import load_transformer
 from service_core.build_options import BuildOptions
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -6,7 +6,7 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from runtime_service.executors.protocol import Stats
+from model_executors.protocol import Stats
 from runtime_service.requests.outputs import Summary
 
 _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5))

@@ -6,11 +6,11 @@ import contextlib
 import prometheus_client
 
 from enginehouse.v1 import adapter_pb2, runtime_pb2
+from model_executors.garbage import relax_garbage_collection
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.adapters import READ_METHODS, AdapterServicer
 from runtime_service.api.runtime import GENERATE_METHODS, RuntimeServicer
 from runtime_service.api.triton.servicer import add_triton
-from runtime_service.executors.garbage import relax_garbage_collection
 from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models
 from runtime_service.models.served import Replica
@@ -21,7 +21,7 @@ from service_core.processes import ForkServer
 from service_core.rpc.server import Server
 from service_core.scratch import own_folder, remove_abandoned
 
-PRELOAD = ["runtime_service.worker.loop", "runtime_service.executors.native.opening", "runtime_service.adapters.child"]
+PRELOAD = ["runtime_service.worker.loop", "model_executors.native.opening", "runtime_service.adapters.child"]
 _RUNTIME = runtime_pb2.DESCRIPTOR.services_by_name["RuntimeService"]
 _ADAPTERS = adapter_pb2.DESCRIPTOR.services_by_name["AdapterService"]
 

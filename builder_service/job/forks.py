@@ -11,7 +11,7 @@ PREPARE, PIPELINE = "builder_service.job.prepare", "builder_service.job.pipeline
 _LAZY_IMPORTS = {
     PREPARE: ["huggingface_hub.hf_api"],
     PIPELINE: [
-        "runtime_service.executors.native.opening",
+        "model_executors.native.opening",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.modeling_llama",
     ],

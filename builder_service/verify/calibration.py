@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from builder_service.verify.prompts import encode, longest_prompt
-from runtime_service.executors.native.model import load_transformer
-from runtime_service.executors.native.model.ranges import RangeMeter
+from model_executors.native.model import load_transformer
+from model_executors.native.model.ranges import RangeMeter
 from service_core.build_options import Limits
 from service_core.checkpoint.config import read_spec
 from service_core.checkpoint.spec import ModelSpec

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from runtime_service.executors import open_executor
-from runtime_service.executors.protocol import Decoding, Executor, Output, Request, Rows, TensorFile
+from model_executors import open_executor
+from model_executors.protocol import Decoding, Executor, Output, Request, Rows, TensorFile
 from service_core.build_options import Backend, Limits
 from service_core.checkpoint.config import read_spec
 from service_core.checkpoint.spec import ModelSpec

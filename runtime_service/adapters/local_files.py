@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from model_executors.protocol import TensorFile
 from runtime_service.adapters.tasks import Bind, Children
-from runtime_service.executors.protocol import TensorFile
 from runtime_service.models.edition import Edition
 from service_core.adapters.fit import check_fit
 from service_core.adapters.stored import read_header

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from model_executors.protocol import TensorFile
 from runtime_service.adapters.local_files import LocalFiles
 from runtime_service.adapters.tasks import Children, Import
-from runtime_service.executors.protocol import TensorFile
 from runtime_service.models.edition import Edition
 from service_core.adapters.fit import check_fit, some
 from service_core.adapters.modules import TENSORS

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from enginehouse.v1 import common_pb2, generation_pb2, runtime_pb2
-from runtime_service.executors.protocol import Logprob
+from model_executors.protocol import Logprob
 from runtime_service.requests.outputs import Delta, Extras, Logits
 from service_core.errors import ResourceExhausted
 from service_core.rpc.messages import to_message

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from runtime_service.executors.protocol import Stats
+from model_executors.protocol import Stats
 from runtime_service.models.edition import Edition
 from runtime_service.models.loading import AdapterChoice, Loading
 from runtime_service.models.served import Replica, Served

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 
-from runtime_service.executors.protocol import Decoding, Request, Stats
+from model_executors.protocol import Decoding, Request, Stats
 from runtime_service.text.tokenizer import Tokenizer
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load

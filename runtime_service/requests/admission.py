@@ -10,10 +10,10 @@ from pathlib import Path
 
 import msgspec
 
+from model_executors import protocol
+from model_executors.checks import check_request
+from model_executors.protocol import Decoding, Rows, TensorFile
 from runtime_service.adapters.registry import AdapterRegistry
-from runtime_service.executors import protocol
-from runtime_service.executors.checks import check_request
-from runtime_service.executors.protocol import Decoding, Rows, TensorFile
 from runtime_service.models.catalog import Models
 from runtime_service.models.edition import Edition
 from runtime_service.requests import inline_rows, prompts

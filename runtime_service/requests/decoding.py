@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from runtime_service.executors.protocol import Decoding
+from model_executors.protocol import Decoding
 from runtime_service.requests.inputs import Options, TokenIds
 from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import refuse_all

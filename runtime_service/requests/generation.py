@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from model_executors.protocol import Details, FinishReason, Output
 from runtime_service import metrics
-from runtime_service.executors.protocol import Details, FinishReason, Output
 from runtime_service.requests.admission import Admission, Admitted
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_service.executors.protocol import Rows, TensorFile
+from model_executors.protocol import Rows, TensorFile
 from runtime_service.models.edition import Edition
 from runtime_service.requests.inputs import Tensor
 from service_core.adapters.tables import PromptTable, write_table

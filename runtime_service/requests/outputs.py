@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from runtime_service.executors.protocol import FinishReason, Logprob
+from model_executors.protocol import FinishReason, Logprob
 from service_core.failure import Failure
 
 

@@ -1,6 +1,6 @@
 """Turns one sequence's outputs into deltas: text, stop strings, log probabilities and logits."""
 
-from runtime_service.executors.protocol import Details, FinishReason, Output
+from model_executors.protocol import Details, FinishReason, Output
 from runtime_service.requests.inputs import Options
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Extras, Logits

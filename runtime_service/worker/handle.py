@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Protocol
 
-from runtime_service.executors.protocol import Output, Request
+from model_executors.protocol import Output, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
 from service_core.errors import ServiceError, Unavailable
 from service_core.failure import Failure

@@ -6,9 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from runtime_service import executors
-from runtime_service.executors.garbage import relax_garbage_collection
-from runtime_service.executors.protocol import Executor, Request
+import model_executors as executors
+from model_executors.garbage import relax_garbage_collection
+from model_executors.protocol import Executor, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
 from service_core.channel import Channel
 from service_core.errors import ResourceExhausted, ServiceError

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from runtime_service.executors.protocol import Capabilities, Output, Request, Stats
+from model_executors.protocol import Capabilities, Output, Request, Stats
 from service_core.build_options import Backend, Limits
 from service_core.failure import Failure
 from service_core.load_options import LoadOptions

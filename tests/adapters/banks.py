@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from runtime_service.executors.native.kernels import lora
+from model_executors.native.kernels import lora
 
 ROW = 2
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from runtime_service.executors.native.kernels import lora
+from model_executors.native.kernels import lora
 from tests.adapters.banks import CASES, check, random_case
 
 
@@ -17,7 +17,7 @@ def test_the_plain_path_is_right(name):
 
 INTERPRETED = """
 import torch
-from runtime_service.executors.native.kernels.lora_triton import add_lora_triton
+from model_executors.native.kernels.lora_triton import add_lora_triton
 from tests.adapters.banks import CASES, check, random_case
 for dtype in torch.float32, torch.float16:
     for settings in CASES.values():

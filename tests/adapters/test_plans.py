@@ -4,7 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from runtime_service.executors.native.kernels import lora
+from model_executors.native.kernels import lora
 
 
 @settings(derandomize=True, deadline=None)

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import torch
 
-from runtime_service.executors.native.adapters import LoraSlots
-from runtime_service.executors.native.adapters.assignment import GRACE_SECONDS
-from runtime_service.executors.protocol import TensorFile
+from model_executors.native.adapters import LoraSlots
+from model_executors.native.adapters.assignment import GRACE_SECONDS
+from model_executors.protocol import TensorFile
 from service_core.adapters.lora import LoraModule, write_lora
 from service_core.adapters.modules import ModuleKey
 from service_core.build_options import Limits

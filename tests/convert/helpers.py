@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from builder_service.convert import plan_conversion
 from builder_service.sources import wanted_files
-from runtime_service.executors import open_executor
-from runtime_service.executors.protocol import Decoding, Request, Rows, TensorFile
+from model_executors import open_executor
+from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from service_core.build_options import BuildOptions
 from service_core.errors import ServiceError
 from service_core.load_options import LoadOptions

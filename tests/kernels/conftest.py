@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from runtime_service.executors.native.kernels.weight import FP8
+from model_executors.native.kernels.weight import FP8
 
 _TOLERANCES = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 
@@ -48,7 +48,7 @@ def bench(request):
 def fused(monkeypatch):
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     monkeypatch.setattr(interpreter, "_convert_float", _convert_float)
-    from runtime_service.executors.native.kernels import fused
+    from model_executors.native.kernels import fused
 
     return fused
 

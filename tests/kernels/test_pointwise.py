@@ -2,8 +2,8 @@ from typing import get_args
 
 import pytest
 
-from runtime_service.executors.native.kernels import twins
-from runtime_service.executors.native.kernels.protocol import Norm
+from model_executors.native.kernels import twins
+from model_executors.native.kernels.protocol import Norm
 from service_core.checkpoint.spec import Activation
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from runtime_service.executors.native.model import load_transformer
+from model_executors.native.model import load_transformer
 from tests.model.running import all_logits, convert, token_lists
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model, tiny_model
 

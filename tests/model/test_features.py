@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from runtime_service.executors.native.model import load_transformer
+from model_executors.native.model import load_transformer
 from tests.model.running import PAGE_SIZE, all_logits, convert, token_lists
 from tests.support.batches import make_batch, page_tables
 from tests.support.tiny_models import reference_model, tiny_model

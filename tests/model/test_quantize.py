@@ -3,8 +3,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from runtime_service.executors.native.kernels.weight import int4_weight, int8_weight
-from runtime_service.executors.native.model import load_transformer
+from model_executors.native.kernels.weight import int4_weight, int8_weight
+from model_executors.native.model import load_transformer
 from service_core.errors import ServiceError
 from service_core.textfiles import read_json
 from tests.model.running import all_logits, build, convert, token_lists

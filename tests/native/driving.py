@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from builder_service.convert import plan_conversion
-from runtime_service.executors import open_executor
+from model_executors import open_executor
 from service_core.build_options import BuildOptions
 from service_core.load_options import LoadOptions
 

@@ -5,12 +5,12 @@ import sys
 import pytest
 import torch
 
-from runtime_service.executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED, draw, draw_twin
+from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED, draw, draw_twin
 from tests.native.test_sampling import assert_drawn_from, exact_distribution
 
 
 def check_against_twin(device, dtype, vocab, rows):
-    from runtime_service.executors.native.kernels.draw_triton import draw_fused
+    from model_executors.native.kernels.draw_triton import draw_fused
 
     torch.manual_seed(0)
     logits = (3 * torch.randn(rows, vocab)).to(device, dtype)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from runtime_service.executors.protocol import Decoding, Request, Rows, TensorFile
+from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from service_core.adapters.lora import LoraModule, write_lora
 from service_core.adapters.modules import ModuleKey, module_widths, stacks
 from service_core.adapters.tables import PromptTable, write_table
@@ -106,7 +106,7 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, d
         requests = list(with_adapters_and_deadlines(rng, requests, tmp_path))
     # Time stands still in the serial run. In the mixed one a step is a second, on a machine of any speed.
     clock = types.SimpleNamespace(monotonic=lambda: 0, sleep=time.sleep)
-    monkeypatch.setattr("runtime_service.executors.native.executor.time", clock)
+    monkeypatch.setattr("model_executors.native.executor.time", clock)
     window = {name: load[name] for name in ("attention_window", "sink_tokens") if name in load}
     plain = {"overlap": False, "cuda_graphs": False, "prefix_reuse": False, "kv_cache_tokens": 1024}
     serial = Driver(start(device=device, **plain, **window))

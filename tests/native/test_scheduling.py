@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from runtime_service.executors.protocol import Decoding, Request
+from model_executors.protocol import Decoding, Request
 from tests.native.driving import Driver, convert
 from tests.native.oracle import random_prompts
 

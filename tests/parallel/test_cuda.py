@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from builder_service.convert import plan_conversion
-from runtime_service.executors import open_executor
-from runtime_service.executors.native.parallel.supervisor import ParallelExecutor
-from runtime_service.executors.native.placement import Placement
-from runtime_service.executors.protocol import Decoding, Request, TensorFile
-from runtime_service.executors.remote import Start
+from model_executors import open_executor
+from model_executors.native.parallel.supervisor import ParallelExecutor
+from model_executors.native.placement import Placement
+from model_executors.protocol import Decoding, Request, TensorFile
+from model_executors.remote import Start
 from service_core.adapters.lora import LoraModule, write_lora
 from service_core.adapters.modules import ModuleKey, module_widths
 from service_core.build_options import BuildOptions

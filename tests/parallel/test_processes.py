@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime_service.executors.protocol import Decoding, Request, TensorFile
+from model_executors.protocol import Decoding, Request, TensorFile
 from tests.native.driving import Driver, convert
 from tests.runtime.support import alive, process_fields, refused, runtime
 from tests.support.services import wait_until

@@ -9,8 +9,8 @@ import runpy
 import time
 from pathlib import Path
 
-from runtime_service import executors
-from runtime_service.executors.protocol import Capabilities, Output, Stats
+import model_executors as executors
+from model_executors.protocol import Capabilities, Output, Stats
 
 STEP_SECONDS = 0.005
 

@@ -7,7 +7,7 @@ import pytest
 
 from enginehouse.encoding import encode_request
 from enginehouse.v1 import generation_pb2, load_options_pb2
-from runtime_service.executors.protocol import Decoding
+from model_executors.protocol import Decoding
 from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Options, Request
 from runtime_service.text.tokenizer import Tokenizer

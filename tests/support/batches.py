@@ -2,8 +2,8 @@
 
 import torch
 
-from runtime_service.executors.native.batch import Batch, PageTables
-from runtime_service.executors.native.kernels.protocol import TILE_SIZE
+from model_executors.native.batch import Batch, PageTables
+from model_executors.native.kernels.protocol import TILE_SIZE
 
 
 def page_tables(sequences, tokens, page_size, source_lens=(), device="cpu"):

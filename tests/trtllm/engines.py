@@ -8,8 +8,8 @@ import msgspec
 
 from builder_service.compile.engines import Compiled, compile_engines
 from builder_service.convert import plan_conversion
-from runtime_service.executors import open_executor
-from runtime_service.executors.protocol import Decoding, Request
+from model_executors import open_executor
+from model_executors.protocol import Decoding, Request
 from service_core.build_options import BuildOptions
 from service_core.engine_config import read_engines
 from service_core.load_options import LoadOptions

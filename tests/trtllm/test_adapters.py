@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from runtime_service.executors.protocol import Rows, TensorFile
-from runtime_service.executors.trtllm.lora import pack_lora
+from model_executors.protocol import Rows, TensorFile
+from model_executors.trtllm.lora import pack_lora
 from service_core.adapters import peft
 from service_core.adapters.lora import LoraModule, read_lora, write_lora
 from service_core.adapters.modules import ModuleKey

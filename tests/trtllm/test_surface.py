@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime_service.executors.trtllm.lora import MODULE_IDS
+from model_executors.trtllm.lora import MODULE_IDS
 from tests.trtllm import double
 from tests.trtllm.double import double_only
 

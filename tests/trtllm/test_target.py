@@ -64,7 +64,7 @@ def test_the_install_command_asks_for_what_the_extra_does():
 
 
 def test_doctor():
-    command = [sys.executable, "-m", "runtime_service.executors.trtllm.doctor", "--json", "--require", "trtllm"]
+    command = [sys.executable, "-m", "model_executors.trtllm.doctor", "--json", "--require", "trtllm"]
     with double.installed():
         found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     assert found["auto"] == "trtllm"

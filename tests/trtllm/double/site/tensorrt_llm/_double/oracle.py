@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from runtime_service.executors import open_executor
-from runtime_service.executors.protocol import Decoding, Request, Rows, TensorFile
+from model_executors import open_executor
+from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from service_core.adapters.lora import write_lora
 from service_core.adapters.tables import PromptTable, write_table
 from service_core.build_options import Limits

@@ -1,0 +1,129 @@
+"""How one model's adapters lie in a slot: a flat array of values, and an index of where each module's are."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_executors.native.batch import Projection, Site
+from model_executors.native.group import ALONE, Group
+from model_executors.native.kernels.lora import INDEX_FIELDS
+from model_executors.native.model.share import Share
+from service_core.adapters.fit import check_fit
+from service_core.adapters.lora import read_values
+from service_core.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks
+from service_core.adapters.stored import Span, read_header
+from service_core.build_options import Limits
+from service_core.checkpoint.spec import ModelSpec
+from service_core.errors import FailedPrecondition
+
+# The modules whose outputs each projection lays side by side.
+_MODULES: dict[Projection, tuple[str, ...]] = {
+    "qkv": ("attn_q", "attn_k", "attn_v"),
+    "dense": ("attn_dense",),
+    "cross_q": ("cross_attn_q",),
+    "cross_kv": ("cross_attn_k", "cross_attn_v"),
+    "cross_dense": ("cross_attn_dense",),
+    "mlp_in": ("mlp_h_to_4h", "mlp_gate"),
+    "mlp_out": ("mlp_4h_to_h",),
+}
+
+
+_Spans = dict[ModuleKey, dict[str, Span]]
+
+
+class SiteLayout(NamedTuple):
+    """Layer `i` has the index rows from `first_row + i * len(widths)` on, one for each module."""
+
+    first_row: int
+    widths: tuple[int, ...]
+
+    def row(self, layer: int) -> int:
+        return self.first_row + layer * len(self.widths)
+
+
+@dataclass(frozen=True)
+class HostAdapter:
+    """An adapter that is ready to be copied into a slot."""
+
+    values: Tensor
+    index: Tensor
+    sites: frozenset[Site]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.index.nbytes
+
+
+class SlotLayout:
+    def __init__(self, spec: ModelSpec, limits: Limits, dtype: torch.dtype, group: Group = ALONE) -> None:
+        self._spec, self._limits, self._dtype, self._group = spec, limits, dtype, group
+        self._shares = {stack: Share(whole, group) for stack, whole in stacks(spec).items()}
+        self._places: dict[ModuleKey, tuple[Site, int]] = {}
+        self.sites: dict[Site, SiteLayout] = {}
+        # The number of values in the largest adapter that the limits allow.
+        self.length = 0
+        # Every tensor's size, and so every offset, is a multiple of this.
+        self.alignment = 8
+        enabled = set(resolve_targets(spec, limits.lora_targets))
+        for stack, share in self._shares.items():
+            stack_spec = share.spec
+            widths = module_widths(stack_spec)
+            for module in enabled & widths.keys():
+                outputs, inputs = widths[module]
+                self.length += stack_spec.num_layers * (limits.max_lora_rank * (inputs + outputs) + outputs)
+            for projection, members in _MODULES.items():
+                present = [module for module in members if module in widths]
+                if enabled.intersection(present):
+                    site = SiteLayout(self.rows, tuple(widths[module].outputs for module in present))
+                    self._add((stack, projection), site, present, stack_spec.num_layers)
+                    self.alignment = math.gcd(self.alignment, *site.widths, widths[present[0]].inputs)
+
+    @property
+    def rows(self) -> int:
+        return len(self._places)
+
+    def _add(self, site: Site, layout: SiteLayout, modules: list[str], layers: int) -> None:
+        self.sites[site] = layout
+        for layer in range(layers):
+            for module in modules:
+                self._places[ModuleKey(site[0], layer, module)] = site, self.rows
+
+    def read(self, path: Path) -> HostAdapter:
+        """The file's values stay in the file's order, so that loading is a few large operations."""
+        header = read_header(path)
+        check_fit(header, self._spec, self._limits)
+        if header.needs_binding(self._spec):
+            raise FailedPrecondition("ADAPTER_NOT_BOUND", f"{path} has not been bound to this artifact.")
+        modules, values = header.modules(), read_values(path, header)
+        if self._group.size > 1:
+            modules, values = self._own_part(modules, values)
+        index = np.zeros((self.rows, INDEX_FIELDS), np.int32)
+        sites = set()
+        for key, parts in modules.items():
+            site, row = self._places[key]
+            gain = parts["gain"].start if "gain" in parts else -1
+            index[row] = parts["down"].shape[0], parts["down"].start, parts["up"].start, gain
+            sites.add(site)
+        return HostAdapter(values.to(self._dtype), torch.from_numpy(index), frozenset(sites))
+
+    def _own_part(self, modules: _Spans, values: Tensor) -> tuple[_Spans, Tensor]:
+        """Cut each module as its weight is cut. An adapter is linear, so the ranks' sums take it in with the rest."""
+        own: _Spans = {key: {} for key in modules}
+        pieces, start = [], 0
+        for key, parts in modules.items():
+            cut = self._shares[key.stack].slice(f"{key.tensor}.weight")
+            assert cut is not None
+            for part, span in parts.items():
+                piece = values[span.start : span.stop].view(span.shape)
+                # The last axis of `down` is the weight's inputs, and that of `up` and `gain` its outputs.
+                if (part == "down") == (cut.axis == 1):
+                    piece = piece.narrow(-1, cut.start, cut.length)
+                own[key][part] = Span(start, tuple(piece.shape))
+                pieces.append(piece.flatten())
+                start += piece.numel()
+        return own, torch.cat(pieces)

@@ -1,0 +1,150 @@
+"""The scheduler's and the runner's one door to LoRA."""
+
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from model_executors.native.adapters.assignment import Assignment
+from model_executors.native.adapters.layout import SiteLayout, SlotLayout
+from model_executors.native.adapters.tiers import HostTier, SlotLoader
+from model_executors.native.batch import LoraDeltas, Projection, Site
+from model_executors.native.group import ALONE, Group, Mirror
+from model_executors.native.kernels import lora
+from model_executors.protocol import TensorFile
+from service_core.adapters.modules import resolve_targets
+from service_core.build_options import Limits
+from service_core.checkpoint.spec import ModelSpec, Stack
+from service_core.errors import InvalidArgument, ResourceExhausted
+from service_core.load_options import LoadOptions
+
+_DEFAULT_HOST_BYTES = 4 << 30
+# By default, slots take a share of the GPU, and of `memory_fraction`, or this much of the CPU's memory.
+_GPU_SHARE = 0.125
+_BUDGET_SHARE = 0.25
+_CPU_BYTES = 1 << 30
+_FEWEST_SLOTS, _MOST_SLOTS = 2, 256
+
+
+class LoraSlots:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        limits: Limits,
+        options: LoadOptions,
+        device: torch.device,
+        dtype: torch.dtype,
+        group: Group = ALONE,
+        mirror: Mirror | None = None,
+    ) -> None:
+        self._layout = SlotLayout(spec, limits, dtype, group)
+        slot_bytes = self._layout.length * dtype.itemsize
+        self.count = options.lora_slots or group.least(_default_count(slot_bytes, options, device))
+        self._bank = _allocate(self._layout, self.count, limits.max_lora_rank, device, dtype)
+        self._host = HostTier(self._layout, options.lora_host_bytes or _DEFAULT_HOST_BYTES)
+        self._loader = SlotLoader(self._bank, self._host, mirror)
+        self._assignment = Assignment(self.count, self._loader.fill)
+        # Unless the build chose its targets, MLPs cost no launches until an adapter changes one.
+        chosen = resolve_targets(spec, limits.lora_targets) != resolve_targets(spec)
+        self.sites = frozenset(site for site in self._layout.sites if chosen or "mlp" not in site[1])
+
+    def acquire(self, file: TensorFile) -> int | None:
+        """Pin the adapter and give its slot, or None while it loads or waits for one. Never blocks.
+
+        A request that gets None must ask again at each step, or be abandoned.
+        """
+        slot = self._assignment.claim(file)
+        if slot is None or not (load := self._loader.loads[slot]).done():
+            return None
+        if error := load.exception():
+            # Another request's copy of the adapter may have gone when that request ended.
+            own_file = self._loader.files[slot] == file
+            self._assignment.clear(file.digest)
+            if own_file:
+                raise error
+            return None
+        self.sites |= load.result()
+        self._assignment.pin(file.digest)
+        return slot
+
+    def release(self, file: TensorFile) -> None:
+        """Undo one successful `acquire`, once the request's last step has been launched."""
+        self._assignment.unpin(file.digest, self._loader.fence)
+
+    def abandon(self, file: TensorFile) -> None:
+        """A request that was told None has ended."""
+        self._assignment.abandon(file.digest)
+
+    def overwrite(self, slot: int, file: TensorFile) -> Future[frozenset[Site]]:
+        """For a rank that follows: load the slot, once the steps launched so far are done with it."""
+        self._loader.fence(slot)
+        self._loader.fill(slot, file)
+        return self._loader.loads[slot]
+
+    def plan_size(self, tokens: int) -> int:
+        return lora.plan_size(tokens, self.count)
+
+    def plan(self, token_slots: NDArray[np.int32], out: NDArray[np.int32]) -> None:
+        """Fill `out`, of `plan_size` words, from each token's slot (-1: none). Padding may be left off."""
+        lora.write_plan(token_slots, out)
+
+    def deltas(self, plan: Tensor, tokens: int) -> LoraDeltas:
+        sites = {site: self._layout.sites[site] for site in self.sites}
+        return _Deltas(self._bank, lora.Plan(plan[: self.plan_size(tokens)]), sites)
+
+    def resident(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The digests on the device, and those in host memory."""
+        loads = {digest: self._loader.loads[slot] for digest, slot in self._assignment.numbers().items()}
+        loaded = tuple(digest for digest, load in loads.items() if load.done() and not load.exception())
+        return loaded, self._host.digests()
+
+    def close(self) -> None:
+        self._loader.close()
+
+
+@dataclass(frozen=True)
+class _Deltas:
+    bank: lora.LoraBank
+    plan: lora.Plan
+    sites: Mapping[Site, SiteLayout]
+
+    def targets(self, stack: Stack, projection: Projection) -> bool:
+        return (stack, projection) in self.sites
+
+    def add(self, stack: Stack, layer: int, projection: Projection, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
+        if site := self.sites.get((stack, projection)):
+            lora.add_lora(x, y, bias, self.bank, self.plan, site.row(layer), site.widths)
+
+
+def _default_count(slot_bytes: int, options: LoadOptions, device: torch.device) -> int:
+    budget = _CPU_BYTES
+    if device.type == "cuda":
+        share = min(_GPU_SHARE, (options.memory_fraction or 1) * _BUDGET_SHARE)
+        budget = int(torch.cuda.get_device_properties(device).total_memory * share)
+    return max(_FEWEST_SLOTS, min(_MOST_SLOTS, budget // slot_bytes))
+
+
+def _allocate(layout: SlotLayout, count: int, max_rank: int, device: torch.device, dtype: torch.dtype) -> lora.LoraBank:
+    if layout.length >= 2**31:
+        raise InvalidArgument(
+            "LORA_TOO_LARGE",
+            f"An adapter of rank {max_rank} would have {layout.length} values, and the limit is 2**31. "
+            "Build with a lower max_lora_rank or fewer lora_targets.",
+        )
+    try:
+        values = torch.empty((count, layout.length), dtype=dtype, device=device)
+    except RuntimeError as error:
+        gibibytes = count * layout.length * dtype.itemsize / 2**30
+        raise ResourceExhausted(
+            "OUT_OF_MEMORY", f"{count} LoRA slots need {gibibytes:.1f} GiB. Load with fewer lora_slots."
+        ) from error
+    # Not zeroed: no step reads a slot before its load, and a fill on this stream could overtake that load.
+    index = torch.empty((count, layout.rows, lora.INDEX_FIELDS), dtype=torch.int32, device=device)
+    if device.type == "cuda":
+        # The allocator may have given out memory that queued kernels still use.
+        torch.cuda.synchronize(device)
+    return lora.LoraBank(values, index, max_rank, layout.alignment)

@@ -1,0 +1,55 @@
+"""What `native` honours, refuses and passes over, of all that requests and load options can say."""
+
+from msgspec.structs import asdict
+
+from model_executors.native.model import Transformer
+from model_executors.native.placement import Placement
+from model_executors.protocol import Capabilities, Decoding, Request
+from service_core.build_options import Limits
+from service_core.errors import InvalidArgument
+from service_core.load_options import LoadOptions
+
+_MAX_TOP_LOGPROBS = 100
+
+
+def check_load_options(options: LoadOptions) -> None:
+    if options.sink_tokens and options.attention_window is None:
+        raise InvalidArgument("CONFLICTING_OPTIONS", "sink_tokens has no meaning without attention_window. Set both.")
+
+
+def capabilities_of(
+    model: Transformer, placement: Placement, limits: Limits, options: LoadOptions, processors: frozenset[str]
+) -> Capabilities:
+    offered = {
+        "source": model.spec.encoder is not None,
+        "encoder_output": model.spec.decoder.cross_attention,
+        "lora": limits.max_lora_rank > 0,
+        "prompt_table": limits.max_virtual_tokens > 0,
+    }
+    fields = (*Request.__struct_fields__, *Decoding.__struct_fields__)
+    return Capabilities(
+        device=",".join(placement.devices),
+        limits=limits,
+        fields=frozenset(field for field in fields if offered.get(field, True)),
+        max_top_logprobs=min(_MAX_TOP_LOGPROBS, model.vocab_size),
+        logits_processors=processors,
+        unapplied_options=placement.unapplied | _unapplied(options, limits, placement),
+    )
+
+
+def _unapplied(options: LoadOptions, limits: Limits, placement: Placement) -> dict[str, str]:
+    unapplied = {
+        f"executor.{name}": "a setting of the trtllm backend"
+        for name, value in asdict(options.executor).items()
+        if value not in (None, ())
+    }
+    if options.cross_kv_cache_fraction is not None:
+        unapplied["cross_kv_cache_fraction"] = "self- and cross-attention share one pool of pages"
+    if options.cuda_graphs and not placement.allows_graphs:
+        unapplied["cuda_graphs"] = "ranks share a GPU" if placement.on_gpu else "the model runs on the CPU"
+    if options.overlap and options.prompt_lookup_tokens:
+        unapplied["overlap"] = "prompt lookup needs each token on the host before the next step"
+    for name in ("lora_slots", "lora_host_bytes"):
+        if getattr(options, name) and not limits.max_lora_rank:
+            unapplied[name] = "the artifact was built without max_lora_rank"
+    return unapplied

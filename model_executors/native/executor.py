@@ -1,0 +1,175 @@
+"""The step loop. With overlap, one turn goes:
+
+host:    schedule N+1, launch forward N+1 | read draws N | launch draws N+1 | hand out N's outputs
+device:  ... forward N, draws N           | forward N+1 ...
+"""
+
+import heapq
+import itertools
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from model_executors.native.beams import BeamSearch
+from model_executors.native.capabilities import capabilities_of
+from model_executors.native.intake import Intake
+from model_executors.native.rank import Rank
+from model_executors.native.recorder import Recorder
+from model_executors.native.runner import Forward
+from model_executors.native.sampling.prompt_scores import score_prompt
+from model_executors.native.sampling.sampler import LaunchedDraws, Sampler
+from model_executors.native.scheduling.cache_map import CacheMap
+from model_executors.native.scheduling.job import Job
+from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
+from model_executors.native.warm_up import warm_up
+from model_executors.processors import installed_processors
+from model_executors.protocol import Output, Request, Stats
+from service_core.errors import InvalidArgument, ServiceError
+from service_core.load_options import LoadOptions
+
+# How often to look again while every request waits for its adapter or grammar.
+_RECHECK_SECONDS = 0.001
+
+
+class NativeExecutor:
+    """Schedules and samples for `rank`, which runs alone or leads others."""
+
+    def __init__(self, folder: Path, rank: Rank, options: LoadOptions) -> None:
+        self._rank, self._lora, self._runner = rank, rank.lora, rank.runner
+        self._model = model = rank.model
+        sizes, on_gpu = rank.sizes, rank.placement.on_gpu
+        processors = installed_processors()
+        if on_gpu:
+            with rank.active():
+                warm_up(self._runner, sizes)
+        self.capabilities = capabilities_of(model, rank.placement, sizes.limits, options, frozenset(processors))
+        # Looking up a draft needs the last token on the host.
+        self._overlap = (on_gpu if options.overlap is None else options.overlap) and not options.prompt_lookup_tokens
+
+        self._intake = Intake(folder, model, self._lora)
+        self._cache = CacheMap(
+            sizes.pages,
+            sizes.page_size,
+            reuse=options.prefix_reuse is not False,
+            window=options.attention_window,
+            sinks=options.sink_tokens,
+        )
+        step_limits = StepLimits(
+            sizes.limits.max_batch_size,
+            sizes.step_tokens,
+            chunked_prefill=options.chunked_prefill is not False,
+            lookup_tokens=options.prompt_lookup_tokens,
+        )
+        self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready)
+        self._sampler = Sampler(self._runner, processors)
+        self._recorder = Recorder(self._scheduler, self._forget)
+        self._jobs: dict[int, Job] = {}
+        self._arrivals = itertools.count()
+        self._deadlines: list[tuple[float, tuple[int, int], int]] = []
+        self._unread: LaunchedDraws | None = None
+        self._steps = 0
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._jobs[request.id] = job = Job(request, next(self._arrivals), self._model.vocab_size)
+            self._scheduler.add(job)
+            if job.beams:
+                self._recorder.searches[job] = BeamSearch(job)
+            if (seconds := request.decoding.deadline_seconds) is not None:
+                heapq.heappush(self._deadlines, (time.monotonic() + seconds, job.order, request.id))
+            try:
+                self._check_fit(job)
+                self._intake.begin(job)
+            except ServiceError as error:
+                self._recorder.fail(job, error)
+
+    def cancel(self, request_id: int, index: int | None = None) -> None:
+        if job := self._jobs.get(request_id):
+            with self._rank.active():
+                self._recorder.interrupt(job, "cancelled", index)
+
+    def poll(self, timeout: float) -> list[Output]:
+        with self._rank.active():
+            self._expire()
+            ran = self._step()
+        outputs, self._recorder.outputs = self._recorder.outputs, []
+        if not ran and not outputs:
+            time.sleep(min(timeout, _RECHECK_SECONDS) if self._jobs else timeout)
+        return outputs
+
+    def stats(self) -> Stats:
+        scheduler, pool = self._scheduler, self._cache.pool
+        on_device, on_host = self._lora.resident() if self._lora else ((), ())
+        return Stats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            total_pages=pool.total,
+            free_pages=pool.free,
+            page_size=self._cache.page_size,
+            steps=self._steps,
+            preemptions=scheduler.preemptions,
+            cached_tokens=scheduler.cached_tokens,
+            drafted_tokens=scheduler.drafted_tokens,
+            accepted_tokens=self._recorder.accepted_tokens,
+            peak_memory_bytes=self._rank.peak_memory_bytes,
+            device_adapters=on_device,
+            host_adapters=on_host,
+        )
+
+    def close(self) -> None:
+        self._intake.close()
+        self._rank.close()
+
+    def _step(self) -> bool:
+        reading = self._unread is not None
+        step = self._scheduler.schedule()
+        forward = self._runner.launch(step) if step else None
+        while self._intake.failed:
+            self._recorder.fail(*self._intake.failed.popitem())
+        self._read()
+        if forward is None:
+            return reading
+        self._steps += 1
+        self._score_prompts(forward)
+        self._unread = self._sampler.launch(forward)
+        # Beams sit out while their draws are unread, so where they are most of the work, overlap only delays them.
+        if not self._overlap or 2 * len(self._recorder.searches) > len(self._jobs):
+            self._read()
+        return True
+
+    def _read(self) -> None:
+        if self._unread is not None:
+            draws, self._unread = self._unread.wait(), None
+            self._recorder.record(draws)
+
+    def _score_prompts(self, forward: Forward) -> None:
+        for chunk, first in forward.chunks:
+            job = chunk.sequence.job
+            if job.scores_prompt and job.sequences:
+                for details in score_prompt(self._model, chunk, forward.hidden[first:]):
+                    self._recorder.outputs.append(Output(job.request.id, job.sequences[0].index, [], details=details))
+
+    def _check_fit(self, job: Job) -> None:
+        rows, cache = self.capabilities.limits.max_batch_size, self._cache
+        if job.width > rows:
+            field = "beam_width" if job.beams else "n"
+            raise InvalidArgument("LIMIT_EXCEEDED", f"{field} is {job.width}, but the batch holds {rows} sequences.")
+        if (pages := cache.most_pages(job, job.max_len - 1)) > cache.pool.total:
+            raise InvalidArgument(
+                "LIMIT_EXCEEDED",
+                f"The request can grow to {pages * cache.page_size} tokens, but the KV cache holds "
+                f"{cache.pool.total * cache.page_size}. Lower max_tokens, n or beam_width, or load a larger cache.",
+            )
+
+    def _expire(self) -> None:
+        while self._deadlines and self._deadlines[0][0] <= time.monotonic():
+            _, order, request_id = heapq.heappop(self._deadlines)
+            if (job := self._jobs.get(request_id)) and job.order == order:
+                self._recorder.interrupt(job, "deadline")
+
+    def _forget(self, job: Job) -> None:
+        del self._jobs[job.request.id]
+        self._intake.end(job)
+        # Entries of ended requests would otherwise stay until their time, however far off.
+        if len(self._deadlines) > 2 * len(self._jobs) + 64:
+            self._deadlines = sorted(entry for entry in self._deadlines if entry[2] in self._jobs)

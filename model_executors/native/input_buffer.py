@@ -1,0 +1,63 @@
+"""One device buffer for all of a forward pass's integers: a step costs one copy, and graphs find them in place."""
+
+from itertools import accumulate, pairwise
+
+import numpy as np
+import torch
+
+from model_executors.native.adapters import LoraSlots
+from model_executors.native.batch import Batch, PageTables
+from model_executors.native.inputs import Inputs, Shape
+from model_executors.native.model import Transformer
+from model_executors.native.transfer import staged
+
+# Sections begin on 16 bytes, since Triton compiles a kernel again for any other alignment.
+_ALIGNMENT = 4
+
+
+class InputBuffer:
+    def __init__(
+        self, model: Transformer, tables: PageTables, lora: LoraSlots | None, most_tokens: int, virtual: bool
+    ) -> None:
+        self._tables = tables
+        self._lora = lora
+        words = self._sections(Shape(most_tokens, most_tokens, most_tokens), lora is not None)[-1].stop
+        self._words = torch.zeros(words + 6 * _ALIGNMENT, dtype=torch.int32, device=model.device)
+        self._virtual = None
+        if virtual:
+            self._virtual = torch.zeros(most_tokens, model.hidden_size, dtype=model.dtype, device=model.device)
+
+    def fill(self, inputs: Inputs, shape: Shape) -> None:
+        """Copy the inputs to the device, padded to `shape`."""
+        sections = self._sections(shape, inputs.lora_slots is not None)
+        words = np.zeros(sections[-1].stop, dtype=np.int32)
+        token_ids, positions, rows, decode_lens, tiles, plan = (words[section] for section in sections)
+        count = len(inputs.token_ids)
+        token_ids[:count], positions[:count], rows[:count] = inputs.token_ids, inputs.positions, inputs.rows
+        decode_lens[: inputs.decodes] = inputs.positions[: inputs.decodes] + 1
+        if inputs.tiles:
+            tiles[: 2 * len(inputs.tiles)] = np.ravel(inputs.tiles)
+        if self._lora is not None and inputs.lora_slots is not None:
+            self._lora.plan(inputs.lora_slots, plan)
+        self._words[: len(words)].copy_(staged(words, self._words.device, np.int32), non_blocking=True)
+
+        first = 0
+        for table_rows in inputs.virtual:
+            assert self._virtual is not None
+            self._virtual[first : first + len(table_rows)].copy_(table_rows, non_blocking=True)
+            first += len(table_rows)
+
+    def batch(self, inputs: Inputs, shape: Shape) -> Batch:
+        """Views of what `fill` copied."""
+        with_lora = inputs.lora_slots is not None
+        token_ids, positions, rows, decode_lens, tiles, plan = (
+            self._words[section] for section in self._sections(shape, with_lora)
+        )
+        lora = self._lora.deltas(plan, shape.tokens) if self._lora is not None and with_lora else None
+        return Batch(token_ids, positions, rows, self._tables, decode_lens, tiles.view(-1, 2), self._virtual, lora)
+
+    def _sections(self, shape: Shape, with_lora: bool) -> list[slice]:
+        plan = self._lora.plan_size(shape.tokens) if self._lora is not None and with_lora else 0
+        sizes = [shape.tokens, shape.tokens, shape.tokens, shape.decodes, 2 * shape.tiles, plan]
+        bounds = pairwise(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+        return [slice(start, start + size) for (start, _), size in zip(bounds, sizes, strict=True)]

@@ -1,0 +1,91 @@
+"""Gathers what a job needs before it can start: its arrays, its grammar and its adapter's slot."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from model_executors.guides import Guide, Guides
+from model_executors.native.adapters import LoraSlots
+from model_executors.native.model import Transformer
+from model_executors.native.scheduling.job import NO_LORA, Job
+from model_executors.protocol import Rows
+from service_core.errors import DataLoss, InvalidArgument, ServiceError
+
+_CACHED_TABLES = 64
+
+
+class Intake:
+    def __init__(self, folder: Path, model: Transformer, lora: LoraSlots | None) -> None:
+        self._model = model
+        self._lora = lora
+        self._guides = Guides(folder, model.vocab_size)
+        # A grammar can take a second to compile, which running requests must not wait for.
+        self._compiler = ThreadPoolExecutor(1, "guides")
+        self._compiling: dict[Job, Future[Guide]] = {}
+        self._table = lru_cache(_CACHED_TABLES)(self._load)
+        # Jobs that can never start. The caller fails and clears them.
+        self.failed: dict[Job, ServiceError] = {}
+
+    def begin(self, job: Job) -> None:
+        request, model = job.request, self._model
+        if request.prompt_table is not None:
+            job.table = self._table("prompt_table", request.prompt_table, model.hidden_size)
+        if request.encoder_output is not None:
+            job.encoder_output = self._load(
+                "encoder_output", request.encoder_output, model.spec.decoder.encoder_hidden_size or 0
+            )
+        if job.guided:
+            self._compiling[job] = self._compiler.submit(self._guides.start, job.decoding)
+
+    def ready(self, job: Job) -> bool:
+        try:
+            return job not in self.failed and self._has_guide(job) and self._has_slot(job)
+        except ServiceError as error:
+            self.failed[job] = error
+            return False
+
+    def end(self, job: Job) -> None:
+        if compiling := self._compiling.pop(job, None):
+            compiling.cancel()
+        if self._lora is not None and job.request.lora is not None:
+            if job.lora_slot == NO_LORA:
+                self._lora.abandon(job.request.lora)
+            else:
+                self._lora.release(job.request.lora)
+
+    def close(self) -> None:
+        self._compiler.shutdown(cancel_futures=True)
+
+    def _has_guide(self, job: Job) -> bool:
+        if compiling := self._compiling.get(job):
+            if not compiling.done():
+                return False
+            guide = self._compiling.pop(job).result()
+            for sequence in job.sequences:
+                sequence.guide = guide.copy()
+        return True
+
+    def _has_slot(self, job: Job) -> bool:
+        if self._lora is None or job.request.lora is None or job.lora_slot != NO_LORA:
+            return True
+        slot = self._lora.acquire(job.request.lora)
+        job.lora_slot = NO_LORA if slot is None else slot
+        return slot is not None
+
+    def _load(self, field: str, rows: Rows, width: int) -> Tensor:
+        try:
+            tensor = load_file(rows.file.path)["rows"].to(self._model.dtype, copy=True)
+        except (OSError, KeyError, SafetensorError) as error:
+            raise DataLoss("UNREADABLE_ROWS", f"{field}: its file cannot be read: {error}") from error
+        if tensor.shape != (rows.count, width):
+            raise InvalidArgument(
+                "INVALID_SHAPE", f"{field} has the shape {list(tensor.shape)}; this model takes [rows, {width}]."
+            )
+        if not torch.isfinite(tensor).all():
+            raise InvalidArgument("NOT_FINITE", f"{field} has values that are NaN or beyond {self._model.dtype}.")
+        return tensor.pin_memory() if self._model.device.type == "cuda" else tensor

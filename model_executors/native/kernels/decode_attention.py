@@ -1,0 +1,185 @@
+"""Attention of single tokens over paged keys. One program reads a key head once for all its query heads."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executors.native.batch import Batch
+from model_executors.native.kernels.launch import await_inputs, inverse, narrow, overlap
+from model_executors.native.kernels.protocol import Heads, Pages
+from model_executors.native.kernels.scores import (
+    NO_SCORE,
+    block_keys,
+    head_constants,
+    in_window,
+    position_bias,
+    skipped_keys,
+    softmax_step,
+    to_scores,
+)
+from model_executors.native.kernels.weight import FP8
+
+_GROUP_BLOCK = 16
+# Contexts are split until this many programs are busy. Up to `_MOST_PROGRAMS`, spare ones stand by for contexts
+# longer than `_LONG_SHARE`, so that one long sequence does not hold up a batch of short ones.
+_BUSY_PROGRAMS = 512
+_MOST_PROGRAMS = 2048
+_LONG_SHARE = tl.constexpr(2048)
+_MAX_SPLITS = 32
+
+
+class Tuning(NamedTuple):
+    block: int
+    warps: int
+    stages: int
+
+
+def tuning(size: int, dtype: torch.dtype) -> Tuning:
+    if size * dtype.itemsize > 256:
+        return Tuning(32, 4, 3)
+    return Tuning(64, 2, 2 if dtype == FP8 else 3)
+
+
+def attend_decodes(
+    q: Tensor, out: Tensor, batch: Batch, heads: Heads, pages: Pages, cross: bool, fp8_scale: float | None
+) -> None:
+    tokens = len(batch.decode_lens)
+    table = batch.tables.source_pages if cross else batch.tables.pages
+    _, page_count, page_size, _ = pages.data.shape
+    constants = head_constants(heads)
+    programs = tokens * heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
+    tuned = tuning(constants["SIZE_BLOCK"], pages.data.dtype)
+    longest = table.shape[1] * page_size
+    wanted = max(min(_BUSY_PROGRAMS // programs, triton.cdiv(longest, tuned.block), _MAX_SPLITS), 1)
+    splits = max(min(_MOST_PROGRAMS // programs, triton.cdiv(longest, _LONG_SHARE.value), _MAX_SPLITS), wanted)
+    parts = tops = used = None
+    if splits > 1:
+        parts = q.new_empty(tokens, heads.queries, splits, heads.size, dtype=torch.float32)
+        tops = q.new_empty(tokens, heads.queries, splits, dtype=torch.float32)
+        used = q.new_empty(tokens, dtype=torch.int32)
+    _attend_decodes[(programs, splits)](
+        q, pages.data, out, parts, tops, used, position_bias(heads),
+        batch.decode_lens, batch.rows, table, batch.tables.source_lens if cross else None,
+        table.stride(0), page_count, wanted, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
+        Q_STRIDE=q.stride(0), PAGE=page_size, GROUP_BLOCK=_GROUP_BLOCK, BLOCK=tuned.block,
+        PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
+        num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(q.device),
+    )  # fmt: skip
+    if splits > 1:
+        _combine[(tokens * heads.queries,)](
+            parts, tops, used, out, splits, inverse(fp8_scale),
+            QUERIES=heads.queries, SIZE=heads.size, SIZE_BLOCK=constants["SIZE_BLOCK"], SPLIT_BLOCK=_MAX_SPLITS,
+            num_warps=2, **overlap(q.device),
+        )  # fmt: skip
+
+
+@triton.jit(
+    do_not_specialize=["lens_ptr", "rows_ptr", "table_ptr", "source_lens_ptr", "table_stride", "page_count", "wanted"]
+)
+def _attend_decodes(
+    q_ptr, cache_ptr, out_ptr, parts_ptr, tops_ptr, used_ptr, bias_ptr, lens_ptr, rows_ptr, table_ptr, source_lens_ptr,
+    table_stride, page_count, wanted, scale, value_scale, inverse_scale,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
+    Q_STRIDE: tl.constexpr, PAGE: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
+    PAIRED: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    GROUP: tl.constexpr = QUERIES // KEYS
+    GROUP_BLOCKS: tl.constexpr = (GROUP + GROUP_BLOCK - 1) // GROUP_BLOCK
+    token = (tl.program_id(0) // (KEYS * GROUP_BLOCKS)).to(tl.int64)
+    key_head = tl.program_id(0) // GROUP_BLOCKS % KEYS
+    member = tl.program_id(0) % GROUP_BLOCKS * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)
+    head = key_head * GROUP + tl.minimum(member, GROUP - 1)
+    columns = tl.arange(0, SIZE_BLOCK)[None, :]
+    inside = (member < GROUP)[:, None] & (columns < SIZE)
+
+    await_inputs(OVERLAP)
+    length = tl.load(lens_ptr + token)
+    row = tl.load(rows_ptr + token)
+    if source_lens_ptr is not None:
+        length = tl.where(length > 0, tl.load(source_lens_ptr + row), 0)
+    skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK)
+    count = length - skipped
+    share = tl.maximum(tl.cdiv(count, tl.num_programs(1)), tl.minimum(tl.cdiv(count, wanted), _LONG_SHARE))
+    share = tl.maximum(tl.cdiv(share, BLOCK), 1) * BLOCK
+    start = tl.program_id(1) * share
+    if used_ptr is not None:
+        tl.store(used_ptr + token, tl.cdiv(count, share), start == 0)
+    if start >= count:
+        return
+    q = tl.load(q_ptr + token * Q_STRIDE + head[:, None] * SIZE + columns, inside, 0.0)
+    if cache_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        # The hardware widens FP8 to float16, but not to bfloat16.
+        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+
+    head_stride = page_count.to(tl.int64) * (PAGE * SIZE)
+    k_ptr = cache_ptr + key_head * head_stride
+    v_ptr = k_ptr + KEYS * head_stride
+    table_ptr += row * table_stride
+
+    top = tl.full([GROUP_BLOCK], NO_SCORE, tl.float32)
+    total = tl.zeros([GROUP_BLOCK], tl.float32)
+    acc = tl.zeros([GROUP_BLOCK, SIZE_BLOCK // 2 if PAIRED else SIZE_BLOCK], tl.float32)
+    odd_acc = acc
+    for block in range(start, tl.minimum(start + share, count), BLOCK):
+        keys = block_keys(block, skipped, SINKS, BLOCK)
+        visible = in_window(keys < length, keys, length - 1, WINDOW, SINKS)
+        slots = (tl.load(table_ptr + keys // PAGE, visible, 0) * PAGE + keys % PAGE).to(tl.int64)[:, None]
+        k = tl.load(k_ptr + slots * SIZE + columns, visible[:, None] & (columns < SIZE), 0.0)
+        products = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
+        scores = to_scores(products, scale, keys[None, :] - (length - 1), head[:, None], bias_ptr, SOFT_CAP, REACH)
+        scores = tl.where(visible[None, :], scores, -float("inf"))
+        weights, factor, top, total = softmax_step(scores, scale, top, total)
+        weights = weights.to(q.dtype)
+        if PAIRED:
+            even, odd = _load_pairs(v_ptr, slots, visible, SIZE, SIZE_BLOCK)
+            acc = tl.dot(weights, even, acc * factor)
+            odd_acc = tl.dot(weights, odd, odd_acc * factor)
+        else:
+            v = tl.load(v_ptr + slots * SIZE + columns, visible[:, None] & (columns < SIZE), 0.0)
+            acc = tl.dot(weights, v.to(q.dtype), acc * factor, input_precision="ieee")
+    if PAIRED:
+        acc = tl.interleave(acc, odd_acc)
+
+    result = acc * (value_scale / total)[:, None]
+    at = token * QUERIES + head
+    if share >= count:
+        tl.store(out_ptr + at[:, None] * SIZE + columns, narrow(result, out_ptr, inverse_scale), inside)
+    elif parts_ptr is not None:
+        part = at * tl.num_programs(1) + tl.program_id(1)
+        tl.store(tops_ptr + part, top + tl.log2(total), member < GROUP)
+        tl.store(parts_ptr + part[:, None] * SIZE + columns, result, inside)
+
+
+@triton.jit
+def _load_pairs(v_ptr, slots, visible, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr):
+    """The even and the odd columns of FP8 values. Shared memory can transpose 16-bit items, but not bytes."""
+    columns = tl.arange(0, SIZE_BLOCK // 2)[None, :]
+    pairs_ptr = v_ptr.to(tl.pointer_type(tl.int16)) + slots * (SIZE // 2) + columns
+    pairs = tl.load(pairs_ptr, visible[:, None] & (columns < SIZE // 2), 0)
+    even = pairs.to(tl.int8).to(tl.float8e4nv, bitcast=True)
+    odd = (pairs >> 8).to(tl.int8).to(tl.float8e4nv, bitcast=True)
+    return even.to(tl.float16), odd.to(tl.float16)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _combine(
+    parts_ptr, tops_ptr, used_ptr, out_ptr, splits, inverse_scale,
+    QUERIES: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    at = tl.program_id(0)
+    split = tl.arange(0, SPLIT_BLOCK)[:, None]
+    columns = tl.arange(0, SIZE_BLOCK)
+    await_inputs(OVERLAP)
+    used = tl.load(used_ptr + at // QUERIES)
+    if used < 2:
+        return
+    tops = tl.load(tops_ptr + at * splits + split, split < used, -float("inf"))
+    parts = tl.load(parts_ptr + (at * splits + split) * SIZE + columns, (split < used) & (columns < SIZE), 0.0)
+    weights = tl.exp2(tops - tl.max(tops))
+    result = narrow(tl.sum(parts * weights, 0) / tl.sum(weights), out_ptr, inverse_scale)
+    tl.store(out_ptr + at * SIZE + columns, result, columns < SIZE)

@@ -1,0 +1,116 @@
+"""The operations on CUDA: which kernel, or which library call, each shape goes to."""
+
+from functools import cache, cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_executors.native.batch import Batch
+from model_executors.native.kernels.activated_product import activated_product, suits
+from model_executors.native.kernels.cache_write import write_cache
+from model_executors.native.kernels.decode_attention import attend_decodes
+from model_executors.native.kernels.matmul import expand, matmul
+from model_executors.native.kernels.matvec import matvec
+from model_executors.native.kernels.pointwise import activate, add_norm
+from model_executors.native.kernels.protocol import Heads, Pages
+from model_executors.native.kernels.tile_attention import attend_tiles
+from model_executors.native.kernels.weight import FP8, Weight
+from service_core.checkpoint.spec import Activation
+
+__all__ = ["activate", "add_norm", "attention", "prepare", "project", "project_activated", "project_experts"]
+
+# Above this many tokens, expanding an int8 or int4 matrix for cuBLAS is the faster way.
+_EXPAND_TOKENS = 256
+
+
+class FusedAttention:
+    def __init__(self, batch: Batch, page_size: int, dtype: torch.dtype) -> None:
+        self._batch = batch
+        self._results: dict[tuple[int, torch.dtype], Tensor] = {}
+
+    def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
+        batch, out = self._batch, self._result(qkv, heads, fp8_scale)
+        write_cache(qkv, batch, batch.tables.pages, heads, pages)
+        if len(batch.decode_lens):
+            attend_decodes(qkv, out, batch, heads, pages, False, fp8_scale)
+        if len(batch.tiles):
+            attend_tiles(qkv, out, batch, heads, pages, self._run_starts, fp8_scale)
+        return out
+
+    def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
+        batch, out = self._batch, self._result(q, heads, fp8_scale)
+        if len(batch.decode_lens):
+            attend_decodes(q, out, batch, heads, pages, True, fp8_scale)
+        if len(batch.tiles):
+            attend_tiles(q, out, batch, heads, pages, None, fp8_scale)
+        return out
+
+    def bidirectional(self, qkv: Tensor, heads: Heads, fp8_scale: float | None = None) -> Tensor:
+        out = self._result(qkv, heads, fp8_scale)
+        attend_tiles(qkv, out, self._batch, heads, None, None, fp8_scale)
+        return out
+
+    def store_source(self, kv: Tensor, heads: Heads, pages: Pages) -> None:
+        write_cache(kv, self._batch, self._batch.tables.source_pages, heads, pages)
+
+    def _result(self, x: Tensor, heads: Heads, fp8_scale: float | None) -> Tensor:
+        """One buffer for all layers. No kernel writes the rows of padding, so they stay zero."""
+        key = width, dtype = heads.queries * heads.size, x.dtype if fp8_scale is None else FP8
+        if key not in self._results:
+            self._results[key] = x.new_zeros(len(x), width, dtype=dtype)
+        return self._results[key]
+
+    @cached_property
+    def _run_starts(self) -> Tensor:
+        rows, positions = self._batch.rows, self._batch.positions
+        follows = (rows == rows.roll(1)) & (positions == positions.roll(1) + 1)
+        tokens = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
+        return tokens.masked_fill_(follows, 0).cummax(0).values
+
+
+attention = FusedAttention
+
+
+def prepare(weight: Weight) -> Weight:
+    if weight.input_scale is not None:
+        _one(weight.values.device)  # made now, so that it does not land in a graph's memory
+    return weight
+
+
+def project(x: Tensor, weight: Weight) -> Tensor:
+    x = _operand(x, weight)
+    if len(x) == 1:
+        return matvec(x, weight)
+    if weight.scale is None:
+        return functional.linear(x, weight.values, weight.bias)
+    if weight.input_scale is None:
+        return functional.linear(x, expand(weight), weight.bias) if len(x) > _EXPAND_TOKENS else matmul(x, weight)
+    if weight.rows % 16 or weight.columns % 16 or weight.dtype == torch.float32 or not x.is_cuda:
+        return matmul(x, weight)
+    return torch._scaled_mm(
+        x, weight.values.T, weight.scale[0], _one(x.device), weight.bias, out_dtype=weight.dtype, use_fast_accum=True
+    )
+
+
+def project_activated(
+    x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
+) -> Tensor:
+    if suits(len(x), weight, gated):
+        return activated_product(_operand(x, weight), weight, activation, gated, fp8_scale)
+    return activate(project(x, weight), activation, gated, fp8_scale)
+
+
+def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
+    few = 2 * experts.numel() <= len(weight.values)
+    return (matvec if few else matmul)(_operand(x, weight), weight, experts)
+
+
+def _operand(x: Tensor, weight: Weight) -> Tensor:
+    x = x.contiguous()
+    return x if weight.input_scale is None or x.dtype == FP8 else activate(x, None, False, weight.input_scale)
+
+
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)

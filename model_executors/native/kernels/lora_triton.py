@@ -1,0 +1,129 @@
+"""LoRA in two launches for each projection: `shrink` to the adapters' ranks, and `expand` into the output.
+
+Sizes that vary with the batch are never specialised on, so nothing compiles while requests are served.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executors.native.kernels.launch import await_inputs, overlap
+from model_executors.native.kernels.lora import INDEX_FIELDS, TILE, LoraBank, Plan
+
+RANK_BLOCK = 16
+SHRINK_BLOCK = 256
+EXPAND_BLOCK = 256
+SHRINK_WARPS = 4
+EXPAND_WARPS = 4
+SHRINK_STAGES = 3
+# A small batch splits the inputs among programs, to have about this many. `expand` adds the partial sums in a
+# fixed order, so results are reproducible, as they would not be with atomics.
+MAX_SPLITS = 8
+WANTED_PROGRAMS = 1536
+
+
+@triton.jit(do_not_specialize=["tiles", "row", "parts", "splits"], do_not_specialize_on_alignment=["plan"])
+def shrink(
+    x, partial, values, index, plan, x_stride, values_stride, index_stride, inputs, tiles, row, parts, splits,
+    TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr,
+    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    part, split, tile = tl.program_id(0) % parts, tl.program_id(0) // parts, tl.program_id(1)
+    slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
+    if slot < 0:
+        return
+    lanes = tl.arange(0, TILE)
+    tokens = tl.load(plan + tile * TILE + lanes).to(tl.int64)
+    entry = index + slot * index_stride + (row + part) * FIELDS
+    rank = tl.load(entry)
+    down = values + tl.multiple_of(slot * values_stride + tl.load(entry + 1), ALIGN)
+    span = tl.cdiv(tl.cdiv(inputs, splits), BLOCK)
+    out = partial + ((tile * parts + part) * splits + split).to(tl.int64) * TILE * RANKS
+    for first_rank in range(0, rank, RANK_BLOCK):
+        ranks = first_rank + tl.arange(0, RANK_BLOCK)
+        total = tl.zeros((TILE, RANK_BLOCK), tl.float32)
+        for step in range(span):
+            columns = (split * span + step) * BLOCK + tl.arange(0, BLOCK)
+            inside = columns[None, :] < inputs
+            states = tl.load(x + tokens[:, None] * x_stride + columns[None, :], (tokens[:, None] >= 0) & inside, 0.0)
+            weights = tl.load(down + ranks[:, None] * inputs + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
+            total = tl.dot(states, tl.trans(weights), total, input_precision="ieee")
+        tl.store(out + lanes[:, None] * RANKS + ranks[None, :], total, tokens[:, None] >= 0)
+
+
+@triton.jit(do_not_specialize=["tiles", "row", "parts", "splits"], do_not_specialize_on_alignment=["plan"])
+def expand(
+    y, bias, partial, values, index, plan, y_stride, values_stride, index_stride, first_width, later_width,
+    tiles, row, parts, splits,
+    TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr,
+    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    await_inputs(OVERLAP)
+    block, tile = tl.program_id(0), tl.program_id(1)
+    slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
+    if slot < 0:
+        return
+    part, width, start = 0, first_width, 0
+    if block >= tl.cdiv(first_width, BLOCK):
+        block -= tl.cdiv(first_width, BLOCK)
+        part = 1 + block // tl.cdiv(later_width, BLOCK)
+        block %= tl.cdiv(later_width, BLOCK)
+        width, start = later_width, first_width + (part - 1) * later_width
+    entry = index + slot * index_stride + (row + part) * FIELDS
+    rank, gain = tl.load(entry), tl.load(entry + 3)
+    up = values + tl.multiple_of(slot * values_stride + tl.load(entry + 2), ALIGN)
+    lanes = tl.arange(0, TILE)
+    tokens = tl.load(plan + tile * TILE + lanes).to(tl.int64)
+    if rank == 0:
+        return
+    columns = block * BLOCK + tl.arange(0, BLOCK)
+    inside, present = columns[None, :] < width, tokens[:, None] >= 0
+    outputs = y + tokens[:, None] * y_stride + start + columns[None, :]
+    base = tl.load(outputs, present & inside, 0.0)
+    sums = partial + (tile * parts + part).to(tl.int64) * splits * TILE * RANKS + lanes[:, None] * RANKS
+    total = tl.zeros((TILE, BLOCK), tl.float32)
+    for first_rank in tl.range(0, rank, RANK_BLOCK, num_stages=1):
+        ranks = first_rank + tl.arange(0, RANK_BLOCK)
+        weights = tl.load(up + ranks[:, None] * width + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
+        hidden = tl.zeros((TILE, RANK_BLOCK), tl.float32)
+        for split in tl.static_range(MAX_SPLITS):
+            written = tl.where(split < splits, tokens, -1)[:, None] >= 0
+            hidden += tl.load(sums + split * TILE * RANKS + ranks[None, :], written, 0.0)
+        total = tl.dot(hidden.to(weights.dtype), weights, total, input_precision="ieee")
+    total += base.to(tl.float32)
+    if gain >= 0:
+        # DoRA rescales the product, but not the bias.
+        gains = tl.load(values + slot * values_stride + gain + columns[None, :], inside, 0.0).to(tl.float32)
+        total *= gains
+        if bias is not None:
+            total += (1 - gains) * tl.load(bias + start + columns[None, :], inside, 0.0).to(tl.float32)
+    tl.store(outputs, total.to(base.dtype), present & inside)
+
+
+def add_lora_triton(
+    x: Tensor, y: Tensor, bias: Tensor | None, bank: LoraBank, plan: Plan, row: int, widths: Sequence[int]
+) -> None:
+    """The modules after the first must be equally wide, as k and v are."""
+    tiles, parts, inputs = plan.tiles, len(widths), x.shape[1]
+    ranks = -(-bank.max_rank // RANK_BLOCK) * RANK_BLOCK
+    shrink_block = SHRINK_BLOCK * 2 // x.element_size()
+    splits = max(1, min(MAX_SPLITS, WANTED_PROGRAMS // (tiles * parts), inputs // shrink_block))
+    splits = 1 << splits.bit_length() - 1
+    partial = torch.empty(tiles * parts * splits * TILE * ranks, dtype=torch.float32, device=x.device)
+    tensors = partial, bank.values, bank.index, plan.words
+    strides = bank.values.stride(0), bank.index.stride(0)
+    sizes = tiles, row, parts, splits
+    constants = TILE, INDEX_FIELDS, bank.alignment, ranks, RANK_BLOCK
+    shrink[parts * splits, tiles](
+        x, *tensors, x.stride(0), *strides, inputs, *sizes, *constants, shrink_block,
+        num_warps=SHRINK_WARPS, num_stages=SHRINK_STAGES, **overlap(x.device),
+    )  # fmt: skip
+    blocks = sum(-(-width // EXPAND_BLOCK) for width in widths)
+    expand[blocks, tiles](
+        y, bias, *tensors, y.stride(0), *strides, widths[0], widths[-1], *sizes, *constants, EXPAND_BLOCK,
+        MAX_SPLITS, num_warps=EXPAND_WARPS, **overlap(x.device),
+    )  # fmt: skip

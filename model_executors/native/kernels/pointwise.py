@@ -1,0 +1,92 @@
+"""Residual add with norm, and activation with gate; each can cast its result to FP8."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from model_executors.native.kernels.launch import await_inputs, inverse, narrow, new_result, overlap
+from model_executors.native.kernels.protocol import Norm
+from service_core.checkpoint.spec import Activation
+
+_ACTIVATION_BLOCK = 2048
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None) -> tuple[Tensor, Tensor]:
+    tokens, width = x.shape
+    out = new_result(x, width, fp8_scale)
+    block = triton.next_power_of_2(width)
+    _add_norm[(tokens,)](
+        x, residual, norm.weight, norm.bias, out, norm.epsilon, inverse(fp8_scale),
+        WIDTH=width, CENTERED=norm.centered, BLOCK=block,
+        num_warps=min(max(block // 512, 1), 16), **overlap(x.device),
+    )  # fmt: skip
+    return out, x if residual is None else residual
+
+
+def activate(x: Tensor, activation: Activation | None, gated: bool, fp8_scale: float | None = None) -> Tensor:
+    """Without an activation, this only casts."""
+    width = x.shape[1] // 2 if gated else x.shape[1]
+    out = new_result(x, width, fp8_scale)
+    _activate[(len(x) * triton.cdiv(width, _ACTIVATION_BLOCK),)](
+        x, out, inverse(fp8_scale),
+        WIDTH=width, ACTIVATION=activation, GATED=gated, BLOCK=_ACTIVATION_BLOCK, **overlap(x.device),
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _add_norm(
+    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, epsilon, inverse_scale,
+    WIDTH: tl.constexpr, CENTERED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    weight = tl.load(weight_ptr + columns, inside)
+    await_inputs(OVERLAP)
+    x = tl.load(x_ptr + at, inside, 0.0)
+    if residual_ptr is not None:
+        x = (x.to(tl.float32) + tl.load(residual_ptr + at, inside, 0.0).to(tl.float32)).to(x.dtype)
+        tl.store(residual_ptr + at, x, inside)
+    x = x.to(tl.float32)
+    if CENTERED:
+        x = tl.where(inside, x - tl.sum(x) / WIDTH, 0.0)
+    normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight.to(tl.float32)
+    if bias_ptr is not None:
+        normed += tl.load(bias_ptr + columns, inside).to(tl.float32)
+    tl.store(out_ptr + at, narrow(normed, out_ptr, inverse_scale), inside)
+
+
+@triton.jit
+def _activate(
+    x_ptr, out_ptr, inverse_scale,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):  # fmt: skip
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    x_ptr += token * (2 * WIDTH if GATED else WIDTH) + columns
+    await_inputs(OVERLAP)
+    x = activated(tl.load(x_ptr, inside, 0.0).to(tl.float32), ACTIVATION)
+    if GATED:
+        x *= tl.load(x_ptr + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out_ptr + token * WIDTH + columns, narrow(x, out_ptr, inverse_scale), inside)
+
+
+@triton.jit
+def activated(x, ACTIVATION: tl.constexpr):
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "quick_gelu":
+        x *= tl.sigmoid(1.702 * x)
+    elif ACTIVATION is not None:
+        x = tl.where(x < 0, 0.0, x)
+        if ACTIVATION == "squared_relu":
+            x *= x
+    return x

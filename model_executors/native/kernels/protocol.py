@@ -1,0 +1,100 @@
+"""What the Triton kernels and their twins both implement.
+
+Wherever a function takes `fp8_scale`, a number asks for the result divided by it and cast to FP8, ready for
+the FP8 product that follows.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from model_executors.native.batch import Batch
+from model_executors.native.kernels.weight import Weight
+from service_core.checkpoint.spec import Activation
+
+# The most tokens in one of a batch's tiles.
+TILE_SIZE = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    weight: Tensor
+    bias: Tensor | None
+    epsilon: float
+    centered: bool  # LayerNorm rather than RMSNorm
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    table: Tensor  # [positions, 2, pairs] in float32: cosines and sines
+    interleaved: bool = False  # pairs are neighbours (GPT-J), not half a width apart
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """How one layer attends."""
+
+    queries: int
+    keys: int
+    size: int
+    scale: float
+    soft_cap: float | None = None
+    # A token sees the last `window` tokens, itself included, and the first `sinks`.
+    window: int | None = None
+    sinks: int = 0
+    slopes: Tensor | None = None  # ALiBi: [queries] in float32
+    # [queries, 2 * reach + 1] in float32, by key position minus query position, clamped to the reach.
+    relative_bias: Tensor | None = None
+    rotary: Rotary | None = None
+    qk_norms: tuple[Norm, Norm] | None = None  # RMSNorms of each query head and each key head
+
+
+@dataclass(frozen=True, slots=True)
+class Pages:
+    """One layer's share of the cache."""
+
+    data: Tensor  # [2 * key heads, pages, page size, head size]: all keys, then all values
+    scale: float = 1.0  # the real value is the stored one times this
+
+
+class StepAttention(Protocol):
+    """Attention over one batch. Inputs may be overwritten, and a result lasts until the next call."""
+
+    def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
+        """Store each token's key and value, then attend to its sequence so far."""
+
+    def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
+        """Attend to what `store_source` kept."""
+
+    def bidirectional(self, qkv: Tensor, heads: Heads, fp8_scale: float | None = None) -> Tensor:
+        """Attend within each source, which lies whole in the batch."""
+
+    def store_source(self, kv: Tensor, heads: Heads, pages: Pages) -> None: ...
+
+
+class Kernels(Protocol):
+    def attention(self, batch: Batch, page_size: int, dtype: torch.dtype) -> StepAttention: ...
+
+    def add_norm(
+        self, x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum. `residual` may be overwritten."""
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None = None) -> Tensor:
+        """With `gated`, the activation of each row's first half times its second half."""
+
+    def prepare(self, weight: Weight) -> Weight:
+        """The same weight, in the form that `project` is fastest with."""
+
+    def project(self, x: Tensor, weight: Weight) -> Tensor:
+        """`x @ weight.T + bias`. Where the weight has an input scale, `x` may come already cast with it."""
+
+    def project_activated(
+        self, x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
+    ) -> Tensor:
+        """`project`, then `activate`."""
+
+    def project_experts(self, x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
+        """Row `i` of `x` through each expert in `experts[i]`, as [rows * choices, out]."""

@@ -1,0 +1,195 @@
+"""Flash attention for tiles of consecutive tokens.
+
+Keys of earlier steps come from the cache. Keys of this step come straight from the projection's output, where
+they are contiguous and already in the type that the tensor cores take.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from model_executors.native.batch import Batch
+from model_executors.native.kernels.launch import await_inputs, inverse, is_hopper, narrow, overlap
+from model_executors.native.kernels.protocol import TILE_SIZE, Heads, Pages
+from model_executors.native.kernels.scores import (
+    NO_SCORE,
+    block_keys,
+    head_constants,
+    in_window,
+    position_bias,
+    skipped_keys,
+    softmax_step,
+    to_scores,
+)
+
+
+class Tuning(NamedTuple):
+    queries: int
+    keys: int
+    warps: int
+    stages: int
+
+
+def tuning(size: int, item_bytes: int) -> Tuning:
+    if item_bytes == 4:
+        return Tuning(32, 32, 4, 1)
+    return Tuning(64, 64, 4, 3) if size == 128 else Tuning(64, 32, 4, 3 if size < 128 else 2)
+
+
+def attend_tiles(
+    x: Tensor,
+    out: Tensor,
+    batch: Batch,
+    heads: Heads,
+    pages: Pages | None,
+    run_starts: Tensor | None,
+    fp8_scale: float | None,
+) -> None:
+    """Causal with `run_starts`; otherwise over the whole source, in `pages` or else in `x`.
+
+    `run_starts` gives, for each token, the first token of the unbroken run of its sequence in `x`.
+    """
+    causal = run_starts is not None
+    table = batch.tables.pages if causal else batch.tables.source_pages
+    constants = head_constants(heads)
+    tuned = tuning(constants["SIZE_BLOCK"], x.element_size())
+    kv_scale = pages.scale if pages else 1.0
+    blocks = None
+    if is_hopper(x.device) and heads.size == 128 and heads.window is None and (causal or pages is None):
+        blocks = TensorDescriptor.from_tensor(x, [tuned.keys, heads.size])
+    _attend_tiles[(len(batch.tiles) * (TILE_SIZE // tuned.queries) * heads.queries,)](
+        x, blocks, pages.data if pages else None, out, position_bias(heads),
+        batch.tiles, batch.rows, batch.positions, table if pages else None,
+        run_starts if causal else batch.tables.source_lens,
+        table.stride(0), pages.data.shape[1] if pages else 0, heads.scale * kv_scale, kv_scale, inverse(fp8_scale),
+        STRIDE=x.stride(0), PAGE=pages.data.shape[2] if pages else 1, CAUSAL=causal,
+        PARTS=TILE_SIZE // tuned.queries, ROWS=tuned.queries, BLOCK=tuned.keys,
+        num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(x.device),
+    )  # fmt: skip
+
+
+@triton.jit(
+    do_not_specialize=[
+        "tiles_ptr",
+        "rows_ptr",
+        "positions_ptr",
+        "table_ptr",
+        "extent_ptr",
+        "table_stride",
+        "page_count",
+    ]
+)
+def _attend_tiles(
+    x_ptr, x_blocks, cache_ptr, out_ptr, bias_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
+    table_stride, page_count, scale, value_scale, inverse_scale,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
+    STRIDE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    # Last tiles first: they have the most keys, and the short ones then fill the gaps.
+    part = (tl.num_programs(0) - 1 - tl.program_id(0)) // QUERIES
+    head = tl.program_id(0) % QUERIES
+    key_head = head // (QUERIES // KEYS)
+    await_inputs(OVERLAP)
+    first = tl.load(tiles_ptr + part // PARTS * 2) + part % PARTS * ROWS
+    count = tl.minimum(tl.load(tiles_ptr + part // PARTS * 2 + 1) - part % PARTS * ROWS, ROWS)
+    if count <= 0:
+        return
+    row = tl.load(rows_ptr + first)
+    position = tl.load(positions_ptr + first)
+    if CAUSAL:
+        cached, end = position - (first - tl.load(extent_ptr + first)), position + count
+    else:
+        end = tl.load(extent_ptr + row)
+        cached = 0 if cache_ptr is None else end
+
+    steps = tl.arange(0, ROWS)[:, None]
+    columns = tl.arange(0, SIZE_BLOCK)[None, :]
+    inside = (steps < count) & (columns < SIZE)
+    queries = position + steps
+    q = tl.load(x_ptr + first.to(tl.int64) * STRIDE + head * SIZE + (steps * STRIDE + columns), inside, 0.0)
+    top = tl.full([ROWS], NO_SCORE, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, SIZE_BLOCK], tl.float32)
+
+    # Each loop has a guard of its own: where a loop may run no times, the assembler serializes its products.
+    if cache_ptr is not None:
+        head_stride = page_count.to(tl.int64) * (PAGE * SIZE)
+        skipped = skipped_keys(tl.minimum(position, cached), WINDOW, SINKS, BLOCK)
+        if cached - skipped > 0:
+            for block in range(0, cached - skipped, BLOCK):
+                keys = block_keys(block, skipped, SINKS, BLOCK)
+                live = in_window(keys < cached, keys, position, WINDOW, SINKS)
+                slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE + keys % PAGE
+                k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
+                visible = in_window(keys[None, :] < cached, keys[None, :], queries, WINDOW, SINKS)
+                k, v = _load_pair(k_ptr, KEYS * head_stride, live[:, None] & (columns < SIZE))
+                acc, top, total = _absorb(
+                    acc, top, total, q, k, v, visible, scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH
+                )
+
+    if CAUSAL or cache_ptr is None:
+        start = cached
+        if WINDOW is not None and SINKS == 0:
+            start = tl.maximum(start, position + 1 - WINDOW)
+        x_ptr += (first - position).to(tl.int64) * STRIDE + (QUERIES + key_head) * SIZE
+        block_offsets = tl.arange(0, BLOCK)[:, None] * STRIDE + columns
+        if WINDOW is None:
+            # Blocks that every query sees whole need no mask, so Hopper's tile copies can fetch them.
+            whole = start + ((position if CAUSAL else end) - start) // BLOCK * BLOCK
+            if start < whole:
+                for block in range(start, whole, BLOCK):
+                    if x_blocks is None:
+                        k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
+                        k, v = _load_pair(k_ptr, KEYS * SIZE, columns < SIZE)
+                    else:
+                        k = x_blocks.load([first - position + block, (QUERIES + key_head) * SIZE])
+                        v = x_blocks.load([first - position + block, (QUERIES + KEYS + key_head) * SIZE])
+                    acc, top, total = _absorb(
+                        acc, top, total, q, k, v, None,
+                        scale, block + tl.arange(0, BLOCK)[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH,
+                    )  # fmt: skip
+            start = whole
+        if start < end:
+            for block in range(start, end, BLOCK):
+                keys = block + tl.arange(0, BLOCK)
+                k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
+                visible = keys[None, :] <= queries if CAUSAL else keys[None, :] < end
+                visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS)
+                k, v = _load_pair(k_ptr, KEYS * SIZE, (keys[:, None] < end) & (columns < SIZE))
+                acc, top, total = _absorb(
+                    acc, top, total, q, k, v, visible, scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH
+                )
+
+    result = narrow(acc * (value_scale / tl.maximum(total, 1e-30))[:, None], out_ptr, inverse_scale)
+    out_ptr += (first.to(tl.int64) * QUERIES + head) * SIZE
+    tl.store(out_ptr + (steps * (QUERIES * SIZE) + columns), result, inside)
+
+
+@triton.jit
+def _absorb(
+    acc, top, total, q, k, v, visible, scale, offsets, head, bias_ptr, SOFT_CAP: tl.constexpr, REACH: tl.constexpr
+):
+    products = tl.dot(q, tl.trans(_widen(k, q.dtype)), input_precision="ieee")
+    scores = to_scores(products, scale, offsets, head, bias_ptr, SOFT_CAP, REACH)
+    if visible is not None:
+        scores = tl.where(visible, scores, -float("inf"))
+    weights, factor, top, total = softmax_step(scores, scale, top, total)
+    return tl.dot(weights.to(q.dtype), _widen(v, q.dtype), acc * factor, input_precision="ieee"), top, total
+
+
+@triton.jit
+def _load_pair(k_ptr, values_offset, readable):
+    return tl.load(k_ptr, readable, 0.0), tl.load(k_ptr + values_offset, readable, 0.0)
+
+
+@triton.jit
+def _widen(values, dtype: tl.constexpr):
+    if values.dtype != dtype and dtype == tl.bfloat16:
+        # The direct cast from FP8 goes through the slow conversion unit.
+        values = values.to(tl.float16).to(tl.float32)
+    return values.to(dtype)

@@ -1,0 +1,198 @@
+"""Attention by gathering each group's keys and values. What layers have in common is worked out once."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_executors.native.batch import Batch
+from model_executors.native.kernels.protocol import Heads, Pages, Rotary
+from model_executors.native.kernels.twins.groups import Group, causal_groups, find_runs, source_groups
+from model_executors.native.kernels.twins.pointwise import cast, normalize
+from model_executors.native.kernels.weight import FP8, to_fp8
+
+T = TypeVar("T")
+# From here on, not copying the values saves more than the extra operations cost.
+_MANY_SEQUENCES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class _Call:
+    tokens: Tensor | slice
+    sequences: int
+    gather: Tensor  # rows of head size: [keys or values, heads, sequences, positions], flattened
+    mask: Tensor | None  # added to the scores
+    # With one query each: the value rows as [sequences, query heads, positions], flattened, and each sum's first.
+    bags: tuple[Tensor, Tensor] | None = None
+
+
+class TwinAttention:
+    def __init__(self, batch: Batch, page_size: int, dtype: torch.dtype) -> None:
+        self._batch = batch
+        self._page_size = page_size
+        self._dtype = dtype
+        self._runs = find_runs(batch)
+        self._all_attend = sum(run.tokens for run in self._runs) == len(batch.rows)
+        self._known: dict[Hashable, Any] = {}
+
+    def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
+        qkv = qkv.unflatten(1, (-1, heads.size))
+        if heads.qk_norms:
+            for part, norm in zip(qkv.split([heads.queries, heads.keys, heads.keys], 1), heads.qk_norms, strict=False):
+                part.copy_(normalize(part, norm))
+        if heads.rotary:
+            self._rotate(qkv[:, : heads.queries + heads.keys], heads.rotary)
+        table = self._batch.tables.pages
+        self._store(qkv[:, heads.queries :], table, pages)
+        calls = self._once(
+            ("causal", heads.window, heads.sinks, id(heads.slopes), id(heads.relative_bias)),
+            lambda: self._paged_calls(causal_groups(self._runs, heads, qkv.device), table, heads, pages),
+        )
+        return cast(self._attend(qkv[:, : heads.queries], pages, calls, heads), fp8_scale)
+
+    def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
+        tables = self._batch.tables
+        calls = self._once(
+            "cross",
+            lambda: self._paged_calls(source_groups(self._runs, tables.source_lens), tables.source_pages, heads, pages),
+        )
+        return cast(self._attend(q.unflatten(1, (-1, heads.size)), pages, calls, heads), fp8_scale)
+
+    def bidirectional(self, qkv: Tensor, heads: Heads, fp8_scale: float | None = None) -> Tensor:
+        qkv = qkv.unflatten(1, (-1, heads.size))
+        calls = self._once(("bidirectional", id(heads.relative_bias)), lambda: self._packed_calls(heads))
+        return cast(self._attend(qkv[:, : heads.queries], Pages(qkv), calls, heads), fp8_scale)
+
+    def store_source(self, kv: Tensor, heads: Heads, pages: Pages) -> None:
+        self._store(kv.unflatten(1, (-1, heads.size)), self._batch.tables.source_pages, pages)
+
+    def _once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = make()
+        known: T = self._known[key]
+        return known
+
+    def _rotate(self, x: Tensor, rotary: Rotary) -> None:
+        cos, sin = self._once(id(rotary), lambda: _turns(rotary, self._batch.positions))
+        x = x[..., : cos.shape[-1]]
+        if rotary.interleaved:
+            partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        else:
+            partners = x.roll(cos.shape[-1] // 2, -1)
+        torch.addcmul(x * cos, partners, sin, out=x)
+
+    def _slots(self, table: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+        return table[rows, positions // self._page_size].long() * self._page_size + positions % self._page_size
+
+    def _store(self, kv: Tensor, table: Tensor, pages: Pages) -> None:
+        batch = self._batch
+        targets = self._once(
+            id(table), lambda: self._slots(table, batch.rows, batch.positions)[:, None] + _head_starts(pages)
+        )
+        data = pages.data.flatten(0, 2)
+        if data.dtype == FP8:
+            data, kv = data.view(torch.uint8), to_fp8(kv, pages.scale).view(torch.uint8)
+        data[targets] = kv
+
+    def _paged_calls(self, groups: list[Group], table: Tensor, heads: Heads, pages: Pages) -> list[_Call]:
+        starts = _head_starts(pages)[:, None, None]
+        return [
+            self._call(group, starts + self._slots(table, group.rows[:, None], group.key_positions), heads)
+            for group in groups
+        ]
+
+    def _packed_calls(self, heads: Heads) -> list[_Call]:
+        width = heads.queries + 2 * heads.keys
+        columns = torch.arange(heads.queries, width, device=self._batch.rows.device)[:, None, None]
+        return [
+            self._call(group, (group.starts[:, None] + group.key_positions) * width + columns, heads)
+            for group in source_groups(self._runs, self._batch.tables.source_lens)
+        ]
+
+    def _call(self, group: Group, gather: Tensor, heads: Heads) -> _Call:
+        mask = _mask(group, heads)
+        mask = None if mask is None else mask.to(self._dtype)
+        sequences, queries = group.query_positions.shape
+        if queries > 1 or sequences < _MANY_SEQUENCES or self._dtype != torch.float32 or heads.soft_cap is not None:
+            return _Call(group.tokens, sequences, gather.flatten(), mask)
+        values = gather[heads.keys :].transpose(0, 1).repeat_interleave(heads.queries // heads.keys, 1).flatten()
+        starts = torch.arange(0, len(values), gather.shape[2], device=values.device)
+        return _Call(group.tokens, sequences, gather.flatten(), mask, (values, starts))
+
+    def _attend(self, q: Tensor, pages: Pages, calls: list[_Call], heads: Heads) -> Tensor:
+        if len(calls) == 1 and self._all_attend and isinstance(calls[0].tokens, slice):
+            return _attend_group(q, pages, calls[0], heads)
+        out = q.new_zeros(len(q), heads.queries * heads.size)
+        for call in calls:
+            out[call.tokens] = _attend_group(q[call.tokens], pages, call, heads)
+        return out
+
+
+def _turns(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """The factors of each element and of its partner."""
+    cos, sin = rotary.table[positions, None].unbind(2)
+    axis = -1 if rotary.interleaved else -2
+    return torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
+
+
+def _head_starts(pages: Pages) -> Tensor:
+    heads, count, page_size, _ = pages.data.shape
+    return torch.arange(heads, device=pages.data.device) * (count * page_size)
+
+
+def _mask(group: Group, heads: Heads) -> Tensor | None:
+    bias = None
+    if heads.slopes is not None:
+        bias = heads.slopes[:, None, None] * _offsets(group)[:, None]
+    if heads.relative_bias is not None:
+        reach = heads.relative_bias.shape[1] // 2
+        bias = heads.relative_bias[:, _offsets(group).clamp_(-reach, reach) + reach].transpose(0, 1).contiguous()
+    if group.visible is None:
+        return bias
+    return torch.where(group.visible[:, None], 0.0 if bias is None else bias, -torch.inf)
+
+
+def _offsets(group: Group) -> Tensor:
+    return group.key_positions[:, None] - group.query_positions[:, :, None]
+
+
+def _attend_group(q: Tensor, pages: Pages, call: _Call, heads: Heads) -> Tensor:
+    data = pages.data.view(-1, heads.size)
+    if data.dtype == FP8:
+        kv = (data.view(torch.uint8).index_select(0, call.gather).view(FP8).float() * pages.scale).to(q.dtype)
+    elif call.bags is not None:
+        return _attend_in_place(q, data, call, call.bags, heads)
+    else:
+        kv = data.index_select(0, call.gather)
+    k, v = kv.view(2, heads.keys, call.sequences, -1, heads.size).transpose(1, 2).unbind()
+    tokens, mask = len(q), call.mask
+    if tokens == call.sequences:
+        # With one query each, the heads that share a key head become its queries, and it is read once.
+        q = q.view(tokens, heads.keys, -1, heads.size)
+        if mask is not None and mask.shape[1] > 1:
+            mask = mask.view(*q.shape[:3], -1)
+        return _softmax_attention(q, k, v, mask, heads).reshape(tokens, -1)
+    q = q.unflatten(0, (call.sequences, -1)).transpose(1, 2)
+    return _softmax_attention(q, k, v, mask, heads).transpose(1, 2).reshape(tokens, -1)
+
+
+def _attend_in_place(q: Tensor, data: Tensor, call: _Call, bags: tuple[Tensor, Tensor], heads: Heads) -> Tensor:
+    """Sums the values where they lie in the cache."""
+    k = data.index_select(0, call.gather[: len(call.gather) // 2]).view(heads.keys, len(q), -1, heads.size)
+    scores = (q.view(len(q), heads.keys, -1, heads.size).transpose(0, 1) @ k.mT).transpose(0, 1)
+    scores = scores.reshape(len(q), heads.queries, 1, -1).mul_(heads.scale)
+    shares = (scores if call.mask is None else scores.add_(call.mask)).softmax(-1)
+    rows, starts = bags
+    return functional.embedding_bag(rows, data, starts, mode="sum", per_sample_weights=shares.view(-1)).view(len(q), -1)
+
+
+def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
+    shared = q.shape[1] // k.shape[1]
+    if heads.soft_cap is None:
+        return functional.scaled_dot_product_attention(q, k, v, mask, scale=heads.scale, enable_gqa=shared > 1)
+    k, v = k.repeat_interleave(shared, 1), v.repeat_interleave(shared, 1)
+    scores = torch.tanh(q.float() @ k.float().mT * (heads.scale / heads.soft_cap)) * heads.soft_cap
+    return (scores if mask is None else scores + mask).softmax(-1).to(v.dtype) @ v

@@ -1,0 +1,44 @@
+"""Norms and activations."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_executors.native.kernels.protocol import Norm
+from model_executors.native.kernels.weight import to_fp8
+from service_core.checkpoint.spec import Activation
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": functional.relu,
+    "squared_relu": lambda x: functional.relu(x).square_(),
+}
+
+
+def cast(x: Tensor, fp8_scale: float | None) -> Tensor:
+    return x if fp8_scale is None else to_fp8(x, fp8_scale)
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.centered:
+        return torch.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.epsilon)
+    normed = torch.rms_norm(x, x.shape[-1:], norm.weight, norm.epsilon)
+    return normed if norm.bias is None else normed.add_(norm.bias)
+
+
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None) -> tuple[Tensor, Tensor]:
+    total = x if residual is None else residual.add_(x)
+    return cast(normalize(total, norm), fp8_scale), total
+
+
+def activate(x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None = None) -> Tensor:
+    if not gated:
+        return cast(_ACTIVATIONS[activation](x), fp8_scale)
+    fc, gate = x.chunk(2, dim=1)
+    return cast(_ACTIVATIONS[activation](fc).mul_(gate), fp8_scale)

@@ -1,0 +1,70 @@
+"""Matrix products."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_executors.native.kernels.twins.packing import as_halves, for_onednn
+from model_executors.native.kernels.twins.pointwise import activate
+from model_executors.native.kernels.weight import FP8, Weight, to_fp8
+from service_core.checkpoint.spec import Activation
+
+
+def prepare(weight: Weight) -> Weight:
+    return as_halves(weight) or for_onednn(_expanded(weight))
+
+
+def project(x: Tensor, weight: Weight) -> Tensor:
+    if weight.halves is None:
+        weight = _expanded(weight)
+        return _as(weight.dtype, _linear(_operand(x, weight), weight.values, weight.bias))
+    product = torch.ops.quantized.linear_dynamic_fp16(_as(torch.float32, _operand(x, weight)), weight.halves)
+    product.mul_(weight.scale)
+    return _as(weight.dtype, product if weight.bias is None else product.add_(weight.bias))
+
+
+def project_activated(
+    x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
+) -> Tensor:
+    return activate(project(x, weight), activation, gated, fp8_scale)
+
+
+def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
+    weight = _expanded(weight)
+    x = _operand(x, weight)
+    chosen = experts.flatten()
+    out = x.new_empty(len(chosen), weight.rows)
+    for expert in chosen.unique().tolist():
+        pairs = (chosen == expert).nonzero()[:, 0]
+        bias = None if weight.bias is None else weight.bias[expert]
+        out[pairs] = _linear(x[pairs // experts.shape[1]], weight.values[expert], bias)
+    return out.to(weight.dtype)
+
+
+def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
+    # A cast that changes nothing still costs as much as a small sum.
+    return x if x.dtype == dtype else x.to(dtype)
+
+
+def _operand(x: Tensor, weight: Weight) -> Tensor:
+    if weight.input_scale is None:
+        return x
+    return (x if x.dtype == FP8 else to_fp8(x, weight.input_scale)).float()
+
+
+def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else _as(x.dtype, bias)
+    if matrix.is_mkldnn:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+        return product
+    return functional.linear(x, matrix, bias)
+
+
+def _expanded(weight: Weight) -> Weight:
+    if weight.scale is None:
+        return weight
+    # FP8 products stay in float32, whose range holds the two scales multiplied together.
+    dtype = weight.dtype if weight.input_scale is None else torch.float32
+    return replace(weight, values=weight.dequantize().to(dtype).contiguous(), scale=None)

@@ -1,0 +1,44 @@
+"""Weights for benchmarks, drawn on the device and scaled so that activations stay near 1, as trained ones do."""
+
+import math
+import zlib
+
+import torch
+from torch import Tensor
+
+from model_executors.native.kernels.weight import FP8, to_fp8
+from service_core.checkpoint.spec import StackSpec
+from service_core.checkpoint.tensors import FP8_MAX, stack_tensors
+
+# FP8 ranges, in standard deviations.
+_WEIGHT_RANGE = 5.0
+_ACTIVATION_RANGE = 24.0
+_LOGIT_SPREAD = 2.0
+
+
+class RandomWeights:
+    def __init__(self, spec: StackSpec, device: torch.device) -> None:
+        self._spec, self._device, self._infos = spec, device, stack_tensors(spec)
+
+    def __call__(self, name: str) -> Tensor:
+        shape, dtype = self._infos[name].shape, getattr(torch, self._infos[name].dtype)
+        owner, kind = name.rsplit(".", 1)
+        if kind == "weight_scale":
+            return torch.full(shape, self._weight_scale(owner), dtype=dtype)
+        if kind.endswith("_scale"):
+            return torch.full(shape, _ACTIVATION_RANGE / FP8_MAX, dtype=dtype)
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._spec.causal} {name}".encode()))
+        values = torch.empty(shape, dtype=torch.bfloat16 if dtype == FP8 else dtype, device=self._device)
+        if len(shape) == 1 or kind == "bias":
+            return values.normal_(float(kind == "weight"), 0.02, generator=generator)
+        values.normal_(0, self._spread(owner), generator=generator)
+        return to_fp8(values, self._weight_scale(owner)) if dtype == FP8 else values
+
+    def _spread(self, owner: str) -> float:
+        spec, spread = self._spec, 1 / math.sqrt(self._infos[f"{owner}.weight"].shape[-1])
+        if owner.endswith(".q"):
+            return spread / (spec.attention_scale * math.sqrt(spec.head_size))
+        return spread * _LOGIT_SPREAD if owner in ("head", "embedding") else spread
+
+    def _weight_scale(self, owner: str) -> float:
+        return _WEIGHT_RANGE / math.sqrt(self._infos[f"{owner}.weight"].shape[-1]) / FP8_MAX

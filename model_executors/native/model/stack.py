@@ -1,0 +1,85 @@
+"""An encoder or a decoder: embeddings, then blocks joined by norms and the residual."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from model_executors.native.batch import Batch
+from model_executors.native.kernels.protocol import Norm
+from model_executors.native.model.blocks import Block, Step
+from service_core.checkpoint.spec import StackSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Sublayer:
+    block: Block
+    norm: Norm
+    output_norm: Norm | None = None
+    # A block that runs side by side with the first, and its norm if it does not share the first one's.
+    beside: Block | None = None
+    beside_norm: Norm | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class LayerStack:
+    spec: StackSpec
+    embedding: Tensor
+    position_embedding: Tensor | None
+    embedding_norm: Norm | None
+    sublayers: tuple[Sublayer, ...]
+    final_norm: Norm | None
+
+    def __call__(self, batch: Batch, step: Step) -> Tensor:
+        *inner, last = self.sublayers
+        x, residual = self._through(inner, self._embed(batch, step), None, step)
+        if batch.wanted is None or last.beside is not None:
+            return self._finish(last, x, residual, step)
+        # The last block is an MLP, whose result no later token attends to.
+        hidden, wanted = torch.zeros_like(x), batch.wanted
+        few = self._finish(last, x[wanted], None if residual is None else residual[wanted], step)
+        return hidden.index_copy_(0, wanted, few)
+
+    def _through(
+        self, sublayers: list[Sublayer], x: Tensor, residual: Tensor | None, step: Step
+    ) -> tuple[Tensor, Tensor | None]:
+        # A block's output `x` joins `residual` in the kernel of the next norm.
+        for sublayer in sublayers:
+            if self.spec.norm_position == "post":
+                x, _ = step.kernels.add_norm(step.group.sum(sublayer.block(x, step)), x, sublayer.norm)
+            else:
+                x, residual = _after_norm(sublayer, x, residual, step)
+        return x, residual
+
+    def _finish(self, last: Sublayer, x: Tensor, residual: Tensor | None, step: Step) -> Tensor:
+        x, residual = self._through([last], x, residual, step)
+        if self.final_norm is not None:
+            return step.kernels.add_norm(x, residual, self.final_norm)[0]
+        return x if residual is None else x + residual
+
+    def _embed(self, batch: Batch, step: Step) -> Tensor:
+        ids, vocab_size = batch.token_ids, self.spec.vocab_size
+        x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=vocab_size - 1))
+        if self.spec.embedding_scale != 1:
+            x *= self.spec.embedding_scale
+        if batch.virtual is not None and len(batch.virtual):
+            virtual = batch.virtual.index_select(0, (ids - vocab_size).clamp_(min=0))
+            x = torch.where((ids >= vocab_size)[:, None], virtual.to(x.dtype), x)
+        if self.position_embedding is not None:
+            x += self.position_embedding.index_select(0, batch.positions)
+        return x if self.embedding_norm is None else step.kernels.add_norm(x, None, self.embedding_norm)[0]
+
+
+def _after_norm(sublayer: Sublayer, x: Tensor, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
+    add_norm, block, beside = step.kernels.add_norm, sublayer.block, sublayer.beside
+    shared = beside is not None and sublayer.beside_norm is None
+    normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.fp8_scale(step))
+    x = block(normed, step)
+    if beside is not None:
+        if sublayer.beside_norm is not None:
+            normed, _ = add_norm(residual, None, sublayer.beside_norm, beside.fp8_scale(step))
+        x += beside(normed, step)
+    x = step.group.sum(x)
+    if sublayer.output_norm is not None:
+        x, _ = add_norm(x, None, sublayer.output_norm)
+    return x, residual

@@ -1,0 +1,65 @@
+"""The forward passes that the runner calls. On CUDA none of them waits for the device, so graphs can hold them."""
+
+from torch import Tensor
+
+from model_executors.native.batch import Batch
+from model_executors.native.group import Group
+from model_executors.native.kernels.protocol import TILE_SIZE, Kernels
+from model_executors.native.kernels.weight import Weight
+from model_executors.native.model.blocks import CrossAttention, Observer, Step
+from model_executors.native.model.cache import KvCache, page_bytes
+from model_executors.native.model.stack import LayerStack
+from service_core.checkpoint.spec import ModelSpec
+
+
+class Transformer:
+    """`spec` has the sizes of this rank's share. Only the leading rank has a head."""
+
+    tile_size = TILE_SIZE
+
+    def __init__(
+        self, kernels: Kernels, encoder: LayerStack | None, decoder: LayerStack, head: Weight | None, group: Group
+    ) -> None:
+        self.group = group
+        self._kernels, self._encoder, self._decoder, self._head = kernels, encoder, decoder, head
+        self.spec = ModelSpec(decoder=decoder.spec, encoder=encoder.spec if encoder else None)
+        self.dtype = decoder.embedding.dtype
+        self.device = decoder.embedding.device
+        self.vocab_size = decoder.spec.vocab_size
+        self.hidden_size = decoder.spec.hidden_size
+        self.observer: Observer | None = None
+
+    def page_bytes(self, page_size: int) -> int:
+        return page_bytes(self.spec.decoder, page_size)
+
+    def new_cache(self, pages: int, page_size: int) -> KvCache:
+        return KvCache(self.spec.decoder, pages, page_size, self.device)
+
+    def decode(self, batch: Batch, cache: KvCache) -> Tensor:
+        """The decoder's last hidden states, [tokens, hidden]. Every token's keys and values join the cache."""
+        return self._decoder(batch, self._step(batch, cache))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self._head is not None
+        spec = self.spec.decoder
+        logits = self._kernels.project(hidden if spec.head_scale == 1 else hidden * spec.head_scale, self._head)
+        if spec.logit_soft_cap is None:
+            return logits
+        return logits.float().div_(spec.logit_soft_cap).tanh_().mul_(spec.logit_soft_cap)
+
+    def encode(self, batch: Batch, cache: KvCache, features: Tensor | None = None) -> None:
+        """Cache what cross-attention reads. `features` are the encoder's output, where the caller has it."""
+        step = self._step(batch, cache)
+        if features is not None:
+            source = features.to(self.dtype)
+        elif self._encoder is not None:
+            source = self._encoder(batch, step)
+        else:
+            raise ValueError("This model has no encoder, so it needs features")
+        for sublayer in self._decoder.sublayers:
+            if isinstance(sublayer.block, CrossAttention):
+                sublayer.block.store(source, step)
+
+    def _step(self, batch: Batch, cache: KvCache) -> Step:
+        attention = self._kernels.attention(batch, cache.page_size, self.dtype)
+        return Step(self._kernels, attention, cache, batch.lora, self.observer, self.group)

@@ -1,0 +1,71 @@
+"""What one device holds: the model or its share of it, the LoRA slots, and the cache."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from model_executors.native.adapters import LoraSlots
+from model_executors.native.group import ALONE, Group, Mirror
+from model_executors.native.model import load_transformer
+from model_executors.native.placement import Placement
+from model_executors.native.runner import Runner
+from model_executors.native.sizing import choose_sizes
+from service_core.build_options import Limits
+from service_core.checkpoint.config import read_spec
+from service_core.load_options import LoadOptions
+
+
+class Rank:
+    """A leader with followers tells them, through `mirror`, what its runner and its slots do."""
+
+    def __init__(
+        self,
+        folder: Path,
+        limits: Limits,
+        options: LoadOptions,
+        placement: Placement,
+        group: Group = ALONE,
+        mirror: Mirror | None = None,
+    ) -> None:
+        self.placement = placement
+        self.device = device = torch.device(placement.devices[group.rank])
+        # Graphs cannot be captured on the default stream.
+        self._stream = torch.cuda.Stream(device) if placement.on_gpu else None
+        with self.active():
+            self.model = model = load_transformer(
+                folder / "checkpoint",
+                device,
+                max_positions=max(limits.max_seq_len, limits.max_input_len),
+                attention_window=options.attention_window,
+                sink_tokens=options.sink_tokens,
+                group=group,
+            )
+            self.lora = None
+            if limits.max_lora_rank:
+                whole = read_spec(folder / "checkpoint")
+                self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, mirror)
+            self.sizes = choose_sizes(model, limits, options)
+            graphs = placement.allows_graphs and options.cuda_graphs is not False
+            self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, mirror=mirror)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """All work for the device is launched inside this."""
+        with torch.inference_mode():
+            if self._stream is None:
+                yield
+                return
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                yield
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return torch.cuda.max_memory_reserved(self.device) if self._stream else 0
+
+    def close(self) -> None:
+        if self.lora is not None:
+            self.lora.close()
+        if self._stream is not None:
+            self._stream.synchronize()

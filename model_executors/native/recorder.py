@@ -1,0 +1,190 @@
+"""Takes drawn tokens into their sequences, ends what has finished, and writes the outputs."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from model_executors.logit_files import write_logits
+from model_executors.native import stops
+from model_executors.native.beams import BeamSearch, Candidate, extend
+from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED
+from model_executors.native.sampling.sampler import Draws
+from model_executors.native.sampling.scores import DrawScores
+from model_executors.native.scheduling.job import Job, Sequence, TokenScores
+from model_executors.native.scheduling.scheduler import Scheduler
+from model_executors.protocol import Details, FinishReason, Output
+from service_core.errors import FailedPrecondition, InvalidArgument, ServiceError
+from service_core.failure import Failure
+
+_DRAW_ERRORS = {
+    NOT_FINITE: FailedPrecondition(
+        "NON_FINITE_LOGITS",
+        "The logits are NaN or infinite. If the model is float16 it has overflowed: build it as bfloat16.",
+    ),
+    NOTHING_ALLOWED: InvalidArgument(
+        "NO_TOKEN_ALLOWED",
+        "The request's bans, min_tokens, processors and guide together leave no token to generate. Loosen one.",
+    ),
+}
+
+
+class Recorder:
+    """`on_end` hears of each job once, after the scheduler has let go of it."""
+
+    def __init__(self, scheduler: Scheduler, on_end: Callable[[Job], None]) -> None:
+        self.outputs: list[Output] = []
+        self.accepted_tokens = 0
+        self.searches: dict[Job, BeamSearch] = {}
+        self._scheduler = scheduler
+        self._on_end = on_end
+
+    def record(self, groups: list[Draws]) -> None:
+        score_rows: dict[Sequence, tuple[DrawScores, int]] = {}
+        for draws in groups:
+            if draws.logprobs is None:
+                self._record_tokens(draws)
+                continue
+            rows = zip(draws.sequences, draws.tokens.tolist(), draws.logprobs.tolist(), strict=True)
+            for row, (beam, tokens, logprobs) in enumerate(rows):
+                beam.unread -= 1
+                score_rows[beam] = draws.scores, row
+                if beam.ended:
+                    continue
+                if error := draws.errors.get(row) or _DRAW_ERRORS.get(tokens[0]):
+                    self.fail(beam.job, error)
+                elif self.searches[beam.job].offer(beam, tokens, logprobs):
+                    self._advance_beams(beam.job, score_rows)
+
+    def interrupt(self, job: Job, reason: FinishReason, index: int | None = None) -> None:
+        if job.beams:
+            self.searches[job].interrupt(reason)
+            self._end_search(job)
+            return
+        for sequence in job.sequences[:]:
+            if index is None or index == sequence.index:
+                self._end_sequence(sequence, reason, 0)
+
+    def fail(self, job: Job, error: ServiceError) -> None:
+        self.outputs.append(Output(job.request.id, 0, [], None, True, Details(failure=Failure.of(error))))
+        self._end_job(job)
+
+    def _record_tokens(self, draws: Draws) -> None:
+        emit, errors = self.outputs.append, draws.errors
+        for row, (sequence, token) in enumerate(zip(draws.sequences, draws.tokens[:, 0].tolist(), strict=True)):
+            if sequence.guess_of is None:
+                sequence.unread -= 1
+            elif self._confirm(sequence, sequence.guess_of):
+                sequence = sequence.guess_of
+            else:
+                continue
+            job, tokens = sequence.job, sequence.tokens
+            if sequence.ended:
+                continue
+            job.sits_out = False
+            if token < 0 or row in errors:
+                self.fail(job, errors.get(row) or _DRAW_ERRORS[token])
+            # The usual case, kept short: a token in the middle of the output, with nothing else to report.
+            elif job.sends_bare_tokens and len(tokens) + 1 < job.max_len and token not in job.decoding.end_ids:
+                tokens.append(token)
+                sequence.sent += 1
+                emit(Output(job.request.id, sequence.index, [token]))
+            else:
+                self._take(sequence, token, draws.scores.of(row, 0, token) if job.scores_tokens else None)
+
+    def _confirm(self, guess: Sequence, sequence: Sequence) -> bool:
+        """Whether the draws so far have given the guess's draft tokens."""
+        if sequence.ended or guess.tokens != sequence.tokens:
+            return False
+        self.accepted_tokens += 1
+        # A sequence that was preempted meanwhile has no pages, and starts again from nothing.
+        sequence.computed += bool(sequence.pages)
+        return True
+
+    def _take(self, sequence: Sequence, token: int, scores: TokenScores | None) -> None:
+        end = stops.ending(sequence, token)
+        sequence.tokens.append(token)
+        if scores is not None:
+            sequence.scores.append(scores)
+        if sequence.guide is not None and not (end and end.dropped):
+            try:
+                sequence.guide.accept(token)
+            except ServiceError as error:
+                self.fail(sequence.job, error)
+                return
+            if sequence.guide.complete:
+                end = stops.Ending("end", 0)
+        if end is not None:
+            self._end_sequence(sequence, *end)
+        elif (decided := len(sequence.tokens) - stops.undecided(sequence)) > sequence.sent:
+            self._send(sequence, decided)
+
+    def _advance_beams(self, job: Job, score_rows: dict[Sequence, tuple[DrawScores, int]]) -> None:
+        def scores_of(candidate: Candidate) -> TokenScores | None:
+            scores, row = score_rows[candidate.beam]
+            return scores.of(row, candidate.rank, candidate.token) if job.scores_tokens else None
+
+        search = self.searches[job]
+        going_on, finishing = search.select()
+        for candidate in finishing:
+            search.finish(candidate, scores_of(candidate))
+        if search.over(going_on):
+            self._end_search(job)
+            return
+        self._scheduler.branch(job, [candidate.beam for candidate in going_on])
+        for beam, candidate in zip(job.sequences, going_on, strict=True):
+            extend(beam, candidate, scores_of(candidate))
+        job.sits_out = False
+
+    def _end_search(self, job: Job) -> None:
+        hypotheses = self.searches[job].best()
+        if not hypotheses:
+            self.fail(job, _DRAW_ERRORS[NOTHING_ALLOWED])
+            return
+        for index, (score, sequence, reason, dropped) in enumerate(hypotheses):
+            sequence.index, logprob = index, sequence.logprob
+            details = self._send_last(sequence, reason, dropped)
+            details.score, details.cumulative_logprob = score, logprob
+        self.outputs[-1].final = True
+        self._end_job(job)
+
+    def _end_sequence(self, sequence: Sequence, reason: FinishReason, dropped: int) -> None:
+        job = sequence.job
+        details = self._send_last(sequence, reason, dropped)
+        if job.decoding.logprobs is not None:
+            details.cumulative_logprob = sequence.logprob
+        sequence.ended = True
+        self._scheduler.retire(sequence)
+        job.sequences.remove(sequence)
+        if not job.sequences:
+            self.outputs[-1].final = True
+            self._end_job(job)
+
+    def _end_job(self, job: Job) -> None:
+        for sequence in job.sequences:
+            sequence.ended = True
+        self._scheduler.remove(job)
+        # A job and its sequences refer to each other; parting them frees both without the collector.
+        job.sequences = []
+        self.searches.pop(job, None)
+        self._on_end(job)
+
+    def _send_last(self, sequence: Sequence, reason: FinishReason, dropped: int) -> Details:
+        output = self._send(sequence, len(sequence.tokens) - dropped)
+        output.finish_reason = reason
+        output.details = details = output.details or Details()
+        details.cached_tokens = sequence.job.cached_tokens or 0
+        return details
+
+    def _send(self, sequence: Sequence, end: int) -> Output:
+        """Output the tokens up to `end` that have not been sent."""
+        job, tokens = sequence.job, sequence.tokens[sequence.sent : end].tolist()
+        sequence.sent = end
+        output = Output(job.request.id, sequence.index, tokens)
+        if job.scores_tokens and tokens:
+            scores, sequence.scores = sequence.scores[: len(tokens)], sequence.scores[len(tokens) :]
+            output.details = details = Details(logprobs=[each.logprob for each in scores if each.logprob])
+            sequence.logprob += sum(each.logprob for each in details.logprobs)
+            if rows := [each.logits for each in scores if each.logits is not None]:
+                details.generation_logits = write_logits(np.stack(rows))
+        self.outputs.append(output)
+        return output

@@ -1,0 +1,156 @@
+"""Launches a step's forward passes. Nothing here waits for the device."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_executors.native.adapters import LoraSlots
+from model_executors.native.batch import PageTables, Site
+from model_executors.native.graphs import Graphs
+from model_executors.native.group import Mirror
+from model_executors.native.input_buffer import InputBuffer
+from model_executors.native.inputs import (
+    LAST_DRAWN,
+    Inputs,
+    PageChanges,
+    Pass,
+    Shape,
+    decoder_inputs,
+    encoder_inputs,
+    page_changes,
+)
+from model_executors.native.model import Transformer
+from model_executors.native.scheduling.job import Job, Sequence
+from model_executors.native.scheduling.step import Chunk, PageRun, Step
+from model_executors.native.sizing import Sizes
+from model_executors.native.transfer import upload
+
+
+@dataclass(slots=True)
+class Forward:
+    """A launched step. `hidden` lasts until the next is launched, and the integers index its rows."""
+
+    hidden: Tensor
+    draws: list[tuple[Sequence, int]]
+    chunks: list[tuple[Chunk, int]]
+
+
+class Runner:
+    def __init__(
+        self, model: Transformer, lora: LoraSlots | None, sizes: Sizes, *, graphs: bool, mirror: Mirror | None = None
+    ) -> None:
+        self.model = model
+        self._mirror = mirror
+        self._lora = lora
+        self._cache = model.new_cache(sizes.pages + 1, sizes.page_size)
+        limits, rows = sizes.limits, sizes.limits.max_batch_size + 1
+        source_tokens = limits.max_input_len if model.spec.decoder.cross_attention else 0
+        self._tables = PageTables(
+            self._zeros(rows, -(-limits.max_seq_len // sizes.page_size)),
+            self._zeros(rows, -(-source_tokens // sizes.page_size)),
+            self._zeros(rows),
+        )
+        self._last_drawn = self._zeros(rows)
+        most_tokens = max(sizes.step_tokens, source_tokens)
+        self._buffer = InputBuffer(model, self._tables, lora, most_tokens, limits.max_virtual_tokens > 0)
+        self.graphs = Graphs(limits.max_batch_size, sizes.step_tokens) if graphs else None
+        longest = self.graphs.decoder_shapes[0].tokens if self.graphs else 0
+        self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
+
+    def launch(self, step: Step) -> Forward:
+        self.map_pages(page_changes(step))
+        if step.encoded:
+            self._encode(step.encoded)
+        inputs, chunks = decoder_inputs(step, self.model.tile_size, self.model.vocab_size)
+        hidden = self.decode(inputs, inputs.shape)
+        draws = list(zip(step.decodes, range(len(step.decodes)), strict=True))
+        draws += [(sequence, first + index) for chunk, first in chunks for sequence, index in chunk.draws]
+        return Forward(hidden, draws, chunks)
+
+    def remember(self, rows: Tensor, tokens: Tensor) -> None:
+        """Keep drawn tokens as the next step's input. A row whose draw failed goes on with token 0, unread."""
+        self._last_drawn.index_copy_(0, rows, tokens.clamp(min=0).int())
+
+    def decode(self, inputs: Inputs, at_least: Shape) -> Tensor:
+        if self._mirror is not None:
+            self._mirror.run(Pass("decoder", inputs, at_least, self._lora_sites))
+        if self.model.group.size > 1 and (inputs.token_ids == LAST_DRAWN).any():
+            self.model.group.broadcast(self._last_drawn)
+        graph_shape = self.graphs.decoder_shape(at_least) if self.graphs else None
+        shape = graph_shape or at_least
+        self._buffer.fill(inputs, shape)
+
+        def forward(wanted: Tensor | None = None) -> Tensor:
+            batch = self._buffer.batch(inputs, shape)
+            drawn = self._last_drawn.index_select(0, batch.rows)
+            token_ids = torch.where(batch.token_ids == LAST_DRAWN, drawn, batch.token_ids)
+            return self.model.decode(replace(batch, token_ids=token_ids, wanted=wanted), self._cache)
+
+        if self.graphs is None or graph_shape is None:
+            return forward(None if inputs.wanted is None else upload(inputs.wanted, self.model.device))
+        hidden = self._graph_output[: shape.tokens]
+        self.graphs.run(("decode", shape, self._lora_key(inputs)), lambda: hidden.copy_(forward()))
+        return hidden
+
+    def encode(self, inputs: Inputs, at_least: Shape, features: Tensor | None = None) -> None:
+        if self._mirror is not None:
+            self._mirror.run(Pass("encoder", inputs, at_least, self._lora_sites, features))
+        if features is not None:
+            features = features.to(self.model.device, non_blocking=True)
+        graph_shape = self.graphs.encoder_shape(at_least) if self.graphs and features is None else None
+        shape = graph_shape or at_least
+        self._buffer.fill(inputs, shape)
+
+        def forward() -> None:
+            self.model.encode(self._buffer.batch(inputs, shape), self._cache, features)
+
+        if self.graphs is None or graph_shape is None:
+            forward()
+        else:
+            self.graphs.run(("encode", shape, self._lora_key(inputs)), forward)
+
+    def map_pages(self, changes: PageChanges) -> None:
+        if self._mirror is not None:
+            self._mirror.map_pages(changes)
+        if changes.copies:
+            self._cache.copy_pages(*upload(np.transpose(changes.copies).copy(), self.model.device))
+        _write_runs(self._tables.pages, changes.pages)
+        if changes.source_lens:
+            _write_runs(self._tables.source_pages, changes.source_pages)
+            _write_runs(self._tables.source_lens[:, None], changes.source_lens)
+
+    @property
+    def _lora_sites(self) -> frozenset[Site]:
+        return self._lora.sites if self._lora else frozenset()
+
+    def _lora_key(self, inputs: Inputs) -> Hashable:
+        """A graph that was captured with other sites lacks launches that some adapter needs."""
+        return None if inputs.lora_slots is None else self._lora_sites
+
+    def _encode(self, jobs: list[Job]) -> None:
+        model = self.model
+        if tokenized := [job for job in jobs if job.encoder_output is None]:
+            inputs = encoder_inputs(tokenized, model.tile_size, model.vocab_size)
+            self.encode(inputs, inputs.shape)
+        for job in jobs:
+            if job.encoder_output is not None:
+                inputs = encoder_inputs([job], model.tile_size, model.vocab_size)
+                self.encode(inputs, inputs.shape, job.encoder_output)
+
+    def _zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int32, device=self.model.device)
+
+
+def _write_runs(table: Tensor, runs: list[PageRun]) -> None:
+    places: list[int] = []
+    values: list[int] = []
+    for row, first, pages in runs:
+        start = row * table.shape[1] + first
+        places += range(start, start + len(pages))
+        values += pages
+    if places:
+        at, entries = upload([places, values], table.device)
+        table.view(-1).index_copy_(0, at, entries.int())

@@ -1,0 +1,56 @@
+"""Each sequence's sampling options, as the draw kernel takes them."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from model_executors.native.kernels.draw import FLOOR, draw
+from model_executors.native.scheduling.job import Sequence
+from model_executors.native.transfer import upload
+
+# Top-k of a large k is a sort, whose workspace is several times its input.
+_TOP_K_ROWS = 256
+
+
+def draw_tokens(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    decodings = [sequence.job.decoding for sequence in sequences]
+    if not any(decoding.temperature for decoding in decodings):
+        return draw(logits)
+    rows = [
+        (each.temperature, each.top_p if each.top_p_decay == 1 else _decayed_top_p(sequence), each.min_p, -np.inf)
+        for each, sequence in zip(decodings, sequences, strict=True)
+    ]
+    settings = upload(rows, logits.device, np.float32)
+    limited = [(row, each.top_k) for row, each in enumerate(decodings) if 0 < each.top_k < logits.shape[1]]
+    for start in range(0, len(limited), _TOP_K_ROWS):
+        _set_floors(settings, logits, limited[start : start + _TOP_K_ROWS])
+    return draw(logits, settings, upload(_noise_keys(sequences), logits.device))
+
+
+def _decayed_top_p(sequence: Sequence) -> float:
+    decoding, tokens = sequence.job.decoding, sequence.tokens
+    age = 0
+    while age < sequence.generated and tokens[-1 - age] != decoding.top_p_reset_id:
+        age += 1
+    return max(decoding.top_p * decoding.top_p_decay**age, decoding.top_p_min) if age else decoding.top_p
+
+
+def _set_floors(settings: Tensor, logits: Tensor, limited: list[tuple[int, int]]) -> None:
+    rows, ks = upload(limited, logits.device).unbind(1)
+    best = torch.topk(logits[rows], max(k for _, k in limited)).values
+    settings[rows, FLOOR] = best.gather(1, ks[:, None] - 1)[:, 0].float()
+
+
+def _noise_keys(sequences: list[Sequence]) -> NDArray[np.int64]:
+    """A function of the seed, the sequence's index and the position alone."""
+    seeds = np.array([sequence.job.decoding.seed for sequence in sequences], dtype=np.uint64)
+    places = np.array([sequence.index << 32 | sequence.generated for sequence in sequences], dtype=np.uint64)
+    return _split_mix(_split_mix(seeds) ^ places).view(np.int64)
+
+
+def _split_mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    words = (words ^ words >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ words >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    return words ^ words >> np.uint64(31)

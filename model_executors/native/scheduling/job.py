@@ -1,0 +1,125 @@
+"""The state of a request inside the executor."""
+
+from __future__ import annotations
+
+import copy
+from array import array
+from enum import IntEnum
+from typing import TYPE_CHECKING, NamedTuple
+
+from model_executors.native.batch import PADDING_ROW
+from model_executors.protocol import Logprob, Request
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from model_executors.guides import Guide
+
+NO_LORA = -1
+
+
+class DrawKind(IntEnum):
+    PLAIN = 0
+    # Its logits are edited or reported.
+    SPECIAL = 1
+    BEAM = 2
+
+
+class TokenScores(NamedTuple):
+    """What a request asked to know about one generated token."""
+
+    logprob: Logprob | None
+    logits: NDArray[np.float32] | None
+
+
+class Sequence:
+    """One run of tokens: a sample or a beam. Always `computed <= len(tokens) + unread`."""
+
+    __slots__ = (
+        "computed", "ended", "guess_of", "guide", "index", "job", "keys", "logprob", "mapped", "pages", "published",
+        "row", "scores", "sent", "tokens", "unread",
+    )  # fmt: skip
+
+    def __init__(self, job: Job, index: int, tokens: array[int]) -> None:
+        self.job = job
+        self.index = index
+        self.tokens = tokens
+        # Tokens that a launched step will draw, and the host has not yet read.
+        self.unread = 0
+        # Tokens whose keys and values a launched step has written or will write.
+        self.computed = 0
+        self.row = PADDING_ROW
+        self.pages: list[int] = []
+        # How many leading pages the device's table has, and how many were offered for reuse, under `keys`.
+        self.mapped = 0
+        self.published = 0
+        self.keys: list[bytes] = []
+        self.sent = len(tokens)
+        self.scores: list[TokenScores] = []
+        self.logprob = 0.0
+        self.guide: Guide | None = None
+        # Set on a stand-in whose tokens are another sequence's, followed by draft tokens.
+        self.guess_of: Sequence | None = None
+        self.ended = False
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.job.prompt_len
+
+    def branch(self) -> Sequence:
+        """A copy of the tokens and their scores, which holds no row and no pages."""
+        twin = copy.copy(self)
+        twin.tokens, twin.scores, twin.keys = self.tokens[:], self.scores[:], self.keys[:]
+        twin.row, twin.pages = PADDING_ROW, []
+        twin.computed = twin.mapped = twin.published = 0
+        return twin
+
+
+class Job:
+    """A request and its sequences. Virtual token `i` has the id `vocab_size + i`."""
+
+    def __init__(self, request: Request, arrival: int, vocab_size: int) -> None:
+        self.request = request
+        self.decoding = decoding = request.decoding
+        self.order = (-decoding.priority, arrival)
+
+        virtual = range(vocab_size, vocab_size + (request.prompt_table.count if request.prompt_table else 0))
+        self.source = [*virtual, *request.source] if request.source is not None else []
+        self.source_len = request.encoder_output.count if request.encoder_output else len(self.source)
+        self.virtual_len = 0 if self.source_len else len(virtual)
+        prompt = array("i", virtual[: self.virtual_len])
+        prompt.extend(request.prompt)
+        self.prompt_len = len(prompt)
+        self.max_len = self.prompt_len + decoding.max_tokens
+
+        self.beams = decoding.beam_width > 1
+        self.width = decoding.beam_width if self.beams else decoding.n
+        # Only those that have not ended.
+        self.sequences = [Sequence(self, index, prompt[:]) for index in range(1 if self.beams else decoding.n)]
+        self.guided = decoding.json_schema is not None or decoding.regex is not None or bool(decoding.choices)
+        self.scores_prompt = decoding.context_logits or decoding.prompt_logprobs is not None
+        self.scores_tokens = decoding.generation_logits or decoding.logprobs is not None
+        self.edits_logits = self.guided or decoding.edits_logits
+        special = self.edits_logits or self.scores_tokens
+        self.draw_kind = DrawKind.BEAM if self.beams else DrawKind.SPECIAL if special else DrawKind.PLAIN
+        self.sends_bare_tokens = not (self.guided or self.scores_tokens or decoding.stop_sequences)
+
+        self.table: Tensor | None = None
+        self.encoder_output: Tensor | None = None
+        self.lora_slot = NO_LORA
+
+        self.rows: list[int] = []
+        self.source_pages: list[int] = []
+        self.claimed_pages = 0
+        # Whether every sequence has the prompt's pages. Until then only the first is computed.
+        self.forked = False
+        # Its next input depends on a step that has not been read.
+        self.sits_out = False
+        # The job's only sequence, if that advances by one token a step.
+        self.solo: Sequence | None = None
+
+        # Prompt tokens found in the cache at its first admission.
+        self.cached_tokens: int | None = None
+        self.scored_prompt_len = self.virtual_len

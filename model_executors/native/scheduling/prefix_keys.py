@@ -1,0 +1,34 @@
+"""Names for pages by content: all that their keys and values depend on."""
+
+from hashlib import blake2b
+
+import msgspec
+
+from model_executors.native.scheduling.job import Job, Sequence
+
+
+def _digest(data: bytes) -> bytes:
+    return blake2b(data, digest_size=16).digest()
+
+
+def _context_key(job: Job) -> bytes:
+    request = job.request
+    files = [request.lora, *(rows and rows.file for rows in (request.prompt_table, request.encoder_output))]
+    return _digest(msgspec.msgpack.encode([[file and file.digest for file in files], job.source]))
+
+
+def source_keys(job: Job, pages: int) -> list[bytes]:
+    """An encoder reads both ways, so each of its pages depends on the whole source."""
+    context = _context_key(job)
+    return [b"%b source %d" % (context, page) for page in range(pages)]
+
+
+def prefix_keys(sequence: Sequence, pages: int, page_size: int) -> list[bytes]:
+    """The keys of the sequence's first `pages` pages, which must be full."""
+    keys = sequence.keys
+    if len(keys) < pages:
+        key = keys[-1] if keys else _context_key(sequence.job)
+        for start in range(len(keys) * page_size, pages * page_size, page_size):
+            key = _digest(key + sequence.tokens[start : start + page_size].tobytes())
+            keys.append(key)
+    return keys[:pages]

@@ -1,0 +1,43 @@
+"""What the scheduler asks of one step."""
+
+from __future__ import annotations
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from model_executors.native.scheduling.job import Job, Sequence
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence, all known on the host."""
+
+    sequence: Sequence
+    start: int
+    tokens: array[int]
+    # Who draws a token after which of these, by index into `tokens`.
+    draws: list[tuple[Sequence, int]]
+
+
+class PageRun(NamedTuple):
+    """New entries for one row of the page table, from column `first`."""
+
+    row: int
+    first: int
+    pages: list[int]
+
+
+@dataclass(slots=True)
+class Step:
+    # Each computes its last token, which may still be on the device, and draws the next.
+    decodes: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    page_runs: list[PageRun] = field(default_factory=list)
+    # (source, target), to be copied before the forward pass.
+    page_copies: list[tuple[int, int]] = field(default_factory=list)
+    # Jobs whose rows get their source pages, and those among them whose source is not yet in those pages.
+    sourced: list[Job] = field(default_factory=list)
+    encoded: list[Job] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.decodes or self.chunks)

@@ -1,0 +1,32 @@
+"""Runs each kind of step once on padding, so that no request waits for a kernel to compile or a graph's capture."""
+
+import numpy as np
+import torch
+
+from model_executors.native.inputs import Inputs, Shape
+from model_executors.native.kernels.draw import draw
+from model_executors.native.runner import Runner
+from model_executors.native.scheduling.job import NO_LORA
+from model_executors.native.sizing import HEAD_ROWS, Sizes
+
+
+def warm_up(runner: Runner, sizes: Sizes) -> None:
+    model, graphs, tokens = runner.model, runner.graphs, sizes.step_tokens
+    longest = Shape(tokens, 0, -(-tokens // model.tile_size))
+    decoder_shapes = [longest, longest._replace(decodes=sizes.limits.max_batch_size), Shape(1, 1, 0)]
+    nothing = np.zeros(0, dtype=np.int32)
+    for lora_slots in [None, np.array([NO_LORA], dtype=np.int32)][: 1 + bool(sizes.limits.max_lora_rank)]:
+        padding = Inputs(nothing, nothing, nothing, 0, [], [], lora_slots)
+        for shape in (graphs.decoder_shapes if graphs else []) + decoder_shapes:
+            runner.decode(padding, shape)
+        if model.spec.encoder is not None:
+            for shape in [*(reversed(graphs.encoder_shapes) if graphs else []), longest]:
+                runner.encode(padding, shape)
+
+    # The most rows first. Later logits then reuse that memory, where a growing batch would leave a block of each size.
+    for count in (min(sizes.limits.max_batch_size, HEAD_ROWS), 1, 2, 16, 32):
+        logits = model.logits(torch.zeros(count, model.hidden_size, dtype=model.dtype, device=model.device))
+    for each in (logits, logits.float()):
+        draw(each)
+        draw(each, each.new_zeros(len(each), 4, dtype=torch.float32), each.new_zeros(len(each), dtype=torch.int64))
+    torch.cuda.synchronize(model.device)

@@ -1,0 +1,241 @@
+"""The `Executor` protocol over TensorRT-LLM's executor, which steps on a thread of its own."""
+
+import heapq
+import itertools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from model_executors.guides import Guides
+from model_executors.processors import installed_processors
+from model_executors.protocol import Capabilities, Details, Output, Request, Stats
+from model_executors.trtllm import support
+from model_executors.trtllm.lora import cache_sizes
+from model_executors.trtllm.plan import plan_load
+from model_executors.trtllm.requests import library_request
+from model_executors.trtllm.residency import Residency
+from model_executors.trtllm.results import Beams, Stream
+from model_executors.trtllm.settings import library_message, start_executor
+from model_executors.trtllm.shaping import Shape, Shaper
+from service_core.build_options import Limits
+from service_core.engine_config import read_engines
+from service_core.errors import InvalidArgument, ServiceError
+from service_core.failure import Failure
+from service_core.load_options import LoadOptions
+
+
+@dataclass(eq=False)
+class _Run:
+    """One request to the library: a sequence, or a beam search. It lasts until the library lets go of it."""
+
+    request: Request
+    index: int
+    key: int
+    reader: Stream | Beams
+    library_id: int | None = None
+    sent_lora: bool = False
+    # The caller has had its last output. Whatever the library still sends is dropped.
+    ended: bool = False
+
+
+class TrtllmExecutor:
+    """Cancels and deadlines take effect here at once, since the library heeds them only in running requests."""
+
+    def __init__(self, folder: Path, limits: Limits, options: LoadOptions) -> None:
+        self._engines = engines = read_engines(folder / "engine")
+        self._plan = plan = plan_load(engines, limits, options)
+        self._vocab_size = engines.decoder.model.vocab_size
+        self._processors = installed_processors()
+        self._guides = Guides(folder, self._vocab_size)
+        self._shaper = Shaper(self._vocab_size)
+        self._adapters: Residency[_Run] = Residency(cache_sizes(engines.decoder, plan.limits, options).host)
+        self._keys = itertools.count(1)
+        self._runs: dict[int, _Run] = {}
+        # The runs of each request that have not ended.
+        self._open: dict[int, list[_Run]] = {}
+        self._deadlines: list[tuple[float, int]] = []
+        self._outputs: list[Output] = []
+        self._last_step: Any = None
+        self._peak_memory = 0
+        self._library = start_executor(folder / "engine", engines, plan, options, self._shaper)
+        self.capabilities = Capabilities(
+            device=f"cuda:{options.device_ids[0] if options.device_ids else 0}",
+            limits=plan.limits,
+            fields=support.supported_fields(engines, plan),
+            max_top_logprobs=min(support.MAX_TOP_LOGPROBS, self._vocab_size),
+            logits_processors=frozenset(self._processors),
+            unapplied_options=plan.unapplied,
+        )
+
+    @property
+    def is_leader(self) -> bool:
+        """Of several ranks, only the leader may be given requests."""
+        return bool(self._library.can_enqueue_requests())
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        for request in requests:
+            self._open[request.id] = []
+            try:
+                self._accept(request)
+            except ServiceError as error:
+                self._fail(request.id, Failure.of(error))
+        self._admit_adapter_users()
+
+    def cancel(self, request_id: int, index: int | None = None) -> None:
+        for run in list(self._open.get(request_id, ())):
+            if index is None or (index == run.index and isinstance(run.reader, Stream)):
+                self._emit(run, run.reader.end("cancelled"))
+
+    def poll(self, timeout: float) -> list[Output]:
+        if self._outputs:
+            timeout = 0
+        elif self._deadlines:
+            timeout = max(0, min(timeout, self._deadlines[0][0] - time.monotonic()))
+        for response in self._library.await_responses(timeout=timedelta(seconds=timeout)):
+            self._receive(response)
+        while self._deadlines and self._deadlines[0][0] <= time.monotonic():
+            run = self._runs.get(heapq.heappop(self._deadlines)[1])
+            if run and not run.ended:
+                self._emit(run, run.reader.end("deadline"))
+        self._admit_adapter_users()
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+    def stats(self) -> Stats:
+        step, runs = self._read_steps(), sum(map(len, self._open.values()))
+        cache = step and step.kv_cache_stats
+        running = min(runs, step.num_active_requests if step else 0)
+        return Stats(
+            running=running,
+            waiting=runs - running,
+            total_pages=cache.max_num_blocks if cache else 0,
+            free_pages=cache.free_num_blocks if cache else 0,
+            page_size=self._engines.decoder.plugins.tokens_per_block,
+            steps=step.iter if step else 0,
+            cached_tokens=cache.reused_blocks * cache.tokens_per_block if cache else 0,
+            peak_memory_bytes=self._peak_memory,
+            device_adapters=self._adapters.busy,
+            host_adapters=tuple(self._adapters.sent),
+        )
+
+    def close(self) -> None:
+        """The library finishes its running requests first. On another rank this waits for the leader to close."""
+        for request_id in list(self._open):
+            self.cancel(request_id)
+        self._library.shutdown()
+
+    def _read_steps(self) -> Any:
+        """The last step's statistics. Reading empties the library's buffer, to which an idle executor adds nothing."""
+        for step in self._library.get_latest_iteration_stats():
+            self._last_step = step
+            self._peak_memory = max(self._peak_memory, step.gpu_mem_usage)
+        return self._last_step
+
+    def _accept(self, request: Request) -> None:
+        support.check_request(request, self._engines, self._plan)
+        decoding = request.decoding
+        # The library tells the size of its caches only after a step, which is one use of a worker's trial request.
+        if step := self._last_step or self._read_steps():
+            cache, source_pages = step.kv_cache_stats, step.cross_kv_cache_stats.max_num_blocks if request.source else 0
+            support.check_room(request, self._plan, cache.tokens_per_block, cache.max_num_blocks, source_pages)
+        guide = self._guides.start(decoding) if support.is_guided(decoding) else None
+        for index in range(1 if decoding.beam_width > 1 else decoding.n):
+            key = next(self._keys)
+            if support.needs_shaping(decoding):
+                self._shaper.shapes[key] = Shape(request, self._processors, guide and guide.copy())
+            reader: Stream | Beams = Beams(request, self._vocab_size)
+            if decoding.beam_width == 1:
+                reader = Stream(request, index, self._vocab_size, guide and guide.copy())
+            self._runs[key] = run = _Run(request, index, key, reader)
+            self._open[request.id].append(run)
+            if decoding.deadline_seconds is not None:
+                heapq.heappush(self._deadlines, (time.monotonic() + decoding.deadline_seconds, key))
+            if request.lora:
+                self._adapters.join(request.lora.digest, run)
+            elif not self._enqueue(run, send_lora=False):
+                return
+
+    def _admit_adapter_users(self) -> None:
+        for run in self._adapters.admitted():
+            lora = run.request.lora
+            self._enqueue(run, send_lora=lora is not None and lora.digest not in self._adapters.sent)
+
+    def _enqueue(self, run: _Run, *, send_lora: bool) -> bool:
+        """Hand the run to the library, or else be done with it."""
+        request = run.request
+        try:
+            if not run.ended:
+                translated = library_request(request, run.index, run.key, self._engines.decoder, send_lora=send_lora)
+                run.library_id, run.sent_lora = self._library.enqueue_request(translated), send_lora
+        except ServiceError as error:
+            self._fail(request.id, Failure.of(error))
+        except (RuntimeError, TypeError, OSError) as error:
+            if not self.is_leader:
+                raise
+            message = f"TensorRT-LLM did not take the request: {library_message(str(error))}"
+            self._fail(request.id, Failure.of(InvalidArgument("INVALID_REQUEST", message)))
+        if run.library_id is None:
+            self._forget(run)
+        elif request.lora:
+            self._adapters.note_sent(request.lora.digest)
+        return run.library_id is not None
+
+    def _receive(self, response: Any) -> None:
+        run = self._runs[response.client_id]
+        if response.has_error():
+            self._receive_error(run, library_message(response.error_msg))
+            return
+        result, shape = response.result, self._shaper.shapes.get(run.key)
+        if result.is_final:
+            self._forget(run)
+        if run.ended:
+            return
+        try:
+            if shape and shape.failure:
+                raise shape.failure.error()
+            self._emit(run, run.reader.take(result))
+        except ServiceError as error:
+            self._fail(run.request.id, Failure.of(error))
+
+    def _receive_error(self, run: _Run, message: str) -> None:
+        run.library_id = None
+        if "CUDA" in message:
+            raise ServiceError("ENGINE_FAULT", f"TensorRT-LLM cannot go on: {message}")
+        if "not found in cache" in message and not run.sent_lora:
+            self._enqueue(run, send_lora=True)
+            return
+        self._forget(run)
+        if not run.ended:
+            self._fail(run.request.id, Failure.of(ServiceError("ENGINE_ERROR", f"TensorRT-LLM failed: {message}")))
+
+    def _emit(self, run: _Run, outputs: list[Output]) -> None:
+        self._outputs += outputs
+        if outputs and outputs[-1].finish_reason:
+            self._abandon(run)
+            siblings = self._open[run.request.id]
+            siblings.remove(run)
+            if not siblings:
+                del self._open[run.request.id]
+                outputs[-1].final = True
+
+    def _fail(self, request_id: int, failure: Failure) -> None:
+        for run in self._open.pop(request_id):
+            self._abandon(run)
+        self._outputs.append(Output(request_id, 0, [], final=True, details=Details(failure=failure)))
+
+    def _abandon(self, run: _Run) -> None:
+        run.ended = True
+        if run.library_id is not None:
+            self._library.cancel_request(run.library_id)
+
+    def _forget(self, run: _Run) -> None:
+        run.library_id = None
+        del self._runs[run.key]
+        self._shaper.shapes.pop(run.key, None)
+        if run.request.lora:
+            self._adapters.leave(run.request.lora.digest)
+        if len(self._deadlines) > 2 * len(self._runs):
+            self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._runs)

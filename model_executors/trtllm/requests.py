@@ -1,0 +1,103 @@
+"""Our requests as TensorRT-LLM's. Each sampled sequence is a request of its own, so that it can end alone."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tensorrt_llm.bindings import executor as trtllm
+
+from model_executors.protocol import Decoding, Request, Rows, TensorFile
+from model_executors.trtllm.lora import check_lora, content_id, pack_lora
+from model_executors.trtllm.shaping import PROCESSOR_NAME
+from model_executors.trtllm.support import masked_steps, needs_logits, needs_shaping
+from service_core.adapters.lora import read_lora
+from service_core.adapters.tables import read_rows
+from service_core.engine_config import EngineConfig
+from service_core.errors import InvalidArgument
+
+_PRIORITY_SPAN = 2000
+
+
+def library_request(request: Request, index: int, key: int, engine: EngineConfig, *, send_lora: bool) -> Any:
+    """`key` comes back with each response. Without `send_lora`, the library must have the adapter already."""
+    decoding, vocab_size = request.decoding, engine.model.vocab_size
+    virtual = request.prompt_table.count if request.prompt_table else 0
+    # It knows one end token. Longer stop words it would also match across the end of the prompt.
+    stop_ids = [*decoding.end_ids[1:], *(words[0] for words in decoding.stop_sequences if len(words) == 1)]
+    return trtllm.Request(
+        input_token_ids=[*range(vocab_size, vocab_size + virtual), *request.prompt],
+        max_tokens=decoding.max_tokens,
+        # Streamed beams would be repeated whole at every step.
+        streaming=decoding.beam_width == 1,
+        sampling_config=_sampling_config(decoding, index, vocab_size),
+        output_config=_output_config(decoding, index),
+        end_id=decoding.end_ids[0] if decoding.end_ids else None,
+        pad_id=decoding.pad_id,
+        stop_words=[[token] for token in stop_ids] or None,
+        bad_words=[list(words) for words in decoding.bad_sequences] or None,
+        prompt_tuning_config=request.prompt_table and _table(request.prompt_table, len(request.prompt), engine),
+        lora_config=request.lora and _lora_config(request.lora, engine, send_lora),
+        logits_post_processor_name=PROCESSOR_NAME if needs_shaping(decoding) else None,
+        encoder_input_token_ids=request.source,
+        client_id=key,
+        priority=0.5 + decoding.priority / _PRIORITY_SPAN,
+    )
+
+
+def _sampling_config(decoding: Decoding, index: int, vocab_size: int) -> Any:
+    settings = {"min_tokens": masked_steps(decoding), "no_repeat_ngram_size": decoding.no_repeat_ngram_size or None}
+    if decoding.beam_width > 1:
+        return trtllm.SamplingConfig(
+            decoding.beam_width,
+            num_return_sequences=decoding.n,
+            length_penalty=decoding.length_penalty,
+            # Without a length penalty, `never` is the same as `heuristic`.
+            early_stopping=int(decoding.early_stopping == "first"),
+            **settings,
+        )
+    if not decoding.temperature:
+        # A temperature of 0 it would rewrite to 1.
+        return trtllm.SamplingConfig(1, top_k=1, **settings)
+    return trtllm.SamplingConfig(
+        1,
+        temperature=decoding.temperature,
+        top_k=decoding.top_k if decoding.top_k < vocab_size else 0,
+        # Even 1, since with neither this nor `top_k` it decodes greedily.
+        top_p=decoding.top_p,
+        min_p=decoding.min_p or None,
+        top_p_decay=None if decoding.top_p_decay == 1 else decoding.top_p_decay,
+        top_p_min=decoding.top_p_min or None,
+        top_p_reset_ids=decoding.top_p_reset_id,
+        seed=(decoding.seed + index) % 2**64,
+        **settings,
+    )
+
+
+def _output_config(decoding: Decoding, index: int) -> Any:
+    logits = needs_logits(decoding)
+    return trtllm.OutputConfig(
+        return_log_probs=decoding.beam_width > 1 or (decoding.logprobs is not None and not logits),
+        return_context_logits=index == 0 and (decoding.context_logits or decoding.prompt_logprobs is not None),
+        return_generation_logits=logits,
+        exclude_input_from_output=True,
+    )
+
+
+def _table(table: Rows, prompt_length: int, engine: EngineConfig) -> Any:
+    rows = torch.from_numpy(read_rows(Path(table.file.path))) / engine.model.table_scale
+    if rows.shape != (table.count, engine.model.hidden_size):
+        raise InvalidArgument(
+            "ADAPTER_DOES_NOT_FIT",
+            f"prompt_table has shape {list(rows.shape)}, and [{table.count}, {engine.model.hidden_size}] was expected.",
+        )
+    # Virtual ids are the same for every table, so these keep the tables' cached prefixes apart.
+    extra_ids = [content_id(table.file.digest)] * table.count + [0] * prompt_length
+    return trtllm.PromptTuningConfig(rows.to(getattr(torch, engine.model.dtype)).contiguous(), extra_ids)
+
+
+def _lora_config(file: TensorFile, engine: EngineConfig, send: bool) -> Any:
+    if not send:
+        return trtllm.LoraConfig(content_id(file.digest))
+    lora = read_lora(Path(file.path))
+    check_lora(lora, engine)
+    return trtllm.LoraConfig(content_id(file.digest), *pack_lora(lora, getattr(torch, engine.model.dtype)))

@@ -1,5 +1,0 @@
-"""LoRA adapters on the device: which adapter is in which slot, and what a batch's tokens add."""
-
-from runtime_service.executors.native.adapters.slots import LoraSlots
-
-__all__ = ["LoraSlots"]

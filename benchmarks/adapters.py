@@ -25,8 +25,8 @@ from safetensors.torch import save_file
 import enginehouse
 from enginehouse.bench import Workload, measure
 from enginehouse.v1 import adapter_pb2, adapter_pb2_grpc
-from service_core.adapters.modules import module_widths
-from service_core.checkpoint.config import read_spec
+from model_formats.adapters.modules import module_widths
+from model_formats.trtllm.config import read_spec
 
 RANK = 16
 LENGTH = 128

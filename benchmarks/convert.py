@@ -23,10 +23,10 @@ import torch
 from safetensors.torch import save_file
 
 from builder_service.convert import plan_conversion
-from builder_service.families.rules import rule_for
 from builder_service.sources.random import SHAPES
+from model_formats.families.rules import rule_for
+from model_formats.spec.tensors import split_layer, stack_tensors
 from service_core.build_options import BuildOptions
-from service_core.checkpoint.tensors import split_layer, stack_tensors
 
 T = TypeVar("T")
 SHAPE = "llama-3.1-8b"

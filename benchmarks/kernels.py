@@ -19,8 +19,8 @@ import torch
 from builder_service.convert import plan_conversion
 from model_executors.native.batch import Batch, PageTables
 from model_executors.native.model import Transformer, load_transformer
+from model_formats.checkpoint.writer import write_stack
 from service_core.build_options import BuildOptions
-from service_core.checkpoint.writer import write_stack
 
 PAGE_SIZE = 16
 SOURCE_TOKENS = 128

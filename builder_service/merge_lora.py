@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from builder_service.families.rules import Rule, Stack, Transform, rule_for
 from builder_service.sources.base import Source
-from service_core.adapters import peft
-from service_core.adapters.fit import some
-from service_core.adapters.lora import Lora, LoraModule
-from service_core.adapters.peft_edits import Edit, merged_weight, read_edits
-from service_core.adapters.peft_selection import TABLES, is_head
-from service_core.adapters.sources import find_adapter, import_lora
-from service_core.checkpoint.spec import ModelSpec
-from service_core.checkpoint.tensors import stack_tensors
+from model_formats.adapters import peft
+from model_formats.adapters.fit import some
+from model_formats.adapters.lora import Lora, LoraModule
+from model_formats.adapters.peft_edits import Edit, merged_weight, read_edits
+from model_formats.adapters.peft_selection import TABLES, is_head
+from model_formats.adapters.sources import find_adapter, import_lora
+from model_formats.families.rules import Rule, Stack, Transform, rule_for
+from model_formats.spec.stack import ModelSpec
+from model_formats.spec.tensors import stack_tensors
+from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
-from service_core.tensors import LazyTensor
 
 _TABLE = re.compile(rf"(.*\.)?({'|'.join(sorted(TABLES))})\.weight")
 

@@ -14,15 +14,15 @@ from pathlib import Path
 import torch
 from msgspec.structs import replace
 
+from model_formats.checkpoint.reader import open_stack
+from model_formats.checkpoint.writer import stack_bytes, write_stack
+from model_formats.spec.stack import ModelSpec, Quantization, StackSpec
+from model_formats.spec.tensors import FP8_MAX, stack_tensors
+from model_formats.tensor_files import LazyTensor
+from model_formats.trtllm.config import CONFIG_FILE, read_spec, to_config
 from service_core.build_options import BuildOptions
-from service_core.checkpoint.config import CONFIG_FILE, read_spec, to_config
-from service_core.checkpoint.reader import open_stack
-from service_core.checkpoint.spec import ModelSpec, Quantization, StackSpec
-from service_core.checkpoint.tensors import FP8_MAX, stack_tensors
-from service_core.checkpoint.writer import stack_bytes, write_stack
 from service_core.errors import FailedPrecondition
 from service_core.progress import Progress, Tally, no_progress
-from service_core.tensors import LazyTensor
 from service_core.textfiles import read_json
 
 # The largest magnitude that calibration met, by "encoder" or "decoder" and the name of its scale.

@@ -1,7 +1,7 @@
 """Which files a build needs of each location, by the field that names it."""
 
 from builder_service import sources
-from service_core.adapters.files import wanted_adapter_files
+from model_formats.adapters.files import wanted_adapter_files
 from service_core.locations import Wanted
 
 WANTED: dict[str, Wanted] = {

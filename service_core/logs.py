@@ -7,7 +7,7 @@ from datetime import datetime, timezone
 
 # How children learn their parent's level.
 _LEVEL_VARIABLE = "ENGINEHOUSE_LOG_LEVEL"
-_OWN_PACKAGES = ("__main__", "builder_service", "runtime_service", "model_executors", "service_core")
+_OWN_PACKAGES = ("__main__", "builder_service", "runtime_service", "model_executors", "model_formats", "service_core")
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
 
 

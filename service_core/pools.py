@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from service_core.adapters.stored import Kind
+from service_core.adapter_kinds import Kind
 from service_core.errors import NotFound, ServiceError
 from service_core.failure import Failure
 from service_core.load_options import LoadOptions

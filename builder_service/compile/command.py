@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from builder_service.compile.flags import Flags, as_arguments
-from service_core.checkpoint.config import CONFIG_FILE
+from model_formats.trtllm.config import CONFIG_FILE
 from service_core.errors import FailedPrecondition, ResourceExhausted
 from service_core.processes import describe_exit
 from service_core.textfiles import read_json

@@ -17,17 +17,17 @@ from msgspec.structs import replace
 from builder_service.compile.command import run_module, view_without
 from builder_service.compile.engines import Compiled, compile_engines, shortfalls
 from builder_service.compile.outline import describes, write_outline
-from builder_service.families.registry import FAMILIES
 from builder_service.planning.limits import resolve_limits
 from builder_service.sources.trtllm.companions import Companions, find_companions
 from builder_service.sources.trtllm.files import Files, find_files
+from model_formats.families.registry import FAMILIES
+from model_formats.generation_defaults import write_defaults
+from model_formats.nemo.archive import Archive, open_archive
+from model_formats.spec.stack import ModelSpec
+from model_formats.trtllm.engine_config import narrowed, read_engines
 from service_core.build_options import BuildOptions, Limits
-from service_core.checkpoint.spec import ModelSpec
-from service_core.engine_config import narrowed, read_engines
 from service_core.errors import FailedPrecondition, refuse_all
-from service_core.generation_defaults import write_defaults
 from service_core.machine import Machine
-from service_core.nemo.archive import Archive, open_archive
 from service_core.target import Choice, Target, choose_build_backend
 from service_core.textfiles import read_json
 

@@ -2,11 +2,11 @@
 
 import msgspec
 
-from service_core.adapters.modules import resolve_targets
+from model_formats.adapters.modules import resolve_targets
+from model_formats.spec.stack import ModelSpec
+from model_formats.trtllm.config import inexpressible, to_config
+from model_formats.trtllm.engine_config import Model
 from service_core.build_options import BuildOptions, EngineOptions
-from service_core.checkpoint.config import inexpressible, to_config
-from service_core.checkpoint.spec import ModelSpec
-from service_core.engine_config import Model
 from service_core.machine import Machine
 
 _WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")

@@ -7,8 +7,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from service_core.checkpoint.config import CONFIG_FILE, from_config, to_config
-from service_core.checkpoint.spec import ModelSpec, Quantization, StackSpec
+from model_formats.spec.stack import ModelSpec, Quantization, StackSpec
+from model_formats.trtllm.config import CONFIG_FILE, from_config, to_config
 from service_core.errors import InvalidArgument
 
 _SIZES = (

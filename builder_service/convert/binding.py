@@ -5,10 +5,10 @@ from fnmatch import fnmatchcase
 
 import torch
 
-from builder_service.families.rules import Rule, Stack, rule_for
-from service_core.adapters.fit import some
-from service_core.checkpoint.tensors import TensorInfo, stack_tensors
-from service_core.tensors import LazyTensor
+from model_formats.adapters.fit import some
+from model_formats.families.rules import Rule, Stack, rule_for
+from model_formats.spec.tensors import TensorInfo, stack_tensors
+from model_formats.tensor_files import LazyTensor
 
 
 class Binder:

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builder_service.convert.binding import Binder
-from builder_service.families.rules import Stack
 from builder_service.merge_lora import merge_lora
 from builder_service.planning.outline import outline, refuse
 from builder_service.sources.base import Source
 from builder_service.sources.detect import open_source
+from model_formats.checkpoint.writer import stack_bytes, write_stack
+from model_formats.families.rules import Stack
+from model_formats.generation_defaults import GenerationDefaults, write_defaults
+from model_formats.spec.stack import ModelSpec
+from model_formats.tensor_files import LazyTensor
 from service_core.build_options import BuildOptions, Dtype, Limits
-from service_core.checkpoint.spec import ModelSpec
-from service_core.checkpoint.writer import stack_bytes, write_stack
-from service_core.generation_defaults import GenerationDefaults, write_defaults
 from service_core.progress import Progress, Tally, no_progress
-from service_core.tensors import LazyTensor
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,8 @@ from pathlib import Path
 import msgspec
 
 import builder_service
+import model_executors
+import model_formats
 import service_core
 from builder_service.job.child import Job
 from builder_service.job.messages import Input, Order
@@ -34,8 +36,11 @@ def built_records(store: Store) -> Records[Built]:
 
 
 def digest_builder() -> str:
-    """The converter's version is its code and calibration text, so that no change leaves a stale result in use."""
-    packages = [Path(package.__file__ or "").parent for package in (builder_service, service_core)]
+    """All code that converts, calibrates or verifies, and the calibration text: no change leaves a stale result."""
+    packages = [
+        Path(package.__file__ or "").parent
+        for package in (builder_service, model_executors, model_formats, service_core)
+    ]
     code = {
         path.relative_to(package.parent).as_posix(): digest_file(path)
         for package in packages

@@ -1,8 +1,8 @@
 """Whether a source's numbers describe a model that can exist, checked before anything is sized by them."""
 
-from service_core.checkpoint.rope import LongRopeScaling
-from service_core.checkpoint.spec import StackSpec
-from service_core.generation_defaults import GenerationDefaults
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.spec.rope import LongRopeScaling
+from model_formats.spec.stack import StackSpec
 
 _LIMITS = {
     "num_layers": 1024,

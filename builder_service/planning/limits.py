@@ -1,9 +1,9 @@
 """The limits of an artifact, from the build's options and what the model allows."""
 
-from service_core.adapters.modules import resolve_targets
+from model_formats.adapters.modules import resolve_targets
+from model_formats.spec.rope import LongRopeScaling
+from model_formats.spec.stack import ModelSpec, StackSpec
 from service_core.build_options import BuildOptions, Limits
-from service_core.checkpoint.rope import LongRopeScaling
-from service_core.checkpoint.spec import ModelSpec, StackSpec
 from service_core.errors import InvalidArgument
 
 # `native` sizes its cache by memory, so a large batch costs nothing until it is used.

@@ -2,10 +2,10 @@
 
 from typing import Any, Literal
 
-from builder_service.families.rules import Stack
+from model_formats.families.rules import Stack
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.spec.stack import ModelSpec, Sharding, StackSpec
 from service_core.build_options import BuildOptions
-from service_core.checkpoint.spec import ModelSpec, Sharding, StackSpec
-from service_core.generation_defaults import GenerationDefaults
 
 
 def apply_options(stack: Stack, options: BuildOptions, generation: GenerationDefaults) -> Stack:

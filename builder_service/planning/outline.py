@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from builder_service.families.rules import Stack
 from builder_service.planning import checks
 from builder_service.planning.limits import limit_notes, resolve_limits
 from builder_service.planning.options import apply_options, option_complaints
+from model_formats.checkpoint.layout import sharding_complaints
+from model_formats.families.rules import Stack
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.spec.stack import ModelSpec, StackSpec
 from service_core.build_options import BuildOptions, Limits
-from service_core.checkpoint.layout import sharding_complaints
-from service_core.checkpoint.spec import ModelSpec, StackSpec
 from service_core.errors import refuse_all
-from service_core.generation_defaults import GenerationDefaults
 
 # By the reason that they would give an error.
 Complaints = Mapping[str, Sequence[str]]

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from builder_service.families.hf_config import HfConfig
-from builder_service.families.registry import FAMILIES, family_of
 from builder_service.planning.outline import outline, refuse
+from model_formats.families.hf_config import HfConfig
+from model_formats.families.registry import FAMILIES, family_of
+from model_formats.generation_defaults import GenerationDefaults
 from service_core.build_options import BuildOptions
-from service_core.generation_defaults import GenerationDefaults
 from service_core.textfiles import read_json
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from builder_service.families.rules import Stack
-from service_core.generation_defaults import GenerationDefaults
-from service_core.tensors import LazyTensor
+from model_formats.families.rules import Stack
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.tensor_files import LazyTensor
 
 
 @dataclass(frozen=True, kw_only=True)

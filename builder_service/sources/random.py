@@ -4,14 +4,14 @@ from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from builder_service.families.hf_config import HfConfig
-from builder_service.families.registry import FAMILIES
 from builder_service.sources.base import Source
 from builder_service.sources.vocabulary.converted import Converted
+from model_formats.families.hf_config import HfConfig
+from model_formats.families.registry import FAMILIES
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.spec.stack import Quantization
 from service_core.build_options import BuildOptions
-from service_core.checkpoint.spec import Quantization
 from service_core.errors import NotFound
-from service_core.generation_defaults import GenerationDefaults
 
 _SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 _PAD, _BOS, _END = range(3)

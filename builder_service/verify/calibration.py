@@ -10,12 +10,12 @@ import transformers
 from builder_service.verify.prompts import encode, longest_prompt
 from model_executors.native.model import load_transformer
 from model_executors.native.model.ranges import RangeMeter
+from model_formats.checkpoint.writer import stack_bytes
+from model_formats.generation_defaults import read_defaults
+from model_formats.spec.stack import ModelSpec
+from model_formats.trtllm.config import read_spec
 from service_core.build_options import Limits
-from service_core.checkpoint.config import read_spec
-from service_core.checkpoint.spec import ModelSpec
-from service_core.checkpoint.writer import stack_bytes
 from service_core.errors import InvalidArgument
-from service_core.generation_defaults import read_defaults
 from service_core.progress import Progress, no_progress
 
 _DEFAULT_TEXTS = Path(__file__).with_name("calibration.txt")

@@ -14,9 +14,9 @@ from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.prompts import gate_prompts
 from builder_service.verify.reference import Original, Reference, uses_long_rope
 from builder_service.verify.samples import Sample, Subject, run_samples
+from model_formats.checkpoint.writer import stack_bytes
+from model_formats.spec.stack import ModelSpec, Quantization
 from service_core.build_options import Backend, Dtype
-from service_core.checkpoint.spec import ModelSpec, Quantization
-from service_core.checkpoint.writer import stack_bytes
 from service_core.errors import FailedPrecondition, ResourceExhausted
 from service_core.manifest import Verification
 

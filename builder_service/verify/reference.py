@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from builder_service.merge_lora import adapt_reference
 from builder_service.sources import wanted_files
 from builder_service.verify.samples import Sample, Subject
-from service_core.checkpoint.rope import LongRopeScaling
+from model_formats.spec.rope import LongRopeScaling
 from service_core.errors import FailedPrecondition
 from service_core.textfiles import read_json
 

@@ -13,11 +13,11 @@ from safetensors.torch import save_file
 
 from model_executors import open_executor
 from model_executors.protocol import Decoding, Executor, Output, Request, Rows, TensorFile
+from model_formats.generation_defaults import GenerationDefaults, read_defaults
+from model_formats.spec.stack import ModelSpec
+from model_formats.trtllm.config import read_spec
 from service_core.build_options import Backend, Limits
-from service_core.checkpoint.config import read_spec
-from service_core.checkpoint.spec import ModelSpec
 from service_core.digests import digest_file
-from service_core.generation_defaults import GenerationDefaults, read_defaults
 from service_core.load_options import LoadOptions
 from service_core.validation import checked
 

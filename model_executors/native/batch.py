@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 
 from torch import Tensor
 
-from service_core.checkpoint.spec import Stack
+from model_formats.spec.stack import Stack
 
 # Row 0 of each page table holds only page 0, which no sequence owns. Padding tokens have row 0 and position 0.
 PADDING_ROW = 0

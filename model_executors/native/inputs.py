@@ -12,7 +12,7 @@ from torch import Tensor
 from model_executors.native.batch import Site
 from model_executors.native.scheduling.job import NO_LORA, Job, Sequence
 from model_executors.native.scheduling.step import Chunk, PageRun, Step
-from service_core.checkpoint.spec import Stack
+from model_formats.spec.stack import Stack
 
 # In place of a token id: the token that was last drawn for this row, which is still on the device.
 LAST_DRAWN = -1

@@ -5,8 +5,8 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from service_core.checkpoint.layout import sharding_complaints
-from service_core.checkpoint.spec import ModelSpec, Sharding
+from model_formats.checkpoint.layout import sharding_complaints
+from model_formats.spec.stack import ModelSpec, Sharding
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.load_options import LoadOptions
 

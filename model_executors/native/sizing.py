@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from model_executors.native.graphs import LONGEST_GRAPH
 from model_executors.native.model import Transformer
 from model_executors.native.scheduling.cache_map import CacheMap
+from model_formats.spec.tensors import stack_tensors
 from service_core.build_options import Limits
-from service_core.checkpoint.tensors import stack_tensors
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.load_options import LoadOptions
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from service_core.adapters.lora import Lora, LoraModule
-from service_core.adapters.modules import ModuleKey
+from model_formats.adapters.lora import Lora, LoraModule
+from model_formats.adapters.modules import ModuleKey
+from model_formats.trtllm.engine_config import EngineConfig
 from service_core.build_options import Limits
-from service_core.engine_config import EngineConfig
 from service_core.errors import refuse_all
 from service_core.load_options import LoadOptions
 

@@ -2,8 +2,8 @@
 
 import msgspec
 
+from model_formats.trtllm.engine_config import Engines, narrowed
 from service_core.build_options import Limits
-from service_core.engine_config import Engines, narrowed
 from service_core.errors import refuse_all
 from service_core.load_options import LoadOptions
 

@@ -10,9 +10,9 @@ from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from model_executors.trtllm.lora import check_lora, content_id, pack_lora
 from model_executors.trtllm.shaping import PROCESSOR_NAME
 from model_executors.trtllm.support import masked_steps, needs_logits, needs_shaping
-from service_core.adapters.lora import read_lora
-from service_core.adapters.tables import read_rows
-from service_core.engine_config import EngineConfig
+from model_formats.adapters.lora import read_lora
+from model_formats.adapters.tables import read_rows
+from model_formats.trtllm.engine_config import EngineConfig
 from service_core.errors import InvalidArgument
 
 _PRIORITY_SPAN = 2000

@@ -8,7 +8,7 @@ from tensorrt_llm.bindings import executor as trtllm
 from model_executors.trtllm.lora import cache_sizes
 from model_executors.trtllm.plan import Plan
 from model_executors.trtllm.shaping import PROCESSOR_NAME, Shaper
-from service_core.engine_config import Engines
+from model_formats.trtllm.engine_config import Engines
 from service_core.errors import FailedPrecondition, ResourceExhausted, ServiceError
 from service_core.load_options import LoadOptions
 from service_core.machine import visible_gpus

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from model_executors.protocol import Decoding, Request
 from model_executors.trtllm.plan import Plan
-from service_core.engine_config import Engines
+from model_formats.trtllm.engine_config import Engines
 from service_core.errors import Unimplemented, refuse_all
 
 MAX_TOP_LOGPROBS = 20

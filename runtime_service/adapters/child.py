@@ -5,11 +5,11 @@ from pathlib import Path
 
 import torch
 
+from model_formats.adapters.binding import bind
+from model_formats.adapters.lora import write_lora
+from model_formats.adapters.sources import import_lora, import_table
+from model_formats.adapters.tables import write_table
 from runtime_service.adapters.tasks import Bind, Import, Outcome
-from service_core.adapters.binding import bind
-from service_core.adapters.lora import write_lora
-from service_core.adapters.sources import import_lora, import_table
-from service_core.adapters.tables import write_table
 from service_core.channel import Channel
 from service_core.errors import ServiceError
 from service_core.failure import Failure

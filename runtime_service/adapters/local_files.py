@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from model_executors.protocol import TensorFile
+from model_formats.adapters.fit import check_fit
+from model_formats.adapters.stored import read_header
 from runtime_service.adapters.tasks import Bind, Children
 from runtime_service.models.edition import Edition
-from service_core.adapters.fit import check_fit
-from service_core.adapters.stored import read_header
 from service_core.errors import FailedPrecondition
 from service_core.store import Store
 from service_core.store.files import link_or_copy

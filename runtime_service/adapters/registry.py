@@ -11,12 +11,13 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from model_executors.protocol import TensorFile
+from model_formats.adapters.fit import check_fit, some
+from model_formats.adapters.modules import TENSORS
+from model_formats.adapters.stored import read_header
 from runtime_service.adapters.local_files import LocalFiles
 from runtime_service.adapters.tasks import Children, Import
 from runtime_service.models.edition import Edition
-from service_core.adapters.fit import check_fit, some
-from service_core.adapters.modules import TENSORS
-from service_core.adapters.stored import Kind, read_header
+from service_core.adapter_kinds import Kind
 from service_core.digests import DIGEST, digest_file
 from service_core.errors import (
     AlreadyExists,

@@ -5,8 +5,8 @@ import os
 
 import msgspec
 
-from service_core.adapters.stored import Kind
-from service_core.checkpoint.spec import ModelSpec
+from model_formats.spec.stack import ModelSpec
+from service_core.adapter_kinds import Kind
 from service_core.errors import ResourceExhausted
 from service_core.failure import Failure
 from service_core.processes import ForkServer, describe_exit

@@ -5,11 +5,11 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from enginehouse.v1 import adapter_pb2 as pb
+from model_formats.adapters.files import wanted_adapter_files
+from model_formats.adapters.fit import require_lora, require_tables
 from runtime_service.adapters.registry import AdapterRegistry, find
 from runtime_service.models.catalog import Models
-from service_core.adapters.files import wanted_adapter_files
-from service_core.adapters.fit import require_lora, require_tables
-from service_core.adapters.stored import Kind
+from service_core.adapter_kinds import Kind
 from service_core.digests import DIGEST
 from service_core.errors import DataLoss, InvalidArgument, NotFound
 from service_core.locations import Locations

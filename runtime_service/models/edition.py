@@ -9,13 +9,13 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from model_executors.protocol import Decoding, Request, Stats
+from model_formats.generation_defaults import read_defaults
+from model_formats.trtllm.config import read_spec
 from runtime_service.text.tokenizer import Tokenizer
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
-from service_core.checkpoint.config import read_spec
 from service_core.errors import FailedPrecondition, ServiceError
 from service_core.failure import Failure
-from service_core.generation_defaults import read_defaults
 from service_core.load_options import LoadOptions
 from service_core.machine import this_machine
 from service_core.manifest import Artifact, File

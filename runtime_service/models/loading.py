@@ -6,9 +6,9 @@ from typing import Literal
 
 import msgspec
 
+from model_formats.adapters.fit import some
 from runtime_service.models.edition import Edition
 from runtime_service.models.served import Replica, Served
-from service_core.adapters.fit import some
 from service_core.errors import FailedPrecondition
 from service_core.load_options import LoadOptions
 from service_core.manifest import Artifact

@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 
 from model_executors.protocol import Decoding
+from model_formats.generation_defaults import GenerationDefaults
 from runtime_service.requests.inputs import Options, TokenIds
 from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import refuse_all
-from service_core.generation_defaults import GenerationDefaults
 
 # Dividing by less can overflow, and the result is greedy in all but name.
 _LEAST_TEMPERATURE = 1e-5

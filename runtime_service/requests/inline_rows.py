@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_executors.protocol import Rows, TensorFile
+from model_formats.adapters.tables import PromptTable, write_table
 from runtime_service.models.edition import Edition
 from runtime_service.requests.inputs import Tensor
-from service_core.adapters.tables import PromptTable, write_table
 from service_core.digests import digest_file
 from service_core.errors import InvalidArgument
 from service_core.store.files import disk_errors

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from builder_service.convert import plan_conversion
-from service_core.adapters.lora import read_lora, write_lora
-from service_core.adapters.sources import import_lora
+from model_formats.adapters.lora import read_lora, write_lora
+from model_formats.adapters.sources import import_lora
 from service_core.build_options import BuildOptions
 from tests.adapters.peft_models import make_lora
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, tiny_model

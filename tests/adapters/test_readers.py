@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from service_core.adapters.files import wanted_adapter_files
-from service_core.adapters.lora import read_lora, write_lora
-from service_core.adapters.modules import ModuleKey, resolve_targets
-from service_core.adapters.sources import import_lora, import_table
-from service_core.adapters.stored import Label, read_header
+from model_formats.adapters.files import wanted_adapter_files
+from model_formats.adapters.lora import read_lora, write_lora
+from model_formats.adapters.modules import ModuleKey, resolve_targets
+from model_formats.adapters.sources import import_lora, import_table
+from model_formats.adapters.stored import Label, read_header
 from service_core.errors import InvalidArgument, ServiceError
 from tests.adapters.peft_files import QUERY, write_peft
 from tests.adapters.test_slots import HIDDEN, SPEC

@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from service_core.adapters.peft import read_lora
-from service_core.adapters.peft_selection import sure_modules
+from model_formats.adapters.peft import read_lora
+from model_formats.adapters.peft_selection import sure_modules
 from service_core.errors import InvalidArgument
 from tests.adapters.peft_files import write_peft
 from tests.adapters.peft_models import load_peft, logits_of, make_lora
@@ -54,7 +54,7 @@ def edited(trained, tmp_path):
     ids=str,
 )
 def test_exactly_the_tensors_that_peft_would_not_load_are_refused(source, trained, edited, changes, monkeypatch):
-    monkeypatch.setattr("service_core.adapters.fit._EXAMPLES", 99)
+    monkeypatch.setattr("model_formats.adapters.fit._EXAMPLES", 99)
     folder, paths, message = edited(changes), read_lora(trained).linears.keys(), ""
     try:
         read_lora(folder)

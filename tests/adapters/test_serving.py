@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
-from service_core.adapters.tables import PromptTable, write_table
+from model_formats.adapters.tables import PromptTable, write_table
 from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, logits_of, make_lora, make_table
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 

@@ -8,10 +8,10 @@ import torch
 from model_executors.native.adapters import LoraSlots
 from model_executors.native.adapters.assignment import GRACE_SECONDS
 from model_executors.protocol import TensorFile
-from service_core.adapters.lora import LoraModule, write_lora
-from service_core.adapters.modules import ModuleKey
+from model_formats.adapters.lora import LoraModule, write_lora
+from model_formats.adapters.modules import ModuleKey
+from model_formats.spec.stack import ModelSpec, StackSpec
 from service_core.build_options import Limits
-from service_core.checkpoint.spec import ModelSpec, StackSpec
 from service_core.errors import ServiceError
 from service_core.load_options import LoadOptions
 from tests.support.services import wait_until

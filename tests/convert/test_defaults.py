@@ -12,11 +12,11 @@ from builder_service.convert import plan_conversion
 from builder_service.planning.outline import NO_END_TOKEN
 from builder_service.sources.hf import generation
 from builder_service.sources.random import SHAPES
+from model_formats.checkpoint.writer import stack_bytes
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.spec.stack import Quantization
+from model_formats.trtllm.config import read_spec
 from service_core.build_options import BuildOptions
-from service_core.checkpoint.config import read_spec
-from service_core.checkpoint.spec import Quantization
-from service_core.checkpoint.writer import stack_bytes
-from service_core.generation_defaults import GenerationDefaults
 from tests.convert.helpers import convert, copy_of, edit_json, run_native
 from tests.support.tiny_models import reference_model
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from service_core.checkpoint.config import read_spec
-from service_core.checkpoint.reader import open_stack
-from service_core.checkpoint.spec import Quantization
+from model_formats.checkpoint.reader import open_stack
+from model_formats.spec.stack import Quantization
+from model_formats.trtllm.config import read_spec
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal, run_native
 from tests.convert.test_logits import PROMPT, assert_matches
 from tests.support.tiny_models import reference_model

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from service_core.checkpoint.config import from_config, inexpressible
+from model_formats.trtllm.config import from_config, inexpressible
 from tests.convert.helpers import convert, hub_folder
 
 CASES = sorted((Path(__file__).parents[1] / "data" / "golden").glob("*_pp?.json"))

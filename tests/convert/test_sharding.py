@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from service_core.checkpoint.architectures import ARCHITECTURES, Encoder
-from service_core.checkpoint.config import read_stack_spec
-from service_core.checkpoint.layout import is_scale, sharding_complaints
-from service_core.checkpoint.reader import open_stack
-from service_core.checkpoint.rope import RopeSpec
-from service_core.checkpoint.spec import MoeSpec, Quantization, RelativeSpec, Sharding, StackSpec
-from service_core.checkpoint.tensors import stack_tensors
-from service_core.checkpoint.writer import write_stack
+from model_formats.checkpoint.layout import is_scale, sharding_complaints
+from model_formats.checkpoint.reader import open_stack
+from model_formats.checkpoint.writer import write_stack
+from model_formats.spec.rope import RopeSpec
+from model_formats.spec.stack import MoeSpec, Quantization, RelativeSpec, Sharding, StackSpec
+from model_formats.spec.tensors import stack_tensors
+from model_formats.tensor_files import LazyTensor
+from model_formats.trtllm.architectures import ARCHITECTURES, Encoder
+from model_formats.trtllm.config import read_stack_spec
 from service_core.errors import ServiceError
-from service_core.tensors import LazyTensor
 from tests.convert.helpers import convert, edit_json
 
 FLAGS = ("gated", "qkv_bias", "dense_bias", "mlp_bias", "head_bias", "embedding_norm", "final_norm", "qk_norm")

@@ -5,7 +5,7 @@ import json
 import pytest
 from safetensors import safe_open
 
-from service_core.checkpoint.config import inexpressible
+from model_formats.trtllm.config import inexpressible
 from tests.convert.helpers import convert
 from tests.convert.test_logits import LLAMA3, LONGROPE, ORIGINAL, YARN
 

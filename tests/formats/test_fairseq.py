@@ -12,8 +12,8 @@ import torch
 from msgspec.structs import replace
 from transformers.models.m2m_100.modeling_m2m_100 import M2M100SinusoidalPositionalEmbedding
 
+from model_formats.tensor_files import open_tensors
 from service_core.errors import ServiceError
-from service_core.tensors import open_tensors
 from tests.formats.nemo_writer import SAMPLES, converted
 from tests.formats.test_nemo_refusals import count_refusals
 

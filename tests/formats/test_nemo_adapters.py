@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from service_core.adapters.nemo import read_lora, read_tables
+from model_formats.adapters.nemo import read_lora, read_tables
 from service_core.errors import ServiceError
 from tests.formats import nemo_writer as nemo
 from tests.formats.nemo_writer import SAMPLES, converted

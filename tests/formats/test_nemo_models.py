@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from service_core.checkpoint.rope import LinearScaling, Llama3Scaling
+from model_formats.spec.rope import LinearScaling, Llama3Scaling
 from tests.formats import nemo_writer as nemo
 from tests.formats.nemo_writer import SAMPLES, converted
 

@@ -9,9 +9,9 @@ import tarfile
 
 import pytest
 
+from model_formats.nemo import archive
+from model_formats.tensor_files import open_tensors
 from service_core.errors import ServiceError
-from service_core.nemo import archive
-from service_core.tensors import open_tensors
 from tests.formats import nemo_writer as nemo
 from tests.formats.nemo_writer import SAMPLES, converted
 from tests.formats.test_tensor_files import WRITERS, varied_tensors

@@ -5,8 +5,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from model_formats.tensor_files import LazyTensor, concatenate, open_tensors
 from service_core.errors import ServiceError
-from service_core.tensors import LazyTensor, concatenate, open_tensors
 from service_core.textfiles import read_json
 
 WRITERS = {

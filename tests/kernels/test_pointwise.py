@@ -4,7 +4,7 @@ import pytest
 
 from model_executors.native.kernels import twins
 from model_executors.native.kernels.protocol import Norm
-from service_core.checkpoint.spec import Activation
+from model_formats.spec.stack import Activation
 
 
 @pytest.mark.parametrize(

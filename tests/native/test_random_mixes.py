@@ -9,10 +9,10 @@ import torch
 from msgspec.structs import replace
 
 from model_executors.protocol import Decoding, Request, Rows, TensorFile
-from service_core.adapters.lora import LoraModule, write_lora
-from service_core.adapters.modules import ModuleKey, module_widths, stacks
-from service_core.adapters.tables import PromptTable, write_table
-from service_core.checkpoint.config import read_spec
+from model_formats.adapters.lora import LoraModule, write_lora
+from model_formats.adapters.modules import ModuleKey, module_widths, stacks
+from model_formats.adapters.tables import PromptTable, write_table
+from model_formats.trtllm.config import read_spec
 from tests.native.driving import Driver, convert
 
 VOCABULARY = range(4, 320)

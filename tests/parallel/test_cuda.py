@@ -13,8 +13,8 @@ from model_executors.native.parallel.supervisor import ParallelExecutor
 from model_executors.native.placement import Placement
 from model_executors.protocol import Decoding, Request, TensorFile
 from model_executors.remote import Start
-from service_core.adapters.lora import LoraModule, write_lora
-from service_core.adapters.modules import ModuleKey, module_widths
+from model_formats.adapters.lora import LoraModule, write_lora
+from model_formats.adapters.modules import ModuleKey, module_widths
 from service_core.build_options import BuildOptions
 from service_core.load_options import LoadOptions
 from tests.native.driving import Driver

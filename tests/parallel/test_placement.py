@@ -4,7 +4,7 @@ import msgspec
 import pytest
 
 from model_executors.native.placement import place
-from service_core.checkpoint.spec import ModelSpec, Sharding, StackSpec
+from model_formats.spec.stack import ModelSpec, Sharding, StackSpec
 from service_core.errors import ServiceError
 from service_core.load_options import LoadOptions
 

@@ -8,11 +8,11 @@ import pytest
 from enginehouse.encoding import encode_request
 from enginehouse.v1 import generation_pb2, load_options_pb2
 from model_executors.protocol import Decoding
+from model_formats.generation_defaults import GenerationDefaults
 from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Options, Request
 from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import InvalidArgument, Unimplemented
-from service_core.generation_defaults import GenerationDefaults
 from service_core.load_options import LoadOptions
 from service_core.rpc.messages import to_struct
 from tests.support.tiny_tokenizers import write_byte_level

@@ -8,13 +8,13 @@ import torch
 
 from model_executors.protocol import Rows, TensorFile
 from model_executors.trtllm.lora import pack_lora
-from service_core.adapters import peft
-from service_core.adapters.lora import LoraModule, read_lora, write_lora
-from service_core.adapters.modules import ModuleKey
-from service_core.adapters.peft_paths import place
-from service_core.adapters.tables import PromptTable, read_rows, write_table
-from service_core.checkpoint.config import from_config
-from service_core.checkpoint.spec import ModelSpec
+from model_formats.adapters import peft
+from model_formats.adapters.lora import LoraModule, read_lora, write_lora
+from model_formats.adapters.modules import ModuleKey
+from model_formats.adapters.peft_paths import place
+from model_formats.adapters.tables import PromptTable, read_rows, write_table
+from model_formats.spec.stack import ModelSpec
+from model_formats.trtllm.config import from_config
 from service_core.digests import digest_file
 from tests.adapters.peft_files import write_peft
 from tests.native.oracle import Oracle

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from model_formats.tensor_files import LazyTensor
+from model_formats.tensor_files.buffers import map_file
+from model_formats.tensor_files.pickles import Record
+from model_formats.tensor_files.torch_file import named_tensors, read_torch_file
 from service_core.errors import InvalidArgument
-from service_core.tensors import LazyTensor
-from service_core.tensors.buffers import map_file
-from service_core.tensors.pickles import Record
-from service_core.tensors.torch_file import named_tensors, read_torch_file
 
 # Options, meters and optimizer state. They are recorded, never built.
 _INERT = (

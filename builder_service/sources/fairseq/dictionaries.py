@@ -7,8 +7,8 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
 from builder_service.sources.vocabulary.sentencepiece import renumber_sentencepiece
+from model_formats.tensor_files.buffers import map_file
 from service_core.errors import InvalidArgument
-from service_core.tensors.buffers import map_file
 from service_core.textfiles import read_text
 
 PAD, END, UNKNOWN = 1, 2, 3

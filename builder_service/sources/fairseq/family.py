@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 import torch
 
-from builder_service.families.rules import Rule, Stack, rows
+from model_formats.families.rules import Rule, Stack, rows
+from model_formats.spec.stack import Activation, StackSpec
+from model_formats.spec.stack import Stack as Side
+from model_formats.tensor_files import LazyTensor
 from service_core.build_options import Dtype, Positive
-from service_core.checkpoint.spec import Activation, StackSpec
-from service_core.checkpoint.spec import Stack as Side
 from service_core.errors import InvalidArgument
-from service_core.tensors import LazyTensor
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",

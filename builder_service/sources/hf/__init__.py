@@ -3,14 +3,14 @@
 from collections import Counter
 from pathlib import Path
 
-from builder_service.families.hf_config import HfConfig, Tensors
-from builder_service.families.registry import family_of
 from builder_service.sources import WEIGHT_FILES
 from builder_service.sources.base import Source
 from builder_service.sources.hf.generation import read_generation
 from builder_service.sources.hf.quantized import read_quantized
 from builder_service.sources.hf.tokenizer import load_tokenizer, tokenizer_complaints
 from builder_service.sources.hf.weights import open_weights
+from model_formats.families.hf_config import HfConfig, Tensors
+from model_formats.families.registry import family_of
 from service_core.build_options import BuildOptions, Dtype
 from service_core.errors import InvalidArgument, NotFound
 from service_core.textfiles import read_json, read_text

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from builder_service.families.hf_config import HfConfig
-from builder_service.families.registry import FAMILIES
-from service_core.generation_defaults import GenerationDefaults
+from model_formats.families.hf_config import HfConfig
+from model_formats.families.registry import FAMILIES
+from model_formats.generation_defaults import GenerationDefaults
 from service_core.textfiles import read_json
 
 _Count = Annotated[int, msgspec.Meta(ge=0)]

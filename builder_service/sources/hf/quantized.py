@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from builder_service.families.hf_config import HfConfig, Mapped, Tensors
-from builder_service.families.registry import unsupported_quantization
-from builder_service.families.rules import Rule, Stack, Transform, rule_for
+from model_formats.checkpoint import layout
+from model_formats.families.hf_config import HfConfig, Mapped, Tensors
+from model_formats.families.registry import unsupported_quantization
+from model_formats.families.rules import Rule, Stack, Transform, rule_for
+from model_formats.spec.stack import Quantization
+from model_formats.spec.tensors import FP8_MAX
+from model_formats.tensor_files import LazyTensor
 from service_core.build_options import BuildOptions
-from service_core.checkpoint import layout
-from service_core.checkpoint.spec import Quantization
-from service_core.checkpoint.tensors import FP8_MAX
 from service_core.errors import InvalidArgument
-from service_core.tensors import LazyTensor
 from service_core.textfiles import read_json
 
 _FP8 = torch.float8_e4m3fn

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from builder_service.sources import WEIGHT_FILES
+from model_formats.tensor_files import LazyTensor, open_tensors
 from service_core.errors import InvalidArgument, NotFound, refuse_all
-from service_core.tensors import LazyTensor, open_tensors
 from service_core.textfiles import read_json
 
 

@@ -15,14 +15,14 @@ from builder_service.sources.nemo.tokenizer import (
     nemo2_settings,
 )
 from builder_service.sources.vocabulary.converted import Converted
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.nemo.archive import Archive, is_tar, open_archive
+from model_formats.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG, section
+from model_formats.nemo.names import EMBEDDING
+from model_formats.nemo.weights import Weights, read_weights
+from model_formats.spec.stack import StackSpec
 from service_core.build_options import BuildOptions
-from service_core.checkpoint.spec import StackSpec
 from service_core.errors import InvalidArgument
-from service_core.generation_defaults import GenerationDefaults
-from service_core.nemo.archive import Archive, is_tar, open_archive
-from service_core.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG, section
-from service_core.nemo.names import EMBEDDING
-from service_core.nemo.weights import Weights, read_weights
 
 _TYPES_WITH_BOS = ("llama", "mixtral", "gemma")
 

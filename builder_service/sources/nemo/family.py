@@ -6,15 +6,15 @@ from typing import Literal
 
 import torch
 
-from builder_service.families.rules import Rule, Stack, Transform, plus_one, qkv_rules, rows
 from builder_service.sources.nemo.config import MODEL_TYPES, Config
+from model_formats.families.rules import Rule, Stack, Transform, plus_one, qkv_rules, rows
+from model_formats.nemo.names import EMBEDDING
+from model_formats.nemo.weights import Weights, gated_half
+from model_formats.spec.rope import LinearScaling, Llama3Scaling, RopeSpec, Scaling
+from model_formats.spec.stack import MoeSpec, StackSpec
+from model_formats.tensor_files import LazyTensor
 from service_core.build_options import Dtype
-from service_core.checkpoint.rope import LinearScaling, Llama3Scaling, RopeSpec, Scaling
-from service_core.checkpoint.spec import MoeSpec, StackSpec
 from service_core.errors import InvalidArgument
-from service_core.nemo.names import EMBEDDING
-from service_core.nemo.weights import Weights, gated_half
-from service_core.tensors import LazyTensor
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

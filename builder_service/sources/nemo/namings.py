@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from builder_service.families.hf_config import HfConfig
-from builder_service.families.registry import FAMILIES
-from builder_service.families.rules import Stack, plus_one, rule_for
 from builder_service.sources.base import Source
 from builder_service.sources.nemo import family
-from service_core.checkpoint.spec import StackSpec
-from service_core.nemo.names import EMBEDDING, canonical_name
-from service_core.nemo.weights import Weights
-from service_core.tensors import LazyTensor
+from model_formats.families.hf_config import HfConfig
+from model_formats.families.registry import FAMILIES
+from model_formats.families.rules import Stack, plus_one, rule_for
+from model_formats.nemo.names import EMBEDDING, canonical_name
+from model_formats.nemo.weights import Weights
+from model_formats.spec.stack import StackSpec
+from model_formats.tensor_files import LazyTensor
 
 
 def with_megatron_names(source: Source) -> Source:

@@ -15,9 +15,9 @@ from builder_service.sources.hf.tokenizer import load_tokenizer
 from builder_service.sources.vocabulary.byte_level import TiktokenOptions, convert_gpt2, convert_tiktoken
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
 from builder_service.sources.vocabulary.sentencepiece import convert_sentencepiece
+from model_formats.nemo.archive import Archive, open_archive
+from model_formats.nemo.documents import class_name, section
 from service_core.errors import InvalidArgument
-from service_core.nemo.archive import Archive, open_archive
-from service_core.nemo.documents import class_name, section
 
 _QNEMO_SETTINGS = "tokenizer_config.yaml"
 _HF_SETTINGS = "tokenizer_config.json"

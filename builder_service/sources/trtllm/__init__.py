@@ -8,19 +8,19 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from builder_service.families.rules import Stack
 from builder_service.sources.base import Source
 from builder_service.sources.trtllm.companions import find_companions
 from builder_service.sources.trtllm.files import find_files
+from model_formats.checkpoint import layout
+from model_formats.checkpoint.reader import merge_ranks
+from model_formats.families.rules import Stack
+from model_formats.nemo.archive import Archive
+from model_formats.spec.stack import Sharding, StackSpec
+from model_formats.tensor_files import LazyTensor
+from model_formats.tensor_files.safetensors_file import read_safetensors
+from model_formats.trtllm.config import from_config
 from service_core.build_options import BuildOptions
-from service_core.checkpoint import layout
-from service_core.checkpoint.config import from_config
-from service_core.checkpoint.reader import merge_ranks
-from service_core.checkpoint.spec import Sharding, StackSpec
 from service_core.errors import InvalidArgument
-from service_core.nemo.archive import Archive
-from service_core.tensors import LazyTensor
-from service_core.tensors.safetensors_file import read_safetensors
 
 # The names that encoder-decoder checkpoints had up to release 0.18.
 _OLD_NAMES = {

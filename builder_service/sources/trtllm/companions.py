@@ -11,13 +11,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from builder_service.families.hf_config import HfConfig
 from builder_service.sources.hf.generation import TOKEN_KEYS, read_generation
 from builder_service.sources.nemo.tokenizer import loose_tokenizer, named_tokenizer, qnemo_tokenizer
 from builder_service.sources.vocabulary.converted import Converted
+from model_formats.families.hf_config import HfConfig
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.nemo.archive import Archive, open_archive
 from service_core.errors import InvalidArgument
-from service_core.generation_defaults import GenerationDefaults
-from service_core.nemo.archive import Archive, open_archive
 
 _WITH_BOS = ("Llama", "Mistral", "Mixtral", "Gemma")
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from model_formats.nemo.archive import Archive, is_tar, open_archive
 from service_core.errors import InvalidArgument
-from service_core.nemo.archive import Archive, is_tar, open_archive
 
 _MARKERS = ("rank0.safetensors", "rank0.engine")
 

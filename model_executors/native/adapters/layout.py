@@ -13,12 +13,12 @@ from model_executors.native.batch import Projection, Site
 from model_executors.native.group import ALONE, Group
 from model_executors.native.kernels.lora import INDEX_FIELDS
 from model_executors.native.model.share import Share
-from service_core.adapters.fit import check_fit
-from service_core.adapters.lora import read_values
-from service_core.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks
-from service_core.adapters.stored import Span, read_header
+from model_formats.adapters.fit import check_fit
+from model_formats.adapters.lora import read_values
+from model_formats.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks
+from model_formats.adapters.stored import Span, read_header
+from model_formats.spec.stack import ModelSpec
 from service_core.build_options import Limits
-from service_core.checkpoint.spec import ModelSpec
 from service_core.errors import FailedPrecondition
 
 # The modules whose outputs each projection lays side by side.

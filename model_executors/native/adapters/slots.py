@@ -16,9 +16,9 @@ from model_executors.native.batch import LoraDeltas, Projection, Site
 from model_executors.native.group import ALONE, Group, Mirror
 from model_executors.native.kernels import lora
 from model_executors.protocol import TensorFile
-from service_core.adapters.modules import resolve_targets
+from model_formats.adapters.modules import resolve_targets
+from model_formats.spec.stack import ModelSpec, Stack
 from service_core.build_options import Limits
-from service_core.checkpoint.spec import ModelSpec, Stack
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.load_options import LoadOptions
 

@@ -16,7 +16,7 @@ from model_executors.native.kernels.pointwise import activate, add_norm
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.tile_attention import attend_tiles
 from model_executors.native.kernels.weight import FP8, Weight
-from service_core.checkpoint.spec import Activation
+from model_formats.spec.stack import Activation
 
 __all__ = ["activate", "add_norm", "attention", "prepare", "project", "project_activated", "project_experts"]
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.launch import await_inputs, inverse, narrow, new_result, overlap
 from model_executors.native.kernels.protocol import Norm
-from service_core.checkpoint.spec import Activation
+from model_formats.spec.stack import Activation
 
 _ACTIVATION_BLOCK = 2048
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from model_executors.native.batch import Batch
 from model_executors.native.kernels.weight import Weight
-from service_core.checkpoint.spec import Activation
+from model_formats.spec.stack import Activation
 
 # The most tokens in one of a batch's tiles.
 TILE_SIZE = 128

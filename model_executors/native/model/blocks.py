@@ -12,7 +12,7 @@ from model_executors.native.group import Group
 from model_executors.native.kernels.protocol import Heads, Kernels, Pages, StepAttention
 from model_executors.native.kernels.weight import Weight
 from model_executors.native.model.cache import KvCache
-from service_core.checkpoint.spec import Activation, MoeSpec, Stack
+from model_formats.spec.stack import Activation, MoeSpec, Stack
 
 # Sees the input of every linear map.
 Observer = Callable[["Linear", Tensor], None]

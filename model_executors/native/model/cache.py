@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.weight import FP8
-from service_core.checkpoint.spec import StackSpec
+from model_formats.spec.stack import StackSpec
 
 
 class KvCache:

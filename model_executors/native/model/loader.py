@@ -17,8 +17,8 @@ from model_executors.native.model.parameters import Parameters
 from model_executors.native.model.share import Share
 from model_executors.native.model.stack import LayerStack, Sublayer
 from model_executors.native.model.transformer import Transformer
-from service_core.checkpoint.config import read_spec
-from service_core.checkpoint.spec import ModelSpec, StackSpec
+from model_formats.spec.stack import ModelSpec, StackSpec
+from model_formats.trtllm.config import read_spec
 from service_core.errors import FailedPrecondition
 
 

@@ -21,14 +21,14 @@ from model_executors.native.kernels.weight import (
 )
 from model_executors.native.model.random_weights import RandomWeights
 from model_executors.native.model.share import Share
-from service_core.checkpoint.reader import open_stack
-from service_core.checkpoint.tensors import stack_tensors
+from model_formats.checkpoint.reader import open_stack
+from model_formats.spec.tensors import stack_tensors
 
 _PACKERS = {None: dense_weight, "int8": int8_weight, "int4": int4_weight}
 
 
 class Parameters:
-    """Names are those of `service_core.checkpoint.tensors`. `spec` and all tensors are of one rank's share."""
+    """Names are those of `model_formats.spec.tensors`. `spec` and all tensors are of one rank's share."""
 
     def __init__(self, folder: Path, share: Share, device: torch.device, kernels: Kernels) -> None:
         self.share, self.spec, self.device, self._kernels = share, share.spec, device, kernels

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.protocol import Rotary
-from service_core.checkpoint.rope import LongRopeScaling, RopeSpec
-from service_core.checkpoint.spec import RelativeSpec
+from model_formats.spec.rope import LongRopeScaling, RopeSpec
+from model_formats.spec.stack import RelativeSpec
 
 
 def rotary(rope: RopeSpec, positions: int, device: torch.device) -> Rotary:

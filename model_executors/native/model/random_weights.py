@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.weight import FP8, to_fp8
-from service_core.checkpoint.spec import StackSpec
-from service_core.checkpoint.tensors import FP8_MAX, stack_tensors
+from model_formats.spec.stack import StackSpec
+from model_formats.spec.tensors import FP8_MAX, stack_tensors
 
 # FP8 ranges, in standard deviations.
 _WEIGHT_RANGE = 5.0

@@ -4,9 +4,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from model_executors.native.group import Group
-from service_core.checkpoint.layout import Slice, rank_slice
-from service_core.checkpoint.spec import Sharding, StackSpec
-from service_core.checkpoint.tensors import stack_tensors
+from model_formats.checkpoint.layout import Slice, rank_slice
+from model_formats.spec.stack import Sharding, StackSpec
+from model_formats.spec.tensors import stack_tensors
 
 
 class Share:

@@ -8,7 +8,7 @@ from torch import Tensor
 from model_executors.native.batch import Batch
 from model_executors.native.kernels.protocol import Norm
 from model_executors.native.model.blocks import Block, Step
-from service_core.checkpoint.spec import StackSpec
+from model_formats.spec.stack import StackSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ from model_executors.native.kernels.weight import Weight
 from model_executors.native.model.blocks import CrossAttention, Observer, Step
 from model_executors.native.model.cache import KvCache, page_bytes
 from model_executors.native.model.stack import LayerStack
-from service_core.checkpoint.spec import ModelSpec
+from model_formats.spec.stack import ModelSpec
 
 
 class Transformer:

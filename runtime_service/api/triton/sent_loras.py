@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from model_formats.adapters.files import PACKED_CONFIG, PACKED_WEIGHTS
+from model_formats.adapters.fit import require_lora
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.triton.rows import Row
 from runtime_service.api.triton.tensors import Array, bad_tensor
 from runtime_service.models.catalog import Models
-from service_core.adapters.files import PACKED_CONFIG, PACKED_WEIGHTS
-from service_core.adapters.fit import require_lora
 
 _TENSORS = {"lora_weights": PACKED_WEIGHTS, "lora_config": PACKED_CONFIG}
 _REMEMBERED = 4096

@@ -9,7 +9,7 @@ from torch.nn import functional
 from model_executors.native.kernels.twins.packing import as_halves, for_onednn
 from model_executors.native.kernels.twins.pointwise import activate
 from model_executors.native.kernels.weight import FP8, Weight, to_fp8
-from service_core.checkpoint.spec import Activation
+from model_formats.spec.stack import Activation
 
 
 def prepare(weight: Weight) -> Weight:

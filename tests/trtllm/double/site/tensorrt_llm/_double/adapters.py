@@ -2,9 +2,9 @@
 
 import torch
 
-from service_core.adapters.lora import LoraModule
-from service_core.adapters.modules import ModuleKey, module_widths
-from service_core.checkpoint.config import from_config
+from model_formats.adapters.lora import LoraModule
+from model_formats.adapters.modules import ModuleKey, module_widths
+from model_formats.trtllm.config import from_config
 from tensorrt_llm._double.surface import SYMBOLS, check
 
 _IDS = SYMBOLS["tensorrt_llm.lora_manager.LoraManager.LORA_MODULE_IDS"]["value"]

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from model_executors import open_executor
 from model_executors.protocol import Decoding, Request, Rows, TensorFile
-from service_core.adapters.lora import write_lora
-from service_core.adapters.tables import PromptTable, write_table
+from model_formats.adapters.lora import write_lora
+from model_formats.adapters.tables import PromptTable, write_table
+from model_formats.trtllm.config import read_spec
 from service_core.build_options import Limits
-from service_core.checkpoint.config import read_spec
 from service_core.digests import digest_file
 from service_core.load_options import LoadOptions
 

@@ -1,0 +1,1 @@
+"""What models and adapters are, and the files that hold them."""

@@ -1,0 +1,82 @@
+"""Whether an artifact can serve a stored adapter. Only the file's header is needed."""
+
+from collections.abc import Iterator, Sequence
+
+from model_formats.adapters.modules import module_widths, resolve_targets, stacks
+from model_formats.adapters.stored import Header
+from model_formats.spec.stack import ModelSpec
+from service_core.build_options import Limits
+from service_core.errors import FailedPrecondition, refuse_all
+
+_FLOAT16_MAX = 65504.0
+_EXAMPLES = 4
+
+
+def check_fit(header: Header, spec: ModelSpec, limits: Limits) -> None:
+    if header.label.kind == "lora":
+        subject, complaints = "The LoRA adapter", list(_lora_misfits(header, spec, limits))
+    else:
+        subject, complaints = "The prompt table", list(_table_misfits(header, spec, limits))
+    if spec.decoder.dtype == "float16" and header.label.peak > _FLOAT16_MAX:
+        complaints.append(f"a value of {header.label.peak:.3g} overflows float16; build with dtype=bfloat16")
+    refuse_all("ADAPTER_DOES_NOT_FIT", f"{subject} does not fit this model", complaints)
+
+
+def require_lora(limits: Limits) -> None:
+    if not limits.max_lora_rank:
+        raise FailedPrecondition(
+            "LORA_NOT_ENABLED", "This model was built without LoRA. Build it with max_lora_rank set."
+        )
+
+
+def require_tables(limits: Limits) -> None:
+    if not limits.max_virtual_tokens:
+        raise FailedPrecondition(
+            "PROMPT_TABLES_NOT_ENABLED",
+            "This model was built without prompt tables. Build it with max_virtual_tokens set.",
+        )
+
+
+def some(items: Sequence[str]) -> str:
+    """The first few of what may be one item for every layer."""
+    rest = f" and {len(items) - _EXAMPLES} more" if len(items) > _EXAMPLES else ""
+    return ", ".join(items[:_EXAMPLES]) + rest
+
+
+def _lora_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[str]:
+    require_lora(limits)
+    specs = stacks(spec)
+    widths = {stack: module_widths(stack_spec) for stack, stack_spec in specs.items()}
+    modules = header.modules()
+    absent, misshapen, targets = [], [], set()
+    for key, parts in sorted(modules.items()):
+        expected = widths.get(key.stack, {}).get(key.module)
+        found = parts["up"].shape[1], parts["down"].shape[1]
+        if expected is None or not 0 <= key.layer < specs[key.stack].num_layers:
+            absent.append(str(key))
+            continue
+        targets.add(key.module)
+        if found != expected:
+            misshapen.append(f"{key} has shape {list(found)} where the model's is {list(expected)}")
+    if absent:
+        yield f"the model has no {some(absent)}; was the adapter trained on another base model?"
+    if misshapen:
+        yield f"{some(misshapen)}; was the adapter trained on another base model?"
+    rank = max(parts["down"].shape[0] for parts in modules.values())
+    if rank > limits.max_lora_rank:
+        yield f"its rank is {rank}, above max_lora_rank={limits.max_lora_rank}; build with a higher limit"
+    enabled = resolve_targets(spec, limits.lora_targets)
+    if disabled := sorted(targets.difference(enabled)):
+        yield (
+            f"it targets {', '.join(disabled)}, but only {', '.join(enabled)} are enabled; build with more lora_targets"
+        )
+
+
+def _table_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[str]:
+    require_tables(limits)
+    count, width = header.spans["rows"].shape
+    hidden = (spec.encoder or spec.decoder).hidden_size
+    if width != hidden:
+        yield f"its width is {width}, and the model's hidden size is {hidden}"
+    if count > limits.max_virtual_tokens:
+        yield (f"it has {count} rows, above max_virtual_tokens={limits.max_virtual_tokens}; build with a higher limit")

@@ -1,0 +1,89 @@
+"""Which of our modules a path in a transformers model stands for. Families share names, so one table serves all."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from torch import Tensor
+
+from model_formats.adapters.fit import some
+from model_formats.adapters.lora import LoraModule, qkv_rows
+from model_formats.adapters.modules import FUSED, ModuleKey, module_widths, stacks
+from model_formats.spec.stack import ModelSpec, Stack, StackSpec
+from service_core.errors import InvalidArgument
+
+_LAYER = re.compile(
+    r"(?P<owners>((model|transformer|gpt_neox|language_model|encoder|decoder)\.)*)"
+    r"(layers|layer|block|h)\.(?P<layer>\d{1,9})\.(layer\.\d\.)?((?P<block>.+)\.)?(?P<leaf>\w+)"
+)
+_BLOCKS = {
+    "attn": "self_attn attn attention self_attention SelfAttention self_attention.attention",
+    "cross_attn": "encoder_attn EncDecAttention encoder_decoder_attention.attention",
+    "mlp": "mlp DenseReluDense mlp.DenseReluDense",
+}
+_ATTENTION_LEAVES = {
+    "q": "q_proj q query",
+    "k": "k_proj k key",
+    "v": "v_proj v value",
+    "qkv": "qkv_proj c_attn query_key_value",
+    "dense": "o_proj out_proj c_proj dense o output",
+}
+_MLP_LEAVES = {
+    "h_to_4h": "gate_proj c_fc dense_h_to_4h fc_in fc1 wi wi_0",
+    "gate": "up_proj wi_1",
+    "gate_up": "gate_up_proj",
+    "4h_to_h": "down_proj c_proj dense_4h_to_h fc_out fc2 wo",
+}
+_MODULES = {
+    (block_name, leaf_name): f"{block}_{leaf}"
+    for block, block_names in _BLOCKS.items()
+    for block_name in block_names.split()
+    for leaf, leaf_names in (_MLP_LEAVES if block == "mlp" else _ATTENTION_LEAVES).items()
+    for leaf_name in leaf_names.split()
+} | {(None, "fc1"): "mlp_h_to_4h", (None, "fc2"): "mlp_4h_to_h"}
+
+
+def unknown_paths(paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if not _locate(path)]
+
+
+def place(linears: Mapping[str, LoraModule], spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
+    """Rename known paths, and split fused modules."""
+    placed: dict[ModuleKey, LoraModule] = {}
+    for path, module in linears.items():
+        key = _locate(path)
+        assert key is not None
+        stack = stacks(spec).get(key.stack, spec.decoder)
+        if key.module == "mlp_gate" and not stack.gated:
+            key = key._replace(module="mlp_h_to_4h")
+        parts = {key: module}
+        if names := FUSED.get(key.module):
+            rows = _fused_rows(path, module, names, stack)
+            parts = {key._replace(module=name): module.rows(index) for name, index in zip(names, rows, strict=True)}
+        if twice := sorted(map(str, parts.keys() & placed.keys())):
+            raise InvalidArgument("INVALID_ADAPTER", f"{path} changes {some(twice)} a second time.")
+        placed |= parts
+    return placed
+
+
+def _locate(path: str) -> ModuleKey | None:
+    match = _LAYER.fullmatch(path)
+    if not match or not (module := _MODULES.get((match["block"], match["leaf"]))):
+        return None
+    stack: Stack = "encoder" if "encoder." in match["owners"] else "decoder"
+    return ModuleKey(stack, int(match["layer"]), module)
+
+
+def _fused_rows(path: str, module: LoraModule, names: Sequence[str], spec: StackSpec) -> Sequence[Tensor | slice]:
+    widths = module_widths(spec)
+    expected = sum(widths[name].outputs for name in names if name in widths)
+    if not widths.keys() >= set(names) or len(module.b) != expected:
+        raise InvalidArgument(
+            "ADAPTER_DOES_NOT_FIT",
+            f"{path} has shape {[len(module.b), module.a.shape[1]]}, and the model's {', '.join(names)} have "
+            f"{expected} outputs in all; was the adapter trained on another base model?",
+        )
+    if names == FUSED["mlp_gate_up"]:
+        return slice(expected // 2), slice(expected // 2, None)
+    # These keep each key-value head beside its queries. GPT-2 has StarCoder's name for another order.
+    grouped = path.endswith("query_key_value") or spec.architecture == "GPTBigCodeForCausalLM"
+    return qkv_rows(spec, spec.num_kv_heads if grouped else 1)

@@ -1,0 +1,86 @@
+"""BART, mBART, and the mBART decoder of Nougat and Donut."""
+
+import math
+
+from msgspec.structs import replace
+
+from model_formats.families.hf_config import HfConfig, Mapped, Tensors, first_present, prefix_of, tied
+from model_formats.families.rules import Rule, Stack, layer_rules, rows
+from model_formats.spec.stack import StackSpec
+
+_KEYS = {"model_type": "bart"}
+_BIAS = "final_logits_bias"
+
+
+def bart(config: HfConfig, tensors: Tensors) -> Mapped:
+    root = prefix_of(tensors, "model.")
+    tables = (f"{root}encoder.embed_tokens", f"{root}decoder.embed_tokens", "lm_head", f"{root}shared")
+    shared = first_present(tensors, tables[-1], *tables)
+    encoder_rules, rules = (_rules(f"{root}{side}.", tensors, shared) for side in ("encoder", "decoder"))
+    rules["head"] = first_present(tensors, "lm_head", shared) if config.flag("tie_word_embeddings", True) else "lm_head"
+    rules["head.bias"] = Rule(_BIAS, lambda bias: bias.flatten())
+    spec = replace(_spec(config, "decoder"), head_bias=_BIAS in tensors and bool(tensors[_BIAS].read().any()))
+    return Mapped(
+        encoder=Stack(_spec(config, "encoder"), encoder_rules, _KEYS),
+        decoder=Stack(tied(spec, rules, tensors), rules, _KEYS),
+        ignored=(_BIAS, f"{root}shared.weight", f"{root}??coder.version"),
+    )
+
+
+def vision_encoder_decoder(config: HfConfig, tensors: Tensors) -> Mapped:
+    """The request carries what cross-attention reads, so any `enc_to_dec_proj` is the caller's to apply."""
+    text = config.section("decoder")
+    if text.values.get("model_type") not in ("bart", "mbart"):
+        config.complaints.append("a vision encoder-decoder is supported with a BART or mBART decoder only")
+    embedding = "decoder.model.decoder.embed_tokens"
+    rules = _rules("decoder.model.decoder.", tensors, embedding) | {"head": "decoder.lm_head"}
+    if text.flag("tie_word_embeddings", True):
+        rules["head"] = first_present(tensors, "decoder.lm_head", embedding)
+    spec = tied(_spec(text, "decoder"), rules, tensors)
+    return Mapped(decoder=Stack(spec, rules, _KEYS), ignored=("encoder.*", "enc_to_dec_proj.*"))
+
+
+def _spec(config: HfConfig, side: str) -> StackSpec:
+    """transformers decides the norms by the model type, whatever `normalize_before` says."""
+    is_mbart, is_decoder = config.values.get("model_type") == "mbart", side == "decoder"
+    hidden, heads = config.size("d_model", 1024), config.size(f"{side}_attention_heads", 16)
+    head_size = max(hidden // heads, 1)
+    return StackSpec(
+        architecture="DecoderModel" if is_decoder else "EncoderModel",
+        dtype="float32",
+        causal=is_decoder,
+        encoder_hidden_size=hidden if is_decoder else None,
+        vocab_size=config.size("vocab_size", 50265),
+        hidden_size=hidden,
+        intermediate_size=config.size(f"{side}_ffn_dim", 4096),
+        num_layers=config.size(f"{side}_layers", 12),
+        num_heads=heads,
+        num_kv_heads=heads,
+        head_size=head_size,
+        max_positions=config.size("max_position_embeddings", 1024),
+        norm="layer",
+        norm_epsilon=1e-5,
+        norm_position="pre" if is_mbart else "post",
+        embedding_norm=True,
+        final_norm=is_mbart,
+        activation=config.activation("activation_function", "gelu"),
+        qkv_bias=True,
+        dense_bias=True,
+        mlp_bias=True,
+        learned_positions=True,
+        attention_scale=head_size**-0.5,
+        embedding_scale=math.sqrt(hidden) if config.flag("scale_embedding", False) else 1.0,
+    )
+
+
+def _rules(root: str, tensors: Tensors, shared: str) -> dict[str, Rule | str]:
+    names: dict[str, Rule | str] = {"mlp.fc": "fc1", "mlp.proj": "fc2", "mlp_norm": "final_layer_norm"}
+    for block, source in (("attention", "self_attn"), ("cross_attention", "encoder_attn")):
+        names |= {f"{block}.{part}": f"{source}.{part}_proj" for part in "qkv"}
+        names |= {f"{block}.dense": f"{source}.out_proj", f"{block}_norm": f"{source}_layer_norm"}
+    return layer_rules(f"{root}layers.{{i}}.", names) | {
+        "embedding": first_present(tensors, f"{root}embed_tokens", shared),
+        "position_embedding": Rule(f"{root}embed_positions", rows(2)),
+        "embedding_norm": f"{root}layernorm_embedding",
+        "final_norm": f"{root}layer_norm",
+    }

@@ -1,0 +1,62 @@
+"""The Hugging Face families, by the `model_type` in their config."""
+
+from collections.abc import Callable
+
+from model_formats.families import bart, gpt, llama, t5
+from model_formats.families.hf_config import HfConfig, Mapped, Tensors
+from service_core.errors import InvalidArgument
+
+Family = Callable[[HfConfig, Tensors], Mapped]
+FAMILIES: dict[str, Family] = {
+    "bart": bart.bart,
+    "blip-2": t5.blip2,
+    "bloom": gpt.bloom,
+    "falcon": gpt.falcon,
+    "gemma": llama.gemma,
+    "gemma2": llama.gemma2,
+    "gpt2": gpt.gpt2,
+    "gpt_bigcode": gpt.starcoder,
+    "gpt_neox": gpt.gpt_neox,
+    "gptj": gpt.gptj,
+    "llama": llama.llama,
+    "mbart": bart.bart,
+    "mistral": llama.mistral,
+    "mixtral": llama.mixtral,
+    "mt5": t5.t5,
+    "nemotron": llama.nemotron,
+    "opt": gpt.opt,
+    "phi3": llama.phi3,
+    "pix2struct": t5.pix2struct,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "starcoder2": llama.starcoder2,
+    "t5": t5.t5,
+    "vision-encoder-decoder": bart.vision_encoder_decoder,
+}
+# Their weights are packed integers or 4-bit floats.
+_PACKED_METHODS = ("aqlm", "awq", "bitsandbytes", "gptq", "hqq", "mxfp4")
+
+
+def family_of(config: HfConfig) -> Family:
+    """Also checks the keys that transformers reads for every family."""
+    model_type = config.get("model_type", str, "")
+    if model_type not in FAMILIES:
+        raise InvalidArgument(
+            "UNKNOWN_ARCHITECTURE",
+            f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) is not supported. "
+            f"The supported model types are {', '.join(FAMILIES)}.",
+        )
+    if (method := config.section("quantization_config").values.get("quant_method")) in _PACKED_METHODS:
+        raise unsupported_quantization(method)
+    config.only("is_causal", True)
+    config.only("per_layer_config", {})
+    config.only("transformers_weights", "model.safetensors")
+    return FAMILIES[model_type]
+
+
+def unsupported_quantization(method: object) -> InvalidArgument:
+    return InvalidArgument(
+        "UNSUPPORTED_QUANTIZATION",
+        f"The source is quantized with {method}, and of quantized sources only FP8 is read. Build from the "
+        'unquantized model, with quantization="int4", "int8" or "fp8".',
+    )

@@ -1,0 +1,120 @@
+"""A family is a `StackSpec` made from the source's config, and a table of where each tensor comes from.
+
+The table's keys are the names of `model_formats.spec.tensors`, with `{i}` for the layer:
+
+    "layers.{i}.mlp.proj": "h.{i}.mlp.out",                       # serves `.weight` and `.bias` alike
+    "layers.{i}.attention.k": Rule("h.{i}.qkv", fused_qkv(spec, "k")),
+    "layers.{i}.mlp.fc": "h.{i}.experts.{e}.w1",                  # `{e}` stacks the experts
+    "head.bias": "final_logits_bias",                             # a key with a suffix names one tensor
+
+Only the tensors that the spec calls for are looked up, so one table can serve a family's every variant.
+Families import no torch, so that a config can be checked before anything heavy is loaded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
+
+from model_formats.spec.stack import StackSpec
+from model_formats.spec.tensors import split_layer
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Transform = Callable[..., "Tensor"]
+_LAYER = "layers.{i}."
+
+
+def _unchanged(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+@dataclass(frozen=True)
+class Rule:
+    """`transform` gets one tensor for each source name; a rule with no sources computes a constant.
+
+    It must not look at values, because shapes are checked first by running it on meta tensors.
+    """
+
+    sources: str | tuple[str, ...]
+    transform: Transform = _unchanged
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return (self.sources,) if isinstance(self.sources, str) else self.sources
+
+    def renamed(self, rename: Callable[[str], str]) -> Rule:
+        return Rule(tuple(map(rename, self.names)), self.transform)
+
+
+Rules = Mapping[str, Rule | str]
+
+
+@dataclass(frozen=True)
+class Stack:
+    spec: StackSpec
+    rules: Rules
+    # Keys for config.json that the spec does not determine, such as an encoder-decoder's `model_type`.
+    config: Mapping[str, Any] = field(default_factory=dict)
+
+    def with_spec(self, **changes: Any) -> Stack:
+        return Stack(replace(self.spec, **changes), self.rules, self.config)
+
+
+def transposed(tensor: Tensor) -> Tensor:
+    """For a weight stored as [in, out]; a bias passes through."""
+    return tensor.t()
+
+
+def plus_one(tensor: Tensor) -> Tensor:
+    """For a norm that scales by 1 + weight."""
+    return tensor.float() + 1
+
+
+def rows(start: int, stop: int | None = None) -> Transform:
+    return lambda tensor: tensor[start:stop]
+
+
+def half(index: int) -> Transform:
+    """The first (0) or second (1) half of the rows."""
+    return lambda tensor: tensor.chunk(2)[index]
+
+
+def fused_qkv(spec: StackSpec, part: str, groups: int = 1) -> Transform:
+    """One of "q", "k" and "v" from rows that lie in `groups` runs of queries, then keys, then values."""
+    queries, keys = spec.num_heads * spec.head_size // groups, spec.num_kv_heads * spec.head_size // groups
+
+    def transform(tensor: Tensor) -> Tensor:
+        parts: tuple[Tensor, ...] = tensor.unflatten(0, (groups, -1)).split([queries, keys, keys], dim=1)
+        return parts["qkv".index(part)].flatten(0, 1)
+
+    return transform
+
+
+def qkv_rules(spec: StackSpec, source: str, groups: int = 1) -> dict[str, Rule | str]:
+    """The three self-attention rules for a source that stores q, k and v as one matrix."""
+    return {f"{_LAYER}attention.{part}": Rule(source, fused_qkv(spec, part, groups)) for part in "qkv"}
+
+
+def layer_rules(prefix: str, names: Rules) -> dict[str, Rule | str]:
+    """Complete a table that is written within one layer: `prefix` goes before each source name."""
+    table: dict[str, Rule | str] = {}
+    for name, rule in names.items():
+        key = _LAYER + name.removeprefix(_LAYER)
+        table[key] = prefix + rule if isinstance(rule, str) else rule.renamed(lambda source: prefix + source)
+    return table
+
+
+def rule_for(rules: Rules, name: str) -> Rule:
+    """The rule for one tensor, with the layer number and the suffix filled into its sources."""
+    layer, rest = split_layer(name)
+    key = name if layer is None else _LAYER + rest
+    module, _, suffix = key.rpartition(".")
+    exact = rules.get(name, rules.get(key))
+    rule, ending = (rules[module], f".{suffix}") if exact is None else (exact, "")
+    rule = Rule(rule) if isinstance(rule, str) else rule
+    return rule.renamed(lambda source: source.replace("{i}", str(layer)) + ending)

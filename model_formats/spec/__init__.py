@@ -1,0 +1,1 @@
+"""What a model computes, and the tensors that this takes. Imports no torch."""

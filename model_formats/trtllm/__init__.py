@@ -1,0 +1,1 @@
+"""TensorRT-LLM's `config.json`, of checkpoints and of engines. Imports no torch."""

@@ -26,7 +26,7 @@ from builder_service.convert import plan_conversion
 from builder_service.sources.random import SHAPES
 from model_formats.families.rules import rule_for
 from model_formats.spec.tensors import split_layer, stack_tensors
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 
 T = TypeVar("T")
 SHAPE = "llama-3.1-8b"

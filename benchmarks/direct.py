@@ -23,10 +23,10 @@ from torch.autograd import DeviceType
 from builder_service.convert import plan_conversion
 from enginehouse.bench import Workload
 from model_executors import open_executor
-from model_executors.garbage import relax_garbage_collection
 from model_executors.protocol import Decoding, Executor, Request
-from service_core.build_options import BuildOptions
-from service_core.load_options import LoadOptions
+from service_core.options.build import BuildOptions
+from service_core.options.load import LoadOptions
+from service_core.processes.gc_tuning import relax_garbage_collection
 
 _ids = itertools.count()
 

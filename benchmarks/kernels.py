@@ -20,7 +20,7 @@ from builder_service.convert import plan_conversion
 from model_executors.native.batch import Batch, PageTables
 from model_executors.native.model import Transformer, load_transformer
 from model_formats.checkpoint.writer import write_stack
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 
 PAGE_SIZE = 16
 SOURCE_TOKENS = 128

@@ -22,7 +22,7 @@ from builder_service.quantize import quantize
 from builder_service.verify.calibration import measure_ranges
 from builder_service.verify.prompts import encode
 from model_executors.native.model import load_transformer
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "none": {},

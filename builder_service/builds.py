@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from service_core.build_options import BuildOptions
 from service_core.failure import Failure
-from service_core.manifest import Artifact
+from service_core.options.build import BuildOptions
+from service_core.store.manifest import Artifact
 
 RANDOM_SCHEME = "random:"
 

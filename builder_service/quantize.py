@@ -20,8 +20,8 @@ from model_formats.spec.stack import ModelSpec, Quantization, StackSpec
 from model_formats.spec.tensors import FP8_MAX, stack_tensors
 from model_formats.tensor_files import LazyTensor
 from model_formats.trtllm.config import CONFIG_FILE, read_spec, to_config
-from service_core.build_options import BuildOptions
 from service_core.errors import FailedPrecondition
+from service_core.options.build import BuildOptions
 from service_core.progress import Progress, Tally, no_progress
 from service_core.textfiles import read_json
 

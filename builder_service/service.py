@@ -14,8 +14,8 @@ from builder_service.queue.consumer import Consumer
 from builder_service.settings import BuilderSettings, WorkerSettings
 from enginehouse.v1 import artifact_pb2, builder_pb2
 from service_core.errors import Unavailable
+from service_core.processes.scratch import own_folder, remove_abandoned
 from service_core.rpc.server import Server
-from service_core.scratch import own_folder, remove_abandoned
 
 
 async def serve(settings: WorkerSettings) -> None:

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from model_executors.protocol import Executor
-from service_core.build_options import Backend, Limits
-from service_core.load_options import LoadOptions
+from service_core.options.build import Backend, Limits
+from service_core.options.load import LoadOptions
 
 
 def open_executor(backend: Backend, folder: Path, limits: Limits, options: LoadOptions) -> Executor:

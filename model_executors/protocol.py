@@ -9,8 +9,8 @@ from typing import Literal, Protocol
 
 import msgspec
 
-from service_core.build_options import Limits
 from service_core.failure import Failure
+from service_core.options.build import Limits
 
 FinishReason = Literal["end", "stop", "length", "cancelled", "deadline"]
 

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from model_executors.garbage import relax_garbage_collection
 from model_executors.protocol import Capabilities, Executor, Output, Request, Stats
-from service_core.build_options import Limits
-from service_core.channel import Channel
 from service_core.errors import Unavailable
 from service_core.failure import Failure
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
+from service_core.processes.channel import Channel
+from service_core.processes.gc_tuning import relax_garbage_collection
 
 
 class Start(msgspec.Struct):

@@ -6,7 +6,6 @@ import contextlib
 import prometheus_client
 
 from enginehouse.v1 import adapter_pb2, runtime_pb2
-from model_executors.garbage import relax_garbage_collection
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.adapters import READ_METHODS, AdapterServicer
 from runtime_service.api.runtime import GENERATE_METHODS, RuntimeServicer
@@ -16,10 +15,11 @@ from runtime_service.models.catalog import Models
 from runtime_service.models.served import Replica
 from runtime_service.requests.admission import Admission
 from runtime_service.settings import RuntimeSettings
-from service_core.pools import Pool
-from service_core.processes import ForkServer
+from service_core.processes.children import ForkServer
+from service_core.processes.gc_tuning import relax_garbage_collection
+from service_core.processes.scratch import own_folder, remove_abandoned
 from service_core.rpc.server import Server
-from service_core.scratch import own_folder, remove_abandoned
+from service_core.store.pools import Pool
 
 PRELOAD = ["runtime_service.worker.loop", "model_executors.native.opening", "runtime_service.adapters.child"]
 _RUNTIME = runtime_pb2.DESCRIPTOR.services_by_name["RuntimeService"]

@@ -12,11 +12,11 @@ from builder_service.queue.client import ACTIVE, Queue
 from enginehouse.v1 import artifact_pb2 as pb
 from enginehouse.v1.common_pb2 import FileChunk
 from service_core.errors import InvalidArgument
-from service_core.manifest import Artifact
 from service_core.rpc import paging
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import to_message
 from service_core.store import Store
+from service_core.store.manifest import Artifact
 from service_core.store.references import Pinned, parse_tag
 
 _CHUNK_BYTES = 1 << 20

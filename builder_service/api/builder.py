@@ -16,7 +16,7 @@ from builder_service.queue.client import ACTIVE, Queue, same_submission
 from builder_service.settings import BuilderSettings
 from enginehouse.v1 import builder_pb2 as pb
 from service_core.errors import InvalidArgument, Unavailable
-from service_core.machine import this_machine
+from service_core.hardware.machine import this_machine
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import to_message
 from service_core.store import Store

@@ -9,9 +9,9 @@ from builder_service.builds import RANDOM_SCHEME, Submission
 from builder_service.queue.client import MAX_PRIORITY
 from enginehouse.names import default_name
 from enginehouse.v1 import build_options_pb2, builder_pb2
-from service_core.build_options import BuildOptions
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
-from service_core.machine import Machine
+from service_core.hardware.machine import Machine
+from service_core.options.build import BuildOptions
 from service_core.rpc.messages import to_struct
 from service_core.store.references import parse_tag
 from service_core.store.uploads import UPLOAD_SCHEME

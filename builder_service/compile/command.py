@@ -12,7 +12,7 @@ from pathlib import Path
 from builder_service.compile.flags import Flags, as_arguments
 from model_formats.trtllm.config import CONFIG_FILE
 from service_core.errors import FailedPrecondition, ResourceExhausted
-from service_core.processes import describe_exit
+from service_core.processes.children import describe_exit
 from service_core.textfiles import read_json
 
 _QUOTED_LINES = 20

@@ -25,10 +25,10 @@ from model_formats.generation_defaults import write_defaults
 from model_formats.nemo.archive import Archive, open_archive
 from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.engine_config import narrowed, read_engines
-from service_core.build_options import BuildOptions, Limits
 from service_core.errors import FailedPrecondition, refuse_all
-from service_core.machine import Machine
-from service_core.target import Choice, Target, choose_build_backend
+from service_core.hardware.machine import Machine
+from service_core.hardware.target import Choice, Target, choose_build_backend
+from service_core.options.build import BuildOptions, Limits
 from service_core.textfiles import read_json
 
 _SUBJECT = "The model cannot be built"

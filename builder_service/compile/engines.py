@@ -11,9 +11,9 @@ from builder_service.compile.command import run_trtllm_build
 from model_formats.spec.stack import ModelSpec, StackSpec
 from model_formats.trtllm.config import CONFIG_FILE, read_spec
 from model_formats.trtllm.engine_config import EngineConfig, narrowed, read_engines
-from service_core.build_options import BuildOptions, EngineOptions, Limits
 from service_core.errors import refuse_all
-from service_core.target import Target
+from service_core.hardware.target import Target
+from service_core.options.build import BuildOptions, EngineOptions, Limits
 from service_core.textfiles import read_json
 
 

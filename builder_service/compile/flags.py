@@ -1,7 +1,7 @@
 """The flags of `trtllm-build` for each engine of a model."""
 
 from model_formats.spec.stack import StackSpec
-from service_core.build_options import EngineOptions, Limits
+from service_core.options.build import EngineOptions, Limits
 
 # A switch is True; None and False leave a flag out.
 Flags = dict[str, str | int | bool | list[str] | None]

@@ -6,8 +6,8 @@ from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import inexpressible, to_config
 from model_formats.trtllm.engine_config import Model
-from service_core.build_options import BuildOptions, EngineOptions
-from service_core.machine import Machine
+from service_core.hardware.machine import Machine
+from service_core.options.build import BuildOptions, EngineOptions
 
 _WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")
 

@@ -14,7 +14,7 @@ from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults, write_defaults
 from model_formats.spec.stack import ModelSpec
 from model_formats.tensor_files import LazyTensor
-from service_core.build_options import BuildOptions, Dtype, Limits
+from service_core.options.build import BuildOptions, Dtype, Limits
 from service_core.progress import Progress, Tally, no_progress
 
 

@@ -13,14 +13,14 @@ import model_formats
 import service_core
 from builder_service.job.child import Job
 from builder_service.job.messages import Input, Order
-from service_core.build_options import BuildOptions
 from service_core.digests import digest_file, digest_value
 from service_core.errors import DataLoss, NotFound
-from service_core.manifest import Artifact
+from service_core.hardware.target import target_of
+from service_core.options.build import BuildOptions
 from service_core.store import Store
+from service_core.store.manifest import Artifact
 from service_core.store.records import Records
 from service_core.store.references import Pinned
-from service_core.target import target_of
 
 BUILD_KEYS = "build-keys"
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from builder_service.builds import Event, Result, Stage
 from builder_service.job.messages import AskForKey, AskToPublish, Failed, Order, Prepared
-from service_core.channel import Channel
 from service_core.errors import ServiceError
 from service_core.failure import Failure
+from service_core.processes.channel import Channel
 from service_core.store import Store
 from service_core.store.files import disk_full
 

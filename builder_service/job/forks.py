@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from service_core.processes import Child, ForkServer
+from service_core.processes.children import Child, ForkServer
 
 PREPARE, PIPELINE = "builder_service.job.prepare", "builder_service.job.pipeline"
 

@@ -6,7 +6,7 @@ import msgspec
 
 from builder_service.builds import Event, Result, Submission
 from service_core.failure import Failure
-from service_core.machine import Machine
+from service_core.hardware.machine import Machine
 
 
 class Input(msgspec.Struct, frozen=True):

@@ -21,13 +21,13 @@ from builder_service.verify.calibration import measure_ranges
 from builder_service.verify.gate import smoke_test, verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
-from service_core.build_options import BuildOptions, Dtype, Limits
-from service_core.channel import Channel
 from service_core.digests import digest_bytes, digest_value
-from service_core.manifest import Manifest, SourceInfo, Verification
+from service_core.hardware.target import Choice, Target, choose_build_backend
+from service_core.options.build import BuildOptions, Dtype, Limits
+from service_core.processes.channel import Channel
 from service_core.store.artifacts import encode_manifest
 from service_core.store.blobs import describe_folder
-from service_core.target import Choice, Target, choose_build_backend
+from service_core.store.manifest import Manifest, SourceInfo, Verification
 from service_core.textfiles import read_json
 
 

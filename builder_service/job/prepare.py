@@ -6,7 +6,7 @@ from builder_service.job.child import Job, run_child
 from builder_service.job.fetch import fetch_inputs
 from builder_service.job.messages import AskForKey, Prepared
 from builder_service.job.publish import publish
-from service_core.channel import Channel
+from service_core.processes.channel import Channel
 
 
 def main(channel: Channel) -> None:

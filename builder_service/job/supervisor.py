@@ -21,8 +21,8 @@ from builder_service.queue.client import Queue
 from builder_service.settings import WorkerSettings
 from service_core.errors import Aborted, ServiceError, Unavailable
 from service_core.failure import Failure
-from service_core.machine import this_machine
-from service_core.processes import Child, describe_exit
+from service_core.hardware.machine import this_machine
+from service_core.processes.children import Child, describe_exit
 from service_core.store.files import disk_errors
 
 log = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.rope import LongRopeScaling
 from model_formats.spec.stack import ModelSpec, StackSpec
-from service_core.build_options import BuildOptions, Limits
 from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions, Limits
 
 # `native` sizes its cache by memory, so a large batch costs nothing until it is used.
 _MAX_BATCH_SIZE = 2048

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import ModelSpec, Sharding, StackSpec
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 
 
 def apply_options(stack: Stack, options: BuildOptions, generation: GenerationDefaults) -> Stack:

@@ -12,8 +12,8 @@ from model_formats.checkpoint.layout import sharding_complaints
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import ModelSpec, StackSpec
-from service_core.build_options import BuildOptions, Limits
 from service_core.errors import refuse_all
+from service_core.options.build import BuildOptions, Limits
 
 # By the reason that they would give an error.
 Complaints = Mapping[str, Sequence[str]]

@@ -8,7 +8,7 @@ from builder_service.planning.outline import outline, refuse
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import FAMILIES, family_of
 from model_formats.generation_defaults import GenerationDefaults
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
 
 

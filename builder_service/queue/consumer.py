@@ -20,8 +20,8 @@ from builder_service.queue.liveness import Liveness
 from builder_service.settings import WorkerSettings
 from service_core.errors import ServiceError
 from service_core.failure import Failure
-from service_core.machine import this_machine
-from service_core.target import target_of
+from service_core.hardware.machine import this_machine
+from service_core.hardware.target import target_of
 
 # Does the build with this id.
 Work = Callable[[str, Submission, Record], Awaitable[Result | Failure]]

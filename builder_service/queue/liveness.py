@@ -9,7 +9,7 @@ from dbos import DBOS
 
 from builder_service.metrics import TAKEOVERS
 from builder_service.queue.client import Queue
-from service_core.scratch import remove_abandoned
+from service_core.processes.scratch import remove_abandoned
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from builder_service.builds import RANDOM_SCHEME
 from builder_service.sources import fairseq, hf, nemo, random, trtllm
 from builder_service.sources.base import Source
 from builder_service.sources.nemo.namings import with_megatron_names
-from service_core.build_options import BuildOptions
 from service_core.errors import NotFound
+from service_core.options.build import BuildOptions
 
 # Each has `detect(path)` and `open_source(path, options)`. What none of them claims is taken for a Hugging Face folder.
 _READERS = (trtllm, nemo, fairseq)

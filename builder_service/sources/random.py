@@ -10,8 +10,8 @@ from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import FAMILIES
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import Quantization
-from service_core.build_options import BuildOptions
 from service_core.errors import NotFound
+from service_core.options.build import BuildOptions
 
 _SPECIAL_TOKENS = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
 _PAD, _BOS, _END = range(3)

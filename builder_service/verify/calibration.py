@@ -14,8 +14,8 @@ from model_formats.checkpoint.writer import stack_bytes
 from model_formats.generation_defaults import read_defaults
 from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import read_spec
-from service_core.build_options import Limits
 from service_core.errors import InvalidArgument
+from service_core.options.build import Limits
 from service_core.progress import Progress, no_progress
 
 _DEFAULT_TEXTS = Path(__file__).with_name("calibration.txt")

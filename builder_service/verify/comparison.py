@@ -11,8 +11,8 @@ import torch
 
 from builder_service.verify.reference import Reference
 from builder_service.verify.samples import Sample
-from service_core.build_options import Backend, Dtype
 from service_core.errors import FailedPrecondition
+from service_core.options.build import Backend, Dtype
 
 # In units of noise. A right conversion gives about 1, 1/8 and 1/10,000.
 _ALLOWED: dict[Dtype, float] = {"bfloat16": 2.5, "float16": 1.0, "float32": 0.01}

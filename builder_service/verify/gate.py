@@ -16,9 +16,9 @@ from builder_service.verify.reference import Original, Reference, uses_long_rope
 from builder_service.verify.samples import Sample, Subject, run_samples
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.spec.stack import ModelSpec, Quantization
-from service_core.build_options import Backend, Dtype
 from service_core.errors import FailedPrecondition, ResourceExhausted
-from service_core.manifest import Verification
+from service_core.options.build import Backend, Dtype
+from service_core.store.manifest import Verification
 
 _NEW_TOKENS = 8
 _NOTABLE_LOSS = 0.1

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from model_formats.spec.stack import ModelSpec
-from service_core.build_options import Limits
+from service_core.options.build import Limits
 
 # Of mixed lengths and kinds. The longest spans several cache pages, and none is among the calibration texts.
 GATE_TEXTS = (

@@ -13,11 +13,11 @@ from builder_service.verify.reference import Original, Reference, uses_long_rope
 from builder_service.verify.samples import Sample, Subject, run_samples
 from builder_service.wanted import WANTED
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
-from service_core.load_options import LoadOptions
+from service_core.hardware.machine import this_machine
 from service_core.locations import Locations
-from service_core.machine import this_machine
-from service_core.manifest import Artifact, Verification
+from service_core.options.load import LoadOptions
 from service_core.store import Store
+from service_core.store.manifest import Artifact, Verification
 
 
 class Question(msgspec.Struct, frozen=True, kw_only=True):

@@ -16,10 +16,10 @@ from model_executors.protocol import Decoding, Executor, Output, Request, Rows, 
 from model_formats.generation_defaults import GenerationDefaults, read_defaults
 from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import read_spec
-from service_core.build_options import Backend, Limits
 from service_core.digests import digest_file
-from service_core.load_options import LoadOptions
-from service_core.validation import checked
+from service_core.options.build import Backend, Limits
+from service_core.options.load import LoadOptions
+from service_core.options.validation import checked
 
 _STEP_TOKENS = 256
 

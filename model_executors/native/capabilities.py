@@ -5,9 +5,9 @@ from msgspec.structs import asdict
 from model_executors.native.model import Transformer
 from model_executors.native.placement import Placement
 from model_executors.protocol import Capabilities, Decoding, Request
-from service_core.build_options import Limits
 from service_core.errors import InvalidArgument
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 _MAX_TOP_LOGPROBS = 100
 

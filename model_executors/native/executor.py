@@ -25,7 +25,7 @@ from model_executors.native.warm_up import warm_up
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
 from service_core.errors import InvalidArgument, ServiceError
-from service_core.load_options import LoadOptions
+from service_core.options.load import LoadOptions
 
 # How often to look again while every request waits for its adapter or grammar.
 _RECHECK_SECONDS = 0.001

@@ -12,8 +12,8 @@ from model_executors.native.rank import Rank
 from model_executors.protocol import Executor
 from model_executors.remote import Start
 from model_formats.trtllm.config import read_spec
-from service_core.build_options import Limits
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 
 def open_native(folder: Path, limits: Limits, options: LoadOptions) -> Executor:

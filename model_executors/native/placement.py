@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from model_formats.checkpoint.layout import sharding_complaints
 from model_formats.spec.stack import ModelSpec, Sharding
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
-from service_core.load_options import LoadOptions
+from service_core.options.load import LoadOptions
 
 
 class Placement(msgspec.Struct, frozen=True):

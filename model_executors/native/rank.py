@@ -13,8 +13,8 @@ from model_executors.native.placement import Placement
 from model_executors.native.runner import Runner
 from model_executors.native.sizing import choose_sizes
 from model_formats.trtllm.config import read_spec
-from service_core.build_options import Limits
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 
 class Rank:

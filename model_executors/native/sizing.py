@@ -11,9 +11,9 @@ from model_executors.native.graphs import LONGEST_GRAPH
 from model_executors.native.model import Transformer
 from model_executors.native.scheduling.cache_map import CacheMap
 from model_formats.spec.tensors import stack_tensors
-from service_core.build_options import Limits
 from service_core.errors import InvalidArgument, ResourceExhausted
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 # Rows that get their logits at once, and fewer for those that need float32 copies.
 HEAD_ROWS = 2048

@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from service_core.machine import this_machine
-from service_core.target import target_of
+from service_core.hardware.machine import this_machine
+from service_core.hardware.target import target_of
 
 _PACKAGES = ("enginehouse", "torch", "triton", "transformers", "tokenizers", "numpy", "grpcio")
 

@@ -21,10 +21,10 @@ from model_executors.trtllm.results import Beams, Stream
 from model_executors.trtllm.settings import library_message, start_executor
 from model_executors.trtllm.shaping import Shape, Shaper
 from model_formats.trtllm.engine_config import read_engines
-from service_core.build_options import Limits
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.failure import Failure
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 
 @dataclass(eq=False)

@@ -9,9 +9,9 @@ from torch import Tensor
 from model_formats.adapters.lora import Lora, LoraModule
 from model_formats.adapters.modules import ModuleKey
 from model_formats.trtllm.engine_config import EngineConfig
-from service_core.build_options import Limits
 from service_core.errors import refuse_all
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 MODULE_IDS = {
     "attn_q": 1,

@@ -3,9 +3,9 @@
 import msgspec
 
 from model_formats.trtllm.engine_config import Engines, narrowed
-from service_core.build_options import Limits
 from service_core.errors import refuse_all
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 Tree = list[list[int]]
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from model_executors.remote import Reply, Start, serve_calls
 from model_executors.trtllm.executor import TrtllmExecutor
-from service_core.channel import Channel
 from service_core.failure import Failure
-from service_core.fork_server import die_with_parent
+from service_core.processes.channel import Channel
+from service_core.processes.fork_server import die_with_parent
 
 _SHUTDOWN_SECONDS = 30
 

@@ -14,9 +14,9 @@ from enginehouse.interpreter import module_command
 from model_executors.protocol import Capabilities, Executor
 from model_executors.remote import RemoteExecutor, Reply, Start, rank_lost, read_reply
 from model_formats.trtllm.engine_config import read_engines
-from service_core.build_options import Limits
-from service_core.channel import Channel
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
+from service_core.processes.channel import Channel
 
 _EXIT_SECONDS = 60
 _RANK_NAME = "A TensorRT-LLM rank"

@@ -10,8 +10,8 @@ from model_executors.trtllm.plan import Plan
 from model_executors.trtllm.shaping import PROCESSOR_NAME, Shaper
 from model_formats.trtllm.engine_config import Engines
 from service_core.errors import FailedPrecondition, ResourceExhausted, ServiceError
-from service_core.load_options import LoadOptions
-from service_core.machine import visible_gpus
+from service_core.hardware.machine import visible_gpus
+from service_core.options.load import LoadOptions
 
 # Of the memory that the weights leave free. The library's own 0.9 leaves no room for a swap.
 _KV_CACHE_FRACTION = 0.4

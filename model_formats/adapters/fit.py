@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from model_formats.adapters.modules import module_widths, resolve_targets, stacks
 from model_formats.adapters.stored import Header
 from model_formats.spec.stack import ModelSpec
-from service_core.build_options import Limits
 from service_core.errors import FailedPrecondition, refuse_all
+from service_core.options.build import Limits
 
 _FLOAT16_MAX = 65504.0
 _EXAMPLES = 4

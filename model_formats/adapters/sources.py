@@ -15,8 +15,8 @@ from model_formats.adapters.stored import Header, read_header
 from model_formats.adapters.tables import PromptTable, read_rows
 from model_formats.spec.stack import ModelSpec
 from model_formats.tensor_files import open_tensors
-from service_core.adapter_kinds import Kind
 from service_core.errors import DataLoss, InvalidArgument, NotFound
+from service_core.options.adapters import Kind
 from service_core.textfiles import refuse_lfs_pointer
 
 

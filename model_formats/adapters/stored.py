@@ -19,8 +19,8 @@ import msgspec
 
 from model_formats.adapters.modules import ModuleKey
 from model_formats.spec.stack import ModelSpec, Stack
-from service_core.adapter_kinds import Kind
 from service_core.errors import DataLoss, FailedPrecondition
+from service_core.options.adapters import Kind
 
 FORMAT_VERSION = 1
 

@@ -11,8 +11,8 @@ from model_formats.nemo.archive import Archive
 from model_formats.nemo.chunks import Chunk, ChunkedTensor, is_weight
 from model_formats.tensor_files import LazyTensor
 from model_formats.tensor_files.buffers import damaged, flat_tensor, truncated
-from service_core.build_options import Positive
 from service_core.errors import InvalidArgument
+from service_core.options.build import Positive
 
 _DTYPES = {"bfloat16": torch.bfloat16, "<f2": torch.float16, "<f4": torch.float32, "<f8": torch.float64}
 

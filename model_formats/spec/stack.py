@@ -19,7 +19,7 @@ from typing import Literal
 import msgspec
 
 from model_formats.spec.rope import RopeSpec
-from service_core.build_options import Dtype
+from service_core.options.build import Dtype
 
 Stack = Literal["encoder", "decoder"]
 # "gelu" is the exact form; "quick_gelu" is x * sigmoid(1.702 x); "squared_relu" is relu(x) ** 2.

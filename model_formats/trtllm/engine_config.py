@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from service_core.build_options import Dtype, Limits
 from service_core.errors import InvalidArgument
+from service_core.options.build import Dtype, Limits
 from service_core.textfiles import read_json
 
 # By the values of TensorRT-LLM's `SpeculativeDecodingMode`.

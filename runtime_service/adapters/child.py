@@ -10,9 +10,9 @@ from model_formats.adapters.lora import write_lora
 from model_formats.adapters.sources import import_lora, import_table
 from model_formats.adapters.tables import write_table
 from runtime_service.adapters.tasks import Bind, Import, Outcome
-from service_core.channel import Channel
 from service_core.errors import ServiceError
 from service_core.failure import Failure
+from service_core.processes.channel import Channel
 
 # Binding multiplies whole weight matrices. The other cores are for serving.
 _BINDING_THREADS = 4

@@ -17,7 +17,6 @@ from model_formats.adapters.stored import read_header
 from runtime_service.adapters.local_files import LocalFiles
 from runtime_service.adapters.tasks import Children, Import
 from runtime_service.models.edition import Edition
-from service_core.adapter_kinds import Kind
 from service_core.digests import DIGEST, digest_file
 from service_core.errors import (
     AlreadyExists,
@@ -26,10 +25,11 @@ from service_core.errors import (
     NotFound,
     Unavailable,
 )
-from service_core.manifest import File
-from service_core.pools import AdapterRecord, ModelRecord, Pool, model_not_found
-from service_core.processes import ForkServer
+from service_core.options.adapters import Kind
+from service_core.processes.children import ForkServer
 from service_core.store import Store
+from service_core.store.manifest import File
+from service_core.store.pools import AdapterRecord, ModelRecord, Pool, model_not_found
 from service_core.store.references import check_name
 
 _KIND_NAMES = {"lora": "a LoRA adapter", "prompt_table": "a prompt table"}

@@ -6,10 +6,10 @@ import os
 import msgspec
 
 from model_formats.spec.stack import ModelSpec
-from service_core.adapter_kinds import Kind
 from service_core.errors import ResourceExhausted
 from service_core.failure import Failure
-from service_core.processes import ForkServer, describe_exit
+from service_core.options.adapters import Kind
+from service_core.processes.children import ForkServer, describe_exit
 
 CHILD_MODULE = "runtime_service.adapters.child"
 _TIMEOUT_SECONDS = 1800

@@ -9,15 +9,15 @@ from model_formats.adapters.files import wanted_adapter_files
 from model_formats.adapters.fit import require_lora, require_tables
 from runtime_service.adapters.registry import AdapterRegistry, find
 from runtime_service.models.catalog import Models
-from service_core.adapter_kinds import Kind
 from service_core.digests import DIGEST
 from service_core.errors import DataLoss, InvalidArgument, NotFound
 from service_core.locations import Locations
-from service_core.pools import AdapterRecord, model_not_found
+from service_core.options.adapters import Kind
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import refuse_unknown_fields, to_message
 from service_core.rpc.paging import page
 from service_core.store import Store
+from service_core.store.pools import AdapterRecord, model_not_found
 from service_core.store.references import check_name
 from service_core.store.uploads import receive_files
 

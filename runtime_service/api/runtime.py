@@ -18,7 +18,7 @@ from runtime_service.requests.decoding import shown_defaults
 from runtime_service.requests.inputs import Chat, Request
 from runtime_service.requests.session import ADMISSION_RUN, CALL_ID_HEADER, Session, generate, stream
 from service_core.errors import InvalidArgument, ServiceError
-from service_core.load_options import LoadOptions
+from service_core.options.load import LoadOptions
 from service_core.rpc.handlers import Context, header
 from service_core.rpc.messages import refuse_unknown_fields, to_message, to_struct
 from service_core.rpc.paging import page

@@ -11,8 +11,8 @@ from runtime_service.models.loading import AdapterChoice, Loading
 from runtime_service.models.served import Replica, Served
 from service_core.errors import Unavailable
 from service_core.failure import Failure
-from service_core.load_options import LoadOptions
-from service_core.pools import ModelRecord, model_not_found
+from service_core.options.load import LoadOptions
+from service_core.store.pools import ModelRecord, model_not_found
 from service_core.store.references import check_name
 
 log = logging.getLogger(__name__)

@@ -16,13 +16,13 @@ from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition, ServiceError
 from service_core.failure import Failure
-from service_core.load_options import LoadOptions
-from service_core.machine import this_machine
-from service_core.manifest import Artifact, File
-from service_core.processes import ForkServer
+from service_core.hardware.machine import this_machine
+from service_core.hardware.target import Choice
+from service_core.options.load import LoadOptions
+from service_core.processes.children import ForkServer
 from service_core.store import Store
 from service_core.store.blobs import Blobs
-from service_core.target import Choice
+from service_core.store.manifest import Artifact, File
 
 # Requests are numbered from 1.
 _TRIAL_ID = 0

@@ -10,9 +10,9 @@ from model_formats.adapters.fit import some
 from runtime_service.models.edition import Edition
 from runtime_service.models.served import Replica, Served
 from service_core.errors import FailedPrecondition
-from service_core.load_options import LoadOptions
-from service_core.manifest import Artifact
-from service_core.pools import AdapterRecord, ModelRecord
+from service_core.options.load import LoadOptions
+from service_core.store.manifest import Artifact
+from service_core.store.pools import AdapterRecord, ModelRecord
 
 AdapterChoice = Literal["keep", "drop"] | None
 

@@ -15,11 +15,11 @@ from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.edition import Edition
 from service_core.errors import ResourceExhausted, ServiceError
 from service_core.failure import Failure
-from service_core.load_options import LoadOptions
-from service_core.manifest import Artifact
-from service_core.pools import ModelRecord, Pool
-from service_core.processes import ForkServer
+from service_core.options.load import LoadOptions
+from service_core.processes.children import ForkServer
 from service_core.store import Store
+from service_core.store.manifest import Artifact
+from service_core.store.pools import ModelRecord, Pool
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """What a caller asks for. Field names follow `Request` and `GenerationOptions` in the protos.
 
-Build these with `service_core.validation.checked`, which enforces the ranges; a constructor does not.
+Build these with `service_core.options.validation.checked`, which enforces the ranges; a constructor does not.
 """
 
 from typing import Annotated, Literal
@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-from service_core.build_options import Dtype
+from service_core.options.build import Dtype
 
 # The upper bounds shut out infinity, and any bound shuts out NaN.
 _LARGE = 1e6

@@ -9,7 +9,7 @@ from model_executors.protocol import Output, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
 from service_core.errors import ServiceError, Unavailable
 from service_core.failure import Failure
-from service_core.processes import Child, ForkServer, describe_exit
+from service_core.processes.children import Child, ForkServer, describe_exit
 
 _EXIT_SECONDS = 10.0
 _TICK_SECONDS = 0.5

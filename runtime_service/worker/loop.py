@@ -7,12 +7,12 @@ import time
 from pathlib import Path
 
 import model_executors as executors
-from model_executors.garbage import relax_garbage_collection
 from model_executors.protocol import Executor, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
-from service_core.channel import Channel
 from service_core.errors import ResourceExhausted, ServiceError
 from service_core.failure import Failure
+from service_core.processes.channel import Channel
+from service_core.processes.gc_tuning import relax_garbage_collection
 
 log = logging.getLogger(__name__)
 

@@ -3,9 +3,9 @@
 import msgspec
 
 from model_executors.protocol import Capabilities, Output, Request, Stats
-from service_core.build_options import Backend, Limits
 from service_core.failure import Failure
-from service_core.load_options import LoadOptions
+from service_core.options.build import Backend, Limits
+from service_core.options.load import LoadOptions
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):

@@ -17,7 +17,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from service_core.errors import Unimplemented
 from service_core.failure import Failure
-from service_core.validation import checked
+from service_core.options.validation import checked
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)

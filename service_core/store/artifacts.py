@@ -7,9 +7,9 @@ import msgspec
 
 from service_core.digests import digest_bytes, hex_of
 from service_core.errors import Aborted, DataLoss, NotFound
-from service_core.manifest import MANIFEST_VERSION, Artifact, Manifest, Origin, Verification
 from service_core.store.backend import Backend
 from service_core.store.leases import Leases
+from service_core.store.manifest import MANIFEST_VERSION, Artifact, Manifest, Origin, Verification
 from service_core.store.records import Records, check_version, decode
 from service_core.store.references import Pinned, Tag, check_name, parse_reference
 

@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from service_core.digests import digest_file, hex_of
 from service_core.errors import DataLoss, ServiceError
-from service_core.manifest import File
 from service_core.progress import Progress, Tally, no_progress
 from service_core.store.backend import Advance, Backend, Entry
+from service_core.store.manifest import File
 from service_core.store.references import check_relative_path
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ import msgspec
 
 from service_core.digests import DIGEST, hex_of
 from service_core.errors import InvalidArgument, NotFound, ResourceExhausted
-from service_core.manifest import File, digest_files
 from service_core.store import Store
 from service_core.store.blobs import describe_folder
 from service_core.store.files import disk_errors
+from service_core.store.manifest import File, digest_files
 from service_core.store.references import check_relative_path
 
 UPLOADS = "uploads"

@@ -6,7 +6,7 @@ import torch
 from builder_service.convert import plan_conversion
 from model_formats.adapters.lora import read_lora, write_lora
 from model_formats.adapters.sources import import_lora
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 from tests.adapters.peft_models import make_lora
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, tiny_model
 

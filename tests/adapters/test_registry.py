@@ -12,9 +12,9 @@ from runtime_service.adapters.local_files import LocalFiles
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.edition import Edition
 from service_core.errors import DataLoss, Unavailable
-from service_core.load_options import LoadOptions
-from service_core.pools import Pool
+from service_core.options.load import LoadOptions
 from service_core.store import Store
+from service_core.store.pools import Pool
 from tests.adapters.peft_models import ENABLED
 
 

@@ -11,9 +11,9 @@ from model_executors.protocol import TensorFile
 from model_formats.adapters.lora import LoraModule, write_lora
 from model_formats.adapters.modules import ModuleKey
 from model_formats.spec.stack import ModelSpec, StackSpec
-from service_core.build_options import Limits
 from service_core.errors import ServiceError
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 from tests.support.services import wait_until
 
 HIDDEN = 32

@@ -12,9 +12,9 @@ from builder_service.convert import plan_conversion
 from builder_service.sources import wanted_files
 from model_executors import open_executor
 from model_executors.protocol import Decoding, Request, Rows, TensorFile
-from service_core.build_options import BuildOptions
 from service_core.errors import ServiceError
-from service_core.load_options import LoadOptions
+from service_core.options.build import BuildOptions
+from service_core.options.load import LoadOptions
 
 
 def convert(source, artifact, **options):

@@ -16,7 +16,7 @@ from model_formats.checkpoint.writer import stack_bytes
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import Quantization
 from model_formats.trtllm.config import read_spec
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 from tests.convert.helpers import convert, copy_of, edit_json, run_native
 from tests.support.tiny_models import reference_model
 

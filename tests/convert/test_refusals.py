@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from builder_service.planning.preview import preview_config
-from service_core.build_options import BuildOptions
 from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal
 from tests.support.tiny_models import FAMILIES
 

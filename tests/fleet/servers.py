@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psycopg
 
-from service_core.fork_server import die_with_parent
+from service_core.processes.fork_server import die_with_parent
 from tests.support.services import wait_until
 
 HOST = "127.0.0.1"

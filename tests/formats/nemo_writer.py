@@ -13,7 +13,7 @@ import torch.distributed.checkpoint
 import yaml
 
 from builder_service.convert import plan_conversion
-from service_core.build_options import BuildOptions
+from service_core.options.build import BuildOptions
 
 SAMPLES = Path(__file__).parents[1] / "data" / "checkpoints"
 _MODULES = {

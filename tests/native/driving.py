@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from builder_service.convert import plan_conversion
 from model_executors import open_executor
-from service_core.build_options import BuildOptions
-from service_core.load_options import LoadOptions
+from service_core.options.build import BuildOptions
+from service_core.options.load import LoadOptions
 
 
 def convert(source, folder, **options):

@@ -15,8 +15,8 @@ from model_executors.protocol import Decoding, Request, TensorFile
 from model_executors.remote import Start
 from model_formats.adapters.lora import LoraModule, write_lora
 from model_formats.adapters.modules import ModuleKey, module_widths
-from service_core.build_options import BuildOptions
-from service_core.load_options import LoadOptions
+from service_core.options.build import BuildOptions
+from service_core.options.load import LoadOptions
 from tests.native.driving import Driver
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(240)]

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
-from service_core.pools import ModelRecord, Pool
 from service_core.store import Store
+from service_core.store.pools import ModelRecord, Pool
 from tests.runtime.support import alive, refused, runtime, steady_load
 from tests.support.services import wait_until
 

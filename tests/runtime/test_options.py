@@ -13,7 +13,7 @@ from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Options, Request
 from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import InvalidArgument, Unimplemented
-from service_core.load_options import LoadOptions
+from service_core.options.load import LoadOptions
 from service_core.rpc.messages import to_struct
 from tests.support.tiny_tokenizers import write_byte_level
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from service_core.processes import ForkServer, describe_exit
+from service_core.processes.children import ForkServer, describe_exit
 from tests.runtime.support import alive
 from tests.support.services import wait_until
 

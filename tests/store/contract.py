@@ -8,12 +8,12 @@ from datetime import datetime
 import pytest
 
 from builder_service.garbage import collect_garbage
-from service_core.build_options import BuildOptions, Limits
 from service_core.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound
-from service_core.load_options import LoadOptions
-from service_core.manifest import Manifest, Origin, SourceInfo, Verification
-from service_core.pools import AdapterRecord, ModelRecord
+from service_core.options.build import BuildOptions, Limits
+from service_core.options.load import LoadOptions
 from service_core.store.blobs import describe_folder
+from service_core.store.manifest import Manifest, Origin, SourceInfo, Verification
+from service_core.store.pools import AdapterRecord, ModelRecord
 from service_core.store.references import Tag
 
 

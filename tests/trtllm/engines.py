@@ -11,9 +11,9 @@ from builder_service.convert import plan_conversion
 from model_executors import open_executor
 from model_executors.protocol import Decoding, Request
 from model_formats.trtllm.engine_config import read_engines
-from service_core.build_options import BuildOptions
-from service_core.load_options import LoadOptions
-from service_core.target import Target
+from service_core.hardware.target import Target
+from service_core.options.build import BuildOptions
+from service_core.options.load import LoadOptions
 from tests.native.driving import Driver
 from tests.trtllm import double
 

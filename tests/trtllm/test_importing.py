@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 
 import enginehouse
 from builder_service.convert import plan_conversion
-from service_core.build_options import BuildOptions
 from service_core.errors import ServiceError
+from service_core.options.build import BuildOptions
 from tests.native.oracle import Oracle
 from tests.support.tiny_models import reference_model
 from tests.trtllm.double import double_only

@@ -11,11 +11,11 @@ from packaging.requirements import Requirement
 from builder_service.api.submissions import check_build
 from builder_service.compile.obstacles import engine_obstacles, unapplied_engine_options
 from builder_service.convert import plan_conversion
-from service_core.build_options import BuildOptions
 from service_core.errors import ServiceError
-from service_core.load_options import LoadOptions
-from service_core.machine import INSTALL_COMMAND, Gpu, Machine, this_machine, visible_gpus
-from service_core.target import choose_build_backend, choose_load_backend, target_of
+from service_core.hardware.machine import INSTALL_COMMAND, Gpu, Machine, this_machine, visible_gpus
+from service_core.hardware.target import choose_build_backend, choose_load_backend, target_of
+from service_core.options.build import BuildOptions
+from service_core.options.load import LoadOptions
 from tests.trtllm import double
 from tests.trtllm.double import double_only
 

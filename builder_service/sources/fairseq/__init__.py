@@ -19,8 +19,8 @@ from builder_service.sources.fairseq.dictionaries import (
 )
 from builder_service.sources.fairseq.words import choose_words
 from model_formats.generation_defaults import GenerationDefaults
-from service_core.build_options import BuildOptions, Dtype
 from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions, Dtype
 
 _HALF_DTYPES: dict[torch.dtype, Dtype] = {torch.float16: "float16", torch.bfloat16: "bfloat16"}
 _IGNORED = (

@@ -11,8 +11,8 @@ from model_formats.families.rules import Rule, Stack, rows
 from model_formats.spec.stack import Activation, StackSpec
 from model_formats.spec.stack import Stack as Side
 from model_formats.tensor_files import LazyTensor
-from service_core.build_options import Dtype, Positive
 from service_core.errors import InvalidArgument
+from service_core.options.build import Dtype, Positive
 
 _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",

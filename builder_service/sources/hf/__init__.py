@@ -11,8 +11,8 @@ from builder_service.sources.hf.tokenizer import load_tokenizer, tokenizer_compl
 from builder_service.sources.hf.weights import open_weights
 from model_formats.families.hf_config import HfConfig, Tensors
 from model_formats.families.registry import family_of
-from service_core.build_options import BuildOptions, Dtype
 from service_core.errors import InvalidArgument, NotFound
+from service_core.options.build import BuildOptions, Dtype
 from service_core.textfiles import read_json, read_text
 
 _CONFIG_FILES = ("config.json", "generation_config.json")

@@ -18,8 +18,8 @@ from model_formats.families.rules import Rule, Stack, Transform, rule_for
 from model_formats.spec.stack import Quantization
 from model_formats.spec.tensors import FP8_MAX
 from model_formats.tensor_files import LazyTensor
-from service_core.build_options import BuildOptions
 from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
 
 _FP8 = torch.float8_e4m3fn

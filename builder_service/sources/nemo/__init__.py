@@ -21,8 +21,8 @@ from model_formats.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG, section
 from model_formats.nemo.names import EMBEDDING
 from model_formats.nemo.weights import Weights, read_weights
 from model_formats.spec.stack import StackSpec
-from service_core.build_options import BuildOptions
 from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
 
 _TYPES_WITH_BOS = ("llama", "mixtral", "gemma")
 

@@ -8,8 +8,8 @@ import msgspec
 
 from model_formats.nemo.documents import class_name, section
 from model_formats.spec.stack import Activation
-from service_core.build_options import Dtype, NonNegative, Positive
 from service_core.errors import InvalidArgument
+from service_core.options.build import Dtype, NonNegative, Positive
 
 _Real = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 _Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]

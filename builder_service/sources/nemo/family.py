@@ -13,8 +13,8 @@ from model_formats.nemo.weights import Weights, gated_half
 from model_formats.spec.rope import LinearScaling, Llama3Scaling, RopeSpec, Scaling
 from model_formats.spec.stack import MoeSpec, StackSpec
 from model_formats.tensor_files import LazyTensor
-from service_core.build_options import Dtype
 from service_core.errors import InvalidArgument
+from service_core.options.build import Dtype
 
 _ARCHITECTURES = {
     "llama": "LlamaForCausalLM",

@@ -19,8 +19,8 @@ from model_formats.spec.stack import Sharding, StackSpec
 from model_formats.tensor_files import LazyTensor
 from model_formats.tensor_files.safetensors_file import read_safetensors
 from model_formats.trtllm.config import from_config
-from service_core.build_options import BuildOptions
 from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
 
 # The names that encoder-decoder checkpoints had up to release 0.18.
 _OLD_NAMES = {

@@ -18,8 +18,8 @@ from model_formats.adapters.lora import read_values
 from model_formats.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks
 from model_formats.adapters.stored import Span, read_header
 from model_formats.spec.stack import ModelSpec
-from service_core.build_options import Limits
 from service_core.errors import FailedPrecondition
+from service_core.options.build import Limits
 
 # The modules whose outputs each projection lays side by side.
 _MODULES: dict[Projection, tuple[str, ...]] = {

@@ -18,9 +18,9 @@ from model_executors.native.kernels import lora
 from model_executors.protocol import TensorFile
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.stack import ModelSpec, Stack
-from service_core.build_options import Limits
 from service_core.errors import InvalidArgument, ResourceExhausted
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 _DEFAULT_HOST_BYTES = 4 << 30
 # By default, slots take a share of the GPU, and of `memory_fraction`, or this much of the CPU's memory.

@@ -12,17 +12,17 @@ from typing import NoReturn
 import msgspec
 import torch
 
-from model_executors.garbage import relax_garbage_collection
 from model_executors.native.executor import NativeExecutor
 from model_executors.native.parallel.collectives import DistributedGroup
 from model_executors.native.parallel.replay import Followers, follow
 from model_executors.native.placement import Placement
 from model_executors.native.rank import Rank
 from model_executors.remote import Reply, Start, serve_calls
-from service_core.channel import Channel
 from service_core.errors import ServiceError
 from service_core.failure import Failure
-from service_core.fork_server import die_with_parent
+from service_core.processes.channel import Channel
+from service_core.processes.fork_server import die_with_parent
+from service_core.processes.gc_tuning import relax_garbage_collection
 
 log = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from model_executors.native.inputs import Inputs, Ints, PageChanges, Pass, Shape
 from model_executors.native.rank import Rank
 from model_executors.protocol import TensorFile
 from model_formats.spec.stack import Stack
-from service_core.channel import Channel
 from service_core.failure import Failure
+from service_core.processes.channel import Channel
 
 
 class _Map(msgspec.Struct, tag=True, array_like=True):

@@ -19,8 +19,8 @@ from enginehouse.interpreter import module_command
 from model_executors.native.parallel import process
 from model_executors.native.placement import Placement
 from model_executors.remote import RemoteExecutor, Reply, Start, read_reply
-from service_core.channel import Channel
 from service_core.errors import Unimplemented
+from service_core.processes.channel import Channel
 
 
 class ParallelExecutor(RemoteExecutor):

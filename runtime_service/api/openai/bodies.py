@@ -10,7 +10,7 @@ from msgspec import Meta
 from runtime_service.api.transcripts import check_prompt_count
 from runtime_service.requests.inputs import Options, Request
 from service_core.errors import InvalidArgument
-from service_core.validation import checked
+from service_core.options.validation import checked
 
 _COMPLETION_TOKENS = 16
 # Longer than any prompt: OpenAI's penalties count generated tokens alone.

@@ -12,7 +12,7 @@ from runtime_service.models.catalog import Models
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.session import Session
 from service_core.errors import InvalidArgument, NotFound
-from service_core.validation import checked
+from service_core.options.validation import checked
 
 VERSION = "1"
 # PyTriton's streaming client needs a model whose config says "decoupled", and its other client one that does not.

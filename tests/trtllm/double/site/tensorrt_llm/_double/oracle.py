@@ -14,9 +14,9 @@ from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from model_formats.adapters.lora import write_lora
 from model_formats.adapters.tables import PromptTable, write_table
 from model_formats.trtllm.config import read_spec
-from service_core.build_options import Limits
 from service_core.digests import digest_file
-from service_core.load_options import LoadOptions
+from service_core.options.build import Limits
+from service_core.options.load import LoadOptions
 
 
 def open_oracle(folders, configs, windows):

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from service_core.adapter_kinds import Kind
 from service_core.errors import NotFound, ServiceError
 from service_core.failure import Failure
-from service_core.load_options import LoadOptions
+from service_core.options.adapters import Kind
+from service_core.options.load import LoadOptions
 from service_core.store import Store
 from service_core.store.references import check_name
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from service_core.build_options import NonNegative, Positive
+from service_core.options.build import NonNegative, Positive
 
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 

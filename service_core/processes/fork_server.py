@@ -19,10 +19,10 @@ from typing import NoReturn
 
 import msgspec
 
-from service_core.channel import Channel
 from service_core.logs import start_logging
+from service_core.processes.channel import Channel
 
-log = logging.getLogger("service_core.fork_server")
+log = logging.getLogger("service_core.processes.fork_server")
 
 _PR_SET_PDEATHSIG = 1
 

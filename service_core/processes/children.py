@@ -14,9 +14,9 @@ from typing import Any
 import msgspec
 
 from enginehouse.interpreter import module_command
-from service_core.channel import LENGTH, frame
 from service_core.errors import Unavailable
-from service_core.fork_server import Launch
+from service_core.processes.channel import LENGTH, frame
+from service_core.processes.fork_server import Launch
 
 _BUFFER_BYTES = 1 << 22
 
@@ -133,7 +133,7 @@ class ForkServer:
         control, theirs = socket.socketpair()
         with theirs:
             process = subprocess.Popen(
-                [*module_command("service_core.fork_server"), str(theirs.fileno()), *self._preload],
+                [*module_command("service_core.processes.fork_server"), str(theirs.fileno()), *self._preload],
                 stdin=subprocess.DEVNULL,
                 stdout=2,
                 pass_fds=[theirs.fileno()],

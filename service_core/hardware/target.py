@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import msgspec
 
-from service_core.build_options import Backend, BuildOptions
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
-from service_core.load_options import LoadOptions
-from service_core.machine import Machine
+from service_core.hardware.machine import Machine
+from service_core.options.build import Backend, BuildOptions
+from service_core.options.load import LoadOptions
 
 
 class Target(msgspec.Struct, frozen=True, kw_only=True):

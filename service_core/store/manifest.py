@@ -6,12 +6,12 @@ from typing import Literal
 
 import msgspec
 
-from service_core.build_options import BuildOptions, Limits
 from service_core.digests import digest_value
 from service_core.errors import NotFound
-from service_core.load_options import LoadOptions
-from service_core.machine import Machine
-from service_core.target import Choice, Target, choose_load_backend
+from service_core.hardware.machine import Machine
+from service_core.hardware.target import Choice, Target, choose_load_backend
+from service_core.options.build import BuildOptions, Limits
+from service_core.options.load import LoadOptions
 
 MANIFEST_VERSION = 1
 

@@ -1,0 +1,1 @@
+"""Child processes, the channels to them, and their working folders."""

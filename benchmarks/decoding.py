@@ -14,10 +14,10 @@ import torch
 from benchmarks.direct import drive, start
 from benchmarks.gpu import FP8
 from enginehouse.bench import Workload
-from model_executors.native.runner import Forward
+from model_executors.native.kernels.transfer import download, upload
+from model_executors.native.runner.model_runner import Forward
 from model_executors.native.sampling.sampler import Draws, LaunchedDraws, Sampler
 from model_executors.native.sampling.scores import DrawScores
-from model_executors.native.transfer import download, upload
 from model_executors.protocol import Decoding
 
 WORKLOAD = Workload(requests=512, concurrency=512)

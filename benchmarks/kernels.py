@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from builder_service.convert import plan_conversion
-from model_executors.native.batch import Batch, PageTables
+from model_executors.native.kernels.batch import Batch, PageTables
 from model_executors.native.model import Transformer, load_transformer
 from model_formats.checkpoint.writer import write_stack
 from service_core.options.build import BuildOptions

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from triton.testing import do_bench_cudagraph
 
-from model_executors.native.kernels import lora, lora_triton
+from model_executors.native.kernels import lora
+from model_executors.native.kernels.triton import lora as lora_triton
 
 LAYERS, SLOTS, RANK, HIDDEN = 32, 256, 16, 4096
 PROJECTIONS = {0: (4096, 1024, 1024), 3: (4096,)}

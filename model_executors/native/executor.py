@@ -10,18 +10,18 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from model_executors.native.beams import BeamSearch
+from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.capabilities import capabilities_of
 from model_executors.native.intake import Intake
 from model_executors.native.rank import Rank
-from model_executors.native.recorder import Recorder
-from model_executors.native.runner import Forward
+from model_executors.native.runner.model_runner import Forward
+from model_executors.native.runner.warm_up import warm_up
+from model_executors.native.sampling.beams import BeamSearch
 from model_executors.native.sampling.prompt_scores import score_prompt
+from model_executors.native.sampling.recorder import Recorder
 from model_executors.native.sampling.sampler import LaunchedDraws, Sampler
-from model_executors.native.scheduling.cache_map import CacheMap
 from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
-from model_executors.native.warm_up import warm_up
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
 from service_core.errors import InvalidArgument, ServiceError

@@ -7,11 +7,11 @@ from pathlib import Path
 import torch
 
 from model_executors.native.adapters import LoraSlots
-from model_executors.native.group import ALONE, Group, Mirror
+from model_executors.native.cache.sizing import choose_sizes
 from model_executors.native.model import load_transformer
+from model_executors.native.model.group import ALONE, Group, Mirror
 from model_executors.native.placement import Placement
-from model_executors.native.runner import Runner
-from model_executors.native.sizing import choose_sizes
+from model_executors.native.runner.model_runner import Runner
 from model_formats.trtllm.config import read_spec
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions

@@ -17,7 +17,7 @@ def test_the_plain_path_is_right(name):
 
 INTERPRETED = """
 import torch
-from model_executors.native.kernels.lora_triton import add_lora_triton
+from model_executors.native.kernels.triton.lora import add_lora_triton
 from tests.adapters.banks import CASES, check, random_case
 for dtype in torch.float32, torch.float16:
     for settings in CASES.values():

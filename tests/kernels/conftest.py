@@ -48,7 +48,7 @@ def bench(request):
 def fused(monkeypatch):
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     monkeypatch.setattr(interpreter, "_convert_float", _convert_float)
-    from model_executors.native.kernels import fused
+    from model_executors.native.kernels.triton import dispatch as fused
 
     return fused
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model_executors.native.kernels import twins
+from model_executors.native.kernels import reference as twins
 from model_executors.native.kernels.protocol import Heads, Norm, Pages, Rotary
 from model_executors.native.kernels.weight import FP8, to_fp8
 from tests.support.batches import make_batch, page_tables
@@ -121,7 +121,7 @@ def test_bidirectional(bench, fused):
 
 def test_tile_copies_read_no_key_of_another_sequence(bench, fused, monkeypatch):
     if bench.device == "cpu":
-        monkeypatch.setattr("model_executors.native.kernels.tile_attention.is_hopper", lambda device: True)
+        monkeypatch.setattr("model_executors.native.kernels.triton.flash_attention.is_hopper", lambda device: True)
     heads = Heads(2, 2, 128, 0.09)
     tables, _ = page_tables(3, 1, PAGE_SIZE, [5, 140, 9], bench.device)
     batch = make_batch(tables, runs=[(1, 0, 5), (2, 0, 140), (3, 0, 9)])

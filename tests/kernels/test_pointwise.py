@@ -2,7 +2,7 @@ from typing import get_args
 
 import pytest
 
-from model_executors.native.kernels import twins
+from model_executors.native.kernels import reference as twins
 from model_executors.native.kernels.protocol import Norm
 from model_formats.spec.stack import Activation
 

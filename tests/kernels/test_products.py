@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model_executors.native.kernels import twins
+from model_executors.native.kernels import reference as twins
 from model_executors.native.kernels.weight import dense_weight, fp8_weight, int4_weight, int8_weight, to_fp8
 
 
@@ -71,7 +71,7 @@ def test_packing_is_within_half_a_step(pack, levels):
 )
 def test_project_activated(bench, fused, monkeypatch, pack, activation, gated, biased, fp8_scale):
     """Tokens, rows and columns all end inside a tile. On a GPU the tokens fill more than one band."""
-    from model_executors.native.kernels.activated_product import suits
+    from model_executors.native.kernels.triton.matmul_activation import suits
 
     tokens, width = (2200, 4112) if bench.device == "cuda" else (130, 272)
     rows = width * (1 + gated)

@@ -10,7 +10,7 @@ from tests.native.test_sampling import assert_drawn_from, exact_distribution
 
 
 def check_against_twin(device, dtype, vocab, rows):
-    from model_executors.native.kernels.draw_triton import draw_fused
+    from model_executors.native.kernels.triton.draw import draw_fused
 
     torch.manual_seed(0)
     logits = (3 * torch.randn(rows, vocab)).to(device, dtype)

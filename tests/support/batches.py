@@ -2,7 +2,7 @@
 
 import torch
 
-from model_executors.native.batch import Batch, PageTables
+from model_executors.native.kernels.batch import Batch, PageTables
 from model_executors.native.kernels.protocol import TILE_SIZE
 
 

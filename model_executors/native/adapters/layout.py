@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_executors.native.batch import Projection, Site
-from model_executors.native.group import ALONE, Group
+from model_executors.native.kernels.batch import Projection, Site
 from model_executors.native.kernels.lora import INDEX_FIELDS
-from model_executors.native.model.share import Share
+from model_executors.native.model.group import ALONE, Group
+from model_executors.native.model.shard import Share
 from model_formats.adapters.fit import check_fit
 from model_formats.adapters.lora import read_values
 from model_formats.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks

@@ -12,9 +12,9 @@ from torch import Tensor
 from model_executors.native.adapters.assignment import Assignment
 from model_executors.native.adapters.layout import SiteLayout, SlotLayout
 from model_executors.native.adapters.tiers import HostTier, SlotLoader
-from model_executors.native.batch import LoraDeltas, Projection, Site
-from model_executors.native.group import ALONE, Group, Mirror
 from model_executors.native.kernels import lora
+from model_executors.native.kernels.batch import LoraDeltas, Projection, Site
+from model_executors.native.model.group import ALONE, Group, Mirror
 from model_executors.protocol import TensorFile
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.stack import ModelSpec, Stack

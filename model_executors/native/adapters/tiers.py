@@ -9,9 +9,9 @@ from pathlib import Path
 import torch
 
 from model_executors.native.adapters.layout import HostAdapter, SlotLayout
-from model_executors.native.batch import Site
-from model_executors.native.group import Mirror
+from model_executors.native.kernels.batch import Site
 from model_executors.native.kernels.lora import LoraBank
+from model_executors.native.model.group import Mirror
 from model_executors.protocol import TensorFile
 from service_core.errors import DataLoss
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from model_executors.native.kernels import twins
+from model_executors.native.kernels import reference as twins
 from model_executors.native.kernels.protocol import Kernels
 
 
@@ -10,6 +10,6 @@ def kernels_for(device: torch.device) -> Kernels:
     if device.type != "cuda":
         return twins
     # Imported late, since an install for the CPU has no Triton.
-    from model_executors.native.kernels import fused
+    from model_executors.native.kernels.triton import dispatch as fused
 
     return fused

@@ -24,7 +24,7 @@ def draw(logits: Tensor, settings: Tensor | None = None, keys: Tensor | None = N
     """Int64 tokens; the likeliest where there are no settings or the temperature is 0. Keys are 64-bit."""
     if logits.is_cuda:
         # Imported late, since an install for the CPU has no Triton.
-        from model_executors.native.kernels.draw_triton import draw_fused
+        from model_executors.native.kernels.triton.draw import draw_fused
 
         return draw_fused(logits, settings, keys)
     return draw_twin(logits, settings, keys)

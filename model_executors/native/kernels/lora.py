@@ -69,7 +69,7 @@ def add_lora(
 ) -> None:
     """Adapt `y = x @ W.T + bias` in place. Its columns are modules of `widths`, with index rows from `row` on."""
     if x.is_cuda:
-        from model_executors.native.kernels.lora_triton import add_lora_triton
+        from model_executors.native.kernels.triton.lora import add_lora_triton
 
         add_lora_triton(x, y, bias, bank, plan, row, widths)
     else:

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from model_executors.native.batch import Batch
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.weight import Weight
 from model_formats.spec.stack import Activation
 

@@ -7,11 +7,11 @@ from typing import Protocol
 from torch import Tensor
 from torch.nn import functional
 
-from model_executors.native.batch import LoraDeltas, Projection
-from model_executors.native.group import Group
+from model_executors.native.cache.kv_cache import KvCache
+from model_executors.native.kernels.batch import LoraDeltas, Projection
 from model_executors.native.kernels.protocol import Heads, Kernels, Pages, StepAttention
 from model_executors.native.kernels.weight import Weight
-from model_executors.native.model.cache import KvCache
+from model_executors.native.model.group import Group
 from model_formats.spec.stack import Activation, MoeSpec, Stack
 
 # Sees the input of every linear map.

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import torch
 
-from model_executors.native.batch import Projection
-from model_executors.native.group import ALONE, Group
 from model_executors.native.kernels import kernels_for
+from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.protocol import Heads
 from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model import positions
 from model_executors.native.model.blocks import Block, CrossAttention, Experts, Linear, Mlp, SelfAttention
+from model_executors.native.model.group import ALONE, Group
 from model_executors.native.model.parameters import Parameters
-from model_executors.native.model.share import Share
+from model_executors.native.model.shard import Share
 from model_executors.native.model.stack import LayerStack, Sublayer
 from model_executors.native.model.transformer import Transformer
 from model_formats.spec.stack import ModelSpec, StackSpec

@@ -20,7 +20,7 @@ from model_executors.native.kernels.weight import (
     to_fp8,
 )
 from model_executors.native.model.random_weights import RandomWeights
-from model_executors.native.model.share import Share
+from model_executors.native.model.shard import Share
 from model_formats.checkpoint.reader import open_stack
 from model_formats.spec.tensors import stack_tensors
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from model_executors.native.batch import Batch, PageTables
+from model_executors.native.kernels.batch import Batch, PageTables
 from model_executors.native.model.blocks import Linear
 from model_executors.native.model.transformer import Transformer
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from model_executors.native.batch import Batch
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Norm
 from model_executors.native.model.blocks import Block, Step
 from model_formats.spec.stack import StackSpec

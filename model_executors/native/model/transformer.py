@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from model_executors.native.batch import Batch
-from model_executors.native.group import Group
+from model_executors.native.cache.kv_cache import KvCache, page_bytes
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Kernels
 from model_executors.native.kernels.weight import Weight
 from model_executors.native.model.blocks import CrossAttention, Observer, Step
-from model_executors.native.model.cache import KvCache, page_bytes
+from model_executors.native.model.group import Group
 from model_executors.native.model.stack import LayerStack
 from model_formats.spec.stack import ModelSpec
 

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from model_executors.native.group import Group
+from model_executors.native.model.group import Group
 from model_executors.native.placement import Placement
 
 # Neither library authenticates its peers, so their sockets stay on loopback whatever the environment says.

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_executors.native.batch import Site
-from model_executors.native.inputs import Inputs, Ints, PageChanges, Pass, Shape
+from model_executors.native.kernels.batch import Site
 from model_executors.native.rank import Rank
+from model_executors.native.runner.inputs import Inputs, Ints, PageChanges, Pass, Shape
 from model_executors.protocol import TensorFile
 from model_formats.spec.stack import Stack
 from service_core.failure import Failure

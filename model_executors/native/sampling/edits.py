@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executors.guides import mask_logits
-from model_executors.native.scheduling.drafts import followers
+from model_executors.native.kernels.transfer import upload
 from model_executors.native.scheduling.job import Sequence
-from model_executors.native.transfer import upload
+from model_executors.native.speculation.prompt_lookup import followers
 from model_executors.processors import LogitsProcessor
 from service_core.errors import ServiceError
 

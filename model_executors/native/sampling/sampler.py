@@ -11,15 +11,15 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model_executors.native.beams import candidates_needed
+from model_executors.native.cache.sizing import COPIED_ROWS, HEAD_ROWS
 from model_executors.native.kernels.draw import NOT_FINITE
-from model_executors.native.runner import Forward, Runner
+from model_executors.native.kernels.transfer import download, upload
+from model_executors.native.runner.model_runner import Forward, Runner
+from model_executors.native.sampling.beams import candidates_needed
 from model_executors.native.sampling.edits import RowErrors, edit_logits
 from model_executors.native.sampling.scores import DrawScores
 from model_executors.native.sampling.settings import draw_tokens
 from model_executors.native.scheduling.job import DrawKind, Sequence
-from model_executors.native.sizing import COPIED_ROWS, HEAD_ROWS
-from model_executors.native.transfer import download, upload
 from model_executors.processors import LogitsProcessor
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from model_executors.native.kernels.transfer import download, upload
 from model_executors.native.scheduling.job import Sequence, TokenScores
-from model_executors.native.transfer import download, upload
 from model_executors.protocol import Logprob
 
 

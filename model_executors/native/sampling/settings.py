@@ -6,8 +6,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executors.native.kernels.draw import FLOOR, draw
+from model_executors.native.kernels.transfer import upload
 from model_executors.native.scheduling.job import Sequence
-from model_executors.native.transfer import upload
 
 # Top-k of a large k is a sort, whose workspace is several times its input.
 _TOP_K_ROWS = 256

@@ -7,7 +7,7 @@ from array import array
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
-from model_executors.native.batch import PADDING_ROW
+from model_executors.native.kernels.batch import PADDING_ROW
 from model_executors.protocol import Logprob, Request
 
 if TYPE_CHECKING:

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from model_executors.native.batch import PADDING_ROW
-from model_executors.native.scheduling import drafts
-from model_executors.native.scheduling.cache_map import CacheMap, Reusable
+from model_executors.native.cache.cache_map import CacheMap, Reusable
+from model_executors.native.kernels.batch import PADDING_ROW
 from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.scheduling.step import Chunk, Step
+from model_executors.native.speculation import prompt_lookup as drafts
 
 # Admission sets pages aside for a sequence's output, so that preemption is rare, but never more than one part
 # in this many of the cache: `max_tokens` is often far above what is generated.

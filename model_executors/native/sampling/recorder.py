@@ -5,9 +5,9 @@ from collections.abc import Callable
 import numpy as np
 
 from model_executors.logit_files import write_logits
-from model_executors.native import stops
-from model_executors.native.beams import BeamSearch, Candidate, extend
 from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED
+from model_executors.native.sampling import stops
+from model_executors.native.sampling.beams import BeamSearch, Candidate, extend
 from model_executors.native.sampling.sampler import Draws
 from model_executors.native.sampling.scores import DrawScores
 from model_executors.native.scheduling.job import Job, Sequence, TokenScores

@@ -3,11 +3,11 @@
 import numpy as np
 import torch
 
-from model_executors.native.inputs import Inputs, Shape
+from model_executors.native.cache.sizing import HEAD_ROWS, Sizes
 from model_executors.native.kernels.draw import draw
-from model_executors.native.runner import Runner
+from model_executors.native.runner.inputs import Inputs, Shape
+from model_executors.native.runner.model_runner import Runner
 from model_executors.native.scheduling.job import NO_LORA
-from model_executors.native.sizing import HEAD_ROWS, Sizes
 
 
 def warm_up(runner: Runner, sizes: Sizes) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from model_executors.native.inputs import Shape
+from model_executors.native.runner.inputs import Shape
 
 # A longer step keeps the device busy for longer than its kernels take to launch, and padding it costs more.
 LONGEST_GRAPH = 2048

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from model_executors.native.adapters import LoraSlots
-from model_executors.native.batch import PageTables, Site
-from model_executors.native.graphs import Graphs
-from model_executors.native.group import Mirror
-from model_executors.native.input_buffer import InputBuffer
-from model_executors.native.inputs import (
+from model_executors.native.cache.sizing import Sizes
+from model_executors.native.kernels.batch import PageTables, Site
+from model_executors.native.kernels.transfer import upload
+from model_executors.native.model import Transformer
+from model_executors.native.model.group import Mirror
+from model_executors.native.runner.cuda_graphs import Graphs
+from model_executors.native.runner.input_buffer import InputBuffer
+from model_executors.native.runner.inputs import (
     LAST_DRAWN,
     Inputs,
     PageChanges,
@@ -22,11 +25,8 @@ from model_executors.native.inputs import (
     encoder_inputs,
     page_changes,
 )
-from model_executors.native.model import Transformer
 from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.scheduling.step import Chunk, PageRun, Step
-from model_executors.native.sizing import Sizes
-from model_executors.native.transfer import upload
 
 
 @dataclass(slots=True)

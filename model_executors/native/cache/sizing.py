@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from msgspec.structs import replace
 
-from model_executors.native.graphs import LONGEST_GRAPH
+from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.model import Transformer
-from model_executors.native.scheduling.cache_map import CacheMap
+from model_executors.native.runner.cuda_graphs import LONGEST_GRAPH
 from model_formats.spec.tensors import stack_tensors
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.options.build import Limits

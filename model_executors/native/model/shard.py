@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 from torch import Tensor
 
-from model_executors.native.group import Group
+from model_executors.native.model.group import Group
 from model_formats.checkpoint.layout import Slice, rank_slice
 from model_formats.spec.stack import Sharding, StackSpec
 from model_formats.spec.tensors import stack_tensors

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_executors.native.batch import Site
+from model_executors.native.kernels.batch import Site
 from model_executors.native.scheduling.job import NO_LORA, Job, Sequence
 from model_executors.native.scheduling.step import Chunk, PageRun, Step
 from model_formats.spec.stack import Stack

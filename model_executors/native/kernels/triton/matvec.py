@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executors.native.kernels.int4 import GROUP, GROUP_WORDS, step_and_offset
-from model_executors.native.kernels.launch import await_inputs, overlap
+from model_executors.native.kernels.triton.int4 import GROUP, GROUP_WORDS, step_and_offset
+from model_executors.native.kernels.triton.launch import await_inputs, overlap
 from model_executors.native.kernels.weight import Weight
 
 

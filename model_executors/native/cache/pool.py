@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from model_executors.native.batch import PADDING_PAGE
+from model_executors.native.kernels.batch import PADDING_PAGE
 
 
 class PagePool:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_executors.native.kernels.twins.packing import as_halves, for_onednn
-from model_executors.native.kernels.twins.pointwise import activate
+from model_executors.native.kernels.reference.packing import as_halves, for_onednn
+from model_executors.native.kernels.reference.pointwise import activate
 from model_executors.native.kernels.weight import FP8, Weight, to_fp8
 from model_formats.spec.stack import Activation
 

@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executors.native.kernels.launch import await_inputs, overlap
 from model_executors.native.kernels.lora import INDEX_FIELDS, TILE, LoraBank, Plan
+from model_executors.native.kernels.triton.launch import await_inputs, overlap
 
 RANK_BLOCK = 16
 SHRINK_BLOCK = 256

@@ -11,10 +11,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_executors.native.batch import Batch
-from model_executors.native.kernels.launch import await_inputs, inverse, is_hopper, narrow, overlap
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Heads, Pages
-from model_executors.native.kernels.scores import (
+from model_executors.native.kernels.triton.attention_scores import (
     NO_SCORE,
     block_keys,
     head_constants,
@@ -24,6 +23,7 @@ from model_executors.native.kernels.scores import (
     softmax_step,
     to_scores,
 )
+from model_executors.native.kernels.triton.launch import await_inputs, inverse, is_hopper, narrow, overlap
 
 
 class Tuning(NamedTuple):

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from model_executors.native.sampling.stops import ending
 from model_executors.native.scheduling.job import Job, Sequence, TokenScores
-from model_executors.native.stops import ending
 from model_executors.protocol import Decoding, FinishReason
 
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_executors.native.batch import Batch
-from model_executors.native.kernels.activated_product import activated_product, suits
-from model_executors.native.kernels.cache_write import write_cache
-from model_executors.native.kernels.decode_attention import attend_decodes
-from model_executors.native.kernels.matmul import expand, matmul
-from model_executors.native.kernels.matvec import matvec
-from model_executors.native.kernels.pointwise import activate, add_norm
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Pages
-from model_executors.native.kernels.tile_attention import attend_tiles
+from model_executors.native.kernels.triton.cache_write import write_cache
+from model_executors.native.kernels.triton.decode_attention import attend_decodes
+from model_executors.native.kernels.triton.flash_attention import attend_tiles
+from model_executors.native.kernels.triton.matmul import expand, matmul
+from model_executors.native.kernels.triton.matmul_activation import activated_product, suits
+from model_executors.native.kernels.triton.matvec import matvec
+from model_executors.native.kernels.triton.pointwise import activate, add_norm
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.stack import Activation
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from model_executors.native.adapters import LoraSlots
-from model_executors.native.batch import Batch, PageTables
-from model_executors.native.inputs import Inputs, Shape
+from model_executors.native.kernels.batch import Batch, PageTables
+from model_executors.native.kernels.transfer import staged
 from model_executors.native.model import Transformer
-from model_executors.native.transfer import staged
+from model_executors.native.runner.inputs import Inputs, Shape
 
 # Sections begin on 16 bytes, since Triton compiles a kernel again for any other alignment.
 _ALIGNMENT = 4

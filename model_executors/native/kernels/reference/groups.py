@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model_executors.native.batch import Batch
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads
 
 # Contexts within a factor of two share a group, and so do all below this length.

@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from model_executors.native.batch import PADDING_PAGE
+from model_executors.native.cache.pool import PagePool
+from model_executors.native.cache.prefix_keys import prefix_keys, source_keys
+from model_executors.native.kernels.batch import PADDING_PAGE
 from model_executors.native.scheduling.job import Job, Sequence
-from model_executors.native.scheduling.pool import PagePool
-from model_executors.native.scheduling.prefix_keys import prefix_keys, source_keys
 from model_executors.native.scheduling.step import PageRun, Step
 
 

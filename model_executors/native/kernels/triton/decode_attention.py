@@ -7,10 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executors.native.batch import Batch
-from model_executors.native.kernels.launch import await_inputs, inverse, narrow, overlap
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Pages
-from model_executors.native.kernels.scores import (
+from model_executors.native.kernels.triton.attention_scores import (
     NO_SCORE,
     block_keys,
     head_constants,
@@ -20,6 +19,7 @@ from model_executors.native.kernels.scores import (
     softmax_step,
     to_scores,
 )
+from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, overlap
 from model_executors.native.kernels.weight import FP8
 
 _GROUP_BLOCK = 16

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executors.native.kernels.launch import await_inputs, inverse, narrow, new_result, overlap
 from model_executors.native.kernels.protocol import Norm
+from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, new_result, overlap
 from model_formats.spec.stack import Activation
 
 _ACTIVATION_BLOCK = 2048

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_executors.native.batch import Batch
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Pages, Rotary
-from model_executors.native.kernels.twins.groups import Group, causal_groups, find_runs, source_groups
-from model_executors.native.kernels.twins.pointwise import cast, normalize
+from model_executors.native.kernels.reference.groups import Group, causal_groups, find_runs, source_groups
+from model_executors.native.kernels.reference.pointwise import cast, normalize
 from model_executors.native.kernels.weight import FP8, to_fp8
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_executors.native.kernels.launch import await_inputs, inverse, is_hopper, narrow_to, overlap
-from model_executors.native.kernels.pointwise import activated
+from model_executors.native.kernels.triton.launch import await_inputs, inverse, is_hopper, narrow_to, overlap
+from model_executors.native.kernels.triton.pointwise import activated
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.stack import Activation
 

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from model_executors.native.inputs import PageChanges, Pass
+from model_executors.native.runner.inputs import PageChanges, Pass
 from model_executors.protocol import TensorFile
 
 

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executors.native.batch import Batch
-from model_executors.native.kernels.launch import await_inputs, narrow, overlap
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Pages
+from model_executors.native.kernels.triton.launch import await_inputs, narrow, overlap
 
 _HEAD_BLOCK = 16
 

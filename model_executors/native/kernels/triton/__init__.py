@@ -1,0 +1,1 @@
+"""The kernels for CUDA devices. `dispatch` gathers them as `Kernels`."""

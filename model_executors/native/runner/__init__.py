@@ -1,0 +1,1 @@
+"""Turns a scheduled step into forward passes on the device, launched or replayed."""

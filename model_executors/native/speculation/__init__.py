@@ -1,0 +1,1 @@
+"""Drafts of a sequence's next tokens, which the model checks in one pass."""

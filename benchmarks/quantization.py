@@ -17,9 +17,9 @@ from huggingface_hub import snapshot_download
 from torch import Tensor
 
 from benchmarks.kernels import PAGE_SIZE, Case, make_batch
+from builder_service.calibrate.calibration import measure_ranges
+from builder_service.calibrate.quantize import quantize
 from builder_service.convert import plan_conversion
-from builder_service.quantize import quantize
-from builder_service.verify.calibration import measure_ranges
 from builder_service.verify.prompts import encode
 from model_executors.native.model import load_transformer
 from service_core.options.build import BuildOptions

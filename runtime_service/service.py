@@ -7,8 +7,8 @@ import prometheus_client
 
 from enginehouse.v1 import adapter_pb2, runtime_pb2
 from runtime_service.adapters.registry import AdapterRegistry
-from runtime_service.api.adapters import READ_METHODS, AdapterServicer
-from runtime_service.api.runtime import GENERATE_METHODS, RuntimeServicer
+from runtime_service.api.grpc.adapters import READ_METHODS, AdapterServicer
+from runtime_service.api.grpc.runtime import GENERATE_METHODS, RuntimeServicer
 from runtime_service.api.triton.servicer import add_triton
 from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models

@@ -11,7 +11,7 @@ from typing import get_args
 from builder_service.api.listing import page_of_builds
 from builder_service.api.messages import build_message
 from builder_service.api.submissions import check_build, read_submission
-from builder_service.builds import Build, State, Submission
+from builder_service.queue.builds import Build, State, Submission
 from builder_service.queue.client import ACTIVE, Queue, same_submission
 from builder_service.settings import BuilderSettings
 from enginehouse.v1 import builder_pb2 as pb

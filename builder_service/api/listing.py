@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from builder_service.builds import Build, State
+from builder_service.queue.builds import Build, State
 from builder_service.queue.client import Queue
 from service_core.errors import InvalidArgument
 from service_core.rpc import paging

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from builder_service.builds import Build
+from builder_service.queue.builds import Build
 from enginehouse.v1 import artifact_pb2, builder_pb2
 from service_core.rpc.messages import to_message
 from service_core.store.manifest import Artifact

@@ -5,7 +5,7 @@ import re
 
 from google.protobuf.message import Message
 
-from builder_service.builds import RANDOM_SCHEME, Submission
+from builder_service.queue.builds import RANDOM_SCHEME, Submission
 from builder_service.queue.client import MAX_PRIORITY
 from enginehouse.names import default_name
 from enginehouse.v1 import build_options_pb2, builder_pb2

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from builder_service.convert.binding import Binder
-from builder_service.merge_lora import merge_lora
+from builder_service.convert.merge_lora import merge_lora
 from builder_service.planning.outline import outline, refuse
 from builder_service.sources.base import Source
 from builder_service.sources.detect import open_source

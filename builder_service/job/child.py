@@ -5,8 +5,8 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-from builder_service.builds import Event, Result, Stage
 from builder_service.job.messages import AskForKey, AskToPublish, Failed, Order, Prepared
+from builder_service.queue.builds import Event, Result, Stage
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 from service_core.processes.channel import Channel

@@ -7,7 +7,7 @@ from builder_service import sources
 from builder_service.job.child import Job
 from builder_service.job.messages import Input
 from builder_service.planning.preview import preview_config
-from builder_service.wanted import WANTED
+from builder_service.sources.wanted import WANTED
 from service_core.digests import digest_value
 from service_core.errors import Aborted
 from service_core.locations import Locations

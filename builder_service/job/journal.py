@@ -4,8 +4,8 @@ import time
 
 import msgspec
 
-from builder_service.builds import Event, Record, Stage
 from builder_service.metrics import STAGE_SECONDS
+from builder_service.queue.builds import Event, Record, Stage
 
 _PULSE_SECONDS = 10
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from builder_service.builds import Event, Result, Submission
+from builder_service.queue.builds import Event, Result, Submission
 from service_core.failure import Failure
 from service_core.hardware.machine import Machine
 

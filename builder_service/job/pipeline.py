@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from builder_service.builds import RANDOM_SCHEME, Result
+from builder_service.calibrate.calibration import measure_ranges
+from builder_service.calibrate.quantize import needs_quantizing, quantize
 from builder_service.compile.engine_only import build_engine_only
 from builder_service.compile.engines import Compiled, compile_engines
 from builder_service.compile.obstacles import engine_obstacles, unapplied_engine_options
@@ -16,8 +17,7 @@ from builder_service.job.cache import Built, find_built, shaping_options
 from builder_service.job.child import Job, run_child
 from builder_service.job.fetch import require_unchanged
 from builder_service.job.publish import publish
-from builder_service.quantize import needs_quantizing, quantize
-from builder_service.verify.calibration import measure_ranges
+from builder_service.queue.builds import RANDOM_SCHEME, Result
 from builder_service.verify.gate import smoke_test, verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject

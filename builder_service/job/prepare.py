@@ -1,11 +1,11 @@
 """The first child: fetches, and ends the build if an equal one was made before. It imports no torch."""
 
-from builder_service.builds import Result
 from builder_service.job.cache import build_key, find_built
 from builder_service.job.child import Job, run_child
 from builder_service.job.fetch import fetch_inputs
 from builder_service.job.messages import AskForKey, Prepared
 from builder_service.job.publish import publish
+from builder_service.queue.builds import Result
 from service_core.processes.channel import Channel
 
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from builder_service.builds import Result
 from builder_service.job.cache import Built, built_records
 from builder_service.job.child import Job
 from builder_service.job.messages import AskToPublish, Prepared
+from builder_service.queue.builds import Result
 from service_core.errors import FailedPrecondition
 from service_core.store.manifest import Manifest, Origin, Verification
 from service_core.store.references import parse_tag

@@ -11,12 +11,12 @@ from pathlib import Path
 import msgspec
 
 from builder_service import metrics
-from builder_service.builds import Event, Record, Result, Submission
 from builder_service.job.cache import digest_builder
 from builder_service.job.forks import PIPELINE, PREPARE, Forks
 from builder_service.job.journal import Journal
 from builder_service.job.limits import check_limits
 from builder_service.job.messages import AskForKey, AskToPublish, Failed, Order, Prepared, Report
+from builder_service.queue.builds import Event, Record, Result, Submission
 from builder_service.queue.client import Queue
 from builder_service.settings import WorkerSettings
 from service_core.errors import Aborted, ServiceError, Unavailable

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from dbos import DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus
 
-from builder_service.builds import Build, Event, Result, State, Submission
+from builder_service.queue.builds import Build, Event, Result, State, Submission
 from builder_service.queue.database import APPLICATION, EVENTS, POLL_SECONDS, WORKFLOW, Database, queue_name
 from service_core.errors import AlreadyExists, NotFound
 from service_core.failure import Failure

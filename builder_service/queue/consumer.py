@@ -13,7 +13,7 @@ import msgspec
 from dbos import DBOS, DBOSPortableJSONSerializer
 from dbos import error as dbos_errors
 
-from builder_service.builds import Event, Record, Result, Submission
+from builder_service.queue.builds import Event, Record, Result, Submission
 from builder_service.queue.client import MAX_STARTS, Queue
 from builder_service.queue.database import APPLICATION, EVENTS, QUEUE_VERSION, WORKFLOW, queue_name
 from builder_service.queue.liveness import Liveness

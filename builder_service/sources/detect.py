@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from builder_service.builds import RANDOM_SCHEME
+from builder_service.queue.builds import RANDOM_SCHEME
 from builder_service.sources import fairseq, hf, nemo, random, trtllm
 from builder_service.sources.base import Source
 from builder_service.sources.nemo.namings import with_megatron_names

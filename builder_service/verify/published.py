@@ -7,11 +7,11 @@ from typing import Literal
 
 import msgspec
 
+from builder_service.sources.wanted import WANTED
 from builder_service.verify import gate, prompts
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
 from builder_service.verify.samples import Sample, Subject, run_samples
-from builder_service.wanted import WANTED
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.hardware.machine import this_machine
 from service_core.locations import Locations

@@ -10,7 +10,7 @@ import transformers
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from builder_service.merge_lora import adapt_reference
+from builder_service.convert.merge_lora import adapt_reference
 from builder_service.sources import wanted_files
 from builder_service.verify.samples import Sample, Subject
 from model_formats.spec.rope import LongRopeScaling

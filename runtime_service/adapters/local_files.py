@@ -12,7 +12,7 @@ from model_executors.protocol import TensorFile
 from model_formats.adapters.fit import check_fit
 from model_formats.adapters.stored import read_header
 from runtime_service.adapters.tasks import Bind, Children
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from service_core.errors import FailedPrecondition
 from service_core.store import Store
 from service_core.store.files import link_or_copy

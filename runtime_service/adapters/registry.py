@@ -16,7 +16,7 @@ from model_formats.adapters.modules import TENSORS
 from model_formats.adapters.stored import read_header
 from runtime_service.adapters.local_files import LocalFiles
 from runtime_service.adapters.tasks import Children, Import
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from service_core.digests import DIGEST, digest_file
 from service_core.errors import (
     AlreadyExists,

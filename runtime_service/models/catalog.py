@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from model_executors.protocol import Stats
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from runtime_service.models.loading import AdapterChoice, Loading
 from runtime_service.models.served import Replica, Served
 from service_core.errors import Unavailable

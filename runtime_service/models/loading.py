@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from model_formats.adapters.fit import some
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from runtime_service.models.served import Replica, Served
 from service_core.errors import FailedPrecondition
 from service_core.options.load import LoadOptions

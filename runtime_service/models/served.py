@@ -12,7 +12,7 @@ from typing import Literal
 
 from runtime_service import metrics
 from runtime_service.adapters.registry import AdapterRegistry
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from service_core.errors import ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions

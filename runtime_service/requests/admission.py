@@ -15,7 +15,7 @@ from model_executors.checks import check_request
 from model_executors.protocol import Decoding, Rows, TensorFile
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.catalog import Models
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from runtime_service.requests import inline_rows, prompts
 from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Options, Request

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from model_executors.protocol import Rows, TensorFile
 from model_formats.adapters.tables import PromptTable, write_table
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from runtime_service.requests.inputs import Tensor
 from service_core.digests import digest_file
 from service_core.errors import InvalidArgument

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from runtime_service.requests.decoding import outside_vocabulary
 from runtime_service.requests.inputs import Chat, Request
 from service_core.errors import InvalidArgument, refuse_all

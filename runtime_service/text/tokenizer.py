@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from runtime_service.text.chat import ChatTemplate
+from runtime_service.chat.template import ChatTemplate
 from runtime_service.text.moses import Moses
 from service_core.textfiles import read_json
 

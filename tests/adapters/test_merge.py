@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import enginehouse
-from builder_service.merge_lora import adapt_reference
+from builder_service.convert.merge_lora import adapt_reference
 from tests.adapters.peft_models import GREEDY, assert_matches, logits_of, make_lora
 from tests.support.tiny_models import VOCAB_SIZE, reference_model
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from runtime_service.adapters.local_files import LocalFiles
 from runtime_service.adapters.registry import AdapterRegistry
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from service_core.errors import DataLoss, Unavailable
 from service_core.options.load import LoadOptions
 from service_core.store import Store

@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from builder_service.api.listing import page_of_builds
-from builder_service.builds import Submission
+from builder_service.queue.builds import Submission
 from builder_service.queue.client import Queue
 from enginehouse.v1 import artifact_pb2, artifact_pb2_grpc, builder_pb2, builder_pb2_grpc
 from service_core.options.build import BuildOptions

@@ -4,9 +4,9 @@ import random
 
 import torch
 
+from builder_service.calibrate.calibration import measure_ranges
+from builder_service.calibrate.quantize import needs_quantizing, quantize
 from builder_service.convert import plan_conversion
-from builder_service.quantize import needs_quantizing, quantize
-from builder_service.verify.calibration import measure_ranges
 from model_formats.trtllm.config import read_spec
 from service_core.options.build import BuildOptions
 from tests.support.batches import make_batch, page_tables

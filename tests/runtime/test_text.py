@@ -15,9 +15,9 @@ from tokenizers import decoders, models
 
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
+from runtime_service.chat.template import ChatTemplate
 from runtime_service.requests import prompts
 from runtime_service.requests.inputs import Chat
-from runtime_service.text.chat import ChatTemplate
 from runtime_service.text.detokenizer import Detokenizer
 from runtime_service.text.stop_strings import StopStrings
 from runtime_service.text.tokenizer import Tokenizer

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from runtime_service.requests import prompts
 from runtime_service.requests.inputs import Request
 from runtime_service.text.detokenizer import Detokenizer, open_detokenizer

@@ -9,7 +9,7 @@ import numpy as np
 from runtime_service.api.transcripts import Spelling, Transcript
 from runtime_service.api.triton.rows import ANY, Row, Spec
 from runtime_service.api.triton.tensors import Array, bad_tensor, stack_logits
-from runtime_service.models.edition import Edition
+from runtime_service.models.instance import Edition
 from runtime_service.requests.decoding import MAX_OPTION_CHARACTERS
 from runtime_service.requests.outputs import Delta, Extras
 

@@ -8,7 +8,7 @@ import msgspec
 
 from enginehouse.v1 import generation_pb2
 from enginehouse.v1 import runtime_pb2 as pb
-from runtime_service.api.deltas import responses, whole_sequences
+from runtime_service.api.grpc.deltas import responses, whole_sequences
 from runtime_service.models.catalog import Models
 from runtime_service.models.loading import AdapterChoice
 from runtime_service.models.served import Served

@@ -1,0 +1,1 @@
+"""The quantize stage, and the calibration that gives its scales."""

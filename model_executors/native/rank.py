@@ -9,7 +9,7 @@ import torch
 from model_executors.native.adapters import LoraSlots
 from model_executors.native.cache.sizing import choose_sizes
 from model_executors.native.model import load_transformer
-from model_executors.native.model.group import ALONE, Group, Mirror
+from model_executors.native.model.group import ALONE, Followers, Group
 from model_executors.native.placement import Placement
 from model_executors.native.runner.model_runner import Runner
 from model_formats.trtllm.config import read_spec
@@ -18,7 +18,7 @@ from service_core.options.load import LoadOptions
 
 
 class Rank:
-    """A leader with followers tells them, through `mirror`, what its runner and its slots do."""
+    """A leader with followers tells them, through `followers`, what its runner and its slots do."""
 
     def __init__(
         self,
@@ -27,7 +27,7 @@ class Rank:
         options: LoadOptions,
         placement: Placement,
         group: Group = ALONE,
-        mirror: Mirror | None = None,
+        followers: Followers | None = None,
     ) -> None:
         self.placement = placement
         self.device = device = torch.device(placement.devices[group.rank])
@@ -45,10 +45,10 @@ class Rank:
             self.lora = None
             if limits.max_lora_rank:
                 whole = read_spec(folder / "checkpoint")
-                self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, mirror)
+                self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, followers)
             self.sizes = choose_sizes(model, limits, options)
             graphs = placement.allows_graphs and options.cuda_graphs is not False
-            self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, mirror=mirror)
+            self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -12,7 +12,7 @@ from model_executors.protocol import TensorFile
 from model_formats.adapters.fit import check_fit
 from model_formats.adapters.stored import read_header
 from runtime_service.adapters.tasks import Bind, Children
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from service_core.errors import FailedPrecondition
 from service_core.store import Store
 from service_core.store.files import link_or_copy
@@ -40,11 +40,11 @@ class LocalFiles:
         folder.mkdir(parents=True, exist_ok=True)
 
     async def pin(
-        self, edition: Edition, digest: str, size: int, copy: Path | None = None
+        self, instance: ModelInstance, digest: str, size: int, copy: Path | None = None
     ) -> tuple[TensorFile, Callable[[], None]]:
         """The checked and bound file, and what releases it. `copy` saves fetching the adapter from the store."""
-        key = edition.artifact.digest, digest
-        entry = self._entries.get(key) or self._add(key, edition, size, copy)
+        key = instance.artifact.digest, digest
+        entry = self._entries.get(key) or self._add(key, instance, size, copy)
         self._entries.move_to_end(key)
         entry.pins += 1
         try:
@@ -59,10 +59,10 @@ class LocalFiles:
         for key in list(filter(unwanted, self._entries)):
             self._drop(key)
 
-    def _add(self, key: Key, edition: Edition, size: int, copy: Path | None) -> _Entry:
+    def _add(self, key: Key, instance: ModelInstance, size: int, copy: Path | None) -> _Entry:
         # A worker serves one artifact, so there the stored digest identifies the bound content too.
         file = TensorFile(key[1], str(self._folder / f"{next(self._numbers)}.safetensors"))
-        entry = _Entry(file, asyncio.create_task(self._prepare(edition, file, copy)), size)
+        entry = _Entry(file, asyncio.create_task(self._prepare(instance, file, copy)), size)
         entry.prepared.add_done_callback(lambda _: self._settle(key, entry))
         self._room -= size
         while self._room < 0 and (idle := next((old for old, one in self._entries.items() if not one.pins), None)):
@@ -90,21 +90,21 @@ class LocalFiles:
         elif not entry.pins:
             Path(entry.file.path).unlink(missing_ok=True)
 
-    async def _prepare(self, edition: Edition, file: TensorFile, copy: Path | None) -> None:
+    async def _prepare(self, instance: ModelInstance, file: TensorFile, copy: Path | None) -> None:
         path = Path(file.path)
-        if not await asyncio.to_thread(self._fetch, edition, file, copy):
+        if not await asyncio.to_thread(self._fetch, instance, file, copy):
             return
-        if edition.spec.decoder.random_weights:
+        if instance.spec.decoder.random_weights:
             raise FailedPrecondition(
                 "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and a random model stores none."
             )
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            checkpoint = await asyncio.to_thread(self._checkpoint, edition, Path(scratch))
+            checkpoint = await asyncio.to_thread(self._checkpoint, instance, Path(scratch))
             bound = Path(scratch, "bound")
             await self._children.run(Bind(stored=file.path, checkpoint=str(checkpoint), output=str(bound)))
             bound.replace(path)
 
-    def _fetch(self, edition: Edition, file: TensorFile, copy: Path | None) -> bool:
+    def _fetch(self, instance: ModelInstance, file: TensorFile, copy: Path | None) -> bool:
         """Returns whether the file has yet to be bound."""
         path = Path(file.path)
         if copy:
@@ -112,17 +112,17 @@ class LocalFiles:
         else:
             self._store.blobs.fetch(file.digest, path)
         header = read_header(path)
-        check_fit(header, edition.spec, edition.artifact.manifest.limits)
-        return header.needs_binding(edition.spec)
+        check_fit(header, instance.spec, instance.artifact.manifest.limits)
+        return header.needs_binding(instance.spec)
 
-    def _checkpoint(self, edition: Edition, scratch: Path) -> Path:
+    def _checkpoint(self, instance: ModelInstance, scratch: Path) -> Path:
         """An engine is served without the checkpoint's weights, so they may have to be fetched."""
-        files = edition.artifact.manifest.select(["checkpoint"])
+        files = instance.artifact.manifest.select(["checkpoint"])
         if not any(file.path.endswith(".safetensors") for file in files):
             raise FailedPrecondition(
                 "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and the artifact has only an engine."
             )
-        if all((edition.folder / file.path).exists() for file in files):
-            return edition.folder / "checkpoint"
+        if all((instance.folder / file.path).exists() for file in files):
+            return instance.folder / "checkpoint"
         self._store.blobs.materialize(files, scratch)
         return scratch / "checkpoint"

@@ -16,7 +16,7 @@ from model_formats.adapters.modules import TENSORS
 from model_formats.adapters.stored import read_header
 from runtime_service.adapters.local_files import LocalFiles
 from runtime_service.adapters.tasks import Children, Import
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from service_core.digests import DIGEST, digest_file
 from service_core.errors import (
     AlreadyExists,
@@ -55,7 +55,7 @@ class AdapterRegistry:
     def scratch(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(dir=self._folder)
 
-    async def pin(self, model: str, edition: Edition, kind: Kind, reference: str) -> Pinned:
+    async def pin(self, model: str, instance: ModelInstance, kind: Kind, reference: str) -> Pinned:
         """`reference` is `name`, or `name@sha256:...` to insist on one version."""
         name, at, digest = reference.partition("@")
         if at and not DIGEST.fullmatch(digest):
@@ -69,32 +69,34 @@ class AdapterRegistry:
             adapter = find(model, record := self._pool.records.get(model), name)
             _check_use(name, adapter, kind, digest)
         assert record is not None
-        if _put_for_next_weights(record, adapter, edition):
+        if _put_for_next_weights(record, adapter, instance):
             raise _swapping(model)
         try:
-            file, release = await self._files.pin(edition, adapter.digest, adapter.size)
+            file, release = await self._files.pin(instance, adapter.digest, adapter.size)
         except (InvalidArgument, FailedPrecondition):
-            if _is_current(edition, record):
+            if _is_current(instance, record):
                 raise
             # It fits the artifact that this replica has yet to load, such as one with a higher rank limit.
             raise _swapping(model) from None
         return Pinned(adapter.digest, file, adapter.virtual_tokens, release)
 
-    async def put(self, model: str, edition: Edition, kind: Kind, name: str, source: Path, task: str) -> AdapterRecord:
+    async def put(
+        self, model: str, instance: ModelInstance, kind: Kind, name: str, source: Path, task: str
+    ) -> AdapterRecord:
         """The name moves last, so a failure at any point leaves the previous version in place."""
-        with edition.in_use(), self.scratch() as scratch, ExitStack() as held:
+        with instance.in_use(), self.scratch() as scratch, ExitStack() as held:
             stored = Path(scratch, "stored.safetensors")
             await self._children.run(
-                Import(kind=kind, source=str(source), task=task, spec=edition.spec, output=str(stored))
+                Import(kind=kind, source=str(source), task=task, spec=instance.spec, output=str(stored))
             )
-            adapter = await asyncio.to_thread(_describe, stored, edition)
-            held.callback((await self._files.pin(edition, adapter.digest, adapter.size, stored))[1])
+            adapter = await asyncio.to_thread(_describe, stored, instance)
+            held.callback((await self._files.pin(instance, adapter.digest, adapter.size, stored))[1])
             lease = ExitStack()
             try:
                 await asyncio.to_thread(lease.enter_context, self._store.hold([adapter.digest]))
                 blob = File(stored.name, adapter.digest, adapter.size)
                 await asyncio.to_thread(self._store.blobs.put, [blob], stored.parent)
-                return await self._name(model, edition, name, adapter)
+                return await self._name(model, instance, name, adapter)
             finally:
                 await asyncio.to_thread(lease.close)
 
@@ -106,12 +108,12 @@ class AdapterRegistry:
 
         await self._change(model, name, remove)
 
-    async def check_swap(self, record: ModelRecord, edition: Edition) -> None:
+    async def check_swap(self, record: ModelRecord, instance: ModelInstance) -> None:
         """Refuse a swap to an artifact that cannot serve every adapter. Leaves them ready for it."""
         misfits = {}
         for name, adapter in sorted(record.adapters.items()):
             try:
-                (await self._files.pin(edition, adapter.digest, adapter.size))[1]()
+                (await self._files.pin(instance, adapter.digest, adapter.size))[1]()
             except (InvalidArgument, FailedPrecondition) as error:
                 misfits[name] = error.message
         if misfits:
@@ -122,16 +124,16 @@ class AdapterRegistry:
                 f'adapters="drop". For {name}: {message}',
             )
 
-    def forget(self, edition: Edition) -> None:
+    def forget(self, instance: ModelInstance) -> None:
         """Free the disk space of an artifact's adapters, unless a model is still served from it."""
-        if not any(_is_current(edition, record) for record in self._pool.records.values()):
-            self._files.discard(lambda key: key[0] == edition.artifact.digest)
+        if not any(_is_current(instance, record) for record in self._pool.records.values()):
+            self._files.discard(lambda key: key[0] == instance.artifact.digest)
 
-    async def _name(self, model: str, edition: Edition, name: str, adapter: AdapterRecord) -> AdapterRecord:
+    async def _name(self, model: str, instance: ModelInstance, name: str, adapter: AdapterRecord) -> AdapterRecord:
         def insert(record: ModelRecord | None) -> ModelRecord:
             if record is None or not record.artifact:
                 raise model_not_found(model)
-            if not _is_current(edition, record):
+            if not _is_current(instance, record):
                 raise _swapping(model)
             old = record.adapters.get(name)
             if old and old.kind != adapter.kind:
@@ -165,16 +167,16 @@ def find(model: str, record: ModelRecord | None, name: str) -> AdapterRecord:
     return record.adapters[name]
 
 
-def _is_current(edition: Edition, record: ModelRecord) -> bool:
-    return record.artifact.endswith(edition.artifact.digest)
+def _is_current(instance: ModelInstance, record: ModelRecord) -> bool:
+    return record.artifact.endswith(instance.artifact.digest)
 
 
-def _put_for_next_weights(record: ModelRecord, adapter: AdapterRecord, edition: Edition) -> bool:
+def _put_for_next_weights(record: ModelRecord, adapter: AdapterRecord, instance: ModelInstance) -> bool:
     """Whether another replica has swapped to other weights and taken this adapter, while this one has yet to swap."""
     return (
-        not _is_current(edition, record)
-        and adapter.weights_digest != edition.artifact.manifest.weights_digest
-        and adapter.update_time > edition.create_time
+        not _is_current(instance, record)
+        and adapter.weights_digest != instance.artifact.manifest.weights_digest
+        and adapter.update_time > instance.create_time
     )
 
 
@@ -194,16 +196,16 @@ def _check_use(name: str, adapter: AdapterRecord, kind: Kind, digest: str) -> No
         )
 
 
-def _describe(stored: Path, edition: Edition) -> AdapterRecord:
+def _describe(stored: Path, instance: ModelInstance) -> AdapterRecord:
     header = read_header(stored)
-    check_fit(header, edition.spec, edition.artifact.manifest.limits)
+    check_fit(header, instance.spec, instance.artifact.manifest.limits)
     adapter = AdapterRecord(
         kind=header.label.kind,
         digest=digest_file(stored),
         size=stored.stat().st_size,
         version=1,
         update_time=datetime.now(timezone.utc),
-        weights_digest=edition.artifact.manifest.weights_digest,
+        weights_digest=instance.artifact.manifest.weights_digest,
     )
     if adapter.kind == "prompt_table":
         return replace(adapter, virtual_tokens=header.spans["rows"].shape[0])

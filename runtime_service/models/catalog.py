@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from model_executors.protocol import Stats
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.models.loading import AdapterChoice, Loading
 from runtime_service.models.served import Replica, Served
 from service_core.errors import Unavailable
@@ -34,25 +34,25 @@ class Models:
         self._converging: set[str] = set()
         self._store_problems: set[str] = set()
 
-    async def ready(self, name: str) -> Edition:
-        """The edition that takes new requests. Waits for a model that is loading."""
+    async def ready(self, name: str) -> ModelInstance:
+        """The instance that takes new requests. Waits for a model that is loading."""
         while True:
-            if edition := self.serving(name):
-                return edition
+            if instance := self.serving(name):
+                return instance
             served = await self.find(name)
             if served.state == "failed" and served.failure:
                 raise Unavailable("MODEL_FAILED", f"The model {name!r} is not running: {served.failure.message}")
             if served.state == "loading":
                 await self.changed.wait()
 
-    async def latest(self, name: str) -> Edition:
+    async def latest(self, name: str) -> ModelInstance:
         """Like `ready`, but also waits until this replica has followed a swap that another one made."""
         await self.pool.read(name)
         while True:
-            edition, served = await self.ready(name), await self.find(name)
+            instance, served = await self.ready(name), await self.find(name)
             record = self.pool.records.get(name)
-            if record is None or record.artifact == edition.artifact.reference:
-                return edition
+            if record is None or record.artifact == instance.artifact.reference:
+                return instance
             if served.failure and not served.busy and not served.due:
                 raise Unavailable("MODEL_FAILED", f"This replica cannot follow the swap: {served.failure.message}")
             await self.changed.wait()
@@ -70,15 +70,15 @@ class Models:
     def listed(self) -> list[Served]:
         return [served for name, served in self._served.items() if served.loads or name in self.pool.records]
 
-    def serving(self, name: str) -> Edition | None:
+    def serving(self, name: str) -> ModelInstance | None:
         """Like `ready`, without waiting."""
         served = self._served.get(name)
         return served.ready if served else None
 
     def statistics(self) -> dict[str, Stats | None]:
         """Any thread may call this."""
-        editions = {name: self.serving(name) for name in list(self.pool.records)}
-        return {name: edition.stats if edition else None for name, edition in editions.items()}
+        instances = {name: self.serving(name) for name in list(self.pool.records)}
+        return {name: instance.stats if instance else None for name, instance in instances.items()}
 
     async def load(self, name: str, reference: str, options: LoadOptions | None, adapters: AdapterChoice) -> Served:
         check_name(name, "model name")
@@ -107,7 +107,7 @@ class Models:
 
     async def close(self) -> None:
         self._closed = True
-        await asyncio.gather(*(served.edition.stop() for served in self._served.values() if served.edition))
+        await asyncio.gather(*(served.instance.stop() for served in self._served.values() if served.instance))
 
     async def _load(self, name: str, reference: str, options: LoadOptions | None, adapters: AdapterChoice) -> Served:
         served = self._entry(name)

@@ -28,7 +28,7 @@ from service_core.store.manifest import Artifact, File
 _TRIAL_ID = 0
 
 
-class Edition:
+class ModelInstance:
     """Made by `fetch`. `worker` exists once `start` has succeeded."""
 
     worker: Worker
@@ -55,7 +55,7 @@ class Edition:
         self._unused = asyncio.Event()
 
     @classmethod
-    def fetch(cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path) -> "Edition":
+    def fetch(cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path) -> "ModelInstance":
         """Blocks while it copies the files that the chosen backend needs, and checks all but the weights."""
         manifest = artifact.manifest
         choice = manifest.choose_backend(options, this_machine())
@@ -141,7 +141,7 @@ class Edition:
         load = Load(
             backend=self.backend,
             folder=str(self.folder),
-            # Logits may wait for their reader after this edition has gone.
+            # Logits may wait for their reader after this instance has gone.
             scratch=str(self.scratch.parent),
             limits=self.artifact.manifest.limits,
             options=self.options,

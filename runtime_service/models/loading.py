@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from model_formats.adapters.fit import some
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.models.served import Replica, Served
 from service_core.errors import FailedPrecondition
 from service_core.options.load import LoadOptions
@@ -31,8 +31,8 @@ class Loading:
         record = await self._replica.pool.read(served.name)
         options = options or (record.options if record else LoadOptions())
         await self._require_choice(record)
-        if served.edition and served.runs(self._artifact.reference, options):
-            await self._commit(served.edition)
+        if served.instance and served.runs(self._artifact.reference, options):
+            await self._commit(served.instance)
         else:
             await served.replace(self._artifact, options, self._vet, self._commit)
 
@@ -56,7 +56,7 @@ class Loading:
             f'were put on ({some(sorted(strangers))}). Say adapters="keep" or adapters="drop".',
         )
 
-    async def _vet(self, new: Edition) -> None:
+    async def _vet(self, new: ModelInstance) -> None:
         record = self._replica.pool.known(self._served.name)
         if record and (adapters := self._unvetted(record)):
             await self._require_choice(record)
@@ -64,7 +64,7 @@ class Loading:
             await self._replica.adapters.check_swap(msgspec.structs.replace(record, adapters=adapters), new)
             self._vetted |= {adapter.digest for adapter in adapters.values()}
 
-    async def _commit(self, new: Edition) -> None:
+    async def _commit(self, new: ModelInstance) -> None:
         store, held = self._replica.store, contextlib.ExitStack()
         await asyncio.to_thread(held.enter_context, store.hold([self._artifact.digest]))
         try:
@@ -76,7 +76,7 @@ class Loading:
         finally:
             await asyncio.to_thread(held.close)
 
-    def _next(self, old: ModelRecord | None, new: Edition) -> ModelRecord:
+    def _next(self, old: ModelRecord | None, new: ModelInstance) -> ModelRecord:
         reference = self._artifact.reference
         if old is None:
             return ModelRecord(artifact=reference, options=new.options)

@@ -1,4 +1,4 @@
-"""One served name on this replica, and the changes of its edition: first start, swap, restart and unload."""
+"""One served name on this replica, and the changes of its instance: first start, swap, restart and unload."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from typing import Literal
 
 from runtime_service import metrics
 from runtime_service.adapters.registry import AdapterRegistry
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from service_core.errors import ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
@@ -48,8 +48,8 @@ class Served:
 
     def __init__(self, name: str, replica: Replica, on_change: Callable[[], None]) -> None:
         self.name = name
-        self.edition: Edition | None = None
-        # With a running edition, why the pool's newer one does not run here.
+        self.instance: ModelInstance | None = None
+        # With a running instance, why the pool's newer one does not run here.
         self.failure: Failure | None = None
         # Unfinished calls to load it. The first writes its record only once the model runs.
         self.loads = 0
@@ -65,9 +65,9 @@ class Served:
         self._start_time = 0.0
 
     @property
-    def ready(self) -> Edition | None:
-        """The edition that takes new requests, if any does."""
-        return self.edition if self.edition and self.edition.running and not self._paused else None
+    def ready(self) -> ModelInstance | None:
+        """The instance that takes new requests, if any does."""
+        return self.instance if self.instance and self.instance.running and not self._paused else None
 
     @property
     def busy(self) -> bool:
@@ -84,14 +84,14 @@ class Served:
         """Whether `converge` has work to do now."""
         record = self._replica.pool.records.get(self.name)
         if record is None:
-            return self.edition is not None
+            return self.instance is not None
         if self.runs(record.artifact, record.options):
             return self.failure is not None
         return (record.artifact, record.options) != self._wanted or time.monotonic() >= self._retry_time
 
     @property
     def vacant(self) -> bool:
-        return not (self.edition or self.busy or self._retiring or self.name in self._replica.pool.records)
+        return not (self.instance or self.busy or self._retiring or self.name in self._replica.pool.records)
 
     def runs(self, reference: str, options: LoadOptions) -> bool:
         return self._holds(reference, options) and self.ready is not None
@@ -125,11 +125,11 @@ class Served:
         self,
         artifact: Artifact,
         options: LoadOptions,
-        vet: Callable[[Edition], Awaitable[None]] | None = None,
-        commit: Callable[[Edition], Awaitable[None]] | None = None,
+        vet: Callable[[ModelInstance], Awaitable[None]] | None = None,
+        commit: Callable[[ModelInstance], Awaitable[None]] | None = None,
     ) -> None:
-        """Fetch, `vet`, start, `commit`, switch. If any of them fails, the old edition goes on serving."""
-        new = await asyncio.to_thread(Edition.fetch, self._replica.store, artifact, options, self._replica.folder)
+        """Fetch, `vet`, start, `commit`, switch. If any of them fails, the old instance goes on serving."""
+        new = await asyncio.to_thread(ModelInstance.fetch, self._replica.store, artifact, options, self._replica.folder)
         try:
             if vet:
                 await vet(new)
@@ -143,58 +143,58 @@ class Served:
             raise
         finally:
             self._paused = False
-        self._retire(self.edition)
-        self.edition, self.failure, self._wanted = new, None, (artifact.reference, options)
+        self._retire(self.instance)
+        self.instance, self.failure, self._wanted = new, None, (artifact.reference, options)
         self._backoff = 0.0
         log.info("Serving", extra={"model": self.name, "artifact": artifact.reference, "worker_pid": new.worker.pid})
 
     async def unload(self) -> None:
         """New requests stop at once; returns when the running ones have ended."""
-        self._retire(self.edition)
-        self.edition = self.failure = self._wanted = None
+        self._retire(self.instance)
+        self.instance = self.failure = self._wanted = None
         self._on_change()
         if self._retiring:
             await asyncio.wait(self._retiring)
 
     def _holds(self, reference: str, options: LoadOptions) -> bool:
-        edition = self.edition
-        return edition is not None and (edition.artifact.reference, edition.options) == (reference, options)
+        instance = self.instance
+        return instance is not None and (instance.artifact.reference, instance.options) == (reference, options)
 
     async def _follow(self, record: ModelRecord) -> None:
-        if self.edition is None or not self._holds(record.artifact, record.options):
+        if self.instance is None or not self._holds(record.artifact, record.options):
             artifact = await asyncio.to_thread(self._replica.store.artifacts.get, record.artifact)
             await self.replace(artifact, record.options)
-        elif not self.edition.running:
-            await self._start(self.edition)
-            log.info("Restarted", extra={"model": self.name, "worker_pid": self.edition.worker.pid})
+        elif not self.instance.running:
+            await self._start(self.instance)
+            log.info("Restarted", extra={"model": self.name, "worker_pid": self.instance.worker.pid})
 
-    async def _start(self, edition: Edition) -> None:
-        on_failure = functools.partial(self._worker_failed, edition)
-        await edition.start(self._replica.forks, self._replica.hang_seconds, on_failure)
+    async def _start(self, instance: ModelInstance) -> None:
+        on_failure = functools.partial(self._worker_failed, instance)
+        await instance.start(self._replica.forks, self._replica.hang_seconds, on_failure)
         self._start_time = time.monotonic()
 
-    async def _start_beside_old(self, new: Edition) -> None:
+    async def _start_beside_old(self, new: ModelInstance) -> None:
         try:
             await self._start(new)
         except ResourceExhausted:
-            if self.edition is None:
+            if self.instance is None:
                 raise
             log.info("No room for both; requests wait while the old model makes way", extra={"model": self.name})
             self._paused = True
-            await asyncio.gather(self.edition.drain(), *self._retiring)
-            await self.edition.stop()
+            await asyncio.gather(self.instance.drain(), *self._retiring)
+            await self.instance.stop()
             await self._start(new)
 
     async def _restart_old(self) -> None:
-        assert self.edition
+        assert self.instance
         try:
-            await self._start(self.edition)
+            await self._start(self.instance)
         except ServiceError as error:
             self._note_failure(error, _FIRST_BACKOFF_SECONDS)
 
-    def _worker_failed(self, edition: Edition, failure: Failure) -> None:
+    def _worker_failed(self, instance: ModelInstance, failure: Failure) -> None:
         metrics.WORKER_FAILURES.labels(self.name).inc()
-        if edition is self.edition:
+        if instance is self.instance:
             stable = time.monotonic() - self._start_time > _STABLE_SECONDS
             self._note_failure(failure.error(), 0.0 if stable else self._backoff)
             self._on_change()
@@ -209,13 +209,13 @@ class Served:
             extra={"model": self.name, "reason": self.failure.reason, "retry_seconds": delay},
         )
 
-    def _retire(self, edition: Edition | None) -> None:
-        if edition:
-            task = asyncio.create_task(self._discard(edition))
+    def _retire(self, instance: ModelInstance | None) -> None:
+        if instance:
+            task = asyncio.create_task(self._discard(instance))
             self._retiring.add(task)
             task.add_done_callback(self._retiring.discard)
 
-    async def _discard(self, edition: Edition) -> None:
-        await edition.drain()
-        self._replica.adapters.forget(edition)
-        await edition.remove()
+    async def _discard(self, instance: ModelInstance) -> None:
+        await instance.drain()
+        self._replica.adapters.forget(instance)
+        await instance.remove()

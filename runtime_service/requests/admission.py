@@ -15,7 +15,7 @@ from model_executors.checks import check_request
 from model_executors.protocol import Decoding, Rows, TensorFile
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.catalog import Models
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests import inline_rows, prompts
 from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Options, Request
@@ -58,41 +58,41 @@ class Admission:
     async def admit(self, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack) -> Admitted:
         """What the request needs until it ends is released by closing `held`."""
         held.enter_context(self._place_in_queue(request.model))
-        edition = await self._models.ready(request.model)
+        instance = await self._models.ready(request.model)
         while True:
             try:
                 with contextlib.ExitStack() as attempt:
-                    admitted = await self._admit_to(edition, request, whole, arrival, attempt)
+                    admitted = await self._admit_to(instance, request, whole, arrival, attempt)
                     held.push(attempt.pop_all())
                     return admitted
             except Unavailable as error:
                 # Its adapter was put for an artifact that this replica is still loading.
                 if error.reason != "MODEL_SWAPPING":
                     raise
-            edition = await self._models.latest(request.model)
+            instance = await self._models.latest(request.model)
 
     async def _admit_to(
-        self, edition: Edition, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack
+        self, instance: ModelInstance, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack
     ) -> Admitted:
-        held.enter_context(edition.in_use())
-        summary = Summary(artifact=edition.artifact.digest)
-        ids = await prompts.input_ids(edition, request)
-        lora = await self._lora(edition, request, summary, held)
-        table = await self._table(edition, request, summary, held)
-        states = await _encoder_output(edition, request, held)
-        prompt = prompts.lay_out(edition, ids, request.options.decoder_prefix, table.count if table else 0)
+        held.enter_context(instance.in_use())
+        summary = Summary(artifact=instance.artifact.digest)
+        ids = await prompts.input_ids(instance, request)
+        lora = await self._lora(instance, request, summary, held)
+        table = await self._table(instance, request, summary, held)
+        states = await _encoder_output(instance, request, held)
+        prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, table.count if table else 0)
         summary.prompt_tokens = states.count if states else len(ids or ())
         ready = protocol.Request(
             id=next(self._ids),
             prompt=prompt.decoder,
             source=prompt.source,
             encoder_output=states,
-            decoding=_decoding(edition, request.options, prompt, whole, arrival),
+            decoding=_decoding(instance, request.options, prompt, whole, arrival),
             lora=lora,
             prompt_table=table,
         )
-        check_request(ready, edition.worker.capabilities, edition.backend)
-        return Admitted(ready, edition.worker, edition.tokenizer, summary)
+        check_request(ready, instance.worker.capabilities, instance.backend)
+        return Admitted(ready, instance.worker, instance.tokenizer, summary)
 
     @contextlib.contextmanager
     def _place_in_queue(self, model: str) -> Iterator[None]:
@@ -113,23 +113,23 @@ class Admission:
                 self._idle.set()
 
     async def _lora(
-        self, edition: Edition, request: Request, summary: Summary, held: contextlib.ExitStack
+        self, instance: ModelInstance, request: Request, summary: Summary, held: contextlib.ExitStack
     ) -> TensorFile | None:
         if not request.lora:
             return None
-        pinned = await self._adapters.pin(request.model, edition, "lora", request.lora)
+        pinned = await self._adapters.pin(request.model, instance, "lora", request.lora)
         held.callback(pinned.release)
         summary.lora = pinned.digest
         return pinned.file
 
     async def _table(
-        self, edition: Edition, request: Request, summary: Summary, held: contextlib.ExitStack
+        self, instance: ModelInstance, request: Request, summary: Summary, held: contextlib.ExitStack
     ) -> Rows | None:
         if request.prompt_embeddings is not None:
-            return await _written(held, inline_rows.write_prompt_embeddings, edition, request.prompt_embeddings)
+            return await _written(held, inline_rows.write_prompt_embeddings, instance, request.prompt_embeddings)
         if not request.prompt_table:
             return None
-        pinned = await self._adapters.pin(request.model, edition, "prompt_table", request.prompt_table)
+        pinned = await self._adapters.pin(request.model, instance, "prompt_table", request.prompt_table)
         held.callback(pinned.release)
         summary.prompt_table = pinned.digest
         return Rows(pinned.file, pinned.rows)
@@ -139,10 +139,12 @@ def shutting_down() -> Unavailable:
     return Unavailable("SHUTTING_DOWN", "This server is shutting down. Try another.")
 
 
-async def _encoder_output(edition: Edition, request: Request, held: contextlib.ExitStack) -> Rows | None:
+async def _encoder_output(instance: ModelInstance, request: Request, held: contextlib.ExitStack) -> Rows | None:
     if request.encoder_output is None:
         return None
-    return await _written(held, inline_rows.write_encoder_output, edition, request.encoder_output, request.encoder_mask)
+    return await _written(
+        held, inline_rows.write_encoder_output, instance, request.encoder_output, request.encoder_mask
+    )
 
 
 async def _written(held: contextlib.ExitStack, write: Callable[..., Rows], *arguments: object) -> Rows:
@@ -157,12 +159,14 @@ def _delete_rows(writing: "asyncio.Future[Rows]") -> None:
         Path(writing.result().file.path).unlink(missing_ok=True)
 
 
-def _decoding(edition: Edition, options: Options, prompt: prompts.Prompt, whole: bool, arrival: float) -> Decoding:
+def _decoding(
+    instance: ModelInstance, options: Options, prompt: prompts.Prompt, whole: bool, arrival: float
+) -> Decoding:
     situation = Situation(
-        defaults=edition.defaults,
-        tokenizer=edition.tokenizer,
-        vocab_size=edition.spec.decoder.vocab_size,
-        beam_width=edition.beam_width if whole else 1,
+        defaults=instance.defaults,
+        tokenizer=instance.tokenizer,
+        vocab_size=instance.spec.decoder.vocab_size,
+        beam_width=instance.beam_width if whole else 1,
         prompt_length=len(prompt.decoder),
         room=prompt.room,
     )

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from model_executors.protocol import Rows, TensorFile
 from model_formats.adapters.tables import PromptTable, write_table
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.inputs import Tensor
 from service_core.digests import digest_file
 from service_core.errors import InvalidArgument
@@ -18,22 +18,22 @@ from service_core.store.files import disk_errors
 _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
-def write_prompt_embeddings(edition: Edition, tensor: Tensor) -> Rows:
-    stack = edition.spec.encoder or edition.spec.decoder
+def write_prompt_embeddings(instance: ModelInstance, tensor: Tensor) -> Rows:
+    stack = instance.spec.encoder or instance.spec.decoder
     rows = _read(tensor, "prompt_embeddings", stack.hidden_size, stack.dtype)
-    _check_count(rows, "prompt_embeddings", "max_virtual_tokens", edition.limits.max_virtual_tokens)
-    return _write(rows, edition.scratch)
+    _check_count(rows, "prompt_embeddings", "max_virtual_tokens", instance.limits.max_virtual_tokens)
+    return _write(rows, instance.scratch)
 
 
-def write_encoder_output(edition: Edition, tensor: Tensor, mask: tuple[bool, ...]) -> Rows:
-    decoder = edition.spec.decoder
+def write_encoder_output(instance: ModelInstance, tensor: Tensor, mask: tuple[bool, ...]) -> Rows:
+    decoder = instance.spec.decoder
     rows = _read(tensor, "encoder_output", decoder.encoder_hidden_size, decoder.dtype)
     if mask:
         if len(mask) != len(rows) or not any(mask):
             raise _invalid(f"encoder_mask needs {len(rows)} values, one for each row, and must keep at least one.")
         rows = rows[np.array(mask)]
-    _check_count(rows, "encoder_output", "max_input_len", edition.limits.max_input_len)
-    return _write(rows, edition.scratch)
+    _check_count(rows, "encoder_output", "max_input_len", instance.limits.max_input_len)
+    return _write(rows, instance.scratch)
 
 
 def _read(tensor: Tensor, field: str, width: int | None, model_dtype: str) -> NDArray[np.float32]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.decoding import outside_vocabulary
 from runtime_service.requests.inputs import Chat, Request
 from service_core.errors import InvalidArgument, refuse_all
@@ -27,41 +27,41 @@ class Prompt(msgspec.Struct, frozen=True):
     room: int
 
 
-async def tokenize(edition: Edition, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+async def tokenize(instance: ModelInstance, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
     if isinstance(prompt, Chat):
         # The template writes the special tokens itself.
-        prompt, add_special_tokens = await _render(edition, prompt), False
-    limit = max(_CHARACTERS_PER_TOKEN * edition.limits.max_input_len, _ALWAYS_READ_CHARACTERS)
+        prompt, add_special_tokens = await _render(instance, prompt), False
+    limit = max(_CHARACTERS_PER_TOKEN * instance.limits.max_input_len, _ALWAYS_READ_CHARACTERS)
     if len(prompt) > limit:
         raise InvalidArgument(
             "PROMPT_TOO_LONG", f"The prompt has {len(prompt)} characters; this model reads at most {limit}."
         )
-    return await edition.prompt_tokenizer.encode_politely(prompt, add_special_tokens)
+    return await instance.prompt_tokenizer.encode_async(prompt, add_special_tokens)
 
 
-async def input_ids(edition: Edition, request: Request) -> list[int] | None:
+async def input_ids(instance: ModelInstance, request: Request) -> list[int] | None:
     """None if the input is an encoder's output."""
-    _check_input_kind(edition, request)
+    _check_input_kind(instance, request)
     if request.encoder_output is not None:
         return None
     if request.token_ids is not None:
         ids = request.token_ids.ids
     else:
-        ids = await tokenize(edition, prompt) if (prompt := request.chat or request.text) else []
+        ids = await tokenize(instance, prompt) if (prompt := request.chat or request.text) else []
     if not ids:
         raise InvalidArgument("PROMPT_EMPTY", "The prompt is empty. Give text, token_ids or chat.")
     # Far too many ids are refused for their number, without the time that it takes to look at each.
     if problem := outside_vocabulary(
-        ids[: edition.limits.max_input_len], (edition.spec.encoder or edition.spec.decoder).vocab_size
+        ids[: instance.limits.max_input_len], (instance.spec.encoder or instance.spec.decoder).vocab_size
     ):
         raise InvalidArgument("TOKEN_OUT_OF_RANGE", f"The prompt {problem}.")
     return ids
 
 
-def lay_out(edition: Edition, ids: list[int] | None, prefix: tuple[int, ...], virtual_tokens: int) -> Prompt:
+def lay_out(instance: ModelInstance, ids: list[int] | None, prefix: tuple[int, ...], virtual_tokens: int) -> Prompt:
     """Divide the tokens between encoder and decoder, and see that they fit."""
-    limits = edition.limits
-    if ids is not None and not edition.spec.decoder.cross_attention:
+    limits = instance.limits
+    if ids is not None and not instance.spec.decoder.cross_attention:
         if prefix:
             raise InvalidArgument(
                 "INVALID_OPTIONS", "decoder_prefix needs an encoder-decoder model. Append it to the prompt instead."
@@ -71,20 +71,20 @@ def lay_out(edition: Edition, ids: list[int] | None, prefix: tuple[int, ...], vi
     if ids is not None:
         _check_length("The prompt", len(ids), virtual_tokens, limits.max_input_len)
         virtual_tokens = 0
-    decoder = [edition.decoder_start_id, *prefix]
+    decoder = [instance.decoder_start_id, *prefix]
     _check_length("decoder_prefix, after the start token,", len(decoder), virtual_tokens, limits.max_seq_len - 1)
     return Prompt(decoder, ids, min(limits.max_output_len, limits.max_seq_len - len(decoder) - virtual_tokens))
 
 
-async def _render(edition: Edition, chat: Chat) -> str:
-    template = edition.prompt_tokenizer.chat
+async def _render(instance: ModelInstance, chat: Chat) -> str:
+    template = instance.prompt_tokenizer.chat
     if template is None:
         raise InvalidArgument("NO_CHAT_TEMPLATE", "This model has no chat template. Send text or token_ids instead.")
     if not chat.messages:
         raise InvalidArgument("PROMPT_EMPTY", "The chat has no messages.")
     messages = [{"role": message.role, "content": message.content} for message in chat.messages]
     variables = _template_variables(chat)
-    if control_tokens := edition.prompt_tokenizer.control_tokens:
+    if control_tokens := instance.prompt_tokenizer.control_tokens:
         _refuse_control_tokens(control_tokens, msgspec.json.encode([messages, variables]))
     return await template.render_politely(messages, variables)
 
@@ -120,7 +120,7 @@ def _variable_problems(variables: dict[str, Any]) -> Iterator[str]:
         yield "`continue_final_message` and `add_generation_prompt` exclude each other"
 
 
-def _check_input_kind(edition: Edition, request: Request) -> None:
+def _check_input_kind(instance: ModelInstance, request: Request) -> None:
     given = [name for name in ("text", "token_ids", "chat", "encoder_output") if getattr(request, name) is not None]
     states = request.encoder_output is not None
     if len(given) > 1:
@@ -131,9 +131,9 @@ def _check_input_kind(edition: Edition, request: Request) -> None:
         problem = "prompt_table and prompt_embeddings go into the encoder, which encoder_output replaces."
     elif request.encoder_mask and not states:
         problem = "encoder_mask belongs to encoder_output, which this request lacks."
-    elif states and not edition.spec.decoder.cross_attention:
+    elif states and not instance.spec.decoder.cross_attention:
         problem = "encoder_output needs a model with cross-attention; this one is a plain decoder."
-    elif not states and edition.spec.decoder.cross_attention and edition.spec.encoder is None:
+    elif not states and instance.spec.decoder.cross_attention and instance.spec.encoder is None:
         problem = "This model has no encoder of its own, so it takes encoder_output and no other prompt."
     else:
         return

@@ -53,7 +53,7 @@ class Tokenizer:
         text = self.moses.tokenize(text) if self.moses else text
         return self._ids(self._library.encode(text, add_special_tokens=add_special_tokens, **self._options))
 
-    async def encode_politely(self, text: str, add_special_tokens: bool) -> list[int]:
+    async def encode_async(self, text: str, add_special_tokens: bool) -> list[int]:
         if len(text) <= _INLINE_CHARACTERS:
             return self.encode(text, add_special_tokens)
         if self.moses:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from model_executors.protocol import Output, Request
-from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
+from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
 from service_core.errors import ServiceError, Unavailable
 from service_core.failure import Failure
 from service_core.processes.children import Child, ForkServer, describe_exit
@@ -92,9 +92,9 @@ class Worker:
         self._unsent = None
 
     async def _listen(self) -> None:
-        kind = Step | Failed
+        kind = StepOutputs | Failed
         try:
-            while isinstance(message := await self._child.channel.receive(kind), Step) and not self.failure:
+            while isinstance(message := await self._child.channel.receive(kind), StepOutputs) and not self.failure:
                 self._hand_out(message)
         except Exception as error:
             message = Failed(Failure.of(error))
@@ -109,7 +109,7 @@ class Worker:
             self._silent_seconds += _TICK_SECONDS
         self._abandon(f"made no progress for {hang_seconds:g} seconds")
 
-    def _hand_out(self, step: Step) -> None:
+    def _hand_out(self, step: StepOutputs) -> None:
         self._silent_seconds = 0.0
         self.stats = step.stats or self.stats
         receivers = self._receivers

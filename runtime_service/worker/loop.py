@@ -8,7 +8,7 @@ from pathlib import Path
 
 import model_executors as executors
 from model_executors.protocol import Executor, Request
-from runtime_service.worker.messages import Commands, Failed, Load, Loaded, Step
+from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
 from service_core.errors import ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.processes.channel import Channel
@@ -61,7 +61,7 @@ def _drive(executor: Executor, channel: Channel) -> None:
             stats, stats_due = executor.stats(), time.monotonic() + _STATS_SECONDS
         if outputs or not unfinished or (stats and stats.steps != steps):
             with contextlib.suppress(ConnectionError):
-                channel.send(Step(outputs, stats))
+                channel.send(StepOutputs(outputs, stats))
         if stats:
             steps = stats.steps
 

@@ -30,7 +30,7 @@ class Commands(msgspec.Struct, array_like=True):
     cancels: list[tuple[int, int | None]] = []
 
 
-class Step(msgspec.Struct, tag=True):
+class StepOutputs(msgspec.Struct, tag=True):
     """Also the sign of life: a worker that is neither idle nor making progress sends none."""
 
     outputs: list[Output]

@@ -1,4 +1,4 @@
-"""Each kernel runs against its twin: compiled on a GPU, and under Triton's interpreter without one."""
+"""Each kernel runs against its reference kernel: compiled on a GPU, and under Triton's interpreter without one."""
 
 import os
 from typing import NamedTuple
@@ -45,12 +45,12 @@ def bench(request):
 
 
 @pytest.fixture
-def fused(monkeypatch):
+def triton_kernels(monkeypatch):
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     monkeypatch.setattr(interpreter, "_convert_float", _convert_float)
-    from model_executors.native.kernels.triton import dispatch as fused
+    from model_executors.native.kernels.triton import dispatch
 
-    return fused
+    return dispatch
 
 
 def _convert_float(data, source, target, rounding):

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from model_executors.native.kernels import reference as twins
+from model_executors.native.kernels import reference
 from model_executors.native.kernels.protocol import Heads, Norm, Pages, Rotary
 from model_executors.native.kernels.weight import FP8, to_fp8
 from tests.support.batches import make_batch, page_tables
@@ -53,49 +53,49 @@ def fill_past(bench, pages, tables, heads, starts):
         pages.data.view(torch.uint8)[:, tables.pages[row, at // PAGE_SIZE], at % PAGE_SIZE] = stored.view(torch.uint8)
 
 
-def check_causal(bench, fused, heads, decodes, runs, fp8):
+def check_causal(bench, triton_kernels, heads, decodes, runs, fp8):
     tables, count = page_tables(len(decodes) + len(runs), 300, PAGE_SIZE, device=bench.device)
     batch = make_batch(tables, decodes, runs, padding=1)
     pages = dirty_pages(bench, heads, count, fp8)
     fill_past(bench, pages, tables, heads, [place[:2] for place in [*decodes, *runs]])
-    twin_pages = replace(pages, data=pages.data.clone())
+    reference_pages = replace(pages, data=pages.data.clone())
     qkv = bench.randn(len(batch.rows), (heads.queries + 2 * heads.keys) * heads.size)
     fp8_scale = 0.01 if fp8 else None
 
-    expected = twins.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv.clone(), heads, twin_pages, fp8_scale)
-    actual = fused.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv, heads, pages, fp8_scale)
+    expected = reference.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv.clone(), heads, reference_pages, fp8_scale)
+    actual = triton_kernels.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv, heads, pages, fp8_scale)
 
     bench.assert_close(actual, expected)
-    written = ~twin_pages.data[:, 1:].float().isnan()
+    written = ~reference_pages.data[:, 1:].float().isnan()
     assert torch.equal(written, ~pages.data[:, 1:].float().isnan())
-    bench.assert_close(*(p.data[:, 1:].float()[written].to(p.data.dtype) for p in (pages, twin_pages)))
+    bench.assert_close(*(p.data[:, 1:].float()[written].to(p.data.dtype) for p in (pages, reference_pages)))
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_causal(bench, fused, variant):
+def test_causal(bench, triton_kernels, variant):
     runs = RUNS[:1] if variant == "many-queries" else RUNS
-    check_causal(bench, fused, VARIANTS[variant](bench), DECODES, runs, fp8=False)
+    check_causal(bench, triton_kernels, VARIANTS[variant](bench), DECODES, runs, fp8=False)
 
 
 @pytest.mark.parametrize("variant", ["llama", "t5"])
-def test_causal_with_fp8(bench, fused, variant):
+def test_causal_with_fp8(bench, triton_kernels, variant):
     heads = VARIANTS[variant](bench)
     if heads.rotary:
         # Quarter turns are exact, so both sides round the same keys to FP8.
         angles = torch.randint(4, (300, 64), device=bench.device) * torch.pi / 2
         heads = replace(heads, rotary=Rotary(torch.stack([angles.cos(), angles.sin()], 1).round()))
-    check_causal(bench, fused, heads, DECODES, RUNS, fp8=True)
+    check_causal(bench, triton_kernels, heads, DECODES, RUNS, fp8=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
-def test_a_decode_batch_too_large_to_split(bench, fused, fp8):
+def test_a_decode_batch_too_large_to_split(bench, triton_kernels, fp8):
     decodes = [(row, row * 7 % 300) for row in range(1, 301)]
-    check_causal(bench, fused, Heads(32, 8, 128, 0.09), decodes, [], fp8)
+    check_causal(bench, triton_kernels, Heads(32, 8, 128, 0.09), decodes, [], fp8)
 
 
 @pytest.mark.parametrize("fp8", [False, True])
-def test_cross(bench, fused, fp8):
+def test_cross(bench, triton_kernels, fp8):
     heads = Heads(2, 2, 64, 0.125)
     tables, count = page_tables(5, 300, PAGE_SIZE, SOURCE_LENS, bench.device)
     sources = make_batch(tables, runs=[(row, 0, length) for row, length in enumerate(SOURCE_LENS, 1)], padding=1)
@@ -107,26 +107,28 @@ def test_cross(bench, fused, fp8):
         kernels.attention(sources, PAGE_SIZE, bench.dtype).store_source(kv.clone(), heads, pages)
         return kernels.attention(batch, PAGE_SIZE, bench.dtype).cross(q, heads, pages)
 
-    bench.assert_close(attend(fused), attend(twins))
+    bench.assert_close(attend(triton_kernels), attend(reference))
 
 
-def test_bidirectional(bench, fused):
+def test_bidirectional(bench, triton_kernels):
     heads = VARIANTS["t5"](bench)
     tables, _ = page_tables(5, 1, PAGE_SIZE, SOURCE_LENS, bench.device)
     batch = make_batch(tables, runs=[(row, 0, length) for row, length in enumerate(SOURCE_LENS, 1)], padding=1)
     qkv = bench.randn(len(batch.rows), 384)
-    actual, expected = (k.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads) for k in (fused, twins))
+    actual, expected = (
+        k.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads) for k in (triton_kernels, reference)
+    )
     bench.assert_close(actual, expected)
 
 
-def test_tile_copies_read_no_key_of_another_sequence(bench, fused, monkeypatch):
+def test_tma_read_no_key_of_another_sequence(bench, triton_kernels, monkeypatch):
     if bench.device == "cpu":
         monkeypatch.setattr("model_executors.native.kernels.triton.flash_attention.is_hopper", lambda device: True)
     heads = Heads(2, 2, 128, 0.09)
     tables, _ = page_tables(3, 1, PAGE_SIZE, [5, 140, 9], bench.device)
     batch = make_batch(tables, runs=[(1, 0, 5), (2, 0, 140), (3, 0, 9)])
     qkv = bench.randn(154, 768)
-    expected = twins.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads)
+    expected = reference.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads)
     qkv[:5] = qkv[145:] = torch.nan
-    actual = fused.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads)
+    actual = triton_kernels.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads)
     bench.assert_close(actual[5:145], expected[5:145])

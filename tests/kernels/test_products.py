@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from model_executors.native.kernels import reference as twins
+from model_executors.native.kernels import reference
 from model_executors.native.kernels.weight import dense_weight, fp8_weight, int4_weight, int8_weight, to_fp8
 
 
@@ -22,34 +22,36 @@ def inputs(bench, *shape):
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns"), [(1, 37, 200), (1, 16, 4352), (5, 48, 1680), (70, 37, 200), (300, 48, 144)]
 )
-def test_project(bench, fused, pack, tokens, rows, columns):
+def test_project(bench, triton_kernels, pack, tokens, rows, columns):
     weight = pack(bench.randn(rows, columns, spread=columns**-0.5), bench.randn(rows))
     x = inputs(bench, tokens, columns)
-    bench.assert_close(fused.project(x, fused.prepare(weight)), twins.project(x, weight))
+    bench.assert_close(triton_kernels.project(x, triton_kernels.prepare(weight)), reference.project(x, weight))
 
 
 @pytest.mark.parametrize("pack", PACKERS)
 @pytest.mark.parametrize("tokens", [1, 9, 60])
-def test_project_experts(bench, fused, pack, tokens):
+def test_project_experts(bench, triton_kernels, pack, tokens):
     weight = pack(bench.randn(6, 40, 144, spread=0.1), bench.randn(6, 40))
     x = inputs(bench, tokens, 144)
     # One expert gets nothing and one gets most.
     experts = (torch.rand(tokens, 6) * torch.tensor([1, 0, 1, 1, 4, 1])).topk(2).indices.to(bench.device)
-    bench.assert_close(fused.project_experts(x, weight, experts), twins.project_experts(x, weight, experts))
+    bench.assert_close(
+        triton_kernels.project_experts(x, weight, experts), reference.project_experts(x, weight, experts)
+    )
 
 
 @pytest.mark.parametrize("pack", PACKERS)
 @pytest.mark.parametrize("tokens", [0, 1, 33])
 def test_a_weight_prepared_for_the_cpu_gives_the_same_product(pack, tokens):
     weight, x = pack(torch.randn(300, 250) / 16, torch.randn(300)), torch.randn(2 * tokens, 250)[::2]
-    torch.testing.assert_close(twins.project(x, twins.prepare(weight)), twins.project(x, weight))
+    torch.testing.assert_close(reference.project(x, reference.prepare(weight)), reference.project(x, weight))
 
 
 @pytest.mark.parametrize("trained_in", [torch.bfloat16, torch.float16, torch.float32])
 def test_preparing_for_the_cpu_changes_no_value(trained_in):
     matrix = (torch.randn(300, 256) * torch.logspace(-6, 3, 300)[:, None]).to(trained_in).float()
     matrix[7] = 0
-    assert torch.equal(twins.project(torch.eye(256), twins.prepare(dense_weight(matrix))), matrix.T)
+    assert torch.equal(reference.project(torch.eye(256), reference.prepare(dense_weight(matrix))), matrix.T)
 
 
 @pytest.mark.parametrize(("pack", "levels"), [(int8_weight, 254), (int4_weight, 15)])
@@ -69,7 +71,7 @@ def test_packing_is_within_half_a_step(pack, levels):
         (dense_weight, "squared_relu", False, False, None),
     ],
 )
-def test_project_activated(bench, fused, monkeypatch, pack, activation, gated, biased, fp8_scale):
+def test_project_activated(bench, triton_kernels, monkeypatch, pack, activation, gated, biased, fp8_scale):
     """Tokens, rows and columns all end inside a tile. On a GPU the tokens fill more than one band."""
     from model_executors.native.kernels.triton.matmul_activation import suits
 
@@ -77,8 +79,8 @@ def test_project_activated(bench, fused, monkeypatch, pack, activation, gated, b
     rows = width * (1 + gated)
     weight = pack(bench.randn(rows, 208, spread=0.07), bench.randn(rows) if biased else None)
     if bench.device == "cpu":
-        monkeypatch.setattr(fused, "suits", lambda *_: True)
+        monkeypatch.setattr(triton_kernels, "suits", lambda *_: True)
     elif torch.cuda.get_device_capability() == (9, 0):
         assert suits(tokens, weight, gated) == (bench.dtype != torch.float32)
-    arguments = inputs(bench, tokens, 208), fused.prepare(weight), activation, gated, fp8_scale
-    bench.assert_close(fused.project_activated(*arguments), twins.project_activated(*arguments))
+    arguments = inputs(bench, tokens, 208), triton_kernels.prepare(weight), activation, gated, fp8_scale
+    bench.assert_close(triton_kernels.project_activated(*arguments), reference.project_activated(*arguments))

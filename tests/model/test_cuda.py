@@ -1,4 +1,4 @@
-"""Whole models on the Triton kernels, against the same models on the twins."""
+"""Whole models on the Triton kernels, against the same models on the reference."""
 
 import dataclasses
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(("family", "quantization"), [("llama", "int8"), ("mixtral", "int4")])
-def test_weight_only_models_equal_their_twins(family, quantization, tmp_path):
+def test_weight_only_models_equal_their_reference(family, quantization, tmp_path):
     checkpoint = build(tiny_model(family, tmp_path / "source"), tmp_path, quantization=quantization)
     actual, expected = (
         torch.cat(all_logits(load_transformer(checkpoint, torch.device(device), max_positions=512), token_lists(150)))
@@ -23,15 +23,15 @@ def test_weight_only_models_equal_their_twins(family, quantization, tmp_path):
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
-def test_an_fp8_model_loses_no_more_than_its_twin(tmp_path):
+def test_an_fp8_model_loses_no_more_than_its_reference(tmp_path):
     """One different rounding changes all later ones, so the two agree only in how far they stray."""
     source = tiny_model("llama", tmp_path / "source")
     fp8 = build(source, tmp_path / "fp8", "bfloat16", quantization="fp8", kv_cache_quantization="fp8")
-    exact, twin, actual = (
+    exact, reference, actual = (
         torch.cat(all_logits(load_transformer(folder, torch.device(device), max_positions=512), token_lists(150, 9)))
         for folder, device in [(convert(source, tmp_path, dtype="float32"), "cpu"), (fp8, "cpu"), (fp8, "cuda")]
     )
-    assert (actual - exact).norm() < 1.2 * (twin - exact).norm()
+    assert (actual - exact).norm() < 1.2 * (reference - exact).norm()
 
 
 @torch.inference_mode()

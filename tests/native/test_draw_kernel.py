@@ -5,11 +5,11 @@ import sys
 import pytest
 import torch
 
-from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED, draw, draw_twin
+from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED, draw, draw_reference
 from tests.native.test_sampling import assert_drawn_from, exact_distribution
 
 
-def check_against_twin(device, dtype, vocab, rows):
+def check_against_reference(device, dtype, vocab, rows):
     from model_executors.native.kernels.triton.draw import draw_fused
 
     torch.manual_seed(0)
@@ -27,18 +27,18 @@ def check_against_twin(device, dtype, vocab, rows):
     keys = torch.randint(-(2**63), 2**63 - 1, (rows,), device=device)
     greedy = draw_fused(logits, None, None).tolist()
     assert greedy == [NOT_FINITE, NOT_FINITE, NOTHING_ALLOWED, 9, *logits[4:].argmax(1).tolist()]
-    assert draw_fused(logits, settings, keys).tolist() == draw_twin(logits, settings, keys).tolist()
+    assert draw_fused(logits, settings, keys).tolist() == draw_reference(logits, settings, keys).tolist()
 
 
-def test_the_kernel_matches_its_twin_under_the_interpreter():
-    code = f"import torch, {__name__} as test; test.check_against_twin('cpu', torch.float16, 17000, 20)"
+def test_the_kernel_matches_its_reference_under_the_interpreter():
+    code = f"import torch, {__name__} as test; test.check_against_reference('cpu', torch.float16, 17000, 20)"
     subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype, vocab", [(torch.float32, 320), (torch.float16, 50257), (torch.bfloat16, 128256)])
-def test_the_kernel_matches_its_twin(dtype, vocab):
-    check_against_twin("cuda", dtype, vocab, 200)
+def test_the_kernel_matches_its_reference(dtype, vocab):
+    check_against_reference("cuda", dtype, vocab, 200)
 
 
 def test_draws_across_several_blocks_follow_the_distribution(device):

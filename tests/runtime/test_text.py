@@ -185,13 +185,13 @@ def test_a_model_that_sanitizes_control_tokens_never_gets_one_from_a_chats_text(
     config = tmp_path / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"sanitize_control_tokens": True}))
     load_tokenizer(tmp_path).write(tmp_path / "built")
-    edition = SimpleNamespace(prompt_tokenizer=Tokenizer(tmp_path / "built"), limits=SimpleNamespace(max_input_len=99))
+    instance = SimpleNamespace(prompt_tokenizer=Tokenizer(tmp_path / "built"), limits=SimpleNamespace(max_input_len=99))
 
     def ids(content, variables="{}"):
         chat = msgspec.convert(
             {"messages": [{"role": "user", "content": content}], "template_variables": variables}, Chat
         )
-        return asyncio.run(prompts.tokenize(edition, chat))
+        return asyncio.run(prompts.tokenize(instance, chat))
 
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     chat = [{"role": "user", "content": "Hi <start>"}]

@@ -12,7 +12,7 @@ from torch import Tensor
 from model_executors.native.kernels.batch import Projection, Site
 from model_executors.native.kernels.lora import INDEX_FIELDS
 from model_executors.native.model.group import ALONE, Group
-from model_executors.native.model.shard import Share
+from model_executors.native.model.shard import Shard
 from model_formats.adapters.fit import check_fit
 from model_formats.adapters.lora import read_values
 from model_formats.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks
@@ -62,7 +62,7 @@ class HostAdapter:
 class SlotLayout:
     def __init__(self, spec: ModelSpec, limits: Limits, dtype: torch.dtype, group: Group = ALONE) -> None:
         self._spec, self._limits, self._dtype, self._group = spec, limits, dtype, group
-        self._shares = {stack: Share(whole, group) for stack, whole in stacks(spec).items()}
+        self._shards = {stack: Shard(whole, group) for stack, whole in stacks(spec).items()}
         self._places: dict[ModuleKey, tuple[Site, int]] = {}
         self.sites: dict[Site, SiteLayout] = {}
         # The number of values in the largest adapter that the limits allow.
@@ -70,8 +70,8 @@ class SlotLayout:
         # Every tensor's size, and so every offset, is a multiple of this.
         self.alignment = 8
         enabled = set(resolve_targets(spec, limits.lora_targets))
-        for stack, share in self._shares.items():
-            stack_spec = share.spec
+        for stack, shard in self._shards.items():
+            stack_spec = shard.spec
             widths = module_widths(stack_spec)
             for module in enabled & widths.keys():
                 outputs, inputs = widths[module]
@@ -116,7 +116,7 @@ class SlotLayout:
         own: _Spans = {key: {} for key in modules}
         pieces, start = [], 0
         for key, parts in modules.items():
-            cut = self._shares[key.stack].slice(f"{key.tensor}.weight")
+            cut = self._shards[key.stack].slice(f"{key.tensor}.weight")
             assert cut is not None
             for part, span in parts.items():
                 piece = values[span.start : span.stop].view(span.shape)

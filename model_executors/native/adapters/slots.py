@@ -14,7 +14,7 @@ from model_executors.native.adapters.layout import SiteLayout, SlotLayout
 from model_executors.native.adapters.tiers import HostTier, SlotLoader
 from model_executors.native.kernels import lora
 from model_executors.native.kernels.batch import LoraDeltas, Projection, Site
-from model_executors.native.model.group import ALONE, Group, Mirror
+from model_executors.native.model.group import ALONE, Followers, Group
 from model_executors.protocol import TensorFile
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.stack import ModelSpec, Stack
@@ -39,14 +39,14 @@ class LoraSlots:
         device: torch.device,
         dtype: torch.dtype,
         group: Group = ALONE,
-        mirror: Mirror | None = None,
+        followers: Followers | None = None,
     ) -> None:
         self._layout = SlotLayout(spec, limits, dtype, group)
         slot_bytes = self._layout.length * dtype.itemsize
         self.count = options.lora_slots or group.least(_default_count(slot_bytes, options, device))
         self._bank = _allocate(self._layout, self.count, limits.max_lora_rank, device, dtype)
         self._host = HostTier(self._layout, options.lora_host_bytes or _DEFAULT_HOST_BYTES)
-        self._loader = SlotLoader(self._bank, self._host, mirror)
+        self._loader = SlotLoader(self._bank, self._host, followers)
         self._assignment = Assignment(self.count, self._loader.fill)
         # Unless the build chose its targets, MLPs cost no launches until an adapter changes one.
         chosen = resolve_targets(spec, limits.lora_targets) != resolve_targets(spec)

@@ -11,7 +11,7 @@ import torch
 from model_executors.native.adapters.layout import HostAdapter, SlotLayout
 from model_executors.native.kernels.batch import Site
 from model_executors.native.kernels.lora import LoraBank
-from model_executors.native.model.group import Mirror
+from model_executors.native.model.group import Followers
 from model_executors.protocol import TensorFile
 from service_core.errors import DataLoss
 
@@ -54,8 +54,8 @@ class HostTier:
 class SlotLoader:
     """Only the thread that launches steps calls these methods; none of them waits."""
 
-    def __init__(self, bank: LoraBank, host: HostTier, mirror: Mirror | None) -> None:
-        self._bank, self._host, self._mirror = bank, host, mirror
+    def __init__(self, bank: LoraBank, host: HostTier, followers: Followers | None) -> None:
+        self._bank, self._host, self._followers = bank, host, followers
         self._pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="lora-loader")
         self._device = bank.values.device
         self._stream = torch.cuda.Stream(self._device) if bank.values.is_cuda else None
@@ -89,7 +89,7 @@ class SlotLoader:
         # An abandoned load may still be writing to this slot.
         if previous is not None:
             wait([previous])
-        with self._mirror.filling(slot, file) if self._mirror else nullcontext():
+        with self._followers.filling(slot, file) if self._followers else nullcontext():
             return self._copy(slot, self._host.get(file), last_use)
 
     def _copy(self, slot: int, adapter: HostAdapter, last_use: torch.cuda.Event | None) -> frozenset[Site]:

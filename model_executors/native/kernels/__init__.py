@@ -1,15 +1,15 @@
-"""The operations of a transformer step, as Triton kernels (`fused`) and as their plain PyTorch `twins`."""
+"""The operations of a transformer step, as Triton kernels (`triton`) and as their plain PyTorch `reference`."""
 
 import torch
 
-from model_executors.native.kernels import reference as twins
+from model_executors.native.kernels import reference
 from model_executors.native.kernels.protocol import Kernels
 
 
 def kernels_for(device: torch.device) -> Kernels:
     if device.type != "cuda":
-        return twins
+        return reference
     # Imported late, since an install for the CPU has no Triton.
-    from model_executors.native.kernels.triton import dispatch as fused
+    from model_executors.native.kernels.triton import dispatch
 
-    return fused
+    return dispatch

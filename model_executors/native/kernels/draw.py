@@ -27,10 +27,10 @@ def draw(logits: Tensor, settings: Tensor | None = None, keys: Tensor | None = N
         from model_executors.native.kernels.triton.draw import draw_fused
 
         return draw_fused(logits, settings, keys)
-    return draw_twin(logits, settings, keys)
+    return draw_reference(logits, settings, keys)
 
 
-def draw_twin(logits: Tensor, settings: Tensor | None, keys: Tensor | None) -> Tensor:
+def draw_reference(logits: Tensor, settings: Tensor | None, keys: Tensor | None) -> Tensor:
     top, tokens = logits.max(1)
     tokens[top.isnan() | top.isposinf()] = NOT_FINITE
     tokens[top.isneginf()] = NOTHING_ALLOWED

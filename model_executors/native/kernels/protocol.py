@@ -1,4 +1,4 @@
-"""What the Triton kernels and their twins both implement.
+"""What the Triton kernels and their reference kernels both implement.
 
 Wherever a function takes `fp8_scale`, a number asks for the result divided by it and cast to FP8, ready for
 the FP8 product that follows.

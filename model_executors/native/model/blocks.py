@@ -19,7 +19,7 @@ Observer = Callable[["Linear", Tensor], None]
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class ForwardContext:
     """What all layers of one forward pass work with."""
 
     kernels: Kernels
@@ -40,37 +40,39 @@ class Linear:
     # Columns before this rank's inputs that the weight has too, since a group of int4 values cannot be cut.
     margin: int = 0
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        y = step.kernels.project(self._input(x, step), self.weight)
-        if step.lora is not None and self._adapted(step):
-            step.lora.add(self.stack, self.layer, self.projection, x, y, self.weight.bias)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        y = context.kernels.project(self._input(x, context), self.weight)
+        if context.lora is not None and self._adapted(context):
+            context.lora.add(self.stack, self.layer, self.projection, x, y, self.weight.bias)
         return y
 
-    def activated(self, x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None, step: Step) -> Tensor:
-        if self._adapted(step):
-            return step.kernels.activate(self(x, step), activation, gated, fp8_scale)
-        return step.kernels.project_activated(self._input(x, step), self.weight, activation, gated, fp8_scale)
+    def activated(
+        self, x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None, context: ForwardContext
+    ) -> Tensor:
+        if self._adapted(context):
+            return context.kernels.activate(self(x, context), activation, gated, fp8_scale)
+        return context.kernels.project_activated(self._input(x, context), self.weight, activation, gated, fp8_scale)
 
-    def through_experts(self, x: Tensor, experts: Tensor, step: Step) -> Tensor:
-        return step.kernels.project_experts(self._input(x, step), self.weight, experts)
+    def through_experts(self, x: Tensor, experts: Tensor, context: ForwardContext) -> Tensor:
+        return context.kernels.project_experts(self._input(x, context), self.weight, experts)
 
-    def fp8_scale(self, step: Step) -> float | None:
+    def fp8_scale(self, context: ForwardContext) -> float | None:
         """The scale with which the kernel before may cast this input. Adapters need it uncast."""
-        return None if self._adapted(step) else self.weight.input_scale
+        return None if self._adapted(context) else self.weight.input_scale
 
-    def _adapted(self, step: Step) -> bool:
-        return step.lora is not None and step.lora.targets(self.stack, self.projection)
+    def _adapted(self, context: ForwardContext) -> bool:
+        return context.lora is not None and context.lora.targets(self.stack, self.projection)
 
-    def _input(self, x: Tensor, step: Step) -> Tensor:
-        if step.observer is not None:
-            step.observer(self, x)
+    def _input(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if context.observer is not None:
+            context.observer(self, x)
         return functional.pad(x, (self.margin, 0)) if self.margin else x
 
 
 class Block(Protocol):
-    def __call__(self, x: Tensor, step: Step) -> Tensor: ...
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor: ...
 
-    def fp8_scale(self, step: Step) -> float | None: ...
+    def fp8_scale(self, context: ForwardContext) -> float | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,15 +82,15 @@ class SelfAttention:
     heads: Heads
     kv_scale: float
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        qkv, fp8_scale = self.qkv(x, step), self.dense.fp8_scale(step)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        qkv, fp8_scale = self.qkv(x, context), self.dense.fp8_scale(context)
         if self.qkv.stack == "encoder":
-            return self.dense(step.attention.bidirectional(qkv, self.heads, fp8_scale), step)
-        pages = Pages(step.cache.layers[self.qkv.layer], self.kv_scale)
-        return self.dense(step.attention.causal(qkv, self.heads, pages, fp8_scale), step)
+            return self.dense(context.attention.bidirectional(qkv, self.heads, fp8_scale), context)
+        pages = Pages(context.cache.layers[self.qkv.layer], self.kv_scale)
+        return self.dense(context.attention.causal(qkv, self.heads, pages, fp8_scale), context)
 
-    def fp8_scale(self, step: Step) -> float | None:
-        return self.qkv.fp8_scale(step)
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        return self.qkv.fp8_scale(context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,18 +101,20 @@ class CrossAttention:
     heads: Heads
     kv_scale: float
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        attended = step.attention.cross(self.q(x, step), self.heads, self._pages(step), self.dense.fp8_scale(step))
-        return self.dense(attended, step)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        attended = context.attention.cross(
+            self.q(x, context), self.heads, self._pages(context), self.dense.fp8_scale(context)
+        )
+        return self.dense(attended, context)
 
-    def fp8_scale(self, step: Step) -> float | None:
-        return self.q.fp8_scale(step)
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        return self.q.fp8_scale(context)
 
-    def store(self, source: Tensor, step: Step) -> None:
-        step.attention.store_source(self.kv(source, step), self.heads, self._pages(step))
+    def store(self, source: Tensor, context: ForwardContext) -> None:
+        context.attention.store_source(self.kv(source, context), self.heads, self._pages(context))
 
-    def _pages(self, step: Step) -> Pages:
-        return Pages(step.cache.layers[self.q.layer], self.kv_scale)
+    def _pages(self, context: ForwardContext) -> Pages:
+        return Pages(context.cache.layers[self.q.layer], self.kv_scale)
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,11 +124,13 @@ class Mlp:
     activation: Activation
     gated: bool
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
-        return self.down(self.up.activated(x, self.activation, self.gated, self.down.fp8_scale(step), step), step)
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.down(
+            self.up.activated(x, self.activation, self.gated, self.down.fp8_scale(context), context), context
+        )
 
-    def fp8_scale(self, step: Step) -> float | None:
-        return self.up.fp8_scale(step)
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        return self.up.fp8_scale(context)
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,17 +142,17 @@ class Experts:
     gated: bool
     moe: MoeSpec
 
-    def __call__(self, x: Tensor, step: Step) -> Tensor:
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         logits = x.float() @ self.router.T
         if self.moe.renormalize:
             chosen, experts = logits.topk(self.moe.top_k)
-            shares = chosen.softmax(-1)
+            shards = chosen.softmax(-1)
         else:
-            shares, experts = logits.softmax(-1).topk(self.moe.top_k)
-        inner = self.up.through_experts(x, experts, step)
-        inner = step.kernels.activate(inner, self.activation, self.gated, self.down.weight.input_scale)
-        answers = self.down.through_experts(inner, experts.view(-1, 1), step)
-        return (answers.view(*shares.shape, -1) * shares[..., None].to(x.dtype)).sum(1)
+            shards, experts = logits.softmax(-1).topk(self.moe.top_k)
+        inner = self.up.through_experts(x, experts, context)
+        inner = context.kernels.activate(inner, self.activation, self.gated, self.down.weight.input_scale)
+        answers = self.down.through_experts(inner, experts.view(-1, 1), context)
+        return (answers.view(*shards.shape, -1) * shards[..., None].to(x.dtype)).sum(1)
 
-    def fp8_scale(self, step: Step) -> float | None:
+    def fp8_scale(self, context: ForwardContext) -> float | None:
         return None  # the router reads the same input

@@ -33,7 +33,7 @@ class Group:
 ALONE = Group()
 
 
-class Mirror(Protocol):
+class Followers(Protocol):
     """Has the other ranks do what the leader is about to."""
 
     def map_pages(self, changes: PageChanges) -> None: ...

@@ -14,7 +14,7 @@ from model_executors.native.model import positions
 from model_executors.native.model.blocks import Block, CrossAttention, Experts, Linear, Mlp, SelfAttention
 from model_executors.native.model.group import ALONE, Group
 from model_executors.native.model.parameters import Parameters
-from model_executors.native.model.shard import Share
+from model_executors.native.model.shard import Shard
 from model_executors.native.model.stack import LayerStack, Sublayer
 from model_executors.native.model.transformer import Transformer
 from model_formats.spec.stack import ModelSpec, StackSpec
@@ -36,7 +36,7 @@ def load_transformer(
     _check_device(spec, device)
     kernels = kernels_for(device)
     *sources, target = (
-        Parameters(checkpoint_folder / name, Share(stack, group), device, kernels)
+        Parameters(checkpoint_folder / name, Shard(stack, group), device, kernels)
         for name, stack in spec.stacks.items()
     )
     encoder = _StackBuilder(sources[0], max_positions).build() if sources else None
@@ -90,9 +90,9 @@ class _StackBuilder:
             table = self._parameters.tensor("relative_bias.weight")
             return replace(heads, relative_bias=positions.relative_bias(table, spec.relative, spec.causal))
         if spec.alibi_scale is not None:
-            share = self._parameters.share
-            slopes = positions.alibi_slopes(share.whole.num_heads, spec.alibi_scale, device)
-            return replace(heads, slopes=slopes.chunk(share.group.size)[share.group.rank].clone())
+            shard = self._parameters.shard
+            slopes = positions.alibi_slopes(shard.whole.num_heads, spec.alibi_scale, device)
+            return replace(heads, slopes=slopes.chunk(shard.group.size)[shard.group.rank].clone())
         return heads
 
     def _sublayers(self, layer: int) -> Iterator[Sublayer]:

@@ -20,7 +20,7 @@ from model_executors.native.kernels.weight import (
     to_fp8,
 )
 from model_executors.native.model.random_weights import RandomWeights
-from model_executors.native.model.shard import Share
+from model_executors.native.model.shard import Shard
 from model_formats.checkpoint.reader import open_stack
 from model_formats.spec.tensors import stack_tensors
 
@@ -28,14 +28,14 @@ _PACKERS = {None: dense_weight, "int8": int8_weight, "int4": int4_weight}
 
 
 class Parameters:
-    """Names are those of `model_formats.spec.tensors`. `spec` and all tensors are of one rank's share."""
+    """Names are those of `model_formats.spec.tensors`. `spec` and all tensors are of one rank's shard."""
 
-    def __init__(self, folder: Path, share: Share, device: torch.device, kernels: Kernels) -> None:
-        self.share, self.spec, self.device, self._kernels = share, share.spec, device, kernels
-        self._names = stack_tensors(share.whole).keys()
+    def __init__(self, folder: Path, shard: Shard, device: torch.device, kernels: Kernels) -> None:
+        self.shard, self.spec, self.device, self._kernels = shard, shard.spec, device, kernels
+        self._names = stack_tensors(shard.whole).keys()
         self._read_whole: Callable[[str], Tensor]
         if self.spec.random_weights:
-            self._read_whole = RandomWeights(share.whole, device)
+            self._read_whole = RandomWeights(shard.whole, device)
         else:
             tensors = open_stack(folder)
             self._read_whole = lambda name: tensors[name].read()
@@ -59,9 +59,9 @@ class Parameters:
 
     def weight(self, *maps: str) -> Weight:
         """Linear maps that read the same input, as one."""
-        bias, inputs = None, self.share.inputs(maps[0])
+        bias, inputs = None, self.shard.inputs(maps[0])
         # Where the ranks' outputs are summed, only one may add the bias.
-        if f"{maps[0]}.bias" in self._names and (inputs is None or self.share.group.leads):
+        if f"{maps[0]}.bias" in self._names and (inputs is None or self.shard.group.leads):
             bias = torch.cat([self.tensor(f"{name}.bias") for name in maps], -1)
         kind = self.spec.quantization.weights
         if kind == "fp8":
@@ -76,11 +76,11 @@ class Parameters:
 
     def margin(self, linear: str) -> int:
         """How far before this rank's inputs the map's `weight` begins."""
-        inputs = self.share.inputs(linear)
+        inputs = self.shard.inputs(linear)
         return inputs.start % GROUP if inputs and self.spec.quantization.weights == "int4" else 0
 
     def _read(self, name: str) -> Tensor:
-        return self.share.cut(name, self._read_whole(name))
+        return self.shard.cut(name, self._read_whole(name))
 
     def _fp8(self, maps: tuple[str, ...], bias: Tensor | None) -> Weight:
         """One product takes one scale, so maps with a smaller one are rounded again, as TensorRT-LLM does."""

@@ -9,7 +9,7 @@ from model_formats.spec.stack import Sharding, StackSpec
 from model_formats.spec.tensors import stack_tensors
 
 
-class Share:
+class Shard:
     """A map is cut by outputs where it opens a block, and by inputs where it ends one; the ranks then sum."""
 
     def __init__(self, whole: StackSpec, group: Group) -> None:

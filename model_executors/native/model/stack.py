@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Norm
-from model_executors.native.model.blocks import Block, Step
+from model_executors.native.model.blocks import Block, ForwardContext
 from model_formats.spec.stack import StackSpec
 
 
@@ -30,34 +30,34 @@ class LayerStack:
     sublayers: tuple[Sublayer, ...]
     final_norm: Norm | None
 
-    def __call__(self, batch: Batch, step: Step) -> Tensor:
+    def __call__(self, batch: Batch, context: ForwardContext) -> Tensor:
         *inner, last = self.sublayers
-        x, residual = self._through(inner, self._embed(batch, step), None, step)
+        x, residual = self._through(inner, self._embed(batch, context), None, context)
         if batch.wanted is None or last.beside is not None:
-            return self._finish(last, x, residual, step)
+            return self._finish(last, x, residual, context)
         # The last block is an MLP, whose result no later token attends to.
         hidden, wanted = torch.zeros_like(x), batch.wanted
-        few = self._finish(last, x[wanted], None if residual is None else residual[wanted], step)
+        few = self._finish(last, x[wanted], None if residual is None else residual[wanted], context)
         return hidden.index_copy_(0, wanted, few)
 
     def _through(
-        self, sublayers: list[Sublayer], x: Tensor, residual: Tensor | None, step: Step
+        self, sublayers: list[Sublayer], x: Tensor, residual: Tensor | None, context: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
         # A block's output `x` joins `residual` in the kernel of the next norm.
         for sublayer in sublayers:
             if self.spec.norm_position == "post":
-                x, _ = step.kernels.add_norm(step.group.sum(sublayer.block(x, step)), x, sublayer.norm)
+                x, _ = context.kernels.add_norm(context.group.sum(sublayer.block(x, context)), x, sublayer.norm)
             else:
-                x, residual = _after_norm(sublayer, x, residual, step)
+                x, residual = _after_norm(sublayer, x, residual, context)
         return x, residual
 
-    def _finish(self, last: Sublayer, x: Tensor, residual: Tensor | None, step: Step) -> Tensor:
-        x, residual = self._through([last], x, residual, step)
+    def _finish(self, last: Sublayer, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
+        x, residual = self._through([last], x, residual, context)
         if self.final_norm is not None:
-            return step.kernels.add_norm(x, residual, self.final_norm)[0]
+            return context.kernels.add_norm(x, residual, self.final_norm)[0]
         return x if residual is None else x + residual
 
-    def _embed(self, batch: Batch, step: Step) -> Tensor:
+    def _embed(self, batch: Batch, context: ForwardContext) -> Tensor:
         ids, vocab_size = batch.token_ids, self.spec.vocab_size
         x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=vocab_size - 1))
         if self.spec.embedding_scale != 1:
@@ -67,19 +67,21 @@ class LayerStack:
             x = torch.where((ids >= vocab_size)[:, None], virtual.to(x.dtype), x)
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
-        return x if self.embedding_norm is None else step.kernels.add_norm(x, None, self.embedding_norm)[0]
+        return x if self.embedding_norm is None else context.kernels.add_norm(x, None, self.embedding_norm)[0]
 
 
-def _after_norm(sublayer: Sublayer, x: Tensor, residual: Tensor | None, step: Step) -> tuple[Tensor, Tensor]:
-    add_norm, block, beside = step.kernels.add_norm, sublayer.block, sublayer.beside
+def _after_norm(
+    sublayer: Sublayer, x: Tensor, residual: Tensor | None, context: ForwardContext
+) -> tuple[Tensor, Tensor]:
+    add_norm, block, beside = context.kernels.add_norm, sublayer.block, sublayer.beside
     shared = beside is not None and sublayer.beside_norm is None
-    normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.fp8_scale(step))
-    x = block(normed, step)
+    normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.fp8_scale(context))
+    x = block(normed, context)
     if beside is not None:
         if sublayer.beside_norm is not None:
-            normed, _ = add_norm(residual, None, sublayer.beside_norm, beside.fp8_scale(step))
-        x += beside(normed, step)
-    x = step.group.sum(x)
+            normed, _ = add_norm(residual, None, sublayer.beside_norm, beside.fp8_scale(context))
+        x += beside(normed, context)
+    x = context.group.sum(x)
     if sublayer.output_norm is not None:
         x, _ = add_norm(x, None, sublayer.output_norm)
     return x, residual

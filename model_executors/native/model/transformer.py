@@ -6,14 +6,14 @@ from model_executors.native.cache.kv_cache import KvCache, page_bytes
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Kernels
 from model_executors.native.kernels.weight import Weight
-from model_executors.native.model.blocks import CrossAttention, Observer, Step
+from model_executors.native.model.blocks import CrossAttention, ForwardContext, Observer
 from model_executors.native.model.group import Group
 from model_executors.native.model.stack import LayerStack
 from model_formats.spec.stack import ModelSpec
 
 
 class Transformer:
-    """`spec` has the sizes of this rank's share. Only the leading rank has a head."""
+    """`spec` has the sizes of this rank's shard. Only the leading rank has a head."""
 
     tile_size = TILE_SIZE
 
@@ -37,7 +37,7 @@ class Transformer:
 
     def decode(self, batch: Batch, cache: KvCache) -> Tensor:
         """The decoder's last hidden states, [tokens, hidden]. Every token's keys and values join the cache."""
-        return self._decoder(batch, self._step(batch, cache))
+        return self._decoder(batch, self._context(batch, cache))
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self._head is not None
@@ -49,17 +49,17 @@ class Transformer:
 
     def encode(self, batch: Batch, cache: KvCache, features: Tensor | None = None) -> None:
         """Cache what cross-attention reads. `features` are the encoder's output, where the caller has it."""
-        step = self._step(batch, cache)
+        context = self._context(batch, cache)
         if features is not None:
             source = features.to(self.dtype)
         elif self._encoder is not None:
-            source = self._encoder(batch, step)
+            source = self._encoder(batch, context)
         else:
             raise ValueError("This model has no encoder, so it needs features")
         for sublayer in self._decoder.sublayers:
             if isinstance(sublayer.block, CrossAttention):
-                sublayer.block.store(source, step)
+                sublayer.block.store(source, context)
 
-    def _step(self, batch: Batch, cache: KvCache) -> Step:
+    def _context(self, batch: Batch, cache: KvCache) -> ForwardContext:
         attention = self._kernels.attention(batch, cache.page_size, self.dtype)
-        return Step(self._kernels, attention, cache, batch.lora, self.observer, self.group)
+        return ForwardContext(self._kernels, attention, cache, batch.lora, self.observer, self.group)

@@ -14,7 +14,7 @@ import torch
 
 from model_executors.native.executor import NativeExecutor
 from model_executors.native.parallel.collectives import DistributedGroup
-from model_executors.native.parallel.replay import Followers, follow
+from model_executors.native.parallel.replay import FollowerChannels, follow
 from model_executors.native.placement import Placement
 from model_executors.native.rank import Rank
 from model_executors.remote import Reply, Start, serve_calls
@@ -71,7 +71,7 @@ def _run(role: Role, parent: Channel, links: list[Channel]) -> None:
     folder, limits, options = Path(role.start.folder), role.start.limits, role.start.options
     group = DistributedGroup(role.rank, role.placement, f"/proc/self/fd/{role.rendezvous}")
     torch.set_num_threads(max(1, torch.get_num_threads() // group.size))
-    rank = Rank(folder, limits, options, role.placement, group, Followers(links) if group.leads else None)
+    rank = Rank(folder, limits, options, role.placement, group, FollowerChannels(links) if group.leads else None)
     if group.leads:
         serve_calls(NativeExecutor(folder, rank, options), parent)
     else:

@@ -49,8 +49,8 @@ class _Fill(msgspec.Struct, tag=True, array_like=True):
     file: TensorFile
 
 
-class Followers:
-    """The leader's end, which is its `Mirror`."""
+class FollowerChannels:
+    """The leader's end, which is its `Followers`."""
 
     def __init__(self, channels: Sequence[Channel]) -> None:
         self._channels = channels

@@ -12,7 +12,7 @@ from model_executors.native.cache.sizing import Sizes
 from model_executors.native.kernels.batch import PageTables, Site
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.model import Transformer
-from model_executors.native.model.group import Mirror
+from model_executors.native.model.group import Followers
 from model_executors.native.runner.cuda_graphs import Graphs
 from model_executors.native.runner.input_buffer import InputBuffer
 from model_executors.native.runner.inputs import (
@@ -40,10 +40,16 @@ class Forward:
 
 class Runner:
     def __init__(
-        self, model: Transformer, lora: LoraSlots | None, sizes: Sizes, *, graphs: bool, mirror: Mirror | None = None
+        self,
+        model: Transformer,
+        lora: LoraSlots | None,
+        sizes: Sizes,
+        *,
+        graphs: bool,
+        followers: Followers | None = None,
     ) -> None:
         self.model = model
-        self._mirror = mirror
+        self._followers = followers
         self._lora = lora
         self._cache = model.new_cache(sizes.pages + 1, sizes.page_size)
         limits, rows = sizes.limits, sizes.limits.max_batch_size + 1
@@ -75,8 +81,8 @@ class Runner:
         self._last_drawn.index_copy_(0, rows, tokens.clamp(min=0).int())
 
     def decode(self, inputs: Inputs, at_least: Shape) -> Tensor:
-        if self._mirror is not None:
-            self._mirror.run(Pass("decoder", inputs, at_least, self._lora_sites))
+        if self._followers is not None:
+            self._followers.run(Pass("decoder", inputs, at_least, self._lora_sites))
         if self.model.group.size > 1 and (inputs.token_ids == LAST_DRAWN).any():
             self.model.group.broadcast(self._last_drawn)
         graph_shape = self.graphs.decoder_shape(at_least) if self.graphs else None
@@ -96,8 +102,8 @@ class Runner:
         return hidden
 
     def encode(self, inputs: Inputs, at_least: Shape, features: Tensor | None = None) -> None:
-        if self._mirror is not None:
-            self._mirror.run(Pass("encoder", inputs, at_least, self._lora_sites, features))
+        if self._followers is not None:
+            self._followers.run(Pass("encoder", inputs, at_least, self._lora_sites, features))
         if features is not None:
             features = features.to(self.model.device, non_blocking=True)
         graph_shape = self.graphs.encoder_shape(at_least) if self.graphs and features is None else None
@@ -113,8 +119,8 @@ class Runner:
             self.graphs.run(("encode", shape, self._lora_key(inputs)), forward)
 
     def map_pages(self, changes: PageChanges) -> None:
-        if self._mirror is not None:
-            self._mirror.map_pages(changes)
+        if self._followers is not None:
+            self._followers.map_pages(changes)
         if changes.copies:
             self._cache.copy_pages(*upload(np.transpose(changes.copies).copy(), self.model.device))
         _write_runs(self._tables.pages, changes.pages)

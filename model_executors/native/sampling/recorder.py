@@ -80,7 +80,7 @@ class Recorder:
             job, tokens = sequence.job, sequence.tokens
             if sequence.ended:
                 continue
-            job.sits_out = False
+            job.awaits_host = False
             if token < 0 or row in errors:
                 self.fail(job, errors.get(row) or _DRAW_ERRORS[token])
             # The usual case, kept short: a token in the middle of the output, with nothing else to report.
@@ -133,7 +133,7 @@ class Recorder:
         self._scheduler.branch(job, [candidate.beam for candidate in going_on])
         for beam, candidate in zip(job.sequences, going_on, strict=True):
             extend(beam, candidate, scores_of(candidate))
-        job.sits_out = False
+        job.awaits_host = False
 
     def _end_search(self, job: Job) -> None:
         hypotheses = self.searches[job].best()

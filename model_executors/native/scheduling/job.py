@@ -70,11 +70,11 @@ class Sequence:
 
     def branch(self) -> Sequence:
         """A copy of the tokens and their scores, which holds no row and no pages."""
-        twin = copy.copy(self)
-        twin.tokens, twin.scores, twin.keys = self.tokens[:], self.scores[:], self.keys[:]
-        twin.row, twin.pages = PADDING_ROW, []
-        twin.computed = twin.mapped = twin.published = 0
-        return twin
+        child = copy.copy(self)
+        child.tokens, child.scores, child.keys = self.tokens[:], self.scores[:], self.keys[:]
+        child.row, child.pages = PADDING_ROW, []
+        child.computed = child.mapped = child.published = 0
+        return child
 
 
 class Job:
@@ -116,7 +116,7 @@ class Job:
         # Whether every sequence has the prompt's pages. Until then only the first is computed.
         self.forked = False
         # Its next input depends on a step that has not been read.
-        self.sits_out = False
+        self.awaits_host = False
         # The job's only sequence, if that advances by one token a step.
         self.solo: Sequence | None = None
 

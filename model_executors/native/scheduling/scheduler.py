@@ -95,7 +95,7 @@ class Scheduler:
                     sequence.computed += 1
                     sequence.unread += 1
                     decode(sequence)
-            elif not job.sits_out:
+            elif not job.awaits_host:
                 self._advance(job, step)
         if self.preemptions == preemptions:
             self._admit(step)
@@ -160,7 +160,7 @@ class Scheduler:
         for each in drawing:
             each.unread += 1
         if drawing:
-            job.sits_out = job.beams or bool(draft)
+            job.awaits_host = job.beams or bool(draft)
             if job.width == 1 and not drafts.may_draft(job, self._limits.lookup_tokens):
                 job.solo = sequence
 

@@ -69,8 +69,8 @@ class AdapterServicer:
                 raise InvalidArgument("INVALID_UPLOAD", "Give either a source or file chunks, and not both.")
             else:
                 source = await asyncio.to_thread(self._fetch, header, Path(scratch))
-            edition = await self._models.latest(header.model)
-            adapter = await self._registry.put(header.model, edition, kind, header.name, source, header.task)
+            instance = await self._models.latest(header.model)
+            adapter = await self._registry.put(header.model, instance, kind, header.name, source, header.task)
         return self._messages(header.model, [(header.name, adapter)])[0]
 
     def _fetch(self, header: pb.AdapterHeader, scratch: Path) -> Path:
@@ -90,9 +90,9 @@ class AdapterServicer:
 
     def _messages(self, model: str, entries: list[tuple[str, AdapterRecord]]) -> list[pb.Adapter]:
         tiers: dict[str, str] = {}
-        if edition := self._models.serving(model):
-            tiers |= dict.fromkeys(edition.stats.host_adapters, "host")
-            tiers |= dict.fromkeys(edition.stats.device_adapters, "device")
+        if instance := self._models.serving(model):
+            tiers |= dict.fromkeys(instance.stats.host_adapters, "host")
+            tiers |= dict.fromkeys(instance.stats.device_adapters, "device")
         return [
             to_message(adapter, pb.Adapter, model=model, name=name, residency=tiers.get(adapter.digest, "store"))
             for name, adapter in entries

@@ -71,8 +71,8 @@ class RuntimeServicer:
             raise InvalidArgument("PROMPT_EMPTY", "Give text or chat.")
         prompt = to_struct(request.chat, Chat) if request.HasField("chat") else request.text
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        edition = await self._models.ready(request.model)
-        return pb.TokenizeResponse(token_ids=await prompts.tokenize(edition, prompt, special))
+        instance = await self._models.ready(request.model)
+        return pb.TokenizeResponse(token_ids=await prompts.tokenize(instance, prompt, special))
 
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: Context
@@ -110,27 +110,27 @@ class RuntimeServicer:
         session.complete()
 
     def _describe(self, served: Served) -> pb.Model:
-        record, edition = self._models.pool.records.get(served.name), served.edition
+        record, instance = self._models.pool.records.get(served.name), served.instance
         fields: dict[str, object] = {"name": served.name, "state": served.state, "error": served.failure}
         if record:
             fields |= {"artifact": record.artifact, "previous_artifact": record.previous_artifact}
             fields |= {"options": record.options, "previous_options": record.previous_options}
-        if edition:
-            capabilities, spec = edition.worker.capabilities, edition.spec
+        if instance:
+            capabilities, spec = instance.worker.capabilities, instance.spec
             fields |= {
-                "artifact": edition.artifact.reference,
-                "options": edition.options,
-                "backend": edition.backend,
-                "backend_reason": edition.backend_reason,
+                "artifact": instance.artifact.reference,
+                "options": instance.options,
+                "backend": instance.backend,
+                "backend_reason": instance.backend_reason,
                 "device": capabilities.device,
-                "limits": edition.limits,
-                "defaults": shown_defaults(edition.defaults, edition.beam_width),
+                "limits": instance.limits,
+                "defaults": shown_defaults(instance.defaults, instance.beam_width),
                 "unapplied_options": capabilities.unapplied_options,
-                "stats": edition.stats,
+                "stats": instance.stats,
                 "vocab_size": spec.decoder.vocab_size,
                 "hidden_size": (spec.encoder or spec.decoder).hidden_size,
                 "encoder_decoder": spec.decoder.cross_attention,
-                "chat": edition.prompt_tokenizer.chat is not None,
+                "chat": instance.prompt_tokenizer.chat is not None,
             }
         return to_message(fields, pb.Model)
 

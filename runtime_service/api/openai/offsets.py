@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests import prompts
 from runtime_service.requests.inputs import Request
 from runtime_service.text.detokenizer import Detokenizer, open_detokenizer
@@ -34,11 +34,11 @@ class Cursor:
         return offsets
 
 
-async def read_echo(edition: Edition, request: Request) -> Echo:
-    tokenizer, token_ids = edition.prompt_tokenizer, await prompts.input_ids(edition, request) or []
+async def read_echo(instance: ModelInstance, request: Request) -> Echo:
+    tokenizer, token_ids = instance.prompt_tokenizer, await prompts.input_ids(instance, request) or []
     text = request.text or tokenizer.decode(token_ids)
     # A prompt that is too long is about to be refused.
-    if request.options.logprobs is None or len(token_ids) > edition.limits.max_input_len:
+    if request.options.logprobs is None or len(token_ids) > instance.limits.max_input_len:
         return Echo(text, token_ids, [])
     if request.text:
         return Echo(text, token_ids, await tokenizer.token_starts(text))

@@ -93,12 +93,12 @@ class Routes:
     async def _answer(self, request: web.Request, call: Call) -> web.StreamResponse:
         model, adapter = await self._resolve(call.body.model)
         requests = call.requests(model, adapter)
-        edition = await self._models.ready(model)
+        instance = await self._models.ready(model)
         echo = isinstance(call.body, CompletionBody) and call.body.echo
-        if echo and edition.spec.decoder.cross_attention:
+        if echo and instance.spec.decoder.cross_attention:
             raise InvalidArgument("UNSUPPORTED_FIELD", "echo needs a model that continues its prompt.")
-        echoed = [await read_echo(edition, each) for each in requests] if echo else []
-        answer = Answer(call, requests, edition.tokenizer, echoed)
+        echoed = [await read_echo(instance, each) for each in requests] if echo else []
+        answer = Answer(call, requests, instance.tokenizer, echoed)
         with Session(self._admission, request.headers.get(CALL_ID_HEADER) or answer.id) as session:
             await start(session, requests, whole=echo or not call.body.stream)
             if call.body.stream:

@@ -9,7 +9,7 @@ import numpy as np
 from runtime_service.api.transcripts import Spelling, Transcript
 from runtime_service.api.triton.rows import ANY, Row, Spec
 from runtime_service.api.triton.tensors import Array, bad_tensor, stack_logits
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.decoding import MAX_OPTION_CHARACTERS
 from runtime_service.requests.outputs import Delta, Extras
 
@@ -68,15 +68,15 @@ class Ensemble:
         "num_output_tokens": Spec("INT32"),
     }
 
-    def __init__(self, rows: list[Row], edition: Edition, on_stream: bool) -> None:
+    def __init__(self, rows: list[Row], instance: ModelInstance, on_stream: bool) -> None:
         streams = {row.one("stream", False) for row in rows}
         if len(streams) > 1 or (True in streams and not on_stream):
             raise bad_tensor("stream", "must be the same for every prompt, and can be true only on ModelStreamInfer")
         # Beams are known only when they are final.
         self.whole = False in streams or any(row.one("beam_width", 1) > 1 for row in rows)
-        self._echoes = False in streams and not edition.spec.decoder.cross_attention
+        self._echoes = False in streams and not instance.spec.decoder.cross_attention
         self._rows = rows
-        self._edition = edition
+        self._instance = instance
         self._table_bytes: dict[int, bytes] = {}
 
     def request(self, row: Row) -> dict[str, Any]:
@@ -89,7 +89,7 @@ class Ensemble:
             options["logprobs"] = 0
         if prefix := row.one("decoder_text_input"):
             _check_short("decoder_text_input", [prefix])
-            options["decoder_prefix"] = self._edition.tokenizer.encode(prefix, add_special_tokens=False)
+            options["decoder_prefix"] = self._instance.tokenizer.encode(prefix, add_special_tokens=False)
         return {"text": row.one("text_input"), "prompt_embeddings": self._table(row), "options": options}
 
     def answer(self, transcript: Transcript) -> dict[str, Array]:
@@ -133,7 +133,7 @@ class Ensemble:
         row = self._rows[sequence.request_id]
         if not self._echoes or row.one("exclude_input_in_output", True):
             return sequence.text
-        return f"{row.one('text_input')}{Spelling(self._edition.tokenizer).gap(sequence)}{sequence.text}"
+        return f"{row.one('text_input')}{Spelling(self._instance.tokenizer).gap(sequence)}{sequence.text}"
 
     def _bias(self, row: Row) -> dict[int, float]:
         words, weights = row.all("embedding_bias_words"), row.all("embedding_bias_weights")
@@ -142,7 +142,7 @@ class Ensemble:
         _check_short("embedding_bias_words", words)
         bias: dict[int, float] = defaultdict(float)
         for word, weight in zip(words, weights, strict=True):
-            for token_id in self._edition.tokenizer.encode(word, add_special_tokens=False):
+            for token_id in self._instance.tokenizer.encode(word, add_special_tokens=False):
                 bias[token_id] += weight
         return bias
 

@@ -8,7 +8,7 @@ import numpy as np
 from runtime_service.api.transcripts import Transcript
 from runtime_service.api.triton.rows import ANY, Row, Spec
 from runtime_service.api.triton.tensors import Array, bad_tensor, stack_logits
-from runtime_service.models.instance import Edition
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.outputs import Delta, Extras
 
 _DEFAULT_OUTPUT_LEN = 64
@@ -40,7 +40,7 @@ class Nemo:
         "generation_logits": Spec("FP32", (1, -1, -1)),
     }
 
-    def __init__(self, rows: list[Row], edition: Edition, on_stream: bool) -> None:
+    def __init__(self, rows: list[Row], instance: ModelInstance, on_stream: bool) -> None:
         self.whole = not on_stream
         self._rows = rows
 

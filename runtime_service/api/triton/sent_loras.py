@@ -50,9 +50,9 @@ class SentLoras:
         with self._registry.scratch() as folder:
             for file, array in arrays.items():
                 await asyncio.to_thread(np.save, Path(folder, file), array)
-            edition = await self._models.latest(model)
-            require_lora(edition.artifact.manifest.limits)
-            digest = (await self._registry.put(model, edition, "lora", name, Path(folder), "")).digest
+            instance = await self._models.latest(model)
+            require_lora(instance.artifact.manifest.limits)
+            digest = (await self._registry.put(model, instance, "lora", name, Path(folder), "")).digest
         if len(self._digests) >= _REMEMBERED:
             del self._digests[next(iter(self._digests))]
         self._digests[fingerprint] = digest

@@ -46,8 +46,8 @@ class TritonServicer:
         return pb.Answer(yes=not self._admission.draining.is_set() and (not states or "ready" in states))
 
     async def ModelReady(self, request: pb.ModelName, context: Context) -> pb.Answer:
-        edition = self._models.serving(request.name.removesuffix(DECOUPLED_SUFFIX))
-        return pb.Answer(yes=edition is not None and request.version in ("", VERSION))
+        instance = self._models.serving(request.name.removesuffix(DECOUPLED_SUFFIX))
+        return pb.Answer(yes=instance is not None and request.version in ("", VERSION))
 
     async def ServerMetadata(self, request: pb.Nothing, context: Context) -> pb.ServerDescription:
         versions = [distribution.version for distribution in metadata.distributions(name=_NAME)]

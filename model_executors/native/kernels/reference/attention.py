@@ -29,7 +29,7 @@ class _Call:
     bags: tuple[Tensor, Tensor] | None = None
 
 
-class TwinAttention:
+class ReferenceAttention:
     def __init__(self, batch: Batch, page_size: int, dtype: torch.dtype) -> None:
         self._batch = batch
         self._page_size = page_size

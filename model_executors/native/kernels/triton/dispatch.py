@@ -24,7 +24,7 @@ __all__ = ["activate", "add_norm", "attention", "prepare", "project", "project_a
 _EXPAND_TOKENS = 256
 
 
-class FusedAttention:
+class TritonAttention:
     def __init__(self, batch: Batch, page_size: int, dtype: torch.dtype) -> None:
         self._batch = batch
         self._results: dict[tuple[int, torch.dtype], Tensor] = {}
@@ -69,7 +69,7 @@ class FusedAttention:
         return tokens.masked_fill_(follows, 0).cummax(0).values
 
 
-attention = FusedAttention
+attention = TritonAttention
 
 
 def prepare(weight: Weight) -> Weight:

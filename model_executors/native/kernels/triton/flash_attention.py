@@ -1,4 +1,4 @@
-"""Flash attention for tiles of consecutive tokens.
+"""FlashAttention for tiles of consecutive tokens.
 
 Keys of earlier steps come from the cache. Keys of this step come straight from the projection's output, where
 they are contiguous and already in the type that the tensor cores take.
@@ -139,7 +139,7 @@ def _attend_tiles(
         x_ptr += (first - position).to(tl.int64) * STRIDE + (QUERIES + key_head) * SIZE
         block_offsets = tl.arange(0, BLOCK)[:, None] * STRIDE + columns
         if WINDOW is None:
-            # Blocks that every query sees whole need no mask, so Hopper's tile copies can fetch them.
+            # Blocks that every query sees whole need no mask, so Hopper's TMA can fetch them.
             whole = start + ((position if CAUSAL else end) - start) // BLOCK * BLOCK
             if start < whole:
                 for block in range(start, whole, BLOCK):

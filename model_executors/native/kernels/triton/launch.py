@@ -25,7 +25,7 @@ def overlap(device: torch.device) -> dict[str, Any]:
 
 @cache
 def is_hopper(device: torch.device) -> bool:
-    """Kernels that use its tile copies are sized for its shared memory."""
+    """Kernels that use its TMA are sized for its shared memory."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 

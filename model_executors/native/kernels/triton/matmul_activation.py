@@ -1,4 +1,4 @@
-"""The product that opens an MLP, with its activation and gate, for Hopper's tile copies and tensor cores.
+"""The product that opens an MLP, with its activation and gate, for Hopper's TMA and tensor cores.
 
 The product itself is the widest tensor of a layer, and here it never leaves the registers.
 """
@@ -20,7 +20,7 @@ from model_formats.spec.stack import Activation
 _TOKENS, _ROWS, _DEPTH_BYTES = 128, 256, 128
 # This many tiles of tokens take their turns on one tile of the weight, which meanwhile stays in L2.
 _BAND = 16
-# Tile copies move rows in multiples of 16 bytes.
+# TMA loads move rows in multiples of 16 bytes.
 _ALIGNMENT = 16
 # With fewer tokens, or fewer tiles for each multiprocessor, cuBLAS's smaller tiles waste less.
 _LEAST_TOKENS = 448

@@ -49,7 +49,7 @@ def step_ms(bank: lora.LoraBank, tokens: int, adapters: int, run: int) -> float:
     def step() -> None:
         for layer in range(LAYERS):
             for row, widths in PROJECTIONS.items():
-                lora.add_lora(x, outputs[row], None, bank, plan, 4 * layer + row, widths)
+                lora_triton.add_lora(x, outputs[row], None, bank, plan, 4 * layer + row, widths)
 
     return do_bench_cudagraph(step, rep=10, return_mode="median")
 

@@ -18,7 +18,7 @@ from service_core.options.load import LoadOptions
 
 
 class Rank:
-    """A leader with followers tells them, through `followers`, what its runner and its slots do."""
+    """A leader tells its `followers` what its runner and its slots do."""
 
     def __init__(
         self,

@@ -6,22 +6,22 @@ import numpy as np
 import pytest
 import torch
 
-from model_executors.native.kernels import lora
+from model_executors.native.kernels import kernels_for, reference
 from tests.adapters.banks import CASES, check, random_case
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_plain_path_is_right(name):
-    check(random_case(**CASES[name]), lora.add_lora)
+def test_the_reference_kernel_is_right(name):
+    check(random_case(**CASES[name]), reference.add_lora)
 
 
 INTERPRETED = """
 import torch
-from model_executors.native.kernels.triton.lora import add_lora_triton
+from model_executors.native.kernels.triton.lora import add_lora
 from tests.adapters.banks import CASES, check, random_case
 for dtype in torch.float32, torch.float16:
     for settings in CASES.values():
-        check(random_case(**settings, dtype=dtype), add_lora_triton)
+        check(random_case(**settings, dtype=dtype), add_lora)
 """
 
 
@@ -34,7 +34,7 @@ def test_the_kernels_are_right_in_tritons_interpreter():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", CASES)
 def test_the_kernels_are_right(name, dtype):
-    check(random_case(**CASES[name], dtype=dtype, device="cuda"), lora.add_lora)
+    check(random_case(**CASES[name], dtype=dtype, device="cuda"), kernels_for(torch.device("cuda")).add_lora)
 
 
 @pytest.mark.gpu
@@ -43,5 +43,6 @@ def test_the_kernels_are_right_at_a_real_size(tokens):
     slots = np.random.default_rng(0).integers(-1, 40, tokens).tolist()
     ranks = [(16, 16, 16), (8, 0, 64)] * 20
     case = random_case(slots, 4096, (4096, 1024, 1024), ranks, dora=(3,), dtype=torch.bfloat16, device="cuda")
-    check(case, lora.add_lora)
-    assert case.run(lora.add_lora).equal(case.run(lora.add_lora))
+    add_lora = kernels_for(torch.device("cuda")).add_lora
+    check(case, add_lora)
+    assert case.run(add_lora).equal(case.run(add_lora))

@@ -5,12 +5,13 @@ import sys
 import pytest
 import torch
 
-from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED, draw, draw_reference
+from model_executors.native.kernels import kernels_for, reference
+from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED
 from tests.native.test_sampling import assert_drawn_from, exact_distribution
 
 
 def check_against_reference(device, dtype, vocab, rows):
-    from model_executors.native.kernels.triton.draw import draw_fused
+    from model_executors.native.kernels.triton.draw import draw
 
     torch.manual_seed(0)
     logits = (3 * torch.randn(rows, vocab)).to(device, dtype)
@@ -25,9 +26,9 @@ def check_against_reference(device, dtype, vocab, rows):
     ]
     settings = torch.tensor([kinds[row % len(kinds)] for row in range(rows)], device=device)
     keys = torch.randint(-(2**63), 2**63 - 1, (rows,), device=device)
-    greedy = draw_fused(logits, None, None).tolist()
+    greedy = draw(logits, None, None).tolist()
     assert greedy == [NOT_FINITE, NOT_FINITE, NOTHING_ALLOWED, 9, *logits[4:].argmax(1).tolist()]
-    assert draw_fused(logits, settings, keys).tolist() == draw_reference(logits, settings, keys).tolist()
+    assert draw(logits, settings, keys).tolist() == reference.draw(logits, settings, keys).tolist()
 
 
 def test_the_kernel_matches_its_reference_under_the_interpreter():
@@ -46,5 +47,5 @@ def test_draws_across_several_blocks_follow_the_distribution(device):
     logits, count = 4 * torch.randn(9000), 1500
     settings = torch.tensor([[1.0, 0.8, 0.0, -torch.inf]], device=device).repeat(count, 1)
     keys = torch.randint(2**62, (count,), device=device)
-    tokens = draw(logits.to(device).expand(count, -1), settings, keys).cpu()
+    tokens = kernels_for(torch.device(device)).draw(logits.to(device).expand(count, -1), settings, keys).cpu()
     assert_drawn_from(tokens, exact_distribution(logits, {"top_p": 0.8}))

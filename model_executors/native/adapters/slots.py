@@ -12,7 +12,7 @@ from torch import Tensor
 from model_executors.native.adapters.assignment import Assignment
 from model_executors.native.adapters.layout import SiteLayout, SlotLayout
 from model_executors.native.adapters.tiers import HostTier, SlotLoader
-from model_executors.native.kernels import lora
+from model_executors.native.kernels import kernels_for, lora
 from model_executors.native.kernels.batch import LoraDeltas, Projection, Site
 from model_executors.native.model.group import ALONE, Followers, Group
 from model_executors.protocol import TensorFile
@@ -117,7 +117,7 @@ class _Deltas:
 
     def add(self, stack: Stack, layer: int, projection: Projection, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
         if site := self.sites.get((stack, projection)):
-            lora.add_lora(x, y, bias, self.bank, self.plan, site.row(layer), site.widths)
+            kernels_for(x.device).add_lora(x, y, bias, self.bank, self.plan, site.row(layer), site.widths)
 
 
 def _default_count(slot_bytes: int, options: LoadOptions, device: torch.device) -> int:

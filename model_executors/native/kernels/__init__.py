@@ -1,4 +1,4 @@
-"""The operations of a transformer step, as Triton kernels (`triton`) and as their plain PyTorch `reference`."""
+"""The operations of a transformer step, as `triton` kernels and as `reference` kernels in plain PyTorch."""
 
 import torch
 

@@ -1,9 +1,10 @@
-"""What the Triton kernels and their reference kernels both implement.
+"""What the Triton kernels and the reference kernels both implement.
 
 Wherever a function takes `fp8_scale`, a number asks for the result divided by it and cast to FP8, ready for
 the FP8 product that follows.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.lora import LoraBank, Plan
 from model_executors.native.kernels.weight import Weight
 from model_formats.spec.stack import Activation
 
@@ -98,3 +100,11 @@ class Kernels(Protocol):
 
     def project_experts(self, x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
         """Row `i` of `x` through each expert in `experts[i]`, as [rows * choices, out]."""
+
+    def add_lora(
+        self, x: Tensor, y: Tensor, bias: Tensor | None, bank: LoraBank, plan: Plan, row: int, widths: Sequence[int]
+    ) -> None:
+        """Adapt `y = x @ W.T + bias` in place. Its columns are modules of `widths`, with index rows from `row` on."""
+
+    def draw(self, logits: Tensor, settings: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
+        """Int64 tokens; the likeliest where there are no settings or the temperature is 0. Keys are 64-bit."""

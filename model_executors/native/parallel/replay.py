@@ -50,7 +50,7 @@ class _Fill(msgspec.Struct, tag=True, array_like=True):
 
 
 class FollowerChannels:
-    """The leader's end, which is its `Followers`."""
+    """The leader's end: its `Followers`."""
 
     def __init__(self, channels: Sequence[Channel]) -> None:
         self._channels = channels

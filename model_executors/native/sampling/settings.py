@@ -5,7 +5,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_executors.native.kernels.draw import FLOOR, draw
+from model_executors.native.kernels import kernels_for
+from model_executors.native.kernels.draw import FLOOR
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.scheduling.job import Sequence
 
@@ -14,6 +15,7 @@ _TOP_K_ROWS = 256
 
 
 def draw_tokens(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+    draw = kernels_for(logits.device).draw
     decodings = [sequence.job.decoding for sequence in sequences]
     if not any(decoding.temperature for decoding in decodings):
         return draw(logits)

@@ -1,9 +1,21 @@
 """Each kernel in plain PyTorch: the CPU path, and the oracle that the Triton kernels are tested against."""
 
 from model_executors.native.kernels.reference.attention import ReferenceAttention
+from model_executors.native.kernels.reference.draw import draw
+from model_executors.native.kernels.reference.lora import add_lora
 from model_executors.native.kernels.reference.matmul import prepare, project, project_activated, project_experts
 from model_executors.native.kernels.reference.pointwise import activate, add_norm
 
-__all__ = ["activate", "add_norm", "attention", "prepare", "project", "project_activated", "project_experts"]
+__all__ = [
+    "activate",
+    "add_lora",
+    "add_norm",
+    "attention",
+    "draw",
+    "prepare",
+    "project",
+    "project_activated",
+    "project_experts",
+]
 
 attention = ReferenceAttention

@@ -10,7 +10,9 @@ from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.triton.cache_write import write_cache
 from model_executors.native.kernels.triton.decode_attention import attend_decodes
+from model_executors.native.kernels.triton.draw import draw
 from model_executors.native.kernels.triton.flash_attention import attend_tiles
+from model_executors.native.kernels.triton.lora import add_lora
 from model_executors.native.kernels.triton.matmul import expand, matmul
 from model_executors.native.kernels.triton.matmul_activation import activated_product, suits
 from model_executors.native.kernels.triton.matvec import matvec
@@ -18,7 +20,17 @@ from model_executors.native.kernels.triton.pointwise import activate, add_norm
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.stack import Activation
 
-__all__ = ["activate", "add_norm", "attention", "prepare", "project", "project_activated", "project_experts"]
+__all__ = [
+    "activate",
+    "add_lora",
+    "add_norm",
+    "attention",
+    "draw",
+    "prepare",
+    "project",
+    "project_activated",
+    "project_experts",
+]
 
 # Above this many tokens, expanding an int8 or int4 matrix for cuBLAS is the faster way.
 _EXPAND_TOKENS = 256

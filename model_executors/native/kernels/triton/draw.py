@@ -1,4 +1,4 @@
-"""The draw as one Triton program for each row; `draw.py` has the method."""
+"""The draw as one Triton program for each row; `kernels/draw.py` has the method."""
 
 import torch
 import triton
@@ -14,7 +14,7 @@ _INFINITY = tl.constexpr(float("inf"))
 _GROUP = 4
 
 
-def draw_fused(logits: Tensor, settings: Tensor | None, keys: Tensor | None) -> Tensor:
+def draw(logits: Tensor, settings: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
     rows, vocab = logits.shape
     tokens = torch.empty(rows, dtype=torch.int64, device=logits.device)
     groups = triton.next_power_of_2(triton.cdiv(vocab, _GROUP * BLOCK))

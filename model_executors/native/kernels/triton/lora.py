@@ -104,7 +104,7 @@ def expand(
     tl.store(outputs, total.to(base.dtype), present & inside)
 
 
-def add_lora_triton(
+def add_lora(
     x: Tensor, y: Tensor, bias: Tensor | None, bank: LoraBank, plan: Plan, row: int, widths: Sequence[int]
 ) -> None:
     """The modules after the first must be equally wide, as k and v are."""

@@ -4,10 +4,10 @@ import asyncio
 import functools
 from collections.abc import AsyncGenerator, Iterable
 
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta, Extras, Summary
 from runtime_service.requests.session import ADMISSION_RUN, Session
-from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import InvalidArgument
 
 MAX_PROMPTS = 4096

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from model_executors.protocol import Decoding, Request, Stats
 from model_formats.generation_defaults import read_defaults
+from model_formats.text.tokenizer import Tokenizer
 from model_formats.trtllm.config import read_spec
-from runtime_service.text.tokenizer import Tokenizer
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition, ServiceError

@@ -13,6 +13,7 @@ import msgspec
 from model_executors import protocol
 from model_executors.checks import check_request
 from model_executors.protocol import Decoding, Rows, TensorFile
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
@@ -20,7 +21,6 @@ from runtime_service.requests import inline_rows, prompts
 from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Options, Request
 from runtime_service.requests.outputs import Summary
-from runtime_service.text.tokenizer import Tokenizer
 from runtime_service.worker.handle import Worker
 from service_core.errors import ResourceExhausted, Unavailable
 

@@ -13,8 +13,8 @@ import msgspec
 
 from model_executors.protocol import Decoding
 from model_formats.generation_defaults import GenerationDefaults
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.requests.inputs import Options, TokenIds
-from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import refuse_all
 
 # Dividing by less can overflow, and the result is greedy in all but name.

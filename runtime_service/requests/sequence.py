@@ -1,12 +1,12 @@
 """Turns one sequence's outputs into deltas: text, stop strings, log probabilities and logits."""
 
 from model_executors.protocol import Details, FinishReason, Output
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.requests.inputs import Options
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Extras, Logits
 from runtime_service.text.detokenizer import Detokenizer, open_detokenizer
 from runtime_service.text.stop_strings import StopStrings
-from runtime_service.text.tokenizer import Tokenizer
 
 # Rough sizes in memory.
 DELTA_BYTES = 300

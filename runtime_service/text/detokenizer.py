@@ -1,7 +1,7 @@
 """One sequence's tokens as text, a token at a time. The pieces join to what decoding them all at once gives."""
 
-from runtime_service.text.moses import Moses
-from runtime_service.text.tokenizer import Tokenizer
+from model_formats.text.moses import Moses
+from model_formats.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
 # Bytes that never form a character would make the window, and each decoding of it, grow without end.

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from builder_service.sources.fairseq.dictionaries import convert_dictionary
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.text.detokenizer import open_detokenizer
-from runtime_service.text.tokenizer import Tokenizer
 from tests.convert.helpers import convert, refusal
 from tests.formats.nemo_writer import SAMPLES
 from tests.formats.test_samples import expected

@@ -9,9 +9,9 @@ from enginehouse.encoding import encode_request
 from enginehouse.v1 import generation_pb2, load_options_pb2
 from model_executors.protocol import Decoding
 from model_formats.generation_defaults import GenerationDefaults
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Options, Request
-from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import InvalidArgument, Unimplemented
 from service_core.options.load import LoadOptions
 from service_core.rpc.messages import to_struct

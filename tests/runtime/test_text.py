@@ -15,12 +15,12 @@ from tokenizers import decoders, models
 
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
-from runtime_service.chat.template import ChatTemplate
+from model_formats.text.chat_template import ChatTemplate
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.requests import prompts
 from runtime_service.requests.inputs import Chat
 from runtime_service.text.detokenizer import Detokenizer
 from runtime_service.text.stop_strings import StopStrings
-from runtime_service.text.tokenizer import Tokenizer
 from service_core.errors import ServiceError
 from tests.support import tiny_tokenizers
 

@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from model_executors.protocol import Logprob
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.api.openai.bodies import Call, ChatBody
 from runtime_service.api.openai.offsets import Cursor, Echo
 from runtime_service.api.transcripts import Spelling, Transcript
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta
 from runtime_service.requests.sequence import output_detokenizer
-from runtime_service.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 import tokenizers
 
-from runtime_service.chat.template import ChatTemplate
-from runtime_service.text.moses import Moses
+from model_formats.text.chat_template import ChatTemplate
+from model_formats.text.moses import Moses
 from service_core.textfiles import read_json
 
 # Longer texts are encoded in a thread, so that they hold up no stream.

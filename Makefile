@@ -5,10 +5,11 @@ PROTO_VENV := .venv-protos
 OLDEST := .venv-oldest
 CLIENTS := .venv-clients
 VALIDATORS := .venv-deploy
-KSERVE := runtime_service/api/triton/kserve
+# Other projects' formats, whose stubs lie beside them.
+FOREIGN := runtime_service/api/triton/kserve builder_service/sources/vocabulary/sentencepiece_model
 PROTOC := PATH="$(CURDIR)/$(PROTO_VENV)/bin:$$PATH" python -m grpc_tools.protoc
 STUBS ?= client
-KSERVE_STUBS ?= .
+FOREIGN_STUBS ?= .
 # Each test process starts services of its own, and a file's tests share their models.
 # Ordered by their number of tests, the files with real models would come last, and leave one process alone.
 PARALLEL ?= -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
@@ -81,16 +82,20 @@ $(PROTO_VENV)/.installed:
 	$(PROTO_VENV)/bin/pip install grpcio-tools==1.62.3 mypy-protobuf==3.6.0 'setuptools<80'
 	touch $@
 
+# The descriptor sets carry the comments, for flags' help and docs/api.md.
 protos: $(PROTO_VENV)/.installed
-	$(PROTOC) -I . --python_out=$(KSERVE_STUBS) --mypy_out=quiet:$(KSERVE_STUBS) $(KSERVE).proto
+	$(PROTOC) -I . --python_out=$(FOREIGN_STUBS) --mypy_out=quiet:$(FOREIGN_STUBS) $(FOREIGN:=.proto)
 	$(PROTOC) -I protos \
 		--python_out=$(STUBS) --grpc_python_out=$(STUBS) \
 		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) \
 		$$(find protos -name '*.proto')
+	for name in $$(cd protos && find enginehouse -name '*.proto'); do \
+		$(PROTOC) -I protos --include_source_info -o $(STUBS)/$${name%.proto}.binpb $$name || exit; \
+	done
 
 check-protos:
-	fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(MAKE) protos STUBS="$$fresh" KSERVE_STUBS="$$fresh" && \
-		diff "$$fresh/$(KSERVE)_pb2.py" $(KSERVE)_pb2.py && \
+	fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(MAKE) protos STUBS="$$fresh" FOREIGN_STUBS="$$fresh" && \
+		for stub in $(FOREIGN:=_pb2.py) $(FOREIGN:=_pb2.pyi); do diff "$$fresh/$$stub" $$stub || exit; done && \
 		diff -r -x __pycache__ -x __init__.py "$$fresh/enginehouse/v1" client/enginehouse/v1
 
 $(VALIDATORS)/.installed:

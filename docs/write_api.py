@@ -67,7 +67,7 @@ def message_section(message: Descriptor) -> str:
 
 
 def enum_section(enum: EnumDescriptor) -> str:
-    rows = [[f"`{value.name}`", comments()[f"{enum.name}.{value.name}"]] for value in enum.values]
+    rows = [[f"`{value.name}`", comments().get(f"{enum.name}.{value.name}", "")] for value in enum.values]
     return section(3, enum, ["Value", "Meaning"], rows)
 
 

@@ -1,15 +1,14 @@
 """What the protos declare. Keyword arguments, flags and their help all come from here."""
 
 import functools
-import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from google.protobuf.descriptor_pb2 import MethodDescriptorProto
+from google.protobuf.descriptor_pb2 import FileDescriptorSet, MethodDescriptorProto
 
-PROTOS = Path(__file__).parent / "protos"
-_SCOPE = re.compile(r"(?:message|enum|service) (\w+) \{")
-_MEMBER = re.compile(r"rpc (\w+)\(|(\w+) = \d+")
+_STUBS = Path(__file__).parent / "v1"
+_NAMED = ("message_type", "nested_type", "enum_type", "service", "field", "value", "method")
 
 
 def is_repeated(field: Any) -> bool:
@@ -53,18 +52,24 @@ def comment(declaration: Any) -> str:
 
 @functools.cache
 def comments() -> dict[str, str]:
-    """Comments by `Scope` or `Scope.member`. Generated stubs drop them, so they are read from the protos."""
-    found = {}
-    for path in (PROTOS / "enginehouse" / "v1").glob("*.proto"):
-        scope, above = "", []
-        for line in map(str.strip, path.read_text(encoding="utf-8").splitlines()):
-            if line.startswith("//"):
-                above.append(line[2:].strip())
-                continue
-            if opening := _SCOPE.match(line):
-                scope = opening[1]
-                found[scope] = " ".join(above)
-            elif member := _MEMBER.search(line):
-                found[f"{scope}.{member[1] or member[2]}"] = " ".join(above)
-            above = []
-    return found
+    """Comments by `Scope` or `Scope.member`. Stubs drop them, so `make protos` writes descriptor sets too."""
+    sets = (FileDescriptorSet.FromString(path.read_bytes()) for path in _STUBS.glob("*.binpb"))
+    return {
+        _name_at(file, location.path): " ".join(location.leading_comments.split())
+        for descriptors in sets
+        for file in descriptors.file
+        for location in file.source_code_info.location
+        if location.leading_comments and len(location.path) % 2 == 0
+    }
+
+
+def _name_at(declaration: Any, path: Sequence[int]) -> str:
+    """A source location's path alternates the number of a descriptor's field with an index into that field."""
+    names = []
+    for number, index in zip(path[::2], path[1::2], strict=True):
+        kind = declaration.DESCRIPTOR.fields_by_number[number].name
+        if kind not in _NAMED:
+            return ""
+        declaration = getattr(declaration, kind)[index]
+        names.append(declaration.name)
+    return ".".join(names)

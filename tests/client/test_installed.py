@@ -54,8 +54,9 @@ def wheel_of(project, folder):
     pip("wheel", "--no-deps", "--wheel-dir", folder, project)
     (wheel,) = folder.glob("*.whl")
     protos = {f"enginehouse/{path.relative_to(ROOT)}" for path in (ROOT / "protos").rglob("*.proto")}
+    generated = {"enginehouse/v1/runtime_pb2.pyi", "enginehouse/v1/runtime.binpb"}
     with zipfile.ZipFile(wheel) as archive:
-        assert protos | {"enginehouse/py.typed", "enginehouse/v1/runtime_pb2.pyi"} < set(archive.namelist())
+        assert protos | {"enginehouse/py.typed", *generated} < set(archive.namelist())
     return wheel
 
 

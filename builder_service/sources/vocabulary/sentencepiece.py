@@ -6,8 +6,8 @@ from typing import Any
 import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from builder_service.sources.vocabulary import sentencepiece_schema as schema
 from builder_service.sources.vocabulary.converted import Converted, implied_merges, invalid_tokenizer
+from builder_service.sources.vocabulary.sentencepiece_model_pb2 import Model, Normalizer, Piece, Trainer
 from service_core.textfiles import refuse_lfs_pointer
 
 _SPACE = "▁"
@@ -18,7 +18,7 @@ _NEVER = -1e4
 def convert_sentencepiece(data: bytes, label: str) -> Converted:
     processor, model = _load(data, label)
     tokenizer = _tokenizer(model, [piece.piece for piece in model.pieces], processor.unk_id())
-    special = [piece.piece for piece in model.pieces if piece.type in (schema.CONTROL, schema.UNKNOWN)]
+    special = [piece.piece for piece in model.pieces if piece.type in (Piece.CONTROL, Piece.UNKNOWN)]
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
     roles = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
     config = {f"{role}_token": processor.id_to_piece(token) for role, token in roles.items() if token >= 0}
@@ -32,17 +32,17 @@ def renumber_sentencepiece(data: bytes, label: str, symbols: Sequence[str], unkn
     return _tokenizer(model, list(dict.fromkeys([*symbols, *(piece.piece for piece in model.pieces)])), unknown)
 
 
-def _load(data: bytes, label: str) -> tuple[Any, Any]:
+def _load(data: bytes, label: str) -> tuple[Any, Model]:
     refuse_lfs_pointer(data, label)
     try:
         processor = sentencepiece.SentencePieceProcessor()
         processor.load_from_serialized_proto(data)
-        model = schema.parse_model(data)
+        model = Model.FromString(data)
         if not all(isinstance(piece.piece, str) for piece in model.pieces):
             raise ValueError("a piece is not UTF-8")
     except Exception as error:  # Each library has its own errors, which differ between versions.
         raise invalid_tokenizer(label, f"it is not a whole SentencePiece model ({error})") from None
-    if model.trainer_spec.model_type not in (schema.BPE, schema.UNIGRAM):
+    if model.trainer_spec.model_type not in (Trainer.BPE, Trainer.UNIGRAM):
         raise invalid_tokenizer(label, "only the bpe and unigram types of SentencePiece are supported")
     if model.trainer_spec.treat_whitespace_as_suffix or not model.normalizer_spec.escape_whitespaces:
         raise invalid_tokenizer(label, "only models that mark a space at the start of a piece are supported")
@@ -51,12 +51,12 @@ def _load(data: bytes, label: str) -> tuple[Any, Any]:
     return processor, model
 
 
-def _tokenizer(model: Any, symbols: Sequence[str], unknown: int) -> Tokenizer:
-    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == schema.NORMAL}
-    whole = [piece.piece for piece in model.pieces if piece.type == schema.USER_DEFINED]
+def _tokenizer(model: Model, symbols: Sequence[str], unknown: int) -> Tokenizer:
+    scores = {piece.piece: piece.score for piece in model.pieces if piece.type == Piece.NORMAL}
+    whole = [piece.piece for piece in model.pieces if piece.type == Piece.USER_DEFINED]
     known = set("".join(scores))
     fallback = model.trainer_spec.byte_fallback
-    if model.trainer_spec.model_type == schema.UNIGRAM:
+    if model.trainer_spec.model_type == Trainer.UNIGRAM:
         # Here a user-defined piece competes with the others, at a bonus, unless nothing else could spell it.
         scores |= {piece: 0.1 * (len(piece.encode()) - 1) for piece in whole}
         whole = [piece for piece in whole if not known.issuperset(piece)]
@@ -95,7 +95,7 @@ def _escaped(characters: Iterable[str]) -> str:
     return "".join(f"\\x{{{ord(character):x}}}" for character in characters)
 
 
-def _normalizer(spec: Any) -> Any:
+def _normalizer(spec: Normalizer) -> Any:
     steps = [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     if spec.remove_extra_whitespaces:
         steps.append(normalizers.Replace(Regex(" {2,}"), " "))

@@ -41,7 +41,7 @@ test-fleet: install
 
 # On the real TensorRT-LLM, which $(PYTHON) must have, with this project and its dev extra: see deploy/trtllm.Dockerfile.
 test-trtllm:
-	$(PYTHON) -m model_executors.trtllm.doctor --require trtllm
+	$(PYTHON) -m model_executors.doctor --require trtllm
 	ENGINEHOUSE_TEST_TRTLLM=real $(PYTHON) -m pytest -rs tests/trtllm tests/conformance
 
 # The libraries that TensorRT-LLM pins, and the tests of the code that calls them.

@@ -148,6 +148,8 @@ class Output(msgspec.Struct, array_like=True, gc=False):
 
 class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     device: str
+    # Why it is on the CPU, unless that was asked for.
+    device_reason: str = ""
     # The artifact's limits, lowered to what the load options and the cache allow.
     limits: Limits
     # The fields of `Request` and `Decoding` that may differ from their defaults.

@@ -64,7 +64,9 @@ class DataLoss(ServiceError):
 
 def refuse_all(reason: str, subject: str, complaints: Sequence[str]) -> None:
     """Raise one error that holds every complaint, so that one attempt tells the whole story."""
-    if len(complaints) == 1:
-        raise InvalidArgument(reason, f"{subject}: {complaints[0]}")
     if complaints:
-        raise InvalidArgument(reason, "\n- ".join([f"{subject}:", *complaints]))
+        raise refusal_of(reason, subject, complaints)
+
+
+def refusal_of(reason: str, subject: str, complaints: Sequence[str]) -> InvalidArgument:
+    return InvalidArgument(reason, (" " if len(complaints) == 1 else "\n- ").join([f"{subject}:", *complaints]))

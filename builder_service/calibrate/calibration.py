@@ -1,6 +1,6 @@
 """FP8 calibration: runs the converted model in the native transformer, so it works for every source format."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jinja2
@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from builder_service.verify.prompts import encode, longest_prompt
+from model_executors.native.devices import DeviceChoice, pick_device
 from model_executors.native.model import load_transformer
 from model_executors.native.model.ranges import RangeMeter
 from model_formats.checkpoint.writer import stack_bytes
@@ -26,7 +27,11 @@ _NEW_TOKENS = 16
 
 
 def measure_ranges(
-    artifact: Path, texts: Sequence[str], limits: Limits, progress: Progress = no_progress
+    artifact: Path,
+    texts: Sequence[str],
+    limits: Limits,
+    progress: Progress = no_progress,
+    log: Callable[[str], None] = lambda _: None,
 ) -> dict[tuple[str, str], float]:
     """The largest magnitude that each scale has to cover, on `texts` or else on a default set."""
     spec = read_spec(artifact / "checkpoint")
@@ -36,16 +41,18 @@ def measure_ranges(
     prompts = [kept for ids in encoded if (kept := [token for token in ids if token < vocab_size][:length])]
     if not prompts:
         raise InvalidArgument("INVALID_OPTIONS", "calibration_prompts hold no tokens. Give texts, or leave it unset.")
-    peaks = _measure(artifact, spec, prompts, limits, progress)
+    device, why_cpu = _device(spec)
+    log(f"Calibrating on the CPU, since {why_cpu}" if why_cpu else "Calibrating on the GPU")
+    peaks = _measure(artifact, spec, torch.device(device), prompts, limits, progress)
     torch.cuda.empty_cache()
     return peaks
 
 
 def _measure(
-    artifact: Path, spec: ModelSpec, prompts: list[list[int]], limits: Limits, progress: Progress
+    artifact: Path, spec: ModelSpec, device: torch.device, prompts: list[list[int]], limits: Limits, progress: Progress
 ) -> dict[tuple[str, str], float]:
     # The positions decide LongRoPE's factors, so they are those that the artifact is served with.
-    model = load_transformer(artifact / "checkpoint", _device(spec), max_positions=limits.max_seq_len)
+    model = load_transformer(artifact / "checkpoint", device, max_positions=limits.max_seq_len)
     meter = RangeMeter(model, max(1 + _NEW_TOKENS, *map(len, prompts)))
     start = read_defaults(artifact).decoder_start_id
     for done, prompt in enumerate(prompts, 1):
@@ -57,11 +64,11 @@ def _measure(
     return {key: peak.item() for key, peak in meter.peaks.items()}
 
 
-def _device(spec: ModelSpec) -> torch.device:
-    if not torch.cuda.is_available() or torch.cuda.get_device_capability() < (8, 9):
-        return torch.device("cpu")
-    fits = sum(map(stack_bytes, spec.stacks.values())) < 0.8 * torch.cuda.mem_get_info()[0]
-    return torch.device("cuda" if fits else "cpu")
+def _device(spec: ModelSpec) -> DeviceChoice:
+    choice = pick_device(spec)
+    if choice.device == "cuda" and sum(map(stack_bytes, spec.stacks.values())) >= 0.8 * torch.cuda.mem_get_info()[0]:
+        return DeviceChoice("cpu", "the GPU has no room for the model")
+    return choice
 
 
 def _default_prompts(artifact: Path) -> list[list[int]]:

@@ -20,6 +20,7 @@ from builder_service.compile.outline import describes, write_outline
 from builder_service.planning.limits import resolve_limits
 from builder_service.sources.trtllm.companions import Companions, find_companions
 from builder_service.sources.trtllm.files import Files, find_files
+from model_executors.choice import Choice, build_candidates, build_target, choose_build_backend
 from model_formats.families.registry import FAMILIES
 from model_formats.generation_defaults import write_defaults
 from model_formats.nemo.archive import Archive, open_archive
@@ -27,7 +28,7 @@ from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.engine_config import narrowed, read_engines
 from service_core.errors import FailedPrecondition, refuse_all
 from service_core.hardware.machine import Machine
-from service_core.hardware.target import Choice, Target, choose_build_backend
+from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, Limits
 from service_core.textfiles import read_json
 
@@ -57,13 +58,14 @@ def build_engine_only(
     reason = _why_engine_only(files) if files else _why_upstream_converts(source, options, machine)
     if reason is None:
         return None
-    if options.backend == "native" or machine.problem:
-        hindrance = "backend=native was asked for" if options.backend == "native" else machine.diagnosis
+    if not build_target(options, machine):
+        compiles = any(backend.runs_engine for backend in build_candidates(options))
+        hindrance = machine.diagnosis if compiles else f"backend={options.backend} was asked for"
         raise FailedPrecondition("ENGINE_ONLY", f"Only the trtllm backend can take this, as {reason}; but {hindrance}.")
-    target = choose_build_backend(options, [], machine).target
-    assert target
+    choice = choose_build_backend(options, [], machine)
+    assert choice.target
     _refuse_other_options(options, reason, importing=bool(files and files.compiled))
-    build = _Build(options, target, folder, timing_caches, log)
+    build = _Build(options, choice.target, folder, timing_caches, log)
     if files is None:
         result = build.convert(source)
     else:
@@ -76,8 +78,8 @@ def build_engine_only(
     return EngineOnly(
         format="trtllm" if files else "hf",
         architecture=config["architecture"],
-        options=replace(options, backend="trtllm", dtype=config["dtype"], tp=mapping.tp_size, pp=mapping.pp_size),
-        choice=Choice("trtllm", reason, target),
+        options=replace(options, backend=choice.backend, dtype=config["dtype"], tp=mapping.tp_size, pp=mapping.pp_size),
+        choice=replace(choice, reason=reason),
         compiled=compiled,
         notes=tuple(companions.notes),
     )
@@ -95,7 +97,7 @@ def _why_engine_only(files: Files) -> str | None:
 
 def _why_upstream_converts(source: Path, options: BuildOptions, machine: Machine) -> str | None:
     """Where it cannot, our converter's own refusal lists what it supports."""
-    if options.backend == "native" or machine.problem or not (source / "config.json").is_file():
+    if not build_target(options, machine) or not (source / "config.json").is_file():
         return None
     config = read_json(source / "config.json")
     kind = config.get("model_type")

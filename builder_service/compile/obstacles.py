@@ -7,7 +7,8 @@ from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import inexpressible, to_config
 from model_formats.trtllm.engine_config import Model
 from service_core.hardware.machine import Machine
-from service_core.options.build import BuildOptions, EngineOptions
+from service_core.options.build import BuildOptions
+from service_core.options.load import given_options
 
 _WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")
 
@@ -30,11 +31,7 @@ def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -
 
 def unapplied_engine_options(options: BuildOptions) -> dict[str, str]:
     """For a `native` build: the settings of `trtllm-build` that were given, each with why it has no effect."""
-    return {
-        f"engine.{field.name}": "no engine is compiled for the native backend"
-        for field in msgspec.structs.fields(EngineOptions)
-        if getattr(options.engine, field.name) != field.default
-    }
+    return {f"engine.{name}": "no engine is compiled for the native backend" for name in given_options(options.engine)}
 
 
 def _lora_obstacles(spec: ModelSpec, options: BuildOptions) -> list[str]:
@@ -65,7 +62,9 @@ def _gpu_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> 
     cache = options.kv_cache_quantization or spec.decoder.quantization.kv_cache
     ranks = spec.decoder.sharding.tp * spec.decoder.sharding.pp
     obstacles = []
-    if "fp8" in (weights, cache) and generation < 89:
+    if generation < 80:
+        obstacles.append(f"it needs sm80 or later, and this GPU is {gpu}")
+    elif "fp8" in (weights, cache) and generation < 89:
         obstacles.append(f"fp8 needs sm89 or later, and this GPU is {gpu}")
     if weights in ("int8", "int4") and 100 <= generation < 120:
         obstacles.append(f"quantization={weights} has no kernels on {gpu}")

@@ -13,9 +13,9 @@ import model_formats
 import service_core
 from builder_service.job.child import Job
 from builder_service.job.messages import Input, Order
+from model_executors.choice import build_target
 from service_core.digests import digest_file, digest_value
 from service_core.errors import DataLoss, NotFound
-from service_core.hardware.target import target_of
 from service_core.options.build import BuildOptions
 from service_core.store import Store
 from service_core.store.manifest import Artifact
@@ -58,7 +58,7 @@ def shaping_options(options: BuildOptions, inputs: dict[str, Input]) -> BuildOpt
 
 def build_key(order: Order, inputs: dict[str, Input]) -> str:
     options = order.submission.options
-    target = None if options.backend == "native" else target_of(order.machine)
+    target = build_target(options, order.machine)
     # With several ranks, the choice of backend depends on whether they must run here, and can.
     ranks = (options.verify, len(order.machine.gpus)) if target and options.tp * options.pp > 1 else None
     parts = [inputs["source"].digest, shaping_options(options, inputs), order.builder_digest, target, ranks]

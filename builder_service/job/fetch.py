@@ -8,6 +8,7 @@ from builder_service.job.child import Job
 from builder_service.job.messages import Input
 from builder_service.planning.preview import preview_config
 from builder_service.sources.wanted import WANTED
+from model_executors.choice import build_target
 from service_core.digests import digest_value
 from service_core.errors import Aborted
 from service_core.locations import Locations
@@ -60,5 +61,5 @@ def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
     if kind in ("hub", "s3") or size > _QUICKLY_HASHED_BYTES:
         scratch = job.folder / "preview"
         config = locations.fetch(location, scratch, revision=submission.revision, wanted=lambda _: ["config.json"])
-        upstream_converts = submission.options.backend != "native" and not job.order.machine.problem
+        upstream_converts = build_target(submission.options, job.order.machine) is not None
         preview_config(config.path / "config.json", submission.options, upstream_converts)

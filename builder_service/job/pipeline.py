@@ -21,8 +21,10 @@ from builder_service.queue.builds import RANDOM_SCHEME, Result
 from builder_service.verify.gate import smoke_test, verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
+from model_executors import REFERENCE_BACKEND
+from model_executors.choice import Choice, choose_build_backend
 from service_core.digests import digest_bytes, digest_value
-from service_core.hardware.target import Choice, Target, choose_build_backend
+from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, Dtype, Limits
 from service_core.processes.channel import Channel
 from service_core.store.artifacts import encode_manifest
@@ -129,7 +131,7 @@ class _Pipeline:
         if needs_quantizing(conversion.spec, self._options):
             self._job.begin("quantize", "Quantizing")
             prompts, progress = self._options.calibration_prompts, partial(self._job.progress, unit="prompts")
-            calibrate = partial(measure_ranges, self._folder, prompts, conversion.limits, progress)
+            calibrate = partial(measure_ranges, self._folder, prompts, conversion.limits, progress, self._job.log)
             quantize(self._folder / "checkpoint", self._options, calibrate, self._job.progress)
 
     def _compile(self, limits: Limits, target: Target | None) -> Compiled:
@@ -146,9 +148,7 @@ class _Pipeline:
         if not self._options.verify:
             return Verification(kind="skipped", reason="The build set verify=false")
         self._job.begin("verify", "Verifying")
-        subject = Subject(
-            folder=self._folder, backend="trtllm" if manifest.target else "native", limits=manifest.limits
-        )
+        subject = Subject(folder=self._folder, backend=manifest.options.backend, limits=manifest.limits)
         if why := why_no_reference(manifest.source.format, Path(self._source)):
             verification = smoke_test(subject, why)
         else:
@@ -164,4 +164,4 @@ class _Pipeline:
         )
         conversion = plan_conversion(self._source, options)
         conversion.write(folder, self._job.progress)
-        return Subject(folder=folder, backend="native", limits=conversion.limits)
+        return Subject(folder=folder, backend=REFERENCE_BACKEND, limits=conversion.limits)

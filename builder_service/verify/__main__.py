@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import msgspec
 
+from model_executors import BACKENDS
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 from service_core.logs import start_logging
@@ -25,7 +26,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--max-tokens", type=int, default=16, help="Tokens to generate for each prompt.")
     parser.add_argument("--source", help="Where the source model is now, if not where it was built from.")
     parser.add_argument("--merge-lora", help="Where the adapter is, if the build merged one.")
-    parser.add_argument("--backend", choices=("auto", "native", "trtllm"), default="auto")
+    parser.add_argument("--backend", choices=("auto", *BACKENDS), default="auto")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parser.add_argument("--home", help="The builder's state folder, whose store holds the artifact.")

@@ -11,8 +11,9 @@ import torch
 
 from builder_service.verify.reference import Reference
 from builder_service.verify.samples import Sample
+from model_executors import BACKENDS
 from service_core.errors import FailedPrecondition
-from service_core.options.build import Backend, Dtype
+from service_core.options.build import Dtype
 
 # In units of noise. A right conversion gives about 1, 1/8 and 1/10,000.
 _ALLOWED: dict[Dtype, float] = {"bfloat16": 2.5, "float16": 1.0, "float32": 0.01}
@@ -33,10 +34,9 @@ class Comparison:
     # Computed from the KV cache, as opposed to in prefill.
     decoded: torch.Tensor
 
-    def mismatch(self, backend: Backend, dtype: Dtype) -> str | None:
+    def mismatch(self, backend: str, dtype: Dtype) -> str | None:
         """Why these logits cannot be the same model's in `dtype`; None if they can."""
-        # TensorRT multiplies float32 with as few bits as float16 has.
-        precision: Dtype = "float16" if backend == "trtllm" and dtype == "float32" else dtype
+        precision = BACKENDS[backend].float32_precision if dtype == "float32" else dtype
         for phase, chosen in (("prefill", ~self.decoded), ("cached decoding", self.decoded)):
             if not chosen.any():
                 continue

@@ -14,10 +14,13 @@ from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.prompts import gate_prompts
 from builder_service.verify.reference import Original, Reference, uses_long_rope
 from builder_service.verify.samples import Sample, Subject, run_samples
+from model_executors import BACKENDS, REFERENCE_BACKEND
+from model_executors.native.devices import pick_device
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.spec.stack import ModelSpec, Quantization
 from service_core.errors import FailedPrecondition, ResourceExhausted
-from service_core.options.build import Backend, Dtype
+from service_core.hardware.machine import visible_gpus
+from service_core.options.build import Dtype
 from service_core.store.manifest import Verification
 
 _NEW_TOKENS = 8
@@ -30,8 +33,8 @@ Convert = Callable[[Dtype, Path], Subject]
 
 
 def smoke_test(subject: Subject, why: str) -> Verification:
-    _run(subject)
-    return Verification(kind="smoke", reason=f"{why}. The artifact generates tokens", backend=subject.backend)
+    reason = f"{why}. The artifact generates tokens{cpu_note(_run(subject))}"
+    return Verification(kind="smoke", reason=reason, backend=subject.backend)
 
 
 def verify(subject: Subject, original: Original, convert: Convert | None, log: Callable[[str], None]) -> Verification:
@@ -41,7 +44,7 @@ def verify(subject: Subject, original: Original, convert: Convert | None, log: C
     samples = _run(subject)
     strict_dtype: Dtype = "float32" if small else dtype
     plain = None
-    if convert and (quantized or strict_dtype != dtype or (small and subject.backend != "native")):
+    if convert and (quantized or strict_dtype != dtype or (small and subject.backend != REFERENCE_BACKEND)):
         log(f"Running the unquantized conversion in {strict_dtype}")
         plain = convert(strict_dtype, subject.folder.with_name("unquantized"))
         plain_samples, plain_long = _run(plain), uses_long_rope(plain)
@@ -49,7 +52,7 @@ def verify(subject: Subject, original: Original, convert: Convert | None, log: C
     log("Running the source model under transformers")
     reference = functools.lru_cache(1)(lambda long: Reference(original, in_float32=small, long_rope=long))
     if plain:
-        _require_match(compare(plain_samples, reference(plain_long)), "The conversion", "native", strict_dtype)
+        _require_match(compare(plain_samples, reference(plain_long)), "The conversion", plain.backend, strict_dtype)
     comparison = compare(samples, reference(uses_long_rope(subject)))
     if not quantized:
         _require_match(comparison, "The artifact", subject.backend, dtype)
@@ -60,10 +63,10 @@ def verify(subject: Subject, original: Original, convert: Convert | None, log: C
         f"The artifact's loss is {loss:.2g} nats" if quantized else f"The artifact matches transformers in {dtype}"
     )
     strict = f"; the plain conversion matches transformers in {strict_dtype}" if plain else ""
-    return describe(comparison, subject.backend, outcome + strict)
+    return describe(comparison, subject.backend, outcome + strict + cpu_note(samples))
 
 
-def describe(comparison: Comparison, backend: Backend, reason: str) -> Verification:
+def describe(comparison: Comparison, backend: str, reason: str) -> Verification:
     return Verification(
         kind="compared",
         reason=reason,
@@ -73,6 +76,11 @@ def describe(comparison: Comparison, backend: Backend, reason: str) -> Verificat
         top1_agreement=comparison.agrees.float().mean().item(),
         loss=comparison.divergence.mean().item(),
     )
+
+
+def cpu_note(samples: Sequence[Sample]) -> str:
+    """On a machine that has a GPU, a reader would take the verdict to cover its kernels."""
+    return f". It ran on the CPU, since {samples[0].why_cpu}" if samples[0].why_cpu and visible_gpus() else ""
 
 
 def is_quantized(spec: ModelSpec) -> bool:
@@ -107,14 +115,15 @@ def _run(subject: Subject) -> list[Sample]:
         samples = run_samples(subject, prompts, new_tokens)
     except (ResourceExhausted, torch.OutOfMemoryError):
         # The GPU may be serving, or one of several that the model is meant for.
-        if subject.backend != "native" or not torch.cuda.is_available():
+        if BACKENDS[subject.backend].runs_engine or pick_device(spec).device == "cpu":
             raise
         samples = run_samples(dataclasses.replace(subject, device="cpu"), prompts, new_tokens)
+        samples = [dataclasses.replace(sample, why_cpu="the GPU has no room for it") for sample in samples]
     require_finite(samples, spec.decoder.dtype)
     return samples
 
 
-def _require_match(comparison: Comparison, what: str, backend: Backend, dtype: Dtype) -> None:
+def _require_match(comparison: Comparison, what: str, backend: str, dtype: Dtype) -> None:
     if mismatch := comparison.mismatch(backend, dtype):
         advice = (
             "If float16 overflows inside this model, dtype=bfloat16 will pass."

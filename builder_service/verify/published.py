@@ -12,6 +12,7 @@ from builder_service.verify import gate, prompts
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
 from builder_service.verify.samples import Sample, Subject, run_samples
+from model_executors.choice import load_choices
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.hardware.machine import this_machine
 from service_core.locations import Locations
@@ -25,7 +26,7 @@ class Question(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int
     source: str | None
     merge_lora: str | None
-    backend: Literal["auto", "native", "trtllm"]
+    backend: str
     device: Literal["auto", "cpu", "cuda"]
 
 
@@ -80,7 +81,7 @@ def check_published(
             artifact=artifact.reference,
             passed=problem is None,
             problem=problem,
-            verification=gate.describe(comparison, subject.backend, reason),
+            verification=gate.describe(comparison, subject.backend, reason + gate.cpu_note(samples)),
             prompts=_answers(subject, texts, samples, comparison),
         )
 
@@ -113,7 +114,7 @@ def _fetch_original(store: Store, home: Path, artifact: Artifact, question: Ques
 
 def _lay_out(store: Store, artifact: Artifact, question: Question, folder: Path) -> Subject:
     manifest = artifact.manifest
-    choice = manifest.choose_backend(LoadOptions(backend=question.backend, device=question.device), this_machine())
+    choice = load_choices(manifest, LoadOptions(backend=question.backend, device=question.device), this_machine())[0]
     store.blobs.materialize(manifest.files, folder)
     return Subject(folder=folder, backend=choice.backend, limits=manifest.limits, device=question.device)
 

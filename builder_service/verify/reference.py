@@ -13,6 +13,8 @@ from torch.overrides import TorchFunctionMode
 from builder_service.convert.merge_lora import adapt_reference
 from builder_service.sources import wanted_files
 from builder_service.verify.samples import Sample, Subject
+from model_executors import BACKENDS
+from model_executors.native.devices import pick_device
 from model_formats.spec.rope import LongRopeScaling
 from service_core.errors import FailedPrecondition
 from service_core.textfiles import read_json
@@ -51,7 +53,7 @@ class _WideProducts(TorchFunctionMode):
 class Reference:
     def __init__(self, original: Original, *, in_float32: bool, long_rope: bool) -> None:
         """Unless `in_float32`, the weights stay as stored, and transformers rounds a few constants to match."""
-        self._cast = _OnUse(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+        self._cast = _OnUse(torch.device(pick_device().device))
         self._model = _load(original.folder, torch.float32 if in_float32 else "auto", long_rope)
         if original.merged_lora:
             adapt_reference(self._model, original.merged_lora)
@@ -137,7 +139,7 @@ def uses_long_rope(subject: Subject) -> bool:
     """`native` gives short sequences LongRoPE's long factors too, if the artifact allows long ones."""
     scaling = rope.scaling if (rope := subject.spec.decoder.rope) else None
     return (
-        subject.backend == "native"
+        BACKENDS[subject.backend].fixes_long_rope
         and isinstance(scaling, LongRopeScaling)
         and subject.limits.max_seq_len > scaling.original_max_positions
     )

@@ -11,17 +11,15 @@ import numpy as np
 import torch
 from safetensors.torch import save_file
 
-from model_executors import open_executor
+from model_executors import BACKENDS, open_executor
 from model_executors.protocol import Decoding, Executor, Output, Request, Rows, TensorFile
 from model_formats.generation_defaults import GenerationDefaults, read_defaults
 from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import read_spec
 from service_core.digests import digest_file
-from service_core.options.build import Backend, Limits
+from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 from service_core.options.validation import checked
-
-_STEP_TOKENS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +27,7 @@ class Subject:
     """An artifact laid out in a folder."""
 
     folder: Path
-    backend: Backend
+    backend: str
     limits: Limits
     device: str = "auto"
 
@@ -52,6 +50,8 @@ class Sample:
     # The rows of the last positions of `inputs`: those of the prompt if the executor gives them, and then one for
     # each generated token.
     logits: torch.Tensor
+    # Why the executor took the CPU, unless it was told to.
+    why_cpu: str = ""
 
     @property
     def inputs(self) -> list[int]:
@@ -84,21 +84,19 @@ def _run(subject: Subject, prompts: Sequence[list[int]], new_tokens: int, folder
             for index, prompt in enumerate(prompts)
         ]
         outputs = _complete(executor, requests)
-    return [_sample(request, states[request.id], outputs[request.id]) for request in requests]
+    why_cpu = executor.capabilities.device_reason
+    return [_sample(request, states[request.id], outputs[request.id], why_cpu) for request in requests]
 
 
 def _load_options(subject: Subject, lengths: list[int]) -> LoadOptions:
     """The least memory that runs sequences of these lengths together."""
-    limits, native = subject.limits, subject.backend == "native"
+    limits = subject.limits
     page = limits.tokens_per_block or 64
     tokens = 2 * sum(length + 2 * page for length in lengths)
-    # TensorRT-LLM loads only with room for the beams of a sequence of the greatest length.
-    least = 0 if native else limits.max_beam_width * (limits.max_seq_len + 2 * page)
     options = {
         "device": subject.device,
         "max_batch_size": min(len(lengths), limits.max_batch_size),
-        "max_num_tokens": _STEP_TOKENS if native else None,
-        "kv_cache_tokens": max(tokens, least),
+        **BACKENDS[subject.backend].least_memory(limits, tokens),
         "lora_slots": 1 if limits.max_lora_rank else None,
         "prefix_reuse": False,
     }
@@ -139,7 +137,7 @@ def _complete(executor: Executor, requests: Sequence[Request]) -> list[list[Outp
     return outputs
 
 
-def _sample(request: Request, states: torch.Tensor | None, outputs: list[Output]) -> Sample:
+def _sample(request: Request, states: torch.Tensor | None, outputs: list[Output], why_cpu: str) -> Sample:
     details = [output.details for output in outputs if output.details]
     context = [_take_rows(one.context_logits) for one in details if one.context_logits]
     generation = [_take_rows(one.generation_logits) for one in details if one.generation_logits]
@@ -151,6 +149,7 @@ def _sample(request: Request, states: torch.Tensor | None, outputs: list[Output]
         prompt=request.prompt,
         generated=[token for output in outputs for token in output.token_ids],
         logits=torch.cat(rows) if rows else torch.empty(0, 0),
+        why_cpu=why_cpu,
     )
 
 

@@ -159,6 +159,7 @@ class Model:
     encoder_decoder: bool
     chat: bool
     previous_options: dict[str, Any]
+    device_reason: str = ""
 
 
 @dataclass(frozen=True)

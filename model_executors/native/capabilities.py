@@ -1,10 +1,9 @@
-"""What `native` honours, refuses and passes over, of all that requests and load options can say."""
+"""Which of the options that `native` claims apply to one model, as it is built and loaded."""
 
-from msgspec.structs import asdict
-
+from model_executors.native.backend import Native
 from model_executors.native.model import Transformer
 from model_executors.native.placement import Placement
-from model_executors.protocol import Capabilities, Decoding, Request
+from model_executors.protocol import Capabilities
 from service_core.errors import InvalidArgument
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -26,11 +25,11 @@ def capabilities_of(
         "lora": limits.max_lora_rank > 0,
         "prompt_table": limits.max_virtual_tokens > 0,
     }
-    fields = (*Request.__struct_fields__, *Decoding.__struct_fields__)
     return Capabilities(
         device=",".join(placement.devices),
+        device_reason=placement.why_cpu,
         limits=limits,
-        fields=frozenset(field for field in fields if offered.get(field, True)),
+        fields=frozenset(field for field in Native.request_options if offered.get(field, True)),
         max_top_logprobs=min(_MAX_TOP_LOGPROBS, model.vocab_size),
         logits_processors=processors,
         unapplied_options=placement.unapplied | _unapplied(options, limits, placement),
@@ -38,13 +37,7 @@ def capabilities_of(
 
 
 def _unapplied(options: LoadOptions, limits: Limits, placement: Placement) -> dict[str, str]:
-    unapplied = {
-        f"executor.{name}": "a setting of the trtllm backend"
-        for name, value in asdict(options.executor).items()
-        if value not in (None, ())
-    }
-    if options.cross_kv_cache_fraction is not None:
-        unapplied["cross_kv_cache_fraction"] = "self- and cross-attention share one pool of pages"
+    unapplied = {}
     if options.cuda_graphs and not placement.allows_graphs:
         unapplied["cuda_graphs"] = "ranks share a GPU" if placement.on_gpu else "the model runs on the CPU"
     if options.overlap and options.prompt_lookup_tokens:

@@ -3,14 +3,17 @@
 from pathlib import Path
 
 import torch
+from msgspec.structs import replace
 
 from model_executors.native.capabilities import check_load_options
+from model_executors.native.devices import pick_device, require_card, require_cuda
 from model_executors.native.executor import NativeExecutor
 from model_executors.native.parallel.supervisor import ParallelExecutor
-from model_executors.native.placement import place
+from model_executors.native.placement import Placement, place
 from model_executors.native.rank import Rank
 from model_executors.protocol import Executor
 from model_executors.remote import Start
+from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import read_spec
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -18,8 +21,20 @@ from service_core.options.load import LoadOptions
 
 def open_native(folder: Path, limits: Limits, options: LoadOptions) -> Executor:
     check_load_options(options)
-    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
-    placement = place(read_spec(folder / "checkpoint"), options, gpus)
+    placement = _place(read_spec(folder / "checkpoint"), options)
     if len(placement.devices) > 1:
         return ParallelExecutor(Start(str(folder.absolute()), limits, options), placement)
     return NativeExecutor(folder, Rank(folder, limits, options, placement), options)
+
+
+def _place(spec: ModelSpec, options: LoadOptions) -> Placement:
+    if options.device == "cpu":
+        return place(spec, options, 0)
+    if options.device == "cuda" or options.device_ids:
+        require_cuda()
+    elif why_cpu := pick_device(spec).reason:
+        return replace(place(spec, options, 0), why_cpu=why_cpu)
+    placement = place(spec, options, torch.cuda.device_count())
+    for device in placement.devices:
+        require_card(spec, torch.device(device).index)
+    return placement

@@ -17,6 +17,8 @@ class Placement(msgspec.Struct, frozen=True):
     collectives: Literal["nccl", "gloo"]
     # What the build's sharding asked for and does not get, and why.
     unapplied: dict[str, str] = {}
+    # Empty on a GPU, and if the CPU was asked for.
+    why_cpu: str = ""
 
     @property
     def on_gpu(self) -> bool:

@@ -90,10 +90,7 @@ def _chunk_unit(limits: Limits, windows: list[int] | None, longest_prompt: int) 
 
 def _lacking(engines: Engines, windowed: bool) -> dict[str, str]:
     """The speed-only options that cannot apply to these engines, and why."""
-    lacking = {
-        "overlap": "TensorRT-LLM's overlap would show logits processors their tokens a step late",
-        "prompt_lookup_tokens": "TensorRT-LLM's executor has no prompt lookup",
-    }
+    lacking = {"overlap": "TensorRT-LLM's overlap would show logits processors their tokens a step late"}
     if engines.encoder:
         reason = "an encoder-decoder model's cache depends on its source"
         lacking |= {"prefix_reuse": reason, "chunked_prefill": "an encoder reads its source in one step"}
@@ -122,7 +119,6 @@ def _complaints(engines: Engines, limits: Limits, options: LoadOptions, least_st
     step_tokens = limits.max_num_tokens or 0
     kept = min(options.attention_window or limits.max_seq_len, limits.max_seq_len)
     found = {
-        "sink_tokens is not supported, since TensorRT-LLM 1.2 removed attention sinks": options.sink_tokens,
         f"max_num_tokens is {step_tokens}, and one step must hold {least_step}": step_tokens < least_step,
         f"kv_cache_tokens is {options.kv_cache_tokens}, and one sequence can need {kept}": (
             (options.kv_cache_tokens or kept) < kept

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from model_executors.protocol import Decoding, Request
+from model_executors.trtllm.backend import Trtllm
 from model_executors.trtllm.plan import Plan
 from model_formats.trtllm.engine_config import Engines
 from service_core.errors import Unimplemented, refuse_all
@@ -13,15 +14,16 @@ MAX_TOP_K = 1024
 # The library reserves pinned memory for the logits of all of `max_tokens` as a request starts.
 _LOGITS_BYTES = 4 << 30
 
-_EVERYWHERE = {"id", "prompt", "decoding", "max_tokens", "end_ids", "pad_id", "stop_sequences", "seed", "n"}
-# These have no effect on one greedy sequence, though a model's defaults may set them.
-_EVERYWHERE |= {"priority", "deadline_seconds", "draft_tokens", "length_penalty", "early_stopping"}
-_NOWHERE = {"encoder_output", "beam_diversity_rate", "beam_widths"}
+# What an engine that speculates takes. The second row has no effect on one greedy sequence, though defaults set it.
+_WHEN_SPECULATING = frozenset(
+    {"max_tokens", "end_ids", "pad_id", "stop_sequences", "seed", "n"}
+    | {"priority", "deadline_seconds", "draft_tokens", "length_penalty", "early_stopping"}
+)
 
 
 def supported_fields(engines: Engines, plan: Plan) -> frozenset[str]:
     if engines.decoder.speculation:
-        return frozenset(_EVERYWHERE)
+        return _WHEN_SPECULATING
     conditions = {
         "source": engines.encoder,
         "lora": plan.limits.max_lora_rank,
@@ -30,8 +32,7 @@ def supported_fields(engines: Engines, plan: Plan) -> frozenset[str]:
         "prompt_logprobs": plan.context_logits,
         "generation_logits": plan.generation_logits,
     }
-    fields = {*Request.__struct_fields__, *Decoding.__struct_fields__} - _NOWHERE
-    return frozenset(name for name in fields if conditions.get(name, True))
+    return frozenset(name for name in Trtllm.request_options if conditions.get(name, True))
 
 
 def changes_logits(decoding: Decoding) -> bool:

@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
 
+from model_executors import BACKENDS
+from model_executors.backend import is_checkpoint_weights
+from model_executors.choice import Choice, load_choices
 from model_executors.protocol import Decoding, Request, Stats
 from model_formats.generation_defaults import read_defaults
 from model_formats.text.tokenizer import Tokenizer
@@ -17,12 +20,11 @@ from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition, ServiceError
 from service_core.failure import Failure
 from service_core.hardware.machine import this_machine
-from service_core.hardware.target import Choice
 from service_core.options.load import LoadOptions
 from service_core.processes.children import ForkServer
 from service_core.store import Store
 from service_core.store.blobs import Blobs
-from service_core.store.manifest import Artifact, File
+from service_core.store.manifest import Artifact
 
 # Requests are numbered from 1.
 _TRIAL_ID = 0
@@ -49,7 +51,11 @@ class ModelInstance:
         source = self.folder / "tokenizer" / "source"
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
         self._blobs = blobs
-        self._unchecked = [file for file in artifact.manifest.files if _needs(choice, file) and _is_weights(file)]
+        self._unchecked = [
+            file
+            for file in artifact.manifest.files
+            if BACKENDS[choice.backend].needs(file.path) and is_checkpoint_weights(file.path)
+        ]
         self._started = False
         self._users = 0
         self._unused = asyncio.Event()
@@ -58,12 +64,14 @@ class ModelInstance:
     def fetch(cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path) -> "ModelInstance":
         """Blocks while it copies the files that the chosen backend needs, and checks all but the weights."""
         manifest = artifact.manifest
-        choice = manifest.choose_backend(options, this_machine())
+        choice = load_choices(manifest, options, this_machine())[0]
         root = Path(tempfile.mkdtemp(prefix="model-", dir=parent))
-        needed = [file for file in manifest.files if _needs(choice, file)]
+        needed = [file for file in manifest.files if BACKENDS[choice.backend].needs(file.path)]
         try:
-            store.blobs.materialize([file for file in needed if not _is_weights(file)], root / "artifact")
-            store.blobs.lay_out([file for file in needed if _is_weights(file)], root / "artifact")
+            store.blobs.materialize(
+                [file for file in needed if not is_checkpoint_weights(file.path)], root / "artifact"
+            )
+            store.blobs.lay_out([file for file in needed if is_checkpoint_weights(file.path)], root / "artifact")
             return cls(artifact, options, choice, root, store.blobs)
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)
@@ -159,13 +167,3 @@ class ModelInstance:
         if self.spec.encoder:
             return Request(id=_TRIAL_ID, prompt=[self.decoder_start_id], source=[0], decoding=decoding)
         return Request(id=_TRIAL_ID, prompt=[0], decoding=decoding)
-
-
-def _needs(choice: Choice, file: File) -> bool:
-    if choice.backend == "native":
-        return not file.path.startswith("engine/")
-    return not _is_weights(file)
-
-
-def _is_weights(file: File) -> bool:
-    return file.path.startswith("checkpoint/") and file.path.endswith(".safetensors")

@@ -172,6 +172,8 @@ class Served:
         on_failure = functools.partial(self._worker_failed, instance)
         await instance.start(self._replica.forks, self._replica.hang_seconds, on_failure)
         self._start_time = time.monotonic()
+        if why := instance.worker.capabilities.device_reason:
+            log.warning("The model runs on the CPU, since %s", why, extra={"model": self.name})
 
     async def _start_beside_old(self, new: ModelInstance) -> None:
         try:

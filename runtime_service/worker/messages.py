@@ -4,12 +4,12 @@ import msgspec
 
 from model_executors.protocol import Capabilities, Output, Request, Stats
 from service_core.failure import Failure
-from service_core.options.build import Backend, Limits
+from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
-    backend: Backend
+    backend: str
     folder: str
     # For the executor's temporary files, such as logits.
     scratch: str

@@ -6,7 +6,6 @@ import msgspec
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 NonNegative = Annotated[int, msgspec.Meta(ge=0)]
-Backend = Literal["native", "trtllm"]
 Dtype = Literal["float32", "float16", "bfloat16"]
 
 
@@ -31,7 +30,8 @@ class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`None` leaves the choice to the source model."""
 
-    backend: Literal["auto", "native", "trtllm"] = "auto"
+    # `auto`, or a name in the table of backends, which checks it.
+    backend: str = "auto"
     dtype: Dtype | None = None
     model_type: str | None = None
     tokenizer: str | None = None

@@ -1,5 +1,6 @@
 """How an artifact is served. Field names follow `LoadOptions` in the protos."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
@@ -26,7 +27,8 @@ class ExecutorOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
 class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """`None` leaves the choice to the executor."""
 
-    backend: Literal["auto", "native", "trtllm"] = "auto"
+    # `auto`, or a name in the table of backends, which checks it.
+    backend: str = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_ids: tuple[NonNegative, ...] = ()
     ranks: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None
@@ -50,3 +52,20 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True)
     sink_tokens: NonNegative = 0
 
     executor: ExecutorOptions = ExecutorOptions()
+
+
+# A backend that lacks one of these lists it as unapplied. It refuses any other option that it lacks.
+SPEED_ONLY = frozenset(
+    {"cross_kv_cache_fraction", "lora_slots", "lora_host_bytes", "executor"}
+    | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap", "prompt_lookup_tokens"}
+)
+
+
+def given_options(options: msgspec.Struct) -> Iterator[str]:
+    """The names of the options that differ from their defaults, such as `ranks` or `executor.eagle_choices`."""
+    for field in msgspec.structs.fields(options):
+        value = getattr(options, field.name)
+        if isinstance(value, msgspec.Struct):
+            yield from (f"{field.name}.{name}" for name in given_options(value))
+        elif value != field.default:
+            yield field.name

@@ -8,10 +8,8 @@ import msgspec
 
 from service_core.digests import digest_value
 from service_core.errors import NotFound
-from service_core.hardware.machine import Machine
-from service_core.hardware.target import Choice, Target, choose_load_backend
+from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, Limits
-from service_core.options.load import LoadOptions
 
 MANIFEST_VERSION = 1
 
@@ -43,10 +41,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     # The same for every dtype, sharding and quantization of one base model.
     weights_digest: str
     files: tuple[File, ...]
-
-    def choose_backend(self, options: LoadOptions, machine: Machine) -> Choice:
-        ranks = self.options.tp * self.options.pp
-        return choose_load_backend(options, self.target, machine, ranks=ranks, native_can_serve=self.native_can_serve)
 
     def select(self, paths: Iterable[str]) -> list[File]:
         """The files that are among `paths` or in one of those folders. Each path must match."""

@@ -11,11 +11,13 @@ from packaging.requirements import Requirement
 from builder_service.api.submissions import check_build
 from builder_service.compile.obstacles import engine_obstacles, unapplied_engine_options
 from builder_service.convert import plan_conversion
+from model_executors.choice import choose_build_backend, load_choices
 from service_core.errors import ServiceError
 from service_core.hardware.machine import INSTALL_COMMAND, Gpu, Machine, this_machine, visible_gpus
-from service_core.hardware.target import choose_build_backend, choose_load_backend, target_of
+from service_core.hardware.target import target_of
 from service_core.options.build import BuildOptions
 from service_core.options.load import LoadOptions
+from service_core.store.manifest import Manifest
 from tests.trtllm import double
 from tests.trtllm.double import double_only
 
@@ -26,6 +28,12 @@ BARE = Machine(problem="TensorRT-LLM is not installed", remedy="to add it: pip i
 
 def options(**given):
     return msgspec.convert(given, BuildOptions)
+
+
+def choose_load_backend(load, target, machine, *, ranks, native_can_serve):
+    unread = {"source": None, "limits": None, "weights_digest": "", "files": ()}
+    manifest = Manifest(options=options(tp=ranks), target=target, native_can_serve=native_can_serve, **unread)
+    return load_choices(manifest, load, machine)[0]
 
 
 @double_only
@@ -64,7 +72,7 @@ def test_the_install_command_asks_for_what_the_extra_does():
 
 
 def test_doctor():
-    command = [sys.executable, "-m", "model_executors.trtllm.doctor", "--json", "--require", "trtllm"]
+    command = [sys.executable, "-m", "model_executors.doctor", "--json", "--require", "trtllm"]
     with double.installed():
         found = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
     assert found["auto"] == "trtllm"
@@ -120,6 +128,7 @@ def test_refusals_at_submission():
         ("opt", {"max_lora_rank": 4}, "sm90", "takes no LoRA"),
         ("nougat", {}, "sm90", "encoder output"),
         ("llama", {"quantization": "fp8"}, "sm80", "sm89"),
+        ("llama", {}, "sm75", "sm80"),
         ("llama", {"quantization": "int4"}, "sm100", "no kernels"),
         ("llama", {"tp": 2}, "sm90", "2 ranks"),
     ],

@@ -31,7 +31,7 @@ PROGRAMS = {
     "worker": ("builder_service.worker", "run a build worker for a builder's queue"),
     "runtime": ("runtime_service", "run the runtime service"),
     "verify": ("builder_service.verify", "compare an artifact with transformers on this machine"),
-    "doctor": ("model_executors.trtllm.doctor", "check this machine's GPU and TensorRT-LLM"),
+    "doctor": ("model_executors.doctor", "check this machine's GPU and TensorRT-LLM"),
 }
 
 

@@ -77,6 +77,11 @@ def note_unapplied(options: Mapping[str, str]) -> None:
         note(f"note: `{name}` was not applied: {why}")
 
 
+def note_device(reason: str) -> None:
+    if reason:
+        note(f"note: the model runs on the CPU, since {reason}")
+
+
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 1000:

@@ -12,7 +12,7 @@ from enginehouse.calls.base import DEFAULT_BUILDER, DEFAULT_RUNTIME
 from enginehouse.cli import flags
 from enginehouse.cli.building import describe
 from enginehouse.cli.flags import Arguments, Parser
-from enginehouse.cli.output import answer, note, note_unapplied
+from enginehouse.cli.output import answer, note, note_device, note_unapplied
 from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
 from enginehouse.errors import Error
@@ -89,6 +89,7 @@ def private_model(arguments: Arguments, source: str) -> Iterator[tuple[Client, M
             model = client.load(artifact.name, artifact, **load_options)
             stack.callback(_unload, client, model.name)
         note(f"{describe(artifact)}; {model.backend} on {model.device}\n")
+        note_device(model.device_reason)
         note_unapplied(job.get().unapplied_options | model.unapplied_options)
         yield client, model
 

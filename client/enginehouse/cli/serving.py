@@ -8,7 +8,7 @@ import grpc
 from enginehouse.cli import flags
 from enginehouse.cli.artifacts import in_full
 from enginehouse.cli.flags import Arguments, Handler, Options, Parser, connect
-from enginehouse.cli.output import answer, note, note_unapplied, short, size, table
+from enginehouse.cli.output import answer, note, note_device, note_unapplied, short, size, table
 from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
 from enginehouse.errors import Error
@@ -92,6 +92,7 @@ def _serve(arguments: Arguments, change: Callable[[Client], Model]) -> Model:
     with connect(arguments) as client, Stages() as stages:
         stages.show("load")
         model = change(client)
+    note_device(model.device_reason)
     note_unapplied(model.unapplied_options)
     answer(arguments, model, f"{model.name} serves {short(model.artifact)} with {model.backend} on {model.device}")
     return model

@@ -95,6 +95,7 @@ class Model(google.protobuf.message.Message):
     ENCODER_DECODER_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
     PREVIOUS_OPTIONS_FIELD_NUMBER: builtins.int
+    DEVICE_REASON_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -117,6 +118,8 @@ class Model(google.protobuf.message.Message):
     """Whether the prompt goes to an encoder."""
     chat: builtins.bool
     """Whether it takes chat messages."""
+    device_reason: builtins.str
+    """Why it runs on the CPU, unless `device=cpu` was asked for. Empty on a GPU."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """Why it failed."""
@@ -166,9 +169,10 @@ class Model(google.protobuf.message.Message):
         encoder_decoder: builtins.bool = ...,
         chat: builtins.bool = ...,
         previous_options: enginehouse.v1.load_options_pb2.LoadOptions | None = ...,
+        device_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "limits", b"limits", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "limits", b"limits", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Model = Model
 

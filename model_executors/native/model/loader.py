@@ -17,9 +17,8 @@ from model_executors.native.model.parameters import Parameters
 from model_executors.native.model.shard import Shard
 from model_executors.native.model.stack import LayerStack, Sublayer
 from model_executors.native.model.transformer import Transformer
-from model_formats.spec.stack import ModelSpec, StackSpec
+from model_formats.spec.stack import StackSpec
 from model_formats.trtllm.config import read_spec
-from service_core.errors import FailedPrecondition
 
 
 def load_transformer(
@@ -33,7 +32,6 @@ def load_transformer(
 ) -> Transformer:
     """With `attention_window`, a decoder token sees that many tokens, itself included, and the first `sink_tokens`."""
     spec = read_spec(checkpoint_folder)
-    _check_device(spec, device)
     kernels = kernels_for(device)
     *sources, target = (
         Parameters(checkpoint_folder / name, Shard(stack, group), device, kernels)
@@ -46,19 +44,6 @@ def load_transformer(
         matrix = decoder.embedding if spec.decoder.tied_head else target.tensor("head.weight")
         head = kernels.prepare(dense_weight(matrix, target.optional("head.bias")))
     return Transformer(kernels, encoder, decoder, head, group)
-
-
-def _check_device(spec: ModelSpec, device: torch.device) -> None:
-    if device.type != "cuda":
-        return
-    quantization = spec.decoder.quantization
-    needed, what = ((8, 9), "FP8") if "fp8" in (quantization.weights, quantization.kv_cache) else ((8, 0), "native")
-    if (present := torch.cuda.get_device_capability(device)) < needed:
-        raise FailedPrecondition(
-            "GPU_TOO_OLD",
-            f"{what} needs a GPU of compute capability {needed[0]}.{needed[1]} or later, and this one has "
-            f"{present[0]}.{present[1]}. Load it on the CPU" + (", or build with int8." if what == "FP8" else "."),
-        )
 
 
 def _plain_heads(spec: StackSpec) -> Heads:

@@ -123,6 +123,7 @@ class RuntimeServicer:
                 "backend": instance.backend,
                 "backend_reason": instance.backend_reason,
                 "device": capabilities.device,
+                "device_reason": capabilities.device_reason,
                 "limits": instance.limits,
                 "defaults": shown_defaults(instance.defaults, instance.beam_width),
                 "unapplied_options": capabilities.unapplied_options,

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from model_executors import BACKENDS, REFERENCE_BACKEND
 from service_core.hardware.machine import this_machine
 from service_core.hardware.target import target_of
 
@@ -17,36 +18,15 @@ _PACKAGES = ("enginehouse", "torch", "triton", "transformers", "tokenizers", "nu
 
 def report() -> dict[str, Any]:
     machine = this_machine()
-    target = target_of(machine)
-    trtllm = machine.diagnosis or f"builds and serves engines for {target}"
-    if target and not machine.mpirun:
-        trtllm += "; engines of several ranks need mpirun on PATH"
+    findings = {name: backend.examine(machine) for name, backend in BACKENDS.items()}
     return {
         "python": platform.python_version(),
         "packages": {name: _version(name) for name in _PACKAGES},
         "gpus": msgspec.to_builtins(machine.gpus),
-        "target": msgspec.to_builtins(target),
-        "backends": {
-            "native": _native(has_gpu=bool(machine.gpus)),
-            "trtllm": {"available": target is not None, "detail": trtllm},
-        },
-        "auto": "trtllm" if target else "native",
+        "target": msgspec.to_builtins(target_of(machine)),
+        "backends": {name: {"available": runs, "detail": detail} for name, (runs, detail) in sorted(findings.items())},
+        "auto": next((name for name, (runs, _) in findings.items() if runs), REFERENCE_BACKEND),
     }
-
-
-def _native(*, has_gpu: bool) -> dict[str, Any]:
-    try:
-        import torch
-    except (ImportError, OSError) as error:
-        return {"available": False, "detail": f"torch does not load: {error}"}
-    if torch.cuda.is_available():
-        detail = "runs on the GPU" if _version("triton") else "needs Triton for the GPU (pip install triton)"
-    elif has_gpu:
-        cause = f"its CUDA {torch.version.cuda} finds no usable driver" if torch.version.cuda else "it has no CUDA"
-        detail = f"runs on the CPU alone, because torch cannot use the GPU: {cause}"
-    else:
-        detail = "runs on the CPU"
-    return {"available": True, "detail": detail}
 
 
 def _version(package: str) -> str | None:
@@ -74,11 +54,11 @@ def _as_text(found: dict[str, Any]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="enginehouse doctor", description="Report what this machine can do.")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--require", choices=["native", "trtllm"], help="exit with 1 unless this backend can run")
+    parser.add_argument("--require", choices=sorted(BACKENDS), help="exit with 1 unless this backend can run")
     arguments = parser.parse_args()
     found = report()
     print(json.dumps(found) if arguments.json else _as_text(found))
-    return 0 if found["backends"][arguments.require or "native"]["available"] else 1
+    return 0 if found["backends"][arguments.require or REFERENCE_BACKEND]["available"] else 1
 
 
 if __name__ == "__main__":

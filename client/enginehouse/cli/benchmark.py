@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from enginehouse.bench import Report, Spread, Workload, measure
 from enginehouse.cli import flags
@@ -20,7 +21,7 @@ def bench(parser: Parser) -> None:
     parser.epilog = "Prompts are random tokens. Unless flags say otherwise, decoding is greedy and ignores end tokens."
     parser.add_argument("model", nargs="?", help="a model that the runtime already serves")
     parser.handle(_bench)
-    add = parser.add_argument_group("workload").add_argument
+    add = partial(parser.add_argument, group="workload")
     add("--shape", help="start private services with random weights, such as llama-3.1-8b or flan-t5-large")
     add("--source", help=f"start private services with {SOURCE_HELP}")
     add("--concurrency", type=flags.integers, default=[1], metavar="N,N", help="requests in flight; a case for each")

@@ -4,6 +4,7 @@ import argparse
 import difflib
 import json
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -22,8 +23,21 @@ class Parser(argparse.ArgumentParser):
     """Keeps its complaints short: with a hundred flags, a full usage line would bury them."""
 
     def __init__(self, **settings: Any) -> None:
-        super().__init__(allow_abbrev=False, **settings)
         self._commands: Any = None
+        self._groups: dict[str, Any] = {}
+        self._arguments: list[argparse.Action] = []
+        super().__init__(allow_abbrev=False, **settings)
+
+    def add_argument(self, *names: Any, group: str = "", **settings: Any) -> argparse.Action:
+        """`group` is a heading in the help."""
+        if group and group not in self._groups:
+            self._groups[group] = self.add_argument_group(group)
+        self._arguments.append((self._groups[group] if group else super()).add_argument(*names, **settings))
+        return self._arguments[-1]
+
+    @property
+    def flags(self) -> list[str]:
+        return [flag for argument in self._arguments for flag in argument.option_strings]
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         # The plain way would not find PROMPT in `run SOURCE --flag PROMPT`, but only it supports subcommands.
@@ -32,7 +46,7 @@ class Parser(argparse.ArgumentParser):
         if unknown and not unknown[0].startswith("-"):
             self.error(f"`{unknown[0]}` is one argument too many. Put a text with spaces in quotes.")
         if unknown:
-            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], self._option_string_actions, 1, 0.7)
+            nearest = difflib.get_close_matches(unknown[0].partition("=")[0], self.flags, 1, 0.7)
             self.error(f"`{unknown[0]}` is not an argument." + (f" Did you mean `{nearest[0]}`?" if nearest else ""))
         return parsed
 
@@ -42,7 +56,7 @@ class Parser(argparse.ArgumentParser):
     def handle(self, handler: Handler, *, connects: bool = True) -> None:
         """Call this once the positional arguments are in."""
         self.set_defaults(handler=handler)
-        positionals = [action for action in self._actions if not action.option_strings]
+        positionals = [action for action in self._arguments if not action.option_strings]
         names = [f"[{a.dest.upper()}]" if a.nargs == "?" else a.dest.upper() for a in positionals]
         self.usage = " ".join(["%(prog)s", *names, "[options]"])
         self.add_argument("--json", action="store_true", default=argparse.SUPPRESS, help="print JSON, for scripts")
@@ -66,16 +80,14 @@ class Parser(argparse.ArgumentParser):
     def require_command(self) -> None:
         self._commands.required = True
 
-    def knows(self, flag: str) -> bool:
-        return flag in self._option_string_actions
-
 
 def wants_json(arguments: Arguments) -> bool:
     return "json" in arguments
 
 
 def _add_connection(parser: Parser) -> None:
-    group = parser.add_argument_group("connection")
+    # Unset flags stay absent, or a subcommand's defaults would erase what came before its name.
+    add = partial(parser.add_argument, group="connection", default=argparse.SUPPRESS)
     for name, metavar, text in [
         ("builder", "HOST:PORT", f"the builder, or its replicas with commas between (default {DEFAULT_BUILDER})"),
         ("runtime", "HOST:PORT", f"the runtime, likewise (default {DEFAULT_RUNTIME})"),
@@ -84,12 +96,8 @@ def _add_connection(parser: Parser) -> None:
         ("client_cert", "FILE", "a certificate for mutual TLS"),
         ("client_key", "FILE", "its private key"),
     ]:
-        # Unset flags stay absent, or a subcommand's defaults would erase what came before its name.
-        group.add_argument(
-            _flag(name), metavar=metavar, default=argparse.SUPPRESS, help=f"{text} [ENGINEHOUSE_{name.upper()}]"
-        )
-    text = "use TLS, and trust the system's authorities [ENGINEHOUSE_TLS]"
-    group.add_argument("--tls", action="store_true", default=argparse.SUPPRESS, help=text)
+        add(_flag(name), metavar=metavar, help=f"{text} [ENGINEHOUSE_{name.upper()}]")
+    add("--tls", action="store_true", help="use TLS, and trust the system's authorities [ENGINEHOUSE_TLS]")
 
 
 def connect(arguments: Arguments) -> Client:
@@ -112,12 +120,11 @@ class Options:
 
     def add_to(self, parser: Parser, without: Collection[str] = ()) -> None:
         """A name that two groups have, such as `backend`, is one flag for both."""
-        group = parser.add_argument_group(self._title)
         for name, field in self._fields.items():
-            if name not in without and not parser.knows(_flag(name)):
+            if name not in without and _flag(name) not in parser.flags:
                 style, note = _style(field)
                 text = f"{comment(field)} {note}".replace("%", "%%")
-                group.add_argument(_flag(name), default=argparse.SUPPRESS, help=text, **style)
+                parser.add_argument(_flag(name), group=self._title, default=argparse.SUPPRESS, help=text, **style)
 
     def read(self, arguments: Arguments, without: Collection[str] = ()) -> dict[str, Any]:
         return {name: getattr(arguments, name) for name in self._fields if name in arguments and name not in without}

@@ -5,6 +5,7 @@ import io
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -39,10 +40,10 @@ def generate(parser: Parser) -> None:
     parser.add_argument("prompt", nargs="?", help="the text to continue (default: standard input)")
     parser.handle(_generate)
     _add_prompt_flags(parser, "off by default")
-    bulk = parser.add_argument_group("bulk jobs")
-    bulk.add_argument("--input", type=Path, metavar="FILE", help="JSON Lines: a prompt and its own options a line")
-    bulk.add_argument("--output", type=Path, metavar="FILE", help="results, in order; a second run resumes it")
-    bulk.add_argument("--concurrency", type=int, default=256, metavar="N", help="requests at once (default 256)")
+    add = partial(parser.add_argument, group="bulk jobs")
+    add("--input", type=Path, metavar="FILE", help="JSON Lines: a prompt and its own options a line")
+    add("--output", type=Path, metavar="FILE", help="results, in order; a second run resumes it")
+    add("--concurrency", type=int, default=256, metavar="N", help="requests at once (default 256)")
     flags.GENERATION.add_to(parser)
 
 

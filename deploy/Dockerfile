@@ -16,5 +16,7 @@ RUN pip install --no-cache-dir -c /opt/enginehouse/constraints.txt /opt/engineho
 USER 10001
 WORKDIR /state
 ENV ENGINEHOUSE_HOME=/state HOME=/state
+# GKE mounts the driver here and sets no path for it, so that torch would find no GPU.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 ENTRYPOINT ["enginehouse"]
 CMD ["--help"]

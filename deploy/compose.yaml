@@ -7,10 +7,13 @@ x-environment: &environment
   ENGINEHOUSE_TOKENS_FILE: /run/secrets/tokens
   ENGINEHOUSE_HEALTH_LISTEN: 127.0.0.1:50060
   ENGINEHOUSE_METRICS_LISTEN: 0.0.0.0:9090
+  # Without a value, a variable is passed on only if it is set.
+  HF_TOKEN:
+  HF_ENDPOINT:
 
 x-service: &service
   image: enginehouse
-  build: {context: .., dockerfile: deploy/Dockerfile}
+  pull_policy: never
   init: true
   restart: unless-stopped
   stop_grace_period: 45s
@@ -51,6 +54,9 @@ services:
 
   builder:
     <<: *service
+    # The others use this image: services that build one tag at once collide.
+    build: {context: .., dockerfile: deploy/Dockerfile}
+    pull_policy: build
     command: [builder, --no-worker, "--listen=0.0.0.0:50061"]
     ports: ["127.0.0.1:50061:50061"]
     depends_on: {postgres: {condition: service_healthy}}
@@ -59,6 +65,8 @@ services:
     <<: *service
     command: [worker]
     deploy: *gpu
+    # For NCCL, if a model has several GPUs.
+    shm_size: 1gb
     depends_on: {builder: {condition: service_healthy}}
 
   runtime:
@@ -67,6 +75,7 @@ services:
     ports: ["127.0.0.1:50062:50062"]
     deploy: *gpu
     shm_size: 1gb
+    depends_on: {builder: {condition: service_started}}
 
 secrets:
   tokens: {file: "${TOKENS_FILE:?Set TOKENS_FILE}"}

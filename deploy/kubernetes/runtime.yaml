@@ -4,6 +4,8 @@ metadata:
   name: enginehouse-runtime
 spec:
   replicas: 2
+  # An old pod goes first: a new one beside it would wait for a spare GPU.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   selector:
     matchLabels: {app: enginehouse, role: runtime}
   template:
@@ -49,6 +51,17 @@ kind: Service
 metadata:
   name: enginehouse-runtime
 spec:
+  selector: {app: enginehouse, role: runtime}
+  ports:
+    - {name: grpc, port: 50062, appProtocol: grpc}
+---
+# For loads, rollbacks and unloads. A pool whose only model fails has no ready replica, and must still take these.
+apiVersion: v1
+kind: Service
+metadata:
+  name: enginehouse-runtime-manage
+spec:
+  publishNotReadyAddresses: true
   selector: {app: enginehouse, role: runtime}
   ports:
     - {name: grpc, port: 50062, appProtocol: grpc}

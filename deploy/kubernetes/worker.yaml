@@ -4,6 +4,8 @@ metadata:
   name: enginehouse-worker
 spec:
   replicas: 1
+  # An old pod goes first: a new one beside it would wait for a spare GPU.
+  strategy: {type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
   selector:
     matchLabels: {app: enginehouse, role: worker}
   template:
@@ -32,7 +34,10 @@ spec:
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: state, mountPath: /state}
+            - {name: shared-memory, mountPath: /dev/shm}
             - {name: tokens, mountPath: /etc/enginehouse, readOnly: true}
       volumes:
         - {name: state, emptyDir: {}}
+        # For NCCL, if a model has several GPUs.
+        - {name: shared-memory, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
         - {name: tokens, secret: {secretName: enginehouse-tokens}}

@@ -1,5 +1,6 @@
 """The files in deploy/ must start the servers with settings that exist. `make check-deploy` checks their form."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ KINDS = {"builder": BuilderSettings, "worker": WorkerSettings, "runtime": Runtim
 
 
 def settings_of(arguments, variables, monkeypatch):
+    variables = {name: value for name, value in variables.items() if not name.startswith("HF_")}
     known = {f"ENGINEHOUSE_{name.upper()}" for kind in KINDS.values() for name in kind.__struct_fields__}
     assert variables.keys() <= known
     for name, value in variables.items():
@@ -49,3 +51,29 @@ def test_kubernetes(role, monkeypatch):
         assert probe.get("service", "") in health_names
     assert all(service["spec"]["ports"][0]["port"] == port(settings.listen) for service in services)
     assert pod["terminationGracePeriodSeconds"] > settings.drain_seconds
+
+
+def test_compose_builds_once_and_gives_every_service_what_it_needs():
+    services = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
+    assert [role for role in KINDS if "build" in services[role]] == ["builder"]
+    assert all("HF_TOKEN" in services[role]["environment"] for role in KINDS)
+    for role in ("worker", "runtime"):
+        assert services[role]["shm_size"] and services[role]["pull_policy"] == "never"
+        assert "builder" in services[role]["depends_on"]
+
+
+@pytest.mark.parametrize("role", ["worker", "runtime"])
+def test_a_rollout_needs_no_spare_gpu_and_ranks_have_shared_memory(role):
+    spec = next(yaml.safe_load_all((DEPLOY / f"kubernetes/{role}.yaml").read_text()))["spec"]
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert "/dev/shm" in [mount["mountPath"] for mount in spec["template"]["spec"]["containers"][0]["volumeMounts"]]
+
+
+def test_a_pool_without_a_ready_replica_can_be_reached_to_mend_it():
+    deployment, traffic, manage = yaml.safe_load_all((DEPLOY / "kubernetes/runtime.yaml").read_text())
+    assert manage["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]
+    assert manage["spec"]["publishNotReadyAddresses"] and "publishNotReadyAddresses" not in traffic["spec"]
+
+
+def test_the_image_finds_a_driver_that_gke_mounts():
+    assert re.search(r"^ENV LD_LIBRARY_PATH=\S*/usr/local/nvidia/lib64", (DEPLOY / "Dockerfile").read_text(), re.M)

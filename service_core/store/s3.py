@@ -1,18 +1,19 @@
-"""The store under an `s3://` prefix. The endpoint and credentials come from the usual `AWS_*` variables."""
+"""The store under an `s3://` prefix."""
 
-import os
 import random
+import secrets
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from obstore import exceptions
 from obstore.store import S3Store
 
-from service_core.errors import Aborted, InvalidArgument, PermissionDenied, Unavailable
+from service_core.errors import Aborted, Unavailable
+from service_core.store.aws import Bucket
 from service_core.store.backend import Advance, Entry
 from service_core.store.cache import PART_BYTES, DownloadCache
 
@@ -21,6 +22,16 @@ if TYPE_CHECKING:
 
 _UPDATE_SECONDS = 60
 _MOST_PARTS = 10_000
+_SMALL_BYTES = 1 << 20
+# An object's metadata names its latest updates, newest first.
+_UPDATES = "enginehouse-updates"
+_KEPT_UPDATES = 32
+
+
+class _Object(NamedTuple):
+    data: bytes | None = None
+    version: str | None = None
+    updates: tuple[str, ...] = ()
 
 
 class S3Backend:
@@ -29,62 +40,66 @@ class S3Backend:
     def __init__(self, url: str, cache: DownloadCache) -> None:
         self._url = url.rstrip("/")
         self._cache = cache
-        bucket, _, prefix = self._url.removeprefix("s3://").partition("/")
-        endpoint = os.environ.get("AWS_ENDPOINT_URL") or os.environ.get("AWS_ENDPOINT", "")
-        try:
-            self._objects = S3Store(
-                bucket,
-                prefix=prefix or None,
-                client_options={"timeout": "10m", "allow_http": endpoint.startswith("http://")},
-                retry_config={"max_retries": 5, "retry_timeout": timedelta(seconds=60)},
-            )
-        except (exceptions.BaseError, ValueError) as error:
-            raise InvalidArgument("INVALID_LOCATION", f"Cannot use {url}: {_summary(error)}") from error
+        self._bucket = Bucket(self._url)
 
     def read(self, key: str) -> bytes | None:
-        return self._read_versioned(key)[0]
+        return self._bucket.call(partial(_get, key)).data
 
     def write(self, key: str, data: bytes) -> None:
-        with self._errors():
-            self._objects.put(key, data)
+        self._bucket.call(lambda objects: objects.put(key, data), upload=len(data) > _SMALL_BYTES)
 
     def update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> None:
-        deadline = time.monotonic() + _UPDATE_SECONDS
-        while time.monotonic() < deadline:
-            old, version = self._read_versioned(key)
-            new = change(old)
-            if new == old:
-                return
-            mode: PutMode = {"e_tag": version} if version else "create"
-            with self._errors(), suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError):
-                self._objects.put(key, new or b"", mode=mode)
-                return
+        """A write whose answer is lost may have been applied, and its retry then conflicts with it.
+
+        Equal content would not tell whose write that was, so each update leaves its id.
+        """
+        own, deadline = secrets.token_hex(8), time.monotonic() + _UPDATE_SECONDS
+        failures: list[Unavailable] = []
+        while own not in (old := self._bucket.call(partial(_get, key))).updates:
+            if len(failures) > 1:
+                raise failures[-1]
+            if time.monotonic() > deadline:
+                contended = Aborted("STORE_CONTENDED", f"Others kept changing {self._url}/{key}. Try again.")
+                raise failures[-1] if failures else contended
+            new = change(old.data)
+            try:
+                if new == old.data or self._bucket.call(partial(_replace, key, old, new or b"", own)):
+                    return
+            except Unavailable as error:
+                failures.append(error)
             time.sleep(random.uniform(0, 0.1))
-        raise Aborted("STORE_CONTENDED", f"Others kept changing {self._url}/{key}. Try again.")
 
     def delete(self, key: str) -> None:
-        with self._errors(), suppress(FileNotFoundError):
-            self._objects.delete(key)
+        def delete(objects: S3Store) -> None:
+            with suppress(FileNotFoundError):
+                objects.delete(key)
+
+        self._bucket.call(delete)
 
     def stat(self, key: str) -> Entry | None:
-        with self._errors(), suppress(FileNotFoundError):
-            return _entry(self._objects.head(key))
-        return None
+        def head(objects: S3Store) -> Entry | None:
+            with suppress(FileNotFoundError):
+                return _entry(objects.head(key))
+            return None
+
+        return self._bucket.call(head)
 
     def entries(self, prefix: str) -> list[Entry]:
-        with self._errors():
-            return sorted(_entry(meta) for page in self._objects.list(prefix or None) for meta in page)
+        return sorted(map(_entry, self._bucket.call(lambda objects: objects.list(prefix or None).collect())))
 
     def upload(self, key: str, path: Path) -> None:
-        part_bytes = max(PART_BYTES, -(-path.stat().st_size // _MOST_PARTS))
-        with self._errors():
-            self._objects.put(key, path, chunk_size=part_bytes, max_concurrency=4)
+        size = path.stat().st_size
+        part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))
+        self._bucket.call(
+            lambda objects: objects.put(key, path, chunk_size=part_bytes, max_concurrency=4), upload=size > _SMALL_BYTES
+        )
 
     def download(self, entry: Entry, destination: Path, advance: Advance) -> None:
         def read(start: int, end: int) -> bytes:
-            with self._errors():
-                part = self._objects.get(entry.key, options={"range": (start, end), "if_match": entry.version})
-                return bytes(part.bytes())
+            def get(objects: S3Store) -> bytes:
+                return bytes(objects.get(entry.key, options={"range": (start, end), "if_match": entry.version}).bytes())
+
+            return self._bucket.call(get)
 
         self._cache.fetch(self._identity(entry), entry.size, read, destination, advance)
 
@@ -97,27 +112,23 @@ class S3Backend:
     def _identity(self, entry: Entry) -> str:
         return f"{self._url}/{entry.key} {entry.size} {entry.version}"
 
-    def _read_versioned(self, key: str) -> tuple[bytes | None, str | None]:
-        with self._errors(), suppress(FileNotFoundError):
-            result = self._objects.get(key)
-            version = result.meta["e_tag"]
-            return bytes(result.bytes()) or None, version
-        return None, None
 
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError) as error:
-            message = f"{self._url} refused access. Check the AWS_* credentials and the bucket's policy."
-            raise PermissionDenied("STORE_DENIED", message) from error
-        except (exceptions.BaseError, OSError) as error:
-            raise Unavailable("STORE_UNAVAILABLE", f"Cannot use {self._url}: {_summary(error)}") from error
+def _get(key: str, objects: S3Store) -> _Object:
+    with suppress(FileNotFoundError):
+        result = objects.get(key)
+        version, updates = result.meta["e_tag"], result.attributes.get(_UPDATES, "")
+        return _Object(bytes(result.bytes()) or None, version, tuple(updates.split()))
+    return _Object()
+
+
+def _replace(key: str, old: _Object, data: bytes, update: str, objects: S3Store) -> bool:
+    """False if the object is no longer `old`."""
+    mode: PutMode = {"e_tag": old.version} if old.version else "create"
+    with suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError):
+        objects.put(key, data, mode=mode, attributes={_UPDATES: " ".join([update, *old.updates][:_KEPT_UPDATES])})
+        return True
+    return False
 
 
 def _entry(meta: "ObjectMeta") -> Entry:
     return Entry(meta["path"], meta["size"], meta["last_modified"].timestamp(), meta["e_tag"] or "")
-
-
-def _summary(error: Exception) -> str:
-    return str(error).partition("\n")[0]

@@ -45,6 +45,7 @@ def proxy(seaweed, s3_url, monkeypatch):
     """Stands between the store and whatever opens it from now on."""
     with closing(Proxy(seaweed.port)) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        monkeypatch.setenv("AWS_MAX_ATTEMPTS", "4")  # so that a short outage outlasts the retries
         yield proxy
 
 

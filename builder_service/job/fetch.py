@@ -47,6 +47,7 @@ def _fetch(job: Job, field: str, preview: bool = False) -> Input:
         revision=submission.revision if field == "source" else "",
         wanted=wanted,
         progress=job.progress,
+        log=job.log,
     )
     weights = sorted(digest for path, digest in fetched.files.items() if not path.endswith(_NOT_WEIGHTS))
     return Input(str(fetched.path), fetched.digest, digest_value(weights), fetched.revision)
@@ -60,6 +61,8 @@ def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
     size = sum(file.stat().st_size for file in files if file.exists())
     if kind in ("hub", "s3") or size > _QUICKLY_HASHED_BYTES:
         scratch = job.folder / "preview"
-        config = locations.fetch(location, scratch, revision=submission.revision, wanted=lambda _: ["config.json"])
+        config = locations.fetch(
+            location, scratch, revision=submission.revision, wanted=lambda _: ["config.json"], log=job.log, preview=True
+        )
         upstream_converts = build_target(submission.options, job.order.machine) is not None
         preview_config(config.path / "config.json", submission.options, upstream_converts)

@@ -22,6 +22,7 @@ from builder_service.settings import WorkerSettings
 from service_core.errors import Aborted, ServiceError, Unavailable
 from service_core.failure import Failure
 from service_core.hardware.machine import this_machine
+from service_core.locations import remove_abandoned_downloads
 from service_core.processes.children import Child, describe_exit
 from service_core.store.files import disk_errors
 
@@ -114,10 +115,11 @@ class _Try:
                 await self._journal.log(f"The build's process wrote:\n{text}")
             raise
         finally:
-            await asyncio.to_thread(self._clean_up, folder)
+            await asyncio.to_thread(self._clean_up, order)
 
-    def _clean_up(self, folder: Path) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
+    def _clean_up(self, order: Order) -> None:
+        shutil.rmtree(order.folder, ignore_errors=True)
+        remove_abandoned_downloads(order.submission.locations.values())
         if self._claim:
             with suppress(ServiceError):
                 self._queue.database.release(self._claim, self._id)

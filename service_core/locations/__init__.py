@@ -1,14 +1,17 @@
 """Turns a location (hub id, server path, `s3://` prefix or upload) into local files. Every call blocks."""
 
+import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from service_core.digests import digest_file, digest_value
 from service_core.errors import InvalidArgument, NotFound, PermissionDenied
-from service_core.locations import hub, paths
+from service_core.locations import paths
+from service_core.locations.hub import Download
+from service_core.locations.hub_cache import CachedRepo
 from service_core.locations.known_digests import KnownDigests, fingerprint
 from service_core.progress import Progress, Tally, no_progress
 from service_core.store import Store
@@ -19,6 +22,8 @@ from service_core.store.uploads import UPLOAD_SCHEME, file_or_folder, find_uploa
 # Picks, from the relative paths of all files at a location, those that are needed.
 Wanted = Callable[[list[str]], Sequence[str]]
 Kind = Literal["hub", "path", "s3", "upload"]
+
+_log = logging.getLogger(__name__)
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PARALLEL_FILES = 4
@@ -74,15 +79,21 @@ class Locations:
         revision: str = "",
         wanted: Wanted = list,
         progress: Progress = no_progress,
+        log: Callable[[str], None] = _log.warning,
+        preview: bool = False,
+        patient: bool = True,
     ) -> Fetched:
-        """`scratch` is an unused folder for downloads, which the caller removes when done with the files."""
+        """`scratch` is an unused folder for downloads, which the caller removes when done with the files.
+
+        The last three are for the hub: see `Download`. Only the `patient` wait for its rate limit to end.
+        """
         kind = self.check(location, revision)
         if kind == "upload":
             return self._fetch_upload(location, scratch, wanted, progress)
         if kind == "s3":
             return self._fetch_s3(location.rstrip("/"), scratch, wanted, progress)
         if kind == "hub":
-            folder, names = hub.download(location, revision, wanted, progress)
+            folder, names = Download(location, revision, wanted, progress, log, preview).run(patient)
             return Fetched(folder, self._digest_local(folder, names, no_progress), folder.name)
         path = Path(location)
         folder, names = (path, list(wanted(paths.list_files(path)))) if path.is_dir() else (path.parent, [path.name])
@@ -132,6 +143,12 @@ class Locations:
 
         with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
             return Fetched(path, dict(zip(names, threads.map(fetch_one, names), strict=True)))
+
+
+def remove_abandoned_downloads(locations: Iterable[str]) -> None:
+    """Clean up after a process that was killed as it fetched these."""
+    for repo in filter(_HUB_ID.fullmatch, locations):
+        CachedRepo(repo).remove_abandoned_downloads()
 
 
 def _kind(location: str) -> Kind:

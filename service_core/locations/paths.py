@@ -12,7 +12,8 @@ _MOST_FILES = 200_000
 def check_allowed(path: Path, roots: Sequence[Path]) -> None:
     # Permission comes first, so that the answer never tells what exists outside the roots.
     real = Path(os.path.realpath(path))
-    if not _inside(real, [*roots, *_hub_blobs(Path(os.path.realpath(path.parent)), roots)]):
+    allowed = [*roots, *_hub_blobs(Path(os.path.realpath(path.parent)), roots)]
+    if not _inside(real, allowed) and not _is_shared_blob(path, real, allowed):
         raise PermissionDenied(
             "PATH_NOT_ALLOWED",
             f"This server may not read {path}: with links resolved, it is outside the allowed roots. "
@@ -52,6 +53,16 @@ def list_files(folder: Path) -> list[str]:
 
 def _inside(path: Path, roots: Sequence[Path]) -> bool:
     return any(path.is_relative_to(root) for root in roots)
+
+
+def _is_shared_blob(path: Path, real: Path, allowed: Sequence[Path]) -> bool:
+    """A repository's blob may link on to `<cache>/blobs`. The rest of that folder is other repositories'."""
+    try:
+        blobs = Path(os.path.realpath((path.parent / path.readlink()).parent))
+    except OSError:  # not a link
+        return False
+    is_repos = blobs.name == "blobs" and blobs.parent.name.startswith("models--") and _inside(blobs, allowed)
+    return is_repos and real.is_relative_to(blobs.parent.parent / "blobs")
 
 
 def _hub_blobs(folder: Path, roots: Sequence[Path]) -> list[Path]:

@@ -84,6 +84,26 @@ def test_a_hub_snapshot_may_link_to_its_blobs(fetch, tmp_path):
     assert fetch(snapshot, root=snapshot).files == {"model.safetensors": blob.digest}
 
 
+def test_a_repositorys_blob_may_link_on_to_the_caches_shared_blobs(fetch, tmp_path):
+    own, _ = write_files(tmp_path / "blobs/ab", {"abcd": b"weights", "abef": b"another repository's"})
+    blobs, snapshot = tmp_path / "models--a--b/blobs", tmp_path / "models--a--b/snapshots/abcd"
+    for folder in (blobs, snapshot):
+        folder.mkdir(parents=True)
+    (blobs / "1234").symlink_to("../../blobs/ab/abcd")
+    (snapshot / "model.safetensors").symlink_to("../../blobs/1234")
+    for root in (snapshot, snapshot.parents[1]):
+        assert fetch(snapshot, root=root).files == {"model.safetensors": own.digest}
+        assert fetch(snapshot / "model.safetensors", root=root).files == {"model.safetensors": own.digest}
+
+    write_files(tmp_path, {"private": b"1"})
+    (blobs / "5678").symlink_to("../../private")
+    for target in ("../../../blobs/ab/abef", "../../blobs/5678"):
+        (snapshot / "other").symlink_to(target)
+        with pytest.raises(PermissionDenied):
+            fetch(snapshot, root=snapshot)
+        (snapshot / "other").unlink()
+
+
 def test_a_pipe_is_refused_rather_than_read(fetch, tmp_path):
     (tmp_path / "allowed").mkdir()
     os.mkfifo(tmp_path / "allowed/pipe")

@@ -76,7 +76,7 @@ class AdapterServicer:
     def _fetch(self, header: pb.AdapterHeader, scratch: Path) -> Path:
         if not DIGEST.fullmatch(header.source):
             return self._locations.fetch(
-                header.source, scratch, revision=header.revision, wanted=wanted_adapter_files
+                header.source, scratch, revision=header.revision, wanted=wanted_adapter_files, patient=False
             ).path
         try:
             self._store.blobs.fetch(header.source, scratch / "adapter")

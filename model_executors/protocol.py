@@ -5,14 +5,18 @@ files.
 """
 
 from collections.abc import Sequence
-from typing import Literal, Protocol
+from typing import Annotated, Literal, Protocol
 
 import msgspec
+from msgspec import Meta
 
+from model_executors.options import LARGE, Biases, Count, Option, Positive, Share, Text, TokenIds, Word, number, up_to
 from service_core.failure import Failure
 from service_core.options.build import Limits
 
 FinishReason = Literal["end", "stop", "length", "cancelled", "deadline"]
+EarlyStopping = Literal["heuristic", "first", "never"]
+Ids = tuple[int, ...]
 
 
 class TensorFile(msgspec.Struct, frozen=True):
@@ -30,56 +34,61 @@ class Rows(msgspec.Struct, frozen=True):
 
 
 class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """`GenerationOptions` of the protos, checked and with the model's defaults applied. Defaults here do nothing."""
+    """`GenerationOptions` of the protos, checked and with the model's defaults applied. Defaults here do nothing.
 
-    max_tokens: int
-    min_tokens: int = 0
+    A field's `Option` is the one declaration of that request option: see `options.py`.
+    """
+
+    max_tokens: Annotated[int, Option(Positive, "rule", from_model=True)]
+    min_tokens: Annotated[int, Option(Count, "rule", from_model=True)] = 0
     # Empty under `ignore_eos`. Neither an end token nor a stop sequence is ever part of an output.
-    end_ids: tuple[int, ...] = ()
-    pad_id: int | None = None
-    stop_sequences: tuple[tuple[int, ...], ...] = ()
+    end_ids: Annotated[Ids, Option(up_to(64, int), "rule", from_model=True, token_ids=True)] = ()
+    pad_id: Annotated[int | None, Option(int, "rule", from_model=True, token_ids=True)] = None
+    stop_sequences: Annotated[tuple[Ids, ...], Option(up_to(64, TokenIds), "rule", token_ids=True)] = ()
 
     # At 0, greedy: the other sampling fields then have their defaults.
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    top_p_decay: float = 1.0
-    top_p_min: float = 0.0
-    top_p_reset_id: int | None = None
-    seed: int = 0
-    n: int = 1
+    temperature: Annotated[float, Option(number(0, LARGE), "sampling", from_model=True)] = 0.0
+    top_k: Annotated[int, Option(Count, "sampling", from_model=True)] = 0
+    top_p: Annotated[float, Option(Share, "sampling", from_model=True)] = 1.0
+    min_p: Annotated[float, Option(number(0, 1), "sampling", from_model=True)] = 0.0
+    top_p_decay: Annotated[float, Option(Share, "sampling")] = 1.0
+    top_p_min: Annotated[float, Option(number(0, 1), "rule")] = 0.0
+    top_p_reset_id: Annotated[int | None, Option(int, "rule", token_ids=True)] = None
+    seed: Annotated[int, Option(Annotated[int, Meta(ge=0)] | None, "rule")] = 0
+    n: Annotated[int, Option(Positive)] = 1
 
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    prompt_ignore_length: int = 0
-    no_repeat_ngram_size: int = 0
-    bad_sequences: tuple[tuple[int, ...], ...] = ()
-    logit_bias: tuple[tuple[int, float], ...] = ()
-    logits_processors: tuple[str, ...] = ()
-    forced_first_id: int | None = None
+    repetition_penalty: Annotated[float, Option(number(1 / LARGE, LARGE), from_model=True)] = 1.0
+    presence_penalty: Annotated[float, Option(number(-LARGE, LARGE))] = 0.0
+    frequency_penalty: Annotated[float, Option(number(-LARGE, LARGE))] = 0.0
+    prompt_ignore_length: Annotated[int, Option(Count)] = 0
+    no_repeat_ngram_size: Annotated[int, Option(Count, from_model=True)] = 0
+    bad_sequences: Annotated[
+        tuple[Ids, ...], Option(up_to(1 << 16, TokenIds), "rule", from_model=True, token_ids=True)
+    ] = ()
+    logit_bias: Annotated[tuple[tuple[int, float], ...], Option(Biases, "rule", token_ids=True)] = ()
+    logits_processors: Annotated[tuple[str, ...], Option(up_to(64, Word))] = ()
+    forced_first_id: Annotated[int | None, Option(int, "rule", from_model=True, token_ids=True)] = None
     forced_last_id: int | None = None
 
     # The widest of `beam_widths`, if those are given. Beams are never sampled.
-    beam_width: int = 1
-    length_penalty: float = 1.0
-    early_stopping: Literal["heuristic", "first", "never"] = "heuristic"
-    beam_diversity_rate: float = 0.0
-    beam_widths: tuple[int, ...] = ()
+    beam_width: Annotated[int, Option(Positive, "rule", from_model=True)] = 1
+    length_penalty: Annotated[float, Option(number(-50, 50), "beams", from_model=True)] = 1.0
+    early_stopping: Annotated[EarlyStopping, Option(EarlyStopping, "beams", from_model=True)] = "heuristic"
+    beam_diversity_rate: Annotated[float, Option(number(0, LARGE), "beams")] = 0.0
+    beam_widths: Annotated[tuple[int, ...], Option(up_to(1 << 14, Positive), "beams")] = ()
 
-    json_schema: str | None = None
-    regex: str | None = None
-    choices: tuple[str, ...] = ()
-    draft_tokens: tuple[int, ...] = ()
+    json_schema: Annotated[str | None, Option(Text, "guide")] = None
+    regex: Annotated[str | None, Option(Text, "guide")] = None
+    choices: Annotated[tuple[str, ...], Option(up_to(1 << 16, Text), "guide")] = ()
+    draft_tokens: Annotated[Ids, Option(up_to(1 << 17, int), token_ids=True)] = ()
 
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    context_logits: bool = False
-    generation_logits: bool = False
+    logprobs: Annotated[int | None, Option(Count)] = None
+    prompt_logprobs: Annotated[int | None, Option(Count)] = None
+    context_logits: Annotated[bool, Option(bool)] = False
+    generation_logits: Annotated[bool, Option(bool)] = False
 
-    priority: int = 0
-    deadline_seconds: float | None = None
+    priority: Annotated[int, Option(Annotated[int, Meta(ge=-1000, le=1000)])] = 0
+    deadline_seconds: Annotated[float | None, Option(Annotated[float, Meta(gt=0, le=1e9)])] = None
 
     @property
     def edits_logits(self) -> bool:

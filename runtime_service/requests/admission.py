@@ -19,7 +19,8 @@ from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests import inline_rows, prompts
 from runtime_service.requests.decoding import Situation, resolve
-from runtime_service.requests.inputs import Options, Request
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.options import Options
 from runtime_service.requests.outputs import Summary
 from runtime_service.worker.handle import Worker
 from service_core.errors import ResourceExhausted, Unavailable

@@ -6,29 +6,29 @@ way to what the request asks for.
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 
+from model_executors.options import TokenIds
 from model_executors.protocol import Decoding
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.requests.inputs import Options, TokenIds
+from runtime_service.requests.options import DECLARED, IDLE, Options, going
 from service_core.errors import refuse_all
 
 # Dividing by less can overflow, and the result is greedy in all but name.
 _LEAST_TEMPERATURE = 1e-5
 # Tokenizing more would hold up every stream.
 MAX_OPTION_CHARACTERS = 1 << 16
-# Each sampling field, with the value at which it changes nothing.
-_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "top_p_decay": 1.0}
-_GUIDES = ("json_schema", "regex", "choices")
-_PASSED_ON = (
-    *("n", "presence_penalty", "frequency_penalty", "prompt_ignore_length", "logits_processors"),
-    *(*_GUIDES, "draft_tokens", "logprobs", "prompt_logprobs", "context_logits", "generation_logits"),
-    *("priority", "deadline_seconds", "pad_id"),
-)
+_ALWAYS = going("as_given", "guide")
+_GUIDES = going("guide")
+_BEAMS = going("beams")
+# Each sampling field, with the value at which it leaves the model's distribution as it is.
+_SAMPLING = {name: IDLE[name] for name in going("sampling")} | {"temperature": 1.0}
+_FROM_MODEL = frozenset(name for name, option in DECLARED.items() if option.from_model)
+_TOKEN_IDS = tuple(name for name, option in DECLARED.items() if option.token_ids)
 
 
 class Situation(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,36 +49,31 @@ def resolve(options: Options, situation: Situation) -> Decoding:
     complaints = [*_conflicts(options, width), *_bad_tokens(options, situation.vocab_size)]
     refuse_all("INVALID_OPTIONS", "The request's options cannot be used", complaints)
     return Decoding(
-        **{name: getattr(options, name) for name in _PASSED_ON},
+        **_chosen(_ALWAYS, options, situation.defaults),
         **_lengths(options, situation),
         **_ends(options, situation),
-        **_penalties(options, situation),
+        **_bans(options, situation),
         **(_beams(options, situation.defaults, width) if width > 1 else _sampling(options, situation.defaults)),
     )
 
 
 def shown_defaults(defaults: GenerationDefaults, beam_width: int) -> Options:
     """The model's defaults as a request would state them."""
-    sampling = {name: getattr(defaults, name) for name in ("temperature", "top_k", "top_p", "min_p")}
-    return Options(
-        max_tokens=defaults.max_tokens,
-        min_tokens=defaults.min_tokens,
-        end_ids=defaults.end_ids,
-        pad_id=defaults.pad_id,
-        repetition_penalty=defaults.repetition_penalty,
-        no_repeat_ngram_size=defaults.no_repeat_ngram_size,
-        bad_sequences=tuple(TokenIds(list(ids)) for ids in defaults.bad_sequences),
-        forced_first_id=defaults.forced_first_id,
-        beam_width=beam_width,
-        length_penalty=defaults.length_penalty,
-        early_stopping=defaults.early_stopping,
-        **(sampling if defaults.sample else sampling | {"temperature": 0.0}),
-    )
+    shown = {name: getattr(defaults, name) for name in _FROM_MODEL}
+    shown |= {"beam_width": beam_width, "bad_sequences": tuple(TokenIds(list(ids)) for ids in defaults.bad_sequences)}
+    return Options(**shown if defaults.sample else shown | {"temperature": 0.0})
 
 
-def _chosen(name: str, options: Options, defaults: GenerationDefaults) -> Any:
-    value = getattr(options, name)
-    return getattr(defaults, name) if value is None else value
+def _chosen(names: Iterable[str], options: Options, defaults: GenerationDefaults) -> dict[str, Any]:
+    """The request's value of each, or else the model's. One that neither gives is left out."""
+    chosen = {}
+    for name in names:
+        value = getattr(options, name)
+        if value is None and name in _FROM_MODEL:
+            value = getattr(defaults, name)
+        if value is not None:
+            chosen[name] = value
+    return chosen
 
 
 def _is_greedy(temperature: float | None, top_k: int | None) -> bool:
@@ -134,16 +129,13 @@ def _json_problem(text: str) -> str | None:
 
 
 def _bad_tokens(options: Options, vocab_size: int) -> Iterator[str]:
-    groups = [(name, getattr(options, name)) for name in ("end_ids", "logit_bias", "decoder_prefix", "draft_tokens")]
-    for name in ("pad_id", "top_p_reset_id", "forced_first_id"):
-        if (token_id := getattr(options, name)) is not None:
-            groups.append((name, [token_id]))
-    for name in ("stop_sequences", "bad_sequences"):
-        sequences = [sequence.ids for sequence in getattr(options, name)]
-        if not all(sequences):
-            yield f"{name} holds an empty sequence"
-        groups.append((name, [token_id for ids in sequences for token_id in ids]))
-    for name, ids in groups:
+    for name in _TOKEN_IDS:
+        value = getattr(options, name)
+        ids = [value] if isinstance(value, int) else list(value or ())
+        if ids and isinstance(ids[0], TokenIds):
+            if not all(sequence.ids for sequence in value):
+                yield f"{name} holds an empty sequence"
+            ids = [token_id for sequence in value for token_id in sequence.ids]
         if ids and (problem := outside_vocabulary(ids, vocab_size)):
             yield f"{name} {problem}"
 
@@ -157,7 +149,7 @@ def outside_vocabulary(ids: list[int], vocab_size: int) -> str | None:
 
 def _lengths(options: Options, situation: Situation) -> dict[str, Any]:
     defaults = situation.defaults
-    least = _chosen("min_tokens", options, defaults)
+    least = defaults.min_tokens if options.min_tokens is None else options.min_tokens
     if least is None:
         least = max((defaults.min_length or 0) - situation.prompt_length, 0)
     most = options.max_tokens or defaults.max_tokens or (defaults.max_length or 0) - situation.prompt_length
@@ -179,13 +171,14 @@ def _ends(options: Options, situation: Situation) -> dict[str, Any]:
         last = None
     return {
         "end_ids": end_ids,
+        "pad_id": options.pad_id,
         "stop_sequences": tuple(tuple(sequence.ids) for sequence in options.stop_sequences),
         "forced_first_id": first,
         "forced_last_id": last,
     }
 
 
-def _penalties(options: Options, situation: Situation) -> dict[str, Any]:
+def _bans(options: Options, situation: Situation) -> dict[str, Any]:
     defaults = situation.defaults
     words = [
         tuple(situation.tokenizer.encode(spelling, add_special_tokens=False))
@@ -202,32 +195,22 @@ def _penalties(options: Options, situation: Situation) -> dict[str, Any]:
         *(ids for ids in words if ids and max(ids) < situation.vocab_size),
     ]
     return {
-        "repetition_penalty": _chosen("repetition_penalty", options, defaults),
-        "no_repeat_ngram_size": _chosen("no_repeat_ngram_size", options, defaults),
         "bad_sequences": tuple(dict.fromkeys(banned)),
         "logit_bias": tuple(sorted(entry for entry in options.logit_bias.items() if entry[1] != -math.inf)),
     }
 
 
 def _beams(options: Options, defaults: GenerationDefaults, width: int) -> dict[str, Any]:
-    return {
-        "beam_width": width,
-        "beam_widths": options.beam_widths,
-        "beam_diversity_rate": options.beam_diversity_rate,
-        "length_penalty": _chosen("length_penalty", options, defaults),
-        "early_stopping": _chosen("early_stopping", options, defaults),
-    }
+    return {"beam_width": width, **_chosen(_BEAMS, options, defaults)}
 
 
 def _sampling(options: Options, defaults: GenerationDefaults) -> dict[str, Any]:
     if not defaults.sample and all(getattr(options, name) is None for name in _SAMPLING):
         return {}
-    fields = {name: _chosen(name, options, defaults) for name in ("temperature", "top_k", "top_p", "min_p")}
+    fields = _chosen(_SAMPLING, options, defaults)
     if _is_greedy(fields["temperature"], fields["top_k"]):
         return {}
     fields["seed"] = random.getrandbits(63) if options.seed is None else options.seed
     if options.top_p_decay not in (None, 1.0):
-        fields["top_p_decay"] = options.top_p_decay
-        fields["top_p_min"] = options.top_p_min or 0.0
-        fields["top_p_reset_id"] = options.top_p_reset_id
+        fields |= {"top_p_min": options.top_p_min, "top_p_reset_id": options.top_p_reset_id}
     return fields

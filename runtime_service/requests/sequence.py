@@ -2,7 +2,7 @@
 
 from model_executors.protocol import Details, FinishReason, Output
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.requests.inputs import Options
+from runtime_service.requests.options import Options
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Extras, Logits
 from runtime_service.text.detokenizer import Detokenizer, open_detokenizer

@@ -1,6 +1,8 @@
 """How a request's options and the model's defaults combine."""
 
 import math
+import subprocess
+import sys
 
 import msgspec
 import pytest
@@ -11,7 +13,8 @@ from model_executors.protocol import Decoding
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.requests.decoding import Situation, resolve
-from runtime_service.requests.inputs import Options, Request
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.options import DECLARED, Options
 from service_core.errors import InvalidArgument, Unimplemented
 from service_core.options.load import LoadOptions
 from service_core.rpc.messages import to_struct
@@ -53,6 +56,41 @@ def decoding(tmp_path_factory):
 )
 def test_every_field_of_the_contract_is_read(message, struct):
     assert set(message.DESCRIPTOR.fields_by_name) == set(struct.__struct_fields__)
+
+
+@pytest.mark.parametrize("name", [name for name, option in DECLARED.items() if option.from_model])
+def test_an_option_that_takes_the_models_default_has_one(name):
+    assert name in GenerationDefaults.__struct_fields__
+
+
+def test_one_declaration_takes_an_option_from_the_caller_to_the_executor():
+    program = """
+import msgspec, typing
+from model_executors import protocol
+from model_executors.options import Option, Share
+from model_formats.generation_defaults import GenerationDefaults
+
+class Decoding(protocol.Decoding, frozen=True, kw_only=True):
+    typical_p: typing.Annotated[float, Option(Share, "sampling")] = 1.0
+
+protocol.Decoding = Decoding
+from runtime_service.requests.decoding import Situation, resolve
+from runtime_service.requests.options import Options
+from service_core.options.validation import checked
+
+sizes = dict(vocab_size=9, beam_width=1, prompt_length=1, room=9)
+situation = Situation(defaults=GenerationDefaults(), tokenizer=None, **sizes)
+for given in ({}, {"typical_p": 0.5}, {"typical_p": 2}, {"typical_p": 0.5, "beam_width": 2}):
+    try:
+        decoding = resolve(checked(given, Options), situation)
+        print(decoding.typical_p, decoding.temperature)
+    except Exception as error:
+        print(error)
+"""
+    unset, sampled, too_high, beams = subprocess.check_output([sys.executable, "-c", program], text=True).splitlines()
+    assert (unset, sampled) == ("1.0 0.0", "0.5 1.0")
+    assert too_high.startswith("typical_p cannot be 2")
+    assert beams.endswith("cannot be combined with typical_p")
 
 
 def test_a_field_of_a_newer_contract_is_refused():

@@ -8,7 +8,8 @@ import msgspec
 from msgspec import Meta
 
 from runtime_service.api.transcripts import check_prompt_count
-from runtime_service.requests.inputs import Options, Request
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.options import Options
 from service_core.errors import InvalidArgument
 from service_core.options.validation import checked
 

@@ -1,0 +1,56 @@
+"""`GenerationOptions` as a caller states them: those that `Decoding` declares, and those that end in the front."""
+
+from types import NoneType
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
+
+import msgspec
+
+from model_executors.options import Option, Way, Word, declared, up_to
+from model_executors.protocol import Decoding
+
+
+class _FrontOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """No executor sees these."""
+
+    ignore_eos: Annotated[bool, Option(bool, "rule")] = False
+    stop: Annotated[tuple[str, ...], Option(up_to(64, Word), "rule")] = ()
+    bad_words: Annotated[tuple[str, ...], Option(up_to(4096, Word), "rule")] = ()
+    decoder_prefix: Annotated[tuple[int, ...], Option(up_to(1 << 17, int), "rule", token_ids=True)] = ()
+    skip_special_tokens: Annotated[bool, Option(bool, "rule")] = True
+
+
+DECLARED = declared(Decoding) | declared(_FrontOptions)
+# What each option is when nothing asks for more.
+IDLE = {field.name: field.default for kind in (Decoding, _FrontOptions) for field in msgspec.structs.fields(kind)}
+
+
+def going(*ways: Way) -> tuple[str, ...]:
+    return tuple(name for name, option in DECLARED.items() if option.way in ways)
+
+
+def _field(name: str, option: Option) -> tuple[str, Any, Any]:
+    """`None` stands for unset, wherever that differs from stating the idle value."""
+    plain = get_origin(option.accepts) is Annotated and get_args(option.accepts)[0]
+    if (collection := get_origin(plain)) in (tuple, dict):
+        return name, option.accepts, collection()
+    if IDLE[name] is None or option.from_model or option.way == "sampling" or NoneType in get_args(option.accepts):
+        return name, option.accepts | None, None
+    return name, option.accepts, IDLE[name]
+
+
+class _Checked(msgspec.Struct, frozen=True):
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def __post_init__(self) -> None:
+        # `Meta` takes no bound beyond a signed 64-bit number.
+        if self.seed and self.seed >= 2**64:
+            raise ValueError("seed must be below 2^64")
+
+
+if TYPE_CHECKING:
+    Options = _Checked
+else:
+    _FIELDS = [_field(name, option) for name, option in DECLARED.items()]
+    Options = msgspec.defstruct("Options", _FIELDS, bases=(_Checked,), kw_only=True, omit_defaults=True)

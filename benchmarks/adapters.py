@@ -25,8 +25,8 @@ from safetensors.torch import save_file
 import enginehouse
 from enginehouse.bench import Workload, measure
 from enginehouse.v1 import adapter_pb2, adapter_pb2_grpc
-from model_formats.adapters.modules import module_widths
-from model_formats.trtllm.config import read_spec
+from model_formats.adapters.modules import ModuleKey, lora_targets
+from model_formats.checkpoint.spec_file import read_spec
 
 RANK = 16
 LENGTH = 128
@@ -47,13 +47,14 @@ def load(client: enginehouse.Client, name: str, concurrency: int, slots: int | N
 
 def put_adapters(client: enginehouse.Client, names: list[str], folder: Path) -> None:
     client.pull("adapted", folder / "artifact")
-    spec = read_spec(folder / "artifact" / "checkpoint").decoder
-    widths, tensors = module_widths(spec), {}
-    for layer in range(spec.num_layers):
+    spec = read_spec(folder / "artifact" / "checkpoint")
+    targets, tensors = lora_targets(spec), {}
+    for layer in range(spec.decoder.num_layers):
         for module, leaf in TARGETS.items():
+            target = targets[ModuleKey("decoder", layer, module)]
             path = f"base_model.model.model.layers.{layer}.self_attn.{leaf}"
-            tensors[f"{path}.lora_A.weight"] = torch.randn(RANK, widths[module].inputs).mul(0.01).bfloat16()
-            tensors[f"{path}.lora_B.weight"] = torch.randn(widths[module].outputs, RANK).mul(0.01).bfloat16()
+            tensors[f"{path}.lora_A.weight"] = torch.randn(RANK, target.inputs).mul(0.01).bfloat16()
+            tensors[f"{path}.lora_B.weight"] = torch.randn(target.outputs, RANK).mul(0.01).bfloat16()
     first = next(iter(tensors))
 
     def put(name: str) -> None:

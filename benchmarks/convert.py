@@ -40,7 +40,7 @@ CASES = {
 def write_source(folder: Path, layers: int) -> None:
     """One shard for each layer, and one for the rest."""
     model = plan_conversion(f"random:{SHAPE}", BuildOptions())
-    stack = model.stacks[""].with_spec(num_layers=layers)
+    stack = model.stacks[""].with_spec(layers=model.spec.decoder.layers[0].repeated(layers))
     shards: dict[str, dict[str, tuple[int, ...]]] = {}
     for name, info in stack_tensors(stack.spec).items():
         shards.setdefault(f"model-{split_layer(name)[0]}.safetensors", {})[rule_for(stack.rules, name).names[0]] = (

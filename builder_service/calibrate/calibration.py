@@ -11,10 +11,10 @@ from builder_service.verify.prompts import encode, longest_prompt
 from model_executors.native.devices import DeviceChoice, pick_device
 from model_executors.native.model import load_transformer
 from model_executors.native.model.ranges import RangeMeter
+from model_formats.checkpoint.spec_file import read_spec
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.generation_defaults import read_defaults
 from model_formats.spec.stack import ModelSpec
-from model_formats.trtllm.config import read_spec
 from service_core.errors import InvalidArgument
 from service_core.options.build import Limits
 from service_core.progress import Progress, no_progress

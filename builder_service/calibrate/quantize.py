@@ -1,10 +1,9 @@
 """The quantize stage: rewrites a converted checkpoint in place.
 
-Int8 and int4 only mark the config, since each executor packs the float weights for its own kernels. FP8 stores
+Int8 and int4 only mark the spec, since each executor packs the float weights for its own kernels. FP8 stores
 cast weights, with scales for them, for their inputs and for the KV cache.
 """
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -12,14 +11,15 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from msgspec.structs import replace
 
 from model_formats.checkpoint.reader import open_stack
+from model_formats.checkpoint.spec_file import read_spec, write_stack_spec
 from model_formats.checkpoint.writer import stack_bytes, write_stack
-from model_formats.spec.stack import ModelSpec, Quantization, StackSpec
-from model_formats.spec.tensors import FP8_MAX, stack_tensors
+from model_formats.spec.stack import ModelSpec, StackSpec
+from model_formats.spec.tensors import stack_tensors
+from model_formats.spec.weight_formats import FORMATS, FP8_MAX, Float
 from model_formats.tensor_files import LazyTensor
-from model_formats.trtllm.config import CONFIG_FILE, read_spec, to_config
+from model_formats.trtllm.config import CONFIG_FILE
 from service_core.errors import FailedPrecondition
 from service_core.options.build import BuildOptions
 from service_core.progress import Progress, Tally, no_progress
@@ -33,7 +33,7 @@ _FP8 = torch.float8_e4m3fn
 _HEADROOM = 2.0
 _SMALLEST_PEAK = 1e-6
 # Maps that run as one product, and so share their scales.
-_JOINED_WITH = {"k": "q", "v": "q", "gate": "fc"}
+_JOINED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 
 
 def needs_quantizing(spec: ModelSpec, options: BuildOptions) -> bool:
@@ -52,17 +52,17 @@ def quantize(
     tally = Tally(sum(stack_bytes(targets[key]) for key in rescaled), progress)
     for key, target in targets.items():
         folder = checkpoint / key
-        config = read_json(folder / CONFIG_FILE)
+        config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
         if key in rescaled:
             write_stack(folder, target, _fp8_tensors(target, open_stack(folder), ranges), config, tally.advance)
         else:
-            (folder / CONFIG_FILE).write_text(json.dumps(to_config(target, config), indent=2) + "\n")
+            write_stack_spec(folder, target, config)
 
 
 def _quantized(stack: StackSpec, options: BuildOptions) -> StackSpec:
-    weights = stack.quantization.weights or options.quantization
-    kv_cache = stack.quantization.kv_cache or (options.kv_cache_quantization if stack.causal else None)
-    return replace(stack, quantization=Quantization(weights=weights, kv_cache=kv_cache))
+    if stack.weight_formats == {Float()}:
+        stack = stack.with_weights(FORMATS[options.quantization])
+    return stack if stack.fp8_cache else stack.with_kv_cache(options.kv_cache_quantization)
 
 
 def _fp8_tensors(spec: StackSpec, stored: Mapping[str, LazyTensor], ranges: Ranges) -> dict[str, LazyTensor]:

@@ -8,9 +8,11 @@ import msgspec
 
 from builder_service.compile import flags
 from builder_service.compile.command import run_trtllm_build
-from model_formats.spec.stack import ModelSpec, StackSpec
-from model_formats.trtllm.config import CONFIG_FILE, read_spec
+from model_formats.checkpoint.spec_file import read_spec
+from model_formats.spec.stack import ModelSpec
+from model_formats.trtllm.config import CONFIG_FILE, uniform
 from model_formats.trtllm.engine_config import EngineConfig, narrowed, read_engines
+from model_formats.trtllm.uniform import UniformStack
 from service_core.errors import refuse_all
 from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, EngineOptions, Limits
@@ -37,12 +39,12 @@ def compile_engines(
     timing_cache = timing_caches / f"{target.gpu}-{target.tensorrt_version}.cache"
     spec = read_spec(folder / "checkpoint")
     if options.max_batch_size is None:
-        first = spec.encoder or spec.decoder
+        first = uniform(spec.encoder or spec.decoder)
         size = flags.default_batch_size(first.num_heads, limits.max_input_len, fused=flags.has_fused_attention(first))
         limits = msgspec.structs.replace(limits, max_batch_size=size)
     for stack, stack_flags in _plan(spec, options.engine, limits).items():
         run_trtllm_build(checkpoint / stack, folder / "engine" / stack, stack_flags, timing_cache, log)
-        _record_windows(folder / "engine" / stack / CONFIG_FILE, spec.stacks[stack])
+        _record_windows(folder / "engine" / stack / CONFIG_FILE, uniform(spec.stacks[stack]))
     engines = read_engines(folder / "engine")
     built = narrowed(limits, engines.limits())
     complaints = engines.complaints() + shortfalls(options, limits, built)
@@ -52,8 +54,8 @@ def compile_engines(
 
 def _plan(spec: ModelSpec, options: EngineOptions, limits: Limits) -> dict[str, flags.Flags]:
     if spec.encoder:
-        return {name: flags.pair_flags(options, limits, stack) for name, stack in spec.stacks.items()}
-    decoder = spec.decoder
+        return {name: flags.pair_flags(options, limits, uniform(stack)) for name, stack in spec.stacks.items()}
+    decoder = uniform(spec.decoder)
     targets = flags.completed_targets(limits.lora_targets, decoder.gated)
     return {
         "": flags.decoder_only_flags(
@@ -66,7 +68,7 @@ def _plan(spec: ModelSpec, options: EngineOptions, limits: Limits) -> dict[str, 
     }
 
 
-def _record_windows(file: Path, spec: StackSpec) -> None:
+def _record_windows(file: Path, spec: UniformStack) -> None:
     """An engine has no windows; its executor is told them from this key."""
     if spec.windows:
         config = read_json(file)

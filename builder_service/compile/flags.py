@@ -1,6 +1,6 @@
 """The flags of `trtllm-build` for each engine of a model."""
 
-from model_formats.spec.stack import StackSpec
+from model_formats.trtllm.uniform import UniformStack
 from service_core.options.build import EngineOptions, Limits
 
 # A switch is True; None and False leave a flag out.
@@ -14,7 +14,7 @@ _DECODER_PREFIX = 64
 _FUSED_HEAD_SIZES = (32, 40, 48, 64, 72, 80, 96, 104, 128, 160, 192, 256)
 
 
-def has_fused_attention(spec: StackSpec) -> bool:
+def has_fused_attention(spec: UniformStack) -> bool:
     """Otherwise the plugin falls back at run time while the engine's config still promises paged prefill."""
     return spec.dtype != "float32" and spec.relative is None and spec.head_size in _FUSED_HEAD_SIZES
 
@@ -43,7 +43,7 @@ def decoder_only_flags(options: EngineOptions, limits: Limits, *, fused: bool, f
     }
 
 
-def pair_flags(options: EngineOptions, limits: Limits, spec: StackSpec) -> Flags:
+def pair_flags(options: EngineOptions, limits: Limits, spec: UniformStack) -> Flags:
     """For the encoder or the decoder of an encoder-decoder model."""
     flags: Flags = {
         **_shared_flags(options, limits, has_fused_attention(spec)),

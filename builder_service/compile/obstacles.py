@@ -4,7 +4,7 @@ import msgspec
 
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.stack import ModelSpec
-from model_formats.trtllm.config import inexpressible, to_config
+from model_formats.trtllm.config import exportable, inexpressible, to_config, uniform
 from model_formats.trtllm.engine_config import Model
 from service_core.hardware.machine import Machine
 from service_core.options.build import BuildOptions
@@ -15,6 +15,8 @@ _WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")
 
 def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> list[str]:
     obstacles = [complaint for stack in spec.stacks.values() for complaint in inexpressible(stack)]
+    if not all(map(exportable, spec.stacks.values())):
+        return obstacles
     if spec.decoder.cross_attention:
         obstacles += _pair_obstacles(spec, options)
     architecture = spec.decoder.architecture
@@ -58,8 +60,8 @@ def _pair_obstacles(spec: ModelSpec, options: BuildOptions) -> list[str]:
 def _gpu_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> list[str]:
     gpu = machine.gpus[0].capability
     generation = int(gpu.removeprefix("sm"))
-    weights = options.quantization or spec.decoder.quantization.weights
-    cache = options.kv_cache_quantization or spec.decoder.quantization.kv_cache
+    weights = options.quantization or uniform(spec.decoder).quantization.weights
+    cache = options.kv_cache_quantization or uniform(spec.decoder).quantization.kv_cache
     ranks = spec.decoder.sharding.tp * spec.decoder.sharding.pp
     obstacles = []
     if generation < 80:

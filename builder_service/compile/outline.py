@@ -1,14 +1,13 @@
 """The `checkpoint/` of an artifact that only its engine can serve: a config with the sizes, and no weights."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
-
-from model_formats.spec.stack import ModelSpec, Quantization, StackSpec
-from model_formats.trtllm.config import CONFIG_FILE, from_config, to_config
+from model_formats.checkpoint.spec_file import write_stack_spec
+from model_formats.spec.stack import ModelSpec, StackSpec
+from model_formats.spec.weight_formats import Float, Fp8
+from model_formats.trtllm.config import from_config
 from service_core.errors import InvalidArgument
 
 _SIZES = (
@@ -36,9 +35,7 @@ def describes(config: Mapping[str, Any]) -> bool:
 def write_outline(checkpoint: Path, configs: Mapping[str, Mapping[str, Any]]) -> ModelSpec:
     specs = {name: _outline(config) for name, config in configs.items()}
     for name, spec in specs.items():
-        (checkpoint / name).mkdir(parents=True, exist_ok=True)
-        config = to_config(spec, {"note": _NOTE.format(configs[name].get("architecture"))})
-        (checkpoint / name / CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        write_stack_spec(checkpoint / name, spec, {"note": _NOTE.format(configs[name].get("architecture"))})
     return ModelSpec(decoder=[*specs.values()][-1], encoder=specs.get("encoder"))
 
 
@@ -48,8 +45,5 @@ def _outline(config: Mapping[str, Any]) -> StackSpec:
         mapping = {key: value for key, value in (config.get("mapping") or {}).items() if key in ("tp_size", "pp_size")}
         plain = {key: config.get(key) for key in _SIZES} | {"architecture": "GPTForCausalLM", "mapping": mapping}
     algorithms = config.get("quantization") or {}
-    quantization = Quantization(
-        weights="fp8" if algorithms.get("quant_algo") == "FP8" else None,
-        kv_cache="fp8" if algorithms.get("kv_cache_quant_algo") == "FP8" else None,
-    )
-    return replace(from_config(plain), quantization=quantization)
+    spec = from_config(plain).with_weights(Fp8() if algorithms.get("quant_algo") == "FP8" else Float())
+    return spec.with_kv_cache("fp8" if algorithms.get("kv_cache_quant_algo") == "FP8" else None)

@@ -7,7 +7,8 @@ import torch
 
 from model_formats.adapters.fit import some
 from model_formats.families.rules import Rule, Stack, rule_for
-from model_formats.spec.tensors import TensorInfo, stack_tensors
+from model_formats.spec.base import TensorInfo
+from model_formats.spec.tensors import stack_tensors
 from model_formats.tensor_files import LazyTensor
 
 

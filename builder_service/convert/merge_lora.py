@@ -15,12 +15,13 @@ from builder_service.sources.base import Source
 from model_formats.adapters import peft
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import Lora, LoraModule
+from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.peft_edits import Edit, merged_weight, read_edits
 from model_formats.adapters.peft_selection import TABLES, is_head
 from model_formats.adapters.sources import find_adapter, import_lora
 from model_formats.families.rules import Rule, Stack, Transform, rule_for
 from model_formats.spec.stack import ModelSpec
-from model_formats.spec.tensors import stack_tensors
+from model_formats.spec.weight_formats import Fp8
 from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
 
@@ -34,13 +35,13 @@ def merge_lora(source: Source, adapter: Path) -> Source:
     adapter = find_adapter(adapter)
     stacks = {"decoder": source.decoder} | ({"encoder": source.encoder} if source.encoder else {})
     tensors = dict(source.tensors)
-    if source.decoder.spec.quantization.weights == "fp8" or source.format in ("trtllm", "random"):
+    if Fp8() in source.decoder.spec.weight_formats or source.format in ("trtllm", "random"):
         raise InvalidArgument(
             "INVALID_OPTIONS", "merge_lora needs an unquantized Hugging Face, NeMo or fairseq source."
         )
     if source.format != "hf":
         spec = ModelSpec(decoder=source.decoder.spec, encoder=source.encoder.spec if source.encoder else None)
-        _merge_by_module(import_lora(adapter, spec), stacks)
+        _merge_by_module(import_lora(adapter, spec), spec, stacks)
     elif peft.detect(adapter):
         conv1d = source.decoder.spec.architecture == "GPT2LMHeadModel"
         edits = read_edits(adapter, conv1d, base_tensors=source.tensors)
@@ -134,11 +135,11 @@ def _reached(edit: Edit, places: list[tuple[str, str]], tied: bool) -> list[tupl
     return [place]
 
 
-def _merge_by_module(lora: Lora, stacks: Stacks) -> None:
-    present = {side: stack_tensors(stack.spec) for side, stack in stacks.items()}
-    _refuse_homeless([str(key) for key in lora if f"{key.tensor}.weight" not in present.get(key.stack, ())])
+def _merge_by_module(lora: Lora, spec: ModelSpec, stacks: Stacks) -> None:
+    targets = lora_targets(spec)
+    _refuse_homeless([str(key) for key in lora if key not in targets])
     for key, module in lora.items():
-        stack, name = stacks[key.stack], f"{key.tensor}.weight"
+        stack, name = stacks[key.stack], f"{targets[key].tensor}.weight"
         rule = rule_for(stack.rules, name)
         merging = Rule(rule.names, partial(_merged, str(key), module, rule.transform))
         stacks[key.stack] = dataclasses.replace(stack, rules={**stack.rules, name: merging})

@@ -1,7 +1,7 @@
 """The limits of an artifact, from the build's options and what the model allows."""
 
 from model_formats.adapters.modules import resolve_targets
-from model_formats.spec.rope import LongRopeScaling
+from model_formats.spec.attention import Attention
 from model_formats.spec.stack import ModelSpec, StackSpec
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions, Limits
@@ -56,7 +56,7 @@ def limit_notes(spec: ModelSpec, limits: Limits) -> list[str]:
 
 def _is_open_ended(spec: StackSpec) -> bool:
     """Relative and ALiBi positions work at any length."""
-    return not spec.learned_positions and spec.rope is None
+    return not spec.learned_positions and not any(attention.rope for attention in spec.blocks(Attention))
 
 
 def _context(spec: StackSpec, needed: int) -> int:
@@ -80,9 +80,7 @@ def _usual_length(spec: StackSpec, needed: int) -> int:
 
 
 def _short_context(spec: StackSpec) -> int | None:
-    if spec.rope and isinstance(spec.rope.scaling, LongRopeScaling):
-        return min(spec.rope.scaling.original_max_positions, spec.max_positions)
-    return None
+    return min(spec.long_rope.original_max_positions, spec.max_positions) if spec.long_rope else None
 
 
 def _pair_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, int]:

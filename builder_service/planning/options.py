@@ -5,6 +5,7 @@ from typing import Any, Literal
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import ModelSpec, Sharding, StackSpec
+from model_formats.spec.weight_formats import Fp8
 from service_core.options.build import BuildOptions
 
 
@@ -25,7 +26,6 @@ def apply_options(stack: Stack, options: BuildOptions, generation: GenerationDef
 
 def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
     decoder, split_columns = spec.decoder, options.embedding_sharding_dim == 1
-    stored = decoder.quantization.weights
     found = {
         "embedding_sharding_dim needs use_parallel_embedding": split_columns and not options.use_parallel_embedding,
         "use_embedding_sharing needs a head that is tied to the embedding, and this model's is not": (
@@ -43,8 +43,8 @@ def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
             and not spec.encoder
         ),
         "skip_cross_kv is for encoder-decoder models": options.skip_cross_kv and not decoder.cross_attention,
-        f"quantization={options.quantization} cannot be applied to a source that is already {stored}": (
-            stored == "fp8" and options.quantization not in (None, stored)
+        f"quantization={options.quantization} cannot be applied to a source that is already fp8": (
+            Fp8() in decoder.weight_formats and options.quantization not in (None, "fp8")
         ),
     }
     return [complaint for complaint, applies in found.items() if applies]

@@ -5,10 +5,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from builder_service.planning import checks
 from builder_service.planning.limits import limit_notes, resolve_limits
 from builder_service.planning.options import apply_options, option_complaints
-from model_formats.checkpoint.layout import sharding_complaints
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import ModelSpec, StackSpec
@@ -42,7 +40,7 @@ def outline(
 ) -> Outline:
     """The keywords are what the source says. Raises only for sizes that would make going on dangerous."""
     given = [stack for stack in (encoder, decoder) if stack]
-    if sizes := [complaint for stack in given for complaint in checks.size_complaints(stack.spec)]:
+    if sizes := [complaint for stack in given for complaint in stack.spec.size_complaints()]:
         refuse({"UNSUPPORTED_CONFIG": [*complaints, *sizes]})
     stacks = [apply_options(stack, options, generation) for stack in given]
     spec = ModelSpec(decoder=stacks[-1].spec, encoder=stacks[0].spec if encoder else None)
@@ -57,11 +55,11 @@ def outline(
         complaints={
             "UNSUPPORTED_CONFIG": [
                 *complaints,
-                *(complaint for stack in stacks for complaint in checks.spec_complaints(stack.spec)),
-                *checks.generation_complaints(generation, spec.decoder),
+                *(complaint for stack in stacks for complaint in stack.spec.complaints()),
+                *_generation_complaints(generation, spec.decoder),
             ],
             "INVALID_OPTIONS": [
-                *(complaint for stack in stacks for complaint in sharding_complaints(stack.spec)),
+                *(complaint for stack in stacks for complaint in stack.spec.sharding_complaints()),
                 *option_complaints(spec, options),
                 *limit_complaints,
             ],
@@ -74,6 +72,17 @@ def refuse(complaints: Complaints) -> None:
     reason = next((reason for reason, found in complaints.items() if found), "")
     texts = dict.fromkeys(text for found in complaints.values() for text in found)
     refuse_all(reason, "The model cannot be built", list(texts))
+
+
+def _generation_complaints(defaults: GenerationDefaults, decoder: StackSpec) -> list[str]:
+    """End tokens are left out: one beyond the vocabulary is merely never produced."""
+    complaints = []
+    if decoder.cross_attention and defaults.decoder_start_id is None:
+        complaints.append("the model names no token for its decoder to start from; set decoder_start_token_id")
+    forced = (defaults.decoder_start_id, defaults.forced_first_id, defaults.forced_last_id)
+    if outside := [token for token in forced if token is not None and token >= decoder.vocab_size]:
+        complaints.append(f"the generation settings force the ids {outside}, beyond the {decoder.vocab_size} tokens")
+    return complaints
 
 
 def _usable(defaults: GenerationDefaults, decoder: StackSpec, limits: Limits) -> tuple[GenerationDefaults, list[str]]:

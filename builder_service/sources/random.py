@@ -8,8 +8,9 @@ from builder_service.sources.base import Source
 from builder_service.sources.vocabulary.converted import Converted
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import FAMILIES
+from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
-from model_formats.spec.stack import Quantization
+from model_formats.spec.weight_formats import FORMATS
 from service_core.errors import NotFound
 from service_core.options.build import BuildOptions
 
@@ -44,13 +45,20 @@ def open_source(shape: str, options: BuildOptions) -> Source:
     if shape not in SHAPES:
         raise NotFound("UNKNOWN_SHAPE", f"There is no random model {shape!r}. The shapes are {', '.join(SHAPES)}.")
     mapped = FAMILIES[SHAPES[shape]["model_type"]](HfConfig(SHAPES[shape]), {})
-    fields = {"random_weights": True, "dtype": "float32" if shape.startswith("tiny") else "bfloat16"}
-    weights, cache = options.quantization, options.kv_cache_quantization
+
+    def drawn(stack: Stack) -> Stack:
+        layers = (
+            stack.spec.with_weights(FORMATS[options.quantization]).with_kv_cache(options.kv_cache_quantization).layers
+        )
+        return stack.with_spec(
+            layers=layers, random_weights=True, dtype="float32" if shape.startswith("tiny") else "bfloat16"
+        )
+
     unusable = [name for name in ("tokenizer", "merge_lora", "calibration_prompts") if getattr(options, name)]
     return Source(
         format="random",
-        decoder=mapped.decoder.with_spec(**fields, quantization=Quantization(weights=weights, kv_cache=cache)),
-        encoder=mapped.encoder and mapped.encoder.with_spec(**fields, quantization=Quantization(weights=weights)),
+        decoder=drawn(mapped.decoder),
+        encoder=mapped.encoder and drawn(mapped.encoder),
         tensors={},
         generation=GenerationDefaults(end_ids=(_END,), pad_id=_PAD, decoder_start_id=_PAD),
         write_tokenizer=lambda folder: _tokenizer(mapped.decoder.spec.vocab_size, bool(mapped.encoder)).write(folder),

@@ -17,7 +17,8 @@ from builder_service.verify.samples import Sample, Subject, run_samples
 from model_executors import BACKENDS, REFERENCE_BACKEND
 from model_executors.native.devices import pick_device
 from model_formats.checkpoint.writer import stack_bytes
-from model_formats.spec.stack import ModelSpec, Quantization
+from model_formats.spec.stack import ModelSpec
+from model_formats.spec.weight_formats import Float
 from service_core.errors import FailedPrecondition, ResourceExhausted
 from service_core.hardware.machine import visible_gpus
 from service_core.options.build import Dtype
@@ -84,14 +85,12 @@ def cpu_note(samples: Sequence[Sample]) -> str:
 
 
 def is_quantized(spec: ModelSpec) -> bool:
-    return any(stack.quantization != Quantization() for stack in spec.stacks.values())
+    return any(stack.quantized for stack in spec.stacks.values())
 
 
 def fits_in_float32(spec: ModelSpec) -> bool:
     """Whether a float32 copy is cheap enough to make for a stricter comparison."""
-    size = sum(
-        stack_bytes(replace(stack, dtype="float32", quantization=Quantization())) for stack in spec.stacks.values()
-    )
+    size = sum(stack_bytes(replace(stack, dtype="float32").with_weights(Float())) for stack in spec.stacks.values())
     return size <= min(_LARGEST_FLOAT32_BYTES, psutil.virtual_memory().available // 2)
 
 

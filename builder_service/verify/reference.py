@@ -15,7 +15,6 @@ from builder_service.sources import wanted_files
 from builder_service.verify.samples import Sample, Subject
 from model_executors import BACKENDS
 from model_executors.native.devices import pick_device
-from model_formats.spec.rope import LongRopeScaling
 from service_core.errors import FailedPrecondition
 from service_core.textfiles import read_json
 
@@ -137,10 +136,10 @@ def _fill_view(folder: Path, view: Path, long_rope: bool) -> None:
 
 def uses_long_rope(subject: Subject) -> bool:
     """`native` gives short sequences LongRoPE's long factors too, if the artifact allows long ones."""
-    scaling = rope.scaling if (rope := subject.spec.decoder.rope) else None
+    scaling = subject.spec.decoder.long_rope
     return (
         BACKENDS[subject.backend].fixes_long_rope
-        and isinstance(scaling, LongRopeScaling)
+        and scaling is not None
         and subject.limits.max_seq_len > scaling.original_max_positions
     )
 

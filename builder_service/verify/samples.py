@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 
 from model_executors import BACKENDS, open_executor
 from model_executors.protocol import Decoding, Executor, Output, Request, Rows, TensorFile
+from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import GenerationDefaults, read_defaults
 from model_formats.spec.stack import ModelSpec
-from model_formats.trtllm.config import read_spec
 from service_core.digests import digest_file
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions

@@ -13,8 +13,8 @@ from model_executors.native.placement import Placement, place
 from model_executors.native.rank import Rank
 from model_executors.protocol import Executor
 from model_executors.remote import Start
+from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.stack import ModelSpec
-from model_formats.trtllm.config import read_spec
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 

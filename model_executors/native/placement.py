@@ -5,7 +5,6 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from model_formats.checkpoint.layout import sharding_complaints
 from model_formats.spec.stack import ModelSpec, Sharding
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.options.load import LoadOptions
@@ -67,7 +66,7 @@ def _check_agreement(options: LoadOptions) -> None:
 
 def _misfits(spec: ModelSpec, ranks: int) -> list[str]:
     split = (replace(stack, sharding=Sharding(tp=ranks)) for stack in spec.stacks.values())
-    return list(dict.fromkeys(complaint for stack in split for complaint in sharding_complaints(stack)))
+    return list(dict.fromkeys(complaint for stack in split for complaint in stack.sharding_complaints()))
 
 
 def _unapplied(built: Sharding, ranks: int, cause: str) -> dict[str, str]:

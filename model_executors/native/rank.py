@@ -12,7 +12,7 @@ from model_executors.native.model import load_transformer
 from model_executors.native.model.group import ALONE, Followers, Group
 from model_executors.native.placement import Placement
 from model_executors.native.runner.model_runner import Runner
-from model_formats.trtllm.config import read_spec
+from model_formats.checkpoint.spec_file import read_spec
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 

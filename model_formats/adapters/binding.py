@@ -6,23 +6,24 @@ from pathlib import Path
 from torch import Tensor
 
 from model_formats.adapters.lora import read_lora, write_lora
+from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.stored import read_header
 from model_formats.adapters.tables import PromptTable, read_rows, write_table
 from model_formats.checkpoint.reader import open_stack
+from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.stack import Stack
 from model_formats.tensor_files import LazyTensor
-from model_formats.trtllm.config import read_spec
 
 
 def bind(stored: Path, checkpoint: Path, bound: Path) -> None:
     """For an adapter whose header says that it `needs_binding`."""
+    spec = read_spec(checkpoint)
     stacks: dict[Stack, dict[str, LazyTensor]] = {
-        "encoder" if folder == "encoder" else "decoder": open_stack(checkpoint / folder)
-        for folder in read_spec(checkpoint).stacks
+        "encoder" if folder == "encoder" else "decoder": open_stack(checkpoint / folder) for folder in spec.stacks
     }
     if read_header(stored).label.kind == "lora":
-        lora = read_lora(stored)
-        write_lora(bound, {key: m.bound_to(_weight(stacks[key.stack], key.tensor)) for key, m in lora.items()})
+        lora, targets = read_lora(stored), lora_targets(spec)
+        write_lora(bound, {key: m.bound_to(_weight(stacks[key.stack], targets[key].tensor)) for key, m in lora.items()})
         return
     # The model will add its positions to every row, so take them out beforehand.
     rows = read_rows(stored)

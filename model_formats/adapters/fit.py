@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from model_formats.adapters.modules import module_widths, resolve_targets, stacks
+from model_formats.adapters.modules import lora_targets, resolve_targets
 from model_formats.adapters.stored import Header
 from model_formats.spec.stack import ModelSpec
 from service_core.errors import FailedPrecondition, refuse_all
@@ -45,18 +45,15 @@ def some(items: Sequence[str]) -> str:
 
 def _lora_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[str]:
     require_lora(limits)
-    specs = stacks(spec)
-    widths = {stack: module_widths(stack_spec) for stack, stack_spec in specs.items()}
-    modules = header.modules()
+    modules, available = header.modules(), lora_targets(spec)
     absent, misshapen, targets = [], [], set()
     for key, parts in sorted(modules.items()):
-        expected = widths.get(key.stack, {}).get(key.module)
         found = parts["up"].shape[1], parts["down"].shape[1]
-        if expected is None or not 0 <= key.layer < specs[key.stack].num_layers:
+        if key not in available:
             absent.append(str(key))
             continue
         targets.add(key.module)
-        if found != expected:
+        if found != (expected := (available[key].outputs, available[key].inputs)):
             misshapen.append(f"{key} has shape {list(found)} where the model's is {list(expected)}")
     if absent:
         yield f"the model has no {some(absent)}; was the adapter trained on another base model?"

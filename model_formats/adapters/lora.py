@@ -10,7 +10,7 @@ from torch import Tensor
 
 from model_formats.adapters.modules import ModuleKey
 from model_formats.adapters.stored import FORMAT_VERSION, Header, Label, read_header
-from model_formats.spec.stack import StackSpec
+from model_formats.spec.attention import AttentionBlock
 from service_core.errors import InvalidArgument
 
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -46,9 +46,9 @@ class LoraModule:
 Lora = Mapping[ModuleKey, LoraModule]
 
 
-def qkv_rows(spec: StackSpec, groups: int = 1) -> Sequence[Tensor]:
+def qkv_rows(attention: AttentionBlock, groups: int = 1) -> Sequence[Tensor]:
     """The rows of q, k and v in a fused matrix that has `groups` runs of queries, then keys, then values."""
-    queries, keys = spec.num_heads * spec.head_size, spec.num_kv_heads * spec.head_size
+    queries, keys = attention.query_size, attention.kv_size
     runs = torch.arange(queries + 2 * keys).view(groups, -1)
     return [part.flatten() for part in runs.split([queries // groups, keys // groups, keys // groups], dim=1)]
 

@@ -1,14 +1,16 @@
 """The linear maps that a LoRA adapter can change, under TensorRT-LLM's module names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
-from model_formats.spec.stack import ModelSpec, Stack, StackSpec
-from model_formats.spec.tensors import stack_tensors
+from model_formats.spec.stack import Layer, ModelSpec, Stack, StackSpec
+from model_formats.spec.tensors import layer_tensors
+from model_formats.trtllm.tensor_names import with_matrix_names
 from service_core.errors import refuse_all
 
-# Each module's tensor within a layer of the checkpoint. Modules that read the same input are neighbours.
-TENSORS = {
+# Each module's matrix, as TensorRT-LLM names it. Modules that read the same input are neighbours.
+MODULES = {
     "attn_q": "attention.q",
     "attn_k": "attention.k",
     "attn_v": "attention.v",
@@ -39,13 +41,10 @@ class ModuleKey(NamedTuple):
     def __str__(self) -> str:
         return f"{self.stack}.{self.layer}.{self.module}"
 
-    @property
-    def tensor(self) -> str:
-        """Its name in the stack's checkpoint, without `.weight`."""
-        return f"layers.{self.layer}.{TENSORS[self.module]}"
 
-
-class Widths(NamedTuple):
+class Target(NamedTuple):
+    # Its name in the stack's checkpoint, without `.weight`.
+    tensor: str
     outputs: int
     inputs: int
 
@@ -56,17 +55,31 @@ def stacks(spec: ModelSpec) -> dict[Stack, StackSpec]:
     return {"decoder": spec.decoder}
 
 
-def module_widths(spec: StackSpec) -> dict[str, Widths]:
-    """The modules that every layer of the stack has. Experts take no adapters."""
-    tensors = stack_tensors(spec)
-    found = {module: tensors.get(f"layers.0.{name}.weight") for module, name in TENSORS.items()}
-    return {module: Widths(*info.shape) for module, info in found.items() if info and len(info.shape) == 2}
+@lru_cache(64)
+def lora_targets(spec: ModelSpec) -> Mapping[ModuleKey, Target]:
+    """Every module that an adapter can change, layer by layer."""
+    return {
+        ModuleKey(name, index, module): target._replace(tensor=f"layers.{index}.{target.tensor}")
+        for name, stack in stacks(spec).items()
+        for index, layer in enumerate(stack.layers)
+        for module, target in _layer_targets(stack, layer).items()
+    }
+
+
+def _layer_targets(stack: StackSpec, layer: Layer) -> dict[str, Target]:
+    """Experts take no adapters."""
+    matrices = {
+        with_matrix_names(layer, name): Target(name.removesuffix(".weight"), *info.shape)
+        for name, info in layer_tensors(stack, layer).items()
+        if len(info.shape) == 2
+    }
+    return {module: target for module, name in MODULES.items() if (target := matrices.get(f"{name}.weight"))}
 
 
 def resolve_targets(spec: ModelSpec, requested: Sequence[str] = ()) -> tuple[str, ...]:
     """A build's `lora_targets` as single modules in a fixed order; all that the model has, by default."""
-    present = {module for stack in stacks(spec).values() for module in module_widths(stack)}
-    available = [module for module in TENSORS if module in present]
+    present = {key.module for key in lora_targets(spec)}
+    available = [module for module in MODULES if module in present]
     complaints = [
         f"this model has no module {name!r}; it has {', '.join(available)}"
         for name in requested

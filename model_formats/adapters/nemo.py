@@ -16,6 +16,8 @@ from model_formats.nemo.archive import Archive, is_tar, open_archive
 from model_formats.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG, class_name, section
 from model_formats.nemo.ranks import rank_files
 from model_formats.nemo.weights import gated_half, read_weights
+from model_formats.spec.attention import Attention
+from model_formats.spec.feed_forward import FeedForward
 from model_formats.spec.stack import ModelSpec, StackSpec
 from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument, refuse_all
@@ -134,12 +136,14 @@ def _settings(archive: Archive) -> tuple[float | None, list[str]]:
 
 
 def _unfused(module: str, lora: LoraModule, spec: StackSpec, slices: int) -> Iterator[tuple[str, LoraModule]]:
+    # Megatron's layers are all alike.
+    attention, feed_forward = spec.blocks(Attention)[0], spec.blocks(FeedForward)[0]
     if module == "qkv":
-        _check_outputs(module, lora, (spec.num_heads + 2 * spec.num_kv_heads) * spec.head_size)
-        for part, rows in zip("qkv", qkv_rows(spec, spec.num_kv_heads), strict=True):
+        _check_outputs(module, lora, attention.query_size + 2 * attention.kv_size)
+        for part, rows in zip("qkv", qkv_rows(attention, attention.num_kv_heads), strict=True):
             yield f"attn_{part}", lora.rows(rows)
-    elif module == "fc1" and spec.gated:
-        _check_outputs(module, lora, 2 * spec.intermediate_size, 2 * slices)
+    elif module == "fc1" and feed_forward.gated:
+        _check_outputs(module, lora, 2 * feed_forward.intermediate_size, 2 * slices)
         for index, name in enumerate(("mlp_h_to_4h", "mlp_gate")):
             yield name, lora.rows(gated_half(torch.arange(len(lora.b)), index, slices))
     else:

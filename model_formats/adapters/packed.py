@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from model_formats.adapters.files import PACKED_CONFIG, PACKED_WEIGHTS
 from model_formats.adapters.lora import LoraModule
-from model_formats.adapters.modules import FUSED, ModuleKey, Widths, module_widths
+from model_formats.adapters.modules import FUSED, ModuleKey, Target, lora_targets
 from model_formats.spec.stack import ModelSpec
 from service_core.errors import InvalidArgument
 
@@ -46,24 +46,31 @@ def read_lora(folder: Path, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
         raise _invalid(f"must be [rows, width] and [rows, 3 or 4], not {list(weights.shape)} and {list(config.shape)}")
     if config[:, 3:].any():
         raise _invalid("describe DoRA, whose packed form fits only one set of base weights. Put the PEFT folder")
-    widths, lora = module_widths(spec.decoder), {}
+    targets, lora = lora_targets(spec), {}
     for values, (module_id, layer, rank) in zip(weights, config[:, :3].tolist(), strict=True):
         names = _MODULES.get(module_id, ())
-        if not names or not widths.keys() >= set(names):
+        if names and not 0 <= layer < spec.decoder.num_layers:
+            raise InvalidArgument(
+                "ADAPTER_DOES_NOT_FIT",
+                f"The model has no {ModuleKey('decoder', layer, names[0])}. "
+                "Was the adapter trained on another base model?",
+            )
+        parts = {name: targets[key] for name in names if (key := ModuleKey("decoder", layer, name)) in targets}
+        if not names or len(parts) < len(names):
             raise _invalid(f"name the module id {module_id}, which takes no adapter in this model")
         row = torch.from_numpy(np.array(values, np.float32))
-        for name, module in _unpack(row, rank, {name: widths[name] for name in names}):
+        for name, module in _unpack(row, rank, parts):
             if (key := ModuleKey("decoder", layer, name)) in lora:
                 raise _invalid(f"hold {key} twice")
             lora[key] = module
     return lora
 
 
-def _unpack(row: torch.Tensor, rank: int, parts: dict[str, Widths]) -> Iterator[tuple[str, LoraModule]]:
+def _unpack(row: torch.Tensor, rank: int, parts: dict[str, Target]) -> Iterator[tuple[str, LoraModule]]:
     """A row has no shape of its own, so its length is all that can show that it belongs to another model."""
     if rank < 1:
         raise _invalid(f"give the rank {rank}; a rank must be at least 1")
-    sizes = [rank * next(iter(parts.values())).inputs, *(rank * widths.outputs for widths in parts.values())]
+    sizes = [rank * next(iter(parts.values())).inputs, *(rank * part.outputs for part in parts.values())]
     if len(row) < sum(sizes) or row[sum(sizes) :].any():
         raise InvalidArgument(
             "ADAPTER_DOES_NOT_FIT",

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule, qkv_rows
-from model_formats.adapters.modules import FUSED, ModuleKey, module_widths, stacks
-from model_formats.spec.stack import ModelSpec, Stack, StackSpec
+from model_formats.adapters.modules import FUSED, ModuleKey, lora_targets, stacks
+from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument
 
 _LAYER = re.compile(
@@ -52,12 +52,12 @@ def place(linears: Mapping[str, LoraModule], spec: ModelSpec) -> dict[ModuleKey,
     for path, module in linears.items():
         key = _locate(path)
         assert key is not None
-        stack = stacks(spec).get(key.stack, spec.decoder)
-        if key.module == "mlp_gate" and not stack.gated:
+        # Without a gate, `up_proj` is the matrix that goes through the activation.
+        if key.module == "mlp_gate" and key not in lora_targets(spec):
             key = key._replace(module="mlp_h_to_4h")
         parts = {key: module}
         if names := FUSED.get(key.module):
-            rows = _fused_rows(path, module, names, stack)
+            rows = _fused_rows(path, module, key, spec)
             parts = {key._replace(module=name): module.rows(index) for name, index in zip(names, rows, strict=True)}
         if twice := sorted(map(str, parts.keys() & placed.keys())):
             raise InvalidArgument("INVALID_ADAPTER", f"{path} changes {some(twice)} a second time.")
@@ -73,10 +73,11 @@ def _locate(path: str) -> ModuleKey | None:
     return ModuleKey(stack, int(match["layer"]), module)
 
 
-def _fused_rows(path: str, module: LoraModule, names: Sequence[str], spec: StackSpec) -> Sequence[Tensor | slice]:
-    widths = module_widths(spec)
-    expected = sum(widths[name].outputs for name in names if name in widths)
-    if not widths.keys() >= set(names) or len(module.b) != expected:
+def _fused_rows(path: str, module: LoraModule, key: ModuleKey, spec: ModelSpec) -> Sequence[Tensor | slice]:
+    names = FUSED[key.module]
+    parts = [lora_targets(spec).get(key._replace(module=name)) for name in names]
+    expected = sum(part.outputs for part in parts if part)
+    if not all(parts) or len(module.b) != expected:
         raise InvalidArgument(
             "ADAPTER_DOES_NOT_FIT",
             f"{path} has shape {[len(module.b), module.a.shape[1]]}, and the model's {', '.join(names)} have "
@@ -85,5 +86,9 @@ def _fused_rows(path: str, module: LoraModule, names: Sequence[str], spec: Stack
     if names == FUSED["mlp_gate_up"]:
         return slice(expected // 2), slice(expected // 2, None)
     # These keep each key-value head beside its queries. GPT-2 has StarCoder's name for another order.
-    grouped = path.endswith("query_key_value") or spec.architecture == "GPTBigCodeForCausalLM"
-    return qkv_rows(spec, spec.num_kv_heads if grouped else 1)
+    stack = stacks(spec)[key.stack]
+    grouped = path.endswith("query_key_value") or stack.architecture == "GPTBigCodeForCausalLM"
+    layer = stack.layers[key.layer]
+    attention = layer.cross_attention if key.module == "cross_attn_qkv" else layer.mixer
+    assert attention is not None
+    return qkv_rows(attention, attention.num_kv_heads if grouped else 1)

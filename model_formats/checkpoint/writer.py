@@ -11,12 +11,14 @@ from typing import BinaryIO
 import torch
 
 from model_formats.checkpoint import layout
+from model_formats.checkpoint.spec_file import write_stack_spec
 from model_formats.spec.stack import StackSpec
 from model_formats.spec.tensors import stack_tensors
 from model_formats.tensor_files import LazyTensor
 from model_formats.tensor_files.safetensors_file import DTYPES
-from model_formats.trtllm.config import CONFIG_FILE, to_config
+from model_formats.trtllm.config import exportable
 from model_formats.trtllm.keys import Config
+from model_formats.trtllm.tensor_names import stage_tensors
 from service_core.errors import InvalidArgument
 
 _CHUNK_ELEMENTS = 2**22
@@ -31,22 +33,21 @@ def write_stack(
     extra_config: Config | None = None,
     on_written: Callable[[int], None] = lambda size: None,
 ) -> None:
-    """Shard `tensors`, cast them to the spec's types, and write them with `config.json`.
+    """Shard `tensors`, cast them to the spec's types, and write them with the spec.
 
     Files are replaced at the end, so `tensors` may be read from the folder that is being written.
     `on_written` hears the size of each piece, from several threads.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    config = to_config(spec, extra_config)
     if not spec.random_weights:
-        writer = _Writer(spec, tensors, bool(config.get("use_implicit_relative_attention")), on_written)
+        writer = _Writer(spec, tensors, _naming(spec, extra_config or {}), on_written)
         ranks = [(stage, tp_rank) for stage in range(spec.sharding.pp) for tp_rank in range(spec.sharding.tp)]
         partial = [folder / f"{layout.rank_file(spec, *rank)}.partial" for rank in ranks]
         with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
             list(pool.map(writer.write_rank, partial, ranks))
         for path in partial:
             path.replace(path.with_suffix(""))
-    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
+    write_stack_spec(folder, spec, extra_config)
 
 
 def stack_bytes(spec: StackSpec) -> int:
@@ -55,15 +56,26 @@ def stack_bytes(spec: StackSpec) -> int:
     return spec.sharding.tp * sum(
         math.prod(layout.stored_shape(spec, parts, infos)) * int(getattr(torch, infos[parts[0]].dtype).itemsize)
         for stage in range(spec.sharding.pp)
-        for parts in layout.stage_tensors(spec, stage).values()
+        for parts in _naming(spec, {})(spec, stage).values()
     )
+
+
+def _naming(spec: StackSpec, config: Config) -> layout.Naming:
+    """Rank files have TensorRT-LLM's names wherever its config lies beside them."""
+    if not exportable(spec):
+        return layout.own_names
+    return lambda spec, stage: stage_tensors(spec, stage, bool(config.get("use_implicit_relative_attention")))
 
 
 class _Writer:
     def __init__(
-        self, spec: StackSpec, tensors: Mapping[str, LazyTensor], implicit: bool, on_written: Callable[[int], None]
+        self,
+        spec: StackSpec,
+        tensors: Mapping[str, LazyTensor],
+        naming: layout.Naming,
+        on_written: Callable[[int], None],
     ) -> None:
-        self._spec, self._tensors, self._implicit, self._on_written = spec, tensors, implicit, on_written
+        self._spec, self._tensors, self._naming, self._on_written = spec, tensors, naming, on_written
         self._infos = stack_tensors(spec)
         for name, info in self._infos.items():
             if tensors[name].shape != info.shape:
@@ -71,7 +83,7 @@ class _Writer:
 
     def write_rank(self, path: Path, rank: tuple[int, int]) -> None:
         stage, tp_rank = rank
-        stored = layout.stage_tensors(self._spec, stage, self._implicit)
+        stored = self._naming(self._spec, stage)
         index, size = {}, 0
         starts: dict[str, int] = {}
         # Wide types go first, which keeps every tensor aligned.
@@ -100,10 +112,10 @@ class _Writer:
             parts = parts[:1]
         shape, itemsize = layout.stored_shape(self._spec, parts, self._infos), self._dtype(parts[0]).itemsize
         for name in parts:
-            axis, start, length = layout.rank_slice(self._spec, name, self._infos[name], tp_rank)
-            share = self._tensors[name].read()[(*[slice(None)] * axis, slice(start, start + length))]
+            axis, start, length = layout.rank_slice(self._infos[name], self._spec.sharding.tp, tp_rank)
+            shard = self._tensors[name].read()[(*[slice(None)] * axis, slice(start, start + length))]
             # Joined experts alternate: each one's rows of the first part, then its rows of the second.
-            for expert, block in enumerate(share if axis and len(parts) > 1 else [share]):
+            for expert, block in enumerate(shard if axis and len(parts) > 1 else [shard]):
                 file.seek(position + expert * math.prod(shape[1:]) * itemsize)
                 self._write_values(file, name, block)
             position += length * math.prod(shape[axis + 1 :]) * itemsize

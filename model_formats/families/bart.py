@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors, first_present, prefix_of, tied
 from model_formats.families.rules import Rule, Stack, layer_rules, rows
-from model_formats.spec.stack import StackSpec
+from model_formats.spec.attention import QKV, Attention
+from model_formats.spec.feed_forward import mlp
+from model_formats.spec.stack import Layer, StackSpec
 
 _KEYS = {"model_type": "bart"}
 _BIAS = "final_logits_bias"
@@ -45,6 +47,14 @@ def _spec(config: HfConfig, side: str) -> StackSpec:
     is_mbart, is_decoder = config.values.get("model_type") == "mbart", side == "decoder"
     hidden, heads = config.size("d_model", 1024), config.size(f"{side}_attention_heads", 16)
     head_size = max(hidden // heads, 1)
+    attention = Attention(num_heads=heads, num_kv_heads=heads, head_size=head_size, scale=head_size**-0.5)
+    attention = attention.with_matrices(bias=True)
+    activation = config.activation("activation_function", "gelu")
+    layer = Layer(
+        mixer=attention,
+        cross_attention=attention.across() if is_decoder else None,
+        feed_forward=mlp(config.size(f"{side}_ffn_dim", 4096), activation, bias=True),
+    )
     return StackSpec(
         architecture="DecoderModel" if is_decoder else "EncoderModel",
         dtype="float32",
@@ -52,32 +62,23 @@ def _spec(config: HfConfig, side: str) -> StackSpec:
         encoder_hidden_size=hidden if is_decoder else None,
         vocab_size=config.size("vocab_size", 50265),
         hidden_size=hidden,
-        intermediate_size=config.size(f"{side}_ffn_dim", 4096),
-        num_layers=config.size(f"{side}_layers", 12),
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_size=head_size,
         max_positions=config.size("max_position_embeddings", 1024),
         norm="layer",
         norm_epsilon=1e-5,
         norm_position="pre" if is_mbart else "post",
         embedding_norm=True,
         final_norm=is_mbart,
-        activation=config.activation("activation_function", "gelu"),
-        qkv_bias=True,
-        dense_bias=True,
-        mlp_bias=True,
         learned_positions=True,
-        attention_scale=head_size**-0.5,
         embedding_scale=math.sqrt(hidden) if config.flag("scale_embedding", False) else 1.0,
+        layers=layer.repeated(config.size(f"{side}_layers", 12)),
     )
 
 
 def _rules(root: str, tensors: Tensors, shared: str) -> dict[str, Rule | str]:
-    names: dict[str, Rule | str] = {"mlp.fc": "fc1", "mlp.proj": "fc2", "mlp_norm": "final_layer_norm"}
+    names: dict[str, Rule | str] = {"mlp.up_proj": "fc1", "mlp.down_proj": "fc2", "mlp_norm": "final_layer_norm"}
     for block, source in (("attention", "self_attn"), ("cross_attention", "encoder_attn")):
-        names |= {f"{block}.{part}": f"{source}.{part}_proj" for part in "qkv"}
-        names |= {f"{block}.dense": f"{source}.out_proj", f"{block}_norm": f"{source}_layer_norm"}
+        names |= {f"{block}.{part}": f"{source}.{part}" for part in QKV}
+        names |= {f"{block}.o_proj": f"{source}.out_proj", f"{block}_norm": f"{source}_layer_norm"}
     return layer_rules(f"{root}layers.{{i}}.", names) | {
         "embedding": first_present(tensors, f"{root}embed_tokens", shared),
         "position_embedding": Rule(f"{root}embed_positions", rows(2)),

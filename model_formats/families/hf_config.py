@@ -9,8 +9,9 @@ import msgspec
 from msgspec.structs import replace
 
 from model_formats.families.rules import Rules, Stack
+from model_formats.spec.feed_forward import Activation
 from model_formats.spec.rope import LinearScaling, RopeSpec, YarnScaling, read_scaling
-from model_formats.spec.stack import Activation, StackSpec
+from model_formats.spec.stack import StackSpec
 from model_formats.trtllm.config import ACTIVATIONS
 from service_core.errors import InvalidArgument
 
@@ -92,8 +93,8 @@ class HfConfig:
     def rope_block(self) -> "HfConfig":
         return self.section("rope_scaling" if self.values.get("rope_scaling") else "rope_parameters")
 
-    def rope(self, head_size: int, positions: int, base: float = 10000.0, share: float | None = None) -> dict[str, Any]:
-        """The spec's `rope` and `max_positions`, from `rope_parameters` (version 5) or the keys of version 4.
+    def rope(self, head_size: int, positions: int, base: float = 10000.0, share: float | None = None) -> RopeSpec:
+        """From `rope_parameters` (version 5) or the keys of version 4.
 
         `share` is the default part of a head that turns, in a family where that can be less than all of it.
         """
@@ -104,19 +105,23 @@ class HfConfig:
         given_share = block.number("partial_rotary_factor", self.number("partial_rotary_factor", share or 1.0))
         if share is None and given_share != 1:
             self.complaints.append(f"config.json sets partial_rotary_factor={given_share}, which this family lacks")
-        original = self.size(
-            "original_max_position_embeddings", block.size("original_max_position_embeddings", positions)
-        )
+        original = self._original_length(positions)
         try:
             scaling, magnitude = read_scaling({**block.values, "original_max_position_embeddings": original}, positions)
         except ValueError as error:
             self.complaints.append(f"the rope scaling in config.json is not supported: {error}")
             scaling, magnitude = None, 1.0
-        # By convention, these two leave `max_position_embeddings` at the unscaled length.
-        if isinstance(scaling, LinearScaling | YarnScaling):
-            positions = max(positions, math.floor(original * scaling.factor))
-        rope = RopeSpec(dim=int(head_size * given_share), base=base, scaling=scaling, magnitude=magnitude)
-        return {"rope": rope, "max_positions": positions}
+        return RopeSpec(dim=int(head_size * given_share), base=base, scaling=scaling, magnitude=magnitude)
+
+    def context_length(self, rope: RopeSpec | None, positions: int) -> int:
+        """By convention, linear and YaRN scaling leave the config's `positions` at the unscaled length."""
+        if rope and isinstance(rope.scaling, LinearScaling | YarnScaling):
+            return max(positions, math.floor(self._original_length(positions) * rope.scaling.factor))
+        return positions
+
+    def _original_length(self, positions: int) -> int:
+        key = "original_max_position_embeddings"
+        return self.size(key, self.rope_block().size(key, positions))
 
     def _invalid(self, problem: str) -> InvalidArgument:
         return InvalidArgument("INVALID_CONFIG", f"{self._label} cannot be used: {problem}.")

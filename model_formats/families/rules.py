@@ -2,9 +2,9 @@
 
 The table's keys are the names of `model_formats.spec.tensors`, with `{i}` for the layer:
 
-    "layers.{i}.mlp.proj": "h.{i}.mlp.out",                       # serves `.weight` and `.bias` alike
-    "layers.{i}.attention.k": Rule("h.{i}.qkv", fused_qkv(spec, "k")),
-    "layers.{i}.mlp.fc": "h.{i}.experts.{e}.w1",                  # `{e}` stacks the experts
+    "layers.{i}.mlp.down_proj": "h.{i}.mlp.out",                  # serves `.weight` and `.bias` alike
+    "layers.{i}.attention.k_proj": Rule("h.{i}.qkv", fused_qkv(attention, "k_proj")),
+    "layers.{i}.mlp.gate_proj": "h.{i}.experts.{e}.w1",           # `{e}` stacks the experts
     "head.bias": "final_logits_bias",                             # a key with a suffix names one tensor
 
 Only the tensors that the spec calls for are looked up, so one table can serve a family's every variant.
@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from model_formats.spec.attention import QKV, Attention
 from model_formats.spec.stack import StackSpec
 from model_formats.spec.tensors import split_layer
 
@@ -84,20 +85,20 @@ def half(index: int) -> Transform:
     return lambda tensor: tensor.chunk(2)[index]
 
 
-def fused_qkv(spec: StackSpec, part: str, groups: int = 1) -> Transform:
-    """One of "q", "k" and "v" from rows that lie in `groups` runs of queries, then keys, then values."""
-    queries, keys = spec.num_heads * spec.head_size // groups, spec.num_kv_heads * spec.head_size // groups
+def fused_qkv(attention: Attention, part: str, groups: int = 1) -> Transform:
+    """One of `QKV` from rows that lie in `groups` runs of queries, then keys, then values."""
+    queries, keys = attention.query_size // groups, attention.kv_size // groups
 
     def transform(tensor: Tensor) -> Tensor:
         parts: tuple[Tensor, ...] = tensor.unflatten(0, (groups, -1)).split([queries, keys, keys], dim=1)
-        return parts["qkv".index(part)].flatten(0, 1)
+        return parts[QKV.index(part)].flatten(0, 1)
 
     return transform
 
 
-def qkv_rules(spec: StackSpec, source: str, groups: int = 1) -> dict[str, Rule | str]:
+def qkv_rules(attention: Attention, source: str, groups: int = 1) -> dict[str, Rule | str]:
     """The three self-attention rules for a source that stores q, k and v as one matrix."""
-    return {f"{_LAYER}attention.{part}": Rule(source, fused_qkv(spec, part, groups)) for part in "qkv"}
+    return {f"{_LAYER}attention.{part}": Rule(source, fused_qkv(attention, part, groups)) for part in QKV}
 
 
 def layer_rules(prefix: str, names: Rules) -> dict[str, Rule | str]:

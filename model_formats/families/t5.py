@@ -6,7 +6,9 @@ from msgspec.structs import replace
 
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors, first_present, tied
 from model_formats.families.rules import Rule, Stack, layer_rules, transposed
-from model_formats.spec.stack import RelativeSpec, StackSpec
+from model_formats.spec.attention import QKV, Attention
+from model_formats.spec.feed_forward import Mlp, mlp
+from model_formats.spec.stack import Layer, RelativeSpec, StackSpec
 
 # A table that the first releases saved and never used.
 _UNUSED = "*.EncDecAttention.relative_attention_bias.weight"
@@ -57,7 +59,7 @@ def pix2struct(config: HfConfig, tensors: Tensors) -> Mapped:
     names: dict[str, Rule | str] = {"mlp_norm": "mlp.layer_norm"} | _mlp_names("mlp", spec)
     for block, source in (("attention", "self_attention"), ("cross_attention", "encoder_decoder_attention")):
         names[f"{block}_norm"] = f"{source}.layer_norm"
-        for part, name in (("q", "query"), ("k", "key"), ("v", "value"), ("dense", "output")):
+        for part, name in zip((*QKV, "o_proj"), ("query", "key", "value", "output"), strict=True):
             names[f"{block}.{part}"] = f"{source}.attention.{name}"
     rules = layer_rules("decoder.layer.{i}.", names)
     rules |= {
@@ -75,50 +77,49 @@ def pix2struct(config: HfConfig, tensors: Tensors) -> Mapped:
 
 def _spec(config: HfConfig, usual_mlp: str) -> StackSpec:
     """The encoder's. A nested config leaves out the values that equal these defaults."""
-    mlp = config.get("feed_forward_proj", str, usual_mlp)
-    heads = config.size("num_heads", 8)
+    kind = config.get("feed_forward_proj", str, usual_mlp)
+    activation = config.activation("dense_act_fn", "gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
+    gated, heads = config.flag("is_gated_act", kind.startswith("gated-")), config.size("num_heads", 8)
+    layer = Layer(
+        mixer=Attention(num_heads=heads, num_kv_heads=heads, head_size=config.size("d_kv", 64), scale=1.0),
+        feed_forward=mlp(config.size("d_ff", 2048), activation, gated=gated),
+    )
     return StackSpec(
         architecture="EncoderModel",
         dtype="float32",
         causal=False,
         vocab_size=config.size("vocab_size", 32128),
         hidden_size=config.size("d_model", 512),
-        intermediate_size=config.size("d_ff", 2048),
-        num_layers=config.size("num_layers", 6),
-        num_heads=heads,
-        num_kv_heads=heads,
-        head_size=config.size("d_kv", 64),
         max_positions=config.size("n_positions", 512),
         norm="rms",
         norm_epsilon=config.number("layer_norm_epsilon", 1e-6),
-        activation=config.activation("dense_act_fn", "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")),
-        gated=config.flag("is_gated_act", mlp.startswith("gated-")),
         relative=RelativeSpec(
             num_buckets=config.size("relative_attention_num_buckets", 32),
             max_distance=config.size("relative_attention_max_distance", 128),
         ),
-        attention_scale=1.0,
+        layers=layer.repeated(config.size("num_layers", 6)),
     )
 
 
 def _as_decoder(spec: StackSpec, layers: int) -> StackSpec:
+    layer = replace(spec.layers[0], cross_attention=spec.blocks(Attention)[0].across())
+    width = spec.hidden_size
     return replace(
-        spec, architecture="DecoderModel", causal=True, num_layers=layers, encoder_hidden_size=spec.hidden_size
+        spec, architecture="DecoderModel", causal=True, layers=layer.repeated(layers), encoder_hidden_size=width
     )
 
 
 def _mlp_names(block: str, spec: StackSpec) -> dict[str, Rule | str]:
-    names = {"fc": "wi_0" if spec.gated else "wi", "gate": "wi_1", "proj": "wo"}
+    names = {"gate_proj": "wi_0", "up_proj": "wi_1" if spec.blocks(Mlp)[0].gated else "wi", "down_proj": "wo"}
     return {f"mlp.{module}": f"{block}.DenseReluDense.{name}" for module, name in names.items()}
 
 
 def _rules(root: str, spec: StackSpec) -> dict[str, Rule | str]:
-    mlp = "2" if spec.causal else "1"
-    names = _mlp_names(mlp, spec) | {"mlp_norm": f"{mlp}.layer_norm"}
+    last = "2" if spec.causal else "1"
+    names = _mlp_names(last, spec) | {"mlp_norm": f"{last}.layer_norm"}
     for index, (block, source) in enumerate((("attention", "SelfAttention"), ("cross_attention", "EncDecAttention"))):
         names[f"{block}_norm"] = f"{index}.layer_norm"
-        for part, name in (("q", "q"), ("k", "k"), ("v", "v"), ("dense", "o")):
-            names[f"{block}.{part}"] = f"{index}.{source}.{name}"
+        names |= {f"{block}.{part}_proj": f"{index}.{source}.{part}" for part in "qkvo"}
     return layer_rules(f"{root}block.{{i}}.layer.", names) | {
         "relative_bias": Rule(f"{root}block.0.layer.0.SelfAttention.relative_attention_bias", transposed),
         "final_norm": f"{root}final_layer_norm",

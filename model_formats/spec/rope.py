@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from model_formats.spec.base import Strict
+
 _Factor = Annotated[float, msgspec.Meta(gt=0)]
 _Length = Annotated[int, msgspec.Meta(ge=2)]
 
 
-class _Scaling(msgspec.Struct, frozen=True, kw_only=True, tag_field="type"):
+class _Scaling(Strict, frozen=True, kw_only=True, tag_field="type"):
     pass
 
 
@@ -42,9 +44,15 @@ class LongRopeScaling(_Scaling, frozen=True, tag="longrope"):
 
 
 Scaling = LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling
+_SCALINGS: dict[str, type[Scaling]] = {
+    "linear": LinearScaling,
+    "llama3": Llama3Scaling,
+    "yarn": YarnScaling,
+    **dict.fromkeys(("longrope", "su"), LongRopeScaling),
+}
 
 
-class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
+class RopeSpec(Strict, frozen=True, kw_only=True):
     # Only the first `dim` channels of a head turn.
     dim: int
     base: float = 10000.0
@@ -69,6 +77,16 @@ class RopeSpec(msgspec.Struct, frozen=True, kw_only=True):
             case YarnScaling():
                 shares = self._yarn_shares(self.scaling)
         return [f * (1 - share + share / self.scaling.factor) for f, share in zip(plain, shares, strict=True)]
+
+    def complaints(self, head_size: int) -> list[str]:
+        complaints = []
+        if self.dim % 2 or not 0 < self.dim <= head_size:
+            complaints.append(f"rotary positions cannot turn {self.dim} of a head's {head_size} channels")
+        if isinstance(scaling := self.scaling, LongRopeScaling) and not (
+            self.dim // 2 == len(scaling.short_factors) == len(scaling.long_factors)
+        ):
+            complaints.append(f"LongRoPE needs {self.dim // 2} short factors and as many long ones")
+        return complaints
 
     def _yarn_shares(self, scaling: YarnScaling) -> list[float]:
         def pair_that_turns(times: float) -> float:
@@ -101,17 +119,17 @@ def read_scaling(parameters: Mapping[str, Any], max_positions: int) -> tuple[Sca
     # Dynamic scaling begins only past the context length, where no sequence is allowed.
     if kind in (None, "default", "none", "dynamic"):
         return None, 1.0
-    if kind not in ("linear", "llama3", "yarn", "longrope", "su"):
+    if not isinstance(kind, str) or kind not in _SCALINGS:
         raise ValueError(f"the type {kind!r} is not one of linear, dynamic, llama3, yarn and longrope")
     fields = {key: value for key, value in parameters.items() if value is not None}
     fields |= {
-        "type": "longrope" if kind == "su" else kind,
         "original_max_positions": fields.get("original_max_position_embeddings", max_positions),
         "short_factors": fields.get("short_factor"),
         "long_factors": fields.get("long_factor"),
     }
     try:
-        scaling: Scaling = msgspec.convert(fields, Scaling)
+        known = {name: fields[name] for name in _SCALINGS[kind].__struct_fields__ if name in fields}
+        scaling = msgspec.convert(known, _SCALINGS[kind])
         return scaling, float(fields.get("attention_factor") or _magnitude(scaling, fields, max_positions))
     except (msgspec.ValidationError, TypeError) as error:
         raise ValueError(str(error)) from None

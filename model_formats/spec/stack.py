@@ -1,9 +1,7 @@
-"""What a checkpoint computes, in one vocabulary for every architecture.
-
-A stack runs these steps; `[...]` marks what a field can switch off:
+"""A model is one or two stacks, and a stack is a list of layers. It runs these steps; `[...]` may be absent:
 
     x = [embedding_norm](embedding[ids] * embedding_scale [+ position_embedding[position]])
-    for each layer, for each block of (attention, [cross_attention], mlp):
+    for each layer, for each block of ([mixer], [cross_attention], [feed_forward]):
         "pre":       x = x + block(norm(x))
         "post":      x = norm(x + block(x))
         "sandwich":  x = x + output_norm(block(norm(x)))
@@ -14,43 +12,52 @@ Conversion folds some differences into the weights, so they have no field here: 
 1 + weight stores the sum, sinusoidal positions become a learned table, and such a table starts at position 0.
 """
 
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import asdict, replace
 
-from model_formats.spec.rope import RopeSpec
+from model_formats.spec.attention import Attention, AttentionBlock, CrossAttention
+from model_formats.spec.base import Strict, out_of_range
+from model_formats.spec.block import B, Block
+from model_formats.spec.feed_forward import Experts, Mlp
+from model_formats.spec.rope import LongRopeScaling
+from model_formats.spec.weight_formats import Float, WeightFormat
+from service_core.errors import refuse_all
 from service_core.options.build import Dtype
 
 Stack = Literal["encoder", "decoder"]
-# "gelu" is the exact form; "quick_gelu" is x * sigmoid(1.702 x); "squared_relu" is relu(x) ** 2.
-Activation = Literal["relu", "squared_relu", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+_MAX_LAYERS = 1024
 
 
-class RelativeSpec(msgspec.Struct, frozen=True, kw_only=True):
+class Layer(Strict, frozen=True, kw_only=True):
+    mixer: Attention | None = None
+    cross_attention: CrossAttention | None = None
+    feed_forward: Mlp | Experts | None = None
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [block for block in (self.mixer, self.cross_attention, self.feed_forward) if block is not None]
+
+    def repeated(self, count: int) -> tuple["Layer", ...]:
+        """`count` comes from a config, so it is checked before anything is sized by it."""
+        refuse_all("UNSUPPORTED_CONFIG", "The model cannot be built", out_of_range(num_layers=(count, _MAX_LAYERS)))
+        return (self,) * count
+
+    def map(self, kind: type[B], change: Callable[[B], Block]) -> "Layer":
+        changes: dict[str, Any] = {role: change(b) for role, b in asdict(self).items() if isinstance(b, kind)}
+        return replace(self, **changes)
+
+
+class RelativeSpec(Strict, frozen=True, kw_only=True):
     """T5's bucketed bias on self-attention scores: two-sided in an encoder, one-sided in a decoder."""
 
     num_buckets: int
     max_distance: int
 
 
-class MoeSpec(msgspec.Struct, frozen=True, kw_only=True):
-    num_experts: int
-    top_k: int
-    # True: softmax over the chosen logits. False: softmax over all, and the chosen weights stay as they are.
-    renormalize: bool = True
-
-
-class Quantization(msgspec.Struct, frozen=True, kw_only=True):
-    """Applies to the linear maps inside the layers; embeddings, routers and the head stay as they are.
-
-    An "int8" or "int4" checkpoint holds float weights, which its executor packs. "fp8" adds scales.
-    """
-
-    weights: Literal["int8", "int4", "fp8"] | None = None
-    kv_cache: Literal["fp8"] | None = None
-
-
-class Sharding(msgspec.Struct, frozen=True, kw_only=True):
+class Sharding(Strict, frozen=True, kw_only=True):
     """How the tensors lie in rank files. It never changes what the model computes."""
 
     tp: int = 1
@@ -59,19 +66,14 @@ class Sharding(msgspec.Struct, frozen=True, kw_only=True):
     embedding_axis: Literal[0, 1] | None = None
 
 
-class StackSpec(msgspec.Struct, frozen=True, kw_only=True):
+class StackSpec(Strict, frozen=True, kw_only=True):
     """One encoder or decoder."""
 
-    # The TensorRT-LLM model class, which decides only how config keys and tensors are named on disk.
+    # The model's class, by TensorRT-LLM's name where it has one. It never changes what the model computes.
     architecture: str
     dtype: Dtype
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_layers: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
     # Not a limit for relative and ALiBi positions, which work at any length.
     max_positions: int
 
@@ -84,54 +86,97 @@ class StackSpec(msgspec.Struct, frozen=True, kw_only=True):
     norm: Literal["layer", "rms"]
     norm_epsilon: float
     norm_position: Literal["pre", "post", "sandwich"] = "pre"
-    # x + attention(attention_norm(x)) + mlp(mlp_norm(x)); with "shared_norm" both read `attention_norm`.
+    # x + mixer(norm(x)) + feed_forward(norm(x)); with "shared_norm" both read the mixer's norm.
     parallel_residual: Literal["shared_norm", "separate_norms"] | None = None
     embedding_norm: bool = False
     final_norm: bool = True
-    # An RMS norm over each head of the queries and keys, before rotation.
-    qk_norm: bool = False
 
-    # proj(activation(fc(x))), or proj(activation(fc(x)) * gate(x)) when gated.
-    activation: Activation
-    gated: bool = False
-    moe: MoeSpec | None = None
-
-    # The first two also hold for cross-attention.
-    qkv_bias: bool = False
-    dense_bias: bool = False
-    mlp_bias: bool = False
-    head_bias: bool = False
-
-    # At most one of these four is set. The last three touch self-attention only.
     learned_positions: bool = False
-    rope: RopeSpec | None = None
+    # One table serves all layers.
     relative: RelativeSpec | None = None
-    # Adds alibi_scale * slope[head] * (key position - query position) to the scaled scores.
-    alibi_scale: float | None = None
-
-    # scores = cap * tanh(q . k * attention_scale / cap), in cross-attention too.
-    attention_scale: float
-    attention_soft_cap: float | None = None
-    # For each layer, how many keys a query sees, itself included (None: all). Empty if no layer has a window.
-    windows: tuple[int | None, ...] = ()
 
     embedding_scale: float = 1.0
     head_scale: float = 1.0
+    head_bias: bool = False
     logit_soft_cap: float | None = None
     # The head's weight equals the embedding, so an executor needs one copy.
     tied_head: bool = False
 
-    quantization: Quantization = Quantization()
     sharding: Sharding = Sharding()
     # There are no rank files; the executor draws the weights.
     random_weights: bool = False
+
+    layers: tuple[Layer, ...]
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
     def cross_attention(self) -> bool:
         return self.encoder_hidden_size is not None
 
-    def window(self, layer: int) -> int | None:
-        return self.windows[layer] if self.windows else None
+    def blocks(self, kind: type[B]) -> list[B]:
+        """Of all layers, in order."""
+        return [block for layer in self.layers for block in layer.blocks if isinstance(block, kind)]
+
+    def map(self, kind: type[B], change: Callable[[B], Block]) -> "StackSpec":
+        """With every block of this kind changed."""
+        return replace(self, layers=tuple(layer.map(kind, change) for layer in self.layers))
+
+    @property
+    def weight_formats(self) -> set[WeightFormat]:
+        return {matrix.format for block in self.blocks(Block) for matrix in block.matrices.values()}
+
+    @property
+    def fp8_cache(self) -> bool:
+        return any(block.kv_cache for block in self.blocks(AttentionBlock))
+
+    @property
+    def quantized(self) -> bool:
+        return self.fp8_cache or bool(self.weight_formats - {Float()})
+
+    def with_weights(self, format: WeightFormat) -> "StackSpec":
+        """For every matrix inside the layers. Embeddings, routers and the head are always floats."""
+        return self.map(Block, lambda block: block.with_matrices(format=format))
+
+    def with_kv_cache(self, kv_cache: Literal["fp8"] | None) -> "StackSpec":
+        """An encoder has no cache."""
+        return self.map(AttentionBlock, lambda block: replace(block, kv_cache=kv_cache)) if self.causal else self
+
+    @property
+    def long_rope(self) -> LongRopeScaling | None:
+        scalings = (block.rope.scaling for block in self.blocks(Attention) if block.rope)
+        return next((scaling for scaling in scalings if isinstance(scaling, LongRopeScaling)), None)
+
+    def size_complaints(self) -> list[str]:
+        """Sizes that nothing may be made by, nor divided by."""
+        own = out_of_range(
+            num_layers=(self.num_layers, _MAX_LAYERS),
+            hidden_size=(self.hidden_size, 2**17),
+            vocab_size=(self.vocab_size, 2**22),
+            max_positions=(self.max_positions, 2**24),
+        )
+        return own + self._of_blocks(lambda block: block.size_complaints())
+
+    def complaints(self) -> list[str]:
+        """Numbers that contradict each other. The sizes are known to be in range."""
+        complaints = self._of_blocks(lambda block: block.complaints())
+        if self.relative and not 4 <= self.relative.num_buckets < 2 * self.relative.max_distance:
+            complaints.append("relative attention needs at least 4 buckets, and fewer than twice its maximum distance")
+        return complaints
+
+    def sharding_complaints(self) -> list[str]:
+        tp, pp = self.sharding.tp, self.sharding.pp
+        complaints = self._of_blocks(lambda block: block.sharding_complaints(tp))
+        if self.sharding.embedding_axis == 1 and self.hidden_size % tp:
+            complaints.append(f"tp={tp} does not divide the {self.hidden_size} columns of the embedding")
+        if pp > self.num_layers:
+            complaints.append(f"pp={pp} is more than the {self.num_layers} layers")
+        return complaints
+
+    def _of_blocks(self, complaints: Callable[[Block], list[str]]) -> list[str]:
+        return list(dict.fromkeys(text for block in dict.fromkeys(self.blocks(Block)) for text in complaints(block)))
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):

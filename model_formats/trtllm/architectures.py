@@ -9,9 +9,10 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from model_formats.spec.rope import LongRopeScaling, RopeSpec
-from model_formats.spec.stack import RelativeSpec, StackSpec
+from model_formats.spec.stack import RelativeSpec
 from model_formats.trtllm import keys
 from model_formats.trtllm.keys import Config, Fields
+from model_formats.trtllm.uniform import UniformStack
 
 _ALL_BIASES: Fields = {"qkv_bias": True, "dense_bias": True, "mlp_bias": True}
 
@@ -24,24 +25,24 @@ class Architecture(ABC):
     # Whether the class passes its states between pipeline stages.
     pipelines = True
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return {}
 
     @abstractmethod
     def read(self, config: Config) -> Fields:
-        """Fields of `StackSpec`. `config` has the shared keys' defaults filled in."""
+        """Fields of `UniformStack`. `config` has the shared keys' defaults filled in."""
 
-    def module_names(self, spec: StackSpec) -> dict[str, str]:
+    def module_names(self, spec: UniformStack) -> dict[str, str]:
         """Modules of a layer whose stored name is not the usual one."""
         return {}
 
-    def joins_mlp(self, spec: StackSpec) -> bool:
+    def joins_mlp(self, spec: UniformStack) -> bool:
         """Whether `gate` and `fc` are stored as one matrix, in that order."""
         return spec.moe is not None
 
 
 class Llama(Architecture):
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return {"attn_bias": spec.qkv_bias, "mlp_bias": spec.mlp_bias} | keys.rope(spec) | keys.moe(spec)
 
     def read(self, config: Config) -> Fields:
@@ -60,7 +61,7 @@ class Llama(Architecture):
 class Qwen(Llama):
     defaults: ClassVar[Config] = {"seq_length": 8192}
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return super().write(spec) | {"qwen_type": "qwen3" if spec.qk_norm else "qwen2"}
 
     def read(self, config: Config) -> Fields:
@@ -74,7 +75,7 @@ class Gemma(Llama):
 
 
 class Gemma2(Gemma):
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return super().write(spec) | {
             "query_pre_attn_scalar": round(spec.attention_scale**-2),
             "attn_logit_softcapping": spec.attention_soft_cap,
@@ -89,7 +90,7 @@ class Gemma2(Gemma):
             "logit_soft_cap": config.get("final_logit_softcapping"),
         }
 
-    def module_names(self, spec: StackSpec) -> dict[str, str]:
+    def module_names(self, spec: UniformStack) -> dict[str, str]:
         return {
             "attention_output_norm": "post_layernorm",
             "mlp_norm": "pre_feedforward_layernorm",
@@ -100,7 +101,7 @@ class Gemma2(Gemma):
 class Phi3(Architecture):
     pipelines = False
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         own = keys.rope(spec) | keys.partial_rope(spec) | keys.gate(spec)
         if spec.rope and isinstance(scaling := spec.rope.scaling, LongRopeScaling):
             own |= {
@@ -123,14 +124,14 @@ class Phi3(Architecture):
         rope = keys.read_rope({**config, "rotary_scaling": scaling}, "neox", config.get("rotary_pct", 1.0))
         return {"norm": "rms", "gated": keys.names_a_gate(config), "rope": rope} | keys.derived_head_size(config)
 
-    def joins_mlp(self, spec: StackSpec) -> bool:
+    def joins_mlp(self, spec: UniformStack) -> bool:
         return True
 
 
 class Gpt(Architecture):
     defaults: ClassVar[Config] = {"gpt_variant": "gpt2", "apply_query_key_layer_scaling": False}
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         own = {
             "bias": spec.qkv_bias,
             "q_scaling": keys.q_scaling(spec),
@@ -149,7 +150,7 @@ class Gpt(Architecture):
 
 
 class Falcon(Architecture):
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         two_norms = spec.parallel_residual == "separate_norms"
         return keys.rope(spec) | {
             "bias": spec.qkv_bias,
@@ -175,14 +176,14 @@ class Falcon(Architecture):
             **keys.derived_head_size(config),
         }
 
-    def module_names(self, spec: StackSpec) -> dict[str, str]:
+    def module_names(self, spec: UniformStack) -> dict[str, str]:
         return {"mlp_norm": "mlp_layernorm"} if spec.parallel_residual else {}
 
 
 class GptNeoX(Architecture):
     pipelines = False
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         own = keys.rope(spec) | keys.partial_rope(spec)
         return own | {"rotary_emb_base": own.get("rotary_base", 10000.0)}
 
@@ -195,14 +196,14 @@ class GptNeoX(Architecture):
             "rope": keys.read_rope({**config, **rope_keys}, "neox", config["rotary_pct"]),
         }
 
-    def module_names(self, spec: StackSpec) -> dict[str, str]:
+    def module_names(self, spec: UniformStack) -> dict[str, str]:
         return {"mlp_norm": "post_attention_layernorm"}
 
 
 class GptJ(Architecture):
     pipelines = False
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return {"rotary_dim": spec.rope.dim} if spec.rope else {}
 
     def read(self, config: Config) -> Fields:
@@ -219,7 +220,7 @@ class GptJ(Architecture):
 class Opt(Architecture):
     pipelines = False
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return {"do_layer_norm_before": spec.norm_position == "pre"}
 
     def read(self, config: Config) -> Fields:
@@ -239,7 +240,7 @@ class Bloom(Architecture):
 class Encoder(Architecture):
     defaults: ClassVar[Config] = {"model_type": "t5"}
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return {
             "has_position_embedding": spec.learned_positions,
             "relative_attention": spec.relative is not None,
@@ -277,14 +278,14 @@ class Encoder(Architecture):
             "gated": bool(config.get("mlp_type")),
         }
 
-    def module_names(self, spec: StackSpec) -> dict[str, str]:
+    def module_names(self, spec: UniformStack) -> dict[str, str]:
         return {"attention_norm": "attention_layernorm", "mlp_norm": "mlp_layernorm"}
 
 
 class Decoder(Encoder):
     defaults: ClassVar[Config] = {"model_type": "t5", "skip_cross_kv": False, "use_implicit_relative_attention": False}
 
-    def write(self, spec: StackSpec) -> Fields:
+    def write(self, spec: UniformStack) -> Fields:
         return super().write(spec) | {
             "rescale_before_lm_head": spec.head_scale != 1,
             "has_lm_head_bias": spec.head_bias,
@@ -303,7 +304,7 @@ class Decoder(Encoder):
             "head_bias": config.get("has_lm_head_bias", False),
         }
 
-    def module_names(self, spec: StackSpec) -> dict[str, str]:
+    def module_names(self, spec: UniformStack) -> dict[str, str]:
         return super().module_names(spec) | {
             "attention": "self_attention",
             "attention_norm": "self_attention_layernorm",

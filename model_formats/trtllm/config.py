@@ -1,20 +1,22 @@
-"""A stack's `config.json`, to and from its `StackSpec`.
+"""TensorRT-LLM's `config.json`, as an export of a `StackSpec` and as an import.
 
 Whatever the TensorRT-LLM model class has no key for goes under the key `enginehouse`, which that class ignores.
 """
 
 import json
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
 
-from model_formats.spec.stack import ModelSpec, Quantization, Sharding, StackSpec
+from model_formats.spec.base import Strict
+from model_formats.spec.stack import Sharding, StackSpec
 from model_formats.trtllm import keys
 from model_formats.trtllm.architectures import ARCHITECTURES
 from model_formats.trtllm.keys import Config, Fields
+from model_formats.trtllm.uniform import Quantization, UniformStack, as_uniform
 from service_core.errors import FailedPrecondition, InvalidArgument
-from service_core.textfiles import read_json
 
 CONFIG_FILE = "config.json"
 _OWN_KEY = "enginehouse"
@@ -50,49 +52,46 @@ _NEUTRAL = {
 }
 
 
-def read_spec(checkpoint: Path) -> ModelSpec:
-    """`checkpoint` holds one stack, or the subfolders `decoder` and perhaps `encoder`."""
-    if not (checkpoint / "decoder").is_dir():
-        return ModelSpec(decoder=read_stack_spec(checkpoint))
-    encoder = read_stack_spec(checkpoint / "encoder") if (checkpoint / "encoder").is_dir() else None
-    return ModelSpec(decoder=read_stack_spec(checkpoint / "decoder"), encoder=encoder)
-
-
-def read_stack_spec(folder: Path) -> StackSpec:
-    return from_config(read_json(folder / CONFIG_FILE))
+class _OwnKeys(Strict, frozen=True):
+    version: int = _OWN_VERSION
+    spec: Fields = msgspec.field(default_factory=dict)
 
 
 def from_config(config: Config) -> StackSpec:
-    try:
-        own = config.get(_OWN_KEY) or {}
-        if own.get("version", _OWN_VERSION) > _OWN_VERSION:
-            raise FailedPrecondition(
-                "FORMAT_TOO_NEW",
-                f"The checkpoint has format version {own['version']}, and this Enginehouse reads up to "
-                f"{_OWN_VERSION}. Upgrade it.",
-            )
-        return msgspec.convert(msgspec.to_builtins(_read_fields(config)) | own.get("spec", {}), StackSpec)
-    except KeyError as error:
-        problem = f"it lacks the key {error}"
-    except (msgspec.ValidationError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
-        problem = str(error)
-    raise InvalidArgument("UNSUPPORTED_CONFIG", f"The TensorRT-LLM {CONFIG_FILE} cannot be used: {problem}.")
+    with _as_unsupported():
+        return _read(config).layered()
+
+
+def exportable(spec: StackSpec) -> bool:
+    """Whether a config, with our key, can say all of `spec`."""
+    return spec.architecture in ARCHITECTURES and as_uniform(spec) is not None
+
+
+def uniform(spec: StackSpec) -> UniformStack:
+    """For a spec that is `exportable`."""
+    flat = as_uniform(spec)
+    assert flat is not None
+    return flat
 
 
 def to_config(spec: StackSpec, extra: Config | None = None) -> Fields:
     """`extra` adds keys that the spec does not determine. It may be a whole earlier config."""
-    config = {**ARCHITECTURES[spec.architecture].defaults, **(extra or {}), **_write_keys(spec)}
+    flat = uniform(spec)
+    config = {**ARCHITECTURES[spec.architecture].defaults, **(extra or {}), **_write_keys(flat)}
     config.pop(_OWN_KEY, None)
-    if differences := _differences(spec):
+    if differences := _differences(flat):
         config[_OWN_KEY] = {"version": _OWN_VERSION, "spec": differences}
     return config
 
 
 def inexpressible(spec: StackSpec) -> list[str]:
     """Why TensorRT-LLM 1.2 would not compute what `spec` says; empty if it would."""
-    differences = _differences(spec)
+    if not exportable(spec):
+        return [f"TensorRT-LLM's config cannot describe the layers of this {spec.architecture}"]
+    flat = uniform(spec)
+    differences = _differences(flat)
     # It has a single GELU, which it uses for both forms.
-    if spec.activation in ("gelu", "gelu_tanh") and _read_fields(_write_keys(spec))["activation"].startswith("gelu"):
+    if flat.activation in ("gelu", "gelu_tanh") and _read_fields(_write_keys(flat))["activation"].startswith("gelu"):
         differences.pop("activation", None)
     reasons = ["random weights have no files to compile"] if differences.pop("random_weights", False) else []
     subject, sharding = f"TensorRT-LLM's {spec.architecture}", spec.sharding
@@ -102,10 +101,35 @@ def inexpressible(spec: StackSpec) -> list[str]:
     return reasons
 
 
-def _differences(spec: StackSpec) -> Fields:
+@contextmanager
+def _as_unsupported() -> Iterator[None]:
+    try:
+        yield
+        return
+    except KeyError as error:
+        problem = f"it lacks the key {error}"
+    except (msgspec.ValidationError, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        problem = str(error)
+    raise InvalidArgument("UNSUPPORTED_CONFIG", f"The TensorRT-LLM {CONFIG_FILE} cannot be used: {problem}.")
+
+
+def _read(config: Config) -> UniformStack:
+    own = config.get(_OWN_KEY) or {}
+    if own.get("version", _OWN_VERSION) > _OWN_VERSION:
+        raise FailedPrecondition(
+            "FORMAT_TOO_NEW",
+            f"The checkpoint has format version {own['version']}, and this Enginehouse reads up to "
+            f"{_OWN_VERSION}. Upgrade it.",
+        )
+    fields = msgspec.to_builtins(_read_fields(config)) | msgspec.convert(own, _OwnKeys).spec
+    return msgspec.convert(fields, UniformStack)
+
+
+def _differences(spec: UniformStack) -> Fields:
     """The fields of `spec` that the class's own keys would not give back."""
     wanted = msgspec.to_builtins(spec)
-    found = msgspec.to_builtins(from_config(_write_keys(spec)))
+    with _as_unsupported():
+        found = msgspec.to_builtins(_read(_write_keys(spec)))
     return {name: value for name, value in wanted.items() if _rounded(value) != _rounded(found[name])}
 
 
@@ -113,7 +137,7 @@ def _rounded(value: Any) -> Any:
     return json.loads(json.dumps(value), parse_float=lambda text: float(f"{float(text):.10g}"))
 
 
-def _write_keys(spec: StackSpec) -> Fields:
+def _write_keys(spec: UniformStack) -> Fields:
     sharding = spec.sharding
     config = {
         "architecture": spec.architecture,

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from model_formats.spec.rope import RopeSpec, read_scaling, scaling_parameters
-from model_formats.spec.stack import MoeSpec, StackSpec
+from model_formats.trtllm.uniform import MoeSpec, UniformStack
 
 Config = Mapping[str, Any]
 Fields = dict[str, Any]
@@ -13,13 +13,13 @@ Fields = dict[str, Any]
 _GATED_NAMES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu"}
 
 
-def rope(spec: StackSpec) -> Fields:
+def rope(spec: UniformStack) -> Fields:
     if spec.rope is None:
         return {}
     return {"rotary_base": spec.rope.base, "rotary_scaling": scaling_parameters(spec.rope.scaling)}
 
 
-def partial_rope(spec: StackSpec) -> Fields:
+def partial_rope(spec: UniformStack) -> Fields:
     return {"rotary_pct": spec.rope.dim / spec.head_size if spec.rope else 1.0}
 
 
@@ -29,7 +29,7 @@ def read_rope(config: Config, style: Literal["neox", "gptj"], share: float = 1.0
     return RopeSpec(dim=int(config["head_size"] * share), base=base, style=style, scaling=scaling, magnitude=magnitude)
 
 
-def position_type(spec: StackSpec) -> str:
+def position_type(spec: UniformStack) -> str:
     if spec.rope:
         return "rope_gpt_neox" if spec.rope.style == "neox" else "rope_gptj"
     if spec.alibi_scale is not None:
@@ -49,7 +49,7 @@ def read_positions(config: Config, rope_share: float = 1.0) -> Fields:
             raise ValueError(f"position_embedding_type {other!r} is not supported")
 
 
-def gate(spec: StackSpec) -> Fields:
+def gate(spec: UniformStack) -> Fields:
     """For a class that learns from the activation's name whether the MLP is gated."""
     return {"hidden_act": _GATED_NAMES[spec.activation]} if spec.gated and spec.activation in _GATED_NAMES else {}
 
@@ -58,7 +58,7 @@ def names_a_gate(config: Config) -> bool:
     return bool(config["hidden_act"].endswith("glu"))
 
 
-def moe(spec: StackSpec) -> Fields:
+def moe(spec: UniformStack) -> Fields:
     if spec.moe is None:
         return {}
     block = {"num_experts": spec.moe.num_experts, "top_k": spec.moe.top_k}
@@ -75,7 +75,7 @@ def read_moe(config: Config) -> MoeSpec | None:
     return MoeSpec(num_experts=block["num_experts"], top_k=block["top_k"], renormalize=mode == 1)
 
 
-def q_scaling(spec: StackSpec) -> float:
+def q_scaling(spec: UniformStack) -> float:
     """Scores are divided by this, and by the root of the head size."""
     return round(1 / (spec.attention_scale * math.sqrt(spec.head_size)), 15)
 

@@ -12,9 +12,9 @@ from model_executors import BACKENDS
 from model_executors.backend import is_checkpoint_weights
 from model_executors.choice import Choice, load_choices
 from model_executors.protocol import Decoding, Request, Stats
+from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import read_defaults
 from model_formats.text.tokenizer import Tokenizer
-from model_formats.trtllm.config import read_spec
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition, ServiceError

@@ -5,6 +5,7 @@ import torch
 
 from builder_service.convert import plan_conversion
 from model_formats.adapters.lora import read_lora, write_lora
+from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.sources import import_lora
 from service_core.options.build import BuildOptions
 from tests.adapters.peft_models import make_lora
@@ -38,9 +39,8 @@ def test_served_and_merged_weights_equal_pefts(case, tmp_path):
     served = weights(conversion)
     write_lora(tmp_path / "stored", import_lora(adapter, conversion.spec))
     for key, module in read_lora(tmp_path / "stored").items():
-        weight = served[key.stack, f"{key.tensor}.weight"]
-        served[key.stack, f"{key.tensor}.weight"] = module.bound_to(weight).gain[:, None] * (
-            weight + module.b @ module.a
-        )
+        tensor = lora_targets(conversion.spec)[key].tensor
+        weight = served[key.stack, f"{tensor}.weight"]
+        served[key.stack, f"{tensor}.weight"] = module.bound_to(weight).gain[:, None] * (weight + module.b @ module.a)
     torch.testing.assert_close(served, expected)
     torch.testing.assert_close(weights(plan_conversion(base, BuildOptions(merge_lora=str(adapter)))), expected)

@@ -10,7 +10,8 @@ from model_executors.native.adapters.assignment import GRACE_SECONDS
 from model_executors.protocol import TensorFile
 from model_formats.adapters.lora import LoraModule, write_lora
 from model_formats.adapters.modules import ModuleKey
-from model_formats.spec.stack import ModelSpec, StackSpec
+from model_formats.spec.stack import ModelSpec
+from model_formats.trtllm.uniform import UniformStack
 from service_core.errors import ServiceError
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -18,11 +19,11 @@ from tests.support.services import wait_until
 
 HIDDEN = 32
 SPEC = ModelSpec(
-    decoder=StackSpec(
+    decoder=UniformStack(
         architecture="LlamaForCausalLM", dtype="float32", vocab_size=8, hidden_size=HIDDEN, intermediate_size=HIDDEN,
         num_layers=2, num_heads=2, num_kv_heads=2, head_size=16, max_positions=8, norm="rms", norm_epsilon=1e-6,
         activation="relu", attention_scale=0.25,
-    )
+    ).layered()
 )  # fmt: skip
 LIMITS = Limits(max_batch_size=8, max_input_len=8, max_output_len=8, max_seq_len=8, max_lora_rank=4)
 
@@ -66,7 +67,7 @@ def planned(slots, token_slots):
     return torch.from_numpy(words)
 
 
-def factors(slots, token_slots, device, projection="dense"):
+def factors(slots, token_slots, device, projection="o_proj"):
     x = torch.ones(len(token_slots), HIDDEN, device=device)
     y = torch.zeros_like(x)
     slots.deltas(planned(slots, token_slots).to(device), len(x)).add("decoder", 1, projection, x, y, None)
@@ -143,7 +144,7 @@ def test_graphs_are_outdated_only_by_a_new_projection(open_slots, adapter, devic
     key = slots.sites
     acquired(slots, adapter(1))
     assert slots.sites == key
-    assert factors(slots, [0, acquired(slots, adapter(2, "mlp_4h_to_h"))], device, "mlp_out") == [0, 2]
+    assert factors(slots, [0, acquired(slots, adapter(2, "mlp_4h_to_h"))], device, "down_proj") == [0, 2]
     assert slots.sites != key
 
 

@@ -35,9 +35,9 @@ def test_a_right_conversion_passes(client, source, family, dtype):
 @pytest.mark.parametrize(
     ("family", "pair"),
     [
-        ("llama", ["layers.0.attention.k.weight", "layers.0.attention.v.weight"]),
+        ("llama", ["layers.0.attention.k_proj.weight", "layers.0.attention.v_proj.weight"]),
         # The least that two tensors differ by in these models.
-        ("gpt2", ["layers.1.attention.dense.bias", "layers.1.mlp.proj.bias"]),
+        ("gpt2", ["layers.1.attention.o_proj.bias", "layers.1.mlp.down_proj.bias"]),
     ],
 )
 def test_two_swapped_tensors_publish_nothing(client, source, tmp_path, family, pair, dtype):
@@ -47,7 +47,7 @@ def test_two_swapped_tensors_publish_nothing(client, source, tmp_path, family, p
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_fault_in_one_dtype_alone_is_caught(client, source, tmp_path, dtype):
-    pair = ["layers.0.cross_attention.q.weight", "layers.1.cross_attention.q.weight"]
+    pair = ["layers.0.cross_attention.q_proj.weight", "layers.1.cross_attention.q_proj.weight"]
     error = build_failure(client, variant(source("t5"), tmp_path / "model", swap=pair, dtype=dtype), "x", dtype=dtype)
     assert "The artifact does not match" in str(error)
 
@@ -141,7 +141,9 @@ def test_the_command_gives_the_tokens_of_transformers(builder, client, source):
 
 @pytest.mark.slow
 def test_the_command_fails_a_wrong_artifact_and_a_changed_source(builder, client, source, tmp_path):
-    folder = variant(source("llama"), tmp_path / "model", swap=["layers.0.mlp.fc.weight", "layers.0.mlp.gate.weight"])
+    folder = variant(
+        source("llama"), tmp_path / "model", swap=["layers.0.mlp.gate_proj.weight", "layers.0.mlp.up_proj.weight"]
+    )
     client.build(folder, "wrong", verify=False).wait()
     code, report = _verify_command(builder, "wrong")
     assert (code, report["passed"]) == (1, False)

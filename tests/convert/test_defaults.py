@@ -12,10 +12,11 @@ from builder_service.convert import plan_conversion
 from builder_service.planning.outline import NO_END_TOKEN
 from builder_service.sources.hf import generation
 from builder_service.sources.random import SHAPES
+from model_formats.checkpoint.spec_file import read_spec
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.generation_defaults import GenerationDefaults
-from model_formats.spec.stack import Quantization
-from model_formats.trtllm.config import read_spec
+from model_formats.trtllm.config import uniform
+from model_formats.trtllm.uniform import Quantization
 from service_core.options.build import BuildOptions
 from tests.convert.helpers import convert, copy_of, edit_json, run_native
 from tests.support.tiny_models import reference_model
@@ -172,7 +173,7 @@ def test_a_random_model_has_a_config_and_a_whole_tokenizer(shape, tmp_path):
     spec = read_spec(tmp_path / "checkpoint")
     assert spec == conversion.spec
     assert spec.decoder.random_weights
-    assert spec.decoder.quantization == Quantization(weights="fp8", kv_cache="fp8")
+    assert uniform(spec.decoder).quantization == Quantization(weights="fp8", kv_cache="fp8")
     assert not list(tmp_path.rglob("rank*"))
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer" / "tokenizer.json"))
     assert tokenizer.get_vocab_size() == spec.decoder.vocab_size

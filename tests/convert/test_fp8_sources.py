@@ -3,8 +3,9 @@ import torch
 from safetensors.torch import load_file
 
 from model_formats.checkpoint.reader import open_stack
-from model_formats.spec.stack import Quantization
-from model_formats.trtllm.config import read_spec
+from model_formats.checkpoint.spec_file import read_spec
+from model_formats.trtllm.config import uniform
+from model_formats.trtllm.uniform import Quantization
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal, run_native
 from tests.convert.test_logits import PROMPT, assert_matches
 from tests.support.tiny_models import reference_model
@@ -56,12 +57,14 @@ def test_weights_without_input_scales_are_expanded_exactly(scale_of, source, tmp
 def test_static_scales_are_kept(family, source, tmp_path):
     model = quantized(source(family), tmp_path / "model", whole, static=True)
     conversion = convert(tmp_path / "model", tmp_path, tp=2)
-    assert conversion.spec.decoder.quantization == Quantization(weights="fp8", kv_cache="fp8")
+    assert uniform(conversion.spec.decoder).quantization == Quantization(weights="fp8", kv_cache="fp8")
     given = load_file(tmp_path / "model" / "model.safetensors")
     kept = {name: tensor.read() for name, tensor in open_stack(tmp_path / "checkpoint").items()}
-    assert kept["layers.1.mlp.proj.weight"].float().equal(given["model.layers.1.mlp.down_proj.weight"].float())
-    assert kept["layers.1.mlp.proj.weight_scale"].item() == given["model.layers.1.mlp.down_proj.weight_scale"].item()
-    assert kept["layers.1.attention.q.input_scale"].item() == 0.25
+    assert kept["layers.1.mlp.down_proj.weight"].float().equal(given["model.layers.1.mlp.down_proj.weight"].float())
+    assert (
+        kept["layers.1.mlp.down_proj.weight_scale"].item() == given["model.layers.1.mlp.down_proj.weight_scale"].item()
+    )
+    assert kept["layers.1.attention.q_proj.input_scale"].item() == 0.25
     assert kept["layers.1.attention.kv_scale"].item() == pytest.approx(0.05)
     _, logits = run_native(tmp_path, conversion.limits, PROMPT, 1)
     expected = model(torch.tensor([PROMPT])).logits[0]
@@ -74,12 +77,12 @@ def test_the_builder_publishes_an_fp8_checkpoint(scale_of, options, client, sour
     name = f"fp8-{scale_of.__name__.replace('_', '-')}"
     assert client.build(tmp_path / "model", name, **options).wait().verification.kind == "smoke"
     client.pull(name, tmp_path / "pulled")
-    assert read_spec(tmp_path / "pulled" / "checkpoint").decoder.quantization.weights == "fp8"
+    assert uniform(read_spec(tmp_path / "pulled" / "checkpoint").decoder).quantization.weights == "fp8"
 
 
 def test_another_quantization_starts_from_the_expanded_weights(source, tmp_path):
     quantized(source("llama"), tmp_path / "model", whole, static=True)
-    assert convert(tmp_path / "model", tmp_path, quantization="int4").spec.decoder.quantization == Quantization()
+    assert not convert(tmp_path / "model", tmp_path, quantization="int4").spec.decoder.quantized
 
 
 def test_packed_integer_weights_are_refused(source, tmp_path):

@@ -153,7 +153,7 @@ def test_a_config_option_that_we_do_not_run_is_refused_before_any_weights(family
 
 def test_a_weight_beyond_float16_suggests_bfloat16(folder, tmp_path):
     edit_weights(folder, lambda tensors: tensors[UP][5, 5].fill_(-1e5))
-    with pytest.raises(InvalidArgument, match=r"layers\.1\.mlp\.gate\.weight .* 100000.*bfloat16"):
+    with pytest.raises(InvalidArgument, match=r"layers\.1\.mlp\.up_proj\.weight .* 100000.*bfloat16"):
         convert(folder, tmp_path / "half", dtype="float16")
     assert convert(folder, tmp_path / "brain", dtype="bfloat16").dtype == "bfloat16"
 

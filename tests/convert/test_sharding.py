@@ -7,15 +7,17 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from model_formats.checkpoint.layout import is_scale, sharding_complaints
+from model_formats.checkpoint.layout import is_scale
 from model_formats.checkpoint.reader import open_stack
+from model_formats.checkpoint.spec_file import read_stack_spec
 from model_formats.checkpoint.writer import write_stack
 from model_formats.spec.rope import RopeSpec
-from model_formats.spec.stack import MoeSpec, Quantization, RelativeSpec, Sharding, StackSpec
+from model_formats.spec.stack import RelativeSpec, Sharding
 from model_formats.spec.tensors import stack_tensors
 from model_formats.tensor_files import LazyTensor
 from model_formats.trtllm.architectures import ARCHITECTURES, Encoder
-from model_formats.trtllm.config import read_stack_spec
+from model_formats.trtllm.config import from_config
+from model_formats.trtllm.uniform import MoeSpec, Quantization, UniformStack
 from service_core.errors import ServiceError
 from tests.convert.helpers import convert, edit_json
 
@@ -33,7 +35,7 @@ def specs(draw):
     """Any spec under any architecture, with any valid sharding."""
     tp = draw(st.sampled_from([1, 2, 3, 4]))
     heads, layers = tp * draw(st.integers(1, 2)), draw(st.integers(1, 4))
-    spec = StackSpec(
+    spec = UniformStack(
         architecture=draw(st.sampled_from(sorted(ARCHITECTURES))),
         dtype=draw(st.sampled_from(["float32", "float16", "bfloat16"])),
         vocab_size=draw(st.integers(1, 11)),
@@ -55,8 +57,8 @@ def specs(draw):
         sharding=Sharding(tp=tp, pp=draw(st.integers(1, layers)), embedding_axis=draw(st.sampled_from([None, 0, 1]))),
         **draw(st.sampled_from(POSITIONS)),
         **{flag: draw(st.booleans()) for flag in FLAGS},
-    )
-    assume(not sharding_complaints(spec))
+    ).layered()
+    assume(not spec.sharding_complaints())
     # Only T5's stacks have relative positions, and the decoder-only classes refuse them.
     assume(spec.relative is None or isinstance(ARCHITECTURES[spec.architecture], Encoder))
     return spec
@@ -71,7 +73,7 @@ def test_shard_then_merge_is_the_identity(tmp_path_factory, spec):
         values = torch.full(info.shape, 0.5) if is_scale(name) else torch.randn(info.shape, generator=generator)
         tensors[name] = values.to(getattr(torch, info.dtype))
     write_stack(folder, spec, {name: LazyTensor.of(tensor) for name, tensor in tensors.items()})
-    assert read_stack_spec(folder) == spec
+    assert read_stack_spec(folder) == from_config(json.loads((folder / "config.json").read_text())) == spec
     merged = {name: tensor.read() for name, tensor in open_stack(folder).items()}
     assert {name: tensor.dtype for name, tensor in merged.items()} == {name: t.dtype for name, t in tensors.items()}
     assert all(merged[name].float().equal(tensor.float()) for name, tensor in tensors.items())
@@ -127,11 +129,14 @@ def test_a_stack_can_be_rewritten_in_its_own_folder(source, tmp_path):
         ({"architecture": "MambaForCausalLM"}, "UNSUPPORTED_CONFIG", "MambaForCausalLM"),
         ({"residual_multiplier": 0.2}, "UNSUPPORTED_CONFIG", "residual_multiplier=0.2"),
         ({"quantization": {"quant_algo": "W4A16_AWQ"}}, "UNSUPPORTED_CONFIG", "W4A16_AWQ"),
+        ({"enginehouse": {"spec": {"sinks": True}}}, "UNSUPPORTED_CONFIG", "unknown field `sinks`"),
+        ({"enginehouse": {"layers": []}}, "UNSUPPORTED_CONFIG", "unknown field `layers`"),
         ({"enginehouse": {"version": 7}}, "FORMAT_TOO_NEW", "version 7, and this Enginehouse reads up to 1"),
     ],
 )
 def test_a_checkpoint_that_contradicts_its_config_is_refused(changes, reason, named, source, tmp_path):
     convert(source("llama"), tmp_path)
+    (tmp_path / "checkpoint" / "spec.json").unlink()
     edit_json(tmp_path / "checkpoint" / "config.json", **changes)
     with pytest.raises(ServiceError) as caught:
         open_stack(tmp_path / "checkpoint")

@@ -13,15 +13,16 @@ import torch.distributed.checkpoint
 import yaml
 
 from builder_service.convert import plan_conversion
+from model_formats.trtllm.config import uniform
 from service_core.options.build import BuildOptions
 
 SAMPLES = Path(__file__).parents[1] / "data" / "checkpoints"
 _MODULES = {
     "attention_norm.": "self_attention.linear_qkv.layer_norm_",
-    "attention.dense.": "self_attention.linear_proj.",
+    "attention.o_proj.": "self_attention.linear_proj.",
     "mlp_norm.": "mlp.linear_fc1.layer_norm_",
     "mlp.router.": "mlp.router.",
-    "mlp.proj.": "mlp.linear_fc2.",
+    "mlp.down_proj.": "mlp.linear_fc2.",
     "embedding.": "embedding.word_embeddings.",
     "position_embedding.": "embedding.position_embeddings.",
     "final_norm.": "decoder.final_layernorm.",
@@ -44,16 +45,18 @@ def interleave(q, k, v, groups):
 
 def megatron_state(spec, tensors, centred=False):
     """Numbered layers, without a prefix. Experts have a leading axis."""
-    state = {}
+    spec, state = uniform(spec), {}
     for name, tensor in tensors.items():
         layer, module, suffix = re.fullmatch(r"(layers\.\d+\.)?(.*\.)(\w+)", name).groups("")
-        if module == "attention.q.":
+        if module == "attention.q_proj.":
             key = "self_attention.linear_qkv."
-            tensor = interleave(*(tensors[f"{layer}attention.{part}.{suffix}"] for part in "qkv"), spec.num_kv_heads)
-        elif module == "mlp.fc.":
+            tensor = interleave(
+                *(tensors[f"{layer}attention.{part}_proj.{suffix}"] for part in "qkv"), spec.num_kv_heads
+            )
+        elif module == ("mlp.gate_proj." if spec.gated else "mlp.up_proj."):
             key = "mlp.linear_fc1."
             if spec.gated:
-                tensor = torch.cat([tensor, tensors[f"{layer}mlp.gate.{suffix}"]], 1 if spec.moe else 0)
+                tensor = torch.cat([tensor, tensors[f"{layer}mlp.up_proj.{suffix}"]], 1 if spec.moe else 0)
         elif module in _MODULES and not (module == "head." and spec.tied_head):
             key = _MODULES[module]
         else:
@@ -67,6 +70,7 @@ def megatron_state(spec, tensors, centred=False):
 
 
 def nemo1_config(spec, **keys):
+    spec = uniform(spec)
     return {
         "mcore_gpt": True,
         "num_layers": spec.num_layers,
@@ -137,7 +141,7 @@ def rank_states(spec, state, tp, pp):
             stage, local = divmod(int(layer[1]), spec.num_layers // pp)
             key = key.replace(layer[0], f"decoder.layers.{local}")
         name = f"tp_rank_{rank:02}_pp_rank_{stage:03}" if pp > 1 else f"mp_rank_{rank:02}" if tp > 1 else ""
-        states.setdefault(name, {})[key] = rank_slice(key, tensor, rank, tp, spec.gated).clone()
+        states.setdefault(name, {})[key] = rank_slice(key, tensor, rank, tp, uniform(spec).gated).clone()
     return states
 
 

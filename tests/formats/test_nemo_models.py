@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 
 from model_formats.spec.rope import LinearScaling, Llama3Scaling
+from model_formats.trtllm.config import uniform
 from tests.formats import nemo_writer as nemo
 from tests.formats.nemo_writer import SAMPLES, converted
 
@@ -171,7 +172,7 @@ def test_dtype_follows_precision(precision, dtype, tmp_path):
 def test_nemo2_options(tmp_path):
     target = {"_target_": "nemo.collections.llm.gpt.model.llama.Llama32Config1B", "scale_factor": 32}
     spec = converted(nemo.nemo2_sample(tmp_path / "a", **target))[0].spec.decoder
-    assert spec.rope.scaling == Llama3Scaling(
+    assert uniform(spec).rope.scaling == Llama3Scaling(
         factor=32, low_freq_factor=1, high_freq_factor=4, original_max_positions=8192
     )
     folder = nemo.nemo2_sample(
@@ -182,8 +183,12 @@ def test_nemo2_options(tmp_path):
         rotary_interleaved=True,
     )
     spec = converted(folder)[0].spec.decoder
-    assert (spec.architecture, spec.embedding_scale, spec.activation) == ("GemmaForCausalLM", 8.0, "gelu_tanh")
-    assert (spec.dtype, spec.rope.scaling, spec.rope.style) == ("bfloat16", LinearScaling(factor=2), "gptj")
+    assert (spec.architecture, spec.embedding_scale, uniform(spec).activation) == ("GemmaForCausalLM", 8.0, "gelu_tanh")
+    assert (spec.dtype, uniform(spec).rope.scaling, uniform(spec).rope.style) == (
+        "bfloat16",
+        LinearScaling(factor=2),
+        "gptj",
+    )
 
 
 def test_padding_rows_are_never_generated():

@@ -4,7 +4,7 @@ import pytest
 
 from model_executors.native.kernels import reference
 from model_executors.native.kernels.protocol import Norm
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 
 
 @pytest.mark.parametrize(

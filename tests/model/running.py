@@ -7,7 +7,7 @@ import torch
 from builder_service.calibrate.calibration import measure_ranges
 from builder_service.calibrate.quantize import needs_quantizing, quantize
 from builder_service.convert import plan_conversion
-from model_formats.trtllm.config import read_spec
+from model_formats.checkpoint.spec_file import read_spec
 from service_core.options.build import BuildOptions
 from tests.support.batches import make_batch, page_tables
 

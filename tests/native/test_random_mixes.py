@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from model_formats.adapters.lora import LoraModule, write_lora
-from model_formats.adapters.modules import ModuleKey, module_widths, stacks
+from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.tables import PromptTable, write_table
-from model_formats.trtllm.config import read_spec
+from model_formats.checkpoint.spec_file import read_spec
 from tests.native.driving import Driver, convert
 
 VOCABULARY = range(4, 320)
@@ -55,10 +55,8 @@ def random_requests(rng, has_encoder, count):
 def random_loras(spec, folder):
     for rank in (1, 3, 4):
         modules = {
-            ModuleKey(name, layer, module): LoraModule(torch.randn(rank, inputs) / 8, torch.randn(outputs, rank) / 8)
-            for name, stack in stacks(spec).items()
-            for layer in range(stack.num_layers)
-            for module, (outputs, inputs) in module_widths(stack).items()
+            key: LoraModule(torch.randn(rank, inputs) / 8, torch.randn(outputs, rank) / 8)
+            for key, (_, outputs, inputs) in lora_targets(spec).items()
         }
         write_lora(folder / f"lora-{rank}", modules)
         yield TensorFile(f"lora-{rank}", str(folder / f"lora-{rank}"))

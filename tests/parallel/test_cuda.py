@@ -14,7 +14,7 @@ from model_executors.native.placement import Placement
 from model_executors.protocol import Decoding, Request, TensorFile
 from model_executors.remote import Start
 from model_formats.adapters.lora import LoraModule, write_lora
-from model_formats.adapters.modules import ModuleKey, module_widths
+from model_formats.adapters.modules import lora_targets
 from service_core.options.build import BuildOptions
 from service_core.options.load import LoadOptions
 from tests.native.driving import Driver
@@ -31,8 +31,9 @@ def check(source, tmp_path):
     conversion.write(tmp_path, lambda done, total: None)
     torch.manual_seed(0)
     modules = {
-        ModuleKey("decoder", 1, name): LoraModule(torch.randn(4, inputs) / 8, torch.randn(outputs, 4) / 8)
-        for name, (outputs, inputs) in module_widths(conversion.spec.decoder).items()
+        key: LoraModule(torch.randn(4, inputs) / 8, torch.randn(outputs, 4) / 8)
+        for key, (_, outputs, inputs) in lora_targets(conversion.spec).items()
+        if key.layer == 1
     }
     write_lora(tmp_path / "lora", modules)
     greedy = Decoding(max_tokens=8, logprobs=0)

@@ -4,13 +4,16 @@ import msgspec
 import pytest
 
 from model_executors.native.placement import place
-from model_formats.spec.stack import ModelSpec, Sharding, StackSpec
+from model_formats.spec.stack import ModelSpec, Sharding
+from model_formats.trtllm.uniform import UniformStack
 from service_core.errors import ServiceError
 from service_core.options.load import LoadOptions
 
 SIZES = {"vocab_size": 8, "hidden_size": 64, "intermediate_size": 96, "num_layers": 4, "max_positions": 8}
 HEADS = {"num_heads": 4, "num_kv_heads": 2, "head_size": 16, "attention_scale": 1.0}
-STACK = StackSpec(architecture="", dtype="float32", norm="rms", norm_epsilon=0, activation="silu", **SIZES, **HEADS)
+STACK = UniformStack(
+    architecture="", dtype="float32", norm="rms", norm_epsilon=0, activation="silu", **SIZES, **HEADS
+).layered()
 
 
 def placed(gpus, built, load):

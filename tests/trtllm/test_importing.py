@@ -61,7 +61,7 @@ def test_windows_that_upstream_leaves_out_come_from_the_original_config(source, 
     foreign = converted(source("gemma2"), tmp_path / "foreign")
     edit_config(foreign, lambda config: config.pop("runtime_defaults"))
     conversion = plan_conversion(foreign, BuildOptions(tokenizer=str(source("gemma2"))))
-    assert conversion.spec.decoder.windows == (8, None)
+    assert [layer.mixer.window for layer in conversion.spec.decoder.layers] == [8, None]
 
 
 def test_a_qnemo_archive_brings_its_tokenizer(source, tmp_path):
@@ -124,7 +124,7 @@ def test_a_checkpoint_that_native_cannot_read_is_compiled_as_it_is(engine_client
     engine = json.loads((tmp_path / "pulled/engine/config.json").read_text())
     assert engine["pretrained_config"]["quantization"]["quant_algo"] == "W4A16_AWQ"
     assert engine["build_config"]["max_batch_size"] == 3
-    assert [file.name for file in (tmp_path / "pulled/checkpoint").iterdir()] == ["config.json"]
+    assert {file.name for file in (tmp_path / "pulled/checkpoint").iterdir()} == {"config.json", "spec.json"}
 
 
 def foreign_model(kind, folder, tokenizer):

@@ -8,7 +8,9 @@ import msgspec
 import torch
 
 from model_formats.families.rules import Rule, Stack, rows
-from model_formats.spec.stack import Activation, StackSpec
+from model_formats.spec.attention import QKV, Attention
+from model_formats.spec.feed_forward import Activation, mlp
+from model_formats.spec.stack import Layer, StackSpec
 from model_formats.spec.stack import Stack as Side
 from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
@@ -91,17 +93,20 @@ def stack(
     side: Side, options: Mapping[str, Any], tensors: Mapping[str, LazyTensor], vocab_size: int, dtype: Dtype
 ) -> Stack:
     own, decoder = _side_options(options, side), side == "decoder"
-    head_size = max(1, own.embed_dim // own.attention_heads)
+    heads, head_size = own.attention_heads, max(1, own.embed_dim // own.attention_heads)
+    attention = Attention(num_heads=heads, num_kv_heads=heads, head_size=head_size, scale=head_size**-0.5)
+    attention = attention.with_matrices(bias=True)
+    layer = Layer(
+        mixer=attention,
+        cross_attention=attention.across() if decoder else None,
+        feed_forward=mlp(own.ffn_embed_dim, _ACTIVATIONS.get(str(options.get("activation_fn")), "relu"), bias=True),
+    )
     spec = StackSpec(
         architecture="DecoderModel" if decoder else "EncoderModel",
         dtype=dtype,
         vocab_size=vocab_size,
         hidden_size=own.embed_dim,
-        intermediate_size=own.ffn_embed_dim,
-        num_layers=own.layers,
-        num_heads=own.attention_heads,
-        num_kv_heads=own.attention_heads,
-        head_size=head_size,
+        layers=layer.repeated(own.layers),
         max_positions=own.max_positions,
         causal=decoder,
         encoder_hidden_size=_side_options(options, "encoder").embed_dim if decoder else None,
@@ -110,12 +115,7 @@ def stack(
         norm_position="pre" if own.normalize_before else "post",
         embedding_norm=bool(options.get("layernorm_embedding")),
         final_norm=own.normalize_before and _has_final_norm(side, options, tensors),
-        activation=_ACTIVATIONS.get(str(options.get("activation_fn")), "relu"),
-        qkv_bias=True,
-        dense_bias=True,
-        mlp_bias=True,
         learned_positions=not options.get("no_token_positional_embeddings"),
-        attention_scale=head_size**-0.5,
         embedding_scale=1.0 if options.get("no_scale_embedding") else math.sqrt(own.embed_dim),
         tied_head=decoder
         and bool(options.get("share_decoder_input_output_embed") or options.get("share_all_embeddings")),
@@ -141,8 +141,8 @@ def _rules(side: Side, spec: StackSpec, own: _SideOptions, tensors: Mapping[str,
         "position_embedding": Rule(f"{side}.embed_positions", rows(_FIRST_POSITION))
         if own.learned_pos
         else Rule((), lambda: _sinusoids(spec.max_positions, spec.hidden_size)),
-        "layers.{i}.mlp.fc": f"{layer}.fc1",
-        "layers.{i}.mlp.proj": f"{layer}.fc2",
+        "layers.{i}.mlp.up_proj": f"{layer}.fc1",
+        "layers.{i}.mlp.down_proj": f"{layer}.fc2",
         "final_norm": f"{side}.layer_norm",
         "head.weight": embedding if spec.tied_head else head,
     }
@@ -159,11 +159,11 @@ def _rules(side: Side, spec: StackSpec, own: _SideOptions, tensors: Mapping[str,
 
 
 def _attention_rules(target: str, source: str, width: int, fused: bool) -> dict[str, Rule | str]:
-    rules: dict[str, Rule | str] = {f"{target}.dense": f"{source}.out_proj"}
-    for index, part in enumerate("qkv"):
+    rules: dict[str, Rule | str] = {f"{target}.o_proj": f"{source}.out_proj"}
+    for index, part in enumerate(QKV):
         for suffix in ("weight", "bias"):
             third = Rule(f"{source}.in_proj_{suffix}", rows(index * width, (index + 1) * width))
-            rules[f"{target}.{part}.{suffix}"] = third if fused else f"{source}.{part}_proj.{suffix}"
+            rules[f"{target}.{part}.{suffix}"] = third if fused else f"{source}.{part}.{suffix}"
     return rules
 
 

@@ -11,13 +11,14 @@ from pathlib import Path
 
 import torch
 
-from model_formats.checkpoint import layout
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.registry import unsupported_quantization
 from model_formats.families.rules import Rule, Stack, Transform, rule_for
-from model_formats.spec.stack import Quantization
-from model_formats.spec.tensors import FP8_MAX
+from model_formats.spec.feed_forward import Experts
+from model_formats.spec.weight_formats import FP8_MAX, Fp8
 from model_formats.tensor_files import LazyTensor
+from model_formats.trtllm.config import exportable
+from model_formats.trtllm.tensor_names import stage_tensors
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
@@ -71,11 +72,11 @@ def _expanded(module: str, stored: Tensors, tile: tuple[int, int]) -> LazyTensor
 
 def _keeping_scales(stack: Stack, stored: Tensors) -> Stack | None:
     """None unless every linear map in the layers has one weight scale and one input scale."""
-    if stack.spec.moe:
+    if stack.spec.blocks(Experts) or not exportable(stack.spec):
         return None
     rules = dict(stack.rules)
-    whole = stack.with_spec(quantization=Quantization(weights="fp8")).spec
-    for group in layout.stage_tensors(whole, 0).values():
+    whole = stack.spec.with_weights(Fp8())
+    for group in stage_tensors(whole, 0).values():
         if not group[0].endswith(".weight_scale"):
             continue
         modules = [name.removesuffix(".weight_scale") for name in group]
@@ -91,13 +92,12 @@ def _keeping_scales(stack: Stack, stored: Tensors) -> Stack | None:
             rules |= {f"{module}.{kind}": Rule(names, _largest) for kind, names in scales.items()}
     cache = dict(_cache_rules(stack, stored))
     has_cache = all(rule.names for rule in cache.values())
-    kept = Stack(stack.spec, rules | cache, stack.config)
-    return kept.with_spec(quantization=Quantization(weights="fp8", kv_cache="fp8" if has_cache else None))
+    return Stack(whole.with_kv_cache("fp8" if has_cache else None), rules | cache, stack.config)
 
 
 def _cache_rules(stack: Stack, stored: Tensors) -> Iterator[tuple[str, Rule]]:
     for layer in range(stack.spec.num_layers):
-        attention = rule_for(stack.rules, f"layers.{layer}.attention.k.weight").names[0].rsplit(".", 2)[0]
+        attention = rule_for(stack.rules, f"layers.{layer}.attention.k_proj.weight").names[0].rsplit(".", 2)[0]
         names = tuple(name for ending in _CACHE_SCALES if _is_scalar(stored.get(name := f"{attention}.{ending}")))
         yield f"layers.{layer}.attention.kv_scale", Rule(names, _largest)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from model_formats.nemo.documents import class_name, section
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 from service_core.errors import InvalidArgument
 from service_core.options.build import Dtype, NonNegative, Positive
 

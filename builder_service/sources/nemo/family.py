@@ -10,8 +10,10 @@ from builder_service.sources.nemo.config import MODEL_TYPES, Config
 from model_formats.families.rules import Rule, Stack, Transform, plus_one, qkv_rules, rows
 from model_formats.nemo.names import EMBEDDING
 from model_formats.nemo.weights import Weights, gated_half
+from model_formats.spec.attention import Attention
+from model_formats.spec.feed_forward import Experts, FeedForward, Mlp, mlp
 from model_formats.spec.rope import LinearScaling, Llama3Scaling, RopeSpec, Scaling
-from model_formats.spec.stack import MoeSpec, StackSpec
+from model_formats.spec.stack import Layer, StackSpec
 from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
 from service_core.options.build import Dtype
@@ -74,41 +76,50 @@ def spec(config: Config, kind: str, weights: Weights) -> StackSpec:
     embedding = _find(weights, EMBEDDING, "embed_tokens.weight")
     if embedding is None or embedding.ndim != 2:
         raise InvalidArgument("MISSING_TENSOR", f"The checkpoint has no matrix {EMBEDDING}.")
-    head_size = config.kv_channels or max(1, config.hidden_size // config.num_attention_heads)
     learned = config.position_embedding_type == "learned_absolute"
     positions = _find(weights, _POSITIONS) if learned else None
-    experts = config.num_moe_experts
-    mlp = f"{_FIRST}.mlp.experts.0" if experts else f"{_FIRST}.mlp"
-    window = config.window_size[0] + 1 if config.window_size and config.window_size[0] >= 0 else None
+    layer = Layer(mixer=_attention(config, weights, rotary=not learned), feed_forward=_feed_forward(config, weights))
     return StackSpec(
         architecture=_ARCHITECTURES.get(kind, "GPTForCausalLM"),
         dtype=config.dtype or _DTYPES.get(embedding.dtype, "float32"),
         vocab_size=embedding.shape[0],
         hidden_size=config.hidden_size,
-        intermediate_size=(experts and config.moe_ffn_hidden_size) or config.ffn_hidden_size or 4 * config.hidden_size,
-        num_layers=config.num_layers,
-        num_heads=config.num_attention_heads,
-        num_kv_heads=config.num_query_groups or config.num_attention_heads,
-        head_size=head_size,
         max_positions=min((config.seq_length, *(positions.shape[:1] if positions else ()))),
         norm="rms" if config.normalization == "rmsnorm" else "layer",
         norm_epsilon=config.layernorm_epsilon,
         parallel_residual=_parallel_residual(config, kind, weights),
-        activation=config.activation,
-        gated=config.gated_linear_unit,
-        moe=MoeSpec(num_experts=experts, top_k=config.moe_router_topk, renormalize=not config.moe_router_pre_softmax)
-        if experts
-        else None,
-        qkv_bias=bool(_find(weights, f"{_FIRST}.self_attention.linear_qkv.bias", "layers.0.self_attn.q_proj.bias")),
-        dense_bias=bool(_find(weights, f"{_FIRST}.self_attention.linear_proj.bias", "layers.0.self_attn.o_proj.bias")),
-        mlp_bias=bool(_find(weights, f"{mlp}.linear_fc1.bias", "layers.0.mlp.up_proj.bias", "layers.0.mlp.c_fc.bias")),
         learned_positions=learned,
-        rope=None if learned else _rope(config, head_size),
-        attention_scale=config.softmax_scale or head_size**-0.5,
-        windows=(window,) * config.num_layers if window else (),
         embedding_scale=math.sqrt(config.hidden_size) if config.apply_embedding_scaling else 1.0,
         tied_head=config.share_embeddings_and_output_weights and not _has_own_head(weights, embedding),
+        layers=layer.repeated(config.num_layers),
     )
+
+
+def _attention(config: Config, weights: Weights, rotary: bool) -> Attention:
+    head_size = config.kv_channels or max(1, config.hidden_size // config.num_attention_heads)
+    return Attention(
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_query_groups or config.num_attention_heads,
+        head_size=head_size,
+        scale=config.softmax_scale or head_size**-0.5,
+        window=config.window_size[0] + 1 if config.window_size and config.window_size[0] >= 0 else None,
+        rope=_rope(config, head_size) if rotary else None,
+    ).with_biases(
+        qkv=bool(_find(weights, f"{_FIRST}.self_attention.linear_qkv.bias", "layers.0.self_attn.q_proj.bias")),
+        output=bool(_find(weights, f"{_FIRST}.self_attention.linear_proj.bias", "layers.0.self_attn.o_proj.bias")),
+    )
+
+
+def _feed_forward(config: Config, weights: Weights) -> Mlp | Experts:
+    experts = config.num_moe_experts
+    first = f"{_FIRST}.mlp.experts.0" if experts else f"{_FIRST}.mlp"
+    dense = mlp(
+        (experts and config.moe_ffn_hidden_size) or config.ffn_hidden_size or 4 * config.hidden_size,
+        config.activation,
+        gated=config.gated_linear_unit,
+        bias=bool(_find(weights, f"{first}.linear_fc1.bias", "layers.0.mlp.up_proj.bias", "layers.0.mlp.c_fc.bias")),
+    )
+    return dense.as_experts(experts, config.moe_router_topk, not config.moe_router_pre_softmax) if experts else dense
 
 
 def stack(spec: StackSpec, config: Config, weights: Weights) -> Stack:
@@ -166,23 +177,24 @@ def _rope(config: Config, head_size: int) -> RopeSpec:
 
 def rules(spec: StackSpec, weights: Weights, centred: bool, legacy: bool = False) -> dict[str, Rule | str]:
     """With `centred`, a norm scales by 1 + its weight."""
-    mlp = f"{_LAYER}.mlp.experts.{{e}}" if spec.moe else f"{_LAYER}.mlp"
+    attention, feed_forward = spec.blocks(Attention)[0], spec.blocks(FeedForward)[0]
+    inner = f"{_LAYER}.mlp.experts.{{e}}" if isinstance(feed_forward, Experts) else f"{_LAYER}.mlp"
     # With `megatron_legacy` a rank holds all its queries, then its keys, then its values.
-    runs = weights.slices if legacy else spec.num_kv_heads
+    runs = weights.slices if legacy else attention.num_kv_heads
     table: dict[str, Rule | str] = {
         "embedding.weight": EMBEDDING,
         "position_embedding.weight": Rule(_POSITIONS, rows(0, spec.max_positions)),
-        **qkv_rules(spec, f"{_LAYER}.self_attention.linear_qkv", runs),
-        "layers.{i}.attention.dense": f"{_LAYER}.self_attention.linear_proj",
+        **qkv_rules(attention, f"{_LAYER}.self_attention.linear_qkv", runs),
+        "layers.{i}.attention.o_proj": f"{_LAYER}.self_attention.linear_proj",
         "layers.{i}.mlp.router": f"{_LAYER}.mlp.router",
-        "layers.{i}.mlp.fc": f"{mlp}.linear_fc1",
-        "layers.{i}.mlp.gate": f"{mlp}.linear_fc1_2",
-        "layers.{i}.mlp.proj": f"{mlp}.linear_fc2",
+        "layers.{i}.mlp.gate_proj": f"{inner}.linear_fc1",
+        "layers.{i}.mlp.up_proj": f"{inner}.linear_fc1_2" if feed_forward.gated else f"{inner}.linear_fc1",
+        "layers.{i}.mlp.down_proj": f"{inner}.linear_fc2",
         "head.weight": EMBEDDING if spec.tied_head else _HEAD,
     }
-    if spec.gated and f"{_FIRST}.mlp.linear_fc1_2.weight" not in weights.tensors:
-        for index, name in enumerate(("fc", "gate")):
-            table[f"layers.{{i}}.mlp.{name}"] = Rule(f"{mlp}.linear_fc1", _half(index, weights.slices))
+    if feed_forward.gated and f"{_FIRST}.mlp.linear_fc1_2.weight" not in weights.tensors:
+        for index, name in enumerate(feed_forward.inputs):
+            table[f"layers.{{i}}.mlp.{name}"] = Rule(f"{inner}.linear_fc1", _half(index, weights.slices))
     mlp_norm = "post_self_attn_layernorm" if _sequential_falcon(weights) else "pre_mlp_layernorm"
     for target, source in (
         ("layers.{i}.attention_norm", f"{_LAYER}.input_layernorm"),

@@ -10,6 +10,8 @@ from model_formats.families.registry import FAMILIES
 from model_formats.families.rules import Stack, plus_one, rule_for
 from model_formats.nemo.names import EMBEDDING, canonical_name
 from model_formats.nemo.weights import Weights
+from model_formats.spec.attention import Attention
+from model_formats.spec.feed_forward import Experts, FeedForward
 from model_formats.spec.stack import StackSpec
 from model_formats.tensor_files import LazyTensor
 
@@ -29,17 +31,18 @@ def hugging_face_names(spec: StackSpec, tensors: Mapping[str, LazyTensor]) -> tu
     """The stack of a NeMo config, and the tensors to ignore, if the tensors have the names of Llama's kin."""
     if not any(name.endswith("embed_tokens.weight") for name in tensors):
         return None
+    feed_forward = spec.blocks(FeedForward)[0]
     if spec.norm == "layer":
-        kind = "nemotron" if spec.activation == "squared_relu" else "starcoder2"
+        kind = "nemotron" if feed_forward.activation == "squared_relu" else "starcoder2"
     else:
-        kind = "mixtral" if spec.moe else "llama" if spec.embedding_scale == 1 else "gemma"
+        kind = "mixtral" if spec.blocks(Experts) else "llama" if spec.embedding_scale == 1 else "gemma"
     # Only the table of names is taken, and that depends on little of the config.
     config = {
         "vocab_size": spec.vocab_size,
         "hidden_size": spec.hidden_size,
-        "intermediate_size": spec.intermediate_size,
+        "intermediate_size": feed_forward.intermediate_size,
         "num_hidden_layers": spec.num_layers,
-        "num_attention_heads": spec.num_heads,
+        "num_attention_heads": spec.blocks(Attention)[0].num_heads,
         "tie_word_embeddings": spec.tied_head,
     }
     mapped = FAMILIES[kind](HfConfig(config), tensors)

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from builder_service.sources.base import Source
 from builder_service.sources.trtllm.companions import find_companions
 from builder_service.sources.trtllm.files import find_files
-from model_formats.checkpoint import layout
 from model_formats.checkpoint.reader import merge_ranks
 from model_formats.families.rules import Stack
 from model_formats.nemo.archive import Archive
@@ -19,6 +18,7 @@ from model_formats.spec.stack import Sharding, StackSpec
 from model_formats.tensor_files import LazyTensor
 from model_formats.tensor_files.safetensors_file import read_safetensors
 from model_formats.trtllm.config import from_config
+from model_formats.trtllm.tensor_names import stage_tensors
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
 
@@ -70,7 +70,7 @@ def open_source(path: Path, options: BuildOptions) -> Source:
 
 def _open_stack(spec: StackSpec, archive: Archive) -> dict[str, LazyTensor]:
     """The merged tensors, and any that have no place under their stored names, so that the converter names them."""
-    known = {name for stage in range(spec.sharding.pp) for name in layout.stage_tensors(spec, stage)}
+    known = {name for stage in range(spec.sharding.pp) for name in stage_tensors(spec, stage)}
     surplus = {}
 
     def open_rank(file: str) -> dict[str, LazyTensor]:

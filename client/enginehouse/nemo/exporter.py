@@ -17,9 +17,10 @@ from enginehouse.nemo.triton import TritonServing
 from enginehouse.state_dicts import write_state_dict
 
 MODEL_TYPES = ("gpt", "gptnext", "llama", "falcon", "starcoder", "mixtral", "gemma")
+_STACK_FILES = ("config.json", "spec.json", "rank*.safetensors")
 # What `convert_to_safe_tensors` writes. Any of these that stayed from an earlier model would be read with the new one.
 _CONVERTED = (
-    *(stack + name for stack in ("", "encoder/", "decoder/") for name in ("config.json", "rank*.safetensors")),
+    *(stack + name for stack in ("", "encoder/", "decoder/") for name in _STACK_FILES),
     *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
 )
 _TENSORRT_LLM_CLASSES = {

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from model_executors.native.model.group import ALONE, Group
 from model_executors.native.model.shard import Shard
 from model_formats.adapters.fit import check_fit
 from model_formats.adapters.lora import read_values
-from model_formats.adapters.modules import ModuleKey, module_widths, resolve_targets, stacks
+from model_formats.adapters.modules import ModuleKey, lora_targets, resolve_targets, stacks
 from model_formats.adapters.stored import Span, read_header
 from model_formats.spec.stack import ModelSpec
 from service_core.errors import FailedPrecondition
@@ -23,13 +24,13 @@ from service_core.options.build import Limits
 
 # The modules whose outputs each projection lays side by side.
 _MODULES: dict[Projection, tuple[str, ...]] = {
-    "qkv": ("attn_q", "attn_k", "attn_v"),
-    "dense": ("attn_dense",),
-    "cross_q": ("cross_attn_q",),
-    "cross_kv": ("cross_attn_k", "cross_attn_v"),
-    "cross_dense": ("cross_attn_dense",),
-    "mlp_in": ("mlp_h_to_4h", "mlp_gate"),
-    "mlp_out": ("mlp_4h_to_h",),
+    "qkv_proj": ("attn_q", "attn_k", "attn_v"),
+    "o_proj": ("attn_dense",),
+    "cross_q_proj": ("cross_attn_q",),
+    "cross_kv_proj": ("cross_attn_k", "cross_attn_v"),
+    "cross_o_proj": ("cross_attn_dense",),
+    "gate_up_proj": ("mlp_h_to_4h", "mlp_gate"),
+    "down_proj": ("mlp_4h_to_h",),
 }
 
 
@@ -37,13 +38,10 @@ _Spans = dict[ModuleKey, dict[str, Span]]
 
 
 class SiteLayout(NamedTuple):
-    """Layer `i` has the index rows from `first_row + i * len(widths)` on, one for each module."""
+    """One projection of one layer has the index rows from `first_row` on, one for each module."""
 
     first_row: int
     widths: tuple[int, ...]
-
-    def row(self, layer: int) -> int:
-        return self.first_row + layer * len(self.widths)
 
 
 @dataclass(frozen=True)
@@ -64,34 +62,33 @@ class SlotLayout:
         self._spec, self._limits, self._dtype, self._group = spec, limits, dtype, group
         self._shards = {stack: Shard(whole, group) for stack, whole in stacks(spec).items()}
         self._places: dict[ModuleKey, tuple[Site, int]] = {}
-        self.sites: dict[Site, SiteLayout] = {}
+        # By layer.
+        self.sites: dict[Site, dict[int, SiteLayout]] = {}
         # The number of values in the largest adapter that the limits allow.
         self.length = 0
         # Every tensor's size, and so every offset, is a multiple of this.
         self.alignment = 8
         enabled = set(resolve_targets(spec, limits.lora_targets))
+        self._targets = lora_targets(ModelSpec(**{stack: shard.spec for stack, shard in self._shards.items()}))
+        for key, target in self._targets.items():
+            if key.module in enabled:
+                self.length += limits.max_lora_rank * (target.inputs + target.outputs) + target.outputs
         for stack, shard in self._shards.items():
-            stack_spec = shard.spec
-            widths = module_widths(stack_spec)
-            for module in enabled & widths.keys():
-                outputs, inputs = widths[module]
-                self.length += stack_spec.num_layers * (limits.max_lora_rank * (inputs + outputs) + outputs)
-            for projection, members in _MODULES.items():
-                present = [module for module in members if module in widths]
-                if enabled.intersection(present):
-                    site = SiteLayout(self.rows, tuple(widths[module].outputs for module in present))
-                    self._add((stack, projection), site, present, stack_spec.num_layers)
-                    self.alignment = math.gcd(self.alignment, *site.widths, widths[present[0]].inputs)
+            for (projection, modules), layer in product(_MODULES.items(), range(shard.spec.num_layers)):
+                keys = [key for module in modules if (key := ModuleKey(stack, layer, module)) in self._targets]
+                if any(key.module in enabled for key in keys):
+                    self._add((stack, projection), layer, keys)
 
     @property
     def rows(self) -> int:
         return len(self._places)
 
-    def _add(self, site: Site, layout: SiteLayout, modules: list[str], layers: int) -> None:
-        self.sites[site] = layout
-        for layer in range(layers):
-            for module in modules:
-                self._places[ModuleKey(site[0], layer, module)] = site, self.rows
+    def _add(self, site: Site, layer: int, keys: list[ModuleKey]) -> None:
+        widths = tuple(self._targets[key].outputs for key in keys)
+        self.sites.setdefault(site, {})[layer] = SiteLayout(self.rows, widths)
+        self.alignment = math.gcd(self.alignment, *widths, self._targets[keys[0]].inputs)
+        for key in keys:
+            self._places[key] = site, self.rows
 
     def read(self, path: Path) -> HostAdapter:
         """The file's values stay in the file's order, so that loading is a few large operations."""
@@ -116,7 +113,7 @@ class SlotLayout:
         own: _Spans = {key: {} for key in modules}
         pieces, start = [], 0
         for key, parts in modules.items():
-            cut = self._shards[key.stack].slice(f"{key.tensor}.weight")
+            cut = self._shards[key.stack].slice(f"{self._targets[key].tensor}.weight")
             assert cut is not None
             for part, span in parts.items():
                 piece = values[span.start : span.stop].view(span.shape)

@@ -50,7 +50,9 @@ class LoraSlots:
         self._assignment = Assignment(self.count, self._loader.fill)
         # Unless the build chose its targets, MLPs cost no launches until an adapter changes one.
         chosen = resolve_targets(spec, limits.lora_targets) != resolve_targets(spec)
-        self.sites = frozenset(site for site in self._layout.sites if chosen or "mlp" not in site[1])
+        self.sites = frozenset(
+            site for site in self._layout.sites if chosen or site[1] not in ("gate_up_proj", "down_proj")
+        )
 
     def acquire(self, file: TensorFile) -> int | None:
         """Pin the adapter and give its slot, or None while it loads or waits for one. Never blocks.
@@ -110,14 +112,14 @@ class LoraSlots:
 class _Deltas:
     bank: lora.LoraBank
     plan: lora.Plan
-    sites: Mapping[Site, SiteLayout]
+    sites: Mapping[Site, Mapping[int, SiteLayout]]
 
     def targets(self, stack: Stack, projection: Projection) -> bool:
         return (stack, projection) in self.sites
 
     def add(self, stack: Stack, layer: int, projection: Projection, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
-        if site := self.sites.get((stack, projection)):
-            kernels_for(x.device).add_lora(x, y, bias, self.bank, self.plan, site.row(layer), site.widths)
+        if site := self.sites.get((stack, projection), {}).get(layer):
+            kernels_for(x.device).add_lora(x, y, bias, self.bank, self.plan, site.first_row, site.widths)
 
 
 def _default_count(slot_bytes: int, options: LoadOptions, device: torch.device) -> int:

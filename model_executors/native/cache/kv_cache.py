@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.weight import FP8
+from model_formats.spec.attention import AttentionBlock
 from model_formats.spec.stack import StackSpec
 
 
@@ -28,8 +29,9 @@ def page_bytes(spec: StackSpec, page_size: int) -> int:
 
 
 def _shape(spec: StackSpec, pages: int, page_size: int) -> tuple[int, ...]:
-    return spec.num_layers, 2 * spec.num_kv_heads, pages, page_size, spec.head_size
+    ((heads, size),) = {(block.num_kv_heads, block.head_size) for block in spec.blocks(AttentionBlock)}
+    return spec.num_layers, 2 * heads, pages, page_size, size
 
 
 def _dtype(spec: StackSpec) -> torch.dtype:
-    return FP8 if spec.quantization.kv_cache else getattr(torch, spec.dtype)
+    return FP8 if spec.fp8_cache else getattr(torch, spec.dtype)

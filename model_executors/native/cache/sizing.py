@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.model import Transformer
 from model_executors.native.runner.cuda_graphs import LONGEST_GRAPH
+from model_formats.spec.feed_forward import Experts, FeedForward
 from model_formats.spec.tensors import stack_tensors
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.options.build import Limits
@@ -91,12 +92,16 @@ def choose_sizes(model: Transformer, limits: Limits, options: LoadOptions) -> Si
 def _working_bytes(model: Transformer, rows: int, tokens: int) -> int:
     """A bound on what a step allocates: a layer's activations, and logits with their float32 copies."""
     widest = max(
-        stack.hidden_size * 8 + stack.intermediate_size * 4 * (stack.moe.top_k if stack.moe else 1)
+        stack.hidden_size * 8 + max(map(_inner_width, stack.blocks(FeedForward)), default=0) * 4
         for stack in model.spec.stacks.values()
     )
     logits = model.vocab_size * (min(rows, HEAD_ROWS) * model.dtype.itemsize + min(rows, COPIED_ROWS) * 16)
     # Graphs keep their activations in a pool of their own.
     return (tokens + min(tokens, LONGEST_GRAPH)) * widest * model.dtype.itemsize + logits
+
+
+def _inner_width(block: FeedForward) -> int:
+    return block.intermediate_size * (block.top_k if isinstance(block, Experts) else 1)
 
 
 def _cache_bytes(model: Transformer, options: LoadOptions, working: int) -> int:

@@ -15,8 +15,8 @@ from model_formats.spec.stack import Stack
 PADDING_ROW = 0
 PADDING_PAGE = 0
 
-# Fused outputs are in checkpoint order: q, k, v; k, v; and for `mlp_in`, `fc` and then `gate`.
-Projection = Literal["qkv", "dense", "cross_q", "cross_kv", "cross_dense", "mlp_in", "mlp_out"]
+# Fused outputs are in the order of the name. Without a gate, `gate_up_proj` is `up_proj` alone.
+Projection = Literal["qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj"]
 Site = tuple[Stack, Projection]
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.lora import LoraBank, Plan
 from model_executors.native.kernels.weight import Weight
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 
 # The most tokens in one of a batch's tiles.
 TILE_SIZE = 128

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_formats.spec.tensors import FP8_MAX
+from model_formats.spec.weight_formats import FP8_MAX
 
 FP8 = torch.float8_e4m3fn
 # Int4 columns share a scale and an offset in groups of this many, stored as 16 words of 8 nibbles.

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.weight import FP8, to_fp8
+from model_formats.spec.attention import AttentionBlock
 from model_formats.spec.stack import StackSpec
-from model_formats.spec.tensors import FP8_MAX, stack_tensors
+from model_formats.spec.tensors import split_layer, stack_tensors
+from model_formats.spec.weight_formats import FP8_MAX
+from model_formats.trtllm.tensor_names import with_matrix_names
 
 # FP8 ranges, in standard deviations.
 _WEIGHT_RANGE = 5.0
@@ -27,17 +30,25 @@ class RandomWeights:
             return torch.full(shape, self._weight_scale(owner), dtype=dtype)
         if kind.endswith("_scale"):
             return torch.full(shape, _ACTIVATION_RANGE / FP8_MAX, dtype=dtype)
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._spec.causal} {name}".encode()))
+        generator = torch.Generator(self._device).manual_seed(self._seed(name))
         values = torch.empty(shape, dtype=torch.bfloat16 if dtype == FP8 else dtype, device=self._device)
         if len(shape) == 1 or kind == "bias":
             return values.normal_(float(kind == "weight"), 0.02, generator=generator)
         values.normal_(0, self._spread(owner), generator=generator)
         return to_fp8(values, self._weight_scale(owner)) if dtype == FP8 else values
 
+    def _seed(self, name: str) -> int:
+        """From the names that release 0.1 had, so that its artifacts keep their weights."""
+        layer = split_layer(name)[0]
+        name = name if layer is None else with_matrix_names(self._spec.layers[layer], name)
+        return zlib.crc32(f"{self._spec.causal} {name}".encode())
+
     def _spread(self, owner: str) -> float:
-        spec, spread = self._spec, 1 / math.sqrt(self._infos[f"{owner}.weight"].shape[-1])
-        if owner.endswith(".q"):
-            return spread / (spec.attention_scale * math.sqrt(spec.head_size))
+        spread = 1 / math.sqrt(self._infos[f"{owner}.weight"].shape[-1])
+        layer, rest = split_layer(owner)
+        for block in () if layer is None else self._spec.layers[layer].blocks:
+            if isinstance(block, AttentionBlock) and rest == f"{block.name}.q_proj":
+                return spread / (block.scale * math.sqrt(block.head_size))
         return spread * _LOGIT_SPREAD if owner in ("head", "embedding") else spread
 
     def _weight_scale(self, owner: str) -> float:

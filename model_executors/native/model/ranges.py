@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch, PageTables
-from model_executors.native.model.blocks import Linear
 from model_executors.native.model.transformer import Transformer
 
 _PAGE_SIZE = 16
@@ -41,9 +40,9 @@ class RangeMeter:
             self._see("decoder", f"layers.{layer}.attention.kv_scale", own)
             self._see("decoder", f"layers.{layer}.cross_attention.kv_scale", cross)
 
-    def _see_input(self, linear: Linear, x: Tensor) -> None:
-        for name in linear.maps:
-            self._see(linear.stack, f"{name}.input_scale", x)
+    def _see_input(self, stack: str, matrices: Sequence[str], x: Tensor) -> None:
+        for name in matrices:
+            self._see(stack, f"{name}.input_scale", x)
 
     def _see(self, stack: str, name: str, values: Tensor) -> None:
         self.peaks[stack, name] = torch.maximum(self.peaks[stack, name], values.float().abs().max())

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Norm
-from model_executors.native.model.blocks import Block, ForwardContext
+from model_executors.native.model.context import Block, ForwardContext
 from model_formats.spec.stack import StackSpec
 
 
@@ -16,6 +16,8 @@ class Sublayer:
     block: Block
     norm: Norm
     output_norm: Norm | None = None
+    # No token's result depends on another's.
+    per_token: bool = False
     # A block that runs side by side with the first, and its norm if it does not share the first one's.
     beside: Block | None = None
     beside_norm: Norm | None = None
@@ -33,9 +35,9 @@ class LayerStack:
     def __call__(self, batch: Batch, context: ForwardContext) -> Tensor:
         *inner, last = self.sublayers
         x, residual = self._through(inner, self._embed(batch, context), None, context)
-        if batch.wanted is None or last.beside is not None:
+        if batch.wanted is None or not last.per_token:
             return self._finish(last, x, residual, context)
-        # The last block is an MLP, whose result no later token attends to.
+        # No later token attends to the last block's result.
         hidden, wanted = torch.zeros_like(x), batch.wanted
         few = self._finish(last, x[wanted], None if residual is None else residual[wanted], context)
         return hidden.index_copy_(0, wanted, few)

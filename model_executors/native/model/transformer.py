@@ -6,7 +6,8 @@ from model_executors.native.cache.kv_cache import KvCache, page_bytes
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Kernels
 from model_executors.native.kernels.weight import Weight
-from model_executors.native.model.blocks import CrossAttention, ForwardContext, Observer
+from model_executors.native.model.blocks.attention import CrossAttention
+from model_executors.native.model.context import ForwardContext, Observer
 from model_executors.native.model.group import Group
 from model_executors.native.model.stack import LayerStack
 from model_formats.spec.stack import ModelSpec

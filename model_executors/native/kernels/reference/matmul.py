@@ -9,7 +9,7 @@ from torch.nn import functional
 from model_executors.native.kernels.reference.packing import as_halves, for_onednn
 from model_executors.native.kernels.reference.pointwise import activate
 from model_executors.native.kernels.weight import FP8, Weight, to_fp8
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 
 
 def prepare(weight: Weight) -> Weight:

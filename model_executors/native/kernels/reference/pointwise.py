@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from model_executors.native.kernels.protocol import Norm
 from model_executors.native.kernels.weight import to_fp8
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,

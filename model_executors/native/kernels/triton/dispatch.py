@@ -18,7 +18,7 @@ from model_executors.native.kernels.triton.matmul_activation import activated_pr
 from model_executors.native.kernels.triton.matvec import matvec
 from model_executors.native.kernels.triton.pointwise import activate, add_norm
 from model_executors.native.kernels.weight import FP8, Weight
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 
 __all__ = [
     "activate",

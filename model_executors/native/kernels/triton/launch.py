@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from model_executors.native.kernels.weight import FP8
-from model_formats.spec.tensors import FP8_MAX
+from model_formats.spec.weight_formats import FP8_MAX
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
 

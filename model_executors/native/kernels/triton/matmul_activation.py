@@ -14,7 +14,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from model_executors.native.kernels.triton.launch import await_inputs, inverse, is_hopper, narrow_to, overlap
 from model_executors.native.kernels.triton.pointwise import activated
 from model_executors.native.kernels.weight import FP8, Weight
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 
 # A tile's tokens, its rows of the weight, and how much of each row one step takes.
 _TOKENS, _ROWS, _DEPTH_BYTES = 128, 256, 128

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.protocol import Norm
 from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, new_result, overlap
-from model_formats.spec.stack import Activation
+from model_formats.spec.feed_forward import Activation
 
 _ACTIVATION_BLOCK = 2048
 

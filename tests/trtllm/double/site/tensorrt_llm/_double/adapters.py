@@ -3,7 +3,8 @@
 import torch
 
 from model_formats.adapters.lora import LoraModule
-from model_formats.adapters.modules import ModuleKey, module_widths
+from model_formats.adapters.modules import ModuleKey, lora_targets
+from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import from_config
 from tensorrt_llm._double.surface import SYMBOLS, check
 
@@ -51,12 +52,12 @@ class LoraCache:
             name = _NAMES[number]
             check(name in self._targets, f"lora module {name} not enabled for this model")
             check(rank <= self._rank and layer < spec.num_layers, "Invalid low_rank or layer")
-            outputs, inputs = module_widths(spec)[name]
+            outputs, inputs = lora_targets(ModelSpec(decoder=spec))[ModuleKey("decoder", layer, name)][1:]
             sizes = [rank * inputs, outputs * rank, outputs * dora]
             check(len(row) >= sum(sizes), "lora_weights has too few values")
             a, b, gain = row[: sum(sizes)].split(sizes)
             if (
-                spec.gated
+                spec.layers[layer].feed_forward.gated
                 and name in ("mlp_h_to_4h", "mlp_gate")
                 and not {"mlp_h_to_4h", "mlp_gate"} <= {*self._targets}
             ):

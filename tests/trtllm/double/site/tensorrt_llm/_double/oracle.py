@@ -13,7 +13,7 @@ from model_executors import open_executor
 from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from model_formats.adapters.lora import write_lora
 from model_formats.adapters.tables import PromptTable, write_table
-from model_formats.trtllm.config import read_spec
+from model_formats.checkpoint.spec_file import read_spec
 from service_core.digests import digest_file
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions

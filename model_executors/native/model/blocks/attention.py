@@ -1,0 +1,66 @@
+"""Self-attention and cross-attention, with GQA."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from model_executors.native.kernels.protocol import Heads, Pages
+from model_executors.native.model.context import ForwardContext
+from model_executors.native.model.parameters import BlockParameters
+from model_formats.spec import attention as specs
+
+
+class SelfAttention:
+    def __init__(self, spec: specs.Attention, parameters: BlockParameters) -> None:
+        self._layer, self._causal = parameters.layer, parameters.stack.spec.causal
+        self._qkv_proj = parameters.linear("qkv_proj", *specs.QKV)
+        self._o_proj = parameters.linear("o_proj", "o_proj")
+        self._kv_scale = parameters.scale("kv_scale")
+        positions = parameters.stack.positions
+        window, sinks = positions.window(spec.window)
+        self.heads = replace(
+            _heads(spec),
+            window=window,
+            sinks=sinks,
+            slopes=None if spec.alibi_scale is None else positions.alibi_slopes(spec.num_heads, spec.alibi_scale),
+            relative_bias=positions.relative_bias,
+            rotary=positions.rotary(spec.rope) if spec.rope else None,
+            qk_norms=(parameters.norm("q_norm"), parameters.norm("k_norm")) if spec.qk_norm else None,
+        )
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        qkv, fp8_scale = self._qkv_proj(x, context), self._o_proj.fp8_scale(context)
+        if not self._causal:
+            return self._o_proj(context.attention.bidirectional(qkv, self.heads, fp8_scale), context)
+        pages = Pages(context.cache.layers[self._layer], self._kv_scale)
+        return self._o_proj(context.attention.causal(qkv, self.heads, pages, fp8_scale), context)
+
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        return self._qkv_proj.fp8_scale(context)
+
+
+class CrossAttention:
+    def __init__(self, spec: specs.CrossAttention, parameters: BlockParameters) -> None:
+        self._layer = parameters.layer
+        self._q_proj = parameters.linear("cross_q_proj", "q_proj")
+        self._kv_proj = parameters.linear("cross_kv_proj", "k_proj", "v_proj")
+        self._o_proj = parameters.linear("cross_o_proj", "o_proj")
+        self._kv_scale = parameters.scale("kv_scale")
+        self.heads = _heads(spec)
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        q, fp8_scale = self._q_proj(x, context), self._o_proj.fp8_scale(context)
+        return self._o_proj(context.attention.cross(q, self.heads, self._pages(context), fp8_scale), context)
+
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        return self._q_proj.fp8_scale(context)
+
+    def store(self, source: Tensor, context: ForwardContext) -> None:
+        context.attention.store_source(self._kv_proj(source, context), self.heads, self._pages(context))
+
+    def _pages(self, context: ForwardContext) -> Pages:
+        return Pages(context.cache.layers[self._layer], self._kv_scale)
+
+
+def _heads(spec: specs.AttentionBlock) -> Heads:
+    return Heads(spec.num_heads, spec.num_kv_heads, spec.head_size, spec.scale, spec.soft_cap)

@@ -1,0 +1,35 @@
+"""What a block is given in a forward pass, and what it must offer."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from model_executors.native.cache.kv_cache import KvCache
+from model_executors.native.kernels.batch import LoraDeltas
+from model_executors.native.kernels.protocol import Kernels, StepAttention
+from model_executors.native.model.group import Group
+from model_formats.spec.stack import Stack
+
+# Sees the input of every linear map, with its stack and the names of the matrices that read it.
+Observer = Callable[[Stack, Sequence[str], Tensor], None]
+
+
+@dataclass(frozen=True, slots=True)
+class ForwardContext:
+    """What all layers of one forward pass work with."""
+
+    kernels: Kernels
+    attention: StepAttention
+    cache: KvCache
+    lora: LoraDeltas | None
+    observer: Observer | None
+    group: Group
+
+
+class Block(Protocol):
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor: ...
+
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        """The scale with which the norm before may cast the input to FP8."""

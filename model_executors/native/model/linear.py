@@ -1,0 +1,65 @@
+"""Matrices that read the same input, run as one product, with each token's LoRA adapter added."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from model_executors.native.kernels.batch import Projection
+from model_executors.native.kernels.weight import Weight
+from model_executors.native.model.context import ForwardContext
+from model_formats.spec.feed_forward import Activation
+from model_formats.spec.stack import Stack
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    # One, unless the matrices differ in their format.
+    weights: tuple[Weight, ...]
+    # The biases of all weights, side by side.
+    bias: Tensor | None
+    stack: Stack
+    layer: int
+    projection: Projection
+    matrices: tuple[str, ...]  # by their names in the checkpoint
+    # Columns before this rank's inputs that the weight has too, since a group of int4 values cannot be cut.
+    margin: int = 0
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        padded = self._input(x, context)
+        y = _side_by_side([context.kernels.project(padded, weight) for weight in self.weights])
+        if context.lora is not None and self._adapted(context):
+            context.lora.add(self.stack, self.layer, self.projection, x, y, self.bias)
+        return y
+
+    def activated(
+        self, x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None, context: ForwardContext
+    ) -> Tensor:
+        if not self._fusible(context):
+            return context.kernels.activate(self(x, context), activation, gated, fp8_scale)
+        return context.kernels.project_activated(self._input(x, context), self.weights[0], activation, gated, fp8_scale)
+
+    def through_experts(self, x: Tensor, experts: Tensor, context: ForwardContext) -> Tensor:
+        padded = self._input(x, context)
+        return _side_by_side([context.kernels.project_experts(padded, weight, experts) for weight in self.weights])
+
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        """The scale with which the kernel before may cast this input."""
+        return self.weights[0].input_scale if self._fusible(context) else None
+
+    def _fusible(self, context: ForwardContext) -> bool:
+        """Whether one product alone reads the input and makes the output."""
+        return len(self.weights) == 1 and not self._adapted(context)
+
+    def _adapted(self, context: ForwardContext) -> bool:
+        return context.lora is not None and context.lora.targets(self.stack, self.projection)
+
+    def _input(self, x: Tensor, context: ForwardContext) -> Tensor:
+        if context.observer is not None:
+            context.observer(self.stack, self.matrices, x)
+        return functional.pad(x, (self.margin, 0)) if self.margin else x
+
+
+def _side_by_side(outputs: list[Tensor]) -> Tensor:
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, -1)

@@ -1,0 +1,91 @@
+"""Turns stored matrices of each `WeightFormat` into the `Weight` that the kernels read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from model_executors.native.kernels.weight import (
+    FP8,
+    GROUP,
+    GROUP_WORDS,
+    Weight,
+    dense_weight,
+    fp8_weight,
+    int4_weight,
+    int8_weight,
+    to_fp8,
+)
+from model_executors.native.model.shard import ShardReader
+from model_formats.spec.weight_formats import Float, Fp8, Int4, Int8, WeightFormat
+
+
+def load_weight(reader: ShardReader, format: WeightFormat, matrices: Sequence[str], bias: Tensor | None) -> Weight:
+    """This rank's part of some matrices of one format, joined by rows."""
+    return _LOADERS[type(format)](reader, matrices, bias)
+
+
+def margin(reader: ShardReader, format: WeightFormat, matrix: str) -> int:
+    """How far before this rank's inputs the weight begins."""
+    inputs = reader.shard.inputs(matrix)
+    return inputs.start % GROUP if inputs and isinstance(format, Int4) else 0
+
+
+def _float(reader: ShardReader, matrices: Sequence[str], bias: Tensor | None) -> Weight:
+    return dense_weight(_join([reader.read(f"{name}.weight") for name in matrices], reader.device), bias)
+
+
+def _rounded(
+    pack: Callable[[Tensor, Tensor | None], Weight], reader: ShardReader, matrices: Sequence[str], bias: Tensor | None
+) -> Weight:
+    if (inputs := reader.shard.inputs(matrices[0])) is None:
+        return pack(_float(reader, matrices, None).values, bias)
+    # Scales come from whole rows, so that the values are the same for any number of ranks.
+    whole = pack(_join([reader.read_whole(f"{name}.weight") for name in matrices], reader.device), bias)
+    return _columns(whole, inputs.start, inputs.start + inputs.length)
+
+
+def _fp8(reader: ShardReader, matrices: Sequence[str], bias: Tensor | None) -> Weight:
+    """One product takes one scale, so matrices with a smaller one are rounded again, as TensorRT-LLM does."""
+    scales = [reader.tensor(f"{name}.weight_scale") for name in matrices]
+    common = torch.stack(scales).amax(0)
+    parts = [reader.read(f"{name}.weight") for name in matrices]
+    for index, scale in enumerate(scales):
+        if not torch.equal(scale, common):
+            parts[index] = to_fp8(parts[index].to(reader.device).float() * (scale / common)[..., None], 1.0)
+    values = _join([part.view(torch.uint8) for part in parts], reader.device).view(FP8)
+    input_scale = max(reader.scale(f"{name}.input_scale") for name in matrices)
+    return fp8_weight(values, common, input_scale, reader.dtype, bias)
+
+
+_LOADERS: dict[type, Callable[[ShardReader, Sequence[str], Tensor | None], Weight]] = {
+    Float: _float,
+    Int8: partial(_rounded, int8_weight),
+    Int4: partial(_rounded, int4_weight),
+    Fp8: _fp8,
+}
+
+
+def _join(parts: list[Tensor], device: torch.device) -> Tensor:
+    rows = [part.shape[-2] for part in parts]
+    *experts, _, columns = parts[0].shape
+    joined = torch.empty(*experts, sum(rows), columns, dtype=parts[0].dtype, device=device)
+    for target, part in zip(joined.split(rows, -2), parts, strict=True):
+        target.copy_(part)
+    return joined
+
+
+def _columns(weight: Weight, start: int, end: int) -> Weight:
+    """Some columns of an int8 weight; of an int4 one, from the start of their first group."""
+    values, scale = weight.values[..., start:end], weight.scale
+    if values.dtype == torch.int32 and scale is not None:
+        first, last = start // GROUP, -(-end // GROUP)
+        start, values = first * GROUP, weight.values[..., first * GROUP_WORDS : last * GROUP_WORDS]
+        scale = _compact(scale[..., first:last, :])
+    return replace(weight, values=_compact(values), scale=scale, columns=end - start)
+
+
+def _compact(part: Tensor) -> Tensor:
+    return part.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,88 @@
+"""Blocks that see one token at a time. With H the hidden size, F the intermediate size and E experts:
+
+    gate_proj, up_proj [F, H]    down_proj [H, F]    router [E, H]
+
+With experts, the three projections have a leading axis E.
+"""
+
+from typing import ClassVar, Literal, TypeVar
+
+from msgspec.structs import replace
+
+from model_formats.spec.base import Residual, TensorInfo, Tensors, out_of_range
+from model_formats.spec.block import Block
+from model_formats.spec.weight_formats import Matrix
+
+# "gelu" is the exact form; "quick_gelu" is x * sigmoid(1.702 x); "squared_relu" is relu(x) ** 2.
+Activation = Literal["relu", "squared_relu", "silu", "gelu", "gelu_tanh", "quick_gelu"]
+_F = TypeVar("_F", bound="FeedForward")
+
+
+class FeedForward(Block, frozen=True, kw_only=True):
+    """down_proj(activation(gate_proj(x)) * up_proj(x)); without a gate, down_proj(activation(up_proj(x)))."""
+
+    name: ClassVar[str] = "mlp"
+
+    intermediate_size: int
+    activation: Activation
+    gate_proj: Matrix | None = None
+    up_proj: Matrix = Matrix()
+    down_proj: Matrix = Matrix()
+
+    @property
+    def gated(self) -> bool:
+        return self.gate_proj is not None
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The matrices that read the block's input. The first goes through the activation."""
+        return ("gate_proj", "up_proj") if self.gated else ("up_proj",)
+
+    def shard(self: _F, ranks: int) -> _F:
+        return replace(self, intermediate_size=self.intermediate_size // ranks)
+
+    def sharding_complaints(self, ranks: int) -> list[str]:
+        size = self.intermediate_size
+        return [f"tp={ranks} does not divide the {size} units of the MLP"] if size % ranks else []
+
+    def size_complaints(self) -> list[str]:
+        return out_of_range(intermediate_size=(self.intermediate_size, 2**20))
+
+    def _projections(self, residual: Residual, *experts: int) -> Tensors:
+        hidden, inner, axis = residual.hidden_size, self.intermediate_size, len(experts)
+        for name in self.inputs:
+            yield from self.matrices[name].tensors(name, TensorInfo((*experts, inner, hidden), residual.dtype, axis))
+        yield from self.down_proj.tensors("down_proj", TensorInfo((*experts, hidden, inner), residual.dtype, axis + 1))
+
+
+class Mlp(FeedForward, frozen=True, tag="mlp"):
+    def tensors(self, residual: Residual) -> Tensors:
+        return self._projections(residual)
+
+    def as_experts(self, num_experts: int, top_k: int, renormalize: bool = True) -> "Experts":
+        """Experts that each have this shape."""
+        shape = {name: getattr(self, name) for name in self.__struct_fields__}
+        return Experts(**shape, num_experts=num_experts, top_k=top_k, renormalize=renormalize)
+
+
+class Experts(FeedForward, frozen=True, kw_only=True, tag="experts"):
+    num_experts: int
+    top_k: int
+    # True: softmax over the chosen logits. False: softmax over all, and the chosen weights stay as they are.
+    renormalize: bool = True
+
+    def tensors(self, residual: Residual) -> Tensors:
+        yield "router.weight", TensorInfo((self.num_experts, residual.hidden_size), "float32")
+        yield from self._projections(residual, self.num_experts)
+
+    def size_complaints(self) -> list[str]:
+        return super().size_complaints() + out_of_range(num_experts=(self.num_experts, 1024))
+
+    def complaints(self) -> list[str]:
+        fits = 1 <= self.top_k <= self.num_experts
+        return [] if fits else [f"a token cannot choose {self.top_k} of {self.num_experts} experts"]
+
+
+def mlp(intermediate_size: int, activation: Activation, *, gated: bool = False, bias: bool = False) -> Mlp:
+    block = Mlp(intermediate_size=intermediate_size, activation=activation, gate_proj=Matrix() if gated else None)
+    return block.with_matrices(bias=bias)

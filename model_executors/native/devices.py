@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from model_formats.spec.stack import ModelSpec
+from model_formats.spec.weight_formats import Fp8
 from service_core.errors import FailedPrecondition
 from service_core.hardware.machine import visible_gpus
 
@@ -70,4 +71,4 @@ def _card_problem(spec: ModelSpec | None, index: int) -> str | None:
 
 
 def _uses_fp8(spec: ModelSpec) -> bool:
-    return any("fp8" in (stack.quantization.weights, stack.quantization.kv_cache) for stack in spec.stacks.values())
+    return any(stack.fp8_cache or Fp8() in stack.weight_formats for stack in spec.stacks.values())

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import hf_hub_download, model_info
 from safetensors.torch import load_file, save_file
 
 from builder_service.convert import plan_conversion
@@ -30,7 +30,10 @@ def refusal(source, **options):
 
 
 def hub_folder(model):
-    return Path(snapshot_download(model, allow_patterns=wanted_files(list_repo_files(model))))
+    """File by file, since not every mirror lists trees."""
+    names = wanted_files([file.rfilename for file in model_info(model).siblings])
+    paths = {name: Path(hf_hub_download(model, name)) for name in names}
+    return paths["config.json"].parent
 
 
 def copy_of(folder, target):

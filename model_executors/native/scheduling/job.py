@@ -40,6 +40,7 @@ class Sequence:
     __slots__ = (
         "computed", "ended", "guess_of", "guide", "index", "job", "keys", "logprob", "mapped", "pages", "published",
         "row", "scores", "sent", "tokens", "unread",
+        "ban_state", "counted", "stop_state",
     )  # fmt: skip
 
     def __init__(self, job: Job, index: int, tokens: array[int]) -> None:
@@ -60,6 +61,10 @@ class Sequence:
         self.scores: list[TokenScores] = []
         self.logprob = 0.0
         self.guide: Guide | None = None
+        # Where the sampler has got to in `tokens`. These are replaced, never changed, so a branch inherits them.
+        self.stop_state = 0
+        self.ban_state = 0, 0
+        self.counted: tuple[int, int] | None = None
         # Set on a stand-in whose tokens are another sequence's, followed by draft tokens.
         self.guess_of: Sequence | None = None
         self.ended = False
@@ -123,3 +128,7 @@ class Job:
         # Prompt tokens found in the cache at its first admission.
         self.cached_tokens: int | None = None
         self.scored_prompt_len = self.virtual_len
+
+    def pause(self) -> None:
+        """Keep the job out of further steps until one of its draws has been recorded."""
+        self.awaits_host, self.solo = True, None

@@ -7,6 +7,7 @@ from array import array
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
+from model_executors.automaton import Automaton
 from model_executors.native.kernels.batch import PADDING_ROW
 from model_executors.protocol import Logprob, Request
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from model_executors.guides import Guide
+    from model_executors.native.sampling.bans import Bans
 
 NO_LORA = -1
 
@@ -38,9 +40,8 @@ class Sequence:
     """One run of tokens: a sample or a beam. Always `computed <= len(tokens) + unread`."""
 
     __slots__ = (
-        "computed", "ended", "guess_of", "guide", "index", "job", "keys", "logprob", "mapped", "pages", "published",
-        "row", "scores", "sent", "tokens", "unread",
-        "ban_state", "counted", "stop_state",
+        "ban_state", "computed", "counted", "ended", "guess_of", "guide", "index", "job", "keys", "logprob", "mapped",
+        "pages", "published", "row", "scores", "sent", "stop_state", "tokens", "unread",
     )  # fmt: skip
 
     def __init__(self, job: Job, index: int, tokens: array[int]) -> None:
@@ -110,6 +111,11 @@ class Job:
         special = self.edits_logits or self.scores_tokens
         self.draw_kind = DrawKind.BEAM if self.beams else DrawKind.SPECIAL if special else DrawKind.PLAIN
         self.sends_bare_tokens = not (self.guided or self.scores_tokens or decoding.stop_sequences)
+
+        self.stops = Automaton(decoding.stop_sequences) if decoding.stop_sequences else None
+        # Made at the first draw. The bias is token ids and their values.
+        self.bans: Bans | None = None
+        self.bias: tuple[Tensor, Tensor] | None = None
 
         self.table: Tensor | None = None
         self.encoder_output: Tensor | None = None

@@ -4,13 +4,17 @@ These structs also cross the pipe between the front and a worker, so they hold n
 files.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated, Literal, Protocol
 
 import msgspec
 from msgspec import Meta
 
 from model_executors.options import LARGE, Biases, Count, Option, Positive, Share, Text, TokenIds, Word, number, up_to
+from service_core.digests import digest_file
+from service_core.errors import DataLoss
 from service_core.failure import Failure
 from service_core.options.build import Limits
 
@@ -24,6 +28,26 @@ class TensorFile(msgspec.Struct, frozen=True):
 
     digest: str
     path: str
+    # The digest of the file's bytes, if it outlives its request or came from the store.
+    checksum: str = ""
+
+    @contextmanager
+    def reading(self) -> Iterator[Path]:
+        """Read the file inside this block, which ends by checking it. A damaged one is removed, to be fetched again."""
+        path = Path(self.path)
+        try:
+            yield path
+        finally:
+            if self.checksum and not _holds(path, self.checksum):
+                path.unlink(missing_ok=True)
+                advice = "Try again, and if the store's copy is damaged too, put it again."
+                raise DataLoss("ADAPTER_DAMAGED", f"The file of adapter {self.digest} is damaged. {advice}")
+
+
+def _holds(path: Path, checksum: str) -> bool:
+    with suppress(FileNotFoundError):
+        return digest_file(path) == checksum
+    return False
 
 
 class Rows(msgspec.Struct, frozen=True):

@@ -2,14 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
-_BLOCK_BYTES = 4 << 20
+BLOCK_BYTES = 4 << 20
 
 
 def digest_bytes(data: bytes) -> str:
@@ -22,21 +22,26 @@ def digest_value(value: object) -> str:
 
 
 def digest_file(path: Path, advance: Callable[[int], None] = lambda size: None) -> str:
-    if path.stat().st_size <= _BLOCK_BYTES:
-        data = path.read_bytes()
-        advance(len(data))
-        return digest_bytes(data)
     state = hashlib.sha256()
-    block, ahead = (memoryview(bytearray(_BLOCK_BYTES)) for _ in range(2))
+    for block in read_blocks(path):
+        state.update(block)
+        advance(len(block))
+    return f"sha256:{state.hexdigest()}"
+
+
+def read_blocks(path: Path) -> Iterator[memoryview]:
+    """Each but the last has `BLOCK_BYTES`, and is valid until the next is asked for."""
+    if path.stat().st_size <= BLOCK_BYTES:
+        yield memoryview(path.read_bytes())
+        return
+    block, ahead = (memoryview(bytearray(BLOCK_BYTES)) for _ in range(2))
     # Reading can take as long as hashing, so the next block is read meanwhile.
-    with path.open("rb", buffering=0) as file, ThreadPoolExecutor(1) as reader:
+    with path.open("rb") as file, ThreadPoolExecutor(1) as reader:
         size = file.readinto(block)
         while size:
             reading = reader.submit(file.readinto, ahead)
-            state.update(block[:size])
-            advance(size)
+            yield block[:size]
             size, block, ahead = reading.result(), ahead, block
-    return f"sha256:{state.hexdigest()}"
 
 
 def hex_of(digest: str) -> str:

@@ -28,7 +28,6 @@ from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, Dtype, Limits
 from service_core.processes.channel import Channel
 from service_core.store.artifacts import encode_manifest
-from service_core.store.blobs import describe_folder
 from service_core.store.manifest import Manifest, SourceInfo, Verification
 from service_core.textfiles import read_json
 
@@ -94,7 +93,7 @@ class _Pipeline:
             target=product.target,
             native_can_serve=product.native_can_serve,
             weights_digest=digest_value(weights),
-            files=describe_folder(self._folder),
+            files=job.store.blobs.describe(self._folder),
         )
         digest = digest_bytes(encode_manifest(manifest))
         return Built(digest=digest, notes=tuple(self._notes), unapplied_options=product.compiled.unapplied), manifest

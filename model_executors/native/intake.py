@@ -79,7 +79,8 @@ class Intake:
 
     def _load(self, field: str, rows: Rows, width: int) -> Tensor:
         try:
-            tensor = load_file(rows.file.path)["rows"].to(self._model.dtype, copy=True)
+            with rows.file.reading() as path:
+                tensor = load_file(path)["rows"].to(self._model.dtype, copy=True)
         except (OSError, KeyError, SafetensorError) as error:
             raise DataLoss("UNREADABLE_ROWS", f"{field}: its file cannot be read: {error}") from error
         if tensor.shape != (rows.count, width):

@@ -1,6 +1,5 @@
 """Our requests as TensorRT-LLM's. Each sampled sequence is a request of its own, so that it can end alone."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -84,7 +83,8 @@ def _output_config(decoding: Decoding, index: int) -> Any:
 
 
 def _table(table: Rows, prompt_length: int, engine: EngineConfig) -> Any:
-    rows = torch.from_numpy(read_rows(Path(table.file.path))) / engine.model.table_scale
+    with table.file.reading() as path:
+        rows = torch.from_numpy(read_rows(path)) / engine.model.table_scale
     if rows.shape != (table.count, engine.model.hidden_size):
         raise InvalidArgument(
             "ADAPTER_DOES_NOT_FIT",
@@ -98,6 +98,7 @@ def _table(table: Rows, prompt_length: int, engine: EngineConfig) -> Any:
 def _lora_config(file: TensorFile, engine: EngineConfig, send: bool) -> Any:
     if not send:
         return trtllm.LoraConfig(content_id(file.digest))
-    lora = read_lora(Path(file.path))
+    with file.reading() as path:
+        lora = read_lora(path)
     check_lora(lora, engine)
     return trtllm.LoraConfig(content_id(file.digest), *pack_lora(lora, getattr(torch, engine.model.dtype)))

@@ -33,7 +33,8 @@ def _perform(task: Import | Bind) -> None:
     output = Path(task.output)
     if isinstance(task, Bind):
         torch.set_num_threads(min(torch.get_num_threads(), _BINDING_THREADS))
-        bind(Path(task.stored), Path(task.checkpoint), output)
+        with task.stored.reading() as stored:
+            bind(stored, Path(task.checkpoint), output)
         return
     torch.set_num_threads(1)
     if task.kind == "lora":

@@ -13,8 +13,10 @@ from model_formats.adapters.fit import check_fit
 from model_formats.adapters.stored import read_header
 from runtime_service.adapters.tasks import Bind, Children
 from runtime_service.models.instance import ModelInstance
+from service_core.digests import digest_file
 from service_core.errors import FailedPrecondition
 from service_core.store import Store
+from service_core.store.checked_folder import CheckedFolder
 from service_core.store.files import link_or_copy
 
 _MAX_BYTES = 32 << 30
@@ -25,8 +27,8 @@ Key = tuple[str, str]
 
 @dataclass(eq=False)
 class _Entry:
-    file: TensorFile
-    prepared: "asyncio.Task[None]"
+    path: Path
+    prepared: "asyncio.Task[TensorFile]"
     size: int
     pins: int = 0
 
@@ -44,15 +46,19 @@ class LocalFiles:
     ) -> tuple[TensorFile, Callable[[], None]]:
         """The checked and bound file, and what releases it. `copy` saves fetching the adapter from the store."""
         key = instance.artifact.digest, digest
+        known = self._entries.get(key)
+        # A worker removes a file that it finds damaged, and one who puts it again may be mending it.
+        if known and known.prepared.done() and (copy or not known.path.exists()):
+            self._drop(key)
         entry = self._entries.get(key) or self._add(key, instance, size, copy)
         self._entries.move_to_end(key)
         entry.pins += 1
         try:
-            await asyncio.shield(entry.prepared)
+            file = await asyncio.shield(entry.prepared)
         except BaseException:
             self._release(key, entry)
             raise
-        return entry.file, lambda: self._release(key, entry)
+        return file, lambda: self._release(key, entry)
 
     def discard(self, unwanted: Callable[[Key], bool]) -> None:
         """Each of these files goes as soon as its requests have ended."""
@@ -60,9 +66,8 @@ class LocalFiles:
             self._drop(key)
 
     def _add(self, key: Key, instance: ModelInstance, size: int, copy: Path | None) -> _Entry:
-        # A worker serves one artifact, so there the stored digest identifies the bound content too.
-        file = TensorFile(key[1], str(self._folder / f"{next(self._numbers)}.safetensors"))
-        entry = _Entry(file, asyncio.create_task(self._prepare(instance, file, copy)), size)
+        path = self._folder / f"{next(self._numbers)}.safetensors"
+        entry = _Entry(path, asyncio.create_task(self._prepare(instance, key[1], path, copy)), size)
         entry.prepared.add_done_callback(lambda _: self._settle(key, entry))
         self._room -= size
         while self._room < 0 and (idle := next((old for old, one in self._entries.items() if not one.pins), None)):
@@ -88,41 +93,43 @@ class LocalFiles:
             if failed:
                 self._drop(key)
         elif not entry.pins:
-            Path(entry.file.path).unlink(missing_ok=True)
+            entry.path.unlink(missing_ok=True)
 
-    async def _prepare(self, instance: ModelInstance, file: TensorFile, copy: Path | None) -> None:
-        path = Path(file.path)
-        if not await asyncio.to_thread(self._fetch, instance, file, copy):
-            return
+    async def _prepare(self, instance: ModelInstance, digest: str, path: Path, copy: Path | None) -> TensorFile:
+        # A worker serves one artifact, so there the stored digest identifies the bound content too.
+        stored = TensorFile(digest, str(path), checksum=digest)
+        if not await asyncio.to_thread(self._fetch, instance, digest, path, copy):
+            return stored
         if instance.spec.decoder.random_weights:
             raise FailedPrecondition(
                 "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and a random model stores none."
             )
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            checkpoint = await asyncio.to_thread(self._checkpoint, instance, Path(scratch))
+            base = await asyncio.to_thread(self._base_weights, instance, Path(scratch))
             bound = Path(scratch, "bound")
-            await self._children.run(Bind(stored=file.path, checkpoint=str(checkpoint), output=str(bound)))
+            task = Bind(stored=stored, checkpoint=str(base.folder / "checkpoint"), output=str(bound))
+            await base.read(lambda: self._children.run(task))
             bound.replace(path)
+        return TensorFile(digest, str(path), checksum=await asyncio.to_thread(digest_file, path))
 
-    def _fetch(self, instance: ModelInstance, file: TensorFile, copy: Path | None) -> bool:
+    def _fetch(self, instance: ModelInstance, digest: str, path: Path, copy: Path | None) -> bool:
         """Returns whether the file has yet to be bound."""
-        path = Path(file.path)
         if copy:
             link_or_copy(copy, path)
         else:
-            self._store.blobs.fetch(file.digest, path)
+            self._store.blobs.fetch(digest, path)
         header = read_header(path)
         check_fit(header, instance.spec, instance.artifact.manifest.limits)
         return header.needs_binding(instance.spec)
 
-    def _checkpoint(self, instance: ModelInstance, scratch: Path) -> Path:
+    def _base_weights(self, instance: ModelInstance, scratch: Path) -> CheckedFolder:
         """An engine is served without the checkpoint's weights, so they may have to be fetched."""
         files = instance.artifact.manifest.select(["checkpoint"])
         if not any(file.path.endswith(".safetensors") for file in files):
             raise FailedPrecondition(
                 "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and the artifact has only an engine."
             )
-        if all((instance.folder / file.path).exists() for file in files):
-            return instance.folder / "checkpoint"
-        self._store.blobs.materialize(files, scratch)
-        return scratch / "checkpoint"
+        if set(files) <= set(instance.files.files):
+            return instance.files
+        self._store.blobs.lay_out(files, scratch)
+        return CheckedFolder(self._store.blobs, files, scratch)

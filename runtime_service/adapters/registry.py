@@ -3,7 +3,7 @@
 import asyncio
 import tempfile
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -20,6 +20,7 @@ from runtime_service.models.instance import ModelInstance
 from service_core.digests import DIGEST, digest_file
 from service_core.errors import (
     AlreadyExists,
+    DataLoss,
     FailedPrecondition,
     InvalidArgument,
     NotFound,
@@ -94,8 +95,7 @@ class AdapterRegistry:
             lease = ExitStack()
             try:
                 await asyncio.to_thread(lease.enter_context, self._store.hold([adapter.digest]))
-                blob = File(stored.name, adapter.digest, adapter.size)
-                await asyncio.to_thread(self._store.blobs.put, [blob], stored.parent)
+                await asyncio.to_thread(self._keep, stored, adapter)
                 return await self._name(model, instance, name, adapter)
             finally:
                 await asyncio.to_thread(lease.close)
@@ -128,6 +128,12 @@ class AdapterRegistry:
         """Free the disk space of an artifact's adapters, unless a model is still served from it."""
         if not any(_is_current(instance, record) for record in self._pool.records.values()):
             self._files.discard(lambda key: key[0] == instance.artifact.digest)
+
+    def _keep(self, stored: Path, adapter: AdapterRecord) -> None:
+        """A put is how a damaged adapter is mended, so a copy that the store has is checked first."""
+        with suppress(DataLoss):
+            self._store.blobs.fetch(adapter.digest, stored.with_name("earlier"))
+        self._store.blobs.put([File(stored.name, adapter.digest, adapter.size)], stored.parent)
 
     async def _name(self, model: str, instance: ModelInstance, name: str, adapter: AdapterRecord) -> AdapterRecord:
         def insert(record: ModelRecord | None) -> ModelRecord:

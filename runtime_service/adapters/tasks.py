@@ -5,6 +5,7 @@ import os
 
 import msgspec
 
+from model_executors.protocol import TensorFile
 from model_formats.spec.stack import ModelSpec
 from service_core.errors import ResourceExhausted
 from service_core.failure import Failure
@@ -28,7 +29,7 @@ class Import(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 class Bind(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     """Write the bound form of a stored adapter."""
 
-    stored: str
+    stored: TensorFile
     checkpoint: str
     output: str
 

@@ -9,7 +9,6 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from model_executors import BACKENDS
-from model_executors.backend import is_checkpoint_weights
 from model_executors.choice import Choice, load_choices
 from model_executors.protocol import Decoding, Request, Stats
 from model_formats.checkpoint.spec_file import read_spec
@@ -17,17 +16,19 @@ from model_formats.generation_defaults import read_defaults
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
-from service_core.errors import FailedPrecondition, ServiceError
+from service_core.errors import FailedPrecondition
 from service_core.failure import Failure
 from service_core.hardware.machine import this_machine
 from service_core.options.load import LoadOptions
 from service_core.processes.children import ForkServer
 from service_core.store import Store
-from service_core.store.blobs import Blobs
+from service_core.store.checked_folder import CheckedFolder
 from service_core.store.manifest import Artifact
 
 # Requests are numbered from 1.
 _TRIAL_ID = 0
+# Only the worker reads these.
+_WEIGHTS = (".safetensors", ".engine")
 
 
 class ModelInstance:
@@ -35,7 +36,9 @@ class ModelInstance:
 
     worker: Worker
 
-    def __init__(self, artifact: Artifact, options: LoadOptions, choice: Choice, root: Path, blobs: Blobs) -> None:
+    def __init__(
+        self, artifact: Artifact, options: LoadOptions, choice: Choice, root: Path, files: CheckedFolder
+    ) -> None:
         self.artifact = artifact
         self.options = options
         self.create_time = datetime.now(timezone.utc)
@@ -43,20 +46,17 @@ class ModelInstance:
         self.backend_reason = choice.reason
         # The executor lowers these when it starts.
         self.limits = artifact.manifest.limits
-        self.folder = root / "artifact"
+        self.folder = files.folder
         self.scratch = root
         self.spec = read_spec(self.folder / "checkpoint")
         self.defaults = read_defaults(self.folder)
         self.tokenizer = Tokenizer(self.folder / "tokenizer")
         source = self.folder / "tokenizer" / "source"
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
-        self._blobs = blobs
-        self._unchecked = [
-            file
-            for file in artifact.manifest.files
-            if BACKENDS[choice.backend].needs(file.path) and is_checkpoint_weights(file.path)
-        ]
+        self.files = files
         self._started = False
+        # Whether all that the worker read has been checked.
+        self._checked = False
         self._users = 0
         self._unused = asyncio.Event()
 
@@ -67,19 +67,18 @@ class ModelInstance:
         choice = load_choices(manifest, options, this_machine())[0]
         root = Path(tempfile.mkdtemp(prefix="model-", dir=parent))
         needed = [file for file in manifest.files if BACKENDS[choice.backend].needs(file.path)]
+        files = CheckedFolder(store.blobs, needed, root / "artifact")
         try:
-            store.blobs.materialize(
-                [file for file in needed if not is_checkpoint_weights(file.path)], root / "artifact"
-            )
-            store.blobs.lay_out([file for file in needed if is_checkpoint_weights(file.path)], root / "artifact")
-            return cls(artifact, options, choice, root, store.blobs)
+            store.blobs.materialize([file for file in needed if not file.path.endswith(_WEIGHTS)], files.folder)
+            store.blobs.lay_out([file for file in needed if file.path.endswith(_WEIGHTS)], files.folder)
+            return cls(artifact, options, choice, root, files)
         except BaseException:
             shutil.rmtree(root, ignore_errors=True)
             raise
 
     @property
     def running(self) -> bool:
-        return self._started and self.worker.failure is None
+        return self._checked and self.worker.failure is None
 
     @property
     def stats(self) -> Stats:
@@ -98,25 +97,15 @@ class ModelInstance:
             )
         return self.defaults.decoder_start_id
 
-    async def check_weights(self) -> bool:
-        """Call this before trusting the weight files. False if one was damaged and has been replaced."""
-        sound = await asyncio.to_thread(self._blobs.check, self._unchecked, self.folder)
-        self._unchecked = []
-        return sound
-
     async def start(self, forks: ForkServer, hang_seconds: float, on_failure: Callable[[Failure], None]) -> None:
-        """Hashing the weights takes about as long as loading them, so the two run side by side."""
-        checking = asyncio.create_task(self.check_weights())
+        """Every start checks the files again. An executor must read all that it needs of them while it loads."""
+        self._checked = False
         try:
-            try:
-                await self._start_worker(forks, hang_seconds, on_failure)
-            except ServiceError:
-                if await checking:
-                    raise
-            if not await checking:
-                await self._start_worker(forks, hang_seconds, on_failure)
-        finally:
-            checking.cancel()
+            await self.files.read(lambda: self._start_worker(forks, hang_seconds, on_failure))
+        except BaseException:
+            await self.stop()
+            raise
+        self._checked = True
 
     async def stop(self) -> None:
         if self._started:

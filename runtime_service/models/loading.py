@@ -60,7 +60,6 @@ class Loading:
         record = self._replica.pool.known(self._served.name)
         if record and (adapters := self._unvetted(record)):
             await self._require_choice(record)
-            await new.check_weights()
             await self._replica.adapters.check_swap(msgspec.structs.replace(record, adapters=adapters), new)
             self._vetted |= {adapter.digest for adapter in adapters.values()}
 

@@ -11,7 +11,6 @@ import msgspec
 from service_core.digests import DIGEST, hex_of
 from service_core.errors import InvalidArgument, NotFound, ResourceExhausted
 from service_core.store import Store
-from service_core.store.blobs import describe_folder
 from service_core.store.files import disk_errors
 from service_core.store.manifest import File, digest_files
 from service_core.store.references import check_relative_path
@@ -71,7 +70,7 @@ def _create(folder: Path, path: str) -> BinaryIO:
 
 def save_upload(store: Store, folder: Path) -> str:
     """Keep a received folder in the store, and return its location."""
-    files = describe_folder(folder)
+    files = store.blobs.describe(folder)
     key = hex_of(digest_files(files))
     with store.hold(file.digest for file in files):
         store.blobs.put(files, folder)

@@ -4,7 +4,6 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import nullcontext
-from pathlib import Path
 
 import torch
 
@@ -37,7 +36,8 @@ class HostTier:
                 self._adapters.move_to_end(file.digest)
                 return self._adapters[file.digest]
         try:
-            adapter = self._layout.read(Path(file.path))
+            with file.reading() as path:
+                adapter = self._layout.read(path)
         except OSError as error:
             raise DataLoss("ADAPTER_DAMAGED", f"Adapter {file.digest} cannot be read: {error}") from error
         self._keep(file.digest, adapter)

@@ -1,5 +1,6 @@
 """The flags of `trtllm-build` for each engine of a model."""
 
+from model_formats.trtllm.engine_config import unfused_score_bytes
 from model_formats.trtllm.uniform import UniformStack
 from service_core.options.build import EngineOptions, Limits
 
@@ -23,7 +24,7 @@ def default_batch_size(heads: int, longest_input: int, *, fused: bool) -> int:
     """An engine reserves memory by its batch size: for logits, and without fused attention for every score."""
     if fused:
         return _BATCH_SIZE
-    return max(1, min(_BATCH_SIZE // 4, _SCORE_BYTES // (8 * heads * longest_input**2)))
+    return max(1, min(_BATCH_SIZE // 4, _SCORE_BYTES // unfused_score_bytes(heads, longest_input)))
 
 
 def decoder_only_flags(options: EngineOptions, limits: Limits, *, fused: bool, fp8: bool, fp8_cache: bool) -> Flags:

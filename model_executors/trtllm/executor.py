@@ -4,7 +4,6 @@ import heapq
 import itertools
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,10 @@ from model_executors.guides import Guides
 from model_executors.processors import installed_processors
 from model_executors.protocol import Capabilities, Details, Output, Request, Stats
 from model_executors.trtllm import support
+from model_executors.trtllm.admission import Admission, Run
 from model_executors.trtllm.lora import cache_sizes
+from model_executors.trtllm.memory import Pools
+from model_executors.trtllm.pieces import Piece, piece_sizes
 from model_executors.trtllm.plan import plan_load
 from model_executors.trtllm.requests import library_request
 from model_executors.trtllm.residency import Residency
@@ -26,19 +28,8 @@ from service_core.failure import Failure
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 
-
-@dataclass(eq=False)
-class _Run:
-    """One request to the library: a sequence, or a beam search. It lasts until the library lets go of it."""
-
-    request: Request
-    index: int
-    key: int
-    reader: Stream | Beams
-    library_id: int | None = None
-    sent_lora: bool = False
-    # The caller has had its last output. Whatever the library still sends is dropped.
-    ended: bool = False
+# What leaves the library beyond use. The second is a change of beam width after a failed step, which fails for good.
+_FATAL_ERRORS = ("CUDA", "mInflightReqIds")
 
 
 class TrtllmExecutor:
@@ -51,15 +42,17 @@ class TrtllmExecutor:
         self._processors = installed_processors()
         self._guides = Guides(folder, self._vocab_size)
         self._shaper = Shaper(self._vocab_size)
-        self._adapters: Residency[_Run] = Residency(cache_sizes(engines.decoder, plan.limits, options).host)
+        self._adapters = Residency(cache_sizes(engines.decoder, plan.limits, options).host)
+        places = plan.limits.max_batch_size * engines.decoder.model.mapping.pp_size
+        self._admission = Admission(plan, places, self._adapters)
         self._keys = itertools.count(1)
-        self._runs: dict[int, _Run] = {}
+        self._runs: dict[int, Run] = {}
         # The runs of each request that have not ended.
-        self._open: dict[int, list[_Run]] = {}
+        self._open: dict[int, list[Run]] = {}
         self._deadlines: list[tuple[float, int]] = []
         self._outputs: list[Output] = []
         self._last_step: Any = None
-        self._peak_memory = 0
+        self._steps = self._peak_memory = 0
         self._library = start_executor(folder / "engine", engines, plan, options, self._shaper)
         self.capabilities = Capabilities(
             device=f"cuda:{options.device_ids[0] if options.device_ids else 0}",
@@ -82,7 +75,7 @@ class TrtllmExecutor:
                 self._accept(request)
             except ServiceError as error:
                 self._fail(request.id, Failure.of(error))
-        self._admit_adapter_users()
+        self._admit()
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
         for run in list(self._open.get(request_id, ())):
@@ -100,12 +93,13 @@ class TrtllmExecutor:
             run = self._runs.get(heapq.heappop(self._deadlines)[1])
             if run and not run.ended:
                 self._emit(run, run.reader.end("deadline"))
-        self._admit_adapter_users()
+        self._admit()
         outputs, self._outputs = self._outputs, []
         return outputs
 
     def stats(self) -> Stats:
-        step, runs = self._read_steps(), sum(map(len, self._open.values()))
+        # Ended runs count until the library lets go of them, so that a library that is stuck never looks idle.
+        step, runs = self._read_steps(), len(self._runs)
         cache = step and step.kv_cache_stats
         running = min(runs, step.num_active_requests if step else 0)
         return Stats(
@@ -114,7 +108,7 @@ class TrtllmExecutor:
             total_pages=cache.max_num_blocks if cache else 0,
             free_pages=cache.free_num_blocks if cache else 0,
             page_size=self._engines.decoder.plugins.tokens_per_block,
-            steps=step.iter if step else 0,
+            steps=self._steps,
             cached_tokens=cache.reused_blocks * cache.tokens_per_block if cache else 0,
             peak_memory_bytes=self._peak_memory,
             device_adapters=self._adapters.busy,
@@ -132,44 +126,50 @@ class TrtllmExecutor:
         for step in self._library.get_latest_iteration_stats():
             self._last_step = step
             self._peak_memory = max(self._peak_memory, step.gpu_mem_usage)
+            # Its own counter also rises while it can schedule nothing.
+            self._steps += bool(step.inflight_batching_stats and step.inflight_batching_stats.num_scheduled_requests)
         return self._last_step
 
+    def _pools(self) -> Pools | None:
+        """The library tells the size of its caches only after a step, which is one use of a worker's trial request."""
+        if self._admission.pools is None and (step := self._read_steps()):
+            self._admission.pools = Pools(self._plan, step)
+        return self._admission.pools
+
     def _accept(self, request: Request) -> None:
-        support.check_request(request, self._engines, self._plan)
-        decoding = request.decoding
-        # The library tells the size of its caches only after a step, which is one use of a worker's trial request.
-        if step := self._last_step or self._read_steps():
-            cache, source_pages = step.kv_cache_stats, step.cross_kv_cache_stats.max_num_blocks if request.source else 0
-            support.check_room(request, self._plan, cache.tokens_per_block, cache.max_num_blocks, source_pages)
+        decoding, pools = request.decoding, self._pools()
+        sizes = piece_sizes(request, self._plan, self._vocab_size)
+        # A window lets a sequence outgrow the cache, but as a prompt it would need all of its pages at once.
+        if self._plan.windows and not (pools and pools.hold(pools.claim(request, sum(sizes[:-1]), sizes[-1]))):
+            sizes = [decoding.max_tokens]
+        support.check_request(request, self._engines, self._plan, max(sizes))
+        if pools:
+            pools.check(request)
         guide = self._guides.start(decoding) if support.is_guided(decoding) else None
         for index in range(1 if decoding.beam_width > 1 else decoding.n):
             key = next(self._keys)
-            if support.needs_shaping(decoding):
-                self._shaper.shapes[key] = Shape(request, self._processors, guide and guide.copy())
+            self._shaper.shapes[key] = Shape(request, self._processors, guide and guide.copy())
             reader: Stream | Beams = Beams(request, self._vocab_size)
             if decoding.beam_width == 1:
                 reader = Stream(request, index, self._vocab_size, guide and guide.copy())
-            self._runs[key] = run = _Run(request, index, key, reader)
+            self._runs[key] = run = Run(request, index, key, reader, iter(sizes[1:]), Piece((), sizes[0]))
             self._open[request.id].append(run)
             if decoding.deadline_seconds is not None:
                 heapq.heappush(self._deadlines, (time.monotonic() + decoding.deadline_seconds, key))
-            if request.lora:
-                self._adapters.join(request.lora.digest, run)
-            elif not self._enqueue(run, send_lora=False):
-                return
+            self._admission.add(run)
 
-    def _admit_adapter_users(self) -> None:
-        for run in self._adapters.admitted():
+    def _admit(self) -> None:
+        self._pools()
+        for run in self._admission.admitted():
             lora = run.request.lora
             self._enqueue(run, send_lora=lora is not None and lora.digest not in self._adapters.sent)
 
-    def _enqueue(self, run: _Run, *, send_lora: bool) -> bool:
-        """Hand the run to the library, or else be done with it."""
+    def _enqueue(self, run: Run, *, send_lora: bool) -> None:
+        """Hand the run's piece to the library, or else fail its request."""
         request = run.request
         try:
-            if not run.ended:
-                translated = library_request(request, run.index, run.key, self._engines.decoder, send_lora=send_lora)
-                run.library_id, run.sent_lora = self._library.enqueue_request(translated), send_lora
+            translated = library_request(run, self._engines.decoder, send_lora=send_lora)
+            run.library_id, run.sent_lora = self._library.enqueue_request(translated), send_lora
         except ServiceError as error:
             self._fail(request.id, Failure.of(error))
         except (RuntimeError, TypeError, OSError) as error:
@@ -178,40 +178,49 @@ class TrtllmExecutor:
             message = f"TensorRT-LLM did not take the request: {library_message(str(error))}"
             self._fail(request.id, Failure.of(InvalidArgument("INVALID_REQUEST", message)))
         if run.library_id is None:
-            self._forget(run)
+            self._admission.leave(run)
         elif request.lora:
             self._adapters.note_sent(request.lora.digest)
-        return run.library_id is not None
 
     def _receive(self, response: Any) -> None:
         run = self._runs[response.client_id]
         if response.has_error():
             self._receive_error(run, library_message(response.error_msg))
             return
-        result, shape = response.result, self._shaper.shapes.get(run.key)
+        result = response.result
+        self._admission.note_started(run)
         if result.is_final:
-            self._forget(run)
+            self._take_back(run)
         if run.ended:
             return
         try:
-            if shape and shape.failure:
-                raise shape.failure.error()
-            self._emit(run, run.reader.take(result))
+            if failure := self._shaper.shapes[run.key].failure:
+                raise failure.error()
+            self._emit(run, run.reader.take(result, run.piece))
         except ServiceError as error:
             self._fail(run.request.id, Failure.of(error))
+        if result.is_final and not run.ended and isinstance(run.reader, Stream):
+            run.piece = Piece(tuple(run.reader.received), next(run.later))
+            self._admission.add(run)
 
-    def _receive_error(self, run: _Run, message: str) -> None:
+    def _receive_error(self, run: Run, message: str) -> None:
         run.library_id = None
-        if "CUDA" in message:
+        if any(sign in message for sign in _FATAL_ERRORS):
             raise ServiceError("ENGINE_FAULT", f"TensorRT-LLM cannot go on: {message}")
-        if "not found in cache" in message and not run.sent_lora:
+        if "not found in cache" in message and not (run.sent_lora or run.ended):
             self._enqueue(run, send_lora=True)
             return
-        self._forget(run)
+        self._take_back(run)
         if not run.ended:
             self._fail(run.request.id, Failure.of(ServiceError("ENGINE_ERROR", f"TensorRT-LLM failed: {message}")))
 
-    def _emit(self, run: _Run, outputs: list[Output]) -> None:
+    def _take_back(self, run: Run) -> None:
+        run.library_id = None
+        self._admission.leave(run)
+        if run.ended:
+            self._forget(run)
+
+    def _emit(self, run: Run, outputs: list[Output]) -> None:
         self._outputs += outputs
         if outputs and outputs[-1].finish_reason:
             self._abandon(run)
@@ -226,16 +235,14 @@ class TrtllmExecutor:
             self._abandon(run)
         self._outputs.append(Output(request_id, 0, [], final=True, details=Details(failure=failure)))
 
-    def _abandon(self, run: _Run) -> None:
+    def _abandon(self, run: Run) -> None:
         run.ended = True
-        if run.library_id is not None:
+        if run.library_id is None:
+            self._forget(run)
+        else:
             self._library.cancel_request(run.library_id)
 
-    def _forget(self, run: _Run) -> None:
-        run.library_id = None
-        del self._runs[run.key]
-        self._shaper.shapes.pop(run.key, None)
-        if run.request.lora:
-            self._adapters.leave(run.request.lora.digest)
+    def _forget(self, run: Run) -> None:
+        del self._runs[run.key], self._shaper.shapes[run.key]
         if len(self._deadlines) > 2 * len(self._runs):
             self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._runs)

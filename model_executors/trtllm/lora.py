@@ -34,6 +34,7 @@ class CacheSizes(NamedTuple):
     # What one of them takes, in modules of rank 1.
     units: int
     page_rank: int
+    adapter_bytes: int
 
 
 def cache_sizes(engine: EngineConfig, limits: Limits, options: LoadOptions) -> CacheSizes:
@@ -42,10 +43,11 @@ def cache_sizes(engine: EngineConfig, limits: Limits, options: LoadOptions) -> C
     # An adapter takes whole pages, so each gets one to spare.
     units = (lora.max_lora_rank + page_rank) * model.num_hidden_layers * len(lora.lora_target_modules or ())
     widest = model.hidden_size + (model.intermediate_size or 4 * model.hidden_size)
-    adapter_bytes = max(1, units * widest * getattr(torch, model.dtype).itemsize)
+    adapter_bytes = units * widest * model.itemsize
     device = options.lora_slots or min(_DEVICE_ADAPTERS, limits.max_batch_size)
-    host = (options.lora_host_bytes or min(_HOST_BYTES, 2 * limits.max_batch_size * adapter_bytes)) // adapter_bytes
-    return CacheSizes(device, max(device, host), units, page_rank)
+    host_bytes = options.lora_host_bytes or min(_HOST_BYTES, 2 * limits.max_batch_size * adapter_bytes)
+    host = host_bytes // max(adapter_bytes, 1)
+    return CacheSizes(device, max(device, host), units, page_rank, adapter_bytes)
 
 
 def content_id(digest: str) -> int:

@@ -1,5 +1,8 @@
 """What a load comes to, given its options and what the engines allow. Needs no TensorRT-LLM."""
 
+import math
+from collections import Counter
+
 import msgspec
 
 from model_formats.trtllm.engine_config import Engines, narrowed
@@ -18,6 +21,8 @@ class Plan(msgspec.Struct, frozen=True, kw_only=True):
     longest_prompt: int
     # For each layer in turn, repeating; None if attention sees every token.
     windows: list[int] | None
+    # The library keeps a pool of pages for each window size. These are the sizes, each with its layers on a rank.
+    pools: dict[int, int]
     chunked_prefill: bool
     prefix_reuse: bool
     cuda_graphs: bool
@@ -33,7 +38,7 @@ def plan_load(engines: Engines, built: Limits, options: LoadOptions) -> Plan:
     decoder = engines.decoder
     limits = _lowered(narrowed(built, engines.limits()), options)
     windows = _windows(engines, options)
-    lacking = _lacking(engines, windows is not None)
+    lacking = _lacking(engines, limits, windows is not None)
     chunked = "chunked_prefill" not in lacking and options.chunked_prefill is not False
     longest_prompt = decoder.longest_prompt(chunked, limits.max_num_tokens)
     if engines.encoder:
@@ -47,16 +52,18 @@ def plan_load(engines: Engines, built: Limits, options: LoadOptions) -> Plan:
     lookahead = _lookahead(engines, options, complaints)
     refuse_all("INVALID_LOAD_OPTIONS", "The trtllm backend cannot load this", complaints)
     streamed = options.executor.gpu_weights_fraction if decoder.build.weight_streaming else None
+    graphs = bool(options.cuda_graphs) and "cuda_graphs" not in lacking
     return Plan(
         limits=limits,
         longest_prompt=longest_prompt,
         windows=windows,
+        pools=_pools(engines, windows),
         chunked_prefill=chunked,
         prefix_reuse="prefix_reuse" not in lacking and options.prefix_reuse is not False,
-        cuda_graphs=bool(options.cuda_graphs),
+        cuda_graphs=graphs,
         context_logits=decoder.build.gather_context_logits and not decoder.speculation,
         # Gathering moves the logits to another buffer at each step, and a graph replays the old address.
-        generation_logits=not options.cuda_graphs and not decoder.speculation,
+        generation_logits=not graphs and not decoder.speculation,
         gpu_weights_fraction=1.0 if streamed is None else streamed,
         draft_tree=draft_tree,
         lookahead=lookahead,
@@ -82,18 +89,26 @@ def _windows(engines: Engines, options: LoadOptions) -> list[int] | None:
     return windows if min(windows) < length else None
 
 
+def _pools(engines: Engines, windows: list[int] | None) -> dict[int, int]:
+    model, sizes = engines.decoder.model, windows or [engines.decoder.build.max_seq_len]
+    layers = math.ceil(model.num_hidden_layers / model.mapping.pp_size) if model.has_attention else 0
+    return dict(Counter(sizes[layer % len(sizes)] for layer in range(layers)))
+
+
 def _chunk_unit(limits: Limits, windows: list[int] | None, longest_prompt: int) -> int:
     """Chunks of a prompt are rounded down to multiples of this, so a smaller step would never take any."""
     windowed = windows and longest_prompt > max(windows)
     return max(limits.tokens_per_block or 1, _WINDOWED_CHUNK if windowed else 1)
 
 
-def _lacking(engines: Engines, windowed: bool) -> dict[str, str]:
+def _lacking(engines: Engines, limits: Limits, windowed: bool) -> dict[str, str]:
     """The speed-only options that cannot apply to these engines, and why."""
     lacking = {"overlap": "TensorRT-LLM's overlap would show logits processors their tokens a step late"}
     if engines.encoder:
         reason = "an encoder-decoder model's cache depends on its source"
         lacking |= {"prefix_reuse": reason, "chunked_prefill": "an encoder reads its source in one step"}
+    elif engines.decoder.model.is_recurrent:
+        lacking |= dict.fromkeys(("prefix_reuse", "chunked_prefill"), "TensorRT-LLM has none for recurrent models")
     elif not engines.can_chunk:
         reason = "the engine speculates" if engines.decoder.speculation else "the engine has no paged_context_fmha"
         lacking |= {"prefix_reuse": reason, "chunked_prefill": reason}
@@ -101,6 +116,10 @@ def _lacking(engines: Engines, windowed: bool) -> dict[str, str]:
         lacking["prefix_reuse"] = "the engine gathers context logits, which reused tokens would lack"
     elif windowed:
         lacking["prefix_reuse"] = "an attention window drops the start of a prompt from the cache"
+    if limits.max_beam_width > 1:
+        lacking["cuda_graphs"] = "with max_beam_width above 1, a graph would replay the buffers of another width"
+    if not engines.decoder.model.has_attention:
+        lacking |= dict.fromkeys(("kv_cache_tokens", "kv_cache_fraction"), "the model has no KV cache")
     if not engines.encoder:
         lacking["cross_kv_cache_fraction"] = "the model has no cross-attention"
     if not engines.decoder.build.weight_streaming:
@@ -121,12 +140,14 @@ def _complaints(engines: Engines, limits: Limits, options: LoadOptions, least_st
     found = {
         f"max_num_tokens is {step_tokens}, and one step must hold {least_step}": step_tokens < least_step,
         f"kv_cache_tokens is {options.kv_cache_tokens}, and one sequence can need {kept}": (
-            (options.kv_cache_tokens or kept) < kept
+            engines.decoder.model.has_attention and (options.kv_cache_tokens or kept) < kept
         ),
         "cross_kv_cache_fraction must be below 1, to leave room for self-attention": (
             engines.encoder and options.cross_kv_cache_fraction == 1
         ),
-        "attention_window cannot be set for an encoder-decoder model": engines.encoder and options.attention_window,
+        "attention_window needs a decoder-only model with attention": (
+            options.attention_window and (engines.encoder or not engines.decoder.model.has_attention)
+        ),
     }
     return engines.complaints() + [complaint for complaint, applies in found.items() if applies]
 

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from tensorrt_llm.bindings import executor as trtllm
 
-from model_executors.protocol import Decoding, Request, Rows, TensorFile
+from model_executors.protocol import Decoding, Rows, TensorFile
+from model_executors.trtllm.admission import Run
 from model_executors.trtllm.lora import check_lora, content_id, pack_lora
 from model_executors.trtllm.shaping import PROCESSOR_NAME
 from model_executors.trtllm.support import masked_steps, needs_logits, needs_shaping
@@ -14,37 +15,41 @@ from model_formats.adapters.tables import read_rows
 from model_formats.trtllm.engine_config import EngineConfig
 from service_core.errors import InvalidArgument
 
-_PRIORITY_SPAN = 2000
+# Odd and far from small numbers, so that no two pieces of any of a request's sequences share a seed.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
 
 
-def library_request(request: Request, index: int, key: int, engine: EngineConfig, *, send_lora: bool) -> Any:
-    """`key` comes back with each response. Without `send_lora`, the library must have the adapter already."""
-    decoding, vocab_size = request.decoding, engine.model.vocab_size
+def library_request(run: Run, engine: EngineConfig, *, send_lora: bool) -> Any:
+    """For the run's present piece. Without `send_lora`, the library must have the adapter already."""
+    request, done = run.request, len(run.piece.earlier)
+    decoding, vocab_size, prompt = request.decoding, engine.model.vocab_size, [*request.prompt, *run.piece.earlier]
     virtual = request.prompt_table.count if request.prompt_table else 0
     # It knows one end token. Longer stop words it would also match across the end of the prompt.
     stop_ids = [*decoding.end_ids[1:], *(words[0] for words in decoding.stop_sequences if len(words) == 1)]
     return trtllm.Request(
-        input_token_ids=[*range(vocab_size, vocab_size + virtual), *request.prompt],
-        max_tokens=decoding.max_tokens,
+        input_token_ids=[*range(vocab_size, vocab_size + virtual), *prompt],
+        max_tokens=run.piece.max_tokens,
         # Streamed beams would be repeated whole at every step.
         streaming=decoding.beam_width == 1,
-        sampling_config=_sampling_config(decoding, index, vocab_size),
-        output_config=_output_config(decoding, index),
+        sampling_config=_sampling_config(decoding, run.index, done, vocab_size),
+        output_config=_output_config(decoding, first=run.index == 0 and not done),
         end_id=decoding.end_ids[0] if decoding.end_ids else None,
         pad_id=decoding.pad_id,
         stop_words=[[token] for token in stop_ids] or None,
         bad_words=[list(words) for words in decoding.bad_sequences] or None,
-        prompt_tuning_config=request.prompt_table and _table(request.prompt_table, len(request.prompt), engine),
+        prompt_tuning_config=request.prompt_table and _table(request.prompt_table, len(prompt), engine),
         lora_config=request.lora and _lora_config(request.lora, engine, send_lora),
-        logits_post_processor_name=PROCESSOR_NAME if needs_shaping(decoding) else None,
+        logits_post_processor_name=PROCESSOR_NAME if needs_shaping(decoding, done) else None,
         encoder_input_token_ids=request.source,
-        client_id=key,
-        priority=0.5 + decoding.priority / _PRIORITY_SPAN,
+        client_id=run.key,
     )
 
 
-def _sampling_config(decoding: Decoding, index: int, vocab_size: int) -> Any:
-    settings = {"min_tokens": masked_steps(decoding), "no_repeat_ngram_size": decoding.no_repeat_ngram_size or None}
+def _sampling_config(decoding: Decoding, index: int, done: int, vocab_size: int) -> Any:
+    settings = {
+        "min_tokens": masked_steps(decoding, done),
+        "no_repeat_ngram_size": decoding.no_repeat_ngram_size or None,
+    }
     if decoding.beam_width > 1:
         return trtllm.SamplingConfig(
             decoding.beam_width,
@@ -67,16 +72,16 @@ def _sampling_config(decoding: Decoding, index: int, vocab_size: int) -> Any:
         top_p_decay=None if decoding.top_p_decay == 1 else decoding.top_p_decay,
         top_p_min=decoding.top_p_min or None,
         top_p_reset_ids=decoding.top_p_reset_id,
-        seed=(decoding.seed + index) % 2**64,
+        seed=(decoding.seed + index + done * _SEED_STRIDE) % 2**64,
         **settings,
     )
 
 
-def _output_config(decoding: Decoding, index: int) -> Any:
+def _output_config(decoding: Decoding, *, first: bool) -> Any:
     logits = needs_logits(decoding)
     return trtllm.OutputConfig(
         return_log_probs=decoding.beam_width > 1 or (decoding.logprobs is not None and not logits),
-        return_context_logits=index == 0 and (decoding.context_logits or decoding.prompt_logprobs is not None),
+        return_context_logits=first and (decoding.context_logits or decoding.prompt_logprobs is not None),
         return_generation_logits=logits,
         exclude_input_from_output=True,
     )

@@ -1,19 +1,14 @@
 """Which adapters the library's host cache holds. It refuses a request that finds the cache full of busy ones."""
 
-from collections import Counter, deque
-from collections.abc import Iterator
-from typing import Generic, TypeVar
-
-User = TypeVar("User")
+from collections import Counter
 
 
-class Residency(Generic[User]):
-    """Lets users in, in order, while their adapters fit. The library evicts unasked, so `sent` is a guess."""
+class Residency:
+    """The library evicts unasked, so `sent` is a guess."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._users: Counter[str] = Counter()
-        self._waiting: deque[tuple[str, User]] = deque()
         # Oldest first.
         self.sent: dict[str, None] = {}
 
@@ -21,15 +16,11 @@ class Residency(Generic[User]):
     def busy(self) -> tuple[str, ...]:
         return tuple(self._users)
 
-    def join(self, digest: str, user: User) -> None:
-        self._waiting.append((digest, user))
+    def has_room(self, digest: str) -> bool:
+        return digest in self._users or len(self._users) < self._capacity
 
-    def admitted(self) -> Iterator[User]:
-        """Each must `leave` in the end. Nobody overtakes, or a popular adapter could starve the others."""
-        while self._waiting and (self._waiting[0][0] in self._users or len(self._users) < self._capacity):
-            digest, user = self._waiting.popleft()
-            self._users[digest] += 1
-            yield user
+    def enter(self, digest: str) -> None:
+        self._users[digest] += 1
 
     def leave(self, digest: str) -> None:
         self._users[digest] -= 1

@@ -8,6 +8,7 @@ from torch import Tensor
 from model_executors.guides import Guide
 from model_executors.logit_files import write_logits
 from model_executors.protocol import Decoding, Details, FinishReason, Logprob, Output, Request
+from model_executors.trtllm.pieces import Piece
 
 _FINISH_REASONS: dict[str, FinishReason] = {
     "END_ID": "end",
@@ -31,23 +32,22 @@ class Stream:
         self._endings.update({(token,): "end" for token in decoding.end_ids[1:]})
         self._beginnings = {words[:size] for words in self._endings for size in range(1, len(words))}
         self._detailed = decoding.logprobs is not None or decoding.generation_logits
-        self._received = 0
+        # All that the library has given, in all pieces.
+        self.received: list[int] = []
         self._logprob_sum = 0.0
         self._tokens: list[int] = []
         self._logprobs: list[Logprob] = []
         self._logits: list[Tensor] = []
         self._context_due = index == 0 and (decoding.context_logits or decoding.prompt_logprobs is not None)
 
-    def take(self, result: Any) -> list[Output]:
+    def take(self, result: Any, piece: Piece) -> list[Output]:
         tokens = result.output_token_ids[0]
         if self._detailed and tokens:
-            self._note_scores(result, tokens)
-        self._received += len(tokens)
+            self._note_scores(result, tokens, len(self.received) - len(piece.earlier))
+        self.received += tokens
         reason = self._extend(tokens)
         if reason is None and result.is_sequence_final:
-            reason = _FINISH_REASONS.get(result.finish_reasons[0].name, "length")
-            if reason == "end" and _was_forced(self._request.decoding, self._received):
-                reason = "length"
+            reason = self._reason(result, piece)
         output = self._release(len(self._tokens) - (0 if reason else self._undecided()), reason)
         if self._context_due and result.context_logits is not None:
             # Every streamed result repeats them.
@@ -58,11 +58,19 @@ class Stream:
     def end(self, reason: FinishReason) -> list[Output]:
         return [self._release(len(self._tokens), reason)]
 
-    def _note_scores(self, result: Any, tokens: list[int]) -> None:
+    def _reason(self, result: Any, piece: Piece) -> FinishReason | None:
+        """None if only the piece has ended."""
+        decoding, count = self._request.decoding, len(self.received)
+        reason = _FINISH_REASONS.get(result.finish_reasons[0].name, "length")
+        if reason == "length" and count == len(piece.earlier) + piece.max_tokens < decoding.max_tokens:
+            return None
+        return "length" if reason == "end" and _was_forced(decoding, count) else reason
+
+    def _note_scores(self, result: Any, tokens: list[int], start: int) -> None:
         decoding = self._request.decoding
         if (logits := result.generation_logits) is None:
-            # Each result repeats the log probabilities of all tokens so far.
-            values = result.log_probs[0][self._received : self._received + len(tokens)]
+            # Each result repeats the log probabilities of all of its piece so far.
+            values = result.log_probs[0][start : start + len(tokens)]
             self._logprobs += [Logprob(token, value, [], []) for token, value in zip(tokens, values, strict=True)]
             return
         rows = logits[: len(tokens), 0, : self._vocab_size].float()
@@ -113,7 +121,7 @@ class Beams:
         self._request = request
         self._vocab_size = vocab_size
 
-    def take(self, result: Any) -> list[Output]:
+    def take(self, result: Any, piece: Piece) -> list[Output]:
         decoding = self._request.decoding
         outputs = [self._beam(result, index) for index in range(decoding.n)]
         if decoding.context_logits or decoding.prompt_logprobs is not None:
@@ -129,12 +137,12 @@ class Beams:
         tokens, total = result.output_token_ids[index], result.cum_log_probs[index]
         while tokens and tokens[-1] in decoding.end_ids:
             tokens = tokens[:-1]
+        if len(tokens) > decoding.max_tokens:
+            # Wide searches can run past the limit. The score is then that of the longer beam.
+            return Output(self._request.id, index, tokens[: decoding.max_tokens], "length", details=Details())
         # Its finish reasons stay in the order of the last step's beams, not of the ranked ones.
         ended = len(tokens) < decoding.max_tokens
         details = Details(cumulative_logprob=total, score=total / (len(tokens) + ended) ** decoding.length_penalty)
-        if decoding.logprobs is not None:
-            values = result.log_probs[index][: len(tokens)]
-            details.logprobs = [Logprob(token, value, [], []) for token, value in zip(tokens, values, strict=True)]
         chosen = ended and not _was_forced(decoding, len(tokens))
         return Output(self._request.id, index, tokens, "end" if chosen else "length", details=details)
 

@@ -6,6 +6,7 @@ from typing import Any
 from tensorrt_llm.bindings import executor as trtllm
 
 from model_executors.trtllm.lora import cache_sizes
+from model_executors.trtllm.memory import CROSS_FRACTION, kv_cache_fraction
 from model_executors.trtllm.plan import Plan
 from model_executors.trtllm.shaping import PROCESSOR_NAME, Shaper
 from model_formats.trtllm.engine_config import Engines
@@ -13,9 +14,6 @@ from service_core.errors import FailedPrecondition, ResourceExhausted, ServiceEr
 from service_core.hardware.machine import visible_gpus
 from service_core.options.load import LoadOptions
 
-# Of the memory that the weights leave free. The library's own 0.9 leaves no room for a swap.
-_KV_CACHE_FRACTION = 0.4
-_CROSS_FRACTION = 0.5
 _MEMORY_ERRORS = ("out of memory", "outofmemory", "attention window too large", "not enough space")
 
 
@@ -76,31 +74,14 @@ def _executor_config(folder: Path, engines: Engines, plan: Plan, options: LoadOp
 
 
 def _kv_cache_config(folder: Path, engines: Engines, plan: Plan, options: LoadOptions) -> Any:
+    gpu = visible_gpus()[options.device_ids[0] if options.device_ids else 0]
     return trtllm.KvCacheConfig(
         enable_block_reuse=plan.prefix_reuse,
         max_tokens=options.kv_cache_tokens,
         max_attention_window=plan.windows,
-        free_gpu_memory_fraction=_kv_cache_fraction(folder, options),
-        cross_kv_cache_fraction=(options.cross_kv_cache_fraction or _CROSS_FRACTION) if engines.encoder else None,
+        free_gpu_memory_fraction=kv_cache_fraction(folder, engines, plan, options, gpu),
+        cross_kv_cache_fraction=(options.cross_kv_cache_fraction or CROSS_FRACTION) if engines.encoder else None,
     )
-
-
-def _kv_cache_fraction(folder: Path, options: LoadOptions) -> float:
-    """The library takes a share, below 1, of what is free once the weights are loaded."""
-    fractions = [options.kv_cache_fraction] if options.kv_cache_fraction else []
-    gpu = visible_gpus()[options.device_ids[0] if options.device_ids else 0]
-    if options.memory_fraction and gpu.memory_bytes:
-        weights = sum(file.stat().st_size for file in folder.rglob("rank0[._]*"))
-        budget = options.memory_fraction * gpu.memory_bytes - weights
-        if budget <= 0:
-            raise ResourceExhausted(
-                "OUT_OF_MEMORY",
-                f"The engine takes {weights / gpu.memory_bytes:.1%} of the GPU, and memory_fraction is "
-                f"{options.memory_fraction}. Raise it.",
-            )
-        fractions.append(budget / max(gpu.free_bytes - weights, 1))
-    # A token limit is a budget of its own, which the default share must not undercut.
-    return min(0.95, *fractions or [0.9 if options.kv_cache_tokens else _KV_CACHE_FRACTION])
 
 
 def _peft_cache_config(engines: Engines, plan: Plan, options: LoadOptions) -> Any:

@@ -1,18 +1,16 @@
 """Which options TensorRT-LLM computes as the contract says, alone and in combination."""
 
-import math
 from collections.abc import Iterator
 
 from model_executors.protocol import Decoding, Request
 from model_executors.trtllm.backend import Trtllm
+from model_executors.trtllm.pieces import most_logit_rows, prompt_length
 from model_executors.trtllm.plan import Plan
 from model_formats.trtllm.engine_config import Engines
 from service_core.errors import Unimplemented, refuse_all
 
 MAX_TOP_LOGPROBS = 20
 MAX_TOP_K = 1024
-# The library reserves pinned memory for the logits of all of `max_tokens` as a request starts.
-_LOGITS_BYTES = 4 << 30
 
 # What an engine that speculates takes. The second row has no effect on one greedy sequence, though defaults set it.
 _WHEN_SPECULATING = frozenset(
@@ -40,8 +38,11 @@ def changes_logits(decoding: Decoding) -> bool:
     return bool(decoding.temperature not in (0, 1) or decoding.min_p or decoding.edits_logits or is_guided(decoding))
 
 
-def needs_shaping(decoding: Decoding) -> bool:
-    """Whether the request has options that the library lacks or gets wrong, which a callback then applies."""
+def needs_shaping(decoding: Decoding, done: int) -> bool:
+    """Whether the request has options that the library lacks or gets wrong, which a callback then applies.
+
+    Here and below, `done` is the number of tokens that earlier pieces generated.
+    """
     return bool(
         decoding.logits_processors
         or decoding.logit_bias
@@ -50,18 +51,18 @@ def needs_shaping(decoding: Decoding) -> bool:
         or decoding.forced_first_id is not None
         or decoding.forced_last_id is not None
         or (decoding.min_tokens and len(decoding.end_ids) > 1)
-        or masked_steps(decoding) == 1
+        or masked_steps(decoding, done) == 1
     )
 
 
-def masked_steps(decoding: Decoding) -> int:
+def masked_steps(decoding: Decoding, done: int = 0) -> int:
     """The library's `min_tokens`. It defaults to 1, which it applies only while some other request has another value.
 
     It masks the end token even where a forced last token has left nothing else.
     """
     if not decoding.end_ids:
         return 0
-    return min(decoding.min_tokens, decoding.max_tokens - (decoding.forced_last_id is not None))
+    return max(0, min(decoding.min_tokens, decoding.max_tokens - (decoding.forced_last_id is not None)) - done)
 
 
 def is_penalised(decoding: Decoding) -> bool:
@@ -78,41 +79,23 @@ def needs_logits(decoding: Decoding) -> bool:
     return decoding.generation_logits or decoding.logprobs > 0 or changes_logits(decoding)
 
 
-def check_request(request: Request, engines: Engines, plan: Plan) -> None:
+def check_request(request: Request, engines: Engines, plan: Plan, longest_piece: int) -> None:
     """Refuse what the library would cut, ignore, compute otherwise, or fail the whole batch on."""
     refuse_all("INVALID_REQUEST", "The request cannot run", list(_misfits(request, engines, plan)))
     vocab_size = engines.decoder.model.vocab_size
-    gaps = _beam_gaps(request, plan) if request.decoding.beam_width > 1 else _gaps(request, plan, vocab_size)
+    gaps = (
+        _beam_gaps(request, plan)
+        if request.decoding.beam_width > 1
+        else _gaps(request, plan, vocab_size, longest_piece)
+    )
     if found := [gap for gap, applies in (gaps | _ban_gaps(request)).items() if applies]:
         raise Unimplemented(
             "UNSUPPORTED_COMBINATION", f"The trtllm backend cannot do this (native can): {'; '.join(found)}."
         )
 
 
-def check_room(request: Request, plan: Plan, page_size: int, pages: int, source_pages: int) -> None:
-    """The library neither schedules nor cancels what its caches cannot hold, and all later requests wait behind it."""
-    decoding, length = request.decoding, _length(request)
-    held = length + decoding.max_tokens
-    if plan.windows:
-        # A prompt has all of its pages at once, and the window has a step's worth to spare.
-        held = min(held, max(length, *plan.windows) + (plan.limits.max_num_tokens or held))
-    shared = length // page_size
-    needed = shared + decoding.beam_width * (math.ceil(held / page_size) - shared)
-    found = {
-        f"it can grow to {needed * page_size} tokens, but the KV cache holds {pages * page_size} "
-        "(lower max_tokens or beam_width, or load a larger cache)": needed > pages,
-        f"its source has {len(request.source or ())} tokens, but their cache holds {source_pages * page_size} "
-        "(load a larger cache, or raise cross_kv_cache_fraction)": len(request.source or ()) > source_pages * page_size,
-    }
-    refuse_all("LIMIT_EXCEEDED", "The request does not fit", [complaint for complaint, holds in found.items() if holds])
-
-
-def _length(request: Request) -> int:
-    return len(request.prompt) + (request.prompt_table.count if request.prompt_table else 0)
-
-
 def _misfits(request: Request, engines: Engines, plan: Plan) -> Iterator[str]:
-    limits, decoding, length = plan.limits, request.decoding, _length(request)
+    limits, decoding, length = plan.limits, request.decoding, prompt_length(request)
     for name, tokens, engine in (
         ("prompt", request.prompt, engines.decoder),
         ("source", request.source, engines.encoder),
@@ -132,9 +115,9 @@ def _misfits(request: Request, engines: Engines, plan: Plan) -> Iterator[str]:
         yield f"beam_width is {decoding.beam_width}, and the engine allows {limits.max_beam_width}"
 
 
-def _gaps(request: Request, plan: Plan, vocab_size: int) -> dict[str, object]:
+def _gaps(request: Request, plan: Plan, vocab_size: int, longest_piece: int) -> dict[str, object]:
     decoding, logits = request.decoding, needs_logits(request.decoding)
-    most_rows = _LOGITS_BYTES // (4 * vocab_size)
+    most_rows = most_logit_rows(vocab_size)
     return {
         f"top_k above {MAX_TOP_K}": MAX_TOP_K < decoding.top_k < vocab_size,
         "top_p_decay with top_k": decoding.top_p_decay != 1 and 0 < decoding.top_k < vocab_size,
@@ -144,8 +127,8 @@ def _gaps(request: Request, plan: Plan, vocab_size: int) -> dict[str, object]:
         "logprobs above 0, or with options that change the logits, on a model loaded with cuda_graphs": (
             logits and not plan.generation_logits
         ),
-        f"max_tokens above {most_rows} with generation_logits or these logprobs": (
-            logits and decoding.max_tokens > most_rows
+        f"max_tokens above {most_rows} with generation_logits or these logprobs, in an output that it cannot split": (
+            logits and longest_piece > most_rows
         ),
     }
 
@@ -162,14 +145,13 @@ def _beam_gaps(request: Request, plan: Plan) -> dict[str, object]:
         "logits_processors": decoding.logits_processors,
         "json_schema, regex or choices": is_guided(decoding),
         "generation_logits": decoding.generation_logits,
-        "logprobs above 0, or logprobs and options that change the logits": (
-            decoding.logprobs is not None and needs_logits(decoding)
-        ),
+        # In a batch it gathers the values of single tokens with the wrong stride. A beam's sum is sound.
+        "logprobs": decoding.logprobs is not None,
         "a negative length_penalty": decoding.length_penalty < 0,
         # In that mode an end token that comes too late to rank leaves the step's other beams unwritten.
         "early_stopping=never and a length_penalty": decoding.early_stopping == "never" and decoding.length_penalty > 0,
         "a prompt and max_tokens that outgrow the attention window": (
-            plan.windows and _length(request) + decoding.max_tokens > min(plan.windows)
+            plan.windows and prompt_length(request) + decoding.max_tokens > min(plan.windows)
         ),
     }
     return {f"beam_width with {name}": applies for name, applies in others.items()}

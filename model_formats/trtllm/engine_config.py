@@ -25,6 +25,10 @@ class RuntimeDefaults(msgspec.Struct, frozen=True):
     max_attention_window: list[int] | None = None
 
 
+class Quantization(msgspec.Struct, frozen=True):
+    kv_cache_quant_algo: str | None = None
+
+
 class Model(msgspec.Struct, frozen=True):
     architecture: str
     dtype: Dtype
@@ -44,6 +48,26 @@ class Model(msgspec.Struct, frozen=True):
     mlp_bias: bool | None = None
     mapping: Mapping = Mapping()
     runtime_defaults: RuntimeDefaults | None = None
+    quantization: Quantization | None = None
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+    @property
+    def kv_bytes(self) -> int:
+        """Of one token in one layer on one rank."""
+        heads = math.ceil((self.num_key_value_heads or self.num_attention_heads) / self.mapping.tp_size)
+        itemsize = 1 if self.quantization and self.quantization.kv_cache_quant_algo else self.itemsize
+        return 2 * heads * (self.head_size or self.hidden_size // self.num_attention_heads) * itemsize
+
+    @property
+    def is_recurrent(self) -> bool:
+        return self.architecture in ("MambaForCausalLM", "RecurrentGemmaForCausalLM")
+
+    @property
+    def has_attention(self) -> bool:
+        return self.architecture != "MambaForCausalLM"
 
     @property
     def table_scale(self) -> float:
@@ -150,7 +174,18 @@ class Engines(msgspec.Struct, frozen=True):
 
     @property
     def can_chunk(self) -> bool:
-        return self.decoder.plugins.use_paged_context_fmha and not (self.encoder or self.decoder.speculation)
+        decoder = self.decoder
+        hindered = self.encoder or decoder.speculation or decoder.model.is_recurrent
+        return decoder.plugins.use_paged_context_fmha and not hindered
+
+    @property
+    def score_bytes(self) -> int:
+        """Of the working memory on each rank, what attention that is not fused takes."""
+        first = self.encoder or self.decoder
+        if first.plugins.context_fmha or not first.model.has_attention:
+            return 0
+        heads = first.model.num_attention_heads // first.model.mapping.tp_size
+        return first.build.max_batch_size * unfused_score_bytes(heads, first.build.max_input_len)
 
     def limits(self) -> Limits:
         """The most that the engines can serve."""
@@ -187,7 +222,11 @@ class Engines(msgspec.Struct, frozen=True):
             "it was built without --remove_input_padding": not all(
                 engine.plugins.remove_input_padding for engine in (decoder, self.encoder or decoder)
             ),
-            "it was built without --gpt_attention_plugin": not decoder.plugins.gpt_attention_plugin,
+            "it was built without --gpt_attention_plugin": (
+                decoder.model.has_attention and not decoder.plugins.gpt_attention_plugin
+            ),
+            "a recurrent model cannot be built for beams (set max_beam_width=1)": decoder.model.is_recurrent
+            and decoder.build.max_beam_width > 1,
             f"it speculates by {decoder.speculation}, and only medusa, eagle and lookahead are served": (
                 decoder.speculation not in (None, "medusa", "eagle", "lookahead")
             ),
@@ -200,6 +239,11 @@ class Engines(msgspec.Struct, frozen=True):
             ),
         }
         return [complaint for complaint, applies in found.items() if applies]
+
+
+def unfused_score_bytes(heads: int, longest_input: int) -> int:
+    """What an engine reserves for each sequence of its batch: every score, in the model's dtype and in float32."""
+    return 8 * heads * longest_input**2
 
 
 def read_engines(folder: Path) -> Engines:

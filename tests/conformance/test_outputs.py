@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+import enginehouse
 from tests.native.oracle import random_prompts
 
 [PROMPT] = random_prompts([9])
@@ -32,6 +33,10 @@ def test_logits(model, family):
 )
 def test_log_probabilities_are_the_models_own(model, options):
     served = model()
+    if served.backend == "trtllm" and "beam_width" in options:
+        with pytest.raises(enginehouse.Error, match="beam_width with logprobs"):
+            served.generate(PROMPT, max_tokens=6, **options)
+        return
     result = served.generate(PROMPT, max_tokens=6, ignore_eos=True, **options)
     expected = served.oracle.logits(PROMPT, result.token_ids[:-1])[-6:].log_softmax(1)
     chosen = expected[range(6), result.token_ids]

@@ -1,6 +1,9 @@
 """Builds engines and drives their executor in this process, where a test can look into the double."""
 
 import contextlib
+import json
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,8 +39,9 @@ class Built:
         return {name: value.strip() for name, _, value in (part.partition(" ") for part in command.split(" --")[1:])}
 
     @contextlib.contextmanager
-    def load(self, **options):
-        with double.installed():
+    def load(self, settings=None, **options):
+        """`settings` are the double's."""
+        with double.installed(**settings or {}):
             executor = open_executor("trtllm", self.folder, self.compiled.limits, msgspec.convert(options, LoadOptions))
         with contextlib.closing(executor):
             yield Driver(executor)
@@ -52,6 +56,18 @@ def build(source, folder, settings=None, **options):
     with double.installed(**settings or {}):
         compiled = compile_engines(folder, options, conversion.limits, TARGET, folder.parent / "timing", log.append)
     return Built(folder, compiled, log)
+
+
+def edited(built, folder, model=None, build=None, weight_bytes=None):
+    """A copy with another config. With `weight_bytes` it loads as an engine of that size, and takes no requests."""
+    file = shutil.copytree(built.folder, folder) / "engine/config.json"
+    config = json.loads(file.read_text())
+    config["pretrained_config"] |= model or {}
+    config["build_config"] |= build or {}
+    file.write_text(json.dumps(config))
+    if weight_bytes:
+        os.truncate(folder / "engine/rank0.engine", weight_bytes)
+    return Built(folder, Compiled(read_engines(folder / "engine").limits(), {}), [])
 
 
 def library(driver):

@@ -1,6 +1,3 @@
-import json
-import shutil
-
 import psutil
 import pytest
 
@@ -9,7 +6,7 @@ from tests.native.oracle import Oracle
 from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
 from tests.trtllm.double import TOLERANCE, double_only
-from tests.trtllm.engines import Built, build, library, request
+from tests.trtllm.engines import build, edited, library, request
 
 
 @double_only
@@ -58,7 +55,7 @@ def test_hints_that_cannot_apply_are_listed(plain):
         ({"executor": {"eagle_choices": "[0"}}, "eagle_choices must be JSON"),
         ({"executor": {"lookahead_ngram": 3}}, "lookahead_ngram"),
         # The library would shorten the window and the sequences, with only a warning.
-        pytest.param({"kv_cache_fraction": 0.0002}, "Raise kv_cache_fraction", marks=double_only),
+        pytest.param({"kv_cache_fraction": 2e-7}, "Raise kv_cache_fraction", marks=double_only),
     ],
 )
 def test_refused_loads(plain, options, named):
@@ -103,11 +100,8 @@ def test_sources_that_share_a_decoder_prompt_share_no_cache(source, pair):
     ],
 )
 def test_a_speculative_engine_decodes_greedily_and_nothing_else(plain, tmp_path, mode, options):
-    folder = shutil.copytree(plain.folder, tmp_path / "artifact")
-    config = json.loads((folder / "engine/config.json").read_text())
-    config["build_config"] |= {"speculative_decoding_mode": mode, "max_draft_len": 4}
-    (folder / "engine/config.json").write_text(json.dumps(config))
-    with Built(folder, plain.compiled, []).load(executor=options) as driver:
+    speculative = edited(plain, tmp_path / "artifact", build={"speculative_decoding_mode": mode, "max_draft_len": 4})
+    with speculative.load(executor=options) as driver:
         [answer] = driver.run(request(1))
         decoding, capabilities = library(driver).config.decoding_config, driver.executor.capabilities
     given = decoding.medusa_choices or decoding.eagle_config or decoding.lookahead_decoding_config

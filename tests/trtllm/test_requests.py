@@ -30,6 +30,7 @@ def driver(plain):
         ({"beam_width": 2, "stop_sequences": ((1,),)}, "UNIMPLEMENTED", "stop_sequences"),
         ({"beam_width": 2, "regex": "a"}, "UNIMPLEMENTED", "regex"),
         ({"beam_width": 2, "logprobs": 1}, "UNIMPLEMENTED", "logprobs"),
+        ({"beam_width": 2, "logprobs": 0}, "UNIMPLEMENTED", "beam_width with logprobs"),
         ({"beam_width": 2, "generation_logits": True}, "UNIMPLEMENTED", "generation_logits"),
         ({"beam_width": 2, "length_penalty": -1.0}, "UNIMPLEMENTED", "length_penalty"),
         ({"beam_width": 2, "early_stopping": "never"}, "UNIMPLEMENTED", "early_stopping=never"),
@@ -171,3 +172,31 @@ def test_a_source_that_its_cache_can_never_hold_is_refused(source, tmp_path):
         fits, too_long = driver.run(request(2, [0], source=[9] * 64), request(3, [0], source=[9] * 65))
     assert len(fits.tokens[0]) == 4
     assert "source has 65 tokens, but their cache holds 64" in too_long.failure.message
+
+
+@double_only
+def test_graphs_are_left_out_where_the_beam_width_can_change(plain):
+    with plain.load(cuda_graphs=True) as driver:
+        answers = [driver.run(request(1, beam_width=width))[0] for width in (1, 2, 1)]
+        assert "max_beam_width" in driver.executor.capabilities.unapplied_options["cuda_graphs"]
+    assert [len(answer.tokens[0]) for answer in answers] == [4, 4, 4]
+
+
+@double_only
+def test_a_width_that_an_earlier_error_has_locked_ends_the_executor(plain):
+    with plain.load() as driver:
+        library(driver).next_error = "Executing TRT engine failed!"
+        driver.run(request(1))
+        with pytest.raises(ServiceError, match="cannot go on"):
+            driver.run(request(2, beam_width=2))
+
+
+@double_only
+def test_beams_that_pass_max_tokens_are_cut_and_lose_their_scores(plain):
+    with plain.load() as driver:
+        library(driver).beam_overrun = 3
+        driver.executor.submit([request(1, beam_width=2, n=2)])
+        outputs = wait_until(lambda: driver.executor.poll(0.01))
+    assert [(len(each.token_ids), each.finish_reason, each.details.score) for each in outputs] == [
+        (4, "length", None)
+    ] * 2

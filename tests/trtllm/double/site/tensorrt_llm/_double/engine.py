@@ -1,17 +1,25 @@
 """What the library checks as it loads an engine and admits a request, and what it lets slip."""
 
+import functools
 import math
 import os
+from collections import Counter
+from pathlib import Path
 
 import torch
 
 from tensorrt_llm._double.adapters import LoraCache
 from tensorrt_llm._double.oracle import open_oracle
+from tensorrt_llm._double.scheduler import CROSS, Scheduler
 from tensorrt_llm._double.surface import check
+
+_WORKING_BYTES = 2 << 30
+_RECURRENT = ("MambaForCausalLM", "RecurrentGemmaForCausalLM")
 
 
 class Engine:
-    def __init__(self, folders, configs, settings, load):
+    def __init__(self, folders, configs, settings):
+        self._folders, self._configs = folders, configs
         decoder = configs.get("") or configs["decoder"]
         self._model, self._build, self._settings = decoder["pretrained_config"], decoder["build_config"], settings
         self._plugins, self._encoder = self._build["plugin_config"], configs.get("encoder")
@@ -21,15 +29,22 @@ class Engine:
         self._length = self._build["max_seq_len"]
         self._windows = cache.max_attention_window or [self._length]
         self._reuse = cache.enable_block_reuse and self._plugins["use_paged_context_fmha"]
+        # Like reuse, it is switched off with only a warning.
+        self._chunked = settings.enable_chunked_context and self._plugins["use_paged_context_fmha"]
         # What the cached blocks were computed from, by the key that finds them.
         self._blocks = {}
         self._check_settings()
-        self._check_cache(cache)
-        self._oracle = open_oracle(folders, configs, self._windows) if load else None
+        self.scheduler = self._make_scheduler(cache)
         self.loras = LoraCache(decoder, settings.peft_cache_config)
 
+    @functools.cached_property
+    def _oracle(self):
+        """Opened by the first request, so that a test can load the sizes of a large model without its weights."""
+        return open_oracle(self._folders, self._configs, self._windows)
+
     def close(self):
-        self._oracle.close()
+        if "_oracle" in vars(self):
+            self._oracle.close()
 
     def admit(self, request, active):
         """Raises what fails the request alone. The function that it returns raises what fails the batch."""
@@ -69,7 +84,7 @@ class Engine:
         return self._oracle.logits(tokens[len(virtual) :], every_position, source, rows, lora)
 
     def _longest_prompt(self):
-        if self._settings.enable_chunked_context:
+        if self._chunked:
             return self._length - 1
         if self._plugins["context_fmha"]:
             return min(self._length - 1, self._step_tokens())
@@ -87,27 +102,48 @@ class Engine:
         check(build["kv_cache_type"] == "PAGED" and plugins["remove_input_padding"], "requires paged KV cache")
         check(settings.max_beam_width <= build["max_beam_width"], "must not exceed engine max beam width")
         check(self.max_batch_size <= build["max_batch_size"], "must not exceed engine max batch size")
-        check(plugins["use_paged_context_fmha"] or not settings.enable_chunked_context, "Chunked context requires")
+        recurrent = self._model["architecture"] in _RECURRENT
+        check(not (recurrent and self._chunked), "RNN based model doesn't support Chunked Context now.")
         check(plugins["context_fmha"] or build["max_input_len"] <= self._step_tokens(), "the max context length")
         check(build["weight_streaming"] or settings.gpu_weights_percent == 1, "weight streaming is not enabled")
         graphs = settings.extended_runtime_perf_knob_config.cuda_graph_mode
         check(not (graphs and settings.gather_generation_logits), "a graph would replay a stale logits buffer")
 
-    def _check_cache(self, cache):
-        check((cache.cross_kv_cache_fraction is None) == (self._encoder is None), "crossKvCacheFraction")
-        # A thousandth of the free memory holds 100 tokens.
-        room, cross = (cache.free_gpu_memory_fraction or 0.9) * 100_000, cache.cross_kv_cache_fraction or 0
-        self.page_size = self._plugins["tokens_per_block"]
-        self.pages, self.source_pages = (
-            math.ceil(min(cache.max_tokens or room, room * share) / self.page_size) for share in (1 - cross, cross)
-        )
-        kept = min(max(self._windows), self._length)
-        prompt = max(0, kept - (self._length - self._longest_prompt()))
-        if self._pages_for(prompt, kept, self._settings.max_beam_width) > self.pages:
-            check(not self._settings.fail_fast_on_attention_window_too_large, "Attention window too large to fit")
-            self._length = self.pages * self.page_size
-            self._windows = [min(window, self._length) for window in self._windows]
+    def _free_bytes(self):
+        """When the cache is sized: after the weights, the working memory and the adapters' device cache."""
+        model = self._model
+        widest = model["hidden_size"] + (model.get("intermediate_size") or 0)
+        adapters = self._settings.peft_cache_config.num_device_module_layer * widest * 2
+        weights = sum(Path(folder, "rank0.engine").stat().st_size for folder in self._folders.values())
+        free = (int(os.environ.get("DOUBLE_FREE_MIB", 80000)) << 20) - weights - _WORKING_BYTES - adapters
+        check(free > 0, "CUDA runtime error in cudaMalloc: out of memory")
+        return free
 
-    def _pages_for(self, prompt, length, beams):
-        shared = prompt // self.page_size
-        return shared + beams * (math.ceil(length / self.page_size) - shared)
+    def _pools(self, cache, page_size):
+        """Each window size gets an equal share of the bytes, and with several, `max_tokens` is ignored."""
+        model, cross = self._model, cache.cross_kv_cache_fraction or 0
+        heads = model.get("num_key_value_heads") or model["num_attention_heads"]
+        head_size = model.get("head_size") or model["hidden_size"] // model["num_attention_heads"]
+        layer_bytes = (
+            2 * math.ceil(heads / model["mapping"]["tp_size"]) * head_size * getattr(torch, model["dtype"]).itemsize
+        )
+        layers = Counter(self._windows[index % len(self._windows)] for index in range(model["num_hidden_layers"]))
+        budget = (cache.free_gpu_memory_fraction or 0.9) * self._free_bytes()
+        tokens = {size: budget * (1 - cross) / len(layers) // (count * layer_bytes) for size, count in layers.items()}
+        tokens |= {CROSS: budget * cross // (layers.total() * layer_bytes)} if cross else {}
+        most = cache.max_tokens if cache.max_tokens and len(layers) == 1 else math.inf
+        return {pool: math.ceil(min(count, most) / page_size) for pool, count in tokens.items()}
+
+    def _make_scheduler(self, cache):
+        check((cache.cross_kv_cache_fraction is None) == (self._encoder is None), "crossKvCacheFraction")
+        page_size = self._plugins["tokens_per_block"]
+        pools = {} if self._model["architecture"] == "MambaForCausalLM" else self._pools(cache, page_size)
+        unit = max(page_size, 256) if self._longest_prompt() > max(self._windows) else page_size
+        scheduler = Scheduler(pools, page_size, self._step_tokens(), unit if self._chunked else None)
+        for window in pools.keys() - {CROSS}:
+            kept = min(window, self._length)
+            prompt = max(0, kept - (self._length - self._longest_prompt()))
+            fits = scheduler.pages_for(prompt, kept, self._settings.max_beam_width) <= pools[window]
+            check(self._settings.fail_fast_on_attention_window_too_large, "the windows could be cut without a word")
+            check(fits, "Attention window too large to fit")
+        return scheduler

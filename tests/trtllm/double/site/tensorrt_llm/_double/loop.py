@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from tensorrt_llm._double.engine import Engine
+from tensorrt_llm._double.scheduler import CROSS
 from tensorrt_llm._double.sequence import Sequence
 from tensorrt_llm._double.surface import check, made
 
@@ -20,16 +21,23 @@ class Executor:
         self._leader = os.environ.get("OMPI_COMM_WORLD_RANK", "0") == "0"
         folders = {"": model_path} if model_path else {"encoder": encoder_model_path, "decoder": decoder_model_path}
         configs = {name: json.loads(Path(folder, "config.json").read_text()) for name, folder in folders.items()}
-        self.engine = Engine(folders, configs, executor_config, load=self._leader)
+        self.engine = Engine(folders, configs, executor_config)
         self._changed = threading.Condition()
         self._ids = itertools.count(1)
         self._queued, self._active, self._responses, self._stats = [], [], [], []
         self._cancelled = set()
         self._closing = False
         self._steps = 0
+        self._scheduled = {}
+        self._width = executor_config.max_beam_width
+        # Whether a CUDA graph has been captured, and whether a failed step has left its requests marked in flight.
+        self._captured = self._in_flight = False
         # For tests: every request enqueued, an error for the next step, and a gate that holds the steps back.
         self.requests = []
         self.next_error = None
+        # Also for tests: the most requests in one step, and the steps that a beam search takes past its limit.
+        self.largest_batch = 0
+        self.beam_overrun = 0
         self.running = threading.Event()
         self.running.set()
         self._thread = threading.Thread(target=self._run if self._leader else self._follow, daemon=True)
@@ -93,6 +101,11 @@ class Executor:
                 self._stats.append(self._statistics())
                 self._responses += responses
                 self._changed.notify_all()
+            if not self._scheduled:
+                # The real one would spin for ever, in `shutdown` too.
+                if self._closing:
+                    break
+                time.sleep(0.001)
         self.engine.close()
         if session := os.environ.get("DOUBLE_SESSION"):
             Path(session, "over").touch()
@@ -106,32 +119,59 @@ class Executor:
                 request_id, request = self._queued.pop(0)
             try:
                 logits_of = self.engine.admit(request, [sequence.request for sequence in self._active])
+                request.max_tokens += self.beam_overrun if _width(request) > 1 else 0
                 self._active.append(Sequence(request_id, request, logits_of, self.config, self.engine.padding))
+                self._active.sort(key=lambda sequence: -sequence.request.priority)
             except RuntimeError as error:
                 refusals.append(_response(request_id, request, error_msg=str(error)))
         return refusals
 
     def _step(self):
+        """It counts as a step even if nothing is scheduled."""
         self._steps += 1
-        sequences, responses = self._active, []
+        sequences, responses, self._scheduled = self._active, [], {}
         try:
+            self._follow_width()
+            self._scheduled = self.engine.scheduler.schedule(sequences)
+            self.largest_batch = max(self.largest_batch, len(self._scheduled))
+            for sequence, tokens in self._scheduled.items():
+                sequence.unread -= tokens
+            self.engine.scheduler.check_allocation(sequences)
             error, self.next_error = self.next_error, None
             check(error is None, error)
-            batch = [sequence.request for sequence in sequences]
-            for sequence in sequences:
-                result = sequence.finish("CANCELLED") if sequence.id in self._cancelled else sequence.step(batch)
-                responses += [_response(sequence.id, sequence.request, result=result)] if result else []
+            responses = [response for sequence in self._scheduled if (response := self._advance(sequence))]
         except Exception as error:
-            self._active = []
+            self._active, self._in_flight = [], self._in_flight or bool(self._scheduled)
             message = f"Encountered an error in forwardAsync function: {error}"
             return [_response(sequence.id, sequence.request, error_msg=message) for sequence in sequences]
         self._active = [sequence for sequence in sequences if not sequence.done]
         return responses
 
+    def _follow_width(self):
+        """Another beam width has other buffers."""
+        if self._active and self._active[0].width != self._width:
+            check(not self._in_flight, "mInflightReqIds.empty()")
+            check(not self._captured, "a graph would replay the buffers of another beam width")
+            self._width = self._active[0].width
+        self._captured |= bool(self._active and self.config.extended_runtime_perf_knob_config.cuda_graph_mode)
+
+    def _advance(self, sequence):
+        """A cancel reaches only a request that is scheduled."""
+        if sequence.id in self._cancelled:
+            result = sequence.finish("CANCELLED")
+        else:
+            result = None if sequence.unread else sequence.step([other.request for other in self._scheduled])
+        return result and _response(sequence.id, sequence.request, result=result)
+
     def _statistics(self):
-        def cache(total):
-            blocks = {"max_num_blocks": total, "free_num_blocks": total - len(self._active), "reused_blocks": 0}
-            return made("KvCacheStats", tokens_per_block=self.engine.page_size, **blocks) if total else None
+        scheduler = self.engine.scheduler
+        free = scheduler.free(self._active)
+
+        def cache(pools):
+            """The pools of all window sizes are summed."""
+            total, left = (sum(pages[pool] for pool in pools) for pages in (scheduler.pools, free))
+            blocks = {"max_num_blocks": total, "free_num_blocks": left, "reused_blocks": 0}
+            return made("KvCacheStats", tokens_per_block=scheduler.page_size, **blocks) if pools else None
 
         return made(
             "IterationStats",
@@ -139,8 +179,9 @@ class Executor:
             num_active_requests=len(self._active),
             num_queued_requests=len(self._queued),
             gpu_mem_usage=1 << 20,
-            kv_cache_stats=cache(self.engine.pages),
-            cross_kv_cache_stats=cache(self.engine.source_pages),
+            kv_cache_stats=cache(scheduler.pools.keys() - {CROSS}),
+            cross_kv_cache_stats=cache(scheduler.pools.keys() & {CROSS}),
+            inflight_batching_stats=made("InflightBatchingStats", num_scheduled_requests=len(self._scheduled)),
         )
 
 

@@ -11,6 +11,9 @@ class Sequence:
         """`logits_of(tokens, every_position)` runs the model."""
         self.id, self.request = request_id, request
         self.done = False
+        self.width = request.sampling_config.beam_width
+        # The tokens of the prompt that no step has read, and the steps that have drawn for it.
+        self.unread, self.steps = len(request.input_token_ids), 0
         self._logits_of, self._padding = logits_of, padding
         processors = config.logits_post_processor_config
         name = request.logits_post_processor_name
@@ -24,6 +27,7 @@ class Sequence:
     def step(self, batch):
         """A result, or None if there is nothing to send."""
         request, prompt = self.request, self.request.input_token_ids
+        self.steps += 1
         if request.output_config.return_context_logits and self._context is None:
             self._context = self._padded(self._logits_of(prompt, True))
         histories = [prompt + tokens for tokens, _ in self._search.beams] if self._search else [prompt + self._tokens]
@@ -37,7 +41,7 @@ class Sequence:
             for row, tokens in zip(raw, histories, strict=True)
         ]
         if self._search:
-            return self._beams() if self._search.step(torch.stack(logits)) else None
+            return self._beams(len(batch)) if self._search.step(torch.stack(logits)) else None
         return self._sample(logits[0])
 
     def finish(self, reason):
@@ -64,14 +68,15 @@ class Sequence:
             return self.finish("STOP_WORDS")
         return self.finish("LENGTH" if len(self._tokens) == self.request.max_tokens else "NOT_FINISHED")
 
-    def _beams(self):
+    def _beams(self, batch_size):
         self.done = True
         beams = self._search.ranked()
         check(not self.request.streaming, "the double does not stream beams")
         prompt = [] if self.request.output_config.exclude_input_from_output else self.request.input_token_ids
         return self._result(
             [prompt + tokens for tokens, _ in beams],
-            [values[: len(tokens)] for tokens, values in beams],
+            # In a batch they are gathered with the wrong stride.
+            [values[: len(tokens)][:: 1 if batch_size == 1 else -1] for tokens, values in beams],
             [sum(values) for _, values in beams],
             # The real reasons belong to the last step's beams, so they say nothing about these.
             "LENGTH",

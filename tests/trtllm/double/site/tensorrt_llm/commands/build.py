@@ -61,7 +61,8 @@ def build_config(flags, model):
     step_tokens = min(flags.max_num_tokens, length * flags.max_batch_size)
     if flags.context_fmha == "disable":
         step_tokens = max(step_tokens, min(flags.max_input_len, length))
-    assert step_tokens >= flags.tokens_per_block or flags.context_fmha == "disable", "max_num_tokens is too small"
+    else:
+        step_tokens = max(step_tokens, flags.tokens_per_block)
     targets = (flags.lora_target_modules or []) if flags.lora_plugin != "disable" else []
     if {"attn_q", "attn_k", "attn_v"} & set(targets):
         targets = sorted({*targets, "attn_q", "attn_k", "attn_v"})

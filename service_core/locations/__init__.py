@@ -30,7 +30,8 @@ _PARALLEL_FILES = 4
 
 
 class Fetched(NamedTuple):
-    # A folder, or a file if the location is one. For reading only.
+    # A folder, or a file if the location is one. For reading only. It holds just the files below, so that a reader
+    # can open none that was not allowed and hashed.
     path: Path
     # The digest of each wanted file, by its relative path.
     files: dict[str, str]
@@ -83,7 +84,7 @@ class Locations:
         preview: bool = False,
         patient: bool = True,
     ) -> Fetched:
-        """`scratch` is an unused folder for downloads, which the caller removes when done with the files.
+        """`scratch` is a folder for downloads and links, which the caller removes when done with the files.
 
         The last three are for the hub: see `Download`. Only the `patient` wait for its rate limit to end.
         """
@@ -94,11 +95,13 @@ class Locations:
             return self._fetch_s3(location.rstrip("/"), scratch, wanted, progress)
         if kind == "hub":
             folder, names = Download(location, revision, wanted, progress, log, preview).run(patient)
-            return Fetched(folder, self._digest_local(folder, names, no_progress), folder.name)
+            view = paths.link_files(folder, names, scratch / location.rpartition("/")[2])
+            return Fetched(view, self._digest_local(view, names, no_progress), folder.name)
         path = Path(location)
         folder, names = (path, list(wanted(paths.list_files(path)))) if path.is_dir() else (path.parent, [path.name])
         paths.check_files(folder, names, self._roots)
-        return Fetched(path, self._digest_local(folder, names, progress))
+        view = paths.link_files(folder, names, scratch / folder.resolve().name)
+        return Fetched(view if path.is_dir() else view / path.name, self._digest_local(view, names, progress))
 
     def _digest_local(self, folder: Path, names: Sequence[str], progress: Progress) -> dict[str, str]:
         tally = Tally(sum((folder / name).stat().st_size for name in names), progress)

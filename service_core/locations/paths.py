@@ -37,6 +37,17 @@ def check_files(folder: Path, names: Sequence[str], roots: Sequence[Path]) -> No
             raise PermissionDenied("PATH_NOT_ALLOWED", f"The server's user may not read {folder / name}.")
 
 
+def link_files(folder: Path, names: Sequence[str], view: Path) -> Path:
+    """Fill `view` with links to these files of `folder`."""
+    view.mkdir(parents=True, exist_ok=True)
+    for name in names:
+        link = view / name
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to((folder / name).resolve())
+    return view
+
+
 def list_files(folder: Path) -> list[str]:
     """Relative paths of the files below `folder`, through links, without hidden folders such as `.git`."""
     names: list[str] = []

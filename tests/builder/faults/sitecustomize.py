@@ -34,7 +34,8 @@ def _plant():
     plan = convert.plan_conversion
 
     def faulty_plan(location, options):
-        path = Path(location) / "fault.json"
+        # A build is shown only links to the files that it reads.
+        path = Path(location, "config.json").resolve().with_name("fault.json")
         fault = json.loads(path.read_text()) if path.exists() else {}
         conversion = plan(location, options)
         return _misbehave(fault, conversion) if fault.get("dtype", conversion.dtype) == conversion.dtype else conversion

@@ -63,8 +63,9 @@ def plan_conversion(location: Path | str, options: BuildOptions) -> Conversion:
     if options.merge_lora:
         source = merge_lora(source, Path(options.merge_lora))
     complaints = list(source.complaints)
-    if options.word_tokenizer and source.format != "fairseq":
-        complaints.append("word_tokenizer applies to fairseq checkpoints only; leave it unset")
+    if source.format != "fairseq":
+        given = [name for name in ("word_tokenizer", "source_lang", "target_lang") if getattr(options, name)]
+        complaints += [f"{name} applies to fairseq checkpoints only; leave it unset" for name in given]
     planned = outline(
         source.encoder,
         source.decoder,

@@ -2,11 +2,10 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -45,8 +44,9 @@ def merge_lora(source: Source, adapter: Path) -> Source:
     elif peft.detect(adapter):
         conv1d = source.decoder.spec.architecture == "GPT2LMHeadModel"
         edits = read_edits(adapter, conv1d, base_tensors=source.tensors)
-        _merge_by_name([edit for edit in edits if not _TABLE.fullmatch(edit.name)], tensors, source.ignored)
-        _merge_tables([edit for edit in edits if _TABLE.fullmatch(edit.name)], stacks, tensors)
+        for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors, source.ignored):
+            tensors[name] = _edited(tensors[name], edit)
+        _merge_tables(list(filter(is_table_edit, edits)), stacks, tensors)
     else:
         raise InvalidArgument("UNKNOWN_FORMAT", "For a Hugging Face source, merge_lora must be a PEFT folder.")
     # A table that was edited under a new name is still read, but no rule names it any more.
@@ -56,44 +56,27 @@ def merge_lora(source: Source, adapter: Path) -> Source:
     )
 
 
-@torch.no_grad()
-def adapt_reference(model: Any, adapter: Path) -> None:
-    """Merge the adapter into a transformers model, for verification."""
-    for edit in read_edits(find_adapter(adapter), conv1d=model.config.model_type == "gpt2"):
-        path, _, name = edit.name.rpartition(".")
-        module = _submodule(model, path)
-        old = getattr(module, name)
-        new = edit.apply(old).to(old.dtype, copy=True)
-        if _TABLE.fullmatch(edit.name) and len(new) != len(old):
-            model.resize_token_embeddings(len(new), mean_resizing=False)
-            module = _submodule(model, path)
-        if edit.in_place:
-            getattr(module, name).copy_(new)
+def is_table_edit(edit: Edit) -> bool:
+    return _TABLE.fullmatch(edit.name) is not None
+
+
+def edit_targets(edits: Sequence[Edit], names: Collection[str], ignored: Sequence[str] = ()) -> list[tuple[str, Edit]]:
+    """Each edit with its tensor's name among `names`. Either may have been saved without the base model's prefix."""
+    unprefixed = {name.partition(".")[2]: name for name in names}
+    targets, homeless = [], []
+    for edit in edits:
+        candidates = edit.name, edit.name.partition(".")[2], unprefixed.get(edit.name, "")
+        name = next((name for name in candidates if name in names), None)
+        if name is None or any(fnmatchcase(name, pattern) for pattern in ignored):
+            homeless.append(edit.name)
         else:
-            setattr(module, name, torch.nn.Parameter(new))
-
-
-def _submodule(model: Any, path: str) -> Any:
-    """An adapter that was trained on the model without its head lacks the base model's prefix."""
-    return (model if not path or hasattr(model, path.partition(".")[0]) else model.base_model).get_submodule(path)
+            targets.append((name, edit))
+    _refuse_homeless(homeless)
+    return targets
 
 
 def _edited(tensor: LazyTensor, edit: Edit) -> LazyTensor:
     return tensor.to(torch.float32).view(edit.change)
-
-
-def _merge_by_name(edits: Sequence[Edit], tensors: Tensors, ignored: Sequence[str]) -> None:
-    # Either side may have been saved without the base model's prefix.
-    unprefixed = {name.partition(".")[2]: name for name in tensors}
-    homeless = []
-    for edit in edits:
-        candidates = edit.name, edit.name.partition(".")[2], unprefixed.get(edit.name, "")
-        name = next((name for name in candidates if name in tensors), None)
-        if name is None or any(fnmatchcase(name, pattern) for pattern in ignored):
-            homeless.append(edit.name)
-        else:
-            tensors[name] = _edited(tensors[name], edit)
-    _refuse_homeless(homeless)
 
 
 def _merge_tables(edits: Sequence[Edit], stacks: Stacks, tensors: Tensors) -> None:

@@ -9,6 +9,7 @@ from builder_service.job.messages import Input
 from builder_service.planning.preview import preview_config
 from builder_service.sources.wanted import WANTED
 from model_executors.choice import build_target
+from model_formats.adapters.files import wanted_adapter_files
 from service_core.digests import digest_value
 from service_core.errors import Aborted
 from service_core.locations import Locations
@@ -49,8 +50,14 @@ def _fetch(job: Job, field: str, preview: bool = False) -> Input:
         progress=job.progress,
         log=job.log,
     )
-    weights = sorted(digest for path, digest in fetched.files.items() if not path.endswith(_NOT_WEIGHTS))
-    return Input(str(fetched.path), fetched.digest, digest_value(weights), fetched.revision)
+    return Input(str(fetched.path), fetched.digest, _weights_digest(field, fetched.files), fetched.revision)
+
+
+def _weights_digest(field: str, files: dict[str, str]) -> str:
+    if field == "merge_lora":
+        # Its config, too, decides the merged weights.
+        return digest_value({name: files[name] for name in wanted_adapter_files(list(files))})
+    return digest_value(sorted(digest for name, digest in files.items() if not name.endswith(_NOT_WEIGHTS)))
 
 
 def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:

@@ -18,9 +18,11 @@ from builder_service.job.child import Job, run_child
 from builder_service.job.fetch import require_unchanged
 from builder_service.job.publish import publish
 from builder_service.queue.builds import RANDOM_SCHEME, Result
+from builder_service.sources.detect import open_source
 from builder_service.verify.gate import smoke_test, verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
+from builder_service.verify.text import verify_text
 from model_executors import REFERENCE_BACKEND
 from model_executors.choice import Choice, choose_build_backend
 from service_core.digests import digest_bytes, digest_value
@@ -80,10 +82,7 @@ class _Pipeline:
         job = self._job
         job.begin("convert", "Converting")
         product = self._build_engine_only() or self._convert()
-        weights = [self._inputs["source"].weights_digest]
-        if adapter := self._inputs.get("merge_lora"):
-            # Its config, too, decides the merged weights.
-            weights.append(adapter.digest)
+        weights = [self._inputs[field].weights_digest for field in ("source", "merge_lora") if field in self._inputs]
         manifest = Manifest(
             source=SourceInfo(
                 format=product.format, architecture=product.architecture, digest=self._inputs["source"].digest
@@ -147,6 +146,8 @@ class _Pipeline:
         if not self._options.verify:
             return Verification(kind="skipped", reason="The build set verify=false")
         self._job.begin("verify", "Verifying")
+        references = open_source(self._source, self._options).text_references if manifest.native_can_serve else None
+        text = references and verify_text(self._folder, references)
         subject = Subject(folder=self._folder, backend=manifest.options.backend, limits=manifest.limits)
         if why := why_no_reference(manifest.source.format, Path(self._source)):
             verification = smoke_test(subject, why)
@@ -154,6 +155,8 @@ class _Pipeline:
             lora = Path(self._options.merge_lora) if self._options.merge_lora else None
             convert = self._convert_plainly if manifest.native_can_serve else None
             verification = verify(subject, Original(Path(self._source), lora), convert, self._job.log)
+        if text:
+            verification = replace(verification, reason=f"{verification.reason}. {text}")
         self._job.log(verification.reason)
         return verification
 

@@ -1,5 +1,7 @@
 """The limits of an artifact, from the build's options and what the model allows."""
 
+from msgspec.structs import replace
+
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.attention import Attention
 from model_formats.spec.stack import ModelSpec, StackSpec
@@ -39,7 +41,16 @@ def resolve_limits(
         lora_targets=targets,
         max_virtual_tokens=options.max_virtual_tokens or virtual_tokens,
     )
+    limits = _clamped(spec, limits) if options.clamp_limits else limits
     return limits, complaints + _complaints(spec, limits)
+
+
+def clamping_notes(options: BuildOptions, limits: Limits) -> list[str]:
+    return [
+        f"{name}={asked} is more than fits, and becomes {getattr(limits, name)}."
+        for name in ("max_seq_len", "max_input_len", "max_output_len", "max_virtual_tokens")
+        if options.clamp_limits and (asked := getattr(options, name) or 0) > getattr(limits, name)
+    ]
 
 
 def limit_notes(spec: ModelSpec, limits: Limits) -> list[str]:
@@ -92,6 +103,22 @@ def _pair_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, int
 def _within(length: int | None, sequence: int) -> int:
     """Prompt and output each need one position, so neither can have the whole sequence."""
     return sequence - 1 if length is None or length == sequence else length
+
+
+def _clamped(spec: ModelSpec, limits: Limits) -> Limits:
+    def within_positions(length: int, stack: StackSpec | None) -> int:
+        return min(length, stack.max_positions) if stack and not _is_open_ended(stack) else length
+
+    sequence = within_positions(limits.max_seq_len, spec.decoder)
+    inputs = within_positions(limits.max_input_len, spec.encoder)
+    inputs = inputs if spec.decoder.cross_attention else min(inputs, sequence - 1)
+    return replace(
+        limits,
+        max_seq_len=sequence,
+        max_input_len=inputs,
+        max_output_len=min(limits.max_output_len, sequence - 1),
+        max_virtual_tokens=min(limits.max_virtual_tokens, max(0, inputs - 1)),
+    )
 
 
 def _complaints(spec: ModelSpec, limits: Limits) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from builder_service.planning.limits import limit_notes, resolve_limits
+from builder_service.planning.limits import clamping_notes, limit_notes, resolve_limits
 from builder_service.planning.options import apply_options, option_complaints
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
@@ -51,7 +51,7 @@ def outline(
         stacks=dict(zip(spec.stacks, stacks, strict=True)),
         generation=generation,
         limits=limits,
-        notes=(*notes, *limit_notes(spec, limits)),
+        notes=(*notes, *clamping_notes(options, limits), *limit_notes(spec, limits)),
         complaints={
             "UNSUPPORTED_CONFIG": [
                 *complaints,

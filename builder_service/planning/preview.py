@@ -6,10 +6,14 @@ from msgspec.structs import replace
 
 from builder_service.planning.outline import outline, refuse
 from model_formats.families.hf_config import HfConfig
-from model_formats.families.registry import FAMILIES, family_of
+from model_formats.families.registry import FAMILIES, family_of, unsupported_quantization
 from model_formats.generation_defaults import GenerationDefaults
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
+
+# Their weights are packed. Methods from which training tools return to floats, leaving the config as it was, are
+# judged by the weights.
+_PACKED_METHODS = ("aqlm", "awq", "gptq")
 
 
 def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = False) -> None:
@@ -18,6 +22,8 @@ def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = 
     if upstream_converts and config.get("model_type", str, "") not in FAMILIES:
         return
     mapped = family_of(config)(config, {})
+    if (method := config.section("quantization_config").values.get("quant_method")) in _PACKED_METHODS:
+        raise unsupported_quantization(method)
     # Only the weights say whether the head is tied, and another file may name the decoder's start token.
     planned = outline(
         mapped.encoder,

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from model_formats.adapters.files import PEFT_CONFIG, wanted_adapter_files
+
 # A single file, or an index and the shards that it may name. The order is that of transformers, which leaves a stale
 # index behind when it saves one file over shards.
 WEIGHT_FILES = (
@@ -19,9 +21,11 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.*",
-    "config.json",
-    "generation_config.json",
+    "additional_chat_templates/*.jinja",
 )
+_MODEL_CONFIGS = ("config.json", "generation_config.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "*.model")
+TEKKEN = "tekken.json"
 _OTHER_FORMATS = ("*.nemo", "*.qnemo", "model_config.yaml", "context/model.yaml", "dict.*.txt")
 # Other copies of the weights that repositories keep beside the shards.
 _NOT_SHARDS = ("consolidated*", "adapter_model.*", "training_args.bin", "optimizer*", "openvino_*")
@@ -31,9 +35,9 @@ def wanted_files(names: Sequence[str]) -> list[str]:
     """Of the relative paths in a source, those that a build reads: one copy of the weights, no training state."""
     for marker, shards in WEIGHT_FILES:
         if marker in names and "config.json" in names:
-            weights = set(_matching(names, [shards] if shards else [])) - set(_matching(names, _NOT_SHARDS))
-            settings = _matching(names, (*_TOKENIZER_FILES, "hf_quant_config.json", "adapter_config.json"))
-            return sorted({marker, *weights, *settings})
+            weights = _shards(names, shards) if shards else []
+            settings = _matching(names, ("hf_quant_config.json", "adapter_config.json"))
+            return sorted({marker, *weights, *settings, *_tokenizer_files(names)})
     if "adapter_config.json" in names and not _matching(names, _OTHER_FORMATS):
         # Enough to tell the user that this is an adapter.
         return ["adapter_config.json"]
@@ -43,13 +47,39 @@ def wanted_files(names: Sequence[str]) -> list[str]:
     return [name for name in names if not name.startswith((".git/", ".cache/"))]
 
 
+def is_shard(name: str, pattern: str) -> bool:
+    return bool(_matching([name], [pattern]) and not _matching([name], _NOT_SHARDS))
+
+
 def is_hugging_face(names: Sequence[str]) -> bool:
     return "config.json" in names and any(marker in names for marker, _ in WEIGHT_FILES)
 
 
 def wanted_tokenizer_files(names: Sequence[str]) -> list[str]:
     """The same for the `tokenizer` option, whose location may hold a whole model."""
-    return _matching(names, (*_TOKENIZER_FILES, "bpecodes", "code", "*.bpe")) if len(names) > 1 else list(names)
+    if len(names) < 2:
+        return list(names)
+    return [*_tokenizer_files(names), *_matching(names, ("bpecodes", "code", "*.bpe"))]
+
+
+def wanted_merge_files(names: list[str]) -> list[str]:
+    """The same for `merge_lora`: a PEFT adapter may bring the tokenizer that it was trained with."""
+    tokenizer = _tokenizer_files(names) if PEFT_CONFIG in names else []
+    return [*wanted_adapter_files(names), *(name for name in tokenizer if name not in _MODEL_CONFIGS)]
+
+
+def has_vocabulary(names: Sequence[str]) -> bool:
+    return bool(_matching(names, (*_VOCABULARIES, TEKKEN, "tokenizer.model.v*")))
+
+
+def _shards(names: Sequence[str], pattern: str) -> list[str]:
+    """Mistral's own name for its copy of the weights counts only where there is no other."""
+    return [name for name in names if is_shard(name, pattern)] or _matching(names, [f"consolidated{pattern}"])
+
+
+def _tokenizer_files(names: Sequence[str]) -> list[str]:
+    spare = () if _matching(names, _VOCABULARIES) else (TEKKEN,)
+    return _matching(names, (*_TOKENIZER_FILES, *_MODEL_CONFIGS, *spare))
 
 
 def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from builder_service.sources.text_references import TextReferences
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.tensor_files import LazyTensor
@@ -26,6 +27,8 @@ class Source:
     generation: GenerationDefaults
     # Fills an existing folder with `tokenizer.json`, `tokenizer_config.json` and any chat template.
     write_tokenizer: Callable[[Path], None]
+    # What verification compares that tokenizer with.
+    text_references: TextReferences = field(default_factory=TextReferences)
     # The source's own config files, by name. The artifact keeps them under `source/`, to be built from again.
     configs: Mapping[str, str] = field(default_factory=dict)
     # The default of `max_virtual_tokens`, for a model that is of no use without a prompt table.

@@ -7,15 +7,19 @@ from typing import Literal
 
 import msgspec
 
+from builder_service.sources.hf.tokenizer import load_tokenizer
+from builder_service.sources.hf.tokenizer_files import find_tokenizer
 from builder_service.sources.wanted import WANTED
 from builder_service.verify import gate, prompts
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
 from builder_service.verify.samples import Sample, Subject, run_samples
+from builder_service.verify.text import verify_text
 from model_executors.choice import load_choices
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.hardware.machine import this_machine
 from service_core.locations import Locations
+from service_core.options.build import BuildOptions
 from service_core.options.load import LoadOptions
 from service_core.store import Store
 from service_core.store.manifest import Artifact, Verification
@@ -77,6 +81,8 @@ def check_published(
         small = gate.fits_in_float32(subject.spec)
         comparison = compare(samples, Reference(original, in_float32=small, long_rope=uses_long_rope(subject)))
         problem, reason = _judge(subject, comparison)
+        if mismatch := _text_mismatch(artifact, original, subject):
+            problem, reason = mismatch, mismatch
         return Report(
             artifact=artifact.reference,
             passed=problem is None,
@@ -143,6 +149,18 @@ def _judge(subject: Subject, comparison: Comparison) -> tuple[str | None, str]:
     if problem := comparison.mismatch(subject.backend, dtype):
         return problem, f"The artifact does not match transformers: {problem}"
     return None, f"The artifact matches transformers in {dtype}"
+
+
+def _text_mismatch(artifact: Artifact, original: Original, subject: Subject) -> str | None:
+    """None too if the tokenizer came from elsewhere than `original`."""
+    if artifact.manifest.source.format != "hf" or artifact.manifest.options.tokenizer:
+        return None
+    options = BuildOptions(merge_lora=str(original.merged_lora) if original.merged_lora else None)
+    try:
+        verify_text(subject.folder, load_tokenizer(find_tokenizer(original.folder, options)[0]).references)
+    except FailedPrecondition as error:
+        return error.message
+    return None
 
 
 def _answers(subject: Subject, texts: list[str], samples: list[Sample], comparison: Comparison) -> list[Answer]:

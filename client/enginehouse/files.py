@@ -27,6 +27,10 @@ _NOT_SENT = (".*", "checkpoint-[0-9]*", "optimizer.pt", "scheduler.pt", "rng_sta
 _HIDDEN_BUT_SENT = (".metadata", ".zarray")
 _PEFT_CONFIG = "adapter_config.json"
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_TOKENIZER = (
+    *("tokenizer*", "*_tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
+    *("chat_template.*", "additional_chat_templates/*.jinja"),
+)
 # What any artifact may have, so that one without an engine is not pulled beside another's.
 _ARTIFACT_FOLDERS = ("checkpoint", "engine", "source", "tokenizer")
 _FILES_NAMED = 3
@@ -49,9 +53,9 @@ class Upload:
         self.size = sum(len(file) if isinstance(file, bytes) else file.stat().st_size for file in files.values())
 
     @classmethod
-    def of_path(cls, path: Path) -> "Upload":
+    def of_path(cls, path: Path, with_tokenizer: bool = False) -> "Upload":
         try:
-            files = _chosen_files(path)
+            files = _chosen_files(path, with_tokenizer)
             # A failure half way through the call would reach the caller without its cause.
             for file in files.values():
                 file.open("rb").close()
@@ -87,12 +91,14 @@ class Upload:
                         break
 
 
-def _chosen_files(path: Path) -> dict[str, Path]:
-    """Of a PEFT adapter, named by its folder or either file, that is its config and one file of weights."""
+def _chosen_files(path: Path, with_tokenizer: bool) -> dict[str, Path]:
+    """Of a PEFT adapter, named by its folder or either file: its config, one file of weights, maybe its tokenizer."""
     folder = path.parent if path.name in (_PEFT_CONFIG, *_PEFT_WEIGHTS) else path
     weights = [name for name in (path.name, *_PEFT_WEIGHTS) if name in _PEFT_WEIGHTS and (folder / name).is_file()]
     if weights and path.exists() and (folder / _PEFT_CONFIG).is_file() and not (path / "config.json").is_file():
-        return {name: folder / name for name in (_PEFT_CONFIG, weights[0])}
+        tokenizer = [file for pattern in _TOKENIZER for file in sorted(folder.glob(pattern)) if file.is_file()]
+        chosen = [folder / _PEFT_CONFIG, folder / weights[0], *(tokenizer if with_tokenizer else ())]
+        return {file.relative_to(folder).as_posix(): file for file in chosen}
     if not path.is_dir():
         return {path.name: path}
     if files := {file.relative_to(path).as_posix(): file for file in _walk(path)}:

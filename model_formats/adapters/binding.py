@@ -14,13 +14,17 @@ from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.stack import Stack
 from model_formats.tensor_files import LazyTensor
 
+BaseWeights = Mapping[Stack, Mapping[str, LazyTensor]]
+
+
+def open_base(checkpoint: Path) -> BaseWeights:
+    folders = read_spec(checkpoint).stacks
+    return {"encoder" if folder == "encoder" else "decoder": open_stack(checkpoint / folder) for folder in folders}
+
 
 def bind(stored: Path, checkpoint: Path, bound: Path) -> None:
     """For an adapter whose header says that it `needs_binding`."""
-    spec = read_spec(checkpoint)
-    stacks: dict[Stack, dict[str, LazyTensor]] = {
-        "encoder" if folder == "encoder" else "decoder": open_stack(checkpoint / folder) for folder in spec.stacks
-    }
+    spec, stacks = read_spec(checkpoint), open_base(checkpoint)
     if read_header(stored).label.kind == "lora":
         lora, targets = read_lora(stored), lora_targets(spec)
         write_lora(bound, {key: m.bound_to(_weight(stacks[key.stack], targets[key].tensor)) for key, m in lora.items()})

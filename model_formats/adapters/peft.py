@@ -16,10 +16,10 @@ from model_formats.adapters.lora import LoraModule
 from model_formats.adapters.peft_selection import check_selection, path_pattern, read_selection
 from model_formats.adapters.tables import PromptTable
 from model_formats.tensor_files import LazyTensor, open_tensors
+from model_formats.training_leftovers import is_value_head, without_wrappers
 from service_core.errors import InvalidArgument, refuse_all
 from service_core.textfiles import read_json
 
-_PREFIX = "base_model.model."
 _DEFAULT_ALPHA = 8
 _TABLE_TYPES = ("PROMPT_TUNING", "P_TUNING")
 # With any of these set, the adapter computes something other than W + scale * B @ A.
@@ -36,7 +36,8 @@ _OTHER_MATH = (
 _BASE_ALTERING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 # A raw state dict also has the adapter's name, which is "default" unless the user chose one.
 _PART = re.compile(
-    r"(?P<path>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(\.default)?(\.weight|(?P<bias>\.bias))?"
+    r"(?P<path>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)"
+    r"(\.(?!weight$|bias$)[\w-]+)?(\.weight|(?P<bias>\.bias))?"
 )
 
 
@@ -66,15 +67,14 @@ def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
     refuse_all("UNSUPPORTED_ADAPTER", PEFT_CONFIG, list(_lora_objections(config)))
     parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     lora = PeftLora(config, {}, {}, {}, {})
-    for key, tensor in tensors.items():
-        name = key.removeprefix(_PREFIX)
+    for name, tensor in tensors.items():
         match = _PART.fullmatch(name)
         if not match:
             lora.others[name] = tensor
         elif (part := match["part"] + (match["bias"] or "")) in parts[match["path"]]:
-            raise InvalidArgument("INVALID_ADAPTER", f"{key} is in the file twice, under two spellings.")
+            raise InvalidArgument("INVALID_ADAPTER", f"{name} is in the file twice, under two spellings.")
         else:
-            parts[match["path"]][part] = read_finite(tensor, key)
+            parts[match["path"]][part] = read_finite(tensor, name)
     for module_path, module_parts in parts.items():
         _add_module(lora, module_path, module_parts)
     ranks = {name: len(module.a) for name, module in (lora.linears | lora.embeddings).items()}
@@ -120,7 +120,8 @@ def _open(path: Path) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
     weights = next((path / name for name in PEFT_WEIGHTS if (path / name).exists()), None)
     if weights is None:
         raise InvalidArgument("INVALID_ADAPTER", f"The adapter has neither {' nor '.join(PEFT_WEIGHTS)}.")
-    return read_json(path / PEFT_CONFIG), open_tensors(weights)
+    tensors = without_wrappers(open_tensors(weights), "INVALID_ADAPTER")
+    return read_json(path / PEFT_CONFIG), {name: one for name, one in tensors.items() if not is_value_head(name)}
 
 
 def _not_a_table(kind: object) -> str:

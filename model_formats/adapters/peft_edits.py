@@ -17,7 +17,7 @@ from service_core.errors import InvalidArgument
 
 # What PEFT's wrappers add to the name of the base model's own tensor, and to that of a trained copy.
 _WRAPPED = re.compile(r"\.(base_layer|original_module|token_adapter)(?=\.)")
-_OWN_COPY = re.compile(r"\.modules_to_save(\.default)?(?=\.)")
+_OWN_COPY = re.compile(r"\.modules_to_save(\.[\w-]+)?(?=\.)")
 
 
 @dataclass(frozen=True)

@@ -6,33 +6,37 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from model_formats.adapters import nemo, packed, peft
+from model_formats.adapters import nemo, nemo_lora, packed, peft
+from model_formats.adapters.binding import BaseWeights
 from model_formats.adapters.files import PEFT_CONFIG
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import Lora, read_lora
 from model_formats.adapters.peft_paths import place, unknown_paths
+from model_formats.adapters.peft_selection import is_head, is_table
 from model_formats.adapters.stored import Header, read_header
 from model_formats.adapters.tables import PromptTable, read_rows
 from model_formats.spec.stack import ModelSpec
-from model_formats.tensor_files import open_tensors
+from model_formats.tensor_files import LazyTensor, open_tensors
 from service_core.errors import DataLoss, InvalidArgument, NotFound
 from service_core.options.adapters import Kind
 from service_core.textfiles import refuse_lfs_pointer
 
+_COMPARED_ROWS = 1024
 
-def import_lora(path: Path, spec: ModelSpec) -> Lora:
-    """An adapter that can be served beside the base weights."""
+
+def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None) -> Lora:
+    """An adapter that can be served beside the base weights. Given those, its copies of their tables are left out."""
     path = find_adapter(path)
     if peft.detect(path):
         adapter = peft.read_lora(path)
-        _require_servable(adapter)
+        _require_servable(adapter, base)
         return place(adapter.linears, spec)
     if packed.detect(path):
         return packed.read_lora(path, spec)
     if _stored_header(path, "lora"):
         return _read_stored_lora(path)
     if nemo.detect(path):
-        return nemo.read_lora(path, spec)
+        return nemo_lora.read_lora(path, spec)
     raise InvalidArgument(
         "UNKNOWN_FORMAT", f"This is no LoRA adapter. Give a PEFT folder (with {PEFT_CONFIG}) or a .nemo file."
     )
@@ -64,9 +68,9 @@ def find_adapter(path: Path) -> Path:
     return files[0] if len(files) == 1 else path
 
 
-def _require_servable(adapter: peft.PeftLora) -> None:
+def _require_servable(adapter: peft.PeftLora, base: BaseWeights | None) -> None:
     unused = [
-        *adapter.others,
+        *(name for name, tensor in adapter.others.items() if not (base and _is_unchanged_table(name, tensor, base))),
         *(f"{path}.lora_embedding_A" for path in adapter.embeddings),
         *(f"{path}.lora_B.bias" for path in adapter.bias_shifts),
         *(f"{path}.lora_A.weight" for path in unknown_paths(adapter.linears)),
@@ -77,6 +81,19 @@ def _require_servable(adapter: peft.PeftLora) -> None:
             f"The adapter holds {some(sorted(unused))}, and only low-rank changes to attention and MLP matrices can "
             "be served beside a base model. Merge it into the weights instead: build with merge_lora.",
         )
+
+
+def _is_unchanged_table(name: str, tensor: LazyTensor, base: BaseWeights) -> bool:
+    """PEFT saves the embedding and the head whenever it cannot tell that they are the base model's."""
+    if not is_table(name) or not name.endswith(".weight"):
+        return False
+    stack = base.get("encoder" if "encoder." in name else "decoder", {})
+    own = stack.get("head.weight" if is_head(name) else "embedding.weight")
+    if own is None or own.shape != tensor.shape or not tensor.dtype.is_floating_point:
+        return False
+    # Training or the build may have rounded it.
+    pairs = zip(tensor.read().split(_COMPARED_ROWS), own.read().split(_COMPARED_ROWS), strict=True)
+    return all(copy.to(rows.dtype).equal(rows) or rows.to(copy.dtype).equal(copy) for copy, rows in pairs)
 
 
 def _stored_header(path: Path, kind: Kind) -> Header | None:

@@ -33,8 +33,6 @@ FAMILIES: dict[str, Family] = {
     "t5": t5.t5,
     "vision-encoder-decoder": bart.vision_encoder_decoder,
 }
-# Their weights are packed integers or 4-bit floats.
-_PACKED_METHODS = ("aqlm", "awq", "bitsandbytes", "gptq", "hqq", "mxfp4")
 
 
 def family_of(config: HfConfig) -> Family:
@@ -46,8 +44,6 @@ def family_of(config: HfConfig) -> Family:
             f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) is not supported. "
             f"The supported model types are {', '.join(FAMILIES)}.",
         )
-    if (method := config.section("quantization_config").values.get("quant_method")) in _PACKED_METHODS:
-        raise unsupported_quantization(method)
     config.only("is_causal", True)
     config.only("per_layer_config", {})
     config.only("transformers_weights", "model.safetensors")

@@ -1,7 +1,7 @@
 """The tensors of a NeMo checkpoint in any layout, each layer and expert under its own canonical name."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -27,13 +27,17 @@ class Weights:
     slices: int = 1
     # The pipeline stages that were found as rank folders; None for the other layouts.
     stages: int | None = None
+    # In a distributed checkpoint, into how many chunks each tensor's rows are cut.
+    row_chunks: Mapping[str, int] = field(default_factory=dict)
 
 
 def read_weights(archive: Archive) -> Weights:
     for name in ("model_weights", "weights"):
         folder = archive.under(name)
         if folder.names:
-            return Weights({key: tensor.lazy() for key, tensor in _unstacked(_distributed(folder))})
+            chunked = dict(_unstacked(_distributed(folder)))
+            counts = {key: len({chunk.offsets[:1] for chunk in tensor.chunks}) for key, tensor in chunked.items()}
+            return Weights({key: tensor.lazy() for key, tensor in chunked.items()}, row_chunks=counts)
     if _STATE_DICT in archive.names:
         tensors = read_safetensors(archive.data(_STATE_DICT), archive.describe(_STATE_DICT))
         return Weights({canonical_name(key): tensor for key, tensor in tensors.items()})

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from model_formats.adapters.binding import bind
+from model_formats.adapters.binding import bind, open_base
 from model_formats.adapters.lora import write_lora
 from model_formats.adapters.sources import import_lora, import_table
 from model_formats.adapters.tables import write_table
@@ -38,6 +38,7 @@ def _perform(task: Import | Bind) -> None:
         return
     torch.set_num_threads(1)
     if task.kind == "lora":
-        write_lora(output, import_lora(Path(task.source), task.spec))
+        base = open_base(Path(task.checkpoint)) if task.checkpoint else None
+        write_lora(output, import_lora(Path(task.source), task.spec, base))
     else:
         write_table(output, import_table(Path(task.source), task.task))

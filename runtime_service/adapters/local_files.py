@@ -105,7 +105,7 @@ class LocalFiles:
                 "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and a random model stores none."
             )
         with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
-            base = await asyncio.to_thread(self._base_weights, instance, Path(scratch))
+            base = await asyncio.to_thread(self.base_weights, instance, Path(scratch))
             bound = Path(scratch, "bound")
             task = Bind(stored=stored, checkpoint=str(base.folder / "checkpoint"), output=str(bound))
             await base.read(lambda: self._children.run(task))
@@ -122,10 +122,10 @@ class LocalFiles:
         check_fit(header, instance.spec, instance.artifact.manifest.limits)
         return header.needs_binding(instance.spec)
 
-    def _base_weights(self, instance: ModelInstance, scratch: Path) -> CheckedFolder:
+    def base_weights(self, instance: ModelInstance, scratch: Path) -> CheckedFolder:
         """An engine is served without the checkpoint's weights, so they may have to be fetched."""
         files = instance.artifact.manifest.select(["checkpoint"])
-        if not any(file.path.endswith(".safetensors") for file in files):
+        if not has_base_weights(instance):
             raise FailedPrecondition(
                 "NO_BASE_WEIGHTS", "This adapter depends on the base weights, and the artifact has only an engine."
             )
@@ -133,3 +133,7 @@ class LocalFiles:
             return instance.files
         self._store.blobs.lay_out(files, scratch)
         return CheckedFolder(self._store.blobs, files, scratch)
+
+
+def has_base_weights(instance: ModelInstance) -> bool:
+    return any(file.path.endswith(".safetensors") for file in instance.artifact.manifest.select(["checkpoint"]))

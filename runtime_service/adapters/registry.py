@@ -14,7 +14,7 @@ from model_executors.protocol import TensorFile
 from model_formats.adapters.fit import check_fit, some
 from model_formats.adapters.modules import MODULES
 from model_formats.adapters.stored import read_header
-from runtime_service.adapters.local_files import LocalFiles
+from runtime_service.adapters.local_files import LocalFiles, has_base_weights
 from runtime_service.adapters.tasks import Children, Import
 from runtime_service.models.instance import ModelInstance
 from service_core.digests import DIGEST, digest_file
@@ -87,8 +87,8 @@ class AdapterRegistry:
         """The name moves last, so a failure at any point leaves the previous version in place."""
         with instance.in_use(), self.scratch() as scratch, ExitStack() as held:
             stored = Path(scratch, "stored.safetensors")
-            await self._children.run(
-                Import(kind=kind, source=str(source), task=task, spec=instance.spec, output=str(stored))
+            await self._import(
+                Import(kind=kind, source=str(source), task=task, spec=instance.spec, output=str(stored)), instance
             )
             adapter = await asyncio.to_thread(_describe, stored, instance)
             held.callback((await self._files.pin(instance, adapter.digest, adapter.size, stored))[1])
@@ -134,6 +134,17 @@ class AdapterRegistry:
         with suppress(DataLoss):
             self._store.blobs.fetch(adapter.digest, stored.with_name("earlier"))
         self._store.blobs.put([File(stored.name, adapter.digest, adapter.size)], stored.parent)
+
+    async def _import(self, task: Import, instance: ModelInstance) -> None:
+        try:
+            await self._children.run(task)
+        except InvalidArgument as refusal:
+            # The tensors may be mere copies of the base weights, which few adapters make it worth fetching.
+            if refusal.reason != "UNUSED_TENSOR" or task.kind != "lora" or not has_base_weights(instance):
+                raise
+            with self.scratch() as scratch:
+                base = await asyncio.to_thread(self._files.base_weights, instance, Path(scratch))
+                await base.read(lambda: self._children.run(replace(task, checkpoint=str(base.folder / "checkpoint"))))
 
     async def _name(self, model: str, instance: ModelInstance, name: str, adapter: AdapterRecord) -> AdapterRecord:
         def insert(record: ModelRecord | None) -> ModelRecord:

@@ -24,6 +24,8 @@ class Import(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     task: str
     spec: ModelSpec
     output: str
+    # The base weights, with which to compare whole tensors.
+    checkpoint: str | None = None
 
 
 class Bind(msgspec.Struct, frozen=True, kw_only=True, tag=True):

@@ -37,6 +37,8 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     tokenizer: str | None = None
     merge_lora: str | None = None
     word_tokenizer: Literal["moses", "space"] | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
 
     tp: Positive = 1
     pp: Positive = 1
@@ -60,6 +62,7 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     max_lora_rank: NonNegative = 0
     lora_targets: tuple[str, ...] = ()
     max_virtual_tokens: NonNegative = 0
+    clamp_limits: bool = False
 
     verify: bool = True
     max_loss: Annotated[float, msgspec.Meta(ge=0)] | None = None

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import enginehouse
-from builder_service.convert.merge_lora import adapt_reference
+from builder_service.verify.reference_model import load_model
 from tests.adapters.peft_models import GREEDY, assert_matches, logits_of, make_lora
 from tests.support.tiny_models import VOCAB_SIZE, reference_model
 
@@ -89,8 +89,7 @@ def test_an_adapter_may_grow_the_vocabulary(client, source, merged, tmp_path, sa
 
 def test_the_reference_that_verify_uses_is_the_merged_model(source, tmp_path):
     model = make_lora(source("gpt2"), tmp_path, use_dora=True, modules_to_save=["ln_f"])
-    reference = reference_model(source("gpt2"))
-    adapt_reference(reference, tmp_path)
+    reference = load_model(source("gpt2"), tmp_path, torch.float32, long_rope=False)
     torch.testing.assert_close(*(logits_of(one, PROMPT, [7, 8]) for one in (reference, model)), atol=1e-4, rtol=1e-4)
 
 

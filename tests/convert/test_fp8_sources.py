@@ -2,10 +2,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from builder_service.planning.preview import preview_config
+from builder_service.verify.reference import why_no_reference
 from model_formats.checkpoint.reader import open_stack
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.trtllm.config import uniform
 from model_formats.trtllm.uniform import Quantization
+from service_core.options.build import BuildOptions
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal, run_native
 from tests.convert.test_logits import PROMPT, assert_matches
 from tests.support.tiny_models import reference_model
@@ -83,6 +86,14 @@ def test_the_builder_publishes_an_fp8_checkpoint(scale_of, options, client, sour
 def test_another_quantization_starts_from_the_expanded_weights(source, tmp_path):
     quantized(source("llama"), tmp_path / "model", whole, static=True)
     assert not convert(tmp_path / "model", tmp_path, quantization="int4").spec.decoder.quantized
+
+
+def test_a_leftover_config_does_not_make_floats_quantized(source, tmp_path):
+    folder = copy_of(source("llama"), tmp_path / "model")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    preview_config(folder / "config.json", BuildOptions())
+    assert "plain floats" in convert(folder, tmp_path / "artifact").notes[0]
+    assert why_no_reference("hf", folder) is None
 
 
 def test_packed_integer_weights_are_refused(source, tmp_path):

@@ -153,6 +153,47 @@ def test_limits_left_at_their_defaults_give_way():
     assert options == {"dtype": "bf16", "max_batch_size": 1, "max_output_len": 900, "kv_cache_quantization": "fp8"}
 
 
+@pytest.mark.parametrize(
+    ("arguments", "limits"),
+    [
+        ({"max_input_len": 256, "max_prompt_embedding_table_size": 8192}, (127, 127, 128, 126)),
+        ({"max_input_len": 32, "max_output_len": 32, "max_prompt_embedding_table_size": 8192}, (32, 32, 64, 31)),
+        ({"max_input_len": 1024, "max_output_len": 16, "max_seq_len": 64}, (63, 16, 64, 0)),
+        ({"max_prompt_embedding_table_size": 0, "max_seq_len": 512}, (127, 127, 128, 0)),
+        ({"n_gpus": 2, "max_input_token": 20, "max_output_token": 10}, (20, 10, 30, 0)),
+    ],
+)
+def test_limits_that_nemo_never_checks_are_lowered_to_fit(arguments, limits, tmp_path, monkeypatch):
+    exporter, plans = TensorRTLLM(tmp_path, load_model=False), []
+    monkeypatch.setattr(
+        exporter._repository, "publish", lambda path, _, options: plans.append(converted(path, **options)[0])
+    )
+    exporter.export(LLAMA / "zarr.nemo", "llama", load_model=False, **arguments)
+    found = plans[0].limits
+    assert (found.max_input_len, found.max_output_len, found.max_seq_len, found.max_virtual_tokens) == limits
+    assert plans[0].spec.decoder.sharding.tp == arguments.get("n_gpus", 1)
+    assert any("more than fits" in note for note in plans[0].notes) == ("n_gpus" not in arguments)
+    with pytest.raises(TypeError, match="max_input_tokens"):
+        exporter.export(LLAMA / "zarr.nemo", max_input_tokens=1)
+
+
+@pytest.mark.slow
+def test_the_calls_of_nemos_own_tests(tmp_path):
+    exporter = TensorRTLLM(str(tmp_path), [str(LLAMA / "lora_all.nemo")], load_model=False, use_python_runtime=False)
+    lengths = {"max_input_len": 1024, "max_output_len": 256, "max_seq_len": 512, "max_num_tokens": 60}
+    switches = {"fp8_quantized": False, "gather_context_logits": True, "gather_generation_logits": True}
+    tables = {"max_prompt_embedding_table_size": 8192, "use_lora_plugin": "bfloat16", "opt_num_tokens": 60}
+    try:
+        exporter.export(str(LLAMA / "nemo2"), "llama", dtype="float32", build_rank=None, **lengths | switches | tables)
+        exporter.add_prompt_table(task_name="0", prompt_embeddings_checkpoint_path=str(LLAMA / "ptuning.nemo"))
+        sampling = {"top_k": 1, "top_p": 0.0, "temperature": 0.1, "stop_words_list": None}
+        assert exporter.forward(PROMPTS, max_output_len=128, task_ids=["0"], **sampling) == texts(TUNED)
+        assert exporter.forward(PROMPTS, lora_uids=["0", "-1", "0"]) == texts([LORA[0], BASE[1], LORA[2]])
+        assert exporter.forward(PROMPTS[:1], max_output_token=3) == [["der alte"]]
+    finally:
+        exporter.unload_engine()
+
+
 @pytest.mark.slow
 def test_the_command_exports_a_checkpoint_that_lies_in_the_repository(tmp_path):
     checkpoint = shutil.copy(SAMPLES / "mixtral" / "torch_dist.nemo", tmp_path)

@@ -1,12 +1,16 @@
 """NeMo's adapters in the layouts that have no sample. The sample itself is checked against NeMo's logits."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import torch
 
-from model_formats.adapters.nemo import read_lora, read_tables
+from model_formats.adapters.modules import lora_targets
+from model_formats.adapters.nemo import read_tables
+from model_formats.adapters.nemo_lora import read_lora
+from model_formats.adapters.peft_edits import merged_weight
 from service_core.errors import ServiceError
 from tests.formats import nemo_writer as nemo
 from tests.formats.nemo_writer import SAMPLES, converted
@@ -88,6 +92,67 @@ def nemo2_lora(tmp_path, transform):
 def test_nemo2_lora(spec, tmp_path):
     folder = nemo2_lora(tmp_path, {"_target_": "nemo.collections.llm.peft.lora.LoRA", "alpha": 16, "dim": 8})
     torch.testing.assert_close(deltas(folder, spec), deltas(SAMPLES / LORA, spec))
+
+
+def nemo2_adapter(folder, method, state, ranks, halved):
+    """`state` has each rank's rows end to end. `halved`: as saved from NeMo 2.3 on."""
+    transform = {"_target_": f"nemo.collections.llm.peft.{method}", "alpha": 6, "dim": 2}
+    nemo.nemo2_sample(folder, {"model_transform": transform}, tensor_model_parallel_size=ranks)
+    shutil.rmtree(folder / "weights")
+    (folder / "weights").mkdir()
+    (folder / "weights" / "metadata.json").write_text('{"sharded_backend": "zarr"}')
+    for key, tensor in state.items():
+        chunks = list(tensor.chunk(ranks))
+        if halved and "fc1" in key and "linear_out" in key:
+            chunks = [chunk.chunk(2)[half] for half in range(2) for chunk in chunks]
+        array = folder / "weights" / f"module.decoder.layers.0.{key}"
+        array.mkdir()
+        header = {"shape": tensor.shape, "chunks": chunks[0].shape, "dtype": "<f4", "order": "C", "compressor": None}
+        (array / ".zarray").write_text(json.dumps(header))
+        for index, chunk in enumerate(chunks):
+            (array / (str(index) + ".0" * (tensor.ndim - 1))).write_bytes(chunk.numpy().tobytes())
+    return folder
+
+
+@pytest.mark.parametrize(("ranks", "halved"), [(1, True), (2, True), (2, False)])
+@pytest.mark.parametrize("method", ["LoRA", "CanonicalLoRA", "DoRA"])
+def test_nemo2_adapters_compute_what_each_rank_did(method, ranks, halved, tmp_path):
+    plan, weights = converted(SAMPLES / "llama" / "zarr.nemo")
+    torch.manual_seed(0)
+    x, state, outputs = torch.randn(64), {}, {}
+    blocks = {"self_attention.linear_qkv": ("attention", "q k v"), "mlp.linear_fc1": ("mlp", "gate up")}
+    for module, (block, parts) in blocks.items():
+        bases = {part: weights[f"layers.0.{block}.{part}_proj.weight"] for part in parts.split()}
+        # Attention interleaves by its two groups, and the MLP by rank.
+        runs = 2 if block == "attention" else ranks
+        fused = torch.cat([base.chunk(runs)[run] for run in range(runs) for base in bases.values()])
+        adapters = (
+            {f".adapter_{p}": len(w) for p, w in bases.items()} if method == "CanonicalLoRA" else {"": len(fused)}
+        )
+        deltas = []
+        for name, rows in adapters.items():
+            a, b = torch.randn(2, 64), torch.randn(rows, 2) / 10
+            state |= {f"{module}.adapter{name}.linear_in.weight": a, f"{module}.adapter{name}.linear_out.weight": b}
+            deltas.append(3 * b @ a)
+        fused = fused + torch.cat([delta.chunk(ranks)[rank] for rank in range(ranks) for delta in deltas])
+        output = fused @ x
+        if method == "DoRA":
+            magnitude = state[f"{module}.adapter.weight_magnitude"] = torch.rand(len(fused)) + 0.5
+            output *= magnitude / fused.norm(dim=1)
+        pieces = output.view(runs, -1).split([len(base) // runs for base in bases.values()], dim=1)
+        outputs |= {f"layers.0.{block}.{part}_proj": piece.flatten() for part, piece in zip(bases, pieces, strict=True)}
+    lora = read_lora(nemo2_adapter(tmp_path / "adapter", method, state, ranks, halved), plan.spec)
+    names = {key: lora_targets(plan.spec)[key].tensor for key in lora}
+    found = {name: merged_weight(name, lora[key], weights[f"{name}.weight"]) @ x for key, name in names.items()}
+    torch.testing.assert_close(found, outputs, atol=1e-4, rtol=1e-4)
+    assert {len(module.a) for key, module in lora.items() if ranks == 2 or "mlp" in key.module} == {2}
+
+
+def test_a_canonical_adapter_needs_all_its_parts(spec, tmp_path):
+    stem = "self_attention.linear_qkv.adapter.adapter_q"
+    state = {f"{stem}.linear_in.weight": torch.ones(2, 64), f"{stem}.linear_out.weight": torch.ones(64, 2)}
+    with pytest.raises(ServiceError, match="one adapter for each of q, k, v"):
+        read_lora(nemo2_adapter(tmp_path / "adapter", "CanonicalLoRA", state, 1, False), spec)
 
 
 @pytest.mark.parametrize("transform", [None, {"_target_": "nemo.DoRA", "alpha": 16}, {"_target_": "nemo.LoRA"}])

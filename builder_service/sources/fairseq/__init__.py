@@ -10,15 +10,17 @@ from builder_service.sources.base import Source
 from builder_service.sources.fairseq import family
 from builder_service.sources.fairseq.checkpoint import find_checkpoint, read_checkpoint
 from builder_service.sources.fairseq.dictionaries import (
-    END,
     PAD,
     convert_dictionary,
+    find_dictionaries,
     find_segmenter,
     is_sentencepiece,
     read_dictionary,
 )
+from builder_service.sources.fairseq.languages import choose_direction, read_framing, task_complaints
 from builder_service.sources.fairseq.words import choose_words
 from model_formats.generation_defaults import GenerationDefaults
+from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions, Dtype
 
@@ -39,31 +41,37 @@ _DEFAULT_MAX_TOKENS = 200
 def detect(path: Path) -> bool:
     return (
         path.is_dir()
-        and (any(path.glob("dict.*.txt")) or (path / "model.pt").is_file())
+        and (any(path.glob("*dict.*.txt")) or (path / "model.pt").is_file())
         and not (path / "config.json").exists()
     )
 
 
 def open_source(path: Path, options: BuildOptions) -> Source:
     checkpoint = read_checkpoint(find_checkpoint(path))
-    tensors = checkpoint.tensors
-    files = _dictionary_files(path, checkpoint.options)
-    dictionaries = [read_dictionary(file) for file in files]
+    settings = choose_direction(checkpoint.options, options)
+    framing = read_framing(settings, path)
+    tensors = _tensors_of_pair(checkpoint.tensors, settings)
+    files = find_dictionaries(path, settings)
+    dictionaries = [list(dict.fromkeys([*read_dictionary(file), *framing.added])) for file in files]
     segmenter = find_segmenter(Path(options.tokenizer) if options.tokenizer else path)
-    source_tokenizer, tokenizer = (convert_dictionary(symbols, segmenter) for symbols in dictionaries)
-    words = choose_words(checkpoint.options, dictionaries, options.word_tokenizer)
+    source_tokenizer, tokenizer = (convert_dictionary(symbols, segmenter, framing.added) for symbols in dictionaries)
+    same = dictionaries[0] == dictionaries[1]
+    for converted in (source_tokenizer, tokenizer) if same else (source_tokenizer,):
+        converted.frame_prompts(*_ids(dictionaries[0], framing.first, framing.last, framing.tag))
+    start, forced, end = _ids(dictionaries[1], framing.start, framing.forced, framing.end)
+    words = choose_words(settings, dictionaries, options.word_tokenizer)
     for converted, moses in zip((source_tokenizer, tokenizer), words.moses, strict=False):
         converted.config["moses"] = moses
 
     def write_tokenizer(folder: Path) -> None:
         tokenizer.write(folder)
-        if dictionaries[0] != dictionaries[1] or source_tokenizer.config != tokenizer.config:
+        if not same or source_tokenizer.config != tokenizer.config:
             source_tokenizer.write(folder / "source")
 
     dtype = _HALF_DTYPES.get(max(tensors.values(), key=lambda tensor: tensor.nbytes).dtype, "float32")
-    encoder = family.stack("encoder", checkpoint.options, tensors, len(dictionaries[0]), dtype)
-    decoder = family.stack("decoder", checkpoint.options, tensors, len(dictionaries[1]), dtype)
-    complaints, ignored = [*family.complaints(checkpoint.options), *words.complaints], list(_IGNORED)
+    encoder = family.stack("encoder", settings, tensors, len(dictionaries[0]), dtype)
+    decoder = family.stack("decoder", settings, tensors, len(dictionaries[1]), dtype)
+    complaints, ignored = [*family.complaints(settings), *words.complaints], list(_IGNORED)
     for side, file, stack in zip(("encoder", "decoder"), files, (encoder, decoder), strict=True):
         embedding = tensors.get(f"{side}.embed_tokens.weight")
         if embedding and embedding.shape[:1] != (stack.spec.vocab_size,):
@@ -84,9 +92,10 @@ def open_source(path: Path, options: BuildOptions) -> Source:
         tensors=tensors,
         ignored=ignored,
         generation=GenerationDefaults(
-            end_ids=(END,),
+            end_ids=(end,),
             pad_id=PAD,
-            decoder_start_id=END,
+            decoder_start_id=start,
+            forced_first_id=forced,
             suppressed_ids=(PAD,),
             min_tokens=1,
             max_tokens=max(1, min(_DEFAULT_MAX_TOKENS, decoder.spec.max_positions - 1)),
@@ -98,17 +107,16 @@ def open_source(path: Path, options: BuildOptions) -> Source:
     )
 
 
-def _dictionary_files(folder: Path, options: Mapping[str, Any]) -> list[Path]:
-    languages = [options.get("source_lang"), options.get("target_lang")]
-    named = [folder / f"dict.{language}.txt" for language in languages]
-    present = sorted(folder.glob("dict*.txt"))
-    if all(file in present for file in named):
-        return named
-    if len({file.read_bytes() for file in present}) == 1 and options.get("share_all_embeddings"):
-        return [present[0], present[0]]
-    wanted = " and ".join(file.name for file in named) if all(languages) else "a source_lang and a target_lang"
-    raise InvalidArgument(
-        "FILE_NOT_FOUND",
-        f"The checkpoint needs {wanted}; {folder.name} has {', '.join(f.name for f in present) or 'no dictionary'}. "
-        "Copy the dictionaries from the data-bin folder that it was trained on.",
-    )
+def _tensors_of_pair(tensors: dict[str, LazyTensor], settings: Mapping[str, Any]) -> dict[str, LazyTensor]:
+    if settings.get("task") != "multilingual_translation" or task_complaints(settings):
+        return tensors
+    prefix = f"models.{settings['source_lang']}-{settings['target_lang']}."
+    if own := {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}:
+        return own
+    raise InvalidArgument("MISSING_TENSOR", f"The checkpoint has no tensor whose name begins with {prefix}")
+
+
+def _ids(symbols: list[str], *wanted: str | None) -> list[Any]:
+    if absent := [symbol for symbol in wanted if symbol and symbol not in symbols]:
+        raise InvalidArgument("INVALID_CONFIG", f"The checkpoint's options call for {absent[0]}, but never define it.")
+    return [symbols.index(symbol) if symbol else None for symbol in wanted]

@@ -28,6 +28,8 @@ _INERT = (
     ),
 )
 _SIDES = ("encoder", "decoder")
+# The options that hold lists or mappings which are read.
+_NESTED = ("lang_pairs", "langs", "langtoks", "langtoks_specs")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,18 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _options(state: dict[str, Any]) -> dict[str, Any]:
+    options = _flat_options(state)
+    return options | {key: _nested(options[key], depth=2) for key in _NESTED if key in options}
+
+
+def _nested(value: Any, depth: int) -> Any:
+    value = _unwrapped(value)
+    if depth and isinstance(value, dict):
+        return {key: _nested(entry, depth - 1) for key, entry in value.items()}
+    return [_nested(entry, depth - 1) for entry in value] if depth and isinstance(value, list | tuple) else value
+
+
+def _flat_options(state: dict[str, Any]) -> dict[str, Any]:
     if options := _mapping(state.get("args")):
         return options
     sections = _mapping(state.get("cfg"))

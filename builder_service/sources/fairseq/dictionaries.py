@@ -1,10 +1,12 @@
 """fairseq's dictionaries, joined with the BPE codes or the SentencePiece model that made their pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
+from builder_service.sources.fairseq.languages import file_named
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
 from builder_service.sources.vocabulary.sentencepiece import renumber_sentencepiece
 from model_formats.tensor_files.buffers import map_file
@@ -16,6 +18,31 @@ _RESERVED = ("<s>", "<pad>", "</s>", "<unk>")
 _OVERWRITE = " #fairseq:overwrite"
 _WORD_END = "</w>"
 _SEGMENTER_NAMES = ("bpecodes", "code", "codes", "sentencepiece.bpe.model", "*.codes", "*code*.txt", "*.model")
+
+
+def find_dictionaries(folder: Path, options: Mapping[str, Any]) -> list[Path]:
+    """The source's and the target's."""
+    languages = [options.get("source_lang"), options.get("target_lang")]
+    named = [
+        file_named(options, "fixed_dictionary", folder)
+        or file_named(options, key, folder)
+        or folder / f"dict.{language}.txt"
+        for key, language in zip(("source_dict", "target_dict"), languages, strict=True)
+    ]
+    present = sorted(folder.glob("*dict*.txt"))
+    if all(file.parent == folder and file.is_file() for file in named):
+        return named
+    # M2M-100 comes with the model's dictionary and a shorter one for preparing data.
+    joined = sorted(folder.glob("model_dict*.txt")) or sorted(folder.glob("dict*.txt"))
+    is_joined = options.get("share_all_embeddings") or options.get("fixed_dictionary")
+    if is_joined and len({file.read_bytes() for file in joined}) == 1:
+        return [joined[0], joined[0]]
+    wanted = " and ".join(file.name for file in named) if all(languages) else "a source_lang and a target_lang"
+    raise InvalidArgument(
+        "FILE_NOT_FOUND",
+        f"The checkpoint needs {wanted}; {folder.name} has {', '.join(f.name for f in present) or 'no dictionary'}. "
+        "Copy the dictionaries from the data-bin folder that it was trained on.",
+    )
 
 
 def read_dictionary(path: Path) -> list[str]:
@@ -54,15 +81,17 @@ def is_sentencepiece(segmenter: Path | None) -> bool:
     return segmenter is not None and segmenter.suffix in (".model", ".spm")
 
 
-def convert_dictionary(symbols: Sequence[str], segmenter: Path | None) -> Converted:
+def convert_dictionary(symbols: Sequence[str], segmenter: Path | None, marks: Collection[str] = ()) -> Converted:
+    """`marks` are the symbols that name a language or the like, and are no text."""
     if segmenter is None:
         tokenizer = _whole_words(symbols)
     elif is_sentencepiece(segmenter):
         tokenizer = renumber_sentencepiece(bytes(map_file(segmenter)), segmenter.name, symbols, UNKNOWN)
     else:
-        tokenizer = _subwords(symbols, _read_codes(segmenter))
+        tokenizer = _subwords(symbols, _read_codes(segmenter), marks)
     # `<unk>` is left out: fairseq prints it, so that a reader sees that something is missing.
-    tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in symbols[:UNKNOWN]])
+    specials = [*symbols[:UNKNOWN], *marks]
+    tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in specials])
     roles = {f"{role}_token": tokenizer.id_to_token(token) for token, role in enumerate(("bos", "pad", "eos", "unk"))}
     converted = Converted(tokenizer, {**roles, "dictionary_size": len(symbols), "split_special_tokens": True})
     converted.frame_prompts(last=END)
@@ -98,9 +127,12 @@ def _read_codes(path: Path) -> list[tuple[str, str]]:
     return list(dict.fromkeys(merges))
 
 
-def _subwords(symbols: Sequence[str], merges: Sequence[tuple[str, str]]) -> Tokenizer:
+def _subwords(symbols: Sequence[str], merges: Sequence[tuple[str, str]], marks: Collection[str]) -> Tokenizer:
     """The dictionary marks pieces that go on (`do@@`); the codes and `tokenizers` mark those that end a word."""
-    pieces = [symbol[:-2] if symbol.endswith("@@") else symbol + _WORD_END for symbol in symbols[UNKNOWN:]]
+    pieces = [
+        symbol[:-2] if symbol.endswith("@@") else symbol if symbol in marks else symbol + _WORD_END
+        for symbol in symbols[UNKNOWN:]
+    ]
     steps = (piece for left, right in merges for piece in (left, right, left + right))
     vocabulary = {piece: token for token, piece in enumerate(dict.fromkeys([*symbols[:UNKNOWN], *pieces, *steps]))}
     if any(vocabulary[piece] != token for token, piece in enumerate(pieces, UNKNOWN)):

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 import torch
 
+from builder_service.sources.fairseq.languages import task_complaints
 from model_formats.families.rules import Rule, Stack, rows
 from model_formats.spec.attention import QKV, Attention
 from model_formats.spec.feed_forward import Activation, mlp
@@ -24,6 +25,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_accurate": "gelu_tanh",
     "swish": "silu",
 }
+_ARCHITECTURES = ("transformer", "multilingual_transformer", "bart", "mbart")
 _UNSUPPORTED = (
     "adaptive_input",
     "adaptive_softmax_cutoff",
@@ -55,11 +57,10 @@ class _SideOptions(msgspec.Struct, kw_only=True):
 
 
 def complaints(options: Mapping[str, Any]) -> Iterator[str]:
-    arch, task = str(options.get("arch", "transformer")), str(options.get("task", "translation"))
-    if not arch.startswith(("transformer", "bart")) or arch.startswith(("transformer_lm", "transformer_pointer")):
+    arch = str(options.get("arch", "transformer"))
+    if not arch.startswith(_ARCHITECTURES) or arch.startswith(("transformer_lm", "transformer_pointer")):
         yield f"arch={arch} is not supported; only fairseq's encoder-decoder Transformer is"
-    if task != "translation":
-        yield f"task={task} is not supported; only `translation` is"
+    yield from task_complaints(options)
     if str(options.get("activation_fn", "relu")) not in _ACTIVATIONS:
         yield f"activation_fn={options['activation_fn']} is not supported; these are: {', '.join(_ACTIVATIONS)}"
     yield from (f"{key}={options[key]} is not supported" for key in _UNSUPPORTED if options.get(key))

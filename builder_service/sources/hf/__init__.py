@@ -1,14 +1,18 @@
 """A Hugging Face model folder."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from builder_service.sources import WEIGHT_FILES
 from builder_service.sources.base import Source
+from builder_service.sources.end_tokens import with_turn_end
 from builder_service.sources.hf.generation import read_generation
 from builder_service.sources.hf.quantized import read_quantized
-from builder_service.sources.hf.tokenizer import load_tokenizer, tokenizer_complaints
-from builder_service.sources.hf.weights import open_weights
+from builder_service.sources.hf.tokenizer import load_tokenizer
+from builder_service.sources.hf.tokenizer_files import find_tokenizer, tokenizer_complaints
+from builder_service.sources.hf.weights import open_model_weights
+from builder_service.sources.vocabulary.converted import Converted
 from model_formats.families.hf_config import HfConfig, Tensors
 from model_formats.families.registry import family_of
 from service_core.errors import InvalidArgument, NotFound
@@ -26,11 +30,11 @@ _DTYPES: dict[str, Dtype] = {
 def open_source(folder: Path, options: BuildOptions) -> Source:
     config = HfConfig(_read_config(folder))
     family, model_type = family_of(config), config.values["model_type"]
-    stored = open_weights(folder)
+    stored, weight_notes = open_model_weights(folder)
     mapped = family(config, stored)
     mapped, tensors, notes = read_quantized(folder, config, mapped, stored, options)
     generation, generation_notes = read_generation(folder, config)
-    tokenizer = Path(options.tokenizer) if options.tokenizer else folder
+    location, tokenizer_notes = find_tokenizer(folder, options)
     dtype = _dtype(config, stored)
     if options.model_type and options.model_type.lower() != model_type:
         notes.append(
@@ -38,18 +42,31 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         )
     if (folder / "adapter_config.json").exists() and not options.merge_lora:
         notes.append("The PEFT adapter beside the weights is not applied. To apply it, set merge_lora to the source.")
-    return Source(
+    source = Source(
         format="hf",
         decoder=mapped.decoder.with_spec(dtype=dtype),
         encoder=mapped.encoder and mapped.encoder.with_spec(dtype=dtype),
         tensors=tensors,
         ignored=mapped.ignored,
         generation=generation,
-        write_tokenizer=lambda target: load_tokenizer(tokenizer).write(target),
+        write_tokenizer=lambda target: load_tokenizer(location).write(target),
         configs={name: read_text(folder / name) for name in _CONFIG_FILES if (folder / name).exists()},
         virtual_tokens=mapped.virtual_tokens,
-        complaints=[*dict.fromkeys(config.complaints), *tokenizer_complaints(tokenizer)],
-        notes=[*notes, *generation_notes],
+        complaints=[*dict.fromkeys(config.complaints), *tokenizer_complaints(location)],
+        notes=[*weight_notes, *notes, *generation_notes, *tokenizer_notes],
+    )
+    # A build that will be refused need not wait for its tokenizer.
+    return source if source.complaints else _with_tokenizer(source, load_tokenizer(location))
+
+
+def _with_tokenizer(source: Source, tokenizer: Converted) -> Source:
+    generation, notes = with_turn_end(source.generation, tokenizer)
+    return replace(
+        source,
+        generation=generation,
+        write_tokenizer=tokenizer.write,
+        text_references=tokenizer.references,
+        notes=[*source.notes, *notes, *tokenizer.notes],
     )
 
 

@@ -33,6 +33,7 @@ _APPLIED = {
     *("max_new_tokens", "min_new_tokens", "max_length", "min_length", "repetition_penalty", "no_repeat_ngram_size"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "num_beams", "length_penalty", "early_stopping"),
 }
+GENERATION_KEYS = frozenset({*_APPLIED, *_NOT_APPLIED} - {*TOKEN_KEYS})
 # Bookkeeping, and settings for speed or for what `generate` returns beside the tokens.
 _WITHOUT_EFFECT = re.compile(
     r"_.*|transformers_version|output_.*|return_.*|.*cache.*|.*compile.*|.*assistant.*|.*_lookbehind|low_memory|use_mtp"

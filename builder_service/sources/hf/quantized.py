@@ -6,7 +6,7 @@ expanded to floats, from which the build can quantize again.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -24,6 +24,7 @@ from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
 
 _FP8 = torch.float8_e4m3fn
+_PACKED = (torch.int32, torch.int8, torch.uint8)
 _SCALES = ("*.weight_scale", "*.weight_scale_inv", "*.input_scale", "*.input_scale_ub", "*.[qkv]_scale", "*.kv_scale")
 _CACHE_SCALES = ("kv_scale", "k_scale", "v_scale", "k_proj.k_scale", "v_proj.v_scale")
 
@@ -32,14 +33,15 @@ def read_quantized(
     folder: Path, config: HfConfig, mapped: Mapped, stored: Tensors, options: BuildOptions
 ) -> tuple[Mapped, Tensors, list[str]]:
     """The family's mapping and the tensors as the converter should see them, and notes for the user."""
-    block = config.section("quantization_config")
-    if (folder / "hf_quant_config.json").exists():
-        block = HfConfig(read_json(folder / "hf_quant_config.json")).section("quantization")
-    if block.values and any(tensor.dtype in (torch.int32, torch.int8, torch.uint8) for tensor in stored.values()):
-        raise unsupported_quantization(block.values.get("quant_method") or block.values.get("quant_algo"))
+    block = _settings(folder, config)
+    if block.values and _holds(stored, _PACKED):
+        method = block.values.get("quant_method") or block.values.get("quant_algo")
+        # Its first configs name no method.
+        raise unsupported_quantization(method or "bitsandbytes")
     quantized = {name.removesuffix(".weight") for name, tensor in stored.items() if tensor.dtype == _FP8}
     if not quantized:
-        return mapped, stored, []
+        note = "The config describes a quantization, but the weights are plain floats, and are read as such."
+        return mapped, stored, [note] if block.values else []
     tile = block.get("weight_block_size", tuple[int, int], (128, 128))
     tensors = {**stored, **{f"{module}.weight": _expanded(module, stored, tile) for module in quantized}}
     mapped = dataclasses.replace(mapped, ignored=(*mapped.ignored, *_SCALES))
@@ -47,6 +49,23 @@ def read_quantized(
     if wanted and not mapped.encoder and (kept := _keeping_scales(mapped.decoder, stored)):
         return dataclasses.replace(mapped, decoder=kept), tensors, ["The source's own FP8 scales are kept."]
     return mapped, tensors, ['The FP8 weights are expanded to floats; quantization="fp8" calibrates them anew.']
+
+
+def is_quantized(folder: Path, stored: Tensors) -> bool:
+    """The config alone may describe what the weights once were."""
+    described = _settings(folder, HfConfig(read_json(folder / "config.json"))).values
+    return bool(described) and _holds(stored, (*_PACKED, _FP8))
+
+
+def _settings(folder: Path, config: HfConfig) -> HfConfig:
+    if (folder / "hf_quant_config.json").exists():
+        return HfConfig(read_json(folder / "hf_quant_config.json")).section("quantization")
+    return config.section("quantization_config")
+
+
+def _holds(stored: Tensors, dtypes: Sequence[torch.dtype]) -> bool:
+    """Older checkpoints keep their attention masks as bytes, under the name `bias`."""
+    return any(tensor.dtype in dtypes for name, tensor in stored.items() if not name.endswith(".bias"))
 
 
 def _expanded(module: str, stored: Tensors, tile: tuple[int, int]) -> LazyTensor:

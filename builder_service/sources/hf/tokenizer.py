@@ -1,43 +1,71 @@
 """A Hugging Face tokenizer, frozen as transformers runs it: its class and settings can override `tokenizer.json`."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from builder_service.sources import wanted_tokenizer_files
+from tokenizers import Tokenizer
+
+from builder_service.sources.hf.tokenizer_files import copy_clean
+from builder_service.sources.text_references import (
+    Codec,
+    TextReferences,
+    differences,
+    sentencepiece_codec,
+    tokenizers_codec,
+)
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
-from service_core.textfiles import read_json, read_text, refuse_lfs_pointer
 
-_VOCABULARIES = ("tokenizer.json", "vocab.json", "*.model")
-_GENERIC_CLASS = "PreTrainedTokenizerFast"
-
-
-def tokenizer_complaints(location: Path) -> list[str]:
-    if location.is_file() or any(any(location.glob(pattern)) for pattern in _VOCABULARIES):
-        return []
-    return [
-        "there is no tokenizer (tokenizer.json, vocab.json or a SentencePiece model); set the option tokenizer to "
-        "the hub id or folder of the model that this one was trained from"
-    ]
+# What decides how text is cut and joined. Settings add the rest: special tokens, and those around a prompt.
+_PARTS = ("normalizer", "pre_tokenizer", "model", "decoder")
 
 
 def load_tokenizer(location: Path) -> Converted:
-    """`location` is a folder, or a lone `tokenizer.json` or SentencePiece model."""
+    """`location` is a folder, or a lone `tokenizer.json`, `tekken.json` or SentencePiece model."""
     with tempfile.TemporaryDirectory() as scratch:
-        _copy_clean(location, Path(scratch))
+        copy_clean(location, Path(scratch))
         loaded = _load(Path(scratch))
-    tokenizer = loaded.backend_tokenizer
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
+        tokenizer = loaded.backend_tokenizer
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        files, notes = _hold_to_files(loaded, Path(scratch))
     config = {role: token for role, token in loaded.special_tokens_map.items() if role.endswith("_token")}
-    if loaded.chat_template:
-        config["chat_template"] = loaded.chat_template
-    if getattr(loaded, "split_special_tokens", False):
-        config["split_special_tokens"] = True
+    for name in ("chat_template", "response_template", "response_schema", "split_special_tokens"):
+        if value := _setting(loaded, name):
+            config[name] = value
     if _setting(loaded, "sanitize_control_tokens"):
         config |= {"sanitize_control_tokens": True, "chat_control_tokens": _control_tokens(loaded)}
-    return Converted(tokenizer, config)
+    return Converted(tokenizer, config, TextReferences(loaded, tuple(files.items())), notes)
+
+
+def _hold_to_files(loaded: Any, folder: Path) -> tuple[dict[str, Codec], list[str]]:
+    """The folder's vocabulary, and notes. A class that cuts words otherwise than `tokenizer.json` was misnamed."""
+    tokenizer = loaded.backend_tokenizer
+    if not (folder / "tokenizer.json").exists():
+        return _sentencepiece_files(folder, tokenizer), []
+    try:
+        own = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # The library raises nothing narrower.
+        raise invalid_tokenizer("tokenizer.json", error) from None
+    own.no_truncation()
+    own.no_padding()
+    own.add_tokens([token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())])
+    notes = []
+    if any(differences(tokenizers_codec(tokenizer), tokenizers_codec(own))):
+        for part in _PARTS:
+            setattr(tokenizer, part, getattr(own, part))
+        notes.append(f"transformers' {type(loaded).__name__} misreads tokenizer.json. The file itself is followed.")
+    return {"tokenizer.json": tokenizers_codec(own)}, notes
+
+
+def _sentencepiece_files(folder: Path, tokenizer: Tokenizer) -> dict[str, Codec]:
+    found = list(folder.glob("*.model"))
+    if len(found) != 1 or (folder / "vocab.json").exists():
+        return {}
+    try:
+        return {found[0].name: sentencepiece_codec(found[0].read_bytes(), tokenizer)}
+    except RuntimeError:  # tiktoken's ranks go by the same name.
+        return {}
 
 
 def _setting(loaded: Any, name: str) -> Any:
@@ -52,33 +80,6 @@ def _control_tokens(loaded: Any) -> list[str]:
             token.content for token in added if token.content.strip() and token.content in str(loaded.chat_template)
         ]
     return [token.content for token in added if token.special or token.content in listed]
-
-
-def _copy_clean(location: Path, target: Path) -> None:
-    """transformers trips over a byte order mark, and must never see a request for remote code."""
-    if location.is_file():
-        files = {"tokenizer.json" if location.suffix == ".json" else "tokenizer.model": location}
-        kind = _GENERIC_CLASS if location.suffix == ".json" else "LlamaTokenizer"
-        (target / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
-    else:
-        names = [path.name for path in location.iterdir() if path.is_file()]
-        files = {name: location / name for name in wanted_tokenizer_files(names)}
-    for name, path in files.items():
-        if name.endswith("config.json"):
-            (target / name).write_text(json.dumps(_plain(read_json(path))), encoding="utf-8")
-        elif name.endswith((".json", ".txt", ".jinja")):
-            (target / name).write_text(read_text(path), encoding="utf-8")
-        else:
-            refuse_lfs_pointer(data := path.read_bytes(), name)
-            (target / name).write_bytes(data)
-
-
-def _plain(settings: dict[str, Any]) -> dict[str, Any]:
-    if "model_type" in settings:
-        # Only these matter here, and another version of transformers may reject the rest of a model's config.
-        kept = ("model_type", "tokenizer_class", "transformers_version")
-        return {key: settings[key] for key in kept if key in settings and not isinstance(settings.get("encoder"), dict)}
-    return {key: value for key, value in settings.items() if key != "auto_map" and not key.endswith("_file")}
 
 
 def _load(folder: Path) -> Any:

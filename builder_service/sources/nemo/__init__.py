@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from builder_service.sources.base import Source
+from builder_service.sources.end_tokens import with_turn_end
 from builder_service.sources.nemo import family
 from builder_service.sources.nemo.config import nemo1_config, nemo2_config
 from builder_service.sources.nemo.namings import hugging_face_names
@@ -60,16 +61,20 @@ def open_source(path: Path, options: BuildOptions) -> Source:
         complaints.append(
             f"the tokenizer has {size} tokens and the embedding only {spec.vocab_size}; is it this model's?"
         )
+    generation, notes = with_turn_end(_generation(tokenizer, spec), tokenizer)
+    if not (options.model_type or config.model_type):
+        notes.insert(0, _inference_note(kind))
     return Source(
         format="nemo",
         decoder=stack,
         tensors=weights.tensors,
         ignored=ignored,
-        generation=_generation(tokenizer, spec),
+        generation=generation,
         write_tokenizer=tokenizer.write,
+        text_references=tokenizer.references,
         configs={config_name: archive.text(config_name)},
         complaints=complaints,
-        notes=[] if options.model_type or config.model_type else [_inference_note(kind)],
+        notes=[*notes, *tokenizer.notes],
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from tokenizers import AddedToken
 
-from builder_service.sources import wanted_tokenizer_files
+from builder_service.sources import TEKKEN, wanted_tokenizer_files
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from builder_service.sources.vocabulary.byte_level import TiktokenOptions, convert_gpt2, convert_tiktoken
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
@@ -55,7 +55,7 @@ def qnemo_tokenizer(archive: Archive) -> Converted | None:
 
 def loose_tokenizer(folder: Archive) -> Converted | None:
     """From files that no config describes."""
-    if {"tokenizer.json", _HF_SETTINGS} & set(folder.names):
+    if {"tokenizer.json", TEKKEN, _HF_SETTINGS} & set(folder.names):
         return _hugging_face(folder)
     vocabulary, merges = (_only(folder, pattern) for pattern in (r".*vocab[^/]*\.json", r".*merges\.txt"))
     if vocabulary and merges:

@@ -61,6 +61,7 @@ def open_source(path: Path, options: BuildOptions) -> Source:
         tensors=tensors,
         generation=companions.generation,
         write_tokenizer=companions.tokenizer.write,
+        text_references=companions.tokenizer.references,
         complaints=[]
         if decoder.spec.causal
         else ["this is an encoder alone; give the folder that also holds decoder/"],

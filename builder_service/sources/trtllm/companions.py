@@ -11,6 +11,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from builder_service.sources.end_tokens import with_turn_end
 from builder_service.sources.hf.generation import TOKEN_KEYS, read_generation
 from builder_service.sources.nemo.tokenizer import loose_tokenizer, named_tokenizer, qnemo_tokenizer
 from builder_service.sources.vocabulary.converted import Converted
@@ -66,7 +67,8 @@ def find_companions(
         generation = replace(generation, end_ids=(end,))
     if not generation.end_ids:
         notes.append("No end token is known, so generation runs to max_tokens unless a request gives end_ids.")
-    return Companions(tokenizer, generation, notes, original)
+    generation, end_notes = with_turn_end(generation, tokenizer)
+    return Companions(tokenizer, generation, [*notes, *end_notes, *tokenizer.notes], original)
 
 
 def _tokenizer(root: Archive, location: str | None) -> Converted:

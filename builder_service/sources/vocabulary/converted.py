@@ -1,13 +1,14 @@
 """A tokenizer on its way into an artifact."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, processors
 
+from builder_service.sources.text_references import TextReferences
 from service_core.errors import InvalidArgument
 
 
@@ -16,17 +17,21 @@ class Converted:
     tokenizer: Tokenizer
     # For tokenizer_config.json, in the terms of transformers: `bos_token`, `eos_token`, `chat_template`...
     config: dict[str, Any] = field(default_factory=dict)
+    references: TextReferences = field(default_factory=TextReferences)
+    # What the user should know about it.
+    notes: Sequence[str] = ()
 
     def id_of(self, role: str) -> int | None:
         token = self.config.get(f"{role}_token")
         token = token.get("content") if isinstance(token, dict) else token
         return None if token is None else self.tokenizer.token_to_id(token)
 
-    def frame_prompts(self, first: int | None = None, last: int | None = None) -> None:
-        """Put these tokens around every prompt."""
-        ends = {role: token for role, token in (("first", first), ("last", last)) if token is not None}
+    def frame_prompts(self, first: int | None = None, last: int | None = None, tag: int | None = None) -> None:
+        """Put these tokens around every prompt. `tag` follows `last`."""
+        given = {"first": first, "last": last, "tag": tag}
+        ends = {role: token for role, token in given.items() if token is not None}
         self.tokenizer.post_processor = processors.TemplateProcessing(
-            single=[part for part in ("first", "$A", "last") if part in (*ends, "$A")],
+            single=[part for part in ("first", "$A", "last", "tag") if part in (*ends, "$A")],
             special_tokens=[
                 {"id": role, "ids": [token], "tokens": [self.tokenizer.id_to_token(token)]}
                 for role, token in ends.items()

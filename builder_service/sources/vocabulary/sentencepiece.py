@@ -6,6 +6,7 @@ from typing import Any
 import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
+from builder_service.sources.text_references import TextReferences, sentencepiece_codec
 from builder_service.sources.vocabulary.converted import Converted, implied_merges, invalid_tokenizer
 from builder_service.sources.vocabulary.sentencepiece_model_pb2 import Model, Normalizer, Piece, Trainer
 from service_core.textfiles import refuse_lfs_pointer
@@ -22,8 +23,9 @@ def convert_sentencepiece(data: bytes, label: str) -> Converted:
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
     roles = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
     config = {f"{role}_token": processor.id_to_piece(token) for role, token in roles.items() if token >= 0}
+    references = TextReferences(files=((label, sentencepiece_codec(data, tokenizer)),))
     # As in SentencePiece, a prompt that spells `<s>` is only text.
-    return Converted(tokenizer, {**config, "split_special_tokens": True})
+    return Converted(tokenizer, {**config, "split_special_tokens": True}, references)
 
 
 def renumber_sentencepiece(data: bytes, label: str, symbols: Sequence[str], unknown: int) -> Tokenizer:

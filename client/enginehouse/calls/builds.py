@@ -105,7 +105,7 @@ class BuildCalls(Connections):
 
     async def upload(self, path: FilePath, progress: Progress | None = None) -> str:
         """Send a folder or file to the builder, and return the source that names it."""
-        files = await self._transport.offload(Upload.of_path, Path(path).expanduser())
+        files = await self._transport.offload(lambda: Upload.of_path(Path(path).expanduser(), with_tokenizer=True))
         response = await self._builder.send(
             "UploadSource", lambda: self._sendable(UploadSourceRequest(chunk=c) for c in files.chunks(progress))
         )

@@ -11,7 +11,7 @@ import grpc
 from enginehouse.endpoint import FilePath
 from enginehouse.errors import Error
 from enginehouse.nemo import live
-from enginehouse.nemo.options import Default, build_options
+from enginehouse.nemo.options import Default, build_options, under_current_names
 from enginehouse.nemo.repository import MODEL
 from enginehouse.nemo.triton import TritonServing
 from enginehouse.state_dicts import write_state_dict
@@ -84,9 +84,11 @@ class TensorRTLLM(TritonServing):
         gather_context_logits: bool = False,
         gather_generation_logits: bool = False,
         build_rank: int | None = 0,
+        **earlier_names: Any,
     ) -> None:
         """Build a `.nemo` archive, a NeMo 2 folder or a qnemo checkpoint, and load it."""
-        options = build_options(self.export, locals(), bool(self.lora_ckpt_list)) | {"model_type": model_type}
+        arguments = under_current_names(earlier_names, locals())
+        options = build_options(self.export, arguments, bool(self.lora_ckpt_list)) | {"model_type": model_type}
         with live.on_rank(build_rank) as builds:
             if builds:
                 self._export(Path(nemo_checkpoint_path), options, delete_existing_files, load_model)
@@ -186,7 +188,8 @@ class TensorRTLLM(TritonServing):
         return named or ("float16" if config.get("fp16") else "bfloat16" if config.get("bf16") else None)
 
     def _export(self, source: FilePath, options: dict[str, Any], replace: bool, load: bool = True) -> None:
-        self._repository.publish(source, replace, options)
+        # NeMo checks no length against the model or the others, and its table size is a budget for all tables.
+        self._repository.publish(source, replace, options | {"clamp_limits": True})
         self.model = None
         if load:
             self._load()

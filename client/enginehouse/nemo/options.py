@@ -5,10 +5,19 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from enginehouse.errors import invalid
+
 _RENAMED = {
     "tensor_parallelism_size": "tp",
     "pipeline_parallelism_size": "pp",
     "max_prompt_embedding_table_size": "max_virtual_tokens",
+}
+# The names of earlier releases, which NeMo's guides and the scripts made from them still use.
+_EARLIER_NAMES = {
+    "tensor_parallel_size": "tensor_parallelism_size",
+    "pipeline_parallel_size": "pipeline_parallelism_size",
+    "max_input_token": "max_input_len",
+    "max_output_token": "max_output_len",
 }
 _ALWAYS_PASSED = ("dtype", "max_batch_size")
 # Both executors need these, and they change no result.
@@ -33,6 +42,21 @@ _PASSED_IF_CHANGED = (
 
 class Default(int):
     """NeMo's default for a length. Unlike the same number from a caller, it gives way to the model's own limits."""
+
+
+def under_current_names(earlier: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """`arguments` of `export`, with those that came under an `earlier` name."""
+    if unknown := sorted(earlier.keys() - {"n_gpus", *_EARLIER_NAMES}):
+        raise TypeError(f"export() got an unexpected keyword argument {unknown[0]!r}")
+    given = {name: value for name, value in earlier.items() if value is not None}
+    total = given.pop("n_gpus", None)
+    merged = {**arguments, **{_EARLIER_NAMES[name]: value for name, value in given.items()}}
+    if total is not None:
+        stages = merged["pipeline_parallelism_size"] or 1
+        if total % stages or merged["tensor_parallelism_size"] not in (None, 1, total // stages):
+            raise invalid("INVALID_OPTION", f"n_gpus={total} is not the product of the two parallel sizes.")
+        merged["tensor_parallelism_size"] = total // stages
+    return merged
 
 
 def build_options(method: Callable[..., Any], arguments: Mapping[str, Any], has_adapters: bool) -> dict[str, Any]:

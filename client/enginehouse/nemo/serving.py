@@ -34,13 +34,12 @@ class Serving:
         check_ordered("lora_ckpt_list", lora_ckpt_list or ())
         self.model_dir = os.fspath(model_dir)
         self.lora_ckpt_list = lora_ckpt_list
+        self.use_python_runtime = use_python_runtime
+        self.enable_chunked_context = enable_chunked_context
+        self.max_tokens_in_paged_kv_cache = max_tokens_in_paged_kv_cache
+        self.multi_block_mode = multi_block_mode
         self.model: Model | None = None
         self._repository = Repository.of(model_dir)
-        self._load_options: dict[str, Any] = {
-            "chunked_prefill": enable_chunked_context,
-            "kv_cache_tokens": max_tokens_in_paged_kv_cache,
-            "multi_block_mode": multi_block_mode or None,
-        }
         self._loras: dict[str, str] = {}
         # A model that is about to be replaced may have been built without LoRA.
         if load_model and (artifact := self._repository.artifact()):
@@ -75,6 +74,8 @@ class Serving:
         With any `output_` switch, a tuple: the texts, then those asked for of log probabilities, generation logits
         and context logits.
         """
+        # The name in earlier releases.
+        max_output_len = sampling_kwargs.pop("max_output_token", None) or max_output_len
         shared = generation.sampling(top_k, top_p, temperature, sampling_kwargs) | {
             "max_tokens": max_output_len,
             "no_repeat_ngram_size": no_repeat_ngram_size,
@@ -122,7 +123,13 @@ class Serving:
 
     def _load(self, with_loras: bool = True) -> None:
         client = self._repository.client
-        self.model = client.load(MODEL, adapters="keep", **self._load_options)
+        self.model = client.load(
+            MODEL,
+            adapters="keep",
+            chunked_prefill=self.enable_chunked_context,
+            kv_cache_tokens=self.max_tokens_in_paged_kv_cache,
+            multi_block_mode=self.multi_block_mode or None,
+        )
         self._loras = {}
         for uid, path in enumerate((self.lora_ckpt_list or ()) if with_loras else ()):
             name = adapter_name("lora", os.fspath(Path(path).resolve()))

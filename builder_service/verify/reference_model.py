@@ -1,0 +1,161 @@
+"""Loads a source under transformers, which is handed its config and tensors and never shown a folder."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import msgspec
+import torch
+import transformers
+from transformers.modeling_utils import load_state_dict
+
+from builder_service.convert.merge_lora import edit_targets, is_table_edit
+from builder_service.sources.hf.generation import GENERATION_KEYS
+from builder_service.sources.hf.weights import open_weights
+from model_formats.adapters.peft_edits import Edit, read_edits
+from model_formats.adapters.peft_selection import is_head
+from model_formats.adapters.sources import find_adapter
+from service_core.errors import FailedPrecondition
+from service_core.textfiles import read_json
+
+# Of a vision model, an artifact holds only this submodule.
+_TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
+# These say how to load, run or generate, and some could name other files or code. None changes the logits.
+_LEFT_OUT = {
+    *("dtype", "torch_dtype", "quantization_config", "transformers_weights", "configuration_files", "auto_map"),
+    *("return_dict", "torchscript", "output_attentions", "output_hidden_states", "output_router_logits", "use_cache"),
+    *("attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation"),
+    *GENERATION_KEYS,
+}
+
+
+@torch.no_grad()
+def load_model(
+    folder: Path, merged_lora: Path | None, dtype: torch.dtype | None, long_rope: bool, window_cut: int = 0
+) -> Any:
+    """With no `dtype`, the weights stay as stored. Sliding windows are made `window_cut` tokens shorter."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    values = read_json(folder / "config.json")
+    model_type = values.get("model_type")
+    edits = read_edits(find_adapter(merged_lora), conv1d=model_type == "gpt2") if merged_lora else []
+    try:
+        config = _config(values, long_rope)
+        if window_cut and getattr(config, "sliding_window", None):
+            config.sliding_window -= window_cut
+        if model_type == "falcon":
+            _make_alibi_exact()
+        tensors = open_weights(folder, lambda path: load_state_dict(str(path)))
+        # Before transformers renames or fuses them, since an adapter knows them by the names in the files.
+        for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors):
+            tensors[name] = edit.apply(tensors[name]).to(dtype or tensors[name].dtype)
+        # Only the eager attention applies every option, such as Gemma 2's cap on scores.
+        # But in transformers 4, Falcon's adds ALiBi twice.
+        attention = "sdpa" if model_type == "falcon" else "eager"
+        model = _model_class(config).from_pretrained(
+            None, config=config, state_dict=tensors, dtype=dtype or "auto", attn_implementation=attention
+        )
+        model = getattr(model, _TEXT_PARTS[model_type]) if model_type in _TEXT_PARTS else model
+        _edit_tables(model, list(filter(is_table_edit, edits)))
+    except Exception as error:  # Its failures share no type.
+        raise FailedPrecondition(
+            "REFERENCE_UNAVAILABLE",
+            f"transformers {transformers.__version__} cannot load the source model to compare with: {error}\n"
+            "Upgrade it, or build with verify=false.",
+        ) from error
+    return model.eval()
+
+
+def _config(values: dict[str, Any], long_rope: bool) -> Any:
+    values = _as_converted(values)
+    for rope in (values.get("rope_scaling"), values.get("rope_parameters")):
+        if long_rope and rope and "long_factor" in rope:
+            rope["short_factor"] = rope["long_factor"]
+    if values.get("model_type") == "gemma" and values.get("hidden_act") == "gelu":
+        # The first releases mean the tanh form, which transformers 5 knows and 4 does not.
+        values["hidden_act"] = "gelu_pytorch_tanh"
+    kind = transformers.CONFIG_MAPPING[values["model_type"]]
+    # Version 5 refuses configs that its own models run, such as a width that is no multiple of the heads.
+    with tempfile.TemporaryDirectory() as view, mock.patch.object(kind, "__class_validators__", [], create=True):
+        Path(view, "config.json").write_text(json.dumps(values))
+        return transformers.AutoConfig.from_pretrained(view, trust_remote_code=False)
+
+
+def _as_converted(values: dict[str, Any]) -> dict[str, Any]:
+    """Read as the converter reads them: where transformers 5 minds a value's type, it is cast or left unset."""
+    kind = transformers.CONFIG_MAPPING[values["model_type"]] if _has_class(values) else None
+    plain = {}
+    for key, value in values.items():
+        forms = [_as_converted(value)] if _has_class(value) else [value, *_casts(value)]
+        validators = getattr(kind, "__validators__", {}).get(key, ())
+        if key not in _LEFT_OUT and (accepted := [form for form in forms if _passes(form, validators)]):
+            plain[key] = accepted[0]
+    size, pad = plain.get("vocab_size"), plain.get("pad_token_id")
+    if isinstance(size, int) and isinstance(pad, int) and pad >= size:
+        # Added to the tokenizer alone. torch would refuse it as an embedding's padding index.
+        plain["pad_token_id"] = 0
+    return plain
+
+
+def _has_class(value: Any) -> bool:
+    return isinstance(value, dict) and str(value.get("model_type")) in transformers.CONFIG_MAPPING
+
+
+def _casts(value: Any) -> list[Any]:
+    forms = []
+    for kind in (int, float, bool):
+        try:
+            forms.append(msgspec.convert(value, kind, strict=False))
+        except msgspec.ValidationError:
+            continue
+    return forms
+
+
+def _passes(value: Any, validators: Sequence[Any]) -> bool:
+    try:
+        for validate in validators:
+            validate(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _make_alibi_exact() -> None:
+    """Falcon's is rounded to bfloat16 in every dtype, far beyond the tolerance of float32. Bloom's is not."""
+    from transformers.models.bloom import modeling_bloom
+    from transformers.models.falcon import modeling_falcon
+
+    modeling_falcon.build_alibi_tensor = modeling_bloom.build_alibi_tensor
+
+
+def _model_class(config: Any) -> Any:
+    if config.model_type in _TEXT_PARTS:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if config.is_encoder_decoder:
+        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
+    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+
+
+def _edit_tables(model: Any, edits: Sequence[Edit]) -> None:
+    """In the model, where an edit shows whether it reaches the tables that are tied to its own."""
+    for edit in edits:
+        old = _table(model, edit.name).weight
+        new = edit.apply(old).to(old.dtype, copy=True)
+        if len(new) != len(old):
+            model.resize_token_embeddings(len(new), mean_resizing=False)
+        if edit.in_place:
+            _table(model, edit.name).weight.copy_(new)
+        else:
+            _table(model, edit.name).weight = torch.nn.Parameter(new)
+
+
+def _table(model: Any, name: str) -> Any:
+    """By its role, since its path differs between versions of transformers, and with the class that was trained."""
+    if is_head(name):
+        return model.get_output_embeddings()
+    if not model.config.is_encoder_decoder or "shared." in name:
+        return model.get_input_embeddings()
+    return (model.get_encoder() if "encoder." in name else model.get_decoder()).get_input_embeddings()

@@ -1,0 +1,207 @@
+"""Tokenizers and chat templates as tools save them, and the verification that compares them with the source's."""
+
+import base64
+import json
+
+import pytest
+import tokenizers
+import transformers
+
+from builder_service.sources import end_tokens, wanted_files
+from builder_service.sources.hf.tokenizer import load_tokenizer
+from builder_service.verify import text
+from builder_service.verify.text import verify_text
+from model_formats.text.tokenizer import Tokenizer
+from service_core.errors import ServiceError
+from tests.adapters.peft_files import random_peft
+from tests.convert.helpers import convert, copy_of, edit_json, hub_folder
+from tests.formats.nemo_writer import SAMPLES
+
+CHAT = [{"role": "user", "content": "Hi"}]
+TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n<|start|>{% endfor %}"
+ENDLESS = "{{ 9 ** (9 ** (9 + messages | length)) }}"
+
+
+@pytest.fixture
+def folder(source, tmp_path):
+    return copy_of(source("llama"), tmp_path / "model")
+
+
+@pytest.fixture
+def built(tmp_path):
+    """Converts and verifies. Gives the plan, and the tokenizer as the runtime opens it."""
+
+    def built(folder, **options):
+        plan = convert(folder, tmp_path / "artifact", **options)
+        assert verify_text(tmp_path / "artifact", plan.source.text_references)
+        return plan, Tokenizer(tmp_path / "artifact" / "tokenizer")
+
+    return built
+
+
+def save_named_templates(folder):
+    theirs = transformers.AutoTokenizer.from_pretrained(folder)
+    theirs.chat_template = {"default": "plain {{ messages[0].content }}", "tool_use": "{{ tools | tojson }}"}
+    theirs.save_pretrained(folder)
+    return theirs
+
+
+@pytest.mark.parametrize("upload", [False, True])
+def test_named_templates_reach_the_artifact(upload, client, folder, tmp_path):
+    theirs = save_named_templates(folder)
+    artifact = client.build(folder, "named-templates", dtype="float32", upload=upload).wait()
+    assert "Tokenizing, the chat template and decoding match" in artifact.verification.reason
+    client.pull("named-templates", tmp_path / "pulled", paths=["tokenizer"])
+    ours = Tokenizer(tmp_path / "pulled" / "tokenizer").chat
+    for variables in ({}, {"tools": [{"name": "f"}]}):
+        assert ours.render(CHAT, variables) == theirs.apply_chat_template(CHAT, tokenize=False, **variables)
+
+
+def test_a_processors_template_serves_where_the_tokenizer_has_none(folder, built):
+    edit_json(folder / "tokenizer_config.json", "chat_template")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "Q: {{ messages[0].content }}"}))
+    assert built(folder)[1].chat.render(CHAT, {}) == "Q: Hi"
+
+
+@pytest.mark.parametrize("name", ["LlamaTokenizerFast", "GemmaTokenizerFast", "Qwen2TokenizerFast"])
+def test_a_class_that_does_not_suit_the_file_gives_way(name, folder, built):
+    edit_json(folder / "tokenizer_config.json", tokenizer_class=name, model_type="llama")
+    own, ours = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json")), built(folder)[1]
+    sentence = "the user asks a question, 12345 times"
+    ids = own.encode(sentence, add_special_tokens=False).ids
+    assert (ours.encode(sentence, False), ours.decode(ids)) == (ids, sentence)
+    assert ours.chat is not None
+
+
+@pytest.mark.parametrize("listed", [True, False])
+def test_tekken_alone(listed, folder, built):
+    import tiktoken
+
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    pieces = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b" the", b"beyond the size"]
+    settings = {"pattern": r" ?\w+|\s+|[^\w\s]+", "default_vocab_size": 289, "default_num_special_tokens": 30}
+    file = {
+        "config": settings,
+        "vocab": [{"rank": rank, "token_bytes": base64.b64encode(one).decode()} for rank, one in enumerate(pieces)],
+    }
+    if listed:
+        names = ["<unk>", "<s>", "</s>", "[INST]"]
+        file["special_tokens"] = [{"rank": rank, "token_str": name} for rank, name in enumerate(names)]
+    (folder / "tekken.json").write_text(json.dumps(file))
+    (folder / "chat_template.jinja").write_text("{{ bos_token }}[INST]{{ messages[0].content }}")
+    assert "tekken.json" in wanted_files([path.name for path in folder.iterdir()])
+    ranks = {piece: rank for rank, piece in enumerate(pieces[:-1])}
+    theirs = tiktoken.Encoding("tekken", pat_str=settings["pattern"], mergeable_ranks=ranks, special_tokens={})
+    ours = built(folder)[1]
+    assert ours.encode("the theme é", True) == [1, *(30 + rank for rank in theirs.encode("the theme é"))]
+    assert ours.encode(ours.chat.render(CHAT, {}), False) == [1, 3, 30 + ord("H"), 30 + ord("i")]
+
+
+@pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.model.v3"])
+def test_a_sentencepiece_model_alone(name, source, tmp_path, built):
+    import sentencepiece
+
+    model, folder = SAMPLES / "llama/nemo2/context/nemo_tokenizer/tokenizer.model", tmp_path / "tokenizer"
+    folder.mkdir()
+    (folder / name).write_bytes(model.read_bytes())
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    plan, ours = built(source("llama"), tokenizer=str(folder))
+    assert [name for name, _ in plan.source.text_references.files] == ["tokenizer.model"]
+    assert ours.encode("the old dog", False) == sentencepiece.SentencePieceProcessor(str(model)).encode("the old dog")
+
+
+@pytest.mark.parametrize("eos_token", ["<|start|>", "</s>"])
+def test_generation_stops_where_the_template_ends_an_answer(eos_token, folder, built):
+    edit_json(folder / "tokenizer_config.json", eos_token=eos_token, chat_template=TURNS)
+    plan = built(folder)[0]
+    assert plan.generation.end_ids == (2, 3)
+    assert ["<|start|>" in note for note in plan.notes] == [True]
+
+
+def test_an_end_token_of_the_tokenizer_alone_is_pointed_out(folder, built):
+    edit_json(folder / "tokenizer_config.json", "chat_template", eos_token="<|start|>")
+    plan = built(folder)[0]
+    assert plan.generation.end_ids == (2,)
+    assert "eos_token is <|start|>" in plan.notes[0]
+
+
+@pytest.mark.parametrize("template", [pytest.param(ENDLESS, marks=pytest.mark.slow), "{{ 'x' * 10 ** 10 }}"])
+def test_a_template_without_bounds_holds_up_no_build(template, folder, tmp_path, monkeypatch):
+    for module in (end_tokens, text):
+        monkeypatch.setattr(module, "_RENDERING_SECONDS", 1)
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    plan = convert(folder, tmp_path / "artifact")
+    assert "too much time or memory" in verify_text(tmp_path / "artifact", plan.source.text_references)
+
+
+@pytest.mark.parametrize("upload", [False, True])
+def test_a_merge_takes_the_adapters_tokenizer(upload, client, source, tmp_path):
+    adapter, notes = random_peft(source("llama"), tmp_path / "adapter", 0), []
+    options = {"merge_lora": adapter, "verify": False, "upload": upload}
+    bare = client.build(source("llama"), "own-tokenizer", **options).wait()
+    theirs = transformers.AutoTokenizer.from_pretrained(source("llama"))
+    theirs.chat_template = TURNS + "u" * upload
+    theirs.save_pretrained(adapter)
+    artifact = client.build(source("llama"), "own-tokenizer", **options).wait(lambda event: notes.append(event.message))
+    client.pull("own-tokenizer", tmp_path / "pulled", paths=["tokenizer"])
+    ours = Tokenizer(tmp_path / "pulled" / "tokenizer").chat
+    assert ours.render(CHAT, {}) == theirs.apply_chat_template(CHAT, tokenize=False)
+    assert any("the adapter's own" in note for note in notes)
+    assert artifact.weights_digest == bare.weights_digest
+
+
+def test_part_of_a_tokenizer_beside_an_adapter_is_pointed_out(source, tmp_path, built):
+    adapter = random_peft(source("llama"), tmp_path / "adapter", 0)
+    (adapter / "chat_template.jinja").write_text(TURNS)
+    assert "only chat_template.jinja" in built(source("llama"), merge_lora=str(adapter))[0].notes[0]
+
+
+@pytest.mark.parametrize(
+    ("file", "key", "value", "message"),
+    [
+        ("tokenizer.json", "pre_tokenizer", {"type": "Whitespace"}, "match tokenizer.json: .* becomes the ids"),
+        ("tokenizer.json", "decoder", None, "decode to"),
+        ("tokenizer.json", "post_processor", None, "match transformers: .* becomes the ids"),
+        ("tokenizer_config.json", "split_special_tokens", True, "becomes the ids"),
+        ("tokenizer_config.json", "chat_template", "plain {{ messages[0].content }}", "a chat is written"),
+        ("tokenizer_config.json", "chat_template", None, "a chat is refused"),
+    ],
+)
+def test_a_wrong_tokenizer_fails_verification(file, key, value, message, folder, tmp_path):
+    save_named_templates(folder)
+    references = convert(folder, tmp_path / "artifact").source.text_references
+    edit_json(tmp_path / "artifact" / "tokenizer" / file, **{key: value})
+    with pytest.raises(ServiceError, match=message) as caught:
+        verify_text(tmp_path / "artifact", references)
+    assert caught.value.reason == "VERIFICATION_FAILED"
+
+
+def test_a_nemo_tokenizer_is_compared_with_sentencepiece(tmp_path):
+    references = convert(SAMPLES / "llama" / "zarr.nemo", tmp_path).source.text_references
+    assert "tokenizer.model" in verify_text(tmp_path, references)
+    edit_json(tmp_path / "tokenizer" / "tokenizer.json", normalizer=None)
+    with pytest.raises(ServiceError, match="becomes the ids"):
+        verify_text(tmp_path, references)
+
+
+@pytest.mark.parametrize("file", ["tokenizer_config.json", "special_tokens_map.json"])
+@pytest.mark.parametrize("key", ["tokenizer_file", "fast_tokenizer_files", "init_inputs", "vocab"])
+def test_no_setting_leads_to_another_file(file, key, source, folder, tmp_path):
+    outside = tmp_path / "tokenizer.1.0.json"
+    outside.write_bytes((source("t5") / "tokenizer.json").read_bytes())
+    (folder / "special_tokens_map.json").write_text("{}")
+    edit_json(folder / file, **{key: [str(outside)] if key.endswith("s") else str(outside)})
+    assert load_tokenizer(folder).tokenizer.to_str() == load_tokenizer(source("llama")).tokenizer.to_str()
+
+
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "google/flan-t5-small"]
+)
+def test_real_tokenizers_pass_as_transformers_reads_them(model, tmp_path):
+    converted = load_tokenizer(hub_folder(model))
+    converted.write(tmp_path / "tokenizer")
+    assert verify_text(tmp_path, converted.references)
+    assert not converted.notes

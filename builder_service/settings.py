@@ -38,3 +38,6 @@ class BuilderSettings(WorkerSettings, frozen=True, kw_only=True):
 
     worker: Annotated[bool, Meta(description="Run builds too, besides accepting them.")] = True
     max_upload_bytes: Annotated[int, Meta(ge=1, description="The size of the largest upload.")] = 1 << 40
+    keep_builds_seconds: Annotated[
+        float, Meta(ge=0, description="Remove a build and its events this long after it ends. 0 keeps them all.")
+    ] = 0

@@ -6,18 +6,18 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
+from builder_service.api.listing import page_of_artifacts
 from builder_service.api.messages import artifact_message
 from builder_service.garbage import collect_garbage
-from builder_service.queue.client import ACTIVE, Queue
+from builder_service.queue.client import Queue
 from enginehouse.v1 import artifact_pb2 as pb
 from enginehouse.v1.common_pb2 import FileChunk
 from service_core.errors import InvalidArgument
-from service_core.rpc import paging
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import to_message
 from service_core.store import Store
 from service_core.store.manifest import Artifact
-from service_core.store.references import Pinned, parse_tag
+from service_core.store.references import parse_tag
 
 _CHUNK_BYTES = 1 << 20
 _DEFAULT_MIN_AGE_SECONDS = 3600.0
@@ -35,12 +35,11 @@ class ArtifactApi:
         return pb.GetArtifactResponse(artifact=artifact_message(artifact))
 
     async def ListArtifacts(self, request: pb.ListArtifactsRequest, context: Context) -> pb.ListArtifactsResponse:
-        tagged = await asyncio.to_thread(self._artifacts.tagged, request.name)
-        chosen, token = paging.page(tagged, _by_name, request.page_size, request.page_token)
-        artifacts = await asyncio.gather(
-            *(asyncio.to_thread(self._artifacts.describe, pinned, tagged[pinned]) for pinned in chosen)
+        page = await asyncio.to_thread(
+            page_of_artifacts, self._artifacts, request.name, request.page_size, request.page_token
         )
-        return pb.ListArtifactsResponse(artifacts=map(artifact_message, artifacts), next_page_token=token)
+        messages = await asyncio.to_thread(list, map(artifact_message, page.artifacts))
+        return pb.ListArtifactsResponse(artifacts=messages, next_page_token=page.token, damaged_tags=page.damaged)
 
     async def TagArtifact(self, request: pb.TagArtifactRequest, context: Context) -> pb.TagArtifactResponse:
         expected = request.expected_digest if request.HasField("expected_digest") else None
@@ -70,8 +69,7 @@ class ArtifactApi:
         min_age = request.min_age_seconds if request.HasField("min_age_seconds") else _DEFAULT_MIN_AGE_SECONDS
         if not 0 <= min_age < math.inf:
             raise InvalidArgument("INVALID_FIELD", f"min_age_seconds cannot be {min_age}: use a number from 0 up.")
-        active = await asyncio.to_thread(self._queue.newest, ACTIVE)
-        in_use = {location for build in active for location in build.submission.locations.values()}
+        in_use = await asyncio.to_thread(self._queue.uploads_in_use)
         collected = await asyncio.to_thread(collect_garbage, self._store, in_use, min_age, request.dry_run)
         return to_message(collected, pb.CollectGarbageResponse)
 
@@ -79,7 +77,3 @@ class ArtifactApi:
         tag, digest = parse_tag(text), self._artifacts.resolve(reference).digest
         self._artifacts.tag(tag, digest, expected)
         return self._artifacts.get(f"{tag.name}@{digest}")
-
-
-def _by_name(pinned: Pinned) -> str:
-    return f"{pinned.name} {pinned.digest}"

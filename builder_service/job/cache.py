@@ -68,7 +68,7 @@ def build_key(order: Order, inputs: dict[str, Input]) -> str:
 @contextmanager
 def find_built(job: Job, key: str) -> Iterator[tuple[Built, Artifact] | None]:
     """What this key gave before, held against garbage collection; None if that is gone or known to be damaged."""
-    if (built := built_records(job.store).get(key)) is None:
+    if (built := built_records(job.store).unless_damaged(key)) is None:
         yield None
         return
     with job.store.hold([built.digest]):

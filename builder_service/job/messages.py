@@ -52,7 +52,9 @@ class AskForKey(msgspec.Struct, frozen=True, tag=True):
 
 
 class AskToPublish(msgspec.Struct, frozen=True, tag=True):
-    """Answered once the build can no longer be cancelled."""
+    """All is stored but the tag. Answered once that has moved."""
+
+    result: Result
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

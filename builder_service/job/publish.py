@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from builder_service.job.cache import Built, built_records
 from builder_service.job.child import Job
 from builder_service.job.messages import AskToPublish, Prepared
@@ -24,11 +26,12 @@ def publish(
             job.store.blobs.put(manifest.files, folder, job.progress)
         job.store.artifacts.register(manifest, tag.name, origin, verification)
         built_records(job.store).put(prepared.key, built)
-        job.ask(AskToPublish())
-        lease.check()
-        job.store.artifacts.tag(tag, built.digest)
         artifact = job.store.artifacts.get(f"{tag.name}@{built.digest}")
-    return Result(artifact=artifact, cached=folder is None, unapplied_options=built.unapplied_options)
+        artifact = replace(artifact, tags=tuple(sorted({*artifact.tags, tag.tag})))
+        result = Result(artifact=artifact, cached=folder is None, unapplied_options=built.unapplied_options)
+        lease.check()
+        job.ask(AskToPublish(result))
+    return result
 
 
 def check_loss(verification: Verification, max_loss: float | None) -> None:

@@ -8,6 +8,7 @@ import msgspec
 from service_core.failure import Failure
 from service_core.options.build import BuildOptions
 from service_core.store.manifest import Artifact
+from service_core.store.references import Tag
 
 RANDOM_SCHEME = "random:"
 
@@ -50,6 +51,15 @@ class Result(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     artifact: Artifact
     cached: bool
     unapplied_options: dict[str, str]
+
+
+class Publication(msgspec.Struct, frozen=True, kw_only=True):
+    """Noted before a build's tag moves, so that another worker can finish the step and give the true outcome."""
+
+    tag: Tag
+    # The tag's digest before; empty if it had none.
+    previous: str
+    result: Result
 
 
 class Build(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,5 +1,7 @@
 """Submitting, reading and cancelling builds."""
 
+import re
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from datetime import datetime, timezone
@@ -9,12 +11,24 @@ import msgspec
 from dbos import DBOSClient, DBOSPortableJSONSerializer, WorkflowStatus
 
 from builder_service.queue.builds import Build, Event, Result, State, Submission
-from builder_service.queue.database import APPLICATION, EVENTS, POLL_SECONDS, WORKFLOW, Database, queue_name
+from builder_service.queue.database import (
+    APPLICATION,
+    EVENTS,
+    POLL_SECONDS,
+    WORKFLOW,
+    Database,
+    queue_name,
+    version_label,
+)
+from builder_service.queue.versions import read_leniently
 from service_core.errors import AlreadyExists, NotFound
 from service_core.failure import Failure
+from service_core.store.uploads import UPLOAD_SCHEME
 
 MAX_PRIORITY = 1000
-MAX_STARTS = 5
+MAX_DEATHS = 5
+WORKER_LOST = Failure("ABORTED", "WORKER_LOST", f"The build's worker died {MAX_DEATHS} times. See the workers' logs.")
+_PRUNED_AT_ONCE = 200
 
 _STATUSES: dict[State, list[str]] = {
     "queued": ["ENQUEUED", "DELAYED"],
@@ -52,6 +66,7 @@ class Queue:
                     "workflow_name": WORKFLOW,
                     "queue_name": queue_name(submission.options.engine.gpu),
                     "workflow_id": build_id,
+                    "app_version": version_label(),
                     # DBOS runs the lowest first.
                     "priority": MAX_PRIORITY + 1 - submission.priority,
                 },
@@ -72,15 +87,32 @@ class Queue:
         self, states: Sequence[State], limit: int | None = None, since: int | None = None, until: int | None = None
     ) -> list[Build]:
         """Builds in any of `states` (in any state if empty), created from `since` to `until`, both included."""
-        statuses = [status for state in states for status in _STATUSES[state]]
         return self._list(
-            status=statuses or None, limit=limit, start_time=_iso(since), end_time=_iso(until), sort_desc=True
+            status=_statuses(states) or None, limit=limit, start_time=_iso(since), end_time=_iso(until), sort_desc=True
         )
 
-    def busy_workers(self) -> set[str]:
+    def running(self) -> list[WorkflowStatus]:
         with self.database.errors():
-            running = self._dbos.list_workflows(status="PENDING", load_input=False, load_output=False)
-        return {status.executor_id for status in running if status.executor_id}
+            return self._dbos.list_workflows(status="PENDING", load_input=False, load_output=False)
+
+    def uploads_in_use(self) -> set[str]:
+        """Also in options that this release does not know."""
+        with self.database.errors():
+            active = self._dbos.list_workflows(status=_statuses(ACTIVE), load_output=False)
+        return set(re.findall(f"{UPLOAD_SCHEME}[0-9a-f]{{64}}", str([status.input for status in active])))
+
+    def prune(self, seconds: float) -> None:
+        """Remove the builds that ended longer ago than this, with their events."""
+        ended = _statuses([state for state in _STATUSES if state not in ACTIVE])
+        before = _iso(max(0, int((time.time() - seconds) * 1000)))
+        with self.database.errors():
+            while old := self._dbos.list_workflows(
+                status=ended, completed_before=before, limit=_PRUNED_AT_ONCE, load_input=False, load_output=False
+            ):
+                ids = [status.workflow_id for status in old]
+                # First, since a later build with the same request_id gets the same id.
+                self.database.remove_claims([f"{kind}/{one}" for kind in ("ending", "publication") for one in ids], ids)
+                self._dbos.delete_workflows(ids)
 
     def cancel(self, build_id: str) -> Build:
         """A build that has begun to move its tag can no longer be stopped."""
@@ -126,6 +158,10 @@ def same_submission(build: Build, submission: Submission) -> Build:
     return build
 
 
+def _statuses(states: Sequence[State]) -> list[str]:
+    return [status for state in states for status in _STATUSES[state]]
+
+
 def _iso(milliseconds: int | None) -> str | None:
     # DBOS rounds down, and half a millisecond keeps that clear of floating-point error.
     return (
@@ -139,8 +175,8 @@ def _build(status: WorkflowStatus) -> Build:
     return Build(
         id=status.workflow_id,
         state=state,
-        submission=msgspec.convert(status.input["args"][0], Submission),
-        result=msgspec.convert(status.output, Result) if state == "succeeded" else None,
+        submission=read_leniently(status.input["args"][0], Submission),
+        result=read_leniently(status.output or {}, Result) if state == "succeeded" else None,
         error=_failure(status) if state == "failed" else None,
         created=status.created_at or 0,
         ended=None if state in ACTIVE else status.completed_at or status.updated_at,
@@ -149,8 +185,7 @@ def _build(status: WorkflowStatus) -> Build:
 
 def _failure(status: WorkflowStatus) -> Failure:
     if status.status != "ERROR":
-        message = f"The build was started {MAX_STARTS} times, and its worker died each time. See the workers' logs."
-        return Failure("ABORTED", "WORKER_LOST", message)
+        return WORKER_LOST
     text = getattr(status.error, "message", str(status.error))
     try:
         return msgspec.json.decode(text, type=Failure)

@@ -1,7 +1,7 @@
 """The queue's database: DBOS's tables and, beside them, ours for heartbeats and claims."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,7 +12,11 @@ from dbos import error as dbos_errors
 from service_core.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, ServiceError, Unavailable
 from service_core.store.files import locked
 
+# The tables' format. Raising it keeps earlier releases from starting on the queue.
 QUEUE_VERSION = 1
+# A worker takes jobs up to its own version. Those of version 1 pass over options that they do not know; later ones
+# refuse them. So a new option needs no new version.
+JOB_VERSION = 2
 APPLICATION = "enginehouse"
 WORKFLOW = "build"
 EVENTS = "events"
@@ -35,6 +39,11 @@ _claims = sa.Table(
 )
 
 
+def version_label(job_version: int = JOB_VERSION) -> str:
+    """DBOS's `application_version`. Its default follows the source text, and would strand builds at every upgrade."""
+    return f"jobs-v{job_version}"
+
+
 def queue_name(gpu: str | None) -> str:
     return f"builds-{gpu}" if gpu else "builds"
 
@@ -51,6 +60,13 @@ class Database:
         sqlite = address.drivername == "sqlite"
         options = {"timeout": 30} if sqlite else {"connect_timeout": 10}
         self._engine = sa.create_engine(address, pool_pre_ping=True, connect_args=options)
+        # DBOS has no call for what we change in these two. Its version is pinned.
+        schema = None if sqlite else "dbos"
+        columns = ("workflow_uuid", "status", "executor_id", "application_version")
+        self._jobs = sa.table("workflow_status", *map(sa.column, columns), schema=schema)
+        self._versions = sa.table(
+            "application_versions", sa.column("version_name"), sa.column("version_timestamp"), schema=schema
+        )
         with self.errors():
             if sqlite:
                 with locked(Path(f"{address.database}.lock")):
@@ -94,13 +110,45 @@ class Database:
             with self.errors(), suppress(sa.exc.IntegrityError), self._engine.begin() as connection:
                 connection.execute(_claims.insert().values(subject=subject, holder=holder))
                 return holder
-            with self._transaction() as connection:
-                if other := connection.scalar(sa.select(_claims.c.holder).where(_claims.c.subject == subject)):
-                    return str(other)
+            if other := self.holder(subject):
+                return other
+
+    def holder(self, subject: str) -> str | None:
+        with self._transaction() as connection:
+            return connection.scalar(sa.select(_claims.c.holder).where(_claims.c.subject == subject))
+
+    def subjects(self, holder: str) -> list[str]:
+        with self._transaction() as connection:
+            return list(connection.scalars(sa.select(_claims.c.subject).where(_claims.c.holder == holder)))
 
     def release(self, subject: str, holder: str) -> None:
         with self._transaction() as connection:
             connection.execute(_claims.delete().where(_claims.c.subject == subject, _claims.c.holder == holder))
+
+    def remove_claims(self, subjects: list[str], holders: Sequence[str] = ()) -> None:
+        with self._transaction() as connection:
+            connection.execute(_claims.delete().where(_claims.c.subject.in_(subjects) | _claims.c.holder.in_(holders)))
+
+    def disown(self, build_id: str, worker: str) -> None:
+        """Make a running build look like a dead worker's."""
+        job = self._jobs.c
+        with self._transaction() as connection:
+            own = (job.workflow_uuid == build_id, job.status == "PENDING", job.executor_id == worker)
+            connection.execute(self._jobs.update().where(*own).values(executor_id="nobody"))
+
+    def adopt_jobs(self) -> None:
+        """DBOS gives a worker only the jobs of its own version, so relabel the waiting ones of earlier versions."""
+        job = self._jobs.c
+        earlier = job.application_version.in_([version_label(number) for number in range(1, JOB_VERSION)])
+        waiting = (job.status == "ENQUEUED", earlier | job.application_version.is_(None))
+        with self._transaction() as connection:
+            connection.execute(self._jobs.update().where(*waiting).values(application_version=version_label()))
+
+    def allow_rollback(self) -> None:
+        """Jobs of version 1 have no label, and DBOS gives those only to the version that it has known least long."""
+        with self._transaction() as connection:
+            own = self._versions.c.version_name == version_label()
+            connection.execute(self._versions.update().where(own).values(version_timestamp=0))
 
     def close(self) -> None:
         self._engine.dispose()
@@ -122,7 +170,8 @@ class Database:
                 connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_SCHEMA_LOCK)))
             _format.create(connection, checkfirst=True)
             found = connection.scalar(sa.select(sa.func.max(_format.c.version)))
-            if found is None:
+            if found is None or found < QUEUE_VERSION:
+                connection.execute(_format.delete())
                 connection.execute(_format.insert().values(version=QUEUE_VERSION))
             elif found > QUEUE_VERSION:
                 raise FailedPrecondition(

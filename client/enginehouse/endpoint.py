@@ -5,6 +5,7 @@ import os
 import random
 import re
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -114,12 +115,19 @@ class Endpoint:
 
     async def pages(self, method: str, entries: str, limit: int | None = None, /, **fields: Any) -> list[Any]:
         found: list[Any] = []
+        async with aclosing(self.each_page(method, **fields)) as pages:
+            async for page in pages:
+                found += getattr(page, entries)
+                if limit is not None and len(found) >= limit:
+                    break
+        return found[:limit]
+
+    async def each_page(self, method: str, /, **fields: Any) -> AsyncGenerator[Any, None]:
         token = ""
         while True:
-            page = await self.call(method, page_token=token, **fields)
-            found += getattr(page, entries)
-            if not (token := page.next_page_token) or (limit is not None and len(found) >= limit):
-                return found[:limit]
+            yield (page := await self.call(method, page_token=token, **fields))
+            if not (token := page.next_page_token):
+                return
 
     def start(self, address: str, name: str, request: Any) -> Any:
         method = METHODS[name]

@@ -9,7 +9,7 @@ from model_executors.protocol import Stats
 from runtime_service.models.instance import ModelInstance
 from runtime_service.models.loading import AdapterChoice, Loading
 from runtime_service.models.served import Replica, Served
-from service_core.errors import Unavailable
+from service_core.errors import DataLoss, FailedPrecondition, Unavailable
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
 from service_core.store.pools import ModelRecord, model_not_found
@@ -124,7 +124,14 @@ class Models:
 
         served = self._entry(name)
         async with served.changing(loads=False):
-            kept = await self.pool.update(name, remove)
+            try:
+                kept = await self.pool.update(name, remove)
+            except (DataLoss, FailedPrecondition):
+                # Nothing can be kept of a record that cannot be read.
+                if not drop:
+                    raise
+                kept = None
+                await self.pool.discard(name)
             await served.unload()
         return len(kept.adapters) if kept else 0
 

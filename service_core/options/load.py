@@ -10,7 +10,7 @@ from service_core.options.build import NonNegative, Positive
 Fraction = Annotated[float, msgspec.Meta(gt=0, le=1)]
 
 
-class ExecutorOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ExecutorOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """Settings of TensorRT-LLM's executor that have no meaning for `native`."""
 
     multi_block_mode: bool | None = None
@@ -24,7 +24,7 @@ class ExecutorOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=T
     lookahead_verification_set: NonNegative | None = None
 
 
-class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     """`None` leaves the choice to the executor."""
 
     # `auto`, or a name in the table of backends, which checks it.

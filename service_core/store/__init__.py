@@ -34,13 +34,13 @@ class Store:
         else:
             stamp = msgspec.json.encode({"format_version": STORE_VERSION})
             self.backend.update(_FORMAT_KEY, lambda old: old or stamp)
-        self.leases = Leases(self.backend)
+        self.leases = Leases(self.backend, cache_folder / "collectors")
         self.blobs = Blobs(self.backend)
         self.artifacts = Artifacts(self.backend, self.leases)
 
-    def records(self, collection: str, kind: type[T], version: int = 1) -> Records[T]:
+    def records(self, collection: str, kind: type[T], version: int = 1, remedy: str = "") -> Records[T]:
         """A collection of records. Garbage collection spares every artifact and blob whose digest they hold."""
-        return Records(self.backend, collection, kind, version)
+        return Records(self.backend, collection, kind, version, remedy)
 
     def hold(self, digests: Iterable[str]) -> AbstractContextManager[Lease]:
         """Keep blobs or artifacts from garbage collection until a record names them."""

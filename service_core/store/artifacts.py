@@ -1,20 +1,24 @@
 """Manifests, the records beside them, and tags."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
+from typing import Annotated, Any
 
 import msgspec
 
-from service_core.digests import digest_bytes, hex_of
+from service_core.digests import DIGEST, digest_bytes, hex_of
 from service_core.errors import Aborted, DataLoss, NotFound
 from service_core.store.backend import Backend
 from service_core.store.leases import Leases
 from service_core.store.manifest import MANIFEST_VERSION, Artifact, Manifest, Origin, Verification
-from service_core.store.records import Records, check_version, decode
+from service_core.store.records import PARALLEL_READS, Records, check_version, decode
 from service_core.store.references import Pinned, Tag, check_name, parse_reference
 
 MANIFESTS = "manifests/sha256"
 PUBLICATIONS = "artifacts"
+TAGS = "tags"
+_DIGEST: Any = Annotated[str, msgspec.Meta(pattern=f"^{DIGEST.pattern}$")]
 _STRENGTH = {"skipped": 0, "smoke": 1, "compared": 2}
 
 
@@ -35,17 +39,17 @@ class Artifacts:
     def __init__(self, backend: Backend, leases: Leases) -> None:
         self._backend = backend
         self._leases = leases
-        self._tags = Records(backend, "tags", str)
-        self._publications = Records(backend, PUBLICATIONS, _Publication)
+        self.tags: Records[str] = Records(backend, TAGS, _DIGEST, remedy="Delete the tag, or set it again.")
+        self._publications = Records(backend, PUBLICATIONS, _Publication, remedy="Build the artifact again.")
 
     def resolve(self, reference: str) -> Pinned:
         """The name and digest that a reference means now."""
         parsed = parse_reference(reference)
         if isinstance(parsed, Pinned):
             return parsed
-        if digest := self._tags.get(_tag_key(parsed)):
+        if digest := self.tags.get(_tag_key(parsed)):
             return Pinned(parsed.name, digest)
-        tags = ", ".join(key.replace("/", ":") for key in self._tags.versions(parsed.name))
+        tags = ", ".join(key.replace("/", ":") for key in self.tags.versions(parsed.name))
         advice = f"Its tags are {tags}." if tags else "Build it first; `enginehouse artifacts` lists what exists."
         raise NotFound("ARTIFACT_NOT_FOUND", f"There is no artifact {parsed}. {advice}")
 
@@ -55,7 +59,7 @@ class Artifacts:
             raise _not_found(digest)
         subject = f"The manifest {digest}"
         if digest_bytes(data) != digest:
-            raise DataLoss("MANIFEST_CORRUPTED", f"{subject} is damaged. Build it again to repair the store.")
+            raise DataLoss("MANIFEST_CORRUPTED", f"{subject} is damaged. Build it again, or delete its tags.")
         check_version(data, MANIFEST_VERSION, subject)
         return decode(data, Manifest, subject)
 
@@ -78,12 +82,19 @@ class Artifacts:
             create_time=publication.create_time,
         )
 
-    def tagged(self, name: str = "") -> dict[Pinned, list[str]]:
-        """The tags of every tagged artifact, or of those with one name."""
+    def tagged(self, name: str = "", damaged: list[str] | None = None) -> dict[Pinned, list[str]]:
+        """The tags of every tagged artifact, or of those with one name. Damaged ones are added to `damaged`."""
+        keys = list(self.tags.versions(name and check_name(name, "artifact name")))
+        with ThreadPoolExecutor(PARALLEL_READS) as threads:
+            outcomes = [threads.submit(self.tags.get, key) for key in keys]
         found = defaultdict(list)
-        for key, digest in self._tags.items(name and check_name(name, "artifact name")).items():
-            owner, tag = key.split("/")
-            found[Pinned(owner, digest)].append(tag)
+        for key, outcome in zip(keys, outcomes, strict=True):
+            tag = Tag(*key.split("/"))
+            if isinstance(outcome.exception(), DataLoss):
+                if damaged is not None:
+                    damaged.append(str(tag))
+            elif digest := outcome.result():
+                found[Pinned(tag.name, digest)].append(tag.tag)
         return dict(found)
 
     def register(self, manifest: Manifest, name: str, origin: Origin, verification: Verification) -> str:
@@ -97,7 +108,7 @@ class Artifacts:
             strongest = max(verification, old.verification, key=lambda one: _STRENGTH[one.kind])
             return _Publication(old.create_time, strongest, old.origins | {name: origin})
 
-        self._publications.update(hex_of(digest), merge)
+        self._publications.update(hex_of(digest), merge, over_damage=True)
         return digest
 
     def tag(self, tag: Tag, digest: str, expected: str | None = None) -> None:
@@ -111,19 +122,27 @@ class Artifacts:
 
         with self._leases.hold([digest]):
             self.describe(Pinned(tag.name, digest), [])
-            self._tags.update(_tag_key(tag), move)
+            self.tags.update(_tag_key(tag), move, over_damage=True)
+
+    def target(self, tag: Tag) -> str:
+        """What `tag` would have to expect: the tag's digest, or "" if it is absent or damaged."""
+        return self.tags.unless_damaged(_tag_key(tag)) or ""
 
     def untag(self, reference: str) -> list[Tag]:
-        """Remove a tag or, given a digest, all of that name's tags on it."""
-        parsed, pinned = parse_reference(reference), self.resolve(reference)
+        """Remove a tag, even a damaged one, or, given a digest, all of that name's tags on it."""
+        parsed = parse_reference(reference)
+        try:
+            digest = self.resolve(reference).digest
+        except DataLoss:
+            digest = ""
         if isinstance(parsed, Tag):
             tags = [parsed]
         else:
-            tags = [Tag(pinned.name, tag) for tag in self.tagged(pinned.name).get(pinned, [])]
+            tags = [Tag(parsed.name, tag) for tag in self.tagged(parsed.name).get(parsed, [])]
         if not tags:
-            raise NotFound("ARTIFACT_NOT_FOUND", f"No tag of {pinned.name} points at {pinned.digest}.")
+            raise NotFound("ARTIFACT_NOT_FOUND", f"No tag of {parsed.name} points at {digest}.")
         for tag in tags:
-            self._tags.update(_tag_key(tag), lambda current: None if current == pinned.digest else current)
+            self.tags.update(_tag_key(tag), lambda current: None if current == digest else current, over_damage=True)
         return tags
 
 

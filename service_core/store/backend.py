@@ -34,6 +34,9 @@ class Backend(Protocol):
     def entries(self, prefix: str) -> list[Entry]:
         """Everything below the folder `prefix`, ordered by key."""
 
+    def folders(self, prefix: str) -> list[str]:
+        """The names of the folders directly in the folder `prefix`."""
+
     def upload(self, key: str, path: Path) -> None:
         """Store a file that nobody will change again: it may be linked rather than copied."""
 

@@ -63,6 +63,11 @@ class FolderBackend:
             ]
         return [entry for key in sorted(keys) if (entry := self.stat(key))]
 
+    def folders(self, prefix: str) -> list[str]:
+        with disk_errors(self._root), suppress(FileNotFoundError), os.scandir(self._root / prefix) as found:
+            return [entry.name for entry in found if entry.is_dir()]
+        return []
+
     def upload(self, key: str, path: Path) -> None:
         with self._replacing(key) as draft:
             link_or_copy(path, draft)

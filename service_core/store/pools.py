@@ -16,15 +16,17 @@ from service_core.failure import Failure
 from service_core.options.adapters import Kind
 from service_core.options.load import LoadOptions
 from service_core.store import Store
+from service_core.store.records import Records
 from service_core.store.references import check_name
 
 T = TypeVar("T")
 
+POOLS = "pools"
 # Not the event loop's own threads, where a change would queue behind downloads of models and adapters.
 _THREADS = ThreadPoolExecutor(8, "pool")
 
 
-class AdapterRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class AdapterRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     kind: Kind
     # Of the stored blob.
     digest: str
@@ -38,7 +40,9 @@ class AdapterRecord(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     virtual_tokens: int = 0
 
 
-class ModelRecord(msgspec.Struct, frozen=True, kw_only=True):
+class ModelRecord(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A later release's field is refused: this replica would serve without it, and drop it at its next write."""
+
     # Both as `name@sha256:...`. An unloaded model has neither: its record only keeps its adapters.
     artifact: str = ""
     previous_artifact: str = ""
@@ -50,6 +54,10 @@ class ModelRecord(msgspec.Struct, frozen=True, kw_only=True):
 
 
 Change = Callable[[ModelRecord | None], ModelRecord | None]
+
+
+def pool_records(store: Store) -> Records[ModelRecord]:
+    return store.records(POOLS, ModelRecord, remedy='Restore it, or unload the model with adapters="drop".')
 
 
 def model_not_found(name: str) -> NotFound:
@@ -64,7 +72,7 @@ class Pool:
         # The latest that this replica has seen, by model name: of the served models, and of the others.
         self.records: dict[str, ModelRecord] = {}
         self.unloaded: dict[str, ModelRecord] = {}
-        self._stored = store.records("pools", ModelRecord)
+        self._stored = pool_records(store)
         self._versions: dict[str, str] = {}
         self._read_times: dict[str, float] = {}
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -90,6 +98,13 @@ class Pool:
             record = await _in_thread(self._stored.update, key, lambda old: _stamped(old, change(old)))
             self._remember(model, record, started)
             return record
+
+    async def discard(self, model: str) -> None:
+        """Remove a record without reading it."""
+        key = self._key(model)
+        async with self._locks.setdefault(model, asyncio.Lock()):
+            await _in_thread(self._stored.delete, key)
+            self._remember(model, None, time.monotonic())
 
     async def refresh(self) -> dict[str, Failure]:
         """Read the records that have changed. Returns those that cannot be read, which keep their last value."""

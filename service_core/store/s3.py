@@ -87,6 +87,10 @@ class S3Backend:
     def entries(self, prefix: str) -> list[Entry]:
         return sorted(map(_entry, self._bucket.call(lambda objects: objects.list(prefix or None).collect())))
 
+    def folders(self, prefix: str) -> list[str]:
+        listed = self._bucket.call(lambda objects: objects.list_with_delimiter(prefix))
+        return [folder.rpartition("/")[2] for folder in listed["common_prefixes"]]
+
     def upload(self, key: str, path: Path) -> None:
         size = path.stat().st_size
         part_bytes = max(PART_BYTES, -(-size // _MOST_PARTS))

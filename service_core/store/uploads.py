@@ -13,6 +13,7 @@ from service_core.errors import InvalidArgument, NotFound, ResourceExhausted
 from service_core.store import Store
 from service_core.store.files import disk_errors
 from service_core.store.manifest import File, digest_files
+from service_core.store.records import Records
 from service_core.store.references import check_relative_path
 
 UPLOADS = "uploads"
@@ -71,16 +72,20 @@ def _create(folder: Path, path: str) -> BinaryIO:
 def save_upload(store: Store, folder: Path) -> str:
     """Keep a received folder in the store, and return its location."""
     files = store.blobs.describe(folder)
-    key = hex_of(digest_files(files))
-    with store.hold(file.digest for file in files):
+    digest = digest_files(files)
+    with store.hold([digest, *(file.digest for file in files)]):
         store.blobs.put(files, folder)
-        store.records(UPLOADS, Upload).put(key, Upload(time.time(), files))
-    return UPLOAD_SCHEME + key
+        _records(store).put(hex_of(digest), Upload(time.time(), files))
+    return UPLOAD_SCHEME + hex_of(digest)
+
+
+def _records(store: Store) -> Records[Upload]:
+    return store.records(UPLOADS, Upload, remedy="Upload the files again.")
 
 
 def find_upload(store: Store, location: str) -> Upload:
     key = location.removeprefix(UPLOAD_SCHEME)
-    upload = store.records(UPLOADS, Upload).get(key) if DIGEST.fullmatch(f"sha256:{key}") else None
+    upload = _records(store).get(key) if DIGEST.fullmatch(f"sha256:{key}") else None
     if upload is None:
         raise NotFound("SOURCE_NOT_FOUND", f"The store has no {location[:200]}. Upload the files again.")
     return upload

@@ -1,9 +1,12 @@
 """Restarts, limits, and refusals to start."""
 
 import signal
+from contextlib import closing
 
 import pytest
 
+from builder_service.queue.attempts import Attempts
+from builder_service.queue.database import Database
 from tests.builder.support import Builder, failure, has_ended, held_pid, variant
 from tests.support.services import wait_until
 
@@ -27,6 +30,8 @@ def test_builds_survive_a_restart(source, tmp_path, ending):
         assert (attempts, set(attempts)) == (sorted(attempts), {1, 2})
         assert len(list(home.glob("work/*/lock"))) == 1
         assert second.stop() == 0
+    with closing(Database(f"sqlite:///{home}/queue.sqlite")) as database:
+        assert Attempts(database, interrupted.id).deaths_before(2) == (ending == "kill")
     assert "Traceback" not in second.log.read_text()
 
 

@@ -253,10 +253,20 @@ def test_corrupted_weights_are_never_served_whether_or_not_a_worker_can_load_the
         assert own.list_models() == []
 
 
-def test_a_record_of_a_newer_format_is_refused_naming_both_versions(store_copy, tmp_path):
+def test_a_newer_or_damaged_record_is_refused_alone_and_can_be_removed(store_copy, tmp_path):
     with runtime(store_copy, tmp_path / "home", pool="p") as echo:
         echo.load("first")
         (store_copy / "records/pools/p/newer.json").write_text(json.dumps({"format_version": 2, "value": {}}))
         with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "version 2", "version 1"):
             echo.generate("newer", [50])
+        record = store_copy / "records/pools/p/first.json"
+        later, cut = record.with_name("later.json"), record.with_name("cut.json")
+        later.write_text(record.read_text().replace('"options":{', '"options":{"turbo":true'))
+        with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "turbo"):
+            echo.generate("later", [50])
+        cut.write_text(record.read_text()[:50])
+        with refused("DATA_LOSS", "RECORD_CORRUPTED", 'adapters="drop"'):
+            echo.unload("cut")
+        echo.unload("cut", adapters="drop")
+        assert not cut.exists()
         assert echo.generate("first", [50], max_tokens=1).token_ids == [50]

@@ -7,6 +7,7 @@ from datetime import datetime
 
 import pytest
 
+from builder_service.api.listing import page_of_artifacts
 from builder_service.garbage import collect_garbage
 from service_core.errors import DataLoss, FailedPrecondition, InvalidArgument, NotFound
 from service_core.options.build import BuildOptions, Limits
@@ -15,6 +16,8 @@ from service_core.store.blobs import describe_folder
 from service_core.store.manifest import Manifest, Origin, SourceInfo, Verification
 from service_core.store.pools import AdapterRecord, ModelRecord
 from service_core.store.references import Tag
+
+_DOOMED = "sha256:" + "d" * 64
 
 
 def write_files(folder, contents):
@@ -35,6 +38,18 @@ def register(store, folder, contents):
     )
     store.blobs.put(manifest.files, folder)
     return store.artifacts.register(manifest, "model", Origin("here"), Verification(kind="skipped", reason=""))
+
+
+def _serve(store, artifact, folder):
+    """Write a model's record, and return the file of its adapter."""
+    (file,) = write_files(folder, {"lora": b"lora"})
+    store.blobs.put([file], folder)
+    adapter = AdapterRecord(
+        kind="lora", digest=file.digest, size=4, version=1, update_time=datetime.now(), weights_digest=""
+    )
+    record = ModelRecord(artifact=f"model@{artifact}", options=LoadOptions(), adapters={"a": adapter})
+    store.records("pools", ModelRecord).put("default/model", record)
+    return file
 
 
 class StoreContract:
@@ -59,7 +74,8 @@ class StoreContract:
             records.put(key, "old")
         before = records.versions()
         records.delete("a/x")
-        assert (records.get("a/x"), records.items("a")) == (None, {"a/y": "old"})
+        assert (records.get("a/x"), records.get("a/y"), list(records.versions("a"))) == (None, "old", ["a/y"])
+        assert records.groups() == ["a", "ab"]
         records.put("a/x", "new")
         assert [key for key, version in records.versions().items() if version != before[key]] == ["a/x"]
         with pytest.raises(InvalidArgument):
@@ -98,16 +114,8 @@ class StoreContract:
             register(store, tmp_path / name, {"own": name.encode(), "common": b"common"})
             for name in ("tagged", "served", "held", "unused")
         )
-        (adapter,) = write_files(tmp_path / "adapter", {"lora": b"lora"})
-        store.blobs.put([adapter], tmp_path / "adapter")
         store.artifacts.tag(Tag("model", "latest"), tagged)
-        adapters = {
-            "a": AdapterRecord(
-                kind="lora", digest=adapter.digest, size=4, version=1, update_time=datetime.now(), weights_digest=""
-            )
-        }
-        record = ModelRecord(artifact=f"model@{served}", options=LoadOptions(), adapters=adapters)
-        store.records("pools", ModelRecord).put("default/model", record)
+        adapter = _serve(store, served, tmp_path / "adapter")
 
         with store.hold([held]):
             collected = collect_garbage(store, (), min_age=0, dry_run=False)
@@ -118,15 +126,72 @@ class StoreContract:
         with pytest.raises(NotFound):
             store.artifacts.tag(Tag("model", "old"), unused)
 
-    def test_a_writer_waits_for_a_running_collection(self, open_store):
+    def test_collection_stops_at_a_record_that_it_cannot_read(self, open_store, tmp_path):
+        store = open_store()
+        tagged, served = (register(store, tmp_path / name, {"own": name.encode()}) for name in ("tagged", "served"))
+        store.artifacts.tag(Tag("model", "latest"), tagged)
+        adapter = _serve(store, served, tmp_path / "adapter")
+        store.records("notes", str).put("a", "text")
+        blobs = store.backend.entries("blobs")
+        damages = [
+            lambda data: data[:30],
+            lambda data: data.replace(b'"format_version":1', b'"format_version":2'),
+            lambda data: data.replace(b"sha256", b"sha255"),
+            lambda data: data.replace(b"adapters", b"adaptors"),
+            *(
+                lambda data, digest=one: data.replace(digest[-8:].encode(), b"0" * 8)
+                for one in (tagged, adapter.digest)
+            ),
+        ]
+        for key in ("records/tags/model/latest.json", "records/pools/default/model.json", "records/notes/a.json"):
+            sound = store.backend.read(key)
+            for damaged in {damage(sound) for damage in damages} - {sound}:
+                store.backend.write(key, damaged)
+                with pytest.raises((DataLoss, FailedPrecondition), match=key):
+                    collect_garbage(store, (), min_age=0, dry_run=False)
+            store.backend.write(key, sound)
+        assert collect_garbage(store, (), min_age=0, dry_run=False).blobs == 0
+        assert store.backend.entries("blobs") == blobs
+
+    def test_a_damaged_record_harms_no_other_and_can_be_replaced_or_removed(self, open_store, tmp_path):
+        store = open_store()
+        digest, other = (register(store, tmp_path / name, {"own": name.encode()}) for name in ("one", "other"))
+        for tag, target in (("sound", digest), ("set", digest), ("deleted", digest), ("unreadable", other)):
+            store.artifacts.tag(Tag("model", tag), target)
+        damaged = [
+            "tags/model/set",
+            "tags/model/deleted",
+            f"artifacts/{other[7:]}",
+            "build-keys/a",
+            f"uploads/{'a' * 64}",
+        ]
+        for key in damaged:
+            store.backend.write(f"records/{key}.json", b'{"format\xff')
+        page = page_of_artifacts(store.artifacts, "", 0, "")
+        assert [artifact.tags for artifact in page.artifacts] == [("sound",)]
+        assert page.damaged == ["model:deleted", "model:set", "model:unreadable"]
+        with pytest.raises(DataLoss, match="Delete the tag"):
+            store.artifacts.get("model:set")
+
+        store.artifacts.tag(Tag("model", "set"), digest)
+        store.artifacts.untag("model:deleted")
+        register(store, tmp_path / "again", {"own": b"other"})
+        assert page_of_artifacts(store.artifacts, "", 0, "").damaged == []
+        with pytest.raises(DataLoss, match="Upload the files again"):
+            collect_garbage(store, [f"upload:{'a' * 64}"], min_age=0, dry_run=False)
+        assert collect_garbage(store, (), min_age=0, dry_run=False).blobs == 0
+        assert [key for key in damaged if b"\xff" in (store.backend.read(f"records/{key}.json") or b"")] == []
+
+    @pytest.mark.parametrize("doomed", [None, [_DOOMED]], ids=["anything", "named"])
+    def test_a_writer_waits_for_a_running_collection(self, open_store, doomed):
         store, entered = open_store(), threading.Event()
 
         def write():
-            with store.hold([]):
+            with store.hold([_DOOMED]):
                 entered.set()
 
         writer = threading.Thread(target=write)
-        with store.leases.collecting():
+        with store.leases.collecting(doomed):
             writer.start()
             assert not entered.wait(0.5)
         writer.join()

@@ -6,6 +6,9 @@ from contextlib import closing
 import pytest
 
 import enginehouse
+from builder_service.queue import database
+from builder_service.queue.client import Queue
+from service_core.errors import FailedPrecondition
 from tests.builder.support import Builder
 from tests.store.release_fixture import PROMPT, RELEASES, restore
 
@@ -34,6 +37,16 @@ def test_the_queued_build_runs_and_the_model_is_served(release, tmp_path):
         for table, tokens in expected["tokens"].items():
             result = client.generate("tiny", PROMPT, max_tokens=8, temperature=0, prompt_table=table or None)
             assert list(result.token_ids) == tokens
+
+
+def test_a_later_queue_format_is_written_down(tmp_path, monkeypatch):
+    expected = restore(RELEASES[0], tmp_path)
+    monkeypatch.setattr(database, "QUEUE_VERSION", database.QUEUE_VERSION + 1)
+    with closing(Queue(f"sqlite:///{tmp_path}/queue.sqlite")) as queue:
+        assert {build.id: build.state for build in queue.newest(())} == expected["builds"]
+    monkeypatch.undo()
+    with pytest.raises(FailedPrecondition, match="Upgrade"):
+        Queue(f"sqlite:///{tmp_path}/queue.sqlite")
 
 
 def test_a_newer_queue_is_refused_naming_both_versions(tmp_path):

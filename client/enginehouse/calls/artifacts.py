@@ -1,5 +1,6 @@
 """ArtifactService."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import aclosing
 from pathlib import Path
@@ -12,13 +13,19 @@ from enginehouse.files import Download, Progress, check_unmixed
 from enginehouse.v1.artifact_pb2 import DownloadArtifactRequest
 from enginehouse.values import Artifact, CollectGarbageResponse
 
+_PAGE_SIZE = 1000
+
 
 class ArtifactCalls(Connections):
     async def get_artifact(self, reference: str) -> Artifact:
         return decode(Artifact, (await self._builder.call("GetArtifact", reference=reference)).artifact)
 
     async def list_artifacts(self, name: str | None = None) -> list[Artifact]:
-        return [decode(Artifact, entry) for entry in await self._builder.pages("ListArtifacts", "artifacts", name=name)]
+        """Warns of tags that are left out because they, or their artifacts, are damaged."""
+        pages = [page async for page in self._builder.each_page("ListArtifacts", name=name, page_size=_PAGE_SIZE)]
+        if damaged := sorted({tag for page in pages for tag in page.damaged_tags}):
+            warnings.warn(f"Damaged, and not listed: {', '.join(damaged)}. Delete or build them again.", stacklevel=1)
+        return [decode(Artifact, entry) for page in pages for entry in page.artifacts]
 
     async def tag(self, reference: str, tag: str, *, expected_digest: str | None = None) -> Artifact:
         """Point `tag` (`name:tag`) at an artifact; with `expected_digest`, only if it now points there."""

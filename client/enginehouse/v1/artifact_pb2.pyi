@@ -298,19 +298,25 @@ class ListArtifactsResponse(google.protobuf.message.Message):
 
     ARTIFACTS_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    DAMAGED_TAGS_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
     def artifacts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Artifact]:
         """One page, ordered by name."""
 
+    @property
+    def damaged_tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Tags that were left out, as `name:tag`, since they or their artifacts are damaged. `GetArtifact` says how."""
+
     def __init__(
         self,
         *,
         artifacts: collections.abc.Iterable[global___Artifact] | None = ...,
         next_page_token: builtins.str = ...,
+        damaged_tags: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["artifacts", b"artifacts", "next_page_token", b"next_page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifacts", b"artifacts", "damaged_tags", b"damaged_tags", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListArtifactsResponse = ListArtifactsResponse
 

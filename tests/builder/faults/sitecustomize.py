@@ -16,6 +16,11 @@ def _misbehave(fault, conversion):
     if "signal" in fault:
         print("last words", flush=True)
         os.kill(os.getpid(), fault["signal"])
+    if "signal_once_tagged" in fault:
+        from builder_service.job.child import Job
+
+        ask = Job.ask
+        Job.ask = lambda job, question: ask(job, question) or os.kill(os.getpid(), fault["signal_once_tagged"])
     if "allocate" in fault:
         ballast = b"x" * fault["allocate"]
         time.sleep(len(ballast))

@@ -8,7 +8,7 @@ import msgspec
 _FILE = "generation.json"
 
 
-class GenerationDefaults(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+class GenerationDefaults(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
     # The first is the model's main end token.
     end_ids: tuple[int, ...] = ()
     pad_id: int | None = None

@@ -45,10 +45,10 @@ class _WideProducts(TorchFunctionMode):
 
 
 class Reference:
-    def __init__(self, original: Original, *, in_float32: bool, long_rope: bool) -> None:
+    def __init__(self, original: Original, *, in_float32: bool, long_rope: bool, window_cut: int = 0) -> None:
         """Unless `in_float32`, the weights stay as stored, and transformers rounds a few constants to match."""
         self._cast = _OnUse(torch.device(pick_device().device))
-        self._model = load_model(*original, torch.float32 if in_float32 else None, long_rope)
+        self._model = load_model(*original, torch.float32 if in_float32 else None, long_rope, window_cut)
         for module in list(self._model.modules()):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(self._cast.device))

@@ -160,6 +160,7 @@ class Model:
     chat: bool
     previous_options: dict[str, Any]
     device_reason: str = ""
+    load_check: str = ""
 
 
 @dataclass(frozen=True)

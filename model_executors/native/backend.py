@@ -10,7 +10,8 @@ from service_core.hardware.machine import Machine
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 
-_LEAST_STEP_TOKENS = 256
+# More than a tile of the attention kernel, and less than verification's long prompt.
+_LEAST_STEP_TOKENS = 144
 
 
 class Native(Backend):
@@ -28,7 +29,7 @@ class Native(Backend):
         | {"priority", "deadline_seconds"}
     )
     load_options = frozenset(
-        {"backend", "device", "device_ids", "ranks"}
+        {"backend", "device", "device_ids", "ranks", "load_check"}
         | {"memory_fraction", "kv_cache_fraction", "kv_cache_tokens", "max_batch_size", "max_num_tokens"}
         | {"lora_slots", "lora_host_bytes"}
         | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap", "prompt_lookup_tokens"}

@@ -31,7 +31,7 @@ class Trtllm(Backend):
         | {"priority", "deadline_seconds"}
     )
     load_options = frozenset(
-        {"backend", "device", "device_ids", "ranks"}
+        {"backend", "device", "device_ids", "ranks", "load_check"}
         | {"memory_fraction", "kv_cache_fraction", "kv_cache_tokens", "cross_kv_cache_fraction"}
         | {"max_batch_size", "max_num_tokens", "lora_slots", "lora_host_bytes"}
         | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap", "attention_window", "executor"}

@@ -143,6 +143,7 @@ class ModelInstance:
             limits=self.artifact.manifest.limits,
             options=self.options,
             trial=self._trial(),
+            sample=self.artifact.verification.sample,
         )
         self.worker = await Worker.start(forks, load, hang_seconds, on_failure)
         self.limits = self.worker.capabilities.limits

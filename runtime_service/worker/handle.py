@@ -28,6 +28,7 @@ class Worker:
         self, child: Child, loaded: Loaded, hang_seconds: float, on_failure: Callable[[Failure], None]
     ) -> None:
         self.capabilities = loaded.capabilities
+        self.load_check = loaded.load_check
         self.stats = loaded.stats
         self.pid = child.pid
         # Why it no longer runs.

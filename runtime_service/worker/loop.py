@@ -6,8 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import model_executors as executors
-from model_executors.protocol import Executor, Request
+from model_executors.load_check import open_checked
+from model_executors.probes import complete
+from model_executors.protocol import Executor
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
 from service_core.errors import ResourceExhausted, ServiceError
 from service_core.failure import Failure
@@ -24,13 +25,13 @@ _STATS_SECONDS = 0.25
 def serve(channel: Channel) -> None:
     try:
         load: Load = channel.receive(Load)
-        executor = executors.open_executor(load.backend, Path(load.folder), load.limits, load.options)
+        executor, checked = open_checked(load.backend, Path(load.folder), load.limits, load.options, load.sample)
         # Only now, since loading may open sockets there, whose paths must be short.
         tempfile.tempdir = load.scratch
         if load.trial:
-            _try(executor, load.trial)
+            complete(executor, [load.trial])
         relax_garbage_collection()
-        channel.send(Loaded(executor.capabilities, executor.stats()))
+        channel.send(Loaded(executor.capabilities, executor.stats(), checked))
         _drive(executor, channel)
         executor.close()
     except Exception as error:
@@ -38,16 +39,6 @@ def serve(channel: Channel) -> None:
             log.exception("The executor failed")
         with contextlib.suppress(ConnectionError):
             channel.send(Failed(_recognised(Failure.of(error))))
-
-
-def _try(executor: Executor, request: Request) -> None:
-    executor.submit([request])
-    while True:
-        for output in executor.poll(_POLL_SECONDS):
-            if output.details and output.details.failure:
-                raise output.details.failure.error()
-            if output.final:
-                return
 
 
 def _drive(executor: Executor, channel: Channel) -> None:

@@ -6,6 +6,7 @@ from model_executors.protocol import Capabilities, Output, Request, Stats
 from service_core.failure import Failure
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
+from service_core.store.load_sample import LoadSample
 
 
 class Load(msgspec.Struct, frozen=True, kw_only=True):
@@ -17,11 +18,13 @@ class Load(msgspec.Struct, frozen=True, kw_only=True):
     options: LoadOptions
     # Run before the model counts as loaded: it warms the model, and proves that it runs.
     trial: Request | None
+    sample: LoadSample | None = None
 
 
 class Loaded(msgspec.Struct, frozen=True, tag=True):
     capabilities: Capabilities
     stats: Stats
+    load_check: str
 
 
 class Commands(msgspec.Struct, array_like=True):

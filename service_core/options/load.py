@@ -32,6 +32,7 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     device: Literal["auto", "cpu", "cuda"] = "auto"
     device_ids: tuple[NonNegative, ...] = ()
     ranks: Annotated[int, msgspec.Meta(ge=1, le=64)] | None = None
+    load_check: bool | None = None
 
     memory_fraction: Fraction | None = None
     kv_cache_fraction: Fraction | None = None

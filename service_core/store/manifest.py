@@ -10,6 +10,7 @@ from service_core.digests import digest_value
 from service_core.errors import NotFound
 from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, Limits
+from service_core.store.load_sample import LoadSample
 
 MANIFEST_VERSION = 1
 
@@ -63,6 +64,7 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
     max_error: float | None = None
     top1_agreement: float | None = None
     loss: float | None = None
+    sample: LoadSample | None = None
 
 
 class Origin(msgspec.Struct, frozen=True):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from builder_service.verify.comparison import compare
 from builder_service.verify.reference import Original, Reference
 from builder_service.verify.samples import Sample
+from service_core.store.load_sample import Probe
 from tests.builder.support import build_failure, variant
 from tests.support.tiny_models import FAMILIES, reference_model
 
@@ -56,7 +57,7 @@ def test_a_fault_in_one_dtype_alone_is_caught(client, source, tmp_path, dtype):
 def test_a_fault_in_one_phase_alone_is_caught(source, rows, phase):
     reference = Reference(Original(source("llama"), None), in_float32=True, long_rope=False)
     logits = reference_model(source("llama"))(torch.tensor([[5, 17, 200, 33, 8]])).logits[0].detach()
-    sample = Sample(source=None, encoder_output=None, prompt=[5, 17, 200], generated=[33, 8, 9], logits=logits)
+    sample = Sample(probe=Probe(prompt=[5, 17, 200]), generated=[33, 8, 9], logits=logits)
     assert compare([sample], reference).mismatch("native", "float32") is None
     logits[rows] *= 1.01
     assert phase in compare([sample], reference).mismatch("native", "float32")
@@ -81,7 +82,7 @@ def test_a_large_reference_computes_in_float32_from_its_stored_weights(source, t
     reference_model(source(family), torch.bfloat16).save_pretrained(tmp_path)
     ids = [5, 17, 200, 33]
     sample = Sample(
-        source=ids if family == "t5" else None, encoder_output=None, prompt=ids, generated=[1], logits=torch.empty(4)
+        probe=Probe(prompt=ids, source=ids if family == "t5" else None), generated=[1], logits=torch.empty(4)
     )
     inputs = {"decoder_input_ids": torch.tensor([ids])} if family == "t5" else {}
     expected = reference_model(tmp_path)(torch.tensor([ids]), **inputs).logits[0]

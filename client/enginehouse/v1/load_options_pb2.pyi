@@ -24,6 +24,7 @@ class LoadOptions(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     DEVICE_IDS_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    LOAD_CHECK_FIELD_NUMBER: builtins.int
     MEMORY_FRACTION_FIELD_NUMBER: builtins.int
     KV_CACHE_FRACTION_FIELD_NUMBER: builtins.int
     KV_CACHE_TOKENS_FIELD_NUMBER: builtins.int
@@ -48,6 +49,8 @@ class LoadOptions(google.protobuf.message.Message):
     """The number of processes that share the model, one for each GPU. By default: as many as `device_ids`, else the
     build's `tp` times `pp`, as far as the machine has GPUs. `native` takes any number that divides the model.
     """
+    load_check: builtins.bool
+    """Replay the verified artifact's sample on the device, and refuse to serve on a gross mismatch. On by default."""
     memory_fraction: builtins.float
     """The share of the device's memory that the model may hold, weights included. The default leaves room for
     a second model.
@@ -95,6 +98,7 @@ class LoadOptions(google.protobuf.message.Message):
         device: builtins.str | None = ...,
         device_ids: collections.abc.Iterable[builtins.int] | None = ...,
         ranks: builtins.int | None = ...,
+        load_check: builtins.bool | None = ...,
         memory_fraction: builtins.float | None = ...,
         kv_cache_fraction: builtins.float | None = ...,
         kv_cache_tokens: builtins.int | None = ...,
@@ -112,8 +116,8 @@ class LoadOptions(google.protobuf.message.Message):
         sink_tokens: builtins.int | None = ...,
         executor: global___ExecutorOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attention_window", b"_attention_window"]) -> typing.Literal["attention_window"] | None: ...
     @typing.overload
@@ -130,6 +134,8 @@ class LoadOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_kv_cache_fraction", b"_kv_cache_fraction"]) -> typing.Literal["kv_cache_fraction"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kv_cache_tokens", b"_kv_cache_tokens"]) -> typing.Literal["kv_cache_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_load_check", b"_load_check"]) -> typing.Literal["load_check"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_lora_host_bytes", b"_lora_host_bytes"]) -> typing.Literal["lora_host_bytes"] | None: ...
     @typing.overload

@@ -96,6 +96,7 @@ class Model(google.protobuf.message.Message):
     CHAT_FIELD_NUMBER: builtins.int
     PREVIOUS_OPTIONS_FIELD_NUMBER: builtins.int
     DEVICE_REASON_FIELD_NUMBER: builtins.int
+    LOAD_CHECK_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -120,6 +121,8 @@ class Model(google.protobuf.message.Message):
     """Whether it takes chat messages."""
     device_reason: builtins.str
     """Why it runs on the CPU, unless `device=cpu` was asked for. Empty on a GPU."""
+    load_check: builtins.str
+    """What the load check did: `passed: ...` or `skipped: ...`."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """Why it failed."""
@@ -170,9 +173,10 @@ class Model(google.protobuf.message.Message):
         chat: builtins.bool = ...,
         previous_options: enginehouse.v1.load_options_pb2.LoadOptions | None = ...,
         device_reason: builtins.str = ...,
+        load_check: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "limits", b"limits", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Model = Model
 

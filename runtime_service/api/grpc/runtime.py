@@ -124,6 +124,7 @@ class RuntimeServicer:
                 "backend_reason": instance.backend_reason,
                 "device": capabilities.device,
                 "device_reason": capabilities.device_reason,
+                "load_check": instance.worker.load_check,
                 "limits": instance.limits,
                 "defaults": shown_defaults(instance.defaults, instance.beam_width),
                 "unapplied_options": capabilities.unapplied_options,

@@ -1,0 +1,49 @@
+"""A prompt that crosses a window of thousands of tokens would take minutes, so both models get a shorter window.
+
+The short prompts fit in it, so their logits stay those of the real model.
+"""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from builder_service.verify.prompts import LONGEST_WINDOW
+from builder_service.verify.samples import Subject
+from model_executors import BACKENDS
+from model_formats.checkpoint.spec_file import SPEC_FILE, write_stack_spec
+from model_formats.spec.attention import Attention
+from model_formats.trtllm.config import CONFIG_FILE
+from service_core.textfiles import read_json
+
+
+def window_cut(subject: Subject, source: Path) -> int:
+    """How many tokens to take off every window. Each side subtracts from its own, so a misread size still shows."""
+    if BACKENDS[subject.backend].runs_engine:
+        return 0
+    # The source's counts too, in case the conversion has lost it.
+    sizes = [read_json(source / "config.json").get("sliding_window")]
+    sizes += [block.window for block in subject.spec.decoder.blocks(Attention)]
+    reached = [size for size in sizes if isinstance(size, int) and size < subject.limits.max_seq_len]
+    return max(min(reached, default=0) - LONGEST_WINDOW, 0)
+
+
+@contextmanager
+def with_shorter_windows(subject: Subject, cut: int) -> Iterator[Subject]:
+    if not cut:
+        yield subject
+        return
+    with tempfile.TemporaryDirectory(dir=subject.folder.parent) as scratch:
+        view = Path(scratch, "artifact")
+        ignore = shutil.ignore_patterns(SPEC_FILE, CONFIG_FILE)
+        shutil.copytree(
+            subject.folder.absolute(), view, copy_function=lambda old, new: Path(new).symlink_to(old), ignore=ignore
+        )
+        for name, stack in subject.spec.stacks.items():
+            shorter = stack.map(Attention, lambda block: replace(block, window=block.window and block.window - cut))
+            write_stack_spec(view / "checkpoint" / name, shorter)
+        yield dataclasses.replace(subject, folder=view)

@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 
@@ -13,6 +15,11 @@ if not shutil.which("nvidia-smi"):
 # A developer's own settings must not point tests at a real store or server.
 for name in [name for name in os.environ if name.startswith("ENGINEHOUSE_") and "_TEST" not in name]:
     del os.environ[name]
+# The suite starts hundreds of processes, and without cached bytecode each would compile the project again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# Full collections over the objects of torch and transformers would take a tenth of the suite's time.
+gc.set_threshold(50_000, 20, 100)
 # A shell's background job ignores Ctrl-C, and so would every process that a test interrupts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

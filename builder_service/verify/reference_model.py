@@ -89,7 +89,9 @@ def _as_converted(values: dict[str, Any]) -> dict[str, Any]:
     kind = transformers.CONFIG_MAPPING[values["model_type"]] if _has_class(values) else None
     plain = {}
     for key, value in values.items():
-        forms = [_as_converted(value)] if _has_class(value) else [value, *_casts(value)]
+        # A number that was typed in quotes is a number, in any version.
+        forms = [*_casts(value), value] if isinstance(value, str) else [value, *_casts(value)]
+        forms = [_as_converted(value)] if _has_class(value) else forms
         validators = getattr(kind, "__validators__", {}).get(key, ())
         if key not in _LEFT_OUT and (accepted := [form for form in forms if _passes(form, validators)]):
             plain[key] = accepted[0]

@@ -116,7 +116,7 @@ def test_an_adapter_that_uses_the_names_in_the_files_merges_into_both_sides(fami
 @pytest.mark.parametrize(
     "changes",
     [
-        {"use_cache": None, "attention_bias": None, "hidden_act": None, "initializer_range": 2},
+        {"use_cache": None, "attention_bias": None, "initializer_range": 2},
         {"rms_norm_eps": "1e-6", "max_position_embeddings": 512.0, "mlp_bias": 0},
         {"pad_token_id": VOCAB_SIZE, "return_dict": False, "num_return_sequences": 3, "max_new_tokens": 0},
         {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}},

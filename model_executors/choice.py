@@ -6,12 +6,18 @@ import msgspec
 
 from model_executors import candidates
 from model_executors.backend import Backend, Hindrance
-from service_core.errors import FailedPrecondition, InvalidArgument
+from service_core.errors import FailedPrecondition, InvalidArgument, ServiceError
 from service_core.hardware.machine import Machine
 from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions
 from service_core.options.load import LoadOptions
 from service_core.store.manifest import Manifest
+
+# The reasons of errors that say nothing against the model, only against one backend's way of running it.
+_SETBACKS = frozenset(
+    {"COMPILE_FAILED", "COMPILE_OUT_OF_MEMORY", "ENGINE_FALLS_SHORT", "OUT_OF_MEMORY", "INVALID_LOAD_OPTIONS"}
+    | {"ENGINE_LOAD_FAILED", "ENGINE_ERROR", "ENGINE_FAULT", "LOAD_FAILED", "RANK_FAILED"}
+)
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -19,11 +25,31 @@ class Choice(msgspec.Struct, frozen=True):
     reason: str
     # For a build, what its engine is compiled for.
     target: Target | None = None
+    # For a load, the backend to try if this one meets a setback.
+    fallback: str | None = None
+
+    def after(self, error: BaseException) -> "Choice | None":
+        """The way back from a failed load, if there is one."""
+        cause = setback(error)
+        return Choice(self.fallback, f"{self.backend} could not load it: {cause}") if self.fallback and cause else None
+
+
+def setback(error: BaseException) -> str | None:
+    """The error in one line, if another backend might not meet it."""
+    if not (isinstance(error, ServiceError) and error.reason in _SETBACKS):
+        return None
+    lines = error.message.splitlines()
+    # The compiler's log, which such a message quotes, has its cause at the end.
+    return " ".join(lines if len(lines) <= 3 else [lines[0], "...", *lines[-2:]])
 
 
 def build_candidates(options: BuildOptions) -> list[Backend]:
     """A build that names its GPU asks for an engine."""
     return [backend for backend in candidates(options.backend) if backend.runs_engine or options.engine.gpu is None]
+
+
+def engine_is_optional(options: BuildOptions) -> bool:
+    return not all(backend.runs_engine for backend in build_candidates(options))
 
 
 def build_target(options: BuildOptions, machine: Machine) -> Target | None:
@@ -37,13 +63,13 @@ def choose_build_backend(options: BuildOptions, obstacles: Sequence[str], machin
     for backend in build_candidates(options):
         if not (hindrance := backend.build_hindrance(options, obstacles, machine)):
             target = backend.target(machine)
-            return Choice(backend.name, _reason(backend, passed, target and f"this machine has {target}"), target)
+            merit = f"this machine has {target}" if target else None
+            return Choice(backend.name, _reason(backend, passed, merit), target)
         passed.append(hindrance)
     raise passed[0].refusal
 
 
-def load_choices(manifest: Manifest, options: LoadOptions, machine: Machine) -> list[Choice]:
-    """The backends that may serve the artifact here, best first. There is one at least."""
+def choose_load_backend(manifest: Manifest, options: LoadOptions, machine: Machine) -> Choice:
     choices: list[Choice] = []
     passed: list[Hindrance] = []
     for backend in candidates(options.backend):
@@ -53,7 +79,7 @@ def load_choices(manifest: Manifest, options: LoadOptions, machine: Machine) -> 
             merit = f"the engine was compiled for this machine: {manifest.target}" if backend.runs_engine else None
             choices.append(Choice(backend.name, _reason(backend, passed, merit)))
     if choices:
-        return choices
+        return msgspec.structs.replace(choices[0], fallback=choices[-1].backend if choices[1:] else None)
     if options.backend == "auto" and not manifest.native_can_serve:
         raise FailedPrecondition(
             "ENGINE_ONLY", f"Only this artifact's engine can serve it. {passed[0].refusal.message}"

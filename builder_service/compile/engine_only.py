@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from builder_service.compile.command import run_module, view_without
 from builder_service.compile.engines import Compiled, compile_engines, shortfalls
 from builder_service.compile.outline import describes, write_outline
+from builder_service.compile.remote_code import require_known_type
 from builder_service.planning.limits import resolve_limits
 from builder_service.sources.trtllm.companions import Companions, find_companions
 from builder_service.sources.trtllm.files import Files, find_files
@@ -103,6 +104,7 @@ def _why_upstream_converts(source: Path, options: BuildOptions, machine: Machine
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind in FAMILIES or config.get("is_encoder_decoder"):
         return None
+    require_known_type(kind)
     return f"only TensorRT-LLM's own converter may know the model type {kind!r}"
 
 

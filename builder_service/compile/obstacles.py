@@ -2,12 +2,13 @@
 
 import msgspec
 
+from builder_service.compile.flags import has_fused_attention
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.stack import ModelSpec
 from model_formats.trtllm.config import exportable, inexpressible, to_config, uniform
-from model_formats.trtllm.engine_config import Model
+from model_formats.trtllm.engine_config import Model, unfused_score_bytes
 from service_core.hardware.machine import Machine
-from service_core.options.build import BuildOptions
+from service_core.options.build import BuildOptions, Limits
 from service_core.options.load import given_options
 
 _WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")
@@ -29,6 +30,21 @@ def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -
     if machine.gpus:
         obstacles += _gpu_obstacles(spec, options, machine)
     return list(dict.fromkeys(obstacles))
+
+
+def memory_obstacles(spec: ModelSpec, limits: Limits, options: BuildOptions, machine: Machine) -> list[str]:
+    """An estimate, which spares `auto` a long compilation. A build that asks for an engine may still try."""
+    first = uniform(spec.encoder or spec.decoder)
+    if has_fused_attention(first) or not (machine.gpus and (memory := machine.gpus[0].memory_bytes)):
+        return []
+    heads = first.num_heads // spec.decoder.sharding.tp
+    needed = (options.max_batch_size or 1) * unfused_score_bytes(heads, limits.max_input_len)
+    if needed <= memory:
+        return []
+    return [
+        f"it has no fused attention for this model in {first.dtype}, so prompts of {limits.max_input_len} tokens would "
+        f"need {needed / 2**30:.0f} GiB, and the GPU has {memory / 2**30:.0f} (lower max_input_len or max_batch_size)"
+    ]
 
 
 def unapplied_engine_options(options: BuildOptions) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """The second child: convert, quantize, compile, verify, publish."""
 
+import shutil
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +13,7 @@ from builder_service.calibrate.calibration import measure_ranges
 from builder_service.calibrate.quantize import needs_quantizing, quantize
 from builder_service.compile.engine_only import build_engine_only
 from builder_service.compile.engines import Compiled, compile_engines
-from builder_service.compile.obstacles import engine_obstacles, unapplied_engine_options
+from builder_service.compile.obstacles import engine_obstacles, memory_obstacles, unapplied_engine_options
 from builder_service.convert import Conversion, plan_conversion
 from builder_service.job.cache import Built, find_built, shaping_options
 from builder_service.job.child import Job, run_child
@@ -24,8 +26,9 @@ from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
 from builder_service.verify.text import verify_text
 from model_executors import REFERENCE_BACKEND
-from model_executors.choice import Choice, choose_build_backend
+from model_executors.choice import Choice, choose_build_backend, engine_is_optional, setback
 from service_core.digests import digest_bytes, digest_value
+from service_core.errors import ServiceError
 from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, Dtype, Limits
 from service_core.processes.channel import Channel
@@ -64,12 +67,26 @@ class _Pipeline:
         self._timing_caches = job.order.cache_folder / "timing"
         # Shown again by each build that reuses this one.
         self._notes: list[str] = []
+        # Whether an engine is being tried that the build can do without, and why an earlier try failed.
+        self._has_way_back = False
+        self._setbacks: list[str] = []
 
     def run(self) -> Result:
+        try:
+            return self._attempt()
+        except ServiceError as error:
+            if not (self._has_way_back and (cause := setback(error))):
+                raise
+        self._setbacks = [cause]
+        shutil.rmtree(self._folder)
+        return self._attempt()
+
+    def _attempt(self) -> Result:
         job = self._job
-        with find_built(job, self._prepared.key) as found:
+        with nullcontext() if self._setbacks else find_built(job, self._prepared.key) as found:
             if found:
                 built, manifest = found[0], found[1].manifest
+                self._note_engine(manifest.target if manifest.native_can_serve else None)
                 job.log("An equal build was made before, but not verified; reusing it")
                 job.store.blobs.materialize(manifest.files, self._folder, job.progress)
             else:
@@ -112,13 +129,20 @@ class _Pipeline:
         conversion = plan_conversion(self._source, self._options)
         # A model may need prompt tables without the build asking for them.
         needed = replace(self._options, max_virtual_tokens=conversion.limits.max_virtual_tokens)
-        choice = choose_build_backend(needed, engine_obstacles(conversion.spec, needed, self._machine), self._machine)
+        obstacles = self._setbacks or engine_obstacles(conversion.spec, needed, self._machine)
+        if not obstacles and engine_is_optional(needed):
+            obstacles = memory_obstacles(conversion.spec, conversion.limits, needed, self._machine)
+        choice = choose_build_backend(needed, obstacles, self._machine)
+        self._note_engine(choice.target)
         self._note(choice, conversion.notes)
         conversion.write(self._folder, self._job.progress)
         self._quantize(conversion)
         compiled = self._compile(conversion.limits, choice.target)
         options = replace(self._options, backend=choice.backend, dtype=conversion.dtype)
         return _Product(conversion.format, self._architecture(conversion), options, choice.target, compiled, True)
+
+    def _note_engine(self, target: Target | None) -> None:
+        self._has_way_back = target is not None and engine_is_optional(self._options)
 
     def _note(self, choice: Choice, notes: Sequence[str]) -> None:
         self._notes = [f"The backend is {choice.backend}: {choice.reason}", *notes]

@@ -15,7 +15,7 @@ from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
 from builder_service.verify.samples import Sample, Subject, run_samples
 from builder_service.verify.text import verify_text
-from model_executors.choice import load_choices
+from model_executors.choice import choose_load_backend
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.hardware.machine import this_machine
 from service_core.locations import Locations
@@ -120,7 +120,9 @@ def _fetch_original(store: Store, home: Path, artifact: Artifact, question: Ques
 
 def _lay_out(store: Store, artifact: Artifact, question: Question, folder: Path) -> Subject:
     manifest = artifact.manifest
-    choice = load_choices(manifest, LoadOptions(backend=question.backend, device=question.device), this_machine())[0]
+    choice = choose_load_backend(
+        manifest, LoadOptions(backend=question.backend, device=question.device), this_machine()
+    )
     store.blobs.materialize(manifest.files, folder)
     return Subject(folder=folder, backend=choice.backend, limits=manifest.limits, device=question.device)
 

@@ -56,9 +56,10 @@ class Trtllm(Backend):
         return True, f"builds and serves engines for {self.target(machine)}{caveat}"
 
     def least_memory(self, limits: Limits, cached_tokens: int) -> Mapping[str, int]:
-        # The library loads only with room for the beams of a sequence of the greatest length.
+        # The library loads only with room for the beams of a sequence of the greatest length. A quarter more is
+        # asked for, since with mixed windows the size of the cache is an estimate.
         longest = limits.max_seq_len + 2 * (limits.tokens_per_block or _LARGEST_DEFAULT_PAGE)
-        return {"kv_cache_tokens": max(cached_tokens, limits.max_beam_width * longest)}
+        return {"kv_cache_tokens": max(cached_tokens, limits.max_beam_width * longest * 5 // 4)}
 
     def target(self, machine: Machine) -> Target | None:
         return target_of(machine)

@@ -18,6 +18,8 @@ _USUAL_FRACTION = 0.4
 _MOST_FRACTION = 0.95
 # An allowance for activations and the decoder's buffers, which the library takes before it sizes the cache.
 _WORKING_BYTES = 4 << 30
+# For where that allowance falls short, since a cache a page too small does not load.
+_MARGIN = 1.1
 CROSS_FRACTION = 0.5
 
 
@@ -44,7 +46,7 @@ def kv_cache_fraction(folder: Path, engines: Engines, plan: Plan, options: LoadO
         ceilings.append(_cache_bytes(tokens, engines, plan, options) / free if len(plan.pools) > 1 else 0.9)
     spare = 2 * plan.limits.max_beam_width * engines.decoder.plugins.tokens_per_block
     one_sequence = _cache_bytes({window: window + spare for window in plan.pools}, engines, plan, options)
-    return min(_MOST_FRACTION, *ceilings or [max(_USUAL_FRACTION, one_sequence / free)])
+    return min(_MOST_FRACTION, *ceilings or [max(_USUAL_FRACTION, _MARGIN * one_sequence / free)])
 
 
 def _cache_bytes(tokens: dict[int, int], engines: Engines, plan: Plan, options: LoadOptions) -> float:

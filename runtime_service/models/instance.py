@@ -9,7 +9,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from model_executors import BACKENDS
-from model_executors.choice import Choice, load_choices
+from model_executors.choice import Choice, choose_load_backend
 from model_executors.protocol import Decoding, Request, Stats
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import read_defaults
@@ -42,6 +42,7 @@ class ModelInstance:
         self.artifact = artifact
         self.options = options
         self.create_time = datetime.now(timezone.utc)
+        self.choice = choice
         self.backend = choice.backend
         self.backend_reason = choice.reason
         # The executor lowers these when it starts.
@@ -61,10 +62,12 @@ class ModelInstance:
         self._unused = asyncio.Event()
 
     @classmethod
-    def fetch(cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path) -> "ModelInstance":
+    def fetch(
+        cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path, choice: Choice | None = None
+    ) -> "ModelInstance":
         """Blocks while it copies the files that the chosen backend needs, and checks all but the weights."""
         manifest = artifact.manifest
-        choice = load_choices(manifest, options, this_machine())[0]
+        choice = choice or choose_load_backend(manifest, options, this_machine())
         root = Path(tempfile.mkdtemp(prefix="model-", dir=parent))
         needed = [file for file in manifest.files if BACKENDS[choice.backend].needs(file.path)]
         files = CheckedFolder(store.blobs, needed, root / "artifact")

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 from packaging.requirements import Requirement
 
 from builder_service.api.submissions import check_build
-from builder_service.compile.obstacles import engine_obstacles, unapplied_engine_options
+from builder_service.compile.obstacles import engine_obstacles, memory_obstacles, unapplied_engine_options
 from builder_service.convert import plan_conversion
-from model_executors.choice import choose_build_backend, load_choices
+from builder_service.planning.preview import preview_config
+from model_executors.choice import choose_build_backend, choose_load_backend
 from service_core.errors import ServiceError
 from service_core.hardware.machine import INSTALL_COMMAND, Gpu, Machine, this_machine, visible_gpus
 from service_core.hardware.target import target_of
@@ -30,10 +31,10 @@ def options(**given):
     return msgspec.convert(given, BuildOptions)
 
 
-def choose_load_backend(load, target, machine, *, ranks, native_can_serve):
+def load_choice(load, target, machine, *, ranks, native_can_serve):
     unread = {"source": None, "limits": None, "weights_digest": "", "files": ()}
     manifest = Manifest(options=options(tp=ranks), target=target, native_can_serve=native_can_serve, **unread)
-    return load_choices(manifest, load, machine)[0]
+    return choose_load_backend(manifest, load, machine)
 
 
 @double_only
@@ -101,7 +102,7 @@ def test_refusals_at_submission():
     with pytest.raises(ServiceError, match="pip install"):
         check_build(options(backend="trtllm"), BARE)
     with pytest.raises(ServiceError, match="pip install"):
-        choose_load_backend(LoadOptions(backend="trtllm"), target_of(READY), BARE, ranks=1, native_can_serve=True)
+        load_choice(LoadOptions(backend="trtllm"), target_of(READY), BARE, ranks=1, native_can_serve=True)
     check_build(options(backend="trtllm", engine={"gpu": "sm90"}), BARE)
     engine = {"paged_kv_cache": False, "remove_input_padding": False, "gpt_attention_plugin": "disable", "gpu": "H100"}
     engine |= {"gemm_plugin": "--lora_dir", "multiple_profiles": True, "opt_num_tokens": 8}
@@ -154,7 +155,7 @@ def test_obstacles(source, family, given, gpu, obstacle):
 def test_an_engine_that_cannot_load_here_gives_way_or_is_refused(engine, load, ranks, reason):
     def choose(backend, native_can_serve=True):
         given, target = LoadOptions(backend=backend, **load), replace(target_of(READY), **engine)
-        return choose_load_backend(given, target, READY, ranks=ranks, native_can_serve=native_can_serve)
+        return load_choice(given, target, READY, ranks=ranks, native_can_serve=native_can_serve)
 
     assert choose("auto").backend == "native"
     for arguments in (["trtllm"], ["auto", False]):
@@ -162,6 +163,24 @@ def test_an_engine_that_cannot_load_here_gives_way_or_is_refused(engine, load, r
             choose(*arguments)
 
 
+@pytest.mark.parametrize(
+    ("given", "needed"), [({}, "128 GiB"), ({"dtype": "float16"}, None), ({"max_input_len": 4096}, None)]
+)
+def test_scores_that_the_gpu_cannot_hold_are_an_obstacle(source, given, needed):
+    asked = options(**{"dtype": "float32"} | given)
+    conversion = plan_conversion(source("qwen3", max_position_embeddings=65537), asked)
+    found = memory_obstacles(conversion.spec, conversion.limits, asked, READY)
+    assert needed in found[0] if needed else not found
+
+
+def test_a_type_that_needs_remote_code_is_refused_by_its_config(tmp_path):
+    (file := tmp_path / "config.json").write_text('{"model_type": "baichuan"}')
+    with pytest.raises(ServiceError, match="checkpoint's own code"):
+        preview_config(file, options(), upstream_converts=True)
+    file.write_text('{"model_type": "phi"}')
+    preview_config(file, options(), upstream_converts=True)
+
+
 def test_the_name_of_the_card_need_not_match():
     engine = replace(target_of(READY), gpu_name="H200")
-    assert choose_load_backend(LoadOptions(), engine, READY, ranks=1, native_can_serve=True).backend == "trtllm"
+    assert load_choice(LoadOptions(), engine, READY, ranks=1, native_can_serve=True).backend == "trtllm"

@@ -10,6 +10,8 @@ import tensorrt_llm
 from tensorrt_llm._double.surface import SYMBOLS, bind
 
 _SPECULATION = {None: 1, "draft_tokens_external": 2, "medusa": 4, "lookahead_decoding": 8, "eagle": 32}
+# Stands for all that makes an engine too large to build.
+_MOST_SEQUENCES = 10_000
 
 
 def parse():
@@ -85,6 +87,8 @@ def main():
     model = read_checkpoint(checkpoint)
     if error := os.environ.get("DOUBLE_BUILD_ERROR"):
         raise RuntimeError(error)
+    if flags.max_batch_size * flags.max_beam_width > _MOST_SEQUENCES:
+        raise RuntimeError("Error Code 2: OutOfMemory (Requested size was 96636764160 bytes.)")
     timings = Path(flags.input_timing_cache).read_text() if flags.input_timing_cache else ""
     output.mkdir(parents=True, exist_ok=True)
     for rank in range(model["mapping"]["world_size"]):

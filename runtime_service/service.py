@@ -41,7 +41,7 @@ async def serve(settings: RuntimeSettings) -> None:
         locations = settings.open_locations(store)
 
         server.add(_RUNTIME, RuntimeServicer(models, admission), GENERATE_METHODS)
-        server.add(_ADAPTERS, AdapterServicer(models, adapters, locations, store), READ_METHODS)
+        server.add(_ADAPTERS, AdapterServicer(models, adapters, locations, store, settings.home), READ_METHODS)
         add_triton(server, models, admission, adapters)
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
         await models.refresh()

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 
 from builder_service.api.listing import page_of_artifacts
@@ -16,7 +16,7 @@ from service_core.errors import InvalidArgument
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import to_message
 from service_core.store import Store
-from service_core.store.manifest import Artifact
+from service_core.store.manifest import Artifact, File
 from service_core.store.references import parse_tag
 
 _CHUNK_BYTES = 1 << 20
@@ -51,13 +51,15 @@ class ArtifactApi:
     ) -> AsyncIterator[pb.DownloadArtifactResponse]:
         artifact = await asyncio.to_thread(self._artifacts.get, request.reference)
         files = artifact.manifest.select(request.paths) if request.paths else artifact.manifest.files
+        starts = _starts(files, request.offset)
         yield pb.DownloadArtifactResponse(artifact=artifact_message(artifact))
         with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
             # So no byte leaves unchecked, and a collection cannot take files from under a slow reader.
-            await asyncio.to_thread(self._store.blobs.materialize, files, Path(folder))
-            for file in files:
+            await asyncio.to_thread(self._store.blobs.materialize, list(starts), Path(folder))
+            for file, start in starts.items():
                 with Path(folder, file.path).open("rb") as content:
-                    for _ in range(0, max(file.size, 1), _CHUNK_BYTES):
+                    content.seek(start)
+                    for _ in range(start, max(file.size, 1), _CHUNK_BYTES):
                         data = await asyncio.to_thread(content.read, _CHUNK_BYTES)
                         yield pb.DownloadArtifactResponse(chunk=FileChunk(path=file.path, data=data))
 
@@ -77,3 +79,15 @@ class ArtifactApi:
         tag, digest = parse_tag(text), self._artifacts.resolve(reference).digest
         self._artifacts.tag(tag, digest, expected)
         return self._artifacts.get(f"{tag.name}@{digest}")
+
+
+def _starts(files: Sequence[File], offset: int) -> dict[File, int]:
+    """The files that have bytes after `offset`, or none at all, each with the place to begin at."""
+    if not 0 <= offset <= (size := sum(file.size for file in files)):
+        raise InvalidArgument("INVALID_FIELD", f"offset cannot be {offset}: the files have {size} bytes.")
+    starts = {}
+    for file in files:
+        if offset < max(file.size, 1):
+            starts[file] = offset
+        offset = max(0, offset - file.size)
+    return starts

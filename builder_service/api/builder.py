@@ -15,12 +15,14 @@ from builder_service.queue.builds import Build, State, Submission
 from builder_service.queue.client import ACTIVE, Queue, same_submission
 from builder_service.settings import BuilderSettings
 from enginehouse.v1 import builder_pb2 as pb
+from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
 from service_core.errors import InvalidArgument, Unavailable
 from service_core.hardware.machine import this_machine
 from service_core.rpc.handlers import Context
+from service_core.rpc.incoming import Incoming
 from service_core.rpc.messages import to_message
 from service_core.store import Store
-from service_core.store.uploads import receive_files, save_upload
+from service_core.store.uploads import save_upload
 
 _ID_LENGTH = 20
 _STATES: dict[int, tuple[State, ...]] = {pb.BUILD_STATE_UNSPECIFIED: ()} | {
@@ -34,6 +36,7 @@ class BuilderApi:
         self._queue = queue
         self._store = store
         self._locations = settings.open_locations(store)
+        self._incoming = Incoming(settings.home / "incoming/sources", settings.max_upload_bytes)
         self._folder = folder
 
     async def SubmitBuild(self, request: pb.SubmitBuildRequest, context: Context) -> pb.SubmitBuildResponse:
@@ -70,10 +73,15 @@ class BuilderApi:
     async def UploadSource(
         self, requests: AsyncIterator[pb.UploadSourceRequest], context: Context
     ) -> pb.UploadSourceResponse:
-        chunks = ((request.chunk.path, request.chunk.data) async for request in requests)
+        first = await anext(requests := aiter(requests), None)
+        resumable = first.resumable if first else ResumableUpload()
         with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
-            await receive_files(chunks, Path(folder), self._settings.max_upload_bytes)
-            return pb.UploadSourceResponse(source=await asyncio.to_thread(save_upload, self._store, Path(folder)))
+            async with self._incoming.receive(_chunks(first, requests), resumable, Path(folder)):
+                source = await asyncio.to_thread(save_upload, self._store, Path(folder))
+        return pb.UploadSourceResponse(source=source)
+
+    async def GetSourceUpload(self, request: pb.GetSourceUploadRequest, context: Context) -> pb.GetSourceUploadResponse:
+        return pb.GetSourceUploadResponse(received=await asyncio.to_thread(self._incoming.received, request.id))
 
     def _submit(self, request_id: str, submission: Submission) -> Build:
         build_id = hashlib.sha256(request_id.encode() or uuid.uuid4().bytes).hexdigest()[:_ID_LENGTH]
@@ -84,3 +92,14 @@ class BuilderApi:
         for field, location in submission.locations.items():
             self._locations.check(location, submission.revision if field == "source" else "")
         return self._queue.submit(build_id, submission)
+
+
+async def _chunks(
+    first: pb.UploadSourceRequest | None, others: AsyncIterator[pb.UploadSourceRequest]
+) -> AsyncIterator[FileChunk]:
+    if first and (first.HasField("chunk") or not first.HasField("resumable")):
+        yield first.chunk
+    async for request in others:
+        if request.HasField("resumable"):
+            raise InvalidArgument("INVALID_UPLOAD", "Only the first message may have `resumable`.")
+        yield request.chunk

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import enginehouse
-from enginehouse.files import Download, Upload, check_unmixed
+from enginehouse.downloads import Download, check_unmixed
+from enginehouse.files import Upload
 from enginehouse.v1.common_pb2 import FileChunk
 from enginehouse.values import ArtifactFile
 from tests.support.services import wait_until
@@ -221,7 +222,7 @@ def test_a_damaged_download_leaves_the_folder_as_it_was(tmp_path):
     download.write(FileChunk(path="b", data=b"nEw"))
     with pytest.raises(enginehouse.Error, match="b does not match"):
         download.commit()
-    download.clean_up()
+    download.close()
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"a": b"old"}
     with pytest.raises(enginehouse.Error, match="outside"):
         Download(tmp_path, [ArtifactFile("../a", digest, 3)])

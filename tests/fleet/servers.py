@@ -124,9 +124,14 @@ class Seaweed:
 
 
 class Proxy:
-    """Drops every connection while `allowance`, the bytes that the server may still send, is used up."""
+    """Drops every connection while `allowance`, the bytes that the server may still send, is used up.
 
-    def __init__(self, port):
+    It also drops each connection that has carried `life` bytes one way.
+    """
+
+    def __init__(self, port, life=float("inf")):
+        self._life = life
+        self.connections = self.moved = 0
         self.allowance = float("inf")
         self.sent = 0
         self._port = port
@@ -144,6 +149,7 @@ class Proxy:
                 threading.Thread(target=self._relay, args=[self._listener.accept()[0]], daemon=True).start()
 
     def _relay(self, client):
+        self.connections += 1
         with client, socket.create_connection((HOST, self._port)) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -151,8 +157,11 @@ class Proxy:
             self._pump(server, client, True)
 
     def _pump(self, source, sink, counted):
+        life = self._life
         with suppress(OSError):
-            while (data := source.recv(1 << 18)) and self.allowance > 0:
+            while (data := source.recv(1 << 18)) and self.allowance > 0 and life > 0:
+                life -= len(data)
+                self.moved += len(data)
                 if counted:
                     self.sent += len(data)
                     self.allowance -= len(data)

@@ -5,10 +5,12 @@ import os
 
 import pytest
 
+from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
 from service_core.errors import InvalidArgument, NotFound, PermissionDenied, ResourceExhausted
 from service_core.locations import Locations, known_digests
+from service_core.rpc.incoming import Incoming
 from service_core.store import Store
-from service_core.store.uploads import receive_files, save_upload
+from service_core.store.uploads import save_upload
 from tests.store.contract import write_files
 
 
@@ -27,10 +29,14 @@ def fetch(store, tmp_path):
 
 def _receive(folder, chunks, max_bytes=100):
     async def stream():
-        for chunk in chunks:
-            yield chunk
+        for path, data in chunks:
+            yield FileChunk(path=path, data=data)
 
-    return asyncio.run(receive_files(stream(), folder, max_bytes))
+    async def receive():
+        async with Incoming(folder, max_bytes).receive(stream(), ResumableUpload(), folder) as received:
+            return received
+
+    return asyncio.run(receive())
 
 
 def test_an_upload_equals_its_folder(fetch, store, tmp_path):

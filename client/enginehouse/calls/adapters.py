@@ -1,5 +1,6 @@
 """AdapterService."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,9 @@ from enginehouse.decoding import decode
 from enginehouse.encoding import fill
 from enginehouse.endpoint import FilePath
 from enginehouse.files import Progress, Upload, local_path
+from enginehouse.resuming import send_upload
 from enginehouse.v1 import adapter_pb2
+from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
 from enginehouse.values import Adapter
 
 
@@ -47,7 +50,7 @@ class AdapterCalls(Connections):
 
     async def _put(self, method: str, source: Any, progress: Progress | None, **fields: str | None) -> Adapter:
         header = fill(adapter_pb2.AdapterHeader(), fields)
-        upload = None
+        upload = Upload({})
         if not isinstance(source, str | os.PathLike):
             upload = Upload.of_array(source)
         elif (path := local_path(source)) and (path.exists() or not str(source).startswith("/")):
@@ -56,9 +59,11 @@ class AdapterCalls(Connections):
             header.source = os.fspath(source)
         request = getattr(adapter_pb2, f"{method}Request")
 
-        def messages() -> Iterator[Any]:
-            yield request(header=header)
-            if upload:
-                yield from (request(chunk=chunk) for chunk in upload.chunks(progress))
+        def messages(resumable: ResumableUpload | None, chunks: Iterator[FileChunk]) -> Any:
+            first = request(header=header)
+            if resumable:
+                first.header.resumable.CopyFrom(resumable)
+            return self._sendable(itertools.chain([first], (request(chunk=chunk) for chunk in chunks)))
 
-        return decode(Adapter, (await self._runtime.send(method, lambda: self._sendable(messages()))).adapter)
+        response = await send_upload(self._runtime, method, "GetAdapterUpload", upload, messages, progress)
+        return decode(Adapter, response.adapter)

@@ -5,15 +5,22 @@ from collections.abc import Sequence
 from contextlib import aclosing
 from pathlib import Path
 
+import grpc
+
 from enginehouse.calls.base import Connections
 from enginehouse.decoding import decode
+from enginehouse.downloads import Download, check_unmixed
 from enginehouse.encoding import fill
 from enginehouse.endpoint import FilePath
-from enginehouse.files import Download, Progress, check_unmixed
+from enginehouse.errors import Error
+from enginehouse.files import Progress
+from enginehouse.resuming import Patience
 from enginehouse.v1.artifact_pb2 import DownloadArtifactRequest
 from enginehouse.values import Artifact, CollectGarbageResponse
 
 _PAGE_SIZE = 1000
+_PASSING = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+_NOT_RESUMED = ("DOWNLOAD_DAMAGED", "UNKNOWN_FIELD", "INVALID_FIELD")
 
 
 class ArtifactCalls(Connections):
@@ -49,29 +56,49 @@ class ArtifactCalls(Connections):
     ) -> Artifact:
         """Download an artifact, or only the files and folders in `paths`. Files appear once all digests match.
 
-        A folder in which another artifact's files would remain is refused.
+        A folder in which another artifact's files would remain is refused. A broken or interrupted pull resumes.
         """
         request = fill(DownloadArtifactRequest(), {"reference": reference, "paths": paths})
-        async with aclosing(self._builder.stream("DownloadArtifact", request)) as responses:
-            first = await anext(responses)
-            artifact = decode(Artifact, first.artifact)
-            wanted = [
-                file
-                for file in artifact.files
-                if not request.paths or any(Path(file.path).is_relative_to(path) for path in request.paths)
-            ]
-            target = Path(folder).expanduser()
-            await self._transport.offload(check_unmixed, target, artifact.files, wanted)
-            download = Download(target, wanted)
+        artifact = await self.get_artifact(reference)
+        # Its tag may move before the last byte has come.
+        request.reference = artifact.reference
+        wanted = [
+            file
+            for file in artifact.files
+            if not request.paths or any(Path(file.path).is_relative_to(path) for path in request.paths)
+        ]
+        target = Path(folder).expanduser()
+        await self._transport.offload(check_unmixed, target, artifact.files, wanted)
+        for last in (False, True):
+            download = await self._transport.offload(Download, target, wanted)
+            keep = True
             try:
-                response = first
-                while response is not None:
-                    if response.HasField("chunk"):
-                        await self._transport.offload(download.write, response.chunk)
-                        if progress:
-                            progress(download.done, download.size)
-                    response = await anext(responses, None)
+                await self._download(request, download, progress)
                 await self._transport.offload(download.commit)
+                keep = False
+                break
+            except Error as error:
+                keep = error.code in _PASSING
+                # What was there may be damaged, or the server one that resumes nothing.
+                if last or not (request.offset and error.reason in _NOT_RESUMED):
+                    raise
             finally:
-                download.clean_up()
+                download.close(keep)
         return artifact
+
+    async def _download(self, request: DownloadArtifactRequest, download: Download, progress: Progress | None) -> None:
+        patience = Patience(self._transport)
+        while True:
+            request.offset = download.done
+            try:
+                async with aclosing(self._builder.stream("DownloadArtifact", request)) as responses:
+                    async for response in responses:
+                        if response.HasField("chunk"):
+                            await self._transport.offload(download.write, response.chunk)
+                            patience.note(download.done)
+                            if progress:
+                                progress(download.done, download.size)
+                return
+            except Error as error:
+                if not (error.is_connection_failure and await patience.pause()):
+                    raise

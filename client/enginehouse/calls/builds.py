@@ -1,9 +1,9 @@
 """BuilderService."""
 
+import itertools
 import os
-import time
 import uuid
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from enginehouse.endpoint import Endpoint, FilePath
 from enginehouse.errors import Error, invalid
 from enginehouse.files import Progress, Upload, local_path
 from enginehouse.names import default_name
+from enginehouse.resuming import Patience, send_upload
 from enginehouse.v1.builder_pb2 import SubmitBuildRequest, UploadSourceRequest, WatchBuildRequest
+from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
 from enginehouse.values import Artifact, Build, BuildEvent
 
 _LOCATION_OPTIONS = ("tokenizer", "merge_lora")
 _UNSEEN = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.NOT_FOUND)
-_RESUME_SECONDS = 60
 
 
 class AsyncJob:
@@ -40,22 +41,20 @@ class AsyncJob:
 
     async def watch(self, offset: int = 0) -> AsyncGenerator[BuildEvent, None]:
         """Yield events, past and coming, until the build ends. It resumes after a dropped connection."""
-        give_up = 0.0
+        patience = Patience(self._builder.transport)
         while True:
             try:
                 request = WatchBuildRequest(id=self.id, offset=offset)
                 async with aclosing(self._builder.stream("WatchBuild", request)) as updates:
                     async for update in updates:
-                        give_up = 0.0
                         if update.HasField("event"):
                             offset = update.event.offset + 1
+                            patience.note(offset)
                             yield decode(BuildEvent, update.event)
                 return
             except Error as error:
-                give_up = give_up or time.monotonic() + _RESUME_SECONDS
-                if error.code is not grpc.StatusCode.UNAVAILABLE or time.monotonic() > give_up:
+                if error.code is not grpc.StatusCode.UNAVAILABLE or not await patience.pause():
                     raise
-                await self._builder.transport.sleep(0.5)
 
     async def wait(self, on_event: Callable[[BuildEvent], object] | None = None) -> Artifact:
         """Return the published artifact, or raise why there is none."""
@@ -106,9 +105,12 @@ class BuildCalls(Connections):
     async def upload(self, path: FilePath, progress: Progress | None = None) -> str:
         """Send a folder or file to the builder, and return the source that names it."""
         files = await self._transport.offload(lambda: Upload.of_path(Path(path).expanduser(), with_tokenizer=True))
-        response = await self._builder.send(
-            "UploadSource", lambda: self._sendable(UploadSourceRequest(chunk=c) for c in files.chunks(progress))
-        )
+
+        def messages(resumable: ResumableUpload | None, chunks: Iterator[FileChunk]) -> Any:
+            first = [UploadSourceRequest(resumable=resumable)] if resumable else []
+            return self._sendable(itertools.chain(first, (UploadSourceRequest(chunk=chunk) for chunk in chunks)))
+
+        response = await send_upload(self._builder, "UploadSource", "GetSourceUpload", files, messages, progress)
         return str(response.source)
 
     def job(self, build_id: str) -> AsyncJob:

@@ -9,7 +9,7 @@ from enginehouse.client import Client
 from enginehouse.v1 import artifact_pb2
 
 _TAG = Options("options", artifact_pb2.TagArtifactRequest, without=("reference", "tag"))
-_PULL = Options("options", artifact_pb2.DownloadArtifactRequest, without=("reference",))
+_PULL = Options("options", artifact_pb2.DownloadArtifactRequest, without=("reference", "offset"))
 _GC = Options("options", artifact_pb2.CollectGarbageRequest, without=())
 
 

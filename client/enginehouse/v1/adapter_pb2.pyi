@@ -119,6 +119,7 @@ class AdapterHeader(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
+    RESUMABLE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     name: builtins.str
@@ -131,6 +132,10 @@ class AdapterHeader(google.protobuf.message.Message):
     """The branch, tag or commit of a hub id."""
     task: builtins.str
     """For a file with several prompt tables: the task's name or index."""
+    @property
+    def resumable(self) -> enginehouse.v1.common_pb2.ResumableUpload:
+        """For file chunks."""
+
     def __init__(
         self,
         *,
@@ -139,8 +144,10 @@ class AdapterHeader(google.protobuf.message.Message):
         source: builtins.str = ...,
         revision: builtins.str = ...,
         task: builtins.str = ...,
+        resumable: enginehouse.v1.common_pb2.ResumableUpload | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "revision", b"revision", "source", b"source", "task", b"task"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["resumable", b"resumable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "resumable", b"resumable", "revision", b"revision", "source", b"source", "task", b"task"]) -> None: ...
 
 global___AdapterHeader = AdapterHeader
 
@@ -352,3 +359,35 @@ class DeleteAdapterResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___DeleteAdapterResponse = DeleteAdapterResponse
+
+@typing.final
+class GetAdapterUploadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The upload's id."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
+
+global___GetAdapterUploadRequest = GetAdapterUploadRequest
+
+@typing.final
+class GetAdapterUploadResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVED_FIELD_NUMBER: builtins.int
+    received: builtins.int
+    """The bytes received, over the files in the order in which they were sent. 0 for an unknown id."""
+    def __init__(
+        self,
+        *,
+        received: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["received", b"received"]) -> None: ...
+
+global___GetAdapterUploadResponse = GetAdapterUploadResponse

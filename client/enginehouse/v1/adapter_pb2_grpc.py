@@ -41,6 +41,11 @@ class AdapterServiceStub(object):
                 request_serializer=enginehouse_dot_v1_dot_adapter__pb2.DeleteAdapterRequest.SerializeToString,
                 response_deserializer=enginehouse_dot_v1_dot_adapter__pb2.DeleteAdapterResponse.FromString,
                 )
+        self.GetAdapterUpload = channel.unary_unary(
+                '/enginehouse.v1.AdapterService/GetAdapterUpload',
+                request_serializer=enginehouse_dot_v1_dot_adapter__pb2.GetAdapterUploadRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_adapter__pb2.GetAdapterUploadResponse.FromString,
+                )
 
 
 class AdapterServiceServicer(object):
@@ -83,6 +88,13 @@ class AdapterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetAdapterUpload(self, request, context):
+        """Says how much this server has of a resumable upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdapterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -110,6 +122,11 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.DeleteAdapter,
                     request_deserializer=enginehouse_dot_v1_dot_adapter__pb2.DeleteAdapterRequest.FromString,
                     response_serializer=enginehouse_dot_v1_dot_adapter__pb2.DeleteAdapterResponse.SerializeToString,
+            ),
+            'GetAdapterUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetAdapterUpload,
+                    request_deserializer=enginehouse_dot_v1_dot_adapter__pb2.GetAdapterUploadRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_adapter__pb2.GetAdapterUploadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -205,5 +222,22 @@ class AdapterService(object):
         return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.AdapterService/DeleteAdapter',
             enginehouse_dot_v1_dot_adapter__pb2.DeleteAdapterRequest.SerializeToString,
             enginehouse_dot_v1_dot_adapter__pb2.DeleteAdapterResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetAdapterUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.AdapterService/GetAdapterUpload',
+            enginehouse_dot_v1_dot_adapter__pb2.GetAdapterUploadRequest.SerializeToString,
+            enginehouse_dot_v1_dot_adapter__pb2.GetAdapterUploadResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

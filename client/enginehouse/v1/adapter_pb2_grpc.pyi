@@ -53,6 +53,12 @@ class AdapterServiceStub:
     ]
     """Removes an adapter. Running requests finish with it."""
 
+    GetAdapterUpload: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.adapter_pb2.GetAdapterUploadRequest,
+        enginehouse.v1.adapter_pb2.GetAdapterUploadResponse,
+    ]
+    """Says how much this server has of a resumable upload."""
+
 class AdapterServiceAsyncStub:
     """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
     Those of an unloaded model can still be listed and deleted.
@@ -87,6 +93,12 @@ class AdapterServiceAsyncStub:
         enginehouse.v1.adapter_pb2.DeleteAdapterResponse,
     ]
     """Removes an adapter. Running requests finish with it."""
+
+    GetAdapterUpload: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.adapter_pb2.GetAdapterUploadRequest,
+        enginehouse.v1.adapter_pb2.GetAdapterUploadResponse,
+    ]
+    """Says how much this server has of a resumable upload."""
 
 class AdapterServiceServicer(metaclass=abc.ABCMeta):
     """LoRA adapters and prompt tables of served models. Within a model, the two kinds share one set of names.
@@ -132,5 +144,13 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.adapter_pb2.DeleteAdapterResponse, collections.abc.Awaitable[enginehouse.v1.adapter_pb2.DeleteAdapterResponse]]:
         """Removes an adapter. Running requests finish with it."""
+
+    @abc.abstractmethod
+    def GetAdapterUpload(
+        self,
+        request: enginehouse.v1.adapter_pb2.GetAdapterUploadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.adapter_pb2.GetAdapterUploadResponse, collections.abc.Awaitable[enginehouse.v1.adapter_pb2.GetAdapterUploadResponse]]:
+        """Says how much this server has of a resumable upload."""
 
 def add_AdapterServiceServicer_to_server(servicer: AdapterServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -371,8 +371,11 @@ class DownloadArtifactRequest(google.protobuf.message.Message):
 
     REFERENCE_FIELD_NUMBER: builtins.int
     PATHS_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
     reference: builtins.str
     """The artifact."""
+    offset: builtins.int
+    """To resume: the bytes of data already received for the same digest and `paths`, which are left out."""
     @property
     def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Send only these files and folders; the default is all."""
@@ -382,8 +385,9 @@ class DownloadArtifactRequest(google.protobuf.message.Message):
         *,
         reference: builtins.str = ...,
         paths: collections.abc.Iterable[builtins.str] | None = ...,
+        offset: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["paths", b"paths", "reference", b"reference"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["offset", b"offset", "paths", b"paths", "reference", b"reference"]) -> None: ...
 
 global___DownloadArtifactRequest = DownloadArtifactRequest
 

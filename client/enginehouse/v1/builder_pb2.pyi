@@ -430,17 +430,23 @@ class UploadSourceRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     CHUNK_FIELD_NUMBER: builtins.int
+    RESUMABLE_FIELD_NUMBER: builtins.int
     @property
     def chunk(self) -> enginehouse.v1.common_pb2.FileChunk:
         """The next piece of a file."""
+
+    @property
+    def resumable(self) -> enginehouse.v1.common_pb2.ResumableUpload:
+        """In a first message, without `chunk`."""
 
     def __init__(
         self,
         *,
         chunk: enginehouse.v1.common_pb2.FileChunk | None = ...,
+        resumable: enginehouse.v1.common_pb2.ResumableUpload | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chunk", b"chunk"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chunk", b"chunk"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["chunk", b"chunk", "resumable", b"resumable"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chunk", b"chunk", "resumable", b"resumable"]) -> None: ...
 
 global___UploadSourceRequest = UploadSourceRequest
 
@@ -459,3 +465,35 @@ class UploadSourceResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["source", b"source"]) -> None: ...
 
 global___UploadSourceResponse = UploadSourceResponse
+
+@typing.final
+class GetSourceUploadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """The upload's id."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
+
+global___GetSourceUploadRequest = GetSourceUploadRequest
+
+@typing.final
+class GetSourceUploadResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECEIVED_FIELD_NUMBER: builtins.int
+    received: builtins.int
+    """The bytes received, over the files in the order in which they were sent. 0 for an unknown id."""
+    def __init__(
+        self,
+        *,
+        received: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["received", b"received"]) -> None: ...
+
+global___GetSourceUploadResponse = GetSourceUploadResponse

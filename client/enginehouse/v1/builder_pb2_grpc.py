@@ -45,6 +45,11 @@ class BuilderServiceStub(object):
                 request_serializer=enginehouse_dot_v1_dot_builder__pb2.UploadSourceRequest.SerializeToString,
                 response_deserializer=enginehouse_dot_v1_dot_builder__pb2.UploadSourceResponse.FromString,
                 )
+        self.GetSourceUpload = channel.unary_unary(
+                '/enginehouse.v1.BuilderService/GetSourceUpload',
+                request_serializer=enginehouse_dot_v1_dot_builder__pb2.GetSourceUploadRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_builder__pb2.GetSourceUploadResponse.FromString,
+                )
 
 
 class BuilderServiceServicer(object):
@@ -93,6 +98,13 @@ class BuilderServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetSourceUpload(self, request, context):
+        """Says how much this server has of a resumable upload.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_BuilderServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -125,6 +137,11 @@ def add_BuilderServiceServicer_to_server(servicer, server):
                     servicer.UploadSource,
                     request_deserializer=enginehouse_dot_v1_dot_builder__pb2.UploadSourceRequest.FromString,
                     response_serializer=enginehouse_dot_v1_dot_builder__pb2.UploadSourceResponse.SerializeToString,
+            ),
+            'GetSourceUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetSourceUpload,
+                    request_deserializer=enginehouse_dot_v1_dot_builder__pb2.GetSourceUploadRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_builder__pb2.GetSourceUploadResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -236,5 +253,22 @@ class BuilderService(object):
         return grpc.experimental.stream_unary(request_iterator, target, '/enginehouse.v1.BuilderService/UploadSource',
             enginehouse_dot_v1_dot_builder__pb2.UploadSourceRequest.SerializeToString,
             enginehouse_dot_v1_dot_builder__pb2.UploadSourceResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetSourceUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.BuilderService/GetSourceUpload',
+            enginehouse_dot_v1_dot_builder__pb2.GetSourceUploadRequest.SerializeToString,
+            enginehouse_dot_v1_dot_builder__pb2.GetSourceUploadResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)

@@ -57,6 +57,12 @@ class BuilderServiceStub:
     ]
     """Stores files that the server cannot reach, for use as a source."""
 
+    GetSourceUpload: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.builder_pb2.GetSourceUploadRequest,
+        enginehouse.v1.builder_pb2.GetSourceUploadResponse,
+    ]
+    """Says how much this server has of a resumable upload."""
+
 class BuilderServiceAsyncStub:
     """Turns checkpoints into verified, published artifacts."""
 
@@ -95,6 +101,12 @@ class BuilderServiceAsyncStub:
         enginehouse.v1.builder_pb2.UploadSourceResponse,
     ]
     """Stores files that the server cannot reach, for use as a source."""
+
+    GetSourceUpload: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.builder_pb2.GetSourceUploadRequest,
+        enginehouse.v1.builder_pb2.GetSourceUploadResponse,
+    ]
+    """Says how much this server has of a resumable upload."""
 
 class BuilderServiceServicer(metaclass=abc.ABCMeta):
     """Turns checkpoints into verified, published artifacts."""
@@ -146,5 +158,13 @@ class BuilderServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.builder_pb2.UploadSourceResponse, collections.abc.Awaitable[enginehouse.v1.builder_pb2.UploadSourceResponse]]:
         """Stores files that the server cannot reach, for use as a source."""
+
+    @abc.abstractmethod
+    def GetSourceUpload(
+        self,
+        request: enginehouse.v1.builder_pb2.GetSourceUploadRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.builder_pb2.GetSourceUploadResponse, collections.abc.Awaitable[enginehouse.v1.builder_pb2.GetSourceUploadResponse]]:
+        """Says how much this server has of a resumable upload."""
 
 def add_BuilderServiceServicer_to_server(servicer: BuilderServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -76,19 +76,53 @@ class FileChunk(google.protobuf.message.Message):
 
     PATH_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    PREFIX_DIGEST_FIELD_NUMBER: builtins.int
     path: builtins.str
     """The file's relative path, with forward slashes."""
     data: builtins.bytes
     """The next bytes. Keep them under gRPC's 4 MiB message limit."""
+    offset: builtins.int
+    """In a file's first piece of a resumed upload: how many of its bytes are left out, since the server has them.
+    A file that the server has whole still takes one piece, without data.
+    """
+    prefix_digest: builtins.str
+    """With `offset`: the digest of the bytes left out, `sha256:...`. If the server's differ, the call fails with
+    UPLOAD_OUT_OF_STEP.
+    """
     def __init__(
         self,
         *,
         path: builtins.str = ...,
         data: builtins.bytes = ...,
+        offset: builtins.int = ...,
+        prefix_digest: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "path", b"path"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "offset", b"offset", "path", b"path", "prefix_digest", b"prefix_digest"]) -> None: ...
 
 global___FileChunk = FileChunk
+
+@typing.final
+class ResumableUpload(google.protobuf.message.Message):
+    """Makes the server keep what has come of an upload for a day, so that a later call can resume it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Chosen by the client, and the same in each call."""
+    size: builtins.int
+    """The size of all its files, in bytes."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "size", b"size"]) -> None: ...
+
+global___ResumableUpload = ResumableUpload
 
 @typing.final
 class TokenIds(google.protobuf.message.Message):

@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from enginehouse.v1 import adapter_pb2 as pb
+from enginehouse.v1.common_pb2 import FileChunk
 from model_formats.adapters.files import wanted_adapter_files
 from model_formats.adapters.fit import require_lora, require_tables
 from runtime_service.adapters.registry import AdapterRegistry, find
@@ -14,12 +16,12 @@ from service_core.errors import DataLoss, InvalidArgument, NotFound
 from service_core.locations import Locations
 from service_core.options.adapters import Kind
 from service_core.rpc.handlers import Context
+from service_core.rpc.incoming import Incoming
 from service_core.rpc.messages import refuse_unknown_fields, to_message
 from service_core.rpc.paging import page
 from service_core.store import Store
 from service_core.store.pools import AdapterRecord, model_not_found
 from service_core.store.references import check_name
-from service_core.store.uploads import receive_files
 
 # A `generate` token may call these.
 READ_METHODS = ("GetAdapter", "ListAdapters")
@@ -30,9 +32,12 @@ Parts = AsyncIterator[pb.PutLoraRequest | pb.PutPromptTableRequest]
 
 
 class AdapterServicer:
-    def __init__(self, models: Models, registry: AdapterRegistry, locations: Locations, store: Store) -> None:
+    def __init__(
+        self, models: Models, registry: AdapterRegistry, locations: Locations, store: Store, home: Path
+    ) -> None:
         self._models, self._pool, self._registry = models, models.pool, registry
         self._locations, self._store = locations, store
+        self._incoming = Incoming(home / "incoming/adapters", MAX_UPLOAD_BYTES)
 
     async def PutLora(self, requests: Parts, context: Context) -> pb.PutLoraResponse:
         return pb.PutLoraResponse(adapter=await self._put("lora", aiter(requests)))
@@ -58,17 +63,25 @@ class AdapterServicer:
         await self._registry.delete(request.model, request.name)
         return pb.DeleteAdapterResponse()
 
+    async def GetAdapterUpload(
+        self, request: pb.GetAdapterUploadRequest, context: Context
+    ) -> pb.GetAdapterUploadResponse:
+        return pb.GetAdapterUploadResponse(received=await asyncio.to_thread(self._incoming.received, request.id))
+
     async def _put(self, kind: Kind, parts: Parts) -> pb.Adapter:
         header = _checked_header(await anext(parts, None), kind)
         limits = (await self._models.latest(header.model)).artifact.manifest.limits
         (require_lora if kind == "lora" else require_tables)(limits)
-        with self._registry.scratch() as scratch:
+        async with AsyncExitStack() as stack:
+            scratch = Path(stack.enter_context(self._registry.scratch()))
             if not header.source:
-                source = await receive_files(_chunks(parts), Path(scratch), MAX_UPLOAD_BYTES)
-            elif await anext(parts, None):
+                source = await stack.enter_async_context(
+                    self._incoming.receive(_chunks(parts), header.resumable, scratch)
+                )
+            elif header.HasField("resumable") or await anext(parts, None):
                 raise InvalidArgument("INVALID_UPLOAD", "Give either a source or file chunks, and not both.")
             else:
-                source = await asyncio.to_thread(self._fetch, header, Path(scratch))
+                source = await asyncio.to_thread(self._fetch, header, scratch)
             instance = await self._models.latest(header.model)
             adapter = await self._registry.put(header.model, instance, kind, header.name, source, header.task)
         return self._messages(header.model, [(header.name, adapter)])[0]
@@ -113,8 +126,8 @@ def _checked_header(first: pb.PutLoraRequest | pb.PutPromptTableRequest | None, 
     return header
 
 
-async def _chunks(parts: Parts) -> AsyncIterator[tuple[str, bytes]]:
+async def _chunks(parts: Parts) -> AsyncIterator[FileChunk]:
     async for part in parts:
         if not part.HasField("chunk"):
             raise InvalidArgument("INVALID_UPLOAD", "Only file chunks may follow the header.")
-        yield part.chunk.path, part.chunk.data
+        yield part.chunk

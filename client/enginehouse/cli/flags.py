@@ -32,7 +32,8 @@ class Parser(argparse.ArgumentParser):
         """`group` is a heading in the help."""
         if group and group not in self._groups:
             self._groups[group] = self.add_argument_group(group)
-        self._arguments.append((self._groups[group] if group else super()).add_argument(*names, **settings))
+        add = self._groups[group].add_argument if group else super().add_argument
+        self._arguments.append(add(*names, **settings))
         return self._arguments[-1]
 
     @property

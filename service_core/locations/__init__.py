@@ -142,7 +142,13 @@ class Locations:
             entry, target = entries[name], scratch / check_relative_path(name)
             target.parent.mkdir(parents=True, exist_ok=True)
             backend.download(entry, target, tally.advance)
-            return self._known.get(f"{bucket}/{entry.key} {entry.version}", lambda: digest_file(target))
+            digest = digest_file(target)
+            if digest == self._known.get(f"{bucket}/{entry.key} {entry.version}", lambda: digest):
+                return digest
+            # The cached copy has changed since it was downloaded.
+            backend.forget(entry)
+            backend.download(entry, target, tally.advance)
+            return digest_file(target)
 
         with ThreadPoolExecutor(_PARALLEL_FILES) as threads:
             return Fetched(path, dict(zip(names, threads.map(fetch_one, names), strict=True)))

@@ -7,6 +7,7 @@ import pytest
 from service_core.errors import NotFound, PermissionDenied, Unavailable
 from service_core.locations import Locations
 from service_core.store import Store
+from service_core.store.aws import Bucket
 from service_core.store.cache import PART_BYTES
 from tests.store.contract import StoreContract, write_files
 
@@ -20,6 +21,14 @@ def open_store(s3_url, tmp_path):
 
 class TestS3(StoreContract):
     pass
+
+
+def test_the_server_keeps_the_ids_by_which_an_update_knows_its_own_write(open_store, s3_url):
+    store = open_store()
+    for value in (b"1", b"2", None):
+        store.backend.update("a", lambda _, value=value: value)
+    attributes = Bucket(s3_url).call(lambda objects: objects.get("a").attributes)
+    assert len(set(attributes["enginehouse-updates"].split())) == 3
 
 
 def test_a_broken_download_resumes(proxy, open_store, tmp_path):

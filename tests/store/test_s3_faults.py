@@ -199,3 +199,15 @@ def test_a_source_bucket_may_be_in_another_region(s3, open_store, tmp_path, monk
     fetched = Locations(store, tmp_path / "cache", [], ["far"]).fetch("s3://far/model", tmp_path / "scratch")
     assert (fetched.path / "config.json").read_bytes() == b"{}"
     assert store.backend.read("format.json") and s3.requests[-1].signer == ("dummy", "us-east-2")
+
+
+def test_a_sources_damaged_copy_in_the_cache_is_downloaded_again(open_store, tmp_path):
+    store = open_store()
+    store.backend.write("model/weights", b"sound")
+    locations = Locations(store, tmp_path / "cache", [], ["bucket"])
+    first = locations.fetch("s3://bucket/prefix/model", tmp_path / "first")
+    (cached,) = tmp_path.glob("cache/objects/*/data")
+    cached.chmod(0o644)
+    cached.write_bytes(b"wrong")
+    second = locations.fetch("s3://bucket/prefix/model", tmp_path / "second")
+    assert (second.files, (second.path / "weights").read_bytes()) == (first.files, b"sound")

@@ -1,6 +1,7 @@
 """Text files as people save them: with or without a byte order mark, and with any line ending."""
 
 import codecs
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import yaml
 from service_core.errors import InvalidArgument, NotFound, PermissionDenied
 
 MAX_TEXT_BYTES = 256 * 2**20
+_MAX_YAML_EXPANSION = 100
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -55,16 +57,37 @@ def read_text(path: Path) -> str:
 
 def parse_json(text: str, label: str) -> Any:
     try:
-        return json.loads(text)
+        value = json.loads(text)
+        if "\\ud" in text or "\\uD" in text:
+            json.dumps(value, ensure_ascii=False).encode()  # Half a surrogate pair, which no library takes, raises.
+        return value
     except (ValueError, RecursionError) as error:
         raise InvalidArgument("FILE_MALFORMED", f"{label} is not valid JSON: {error}.") from None
 
 
 def parse_yaml(text: str, label: str) -> Any:
     try:
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        loader = yaml.SafeLoader(text)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _check_yaml(root, _MAX_YAML_EXPANSION * len(text))
+        return loader.construct_document(root)
+    except Exception as error:  # A wrong tag, such as `!!bool a`, can raise anything.
         raise InvalidArgument("FILE_MALFORMED", f"{label} is not valid YAML: {error}") from None
+
+
+def _check_yaml(root: yaml.Node, most_characters: int) -> None:
+    """Aliases of aliases let a few lines stand for billions of values."""
+    pending = [root]
+    while pending:
+        node = pending.pop()
+        most_characters -= 1 + len(node.value)
+        if most_characters < 0:
+            raise ValueError(f"its aliases make it over {_MAX_YAML_EXPANSION} times as long")
+        if isinstance(node, yaml.ScalarNode):
+            node.value.encode()  # as in `parse_json`
+        else:
+            pending += itertools.chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value
 
 
 def as_mapping(value: Any, label: str) -> dict[str, Any]:

@@ -86,7 +86,7 @@ def _read_rows(path: Path) -> NDArray[Any]:
     """Upstream's converter puts a batch axis of one in front."""
     try:
         array = np.lib.format.open_memmap(path, mode="r")
-    except (OSError, ValueError, OverflowError):
+    except Exception:  # numpy parses the header as Python, which can raise anything.
         raise _invalid(f"need {path.name} as a whole .npy array") from None
     if array.ndim < 2 or array.shape[:-2] not in ((), (1,)):
         raise _invalid(f"must each be one table, but {path.name} has the shape {list(array.shape)}")

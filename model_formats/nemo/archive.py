@@ -20,6 +20,7 @@ MAX_MEMBERS = 1_000_000
 # Weights hardly compress, so a gzip archive that grows this much is not a checkpoint.
 MAX_EXPANSION = 20
 _ALWAYS_UNPACKED_BYTES = 256 * 2**20
+_MAX_NAME_BYTES = 255
 _GZIP_MAGIC = b"\x1f\x8b"
 _ROOT_MARKERS = (NEMO1_CONFIG, NEMO2_CONFIG, "rank0.safetensors")
 
@@ -84,6 +85,8 @@ def member_name(name: str, label: str) -> str:
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or ".." in path.parts or "\0" in name:
         raise InvalidArgument("UNSAFE_ARCHIVE", f"{label} names {name!r}, which lies outside its folder.")
+    if any(len(part.encode(errors="replace")) > _MAX_NAME_BYTES for part in path.parts):
+        raise damaged(label, f"no file can have the name {name[:60]!r}...")
     return path.as_posix()
 
 
@@ -97,7 +100,9 @@ def _tar_members(data: memoryview, label: str) -> dict[str, memoryview]:
                 name = member_name(member.name, label)
                 if not member.isdir():
                     members[name] = _content(member, data, label)
-    except (tarfile.TarError, ValueError, OverflowError) as error:
+                if tar.offset <= member.offset:
+                    raise ValueError("a negative size leads back to an earlier member")
+    except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
         if "unexpected end" in str(error) or len(data) < tarfile.BLOCKSIZE:
             raise truncated(label, f"it ends after {len(data)} bytes") from None
         raise damaged(label, f"it is not a readable tar archive ({error})") from None

@@ -22,7 +22,7 @@ _RENAMES = [
     }.items()
 ]
 EMBEDDING = "embedding.word_embeddings.weight"
-LAYER = re.compile(r"decoder\.layers\.(\d+)\.(.+)")
+LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.(.*)", re.DOTALL)
 
 
 def canonical_name(key: str) -> str:

@@ -11,7 +11,7 @@ from model_formats.tensor_files import LazyTensor, concatenate
 from model_formats.tensor_files.torch_file import named_tensors, read_torch_file
 from service_core.errors import InvalidArgument
 
-_RANK_FILE = re.compile(r"(?:mp_rank_(\d+)/|tp_rank_(\d+)_pp_rank_(\d+)/)?model_weights\.ckpt")
+_RANK_FILE = re.compile(r"(?:mp_rank_(\d{1,9})/|tp_rank_(\d{1,9})_pp_rank_(\d{1,9})/)?model_weights\.ckpt")
 _BY_COLUMNS = re.compile(
     r"\.(linear_proj|linear_fc2)\.weight$|\.(lora_dense_attention_adapter|lora_4htoh_adapter)\.linear_in\.weight$"
 )

@@ -8,7 +8,7 @@ import torch
 from model_formats.nemo.archive import Archive, member_name
 from model_formats.nemo.chunks import Chunk, ChunkedTensor, is_weight
 from model_formats.tensor_files import LazyTensor
-from model_formats.tensor_files.buffers import BufferFile, damaged, truncated
+from model_formats.tensor_files.buffers import BufferFile, check_shape, damaged, truncated
 from model_formats.tensor_files.pickles import Record, read_pickle
 from model_formats.tensor_files.torch_file import read_torch_file
 
@@ -52,6 +52,7 @@ def _sizes(values: Any) -> tuple[int, ...]:
 
 def _tensor(folder: Archive, key: str, entry: Record, places: dict[Any, Any]) -> ChunkedTensor:
     shape, properties = _sizes(entry.state["size"]), entry.state["properties"].state
+    check_shape(shape)
     dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{key} has no element type")

@@ -1,5 +1,6 @@
 """The tensors of a NeMo checkpoint in any layout, each layer and expert under its own canonical name."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -18,6 +19,8 @@ from service_core.errors import InvalidArgument
 # How the SDK sends a model that is in memory.
 _STATE_DICT = "model.safetensors"
 _STACKED_EXPERTS = ".mlp.experts.experts."
+# 100 layers of 512 experts, with two matrices in 8 chunks each, have fewer.
+_MAX_SLICES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,12 @@ def read_weights(archive: Archive) -> Weights:
     for name in ("model_weights", "weights"):
         folder = archive.under(name)
         if folder.names:
-            chunked = dict(_unstacked(_distributed(folder)))
+            stacked = _distributed(folder)
+            if sum(_slices(key, tensor) for key, tensor in stacked.items()) > _MAX_SLICES:
+                raise InvalidArgument(
+                    "ARCHIVE_TOO_LARGE", f"{folder.label} stacks over {_MAX_SLICES:,} tensors, the limit."
+                )
+            chunked = dict(_unstacked(stacked))
             counts = {key: len({chunk.offsets[:1] for chunk in tensor.chunks}) for key, tensor in chunked.items()}
             return Weights({key: tensor.lazy() for key, tensor in chunked.items()}, row_chunks=counts)
     if _STATE_DICT in archive.names:
@@ -65,10 +73,21 @@ def _distributed(folder: Archive) -> dict[str, ChunkedTensor]:
     return read_torch_dist(folder) if backend == "torch_dist" else read_zarr(folder)
 
 
+def _slices(key: str, tensor: ChunkedTensor) -> int:
+    """At most how many pieces `_unstacked` cuts its chunks into."""
+    name = canonical_name(key)
+    axes = _stacks_layers(name) + name.count(_STACKED_EXPERTS.rstrip("."))
+    return sum(math.prod(part.shape[: min(axes, part.ndim - 1)]) for _, part in tensor.chunks)
+
+
+def _stacks_layers(name: str) -> bool:
+    return name.startswith("decoder.layers.") and not LAYER.fullmatch(name)
+
+
 def _unstacked(tensors: dict[str, ChunkedTensor]) -> Iterator[tuple[str, ChunkedTensor]]:
     for key, tensor in tensors.items():
         name = canonical_name(key)
-        if tensor.can_unstack() and name.startswith("decoder.layers.") and not LAYER.fullmatch(name):
+        if tensor.can_unstack() and _stacks_layers(name):
             pattern = "decoder.layers."
             replacement = "decoder.layers.{}."
         elif tensor.can_unstack() and _STACKED_EXPERTS in name:

@@ -10,7 +10,7 @@ import torch
 from model_formats.nemo.archive import Archive
 from model_formats.nemo.chunks import Chunk, ChunkedTensor, is_weight
 from model_formats.tensor_files import LazyTensor
-from model_formats.tensor_files.buffers import damaged, flat_tensor, truncated
+from model_formats.tensor_files.buffers import check_shape, damaged, flat_tensor, truncated
 from service_core.errors import InvalidArgument
 from service_core.options.build import Positive
 
@@ -25,6 +25,10 @@ class _Header(msgspec.Struct):
     compressor: None = None
     filters: tuple[()] | None = None
     dimension_separator: Literal[".", "/"] = "."
+
+    def __post_init__(self) -> None:
+        check_shape(self.shape)
+        check_shape(self.chunks)
 
 
 def read_zarr(folder: Archive) -> dict[str, ChunkedTensor]:

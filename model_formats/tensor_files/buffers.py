@@ -1,7 +1,9 @@
 """Files as mapped memory, so that a tensor in a file, or in a file inside an archive, is never copied."""
 
 import io
+import math
 import mmap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,8 @@ import torch
 
 from service_core.errors import InvalidArgument
 from service_core.textfiles import refuse_lfs_pointer, unreadable
+
+_MAX_AXES = 16
 
 
 def map_file(path: Path) -> memoryview:
@@ -29,6 +33,13 @@ def truncated(label: str, detail: str) -> InvalidArgument:
 
 def damaged(label: str, detail: object) -> InvalidArgument:
     return InvalidArgument("FILE_DAMAGED", f"{label} is damaged: {detail}. Copy or download it again.")
+
+
+def check_shape(shape: Sequence[Any]) -> None:
+    """Raises `ValueError` for a shape that torch cannot hold, which is possible even without elements."""
+    whole = len(shape) <= _MAX_AXES and all(type(size) is int and 0 <= size < 2**48 for size in shape)
+    if not whole or math.prod(filter(None, shape)) >= 2**48:
+        raise ValueError("a tensor has an impossible size")
 
 
 def flat_tensor(data: memoryview, dtype: torch.dtype) -> torch.Tensor:

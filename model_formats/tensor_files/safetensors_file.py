@@ -6,7 +6,7 @@ from typing import Annotated
 import msgspec
 import torch
 
-from model_formats.tensor_files.buffers import damaged, flat_tensor, truncated
+from model_formats.tensor_files.buffers import check_shape, damaged, flat_tensor, truncated
 from model_formats.tensor_files.lazy import LazyTensor
 from service_core.errors import InvalidArgument
 
@@ -33,6 +33,9 @@ class _Entry(msgspec.Struct):
     shape: tuple[_Size, ...]
     data_offsets: tuple[_Size, _Size]
 
+    def __post_init__(self) -> None:
+        check_shape(self.shape)
+
 
 def read_safetensors(data: memoryview, label: str) -> dict[str, LazyTensor]:
     index_size = int.from_bytes(data[:8], "little")
@@ -44,7 +47,7 @@ def read_safetensors(data: memoryview, label: str) -> dict[str, LazyTensor]:
         index = msgspec.json.decode(data[8 : 8 + index_size], type=dict[str, object])
         index.pop("__metadata__", None)
         entries = msgspec.convert(index, dict[str, _Entry])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise damaged(label, f"its index cannot be read ({error})") from None
     payload = data[8 + index_size :]
     needed = max((entry.data_offsets[1] for entry in entries.values()), default=0)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from model_formats.tensor_files.buffers import BufferFile, damaged, flat_tensor, truncated
+from model_formats.tensor_files.buffers import BufferFile, check_shape, damaged, flat_tensor, truncated
 from model_formats.tensor_files.lazy import LazyTensor
 from model_formats.tensor_files.pickles import read_pickle
 from service_core.errors import InvalidArgument
@@ -33,6 +33,7 @@ _STORAGE_TYPES = {
 }
 # A broadcast view may have more elements than its storage, but not so many that a copy exhausts memory.
 _MAX_BROADCAST_ELEMENTS = 2**26
+_MAX_PREFIX = 1000
 
 
 @dataclass
@@ -45,8 +46,11 @@ class _Storage:
 def _tensor(
     storage: _Storage, dtype: torch.dtype, offset: int, shape: Sequence[int], strides: Sequence[int]
 ) -> LazyTensor:
-    if not all(type(number) is int and 0 <= number < 2**48 for number in (offset, *shape, *strides)):
-        raise ValueError("a tensor has an impossible size")
+    check_shape(shape)
+    if not isinstance(storage, _Storage) or not isinstance(dtype, torch.dtype):
+        raise ValueError("a tensor has no storage")
+    if not all(type(number) is int and 0 <= number < 2**48 for number in (offset, *strides)):
+        raise ValueError("a tensor has impossible strides")
     stored, count = storage.nbytes // dtype.itemsize, math.prod(shape)
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if (count and last >= stored) or count > max(stored, _MAX_BROADCAST_ELEMENTS):
@@ -96,6 +100,8 @@ def named_tensors(state: Any, label: str) -> dict[str, LazyTensor]:
     pending = [("", state)] if isinstance(state, dict) else []
     visited = {id(state)}
     for prefix, mapping in pending:
+        if len(prefix) > _MAX_PREFIX:
+            raise damaged(label, f"it has a key of over {_MAX_PREFIX} characters")
         for key, value in mapping.items():
             if isinstance(value, LazyTensor):
                 found[f"{prefix}{key}"] = value

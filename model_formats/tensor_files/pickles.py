@@ -56,6 +56,8 @@ _CHARGED_CODES = [getattr(pickle, name)[0] for name in _CHARGED_OPCODES.split()]
 def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, int) and value.bit_length() > _MAX_BITS:
         raise ValueError("it holds a number too long to print")
+    if isinstance(value, str):
+        value.encode()  # Half a surrogate pair, which no library takes, raises.
     if isinstance(value, dict):
         return *value, *value.values()
     return () if isinstance(value, str | bytes | int) else value

@@ -30,7 +30,7 @@ def find_dictionaries(folder: Path, options: Mapping[str, Any]) -> list[Path]:
         for key, language in zip(("source_dict", "target_dict"), languages, strict=True)
     ]
     present = sorted(folder.glob("*dict*.txt"))
-    if all(file.parent == folder and file.is_file() for file in named):
+    if all(file in folder.iterdir() and file.is_file() for file in named):
         return named
     # M2M-100 comes with the model's dictionary and a shorter one for preparing data.
     joined = sorted(folder.glob("model_dict*.txt")) or sorted(folder.glob("dict*.txt"))

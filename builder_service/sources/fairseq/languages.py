@@ -64,7 +64,7 @@ def task_complaints(options: Mapping[str, Any]) -> list[str]:
 def file_named(options: Mapping[str, Any], key: str, folder: Path) -> Path | None:
     """An option holds a path on the machine that trained the model, so only its ending counts."""
     file = folder / PurePosixPath(str(options.get(key, ""))).name
-    return file if file.is_file() else None
+    return file if file in folder.iterdir() and file.is_file() else None
 
 
 def _one_model_for_each_pair(options: Mapping[str, Any], folder: Path) -> Framing:

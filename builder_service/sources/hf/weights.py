@@ -37,9 +37,8 @@ def _open_shards(index: Path, pattern: str, open_file: Callable[[Path], Mapping[
     if not isinstance(places, dict) or not all(isinstance(file, str) for file in places.values()):
         raise InvalidArgument("FILE_MALFORMED", f"{index.name} has no weight_map from tensor names to files.")
     files = sorted(set(places.values()))
-    complaints = [
-        _why_absent(file, pattern) for file in files if Path(file).name != file or not (index.parent / file).is_file()
-    ]
+    present = {path.name for path in index.parent.iterdir() if path.is_file()}
+    complaints = [_why_absent(file, pattern) for file in files if file not in present]
     refuse_all("FILE_NOT_FOUND", f"The shards that {index.name} names cannot be read", complaints)
     tensors: dict[str, T] = {}
     for file in files:

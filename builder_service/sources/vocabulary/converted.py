@@ -1,7 +1,8 @@
 """A tokenizer on its way into an artifact."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,10 @@ from typing import Any
 from tokenizers import Tokenizer, processors
 
 from builder_service.sources.text_references import TextReferences
-from service_core.errors import InvalidArgument
+from service_core.errors import InvalidArgument, ServiceError
+
+# SentencePiece's own limit. The work to find a piece's merges grows with the square of its length.
+_MAX_PIECE = 512
 
 
 @dataclass
@@ -50,7 +54,22 @@ def invalid_tokenizer(label: str, detail: object) -> InvalidArgument:
     return InvalidArgument("INVALID_TOKENIZER", f"{label} cannot be used as a tokenizer: {detail}.")
 
 
+@contextmanager
+def library_errors(label: str) -> Iterator[None]:
+    """`tokenizers` raises plain exceptions, and its panics are not even those."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, ServiceError) or not (
+            isinstance(error, Exception) or type(error).__name__ == "PanicException"
+        ):
+            raise
+        raise invalid_tokenizer(label, error) from None
+
+
 def implied_merges(pieces: Mapping[str, Any], priority: Callable[[str, str], Any]) -> list[tuple[str, str]]:
     """For a BPE that joins any two pieces that spell a third: every such pair, lowest `priority` first."""
+    if max(map(len, pieces), default=0) > _MAX_PIECE:
+        raise ValueError(f"it has a piece of over {_MAX_PIECE} characters")
     pairs = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
     return sorted((pair for pair in pairs if pair[0] in pieces and pair[1] in pieces), key=lambda pair: priority(*pair))

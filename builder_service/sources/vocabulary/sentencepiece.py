@@ -7,7 +7,7 @@ import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from builder_service.sources.text_references import TextReferences, sentencepiece_codec
-from builder_service.sources.vocabulary.converted import Converted, implied_merges, invalid_tokenizer
+from builder_service.sources.vocabulary.converted import Converted, implied_merges, invalid_tokenizer, library_errors
 from builder_service.sources.vocabulary.sentencepiece_model_pb2 import Model, Normalizer, Piece, Trainer
 from service_core.textfiles import refuse_lfs_pointer
 
@@ -18,7 +18,8 @@ _NEVER = -1e4
 
 def convert_sentencepiece(data: bytes, label: str) -> Converted:
     processor, model = _load(data, label)
-    tokenizer = _tokenizer(model, [piece.piece for piece in model.pieces], processor.unk_id())
+    with library_errors(label):
+        tokenizer = _tokenizer(model, [piece.piece for piece in model.pieces], processor.unk_id())
     special = [piece.piece for piece in model.pieces if piece.type in (Piece.CONTROL, Piece.UNKNOWN)]
     tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in special])
     roles = {role: getattr(processor, f"{role}_id")() for role in ("bos", "eos", "unk", "pad")}
@@ -31,7 +32,8 @@ def convert_sentencepiece(data: bytes, label: str) -> Converted:
 def renumber_sentencepiece(data: bytes, label: str, symbols: Sequence[str], unknown: int) -> Tokenizer:
     """The model's pieces with the ids of `symbols`. Pieces that it lacks get the ids after its end."""
     _, model = _load(data, label)
-    return _tokenizer(model, list(dict.fromkeys([*symbols, *(piece.piece for piece in model.pieces)])), unknown)
+    with library_errors(label):
+        return _tokenizer(model, list(dict.fromkeys([*symbols, *(piece.piece for piece in model.pieces)])), unknown)
 
 
 def _load(data: bytes, label: str) -> tuple[Any, Model]:

@@ -35,7 +35,7 @@ class _Tekken(msgspec.Struct):
 def convert_tekken(text: str, label: str) -> Converted:
     try:
         file = msgspec.json.decode(text, type=_Tekken)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise invalid_tokenizer(label, error) from None
     listed, count = sorted(file.special_tokens or ()), file.config.default_num_special_tokens
     specials = [token.token_str for token in listed] or _FIRST_SPECIALS

@@ -192,6 +192,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     logits_processors: frozenset[str] = frozenset()
     # Speed-only load options that were not applied, and why.
     unapplied_options: dict[str, str] = {}
+    # Whether its cache is smaller than it would be with the device to itself.
+    crowded: bool = False
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from model_executors.protocol import Capabilities
 from runtime_service import metrics
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.instance import ModelInstance
@@ -176,16 +177,25 @@ class Served:
             log.warning("The model runs on the CPU, since %s", why, extra={"model": self.name})
 
     async def _start_beside_old(self, new: ModelInstance) -> None:
+        """A worker sizes its cache once, so one that the old model crowds would stay small for good."""
+        if (old := self.instance) is None:
+            await self._start(new)
+            return
         try:
             await self._start(new)
+            room = not _crowds(old.worker.capabilities, new.worker.capabilities)
         except ResourceExhausted:
-            if self.instance is None:
-                raise
+            room = False
+        if not room:
             log.info("No room for both; requests wait while the old model makes way", extra={"model": self.name})
+            await new.stop()
             self._paused = True
-            await asyncio.gather(self.instance.drain(), *self._retiring)
-            await self.instance.stop()
+            await asyncio.gather(old.drain(), *self._retiring)
+            await old.stop()
             await self._start(new)
+        was, lowered = (each.worker.capabilities.unapplied_options.get("kv_cache_tokens") for each in (old, new))
+        if lowered and not was:
+            raise ResourceExhausted("OUT_OF_MEMORY", f"kv_cache_tokens: {lowered}. Lower it, or unload a model.")
 
     async def _restart_old(self) -> None:
         assert self.instance
@@ -221,3 +231,7 @@ class Served:
         await instance.drain()
         self._replica.adapters.forget(instance)
         await instance.remove()
+
+
+def _crowds(old: Capabilities, new: Capabilities) -> bool:
+    return new.crowded and not set(old.device.split(",")).isdisjoint(new.device.split(","))

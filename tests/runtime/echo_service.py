@@ -9,6 +9,8 @@ import runpy
 import time
 from pathlib import Path
 
+from msgspec.structs import replace
+
 import model_executors as executors
 from model_executors.protocol import Capabilities, Output, Stats
 
@@ -18,22 +20,33 @@ STEP_SECONDS = 0.005
 class EchoExecutor:
     def __init__(self, backend, folder, limits, options):
         self.faults = Path(os.environ["ENGINEHOUSE_TEST_FAULTS"])
-        if (self.faults / "room-for-one").exists():
-            self.memory = (self.faults / "room-for-one").open()
-            try:
-                fcntl.flock(self.memory, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise RuntimeError("CUDA out of memory") from None
+        if not self.take_memory("room-for-one"):
+            raise RuntimeError("CUDA out of memory")
+        if crowded := not self.take_memory("room-for-one-cache"):
+            limits = replace(limits, max_seq_len=100)
+        lowered = {"kv_cache_tokens": "only 5000 fit"} if (options.kv_cache_tokens or 0) > 5000 else {}
         if (self.faults / f"broken-{limits.max_seq_len}").exists():
             raise RuntimeError("this model is broken")
         while (self.faults / "endless-load").exists():
             time.sleep(0.05)
         fields = frozenset({"end_ids", "n", "priority", "deadline_seconds"})
-        self.capabilities = Capabilities(device="cpu", limits=limits, fields=fields, max_top_logprobs=0)
+        self.capabilities = Capabilities(
+            device="cpu", limits=limits, fields=fields, max_top_logprobs=0, unapplied_options=lowered, crowded=crowded
+        )
         self.running = {}
         self.cancelled = []
         self.steps = 0
         self.next_step = 0.0
+
+    def take_memory(self, fault):
+        """With that fault, only one worker at a time gets it."""
+        if (self.faults / fault).exists():
+            self.memory = (self.faults / fault).open()
+            try:
+                fcntl.flock(self.memory, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+        return True
 
     def submit(self, requests):
         for request in requests:

@@ -114,6 +114,19 @@ def test_no_request_fails_through_a_failed_swap_a_good_one_and_a_rollback(start,
     assert {tuple(result.token_ids) for result in results} == {(50,) * 5}
 
 
+def test_a_swap_neither_shrinks_the_cache_nor_lowers_kv_cache_tokens(start, artifacts):
+    echo = start()
+    (echo.faults / "room-for-one-cache").touch()
+    echo.load("m", "first")
+    with steady_load(lambda: echo.generate("m", [50], max_tokens=5)) as results:
+        assert echo.load("m", "second").limits.max_seq_len == 2000
+        with refused("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "kv_cache_tokens: only 5000 fit"):
+            echo.load("m", "first", kv_cache_tokens=6000)
+    assert {tuple(result.token_ids) for result in results} == {(50,) * 5}
+    model = echo.get_model("m")
+    assert (model.state, model.artifact, model.limits.max_seq_len) == ("ready", artifacts["second"].reference, 2000)
+
+
 def test_a_model_that_does_not_fit_beside_another_is_refused(start):
     echo = start()
     (echo.faults / "room-for-one").touch()

@@ -17,12 +17,11 @@ from typing import Any, NamedTuple
 import torch
 
 from builder_service.convert import plan_conversion
-from model_executors.native.kernels.batch import Batch, PageTables
-from model_executors.native.model import Transformer, load_transformer
+from model_executors.native.kernels.batch import Batch
+from model_executors.native.model import KvCache, Transformer, load_transformer
 from model_formats.checkpoint.writer import write_stack
 from service_core.options.build import BuildOptions
 
-PAGE_SIZE = 16
 SOURCE_TOKENS = 128
 MAX_POSITIONS = 8192
 
@@ -61,11 +60,9 @@ def load(name: str) -> Transformer:
         return load_transformer(Path(folder), torch.device("cuda"), max_positions=MAX_POSITIONS)
 
 
-def make_batch(model: Transformer, case: Case) -> tuple[Batch, int]:
-    """A step in which all sequences are alike and their pages are scattered, and the size of its pool."""
-    own, source = -(-case.context // PAGE_SIZE), SOURCE_TOKENS // PAGE_SIZE if model.spec.decoder.cross_attention else 0
-    owned = 1 + torch.randperm(case.sequences * (own + source)).view(case.sequences, -1)
-    table = torch.nn.functional.pad(owned, (0, 0, 1, 0))
+def make_batch(model: Transformer, case: Case) -> tuple[Batch, KvCache]:
+    """A step in which all sequences are alike, and a cache in which their pages are scattered."""
+    cache = model.reserved_cache(case.sequences, case.context, SOURCE_TOKENS)
     each = 1 if case.kind == "decode" else case.context
     tokens = case.sequences * each
     starts = torch.arange(0, 0 if case.kind == "decode" else tokens, model.tile_size)
@@ -77,20 +74,18 @@ def make_batch(model: Transformer, case: Case) -> tuple[Batch, int]:
         token_ids=placed(torch.randint(model.vocab_size, (tokens,))),
         positions=placed(torch.arange(case.context - each, case.context).repeat(case.sequences)),
         rows=placed(torch.arange(1, case.sequences + 1).repeat_interleave(each)),
-        tables=PageTables(
-            placed(table[:, :own]), placed(table[:, own:]), placed(torch.full((len(table),), source * PAGE_SIZE))
-        ),
+        source_lens=cache.source_lens,
         decode_lens=placed(torch.full((tokens if case.kind == "decode" else 0,), case.context)),
         tiles=placed(torch.stack([starts, torch.full_like(starts, model.tile_size)], 1)),
     )
-    return batch, owned.numel() + 1
+    return batch, cache
 
 
 def make_step(model: Transformer, case: Case) -> Callable[[], object]:
-    batch, pages = make_batch(model, case)
-    cache = model.new_cache(pages, PAGE_SIZE)
-    for layer in cache.layers:
-        layer.copy_(torch.randn(layer.shape, dtype=model.dtype, device=model.device))
+    batch, cache = make_batch(model, case)
+    for need in model.cache_needs.values():
+        data = cache.pages(need).data
+        data.copy_(torch.randn(data.shape, dtype=model.dtype, device=model.device))
     if case.kind == "encode":
         return lambda: model.encode(batch, cache)
     each = len(batch.rows) // case.sequences

@@ -16,7 +16,7 @@ import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from benchmarks.kernels import PAGE_SIZE, Case, make_batch
+from benchmarks.kernels import Case, make_batch
 from builder_service.calibrate.calibration import measure_ranges
 from builder_service.calibrate.quantize import quantize
 from builder_service.convert import plan_conversion
@@ -52,8 +52,8 @@ def spread_windows(artifact: Path, text: str) -> Tensor:
 def log_probabilities(artifact: Path, windows: Tensor, device: torch.device) -> Tensor:
     """Of the token after each one but a window's last."""
     model = load_transformer(artifact / "checkpoint", device, max_positions=WINDOW_TOKENS)
-    batch, pages = make_batch(model, Case("prefill", 1, WINDOW_TOKENS))
-    cache, results = model.new_cache(pages, PAGE_SIZE), []
+    batch, cache = make_batch(model, Case("prefill", 1, WINDOW_TOKENS))
+    results = []
     for window in windows:
         batch.token_ids.copy_(window)
         results.append(model.logits(model.decode(batch, cache)[:-1]).float().log_softmax(-1).cpu())

@@ -33,6 +33,8 @@ _LLAMA3_ROPE = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "origi
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _llama(128256, 4096, 14336, 32, 32, 8)
     | {"max_position_embeddings": 131072, "rope_theta": 5e5, "rope_scaling": {"type": "llama3", **_LLAMA3_ROPE}},
+    "gemma-2-9b": _llama(256000, 3584, 14336, 42, 16, 8)
+    | {"model_type": "gemma2", "head_dim": 256, "sliding_window": 4096, "max_position_embeddings": 8192},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3)
     | {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True},
     "flan-t5-large": _flan_t5(32128, 1024, 2816, 24, 16),

@@ -1,6 +1,7 @@
 """Which of the options that `native` claims apply to one model, as it is built and loaded."""
 
 from model_executors.native.backend import Native
+from model_executors.native.cache.sizing import Sizes
 from model_executors.native.model import Transformer
 from model_executors.native.placement import Placement
 from model_executors.protocol import Capabilities
@@ -17,8 +18,9 @@ def check_load_options(options: LoadOptions) -> None:
 
 
 def capabilities_of(
-    model: Transformer, placement: Placement, limits: Limits, options: LoadOptions, processors: frozenset[str]
+    model: Transformer, placement: Placement, sizes: Sizes, options: LoadOptions, processors: frozenset[str]
 ) -> Capabilities:
+    limits = sizes.limits
     offered = {
         "source": model.spec.encoder is not None,
         "encoder_output": model.spec.decoder.cross_attention,
@@ -32,7 +34,8 @@ def capabilities_of(
         fields=frozenset(field for field in Native.request_options if offered.get(field, True)),
         max_top_logprobs=min(_MAX_TOP_LOGPROBS, model.vocab_size),
         logits_processors=processors,
-        unapplied_options=placement.unapplied | _unapplied(options, limits, placement),
+        unapplied_options=placement.unapplied | sizes.unapplied | _unapplied(options, limits, placement),
+        crowded=sizes.crowded,
     )
 
 

@@ -42,18 +42,12 @@ class NativeExecutor:
         if on_gpu:
             with rank.active():
                 warm_up(self._runner, sizes)
-        self.capabilities = capabilities_of(model, rank.placement, sizes.limits, options, frozenset(processors))
+        self.capabilities = capabilities_of(model, rank.placement, sizes, options, frozenset(processors))
         # Looking up a draft needs the last token on the host.
         self._overlap = (on_gpu if options.overlap is None else options.overlap) and not options.prompt_lookup_tokens
 
         self._intake = Intake(folder, model, self._lora)
-        self._cache = CacheMap(
-            sizes.pages,
-            sizes.page_size,
-            reuse=options.prefix_reuse is not False,
-            window=options.attention_window,
-            sinks=options.sink_tokens,
-        )
+        self._cache = CacheMap(sizes.layout, sizes.pages, reuse=options.prefix_reuse is not False)
         step_limits = StepLimits(
             sizes.limits.max_batch_size,
             sizes.step_tokens,
@@ -98,14 +92,14 @@ class NativeExecutor:
         return outputs
 
     def stats(self) -> Stats:
-        scheduler, pool = self._scheduler, self._cache.pool
+        scheduler, cache = self._scheduler, self._cache
         on_device, on_host = self._lora.resident() if self._lora else ((), ())
         return Stats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            total_pages=pool.total,
-            free_pages=pool.free,
-            page_size=self._cache.page_size,
+            total_pages=cache.pool.total // cache.page_blocks,
+            free_pages=cache.pool.free // cache.page_blocks,
+            page_size=cache.page_size,
             steps=self._steps,
             preemptions=scheduler.preemptions,
             cached_tokens=scheduler.cached_tokens,
@@ -154,11 +148,11 @@ class NativeExecutor:
         if job.width > rows:
             field = "beam_width" if job.beams else "n"
             raise InvalidArgument("LIMIT_EXCEEDED", f"{field} is {job.width}, but the batch holds {rows} sequences.")
-        if (pages := cache.most_pages(job, job.max_len - 1)) > cache.pool.total:
+        if (blocks := cache.most_blocks(job, job.max_len - 1)) > cache.pool.total:
             raise InvalidArgument(
                 "LIMIT_EXCEEDED",
-                f"The request can grow to {pages * cache.page_size} tokens, but the KV cache holds "
-                f"{cache.pool.total * cache.page_size}. Lower max_tokens, n or beam_width, or load a larger cache.",
+                f"The request can grow to {cache.tokens_in(blocks)} tokens, but the KV cache holds "
+                f"{cache.tokens_in(cache.pool.total)}. Lower max_tokens, n or beam_width, or load a larger cache.",
             )
 
     def _expire(self) -> None:

@@ -46,7 +46,7 @@ class Rank:
             if limits.max_lora_rank:
                 whole = read_spec(folder / "checkpoint")
                 self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, followers)
-            self.sizes = choose_sizes(model, limits, options)
+            self.sizes = choose_sizes(model, limits, options, placement.devices.count(placement.devices[group.rank]))
             graphs = placement.allows_graphs and options.cuda_graphs is not False
             self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
 

@@ -38,27 +38,28 @@ VARIANTS = {
 }
 
 
-def dirty_pages(bench, heads, count, fp8):
-    data = torch.full((2 * heads.keys, count, PAGE_SIZE, heads.size), torch.nan, device=bench.device)
-    return Pages(data.to(FP8), 2**-5) if fp8 else Pages(data.to(bench.dtype))
+def dirty_pages(bench, heads, table, count, fp8, abreast=1):
+    """The last of `abreast` layers whose pages alternate in memory."""
+    memory = torch.full((2 * heads.keys, count, abreast, PAGE_SIZE, heads.size), torch.nan, device=bench.device)
+    return Pages(memory.to(FP8)[:, :, -1], table, 2**-5) if fp8 else Pages(memory.to(bench.dtype)[:, :, -1], table)
 
 
-def fill_past(bench, pages, tables, heads, starts):
+def fill_past(bench, pages, heads, starts):
     """Give each (row, position) its earlier keys and values, but for those that have left the window."""
     for row, start in starts:
         kept = [at for at in range(start) if not heads.window or at > start - heads.window or at < heads.sinks]
         at = torch.tensor(kept, dtype=torch.long, device=bench.device)
         values = bench.randn(2 * heads.keys, len(kept), heads.size)
         stored = to_fp8(values, pages.scale) if pages.data.dtype == FP8 else values
-        pages.data.view(torch.uint8)[:, tables.pages[row, at // PAGE_SIZE], at % PAGE_SIZE] = stored.view(torch.uint8)
+        pages.data.view(torch.uint8)[:, pages.table[row, at // PAGE_SIZE], at % PAGE_SIZE] = stored.view(torch.uint8)
 
 
-def check_causal(bench, triton_kernels, heads, decodes, runs, fp8):
+def check_causal(bench, triton_kernels, heads, decodes, runs, fp8, abreast=1):
     tables, count = page_tables(len(decodes) + len(runs), 300, PAGE_SIZE, device=bench.device)
     batch = make_batch(tables, decodes, runs, padding=1)
-    pages = dirty_pages(bench, heads, count, fp8)
-    fill_past(bench, pages, tables, heads, [place[:2] for place in [*decodes, *runs]])
-    reference_pages = replace(pages, data=pages.data.clone())
+    pages, reference_pages = (dirty_pages(bench, heads, tables.pages, count, fp8, abreast) for _ in range(2))
+    fill_past(bench, pages, heads, [place[:2] for place in [*decodes, *runs]])
+    reference_pages.data.copy_(pages.data)
     qkv = bench.randn(len(batch.rows), (heads.queries + 2 * heads.keys) * heads.size)
     fp8_scale = 0.01 if fp8 else None
 
@@ -75,6 +76,11 @@ def check_causal(bench, triton_kernels, heads, decodes, runs, fp8):
 def test_causal(bench, triton_kernels, variant):
     runs = RUNS[:1] if variant == "many-queries" else RUNS
     check_causal(bench, triton_kernels, VARIANTS[variant](bench), DECODES, runs, fp8=False)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_pages_that_alternate_with_other_layers(bench, triton_kernels, fp8):
+    check_causal(bench, triton_kernels, Heads(2, 1, 32, 0.2), [(1, 70)], [(2, 40, 60)], fp8, abreast=3)
 
 
 @pytest.mark.parametrize("variant", ["llama", "t5"])
@@ -103,7 +109,7 @@ def test_cross(bench, triton_kernels, fp8):
     kv, q = bench.randn(len(sources.rows), 256), bench.randn(len(batch.rows), 128)
 
     def attend(kernels):
-        pages = dirty_pages(bench, heads, count, fp8)
+        pages = dirty_pages(bench, heads, tables.source_pages, count, fp8)
         kernels.attention(sources, PAGE_SIZE, bench.dtype).store_source(kv.clone(), heads, pages)
         return kernels.attention(batch, PAGE_SIZE, bench.dtype).cross(q, heads, pages)
 

@@ -9,9 +9,7 @@ from builder_service.calibrate.quantize import needs_quantizing, quantize
 from builder_service.convert import plan_conversion
 from model_formats.checkpoint.spec_file import read_spec
 from service_core.options.build import BuildOptions
-from tests.support.batches import make_batch, page_tables
-
-PAGE_SIZE = 16
+from tests.support.batches import make_batch
 
 
 def convert(source, artifact, **options):
@@ -39,13 +37,12 @@ def token_lists(*lengths, seed=0):
 def all_logits(model, sequences, sources=(), chunk=140, decoded=3):
     """The logits at every position of each sequence, whose last `decoded` tokens go one at a time."""
     source_lens = [len(source) for source in sources]
-    tables, pages = page_tables(len(sequences), max(map(len, sequences)), PAGE_SIZE, source_lens, model.device)
-    cache = model.new_cache(pages, PAGE_SIZE)
-    for layer in cache.layers:
-        layer.view(torch.uint8).fill_(255)  # NaN in every type: pages are reused dirty
+    cache = model.reserved_cache(len(sequences), max(map(len, sequences)), max(source_lens, default=0))
+    cache.memory.fill_(255)  # NaN in every type: pages are reused dirty
     if sources:
+        cache.source_lens[1:] = torch.tensor(source_lens)
         runs = [(row, 0, length) for row, length in enumerate(source_lens, 1)]
-        model.encode(make_batch(tables, runs=runs, ids=sources, padding=1), cache)
+        model.encode(make_batch(cache, runs=runs, ids=sources, padding=1), cache)
     done, logits = [0] * len(sequences), [[] for _ in sequences]
     while done != [len(sequence) for sequence in sequences]:
         decodes, runs = [], []
@@ -54,7 +51,7 @@ def all_logits(model, sequences, sources=(), chunk=140, decoded=3):
                 runs.append((row, at, min(at + chunk, len(sequence) - decoded)))
             elif at < len(sequence):
                 decodes.append((row, at))
-        batch = make_batch(tables, decodes, runs, sequences, padding=1 if runs else 0)
+        batch = make_batch(cache, decodes, runs, sequences, padding=1 if runs else 0)
         step = model.logits(model.decode(batch, cache)).float().cpu()
         assert step.isfinite().all()
         for index in range(len(sequences)):

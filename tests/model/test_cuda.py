@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from model_executors.native.model import load_transformer
-from tests.model.running import PAGE_SIZE, all_logits, build, convert, token_lists
-from tests.support.batches import make_batch, page_tables
+from tests.model.running import all_logits, build, convert, token_lists
+from tests.support.batches import make_batch
 from tests.support.tiny_models import tiny_model
 
 pytestmark = pytest.mark.gpu
@@ -38,10 +38,9 @@ def test_an_fp8_model_loses_no_more_than_its_reference(tmp_path):
 def test_a_graph_replays_another_step_of_the_same_shape(tmp_path):
     checkpoint = convert(tiny_model("mixtral", tmp_path / "source"), tmp_path, dtype="float32")
     model = load_transformer(checkpoint, torch.device("cuda"), max_positions=512)
-    tables, pages = page_tables(3, 64, PAGE_SIZE, device="cuda")
-    ids, cache = token_lists(64, 64, 64), model.new_cache(pages, PAGE_SIZE)
-    captured = make_batch(tables, [(1, 0)], [(2, 0, 20), (3, 0, 5)], ids, padding=1)
-    following = make_batch(tables, [(2, 20)], [(3, 5, 8), (1, 1, 23)], ids, padding=1)
+    ids, cache = token_lists(64, 64, 64), model.reserved_cache(3, 64)
+    captured = make_batch(cache, [(1, 0)], [(2, 0, 20), (3, 0, 5)], ids, padding=1)
+    following = make_batch(cache, [(2, 20)], [(3, 5, 8), (1, 1, 23)], ids, padding=1)
     model.decode(captured, cache)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

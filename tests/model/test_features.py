@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from model_executors.native.model import load_transformer
-from tests.model.running import PAGE_SIZE, all_logits, convert, token_lists
-from tests.support.batches import make_batch, page_tables
+from tests.model.running import all_logits, convert, token_lists
+from tests.support.batches import make_batch
 from tests.support.tiny_models import reference_model, tiny_model
 
 CPU = torch.device("cpu")
@@ -38,10 +38,10 @@ def test_virtual_tokens_stand_in_for_embeddings(llama):
     checkpoint, reference = llama
     model = load_transformer(checkpoint, CPU, max_positions=16)
     virtual = torch.randn(2, model.hidden_size)
-    tables, pages = page_tables(1, 4, PAGE_SIZE)
+    cache = model.reserved_cache(1, 4)
     ids = [model.vocab_size + 1, model.vocab_size, 7, model.vocab_size - 1]
 
-    hidden = model.decode(make_batch(tables, runs=[(1, 0, 4)], ids=[ids], virtual=virtual), model.new_cache(pages, 16))
+    hidden = model.decode(make_batch(cache, runs=[(1, 0, 4)], ids=[ids], virtual=virtual), cache)
 
     embeddings = torch.cat([virtual.flip(0), reference.get_input_embeddings()(torch.tensor(ids[2:]))])
     expected = reference(inputs_embeds=embeddings[None]).logits[0]
@@ -52,12 +52,11 @@ def test_virtual_tokens_stand_in_for_embeddings(llama):
 @torch.inference_mode()
 def test_finishing_only_the_wanted_tokens_changes_none_of_them(family, source, tmp_path):
     model = load_transformer(convert(source(family), tmp_path, dtype="float32"), CPU, max_positions=32)
-    tables, pages = page_tables(2, 32, PAGE_SIZE, [4, 4])
-    ids, wanted, cache = token_lists(20, 9), torch.tensor([3, 19, 28]), model.new_cache(pages, PAGE_SIZE)
+    ids, wanted, cache = token_lists(20, 9), torch.tensor([3, 19, 28]), model.reserved_cache(2, 32, 4)
     if model.spec.encoder:
-        model.encode(make_batch(tables, runs=[(1, 0, 4), (2, 0, 4)], ids=ids), cache)
+        model.encode(make_batch(cache, runs=[(1, 0, 4), (2, 0, 4)], ids=ids), cache)
     whole, few = (
-        model.decode(make_batch(tables, runs=[(1, 0, 20), (2, 0, 9)], ids=ids, wanted=each), cache)
+        model.decode(make_batch(cache, runs=[(1, 0, 20), (2, 0, 9)], ids=ids, wanted=each), cache)
         for each in (None, wanted)
     )
     torch.testing.assert_close(few[wanted], whole[wanted])

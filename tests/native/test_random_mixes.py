@@ -13,6 +13,7 @@ from model_formats.adapters.lora import LoraModule, write_lora
 from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.tables import PromptTable, write_table
 from model_formats.checkpoint.spec_file import read_spec
+from tests.native.cache_audit import audit
 from tests.native.driving import Driver, convert
 
 VOCABULARY = range(4, 320)
@@ -88,6 +89,9 @@ def with_adapters_and_deadlines(rng, requests, artifact):
         ("llama", 0, {}),
         ("llama", 1, {"prompt_lookup_tokens": 3}),
         ("llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}),
+        ("gemma2", 8, {"kv_cache_tokens": 224}),
+        ("gemma2", 9, {"attention_window": 19, "sink_tokens": 9, "prompt_lookup_tokens": 3}),
+        pytest.param("bart", 10, {"attention_window": 6}, marks=pytest.mark.slow),
         ("gpt2", 3, {"chunked_prefill": False, "prefix_reuse": False}),
         ("flan-t5", 4, {}),
         ("bart", 5, {"overlap": False}),
@@ -118,10 +122,12 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, d
         mixed.submit(request)
         for _ in range(rng.randint(0, 6)):
             mixed.poll()
+            audit(mixed.executor._scheduler)
         if rng.random() < 0.25:
             cancelled.add(victim := rng.randint(max(0, request.id - 9), request.id))
             mixed.executor.cancel(victim, rng.choice([None, 0, 1]))
     mixed.run()
+    audit(mixed.executor._scheduler)
 
     for request, expected in zip(requests, alone, strict=True):
         answer = mixed.answers[request.id]

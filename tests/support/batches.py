@@ -1,9 +1,17 @@
 """Batches for the transformer and its kernels, made without the scheduler."""
 
+from typing import NamedTuple
+
 import torch
 
-from model_executors.native.kernels.batch import Batch, PageTables
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import TILE_SIZE
+
+
+class PageTables(NamedTuple):
+    pages: torch.Tensor
+    source_pages: torch.Tensor
+    source_lens: torch.Tensor
 
 
 def page_tables(sequences, tokens, page_size, source_lens=(), device="cpu"):
@@ -19,7 +27,8 @@ def page_tables(sequences, tokens, page_size, source_lens=(), device="cpu"):
 def make_batch(tables, decodes=(), runs=(), ids=None, padding=0, **extra):
     """`decodes` are (row, position) and `runs` are (row, start, end); `ids[row - 1]` has a sequence's tokens.
 
-    `padding` adds that many tokens after the decodes and at the end, and as many empty tiles.
+    `padding` adds that many tokens after the decodes and at the end, and as many empty tiles. A `KvCache` serves as
+    `tables`.
     """
     places = [*decodes, *[(0, 0)] * padding]
     decode_lens = [position + 1 if row else 0 for row, position in places]
@@ -29,12 +38,12 @@ def make_batch(tables, decodes=(), runs=(), ids=None, padding=0, **extra):
         places += [(row, position) for position in range(start, end)]
     places += [(0, 0)] * padding
     tiles += [(0, 0)] * (padding if runs else 0)
-    device = tables.pages.device
+    device = tables.source_lens.device
     return Batch(
         token_ids=_ints([ids[row - 1][position] if ids and row else 0 for row, position in places], device),
         positions=_ints([position for _, position in places], device),
         rows=_ints([row for row, _ in places], device),
-        tables=tables,
+        source_lens=tables.source_lens,
         decode_lens=_ints(decode_lens, device),
         tiles=_ints(tiles, device).view(-1, 2),
         **extra,

@@ -1,1 +1,1 @@
-"""The KV cache: its memory on the device, its size, and which sequence holds which page."""
+"""The KV cache: what layers need of it, its memory on the device, its size, and which sequence holds which page."""

@@ -1,132 +1,134 @@
-"""Gives pages to sequences: growth, copy-on-write, prefix reuse and the attention window."""
+"""All cache groups as one, which is how the scheduler sees them. Amounts of memory are in the pool's blocks."""
 
 from typing import NamedTuple
 
+from model_executors.native.cache.groups.base import SequenceGroup
+from model_executors.native.cache.layout import CacheLayout
 from model_executors.native.cache.pool import PagePool
-from model_executors.native.cache.prefix_keys import prefix_keys, source_keys
-from model_executors.native.kernels.batch import PADDING_PAGE
 from model_executors.native.scheduling.job import Job, Sequence
-from model_executors.native.scheduling.step import PageRun, Step
+from model_executors.native.scheduling.step import Step
 
 
-class Reusable(NamedTuple):
-    """Pages that already hold what a job would compute."""
+class Hit(NamedTuple):
+    """What the cache already holds of a job."""
 
-    prefix: list[int]
-    source: list[int]
+    tokens: int
+    source: bool
+    # For each group.
+    pages: list[list[int]]
 
 
 class CacheMap:
-    def __init__(self, pages: int, page_size: int, *, reuse: bool, window: int | None = None, sinks: int = 0) -> None:
-        self.pool = PagePool(pages)
-        self.page_size = page_size
-        self.window = window
+    """`pages` is the cache's size in pages of every layer. The calls for a sequence are those of `SequenceGroup`."""
+
+    def __init__(self, layout: CacheLayout, pages: int, *, reuse: bool) -> None:
+        self.page_size, self.page_blocks = layout.page_size, layout.page_blocks
+        self.pool = PagePool(pages * self.page_blocks)
         self._reuse = reuse
-        self._sink_pages = self.pages_for(sinks)
+        self._groups = [
+            retention.kind(retention, tables, self.pool, self.page_size, reuse)
+            for retention, tables in layout.groups.items()
+        ]
+        self._growing = [group for group in self._groups if isinstance(group, SequenceGroup)]
+        self._sliding = [group for group in self._growing if group.retention.window]
+        self._least_window = min((group.retention.window or 0 for group in self._sliding), default=None)
+        self._miss = Hit(0, False, [[] for _ in self._groups])
 
-    def pages_for(self, tokens: int) -> int:
-        return -(-tokens // self.page_size)
+    def tokens_in(self, blocks: int) -> int:
+        """As many tokens in every layer take this much memory."""
+        return -(-blocks // self.page_blocks) * self.page_size
 
-    def most_pages(self, job: Job, length: int) -> int:
-        """The most that the job holds at any moment until its sequences are `length` long."""
-        pages = self.pages_for(length)
-        copy_in_passing = int(job.width > 1)
-        shared = job.prompt_len // self.page_size
-        held = shared + job.width * (pages - shared + copy_in_passing)
-        if self.window is not None:
-            held = min(held, job.width * (self.windowed_pages(self.window) + copy_in_passing))
-        return held + self.pages_for(job.source_len)
+    def sequence_blocks(self, length: int) -> int:
+        return sum(group.sequence_blocks(length) for group in self._growing)
 
-    def windowed_pages(self, window: int) -> int:
-        """The sinks, the window and a chunk as long again, each of which may straddle a page."""
-        return self._sink_pages + 2 * (self.pages_for(window) + 1)
+    def most_blocks(self, job: Job, length: int, hit: Hit | None = None) -> int:
+        """The most that the job holds until its sequences are `length` long, less what others hold of the hit."""
+        blocks = 0
+        for group, pages in zip(self._groups, (hit or self._miss).pages, strict=True):
+            blocks += group.most_blocks(job, length, pages)
+        return blocks
 
-    def reusable(self, job: Job) -> Reusable:
+    def find(self, job: Job) -> Hit:
+        """The longest prefix that every group can serve."""
         if not self._reuse:
-            return Reusable([], [])
-        first = job.sequences[0]
-        known = len(first.tokens) if len(job.sequences) == 1 else job.prompt_len
+            return Hit(0, False, [[] for _ in self._groups])
+        known = len(job.sequences[0].tokens) if len(job.sequences) == 1 else job.prompt_len
         if job.scores_prompt and job.scored_prompt_len < job.prompt_len:
             known = job.scored_prompt_len + 1
         # The last token is always computed, since its logits are needed.
-        prefix = self.pool.find(prefix_keys(first, (known - 1) // self.page_size, self.page_size))
-        for column in self._outside_window(len(prefix) * self.page_size):
-            prefix[column] = PADDING_PAGE
-        count = self.pages_for(job.source_len)
-        source = self.pool.find(source_keys(job, count)) if count else []
-        return Reusable(prefix, source if len(source) == count else [])
+        tokens = self._longest_hit(job, known - 1)
+        pages = [group.find(job, tokens) for group in self._groups]
+        source = any(found and group.holds_source for group, found in zip(self._groups, pages, strict=True))
+        return Hit(tokens, source, pages)
 
-    def admit(self, job: Job, reusable: Reusable, step: Step) -> None:
-        first = job.sequences[0]
-        self.pool.share(reusable.prefix + reusable.source)
-        first.pages = reusable.prefix
-        first.published = len(first.pages)
-        first.computed = len(first.pages) * self.page_size
-        if not job.source_len:
-            return
-        step.sourced.append(job)
-        job.source_pages = reusable.source
-        if not job.source_pages:
-            step.encoded.append(job)
-            job.source_pages = [self.pool.take() for _ in range(self.pages_for(job.source_len))]
-            if self._reuse:
-                for page, key in zip(job.source_pages, source_keys(job, len(job.source_pages)), strict=True):
-                    self.pool.publish(page, key)
+    def admit(self, job: Job, hit: Hit, step: Step) -> None:
+        # Before any group takes a page, which could evict another group's hit.
+        for pages in hit.pages:
+            self.pool.share(pages)
+        for group, pages in zip(self._groups, hit.pages, strict=True):
+            group.admit(job, pages, step)
+        job.sequences[0].computed = hit.tokens
 
-    def leave_window(self, sequence: Sequence) -> None:
-        """Release the pages that no coming token attends to."""
-        pages = sequence.pages
-        for column in reversed(self._outside_window(sequence.computed)):
-            if pages[column] == PADDING_PAGE:
-                break
-            self.pool.release([pages[column]])
-            pages[column] = PADDING_PAGE
+    def slack(self, start: int, end: int) -> int:
+        blocks = 0
+        for group in self._sliding:
+            blocks += group.slack(start, end)
+        return blocks
+
+    def trim(self, sequence: Sequence) -> None:
+        if self._least_window is not None and sequence.computed >= self._least_window:
+            # First, so that what leaves a window can still be found.
+            self._publish_known(sequence)
+            for group in self._sliding:
+                group.trim(sequence)
 
     def missing(self, sequence: Sequence, tokens: int) -> int:
-        """The free pages that `grow` may take."""
-        return max(0, self.pages_for(sequence.computed + tokens) - len(sequence.pages)) + self._must_copy(sequence)
+        blocks = 0
+        for group in self._growing:
+            blocks += group.missing(sequence, tokens)
+        return blocks
 
     def grow(self, sequence: Sequence, tokens: int, step: Step) -> None:
-        """Make the next `tokens` positions the sequence's own to write."""
-        pages = sequence.pages
-        if self._must_copy(sequence):
-            column = sequence.computed // self.page_size
-            shared, pages[column] = pages[column], self.pool.take()
-            step.page_copies.append((shared, pages[column]))
-            self.pool.release([shared])
-            sequence.mapped = min(sequence.mapped, column)
-        for _ in range(self.pages_for(sequence.computed + tokens) - len(pages)):
-            pages.append(self.pool.take())
-        if sequence.mapped < len(pages):
-            step.page_runs.append(PageRun(sequence.row, sequence.mapped, pages[sequence.mapped :]))
-            sequence.mapped = len(pages)
+        for group in self._growing:
+            group.grow(sequence, tokens, step)
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
-        """Offer the full pages among the first `tokens` for reuse."""
-        full = tokens // self.page_size
-        if self._reuse and full > sequence.published:
-            keys = prefix_keys(sequence, full, self.page_size)
-            for column in range(sequence.published, full):
-                self.pool.publish(sequence.pages[column], keys[column])
-            sequence.published = full
+        if self._reuse:
+            for group in self._growing:
+                group.publish(sequence, tokens)
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        self.pool.share(parent.pages)
-        child.pages = parent.pages[:]
-        child.computed, child.published, child.mapped = parent.computed, parent.published, 0
+        for group in self._growing:
+            group.fork(parent, child)
+        child.computed = parent.computed
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.pages)
-        sequence.pages = []
-        sequence.computed = sequence.mapped = sequence.published = 0
+        for group in self._growing:
+            group.release(sequence)
+        sequence.computed = 0
 
-    def release_source(self, job: Job) -> None:
-        self.pool.release(job.source_pages)
-        job.source_pages = []
+    def retire(self, sequence: Sequence) -> None:
+        """Release a sequence's pages, leaving its tokens for reuse."""
+        self._publish_known(sequence)
+        self.release(sequence)
 
-    def _outside_window(self, position: int) -> range:
-        return range(self._sink_pages, (position - self.window + 1) // self.page_size if self.window else 0)
+    def vacate(self, job: Job) -> None:
+        """Retire all that the job holds."""
+        for sequence in job.sequences:
+            self._publish_known(sequence)
+            sequence.computed = 0
+        for group in self._groups:
+            group.vacate(job)
 
-    def _must_copy(self, sequence: Sequence) -> bool:
-        column, offset = divmod(sequence.computed, self.page_size)
-        return offset > 0 and self.pool.holders(sequence.pages[column]) > 1
+    def _publish_known(self, sequence: Sequence) -> None:
+        if sequence.computed:
+            # The last token's keys are unwritten, or belong to a draft that was refused.
+            self.publish(sequence, min(sequence.computed, len(sequence.tokens) - 1))
+
+    def _longest_hit(self, job: Job, tokens: int) -> int:
+        """A group that serves a prefix may not serve a shorter one, so ask in turn until all have agreed."""
+        groups, asked, agreed = self._growing, 0, 0
+        while tokens and agreed < len(groups):
+            served = groups[asked % len(groups)].longest_hit(job, tokens)
+            asked, agreed, tokens = asked + 1, agreed + 1 if served == tokens else 1, served
+        return tokens

@@ -1,37 +1,72 @@
-"""The pool of pages that holds every layer's keys and values."""
+"""The cache on the device: one block of memory for all groups, and their page tables."""
 
-import math
+from __future__ import annotations
 
+from itertools import accumulate
+
+import numpy as np
 import torch
-from torch import Tensor
 
-from model_executors.native.kernels.weight import FP8
-from model_formats.spec.attention import AttentionBlock
-from model_formats.spec.stack import StackSpec
+from model_executors.native.cache.layout import CacheLayout
+from model_executors.native.cache.needs import CacheNeed
+from model_executors.native.kernels.protocol import Pages
+from model_executors.native.kernels.transfer import upload
+from model_executors.native.scheduling.step import SOURCE_LENS, PageRun
+
+# Tables begin on 16 bytes, since Triton compiles a kernel again for any other alignment.
+_ALIGNMENT = 4
 
 
 class KvCache:
-    """A page has room for `page_size` tokens in every layer, of self-attention or of cross-attention."""
+    """Every tensor stays where it is and only its content changes, so graphs can hold them."""
 
-    def __init__(self, spec: StackSpec, pages: int, page_size: int, device: torch.device) -> None:
-        self.page_size = page_size
-        data = torch.zeros(_shape(spec, pages, page_size), dtype=_dtype(spec), device=device)
-        self.layers = data.unbind()
-        self._bytes = data.view(torch.uint8)
+    def __init__(self, layout: CacheLayout, blocks: int, rows: int, columns: list[int], device: torch.device) -> None:
+        """Padding has a block and a row beyond these. `columns` are the tables' widths."""
+        self.page_size = layout.page_size
+        self.memory = torch.zeros(layout.lanes, blocks + 1, layout.lane_bytes, dtype=torch.uint8, device=device)
+        sizes = [(rows + 1) * width for width in columns]
+        self._columns = columns
+        self._starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
+        # One buffer, so that a step updates all tables with one copy.
+        self._entries = torch.zeros(self._starts[-1], dtype=torch.int32, device=device)
+        self._tables = [
+            self._entries[start : start + size].view(rows + 1, width)
+            for start, size, width in zip(self._starts, sizes, columns, strict=False)
+        ]
+        self.source_lens = self._tables[SOURCE_LENS].view(-1)
+        self._views = {}
+        for need, (table, lane, offset) in layout.places.items():
+            own = self.memory[lane : lane + need.vectors, :, offset : offset + layout.page_size * need.vector_bytes]
+            self._views[need] = own.view(need.dtype).unflatten(2, (layout.page_size, need.size)), self._tables[table]
 
-    def copy_pages(self, source: Tensor, target: Tensor) -> None:
+    @classmethod
+    def reserved(cls, layout: CacheLayout, rows: int, tokens: int, source_tokens: int, device: torch.device) -> KvCache:
+        """For running a model without a scheduler: each row from 1 on owns scattered pages for that many tokens."""
+        columns = layout.table_columns(tokens, source_tokens)
+        widths = columns[SOURCE_LENS + 1 :]
+        cache = cls(layout, rows * sum(widths), rows, columns, device)
+        blocks = 1 + torch.randperm(rows * sum(widths), generator=torch.Generator().manual_seed(0)).view(rows, -1)
+        for table, own in zip(cache._tables[SOURCE_LENS + 1 :], blocks.split(widths, 1), strict=True):
+            table[1:].copy_(own)
+        cache.source_lens[1:] = source_tokens
+        return cache
+
+    def pages(self, need: CacheNeed, scale: float = 1.0) -> Pages:
+        return Pages(*self._views[need], scale)
+
+    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         """Every source is read before any target is written."""
-        self._bytes[:, :, target] = self._bytes[:, :, source]
+        if copies:
+            source, target = upload(np.transpose(copies).copy(), self.memory.device)
+            self.memory[:, target] = self.memory[:, source]
 
-
-def page_bytes(spec: StackSpec, page_size: int) -> int:
-    return math.prod(_shape(spec, 1, page_size)) * _dtype(spec).itemsize
-
-
-def _shape(spec: StackSpec, pages: int, page_size: int) -> tuple[int, ...]:
-    ((heads, size),) = {(block.num_kv_heads, block.head_size) for block in spec.blocks(AttentionBlock)}
-    return spec.num_layers, 2 * heads, pages, page_size, size
-
-
-def _dtype(spec: StackSpec) -> torch.dtype:
-    return FP8 if spec.fp8_cache else getattr(torch, spec.dtype)
+    def write_tables(self, runs: list[PageRun]) -> None:
+        places: list[int] = []
+        values: list[int] = []
+        for table, row, first, entries in runs:
+            start = self._starts[table] + row * self._columns[table] + first
+            places += range(start, start + len(entries))
+            values += entries
+        if places:
+            at, written = upload([places, values], self._entries.device)
+            self._entries.index_copy_(0, at, written.int())

@@ -1,4 +1,4 @@
-"""Reference-counted pages of the KV cache."""
+"""The one budget of all cache groups: equal blocks of memory, handed out as reference-counted pages."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -7,51 +7,66 @@ from model_executors.native.kernels.batch import PADDING_PAGE
 
 
 class PagePool:
-    """A page published under a key can be found again after its release, until the pool needs its space."""
+    """A page is one or more blocks, and goes by the number of its first. They need not be neighbours, so any free
+    block serves any group, and pages of unequal sizes leave no gaps.
+
+    A page published under a key can be found again after its release, until the pool needs its space.
+    """
 
     def __init__(self, total: int) -> None:
-        self.total = total
+        # Both count blocks.
+        self.total = self.free = total
         self._holders = [0] * (total + 1)
         self._blank = list(range(total, PADDING_PAGE, -1))
-        # Released but still published, least recently used first.
-        self._idle: OrderedDict[int, None] = OrderedDict()
+        self._further_blocks: dict[int, list[int]] = {}
+        # The sizes of pages that are released but still published, least recently used first.
+        self._idle: OrderedDict[int, int] = OrderedDict()
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
-
-    @property
-    def free(self) -> int:
-        return len(self._blank) + len(self._idle)
 
     def holders(self, page: int) -> int:
         return self._holders[page]
 
-    def take(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            page, _ = self._idle.popitem(last=False)
-            del self._page_by_key[self._key_by_page.pop(page)]
+    def blocks(self, page: int, size: int) -> list[int]:
+        return [page, *self._further_blocks[page]] if size > 1 and page != PADDING_PAGE else [page] * size
+
+    def take(self, size: int) -> int:
+        """A page of `size` blocks."""
+        blank = self._blank
+        while len(blank) < size:
+            evicted, _ = self._idle.popitem(last=False)
+            del self._page_by_key[self._key_by_page.pop(evicted)]
+            blank.append(evicted)
+            blank += self._further_blocks.pop(evicted, ())
+        page = blank.pop()
+        if size > 1:
+            self._further_blocks[page] = blank[1 - size :]
+            del blank[1 - size :]
         self._holders[page] = 1
+        self.free -= size
         return page
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             if page != PADDING_PAGE:
-                self._idle.pop(page, None)
+                self.free -= self._idle.pop(page, 0)
                 self._holders[page] += 1
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: list[int], size: int) -> None:
+        holders = self._holders
         # Backwards, so that the end of a prefix is evicted before its beginning.
         for page in reversed(pages):
             if page == PADDING_PAGE:
                 continue
-            self._holders[page] -= 1
-            if self._holders[page]:
+            holders[page] -= 1
+            if holders[page]:
                 continue
+            self.free += size
             if page in self._key_by_page:
-                self._idle[page] = None
+                self._idle[page] = size
             else:
                 self._blank.append(page)
+                self._blank += self._further_blocks.pop(page, ())
 
     def publish(self, page: int, key: bytes) -> None:
         if page != PADDING_PAGE and page not in self._key_by_page and key not in self._page_by_key:

@@ -23,12 +23,12 @@ def source_keys(job: Job, pages: int) -> list[bytes]:
     return [b"%b source %d" % (context, page) for page in range(pages)]
 
 
-def prefix_keys(sequence: Sequence, pages: int, page_size: int) -> list[bytes]:
-    """The keys of the sequence's first `pages` pages, which must be full."""
+def prefix_keys(sequence: Sequence, columns: range, page_size: int) -> list[bytes]:
+    """The keys of these pages of the sequence, which must be full."""
     keys = sequence.keys
-    if len(keys) < pages:
+    if columns and len(keys) < columns.stop:
         key = keys[-1] if keys else _context_key(sequence.job)
-        for start in range(len(keys) * page_size, pages * page_size, page_size):
+        for start in range(len(keys) * page_size, columns.stop * page_size, page_size):
             key = _digest(key + sequence.tokens[start : start + page_size].tobytes())
             keys.append(key)
-    return keys[:pages]
+    return keys[columns.start : columns.stop]

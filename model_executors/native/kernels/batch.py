@@ -30,20 +30,11 @@ class LoraDeltas(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class PageTables:
-    """Where each sequence, by row, keeps its keys and values."""
-
-    pages: Tensor  # [rows, pages]
-    source_pages: Tensor  # [rows, pages] for cross-attention, from the same pool; no columns without an encoder
-    source_lens: Tensor  # [rows]
-
-
-@dataclass(frozen=True, slots=True)
 class Batch:
     token_ids: Tensor  # [tokens]; id `vocab_size + i` stands for `virtual[i]`
     positions: Tensor  # [tokens]
     rows: Tensor  # [tokens]
-    tables: PageTables
+    source_lens: Tensor  # by row
     # Tokens that attend one by one come first. For the first `len(decode_lens)` tokens this holds
     # `position + 1`, or 0 where the token is padding or lies in a tile.
     decode_lens: Tensor

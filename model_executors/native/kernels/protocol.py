@@ -57,8 +57,15 @@ class Heads:
 class Pages:
     """One layer's share of the cache."""
 
-    data: Tensor  # [2 * key heads, pages, page size, head size]: all keys, then all values
+    # [2 * key heads, pages, page size, head size]: all keys, then all values. Other layers may lie between its pages.
+    data: Tensor
+    table: Tensor  # [rows, columns]: each sequence's pages, or for cross-attention its source's
     scale: float = 1.0  # the real value is the stored one times this
+
+    @property
+    def page_stride(self) -> int:
+        """From one page to the next, in vectors of head size."""
+        return self.data.stride(1) // self.data.shape[3]
 
 
 class StepAttention(Protocol):

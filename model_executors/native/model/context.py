@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor
 
 from model_executors.native.cache.kv_cache import KvCache
+from model_executors.native.cache.needs import CacheNeed
 from model_executors.native.kernels.batch import LoraDeltas
 from model_executors.native.kernels.protocol import Kernels, StepAttention
 from model_executors.native.model.group import Group
@@ -33,3 +34,11 @@ class Block(Protocol):
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         """The scale with which the norm before may cast the input to FP8."""
+
+
+@runtime_checkable
+class CachingBlock(Protocol):
+    """A block that keeps something between steps. It finds its memory with `context.cache.pages(need)`."""
+
+    # By the name of the block in the checkpoint.
+    cache_needs: dict[str, CacheNeed]

@@ -28,9 +28,8 @@ class Positions:
 
     def window(self, own: int | None) -> tuple[int | None, int]:
         """The window and the sink tokens of a layer that the spec gives the window `own`."""
-        if self._window is not None and (own is None or self._window < own):
-            return self._window, self._sinks
-        return own if own is not None and own < self._max_positions else None, 0
+        window = min(own or self._max_positions, self._window or self._max_positions)
+        return (window, self._sinks) if window < self._max_positions else (None, 0)
 
 
 def _rotary(rope: RopeSpec, positions: int, device: torch.device) -> Rotary:

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from model_executors.native.kernels.batch import Batch, PageTables
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.model.transformer import Transformer
-
-_PAGE_SIZE = 16
 
 
 class RangeMeter:
@@ -17,9 +15,7 @@ class RangeMeter:
 
     def __init__(self, model: Transformer, max_tokens: int) -> None:
         self._model = model
-        self._columns = columns = -(-max_tokens // _PAGE_SIZE)
-        self._cache = model.new_cache(1 + 2 * columns, _PAGE_SIZE)
-        self._pages = [self._ints([[0] * columns, range(first, first + columns)]) for first in (1, 1 + columns)]
+        self._cache = model.reserved_cache(1, max_tokens, max_tokens)
         zero = torch.zeros((), device=model.device)
         self.peaks: dict[tuple[str, str], Tensor] = defaultdict(lambda: zero)
         model.observer = self._see_input
@@ -28,17 +24,16 @@ class RangeMeter:
     def run(self, prompt: Sequence[int], source: Sequence[int] = (), new_tokens: int = 0) -> None:
         """Read the source and the prompt, and go on greedily."""
         model = self._model
-        tables = PageTables(self._pages[0], self._pages[1], self._ints([0, len(source)]))
+        self._cache.source_lens[1] = len(source)
         if source:
-            model.encode(self._batch(source, 0, tables), self._cache)
-        hidden = model.decode(self._batch(prompt, 0, tables), self._cache)
+            model.encode(self._batch(source, 0), self._cache)
+        hidden = model.decode(self._batch(prompt, 0), self._cache)
         for position in range(len(prompt), len(prompt) + new_tokens):
             token = int(model.logits(hidden[-1:]).argmax())
-            hidden = model.decode(self._batch([token], position, tables), self._cache)
-        for layer, pages in enumerate(self._cache.layers):
-            own, cross = pages[:, 1:].split(self._columns, 1)
-            self._see("decoder", f"layers.{layer}.attention.kv_scale", own)
-            self._see("decoder", f"layers.{layer}.cross_attention.kv_scale", cross)
+            hidden = model.decode(self._batch([token], position), self._cache)
+        for name, need in model.cache_needs.items():
+            pages = self._cache.pages(need)
+            self._see("decoder", f"{name}.kv_scale", pages.data[:, pages.table[1]])
 
     def _see_input(self, stack: str, matrices: Sequence[str], x: Tensor) -> None:
         for name in matrices:
@@ -47,13 +42,13 @@ class RangeMeter:
     def _see(self, stack: str, name: str, values: Tensor) -> None:
         self.peaks[stack, name] = torch.maximum(self.peaks[stack, name], values.float().abs().max())
 
-    def _batch(self, ids: Sequence[int], start: int, tables: PageTables) -> Batch:
+    def _batch(self, ids: Sequence[int], start: int) -> Batch:
         size = self._model.tile_size
         return Batch(
             token_ids=self._ints(ids),
             positions=self._ints(range(start, start + len(ids))),
             rows=self._ints([1] * len(ids)),
-            tables=tables,
+            source_lens=self._cache.source_lens,
             decode_lens=self._ints([]),
             tiles=self._ints([(first, min(size, len(ids) - first)) for first in range(0, len(ids), size)]),
         )

@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from model_executors.native.cache.kv_cache import KvCache, page_bytes
+from model_executors.native.cache.kv_cache import KvCache
+from model_executors.native.cache.layout import CacheLayout, lay_out
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Kernels
 from model_executors.native.kernels.weight import Weight
 from model_executors.native.model.blocks.attention import CrossAttention
-from model_executors.native.model.context import ForwardContext, Observer
+from model_executors.native.model.context import CachingBlock, ForwardContext, Observer
 from model_executors.native.model.group import Group
 from model_executors.native.model.stack import LayerStack
 from model_formats.spec.stack import ModelSpec
@@ -29,12 +30,14 @@ class Transformer:
         self.vocab_size = decoder.spec.vocab_size
         self.hidden_size = decoder.spec.hidden_size
         self.observer: Observer | None = None
+        caching = (each.block for each in decoder.sublayers if isinstance(each.block, CachingBlock))
+        self.cache_needs = {name: need for block in caching for name, need in block.cache_needs.items()}
 
-    def page_bytes(self, page_size: int) -> int:
-        return page_bytes(self.spec.decoder, page_size)
+    def cache_layout(self, page_size: int) -> CacheLayout:
+        return lay_out(self.cache_needs.values(), page_size)
 
-    def new_cache(self, pages: int, page_size: int) -> KvCache:
-        return KvCache(self.spec.decoder, pages, page_size, self.device)
+    def reserved_cache(self, rows: int, tokens: int, source_tokens: int = 0, page_size: int = 16) -> KvCache:
+        return KvCache.reserved(self.cache_layout(page_size), rows, tokens, source_tokens, self.device)
 
     def decode(self, batch: Batch, cache: KvCache) -> Tensor:
         """The decoder's last hidden states, [tokens, hidden]. Every token's keys and values join the cache."""

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from model_executors.native.adapters import LoraSlots
-from model_executors.native.kernels.batch import Batch, PageTables
+from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.transfer import staged
 from model_executors.native.model import Transformer
 from model_executors.native.runner.inputs import Inputs, Shape
@@ -17,9 +17,9 @@ _ALIGNMENT = 4
 
 class InputBuffer:
     def __init__(
-        self, model: Transformer, tables: PageTables, lora: LoraSlots | None, most_tokens: int, virtual: bool
+        self, model: Transformer, source_lens: torch.Tensor, lora: LoraSlots | None, most_tokens: int, virtual: bool
     ) -> None:
-        self._tables = tables
+        self._source_lens = source_lens
         self._lora = lora
         words = self._sections(Shape(most_tokens, most_tokens, most_tokens), lora is not None)[-1].stop
         self._words = torch.zeros(words + 6 * _ALIGNMENT, dtype=torch.int32, device=model.device)
@@ -54,7 +54,8 @@ class InputBuffer:
             self._words[section] for section in self._sections(shape, with_lora)
         )
         lora = self._lora.deltas(plan, shape.tokens) if self._lora is not None and with_lora else None
-        return Batch(token_ids, positions, rows, self._tables, decode_lens, tiles.view(-1, 2), self._virtual, lora)
+        tiles = tiles.view(-1, 2)
+        return Batch(token_ids, positions, rows, self._source_lens, decode_lens, tiles, self._virtual, lora)
 
     def _sections(self, shape: Shape, with_lora: bool) -> list[slice]:
         plan = self._lora.plan_size(shape.tokens) if self._lora is not None and with_lora else 0

@@ -60,12 +60,10 @@ class Pass(NamedTuple):
 
 
 class PageChanges(NamedTuple):
-    """What a step does to the cache and to its `PageTables` before its forward passes."""
+    """What a step does to the cache's blocks and tables before its forward passes."""
 
     copies: list[tuple[int, int]]
-    pages: list[PageRun]
-    source_pages: list[PageRun]
-    source_lens: list[PageRun]
+    runs: list[PageRun]
 
 
 class _Run(NamedTuple):
@@ -73,16 +71,6 @@ class _Run(NamedTuple):
     row: int
     start: int
     token_ids: Ints
-
-
-def page_changes(step: Step) -> PageChanges:
-    sourced = [(row, job) for job in step.sourced for row in job.rows]
-    return PageChanges(
-        step.page_copies,
-        step.page_runs,
-        [PageRun(row, 0, job.source_pages) for row, job in sourced],
-        [PageRun(row, 0, [job.source_len]) for row, job in sourced],
-    )
 
 
 def decoder_inputs(step: Step, tile_size: int, vocab_size: int) -> tuple[Inputs, list[tuple[Chunk, int]]]:

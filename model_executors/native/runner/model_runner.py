@@ -3,13 +3,13 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from model_executors.native.adapters import LoraSlots
+from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.cache.sizing import Sizes
-from model_executors.native.kernels.batch import PageTables, Site
+from model_executors.native.kernels.batch import Site
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.model import Transformer
 from model_executors.native.model.group import Followers
@@ -23,10 +23,9 @@ from model_executors.native.runner.inputs import (
     Shape,
     decoder_inputs,
     encoder_inputs,
-    page_changes,
 )
 from model_executors.native.scheduling.job import Job, Sequence
-from model_executors.native.scheduling.step import Chunk, PageRun, Step
+from model_executors.native.scheduling.step import Chunk, Step
 
 
 @dataclass(slots=True)
@@ -51,23 +50,19 @@ class Runner:
         self.model = model
         self._followers = followers
         self._lora = lora
-        self._cache = model.new_cache(sizes.pages + 1, sizes.page_size)
-        limits, rows = sizes.limits, sizes.limits.max_batch_size + 1
-        source_tokens = limits.max_input_len if model.spec.decoder.cross_attention else 0
-        self._tables = PageTables(
-            self._zeros(rows, -(-limits.max_seq_len // sizes.page_size)),
-            self._zeros(rows, -(-source_tokens // sizes.page_size)),
-            self._zeros(rows),
-        )
-        self._last_drawn = self._zeros(rows)
+        limits, layout, rows = sizes.limits, sizes.layout, sizes.limits.max_batch_size
+        source_tokens = limits.max_input_len if layout.source_blocks else 0
+        columns = layout.table_columns(limits.max_seq_len, source_tokens)
+        self._cache = KvCache(layout, sizes.pages * layout.page_blocks, rows, columns, model.device)
+        self._last_drawn = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
         most_tokens = max(sizes.step_tokens, source_tokens)
-        self._buffer = InputBuffer(model, self._tables, lora, most_tokens, limits.max_virtual_tokens > 0)
+        self._buffer = InputBuffer(model, self._cache.source_lens, lora, most_tokens, limits.max_virtual_tokens > 0)
         self.graphs = Graphs(limits.max_batch_size, sizes.step_tokens) if graphs else None
         longest = self.graphs.decoder_shapes[0].tokens if self.graphs else 0
         self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 
     def launch(self, step: Step) -> Forward:
-        self.map_pages(page_changes(step))
+        self.map_pages(PageChanges(step.block_copies, step.page_runs))
         if step.encoded:
             self._encode(step.encoded)
         inputs, chunks = decoder_inputs(step, self.model.tile_size, self.model.vocab_size)
@@ -121,12 +116,8 @@ class Runner:
     def map_pages(self, changes: PageChanges) -> None:
         if self._followers is not None:
             self._followers.map_pages(changes)
-        if changes.copies:
-            self._cache.copy_pages(*upload(np.transpose(changes.copies).copy(), self.model.device))
-        _write_runs(self._tables.pages, changes.pages)
-        if changes.source_lens:
-            _write_runs(self._tables.source_pages, changes.source_pages)
-            _write_runs(self._tables.source_lens[:, None], changes.source_lens)
+        self._cache.copy_blocks(changes.copies)
+        self._cache.write_tables(changes.runs)
 
     @property
     def _lora_sites(self) -> frozenset[Site]:
@@ -145,18 +136,3 @@ class Runner:
             if job.encoder_output is not None:
                 inputs = encoder_inputs([job], model.tile_size, model.vocab_size)
                 self.encode(inputs, inputs.shape, job.encoder_output)
-
-    def _zeros(self, *shape: int) -> Tensor:
-        return torch.zeros(shape, dtype=torch.int32, device=self.model.device)
-
-
-def _write_runs(table: Tensor, runs: list[PageRun]) -> None:
-    places: list[int] = []
-    values: list[int] = []
-    for row, first, pages in runs:
-        start = row * table.shape[1] + first
-        places += range(start, start + len(pages))
-        values += pages
-    if places:
-        at, entries = upload([places, values], table.device)
-        table.view(-1).index_copy_(0, at, entries.int())

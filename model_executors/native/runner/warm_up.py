@@ -3,7 +3,8 @@
 import numpy as np
 import torch
 
-from model_executors.native.cache.sizing import HEAD_ROWS, Sizes
+from model_executors.native.cache.budget import HEAD_ROWS
+from model_executors.native.cache.sizing import Sizes
 from model_executors.native.kernels import kernels_for
 from model_executors.native.runner.inputs import Inputs, Shape
 from model_executors.native.runner.model_runner import Runner

@@ -97,7 +97,7 @@ class Recorder:
             return False
         self.accepted_tokens += 1
         # A sequence that was preempted meanwhile has no pages, and starts again from nothing.
-        sequence.computed += bool(sequence.pages)
+        sequence.computed += bool(sequence.computed)
         return True
 
     def _take(self, sequence: Sequence, token: int, scores: TokenScores | None) -> None:

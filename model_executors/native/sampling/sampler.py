@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from model_executors.native.cache.sizing import COPIED_ROWS, HEAD_ROWS
+from model_executors.native.cache.budget import COPIED_ROWS, HEAD_ROWS
 from model_executors.native.kernels.draw import NOT_FINITE
 from model_executors.native.kernels.transfer import download, upload
 from model_executors.native.runner.model_runner import Forward, Runner

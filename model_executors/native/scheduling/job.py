@@ -40,8 +40,8 @@ class Sequence:
     """One run of tokens: a sample or a beam. Always `computed <= len(tokens) + unread`."""
 
     __slots__ = (
-        "ban_state", "computed", "counted", "ended", "guess_of", "guide", "index", "job", "keys", "logprob", "mapped",
-        "pages", "published", "row", "scores", "sent", "stop_state", "tokens", "unread",
+        "ban_state", "computed", "counted", "ended", "guess_of", "guide", "index", "job", "keys", "logprob", "row",
+        "scores", "sent", "stop_state", "tokens", "unread",
     )  # fmt: skip
 
     def __init__(self, job: Job, index: int, tokens: array[int]) -> None:
@@ -53,10 +53,7 @@ class Sequence:
         # Tokens whose keys and values a launched step has written or will write.
         self.computed = 0
         self.row = PADDING_ROW
-        self.pages: list[int] = []
-        # How many leading pages the device's table has, and how many were offered for reuse, under `keys`.
-        self.mapped = 0
-        self.published = 0
+        # What its leading pages are published under.
         self.keys: list[bytes] = []
         self.sent = len(tokens)
         self.scores: list[TokenScores] = []
@@ -78,8 +75,7 @@ class Sequence:
         """A copy of the tokens and their scores, which holds no row and no pages."""
         child = copy.copy(self)
         child.tokens, child.scores, child.keys = self.tokens[:], self.scores[:], self.keys[:]
-        child.row, child.pages = PADDING_ROW, []
-        child.computed = child.mapped = child.published = 0
+        child.row, child.computed = PADDING_ROW, 0
         return child
 
 
@@ -122,8 +118,7 @@ class Job:
         self.lora_slot = NO_LORA
 
         self.rows: list[int] = []
-        self.source_pages: list[int] = []
-        self.claimed_pages = 0
+        self.claimed_blocks = 0
         # Whether every sequence has the prompt's pages. Until then only the first is computed.
         self.forked = False
         # Its next input depends on a step that has not been read.

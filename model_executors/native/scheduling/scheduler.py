@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from model_executors.native.cache.cache_map import CacheMap, Reusable
+from model_executors.native.cache.cache_map import CacheMap, Hit
 from model_executors.native.kernels.batch import PADDING_ROW
 from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.scheduling.step import Chunk, Step
@@ -18,6 +18,12 @@ from model_executors.native.speculation import prompt_lookup as drafts
 # Admission sets pages aside for a sequence's output, so that preemption is rare, but never more than one part
 # in this many of the cache: `max_tokens` is often far above what is generated.
 _LARGEST_RESERVE_PARTS = 256
+# A chunk holds pages beyond its sequence's window for one step. Admission leaves room for a chunk that keeps the
+# device busy, but never more than one part in this many of the cache. Longer chunks use whatever is free.
+_SLACK_TOKENS = 512
+_LARGEST_SLACK_PARTS = 16
+# The longest chunk of a prompt that is scored: all requests wait while its logits are made and read.
+_SCORED_CHUNK = 256
 
 _order = attrgetter("order")
 
@@ -47,8 +53,10 @@ class Scheduler:
         self._limits = limits
         self._ready = ready
         self._free_rows = list(range(limits.rows, PADDING_ROW, -1))
-        self._claimed_pages = 0
-        self._reserve_tokens = cache.pool.total * cache.page_size // _LARGEST_RESERVE_PARTS
+        # Blocks that no running job has claimed, and that are not the slack of the latest step's chunks.
+        self._unclaimed = cache.pool.total
+        self._borrowed: list[tuple[Job, int]] = []
+        self._reserve_tokens = cache.tokens_in(cache.pool.total) // _LARGEST_RESERVE_PARTS
         # What the step being planned can take beyond one token for each row in use.
         self._spare_tokens = 0
 
@@ -62,9 +70,7 @@ class Scheduler:
 
     def retire(self, sequence: Sequence) -> None:
         """Free one sequence's pages, leaving its tokens for reuse."""
-        # The last token's keys are unwritten, or belong to a draft that was refused.
-        self.cache.publish(sequence, min(sequence.computed, len(sequence.tokens) - 1))
-        self.cache.release(sequence)
+        self.cache.retire(sequence)
 
     def branch(self, job: Job, parents: list[Sequence]) -> None:
         """Replace a job's beams by one for each entry of `parents`, sharing that parent's pages."""
@@ -82,15 +88,16 @@ class Scheduler:
             job.sequences.append(child)
 
     def schedule(self) -> Step:
+        self._take_back_slack()
         self._yield_to_priority()
         step = Step()
         self._spare_tokens = self._limits.tokens - self._limits.rows + len(self._free_rows)
         preemptions, page_size, decode = self.preemptions, self.cache.page_size, step.decodes.append
         # Preemption pops jobs from the end of the list while it is walked, which skips them as it should.
         for job in self.running:
-            # The usual case, kept short: one more token in a page that the sequence already has.
+            # The usual case, kept short: one more token, mostly in a page that the sequence already has.
             sequence = job.solo
-            if sequence is not None and sequence.computed % page_size:
+            if sequence is not None and (sequence.computed % page_size or self._turn_page(sequence, step)):
                 if sequence.computed + 1 < job.max_len:
                     sequence.computed += 1
                     sequence.unread += 1
@@ -101,23 +108,67 @@ class Scheduler:
             self._admit(step)
         return step
 
+    def _take_back_slack(self) -> None:
+        for job, blocks in self._borrowed:
+            self._unclaimed += blocks
+            for sequence in job.sequences:
+                self.cache.trim(sequence)
+        self._borrowed.clear()
+
+    def _turn_page(self, sequence: Sequence, step: Step) -> bool:
+        """Get the page for a sequence's next token, unless it has no next token or that may take a preemption."""
+        cache = self.cache
+        if cache.pool.free < cache.page_blocks or sequence.computed + 1 >= sequence.job.max_len:
+            return False
+        cache.trim(sequence)
+        cache.grow(sequence, 1, step)
+        return True
+
     def _advance(self, job: Job, step: Step) -> None:
-        advances = self._plan(job)
-        for advance in advances:
-            self.cache.leave_window(advance.sequence)
-        missing = sum(self.cache.missing(sequence, count) for sequence, count, _ in advances)
-        while missing > self.cache.pool.free:
+        cache, most = self.cache, _SCORED_CHUNK if job.scores_prompt else self._limits.tokens
+        for sequence in job.sequences:
+            cache.trim(sequence)
+        # Slack is never worth a preemption: where there is no room for it, the chunks get shorter.
+        while True:
+            advances, missing, slack = self._plan(job, most), 0, 0
+            for sequence, count, _ in advances:
+                missing += cache.missing(sequence, count)
+                slack += cache.slack(sequence.computed, sequence.computed + count)
+            if not slack or (missing <= cache.pool.free and self._borrow(job, advances, slack)):
+                break
+            most = max(advance.tokens for advance in advances) // 2
+        while missing > cache.pool.free:
             if self._preempt_last() is job:
                 return
-        for sequence, count, draft in advances:
-            if self.cache.missing(sequence, count + len(draft)) > self.cache.pool.free:
+        for advance in advances:
+            sequence, count, draft = advance
+            if draft and not self._room_for_draft(advance):
                 del draft[:]
             self._spare_tokens -= count + len(draft) - 1
-            self.cache.grow(sequence, count + len(draft), step)
+            cache.grow(sequence, count + len(draft), step)
             self._append(sequence, count, draft, step)
 
-    def _plan(self, job: Job) -> list[_Advance]:
-        """How far each sequence goes in this step."""
+    def _room_for_draft(self, advance: _Advance) -> bool:
+        cache, (sequence, count, draft) = self.cache, advance
+        if cache.missing(sequence, count + len(draft)) > cache.pool.free:
+            return False
+        start, end = sequence.computed, sequence.computed + count
+        slack = cache.slack(start, end + len(draft)) - cache.slack(start, end)
+        return not slack or self._borrow(sequence.job, [], slack)
+
+    def _borrow(self, job: Job, advances: list[_Advance], slack: int) -> bool:
+        """Find room for a step's slack: in what the job has claimed for later chunks, then in what none has claimed."""
+        blocks = self.cache.sequence_blocks
+        for sequence, count, _ in advances:
+            slack -= max(0, blocks(len(sequence.tokens)) - blocks(sequence.computed + count))
+        if slack > self._unclaimed:
+            return False
+        self._unclaimed -= max(slack, 0)
+        self._borrowed.append((job, max(slack, 0)))
+        return True
+
+    def _plan(self, job: Job, most: int) -> list[_Advance]:
+        """How far each sequence goes in this step, by at most `most` tokens."""
         sequences = job.sequences if job.forked else job.sequences[:1]
         # After a preemption, beams catch up to their last token and then draw together.
         held_back = job.beams and len(sequences) > 1 and any(s.computed + 1 < len(s.tokens) for s in sequences)
@@ -125,7 +176,7 @@ class Scheduler:
         for sequence in sequences:
             length = len(sequence.tokens) + sequence.unread
             goal = length - held_back if job.forked else job.prompt_len
-            longest = min(1 + spare, self.cache.window or 1 + spare)
+            longest = min(1 + spare, most)
             count = min(goal - sequence.computed, longest)
             if count <= 0 or length >= job.max_len:
                 continue
@@ -169,47 +220,48 @@ class Scheduler:
         for job in self.waiting[: len(self.waiting) if self._free_rows else 0]:
             if not self._can_start(job):
                 continue
-            reusable = self.cache.reusable(job)
-            source_tokens += 0 if reusable.source else job.source_len
-            claim = self._claim(job, reusable)
-            if claim is None or not self._fits_step(job, reusable):
+            hit = self.cache.find(job)
+            source_tokens += 0 if hit.source else job.source_len
+            claim = self._claim(job, hit)
+            if claim is None or not self._fits_step(job, hit):
                 return
             if step.encoded and source_tokens > self._limits.tokens:
                 return
-            self._start(job, claim, reusable, step)
+            self._start(job, claim, hit, step)
 
     def _can_start(self, job: Job) -> bool:
         return not any(sequence.unread for sequence in job.sequences) and self._ready(job)
 
-    def _claim(self, job: Job, reusable: Reusable) -> int | None:
-        """The pages to set aside for the job, or None if the cache or the batch has no room for it."""
-        pool = self.cache.pool
+    def _claim(self, job: Job, hit: Hit) -> int | None:
+        """The blocks to set aside for the job, or None if the cache or the batch has no room for it."""
+        cache = self.cache
         length = max(len(sequence.tokens) for sequence in job.sequences)
-        in_use = sum(pool.holders(page) > 0 for page in reusable.prefix + reusable.source)
-        claim = self.cache.most_pages(job, min(length + self._reserve_tokens, job.max_len - 1)) - in_use
-        at_once = self.cache.most_pages(job, length) - in_use
-        fits = job.width <= len(self._free_rows) and at_once <= pool.free and self._claimed_pages + claim <= pool.total
-        return max(claim, 0) if fits else None
+        if job.width > len(self._free_rows) or cache.most_blocks(job, length, hit) > cache.pool.free:
+            return None
+        claim = max(0, cache.most_blocks(job, min(length + self._reserve_tokens, job.max_len - 1), hit))
+        chunk = min(length - hit.tokens, self._limits.tokens, _SLACK_TOKENS)
+        slack = cache.slack(length - chunk, length) if self.running else 0
+        return claim if claim + min(slack, cache.pool.total // _LARGEST_SLACK_PARTS) <= self._unclaimed else None
 
-    def _fits_step(self, job: Job, reusable: Reusable) -> bool:
+    def _fits_step(self, job: Job, hit: Hit) -> bool:
         if self._limits.chunked_prefill or not self.running:
             return job.width <= self._spare_tokens
-        uncomputed = len(job.sequences[0].tokens) - len(reusable.prefix) * self.cache.page_size
+        uncomputed = len(job.sequences[0].tokens) - hit.tokens
         return job.width - 1 + uncomputed <= self._spare_tokens
 
-    def _start(self, job: Job, claim: int, reusable: Reusable, step: Step) -> None:
+    def _start(self, job: Job, claim: int, hit: Hit, step: Step) -> None:
         del self.waiting[bisect_left(self.waiting, job.order, key=_order)]
         job.rows = [self._free_rows.pop() for _ in range(job.width)]
         for sequence, row in zip(job.sequences, job.rows, strict=False):
             sequence.row = row
         job.forked = len(job.sequences) == 1
-        job.claimed_pages = claim
-        self._claimed_pages += claim
+        job.claimed_blocks = claim
+        self._unclaimed -= claim
         self._spare_tokens -= job.width
-        self.cache.admit(job, reusable, step)
+        self.cache.admit(job, hit, step)
         if job.cached_tokens is None:
             job.cached_tokens = max(0, job.sequences[0].computed - job.virtual_len)
-            if reusable.source:
+            if hit.source:
                 job.cached_tokens = len(job.request.source or ())
             self.cached_tokens += job.cached_tokens
         insort(self.running, job, key=_order)
@@ -221,7 +273,7 @@ class Scheduler:
             return
         first = self.waiting[0]
         while self.running and first.order[0] < self.running[-1].order[0] and self._can_start(first):
-            if self._claim(first, self.cache.reusable(first)) is not None:
+            if self._claim(first, self.cache.find(first)) is not None:
                 return
             self._preempt_last()
 
@@ -233,10 +285,9 @@ class Scheduler:
         return job
 
     def _vacate(self, job: Job) -> None:
+        self.cache.vacate(job)
         for sequence in job.sequences:
-            self.retire(sequence)
             sequence.row = PADDING_ROW
-        self.cache.release_source(job)
         self._free_rows += job.rows
-        self._claimed_pages -= job.claimed_pages
-        job.rows, job.claimed_pages, job.solo = [], 0, None
+        self._unclaimed += job.claimed_blocks
+        job.rows, job.claimed_blocks, job.solo = [], 0, None

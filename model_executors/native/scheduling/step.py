@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from model_executors.native.scheduling.job import Job, Sequence
 
+# The first of the device's tables has one column: the length of each row's source. Page tables follow it.
+SOURCE_LENS = 0
+
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence, all known on the host."""
@@ -20,11 +23,12 @@ class Chunk(NamedTuple):
 
 
 class PageRun(NamedTuple):
-    """New entries for one row of the page table, from column `first`."""
+    """New entries for one row of one of the device's tables, from column `first`."""
 
+    table: int
     row: int
     first: int
-    pages: list[int]
+    entries: list[int]
 
 
 @dataclass(slots=True)
@@ -34,9 +38,8 @@ class Step:
     chunks: list[Chunk] = field(default_factory=list)
     page_runs: list[PageRun] = field(default_factory=list)
     # (source, target), to be copied before the forward pass.
-    page_copies: list[tuple[int, int]] = field(default_factory=list)
-    # Jobs whose rows get their source pages, and those among them whose source is not yet in those pages.
-    sourced: list[Job] = field(default_factory=list)
+    block_copies: list[tuple[int, int]] = field(default_factory=list)
+    # Jobs whose source is not yet in its pages.
     encoded: list[Job] = field(default_factory=list)
 
     def __bool__(self) -> bool:

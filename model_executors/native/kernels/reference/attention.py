@@ -45,29 +45,29 @@ class ReferenceAttention:
                 part.copy_(normalize(part, norm))
         if heads.rotary:
             self._rotate(qkv[:, : heads.queries + heads.keys], heads.rotary)
-        table = self._batch.tables.pages
-        self._store(qkv[:, heads.queries :], table, pages)
+        self._store(qkv[:, heads.queries :], pages)
         calls = self._once(
-            ("causal", heads.window, heads.sinks, id(heads.slopes), id(heads.relative_bias)),
-            lambda: self._paged_calls(causal_groups(self._runs, heads, qkv.device), table, heads, pages),
+            ("causal", *_addressing(pages), *_masking(heads)),
+            lambda: self._paged_calls(causal_groups(self._runs, heads, qkv.device), heads, pages),
         )
-        return cast(self._attend(qkv[:, : heads.queries], pages, calls, heads), fp8_scale)
+        return cast(self._attend(qkv[:, : heads.queries], _vectors(pages), pages.scale, calls, heads), fp8_scale)
 
     def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
-        tables = self._batch.tables
         calls = self._once(
-            "cross",
-            lambda: self._paged_calls(source_groups(self._runs, tables.source_lens), tables.source_pages, heads, pages),
+            ("cross", *_addressing(pages), *_masking(heads)),
+            lambda: self._paged_calls(source_groups(self._runs, self._batch.source_lens), heads, pages),
         )
-        return cast(self._attend(q.unflatten(1, (-1, heads.size)), pages, calls, heads), fp8_scale)
+        return cast(
+            self._attend(q.unflatten(1, (-1, heads.size)), _vectors(pages), pages.scale, calls, heads), fp8_scale
+        )
 
     def bidirectional(self, qkv: Tensor, heads: Heads, fp8_scale: float | None = None) -> Tensor:
         qkv = qkv.unflatten(1, (-1, heads.size))
-        calls = self._once(("bidirectional", id(heads.relative_bias)), lambda: self._packed_calls(heads))
-        return cast(self._attend(qkv[:, : heads.queries], Pages(qkv), calls, heads), fp8_scale)
+        calls = self._once(("bidirectional", *_masking(heads)), lambda: self._packed_calls(heads))
+        return cast(self._attend(qkv[:, : heads.queries], qkv.view(-1, heads.size), 1.0, calls, heads), fp8_scale)
 
     def store_source(self, kv: Tensor, heads: Heads, pages: Pages) -> None:
-        self._store(kv.unflatten(1, (-1, heads.size)), self._batch.tables.source_pages, pages)
+        self._store(kv.unflatten(1, (-1, heads.size)), pages)
 
     def _once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._known:
@@ -84,23 +84,23 @@ class ReferenceAttention:
             partners = x.roll(cos.shape[-1] // 2, -1)
         torch.addcmul(x * cos, partners, sin, out=x)
 
-    def _slots(self, table: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        return table[rows, positions // self._page_size].long() * self._page_size + positions % self._page_size
+    def _slots(self, pages: Pages, rows: Tensor, positions: Tensor) -> Tensor:
+        return pages.table[rows, positions // self._page_size].long() * pages.page_stride + positions % self._page_size
 
-    def _store(self, kv: Tensor, table: Tensor, pages: Pages) -> None:
+    def _store(self, kv: Tensor, pages: Pages) -> None:
         batch = self._batch
         targets = self._once(
-            id(table), lambda: self._slots(table, batch.rows, batch.positions)[:, None] + _head_starts(pages)
+            _addressing(pages), lambda: self._slots(pages, batch.rows, batch.positions)[:, None] + _head_starts(pages)
         )
-        data = pages.data.flatten(0, 2)
+        data = _vectors(pages)
         if data.dtype == FP8:
             data, kv = data.view(torch.uint8), to_fp8(kv, pages.scale).view(torch.uint8)
         data[targets] = kv
 
-    def _paged_calls(self, groups: list[Group], table: Tensor, heads: Heads, pages: Pages) -> list[_Call]:
+    def _paged_calls(self, groups: list[Group], heads: Heads, pages: Pages) -> list[_Call]:
         starts = _head_starts(pages)[:, None, None]
         return [
-            self._call(group, starts + self._slots(table, group.rows[:, None], group.key_positions), heads)
+            self._call(group, starts + self._slots(pages, group.rows[:, None], group.key_positions), heads)
             for group in groups
         ]
 
@@ -109,7 +109,7 @@ class ReferenceAttention:
         columns = torch.arange(heads.queries, width, device=self._batch.rows.device)[:, None, None]
         return [
             self._call(group, (group.starts[:, None] + group.key_positions) * width + columns, heads)
-            for group in source_groups(self._runs, self._batch.tables.source_lens)
+            for group in source_groups(self._runs, self._batch.source_lens)
         ]
 
     def _call(self, group: Group, gather: Tensor, heads: Heads) -> _Call:
@@ -122,12 +122,12 @@ class ReferenceAttention:
         starts = torch.arange(0, len(values), gather.shape[2], device=values.device)
         return _Call(group.tokens, sequences, gather.flatten(), mask, (values, starts))
 
-    def _attend(self, q: Tensor, pages: Pages, calls: list[_Call], heads: Heads) -> Tensor:
+    def _attend(self, q: Tensor, data: Tensor, scale: float, calls: list[_Call], heads: Heads) -> Tensor:
         if len(calls) == 1 and self._all_attend and isinstance(calls[0].tokens, slice):
-            return _attend_group(q, pages, calls[0], heads)
+            return _attend_group(q, data, scale, calls[0], heads)
         out = q.new_zeros(len(q), heads.queries * heads.size)
         for call in calls:
-            out[call.tokens] = _attend_group(q[call.tokens], pages, call, heads)
+            out[call.tokens] = _attend_group(q[call.tokens], data, scale, call, heads)
         return out
 
 
@@ -138,9 +138,26 @@ def _turns(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
     return torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
 
 
+def _vectors(pages: Pages) -> Tensor:
+    """The memory from the layer's first key to its last value, as rows of head size."""
+    heads, count, page_size, size = pages.data.shape
+    return pages.data.as_strided(((heads * count - 1) * pages.page_stride + page_size, size), (size, 1))
+
+
 def _head_starts(pages: Pages) -> Tensor:
-    heads, count, page_size, _ = pages.data.shape
-    return torch.arange(heads, device=pages.data.device) * (count * page_size)
+    heads, count, _, _ = pages.data.shape
+    return torch.arange(heads, device=pages.data.device) * (count * pages.page_stride)
+
+
+def _addressing(pages: Pages) -> tuple[Hashable, ...]:
+    """Layers that agree in this find a token at the same rows of their `_vectors`."""
+    return id(pages.table), pages.data.shape[0], pages.page_stride
+
+
+def _masking(heads: Heads) -> tuple[Hashable, ...]:
+    """All that a `_Call` takes from the heads."""
+    biases = id(heads.slopes), id(heads.relative_bias)
+    return heads.queries, heads.keys, heads.soft_cap, heads.window, heads.sinks, *biases
 
 
 def _mask(group: Group, heads: Heads) -> Tensor | None:
@@ -159,10 +176,9 @@ def _offsets(group: Group) -> Tensor:
     return group.key_positions[:, None] - group.query_positions[:, :, None]
 
 
-def _attend_group(q: Tensor, pages: Pages, call: _Call, heads: Heads) -> Tensor:
-    data = pages.data.view(-1, heads.size)
+def _attend_group(q: Tensor, data: Tensor, scale: float, call: _Call, heads: Heads) -> Tensor:
     if data.dtype == FP8:
-        kv = (data.view(torch.uint8).index_select(0, call.gather).view(FP8).float() * pages.scale).to(q.dtype)
+        kv = (data.view(torch.uint8).index_select(0, call.gather).view(FP8).float() * scale).to(q.dtype)
     elif call.bags is not None:
         return _attend_in_place(q, data, call, call.bags, heads)
     else:

@@ -11,16 +11,17 @@ from model_executors.native.kernels.triton.launch import await_inputs, narrow, o
 _HEAD_BLOCK = 16
 
 
-def write_cache(x: Tensor, batch: Batch, table: Tensor, heads: Heads, pages: Pages) -> None:
+def write_cache(x: Tensor, batch: Batch, heads: Heads, pages: Pages) -> None:
     """`x` is q, k and v, or only k and v. Afterwards it holds the final q, and k and v as they are stored."""
     count = x.shape[1] // heads.size
     rotary = heads.rotary
     q_norm, k_norm = heads.qk_norms or (None, None)
     _write_cache[(len(x) * triton.cdiv(count, _HEAD_BLOCK),)](
-        x, pages.data, batch.rows, batch.positions, table,
+        x, pages.data, batch.rows, batch.positions, pages.table,
         rotary.table if rotary else None, q_norm.weight if q_norm else None, k_norm.weight if k_norm else None,
-        table.stride(0), pages.data.shape[1], q_norm.epsilon if q_norm else 0.0, 1 / pages.scale,
-        QUERIES=count - 2 * heads.keys, KEYS=heads.keys, SIZE=heads.size, PAGE=pages.data.shape[2],
+        pages.table.stride(0), pages.data.shape[1], q_norm.epsilon if q_norm else 0.0, 1 / pages.scale,
+        QUERIES=count - 2 * heads.keys, KEYS=heads.keys, SIZE=heads.size,
+        PAGE=pages.data.shape[2], PAGE_STRIDE=pages.page_stride,
         PAIRS=rotary.table.shape[2] if rotary else 0, INTERLEAVED=bool(rotary and rotary.interleaved),
         HEAD_BLOCK=_HEAD_BLOCK, HALF_BLOCK=triton.next_power_of_2(triton.cdiv(heads.size, 2)),
         **overlap(x.device),
@@ -31,8 +32,9 @@ def write_cache(x: Tensor, batch: Batch, table: Tensor, heads: Heads, pages: Pag
 def _write_cache(
     x_ptr, cache_ptr, rows_ptr, positions_ptr, table_ptr, rotary_ptr, q_norm_ptr, k_norm_ptr,
     table_stride, page_count, epsilon, inverse_scale,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = QUERIES + 2 * KEYS
     BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -61,7 +63,7 @@ def _write_cache(
         cos, sin = tl.load(rotary_ptr, turns, 1.0), tl.load(rotary_ptr + PAIRS, turns, 0.0)
         a, b = a * cos - b * sin, b * cos + a * sin
 
-    cache_ptr += (((head - QUERIES).to(tl.int64) * page_count + page) * PAGE + position % PAGE) * SIZE
+    cache_ptr += (((head - QUERIES).to(tl.int64) * page_count + page) * PAGE_STRIDE + position % PAGE) * SIZE
     CHANGED: tl.constexpr = PAIRS > 0 or q_norm_ptr is not None
     _put(x_ptr + left, cache_ptr + left, a, has_left, head >= QUERIES, is_value, inverse_scale, CHANGED)
     _put(x_ptr + right, cache_ptr + right, b, has_right, head >= QUERIES, is_value, inverse_scale, CHANGED)

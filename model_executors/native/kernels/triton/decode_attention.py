@@ -46,8 +46,7 @@ def tuning(size: int, dtype: torch.dtype) -> Tuning:
 def attend_decodes(
     q: Tensor, out: Tensor, batch: Batch, heads: Heads, pages: Pages, cross: bool, fp8_scale: float | None
 ) -> None:
-    tokens = len(batch.decode_lens)
-    table = batch.tables.source_pages if cross else batch.tables.pages
+    tokens, table = len(batch.decode_lens), pages.table
     _, page_count, page_size, _ = pages.data.shape
     constants = head_constants(heads)
     programs = tokens * heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
@@ -62,10 +61,10 @@ def attend_decodes(
         used = q.new_empty(tokens, dtype=torch.int32)
     _attend_decodes[(programs, splits)](
         q, pages.data, out, parts, tops, used, position_bias(heads),
-        batch.decode_lens, batch.rows, table, batch.tables.source_lens if cross else None,
+        batch.decode_lens, batch.rows, table, batch.source_lens if cross else None,
         table.stride(0), page_count, wanted, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
-        Q_STRIDE=q.stride(0), PAGE=page_size, GROUP_BLOCK=_GROUP_BLOCK, BLOCK=tuned.block,
-        PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
+        Q_STRIDE=q.stride(0), PAGE=page_size, PAGE_STRIDE=pages.page_stride, GROUP_BLOCK=_GROUP_BLOCK,
+        BLOCK=tuned.block, PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
         num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(q.device),
     )  # fmt: skip
     if splits > 1:
@@ -84,8 +83,8 @@ def _attend_decodes(
     table_stride, page_count, wanted, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
-    Q_STRIDE: tl.constexpr, PAGE: tl.constexpr, GROUP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
-    PAIRED: tl.constexpr, OVERLAP: tl.constexpr,
+    Q_STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, GROUP_BLOCK: tl.constexpr,
+    BLOCK: tl.constexpr, PAIRED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = QUERIES // KEYS
     GROUP_BLOCKS: tl.constexpr = (GROUP + GROUP_BLOCK - 1) // GROUP_BLOCK
@@ -115,7 +114,7 @@ def _attend_decodes(
         # The hardware widens FP8 to float16, but not to bfloat16.
         q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
 
-    head_stride = page_count.to(tl.int64) * (PAGE * SIZE)
+    head_stride = page_count.to(tl.int64) * (PAGE_STRIDE * SIZE)
     k_ptr = cache_ptr + key_head * head_stride
     v_ptr = k_ptr + KEYS * head_stride
     table_ptr += row * table_stride
@@ -127,7 +126,7 @@ def _attend_decodes(
     for block in range(start, tl.minimum(start + share, count), BLOCK):
         keys = block_keys(block, skipped, SINKS, BLOCK)
         visible = in_window(keys < length, keys, length - 1, WINDOW, SINKS)
-        slots = (tl.load(table_ptr + keys // PAGE, visible, 0) * PAGE + keys % PAGE).to(tl.int64)[:, None]
+        slots = (tl.load(table_ptr + keys // PAGE, visible, 0) * PAGE_STRIDE + keys % PAGE).to(tl.int64)[:, None]
         k = tl.load(k_ptr + slots * SIZE + columns, visible[:, None] & (columns < SIZE), 0.0)
         products = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         scores = to_scores(products, scale, keys[None, :] - (length - 1), head[:, None], bias_ptr, SOFT_CAP, REACH)

@@ -43,7 +43,7 @@ class TritonAttention:
 
     def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         batch, out = self._batch, self._result(qkv, heads, fp8_scale)
-        write_cache(qkv, batch, batch.tables.pages, heads, pages)
+        write_cache(qkv, batch, heads, pages)
         if len(batch.decode_lens):
             attend_decodes(qkv, out, batch, heads, pages, False, fp8_scale)
         if len(batch.tiles):
@@ -64,7 +64,7 @@ class TritonAttention:
         return out
 
     def store_source(self, kv: Tensor, heads: Heads, pages: Pages) -> None:
-        write_cache(kv, self._batch, self._batch.tables.source_pages, heads, pages)
+        write_cache(kv, self._batch, heads, pages)
 
     def _result(self, x: Tensor, heads: Heads, fp8_scale: float | None) -> Tensor:
         """One buffer for all layers. No kernel writes the rows of padding, so they stay zero."""

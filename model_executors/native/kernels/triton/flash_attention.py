@@ -53,7 +53,6 @@ def attend_tiles(
     `run_starts` gives, for each token, the first token of the unbroken run of its sequence in `x`.
     """
     causal = run_starts is not None
-    table = batch.tables.pages if causal else batch.tables.source_pages
     constants = head_constants(heads)
     tuned = tuning(constants["SIZE_BLOCK"], x.element_size())
     kv_scale = pages.scale if pages else 1.0
@@ -62,11 +61,12 @@ def attend_tiles(
         blocks = TensorDescriptor.from_tensor(x, [tuned.keys, heads.size])
     _attend_tiles[(len(batch.tiles) * (TILE_SIZE // tuned.queries) * heads.queries,)](
         x, blocks, pages.data if pages else None, out, position_bias(heads),
-        batch.tiles, batch.rows, batch.positions, table if pages else None,
-        run_starts if causal else batch.tables.source_lens,
-        table.stride(0), pages.data.shape[1] if pages else 0, heads.scale * kv_scale, kv_scale, inverse(fp8_scale),
-        STRIDE=x.stride(0), PAGE=pages.data.shape[2] if pages else 1, CAUSAL=causal,
-        PARTS=TILE_SIZE // tuned.queries, ROWS=tuned.queries, BLOCK=tuned.keys,
+        batch.tiles, batch.rows, batch.positions, pages.table if pages else None,
+        run_starts if causal else batch.source_lens,
+        pages.table.stride(0) if pages else 0, pages.data.shape[1] if pages else 0,
+        heads.scale * kv_scale, kv_scale, inverse(fp8_scale),
+        STRIDE=x.stride(0), PAGE=pages.data.shape[2] if pages else 1, PAGE_STRIDE=pages.page_stride if pages else 1,
+        CAUSAL=causal, PARTS=TILE_SIZE // tuned.queries, ROWS=tuned.queries, BLOCK=tuned.keys,
         num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(x.device),
     )  # fmt: skip
 
@@ -87,7 +87,7 @@ def _attend_tiles(
     table_stride, page_count, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
-    STRIDE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CAUSAL: tl.constexpr,
     PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Last tiles first: they have the most keys, and the short ones then fill the gaps.
@@ -118,13 +118,13 @@ def _attend_tiles(
 
     # Each loop has a guard of its own: where a loop may run no times, the assembler serializes its products.
     if cache_ptr is not None:
-        head_stride = page_count.to(tl.int64) * (PAGE * SIZE)
+        head_stride = page_count.to(tl.int64) * (PAGE_STRIDE * SIZE)
         skipped = skipped_keys(tl.minimum(position, cached), WINDOW, SINKS, BLOCK)
         if cached - skipped > 0:
             for block in range(0, cached - skipped, BLOCK):
                 keys = block_keys(block, skipped, SINKS, BLOCK)
                 live = in_window(keys < cached, keys, position, WINDOW, SINKS)
-                slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE + keys % PAGE
+                slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE_STRIDE + keys % PAGE
                 k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
                 visible = in_window(keys[None, :] < cached, keys[None, :], queries, WINDOW, SINKS)
                 k, v = _load_pair(k_ptr, KEYS * head_stride, live[:, None] & (columns < SIZE))

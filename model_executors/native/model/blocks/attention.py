@@ -4,7 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from model_executors.native.cache.groups.base import Retention
+from model_executors.native.cache.needs import WHOLE_SOURCE, CacheNeed, earlier_tokens
 from model_executors.native.kernels.protocol import Heads, Pages
+from model_executors.native.kernels.weight import FP8
 from model_executors.native.model.context import ForwardContext
 from model_executors.native.model.parameters import BlockParameters
 from model_formats.spec import attention as specs
@@ -12,7 +15,7 @@ from model_formats.spec import attention as specs
 
 class SelfAttention:
     def __init__(self, spec: specs.Attention, parameters: BlockParameters) -> None:
-        self._layer, self._causal = parameters.layer, parameters.stack.spec.causal
+        self._causal = parameters.stack.spec.causal
         self._qkv_proj = parameters.linear("qkv_proj", *specs.QKV)
         self._o_proj = parameters.linear("o_proj", "o_proj")
         self._kv_scale = parameters.scale("kv_scale")
@@ -27,12 +30,14 @@ class SelfAttention:
             rotary=positions.rotary(spec.rope) if spec.rope else None,
             qk_norms=(parameters.norm("q_norm"), parameters.norm("k_norm")) if spec.qk_norm else None,
         )
+        self._need = _keys_and_values(spec, parameters, earlier_tokens(window, sinks))
+        self.cache_needs = {parameters.name: self._need}
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         qkv, fp8_scale = self._qkv_proj(x, context), self._o_proj.fp8_scale(context)
         if not self._causal:
             return self._o_proj(context.attention.bidirectional(qkv, self.heads, fp8_scale), context)
-        pages = Pages(context.cache.layers[self._layer], self._kv_scale)
+        pages = context.cache.pages(self._need, self._kv_scale)
         return self._o_proj(context.attention.causal(qkv, self.heads, pages, fp8_scale), context)
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
@@ -41,12 +46,13 @@ class SelfAttention:
 
 class CrossAttention:
     def __init__(self, spec: specs.CrossAttention, parameters: BlockParameters) -> None:
-        self._layer = parameters.layer
         self._q_proj = parameters.linear("cross_q_proj", "q_proj")
         self._kv_proj = parameters.linear("cross_kv_proj", "k_proj", "v_proj")
         self._o_proj = parameters.linear("cross_o_proj", "o_proj")
         self._kv_scale = parameters.scale("kv_scale")
         self.heads = _heads(spec)
+        self._need = _keys_and_values(spec, parameters, WHOLE_SOURCE)
+        self.cache_needs = {parameters.name: self._need}
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         q, fp8_scale = self._q_proj(x, context), self._o_proj.fp8_scale(context)
@@ -59,8 +65,13 @@ class CrossAttention:
         context.attention.store_source(self._kv_proj(source, context), self.heads, self._pages(context))
 
     def _pages(self, context: ForwardContext) -> Pages:
-        return Pages(context.cache.layers[self._layer], self._kv_scale)
+        return context.cache.pages(self._need, self._kv_scale)
 
 
 def _heads(spec: specs.AttentionBlock) -> Heads:
     return Heads(spec.num_heads, spec.num_kv_heads, spec.head_size, spec.scale, spec.soft_cap)
+
+
+def _keys_and_values(spec: specs.AttentionBlock, parameters: BlockParameters, retention: Retention) -> CacheNeed:
+    dtype = FP8 if spec.kv_cache == "fp8" else parameters.stack.reader.dtype
+    return CacheNeed(retention, 2 * spec.num_kv_heads, spec.head_size, dtype)

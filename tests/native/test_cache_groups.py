@@ -1,0 +1,203 @@
+"""The scheduler and the cache groups without a model. A pretend device checks what every token would read."""
+
+import random
+from collections import defaultdict
+
+import pytest
+import torch
+
+from model_executors.native.cache.cache_map import CacheMap
+from model_executors.native.cache.kv_cache import KvCache
+from model_executors.native.cache.layout import lay_out
+from model_executors.native.cache.needs import WHOLE_SOURCE, CacheNeed, earlier_tokens
+from model_executors.native.scheduling.job import Job
+from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
+from model_executors.native.scheduling.step import SOURCE_LENS
+from model_executors.protocol import Decoding, Request
+from tests.native.cache_audit import audit
+
+FULL = earlier_tokens()
+
+
+def layers(count, retention=FULL, vectors=2, size=8, dtype=torch.bfloat16):
+    return [CacheNeed(retention, vectors, size, dtype) for _ in range(count)]
+
+
+class Machine:
+    """A slot of its memory holds the source and the tokens that the keys in it were computed from."""
+
+    def __init__(self, needs, tokens, step_tokens=32, page_size=4, rows=8, checks=True):
+        self.layout = lay_out(needs, page_size)
+        self.cache = CacheMap(self.layout, tokens // page_size, reuse=True)
+        self.scheduler = Scheduler(self.cache, StepLimits(rows, step_tokens), lambda job: True)
+        self.memory, self.tables = defaultdict(lambda: [None] * page_size), {}
+        self.checks, self.rng, self.jobs = checks, random.Random(0), []
+
+    def submit(self, prompt, source=None, **decoding):
+        number = len(self.jobs)
+        job = Job(Request(id=number, prompt=list(prompt), source=source, decoding=Decoding(**decoding)), number, 10**6)
+        assert self.cache.most_blocks(job, job.max_len - 1) <= self.cache.pool.total
+        self.jobs.append(job)
+        self.scheduler.add(job)
+        return job
+
+    def run(self):
+        for steps in range(10_000):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return steps
+            self.step()
+        raise AssertionError("the scheduler is stuck")
+
+    def step(self):
+        step = self.scheduler.schedule()
+        if self.checks:
+            self.compute(step)
+            audit(self.scheduler)
+        drawn = step.decodes + [sequence for chunk in step.chunks for sequence, _ in chunk.draws]
+        for sequence in drawn:
+            sequence.unread -= 1
+        for job in dict.fromkeys(sequence.job for sequence in drawn):
+            if job.beams:
+                self.scheduler.branch(job, self.rng.choices(job.sequences, k=job.width))
+            job.awaits_host = False
+            for sequence in [each for each in job.sequences if job.beams or each in drawn]:
+                sequence.tokens.append(self.rng.randrange(3))
+                if len(sequence.tokens) == job.max_len:
+                    self.end(sequence)
+
+    def end(self, sequence):
+        self.scheduler.retire(sequence)
+        sequence.job.sequences.remove(sequence)
+        if not sequence.job.sequences:
+            self.scheduler.remove(sequence.job)
+
+    def compute(self, step):
+        self.memory.update({target: self.memory[source][:] for source, target in step.block_copies})
+        for table, row, first, entries in step.page_runs:
+            self.tables.update({(table, row, column): entry for column, entry in enumerate(entries, first)})
+        tokens = [(sequence, sequence.computed - 1) for sequence in step.decodes]
+        tokens += [(each.sequence, each.start + at) for each in step.chunks for at in range(len(each.tokens))]
+        tables = [(retention, table) for retention, own in self.layout.groups.items() for table in own]
+        for retention, table in tables:
+            if retention == WHOLE_SOURCE:
+                written = [(job.sequences[0], at) for job in step.encoded for at in range(job.source_len)]
+            else:
+                written = tokens
+            for sequence, at in written:
+                page, offset = self.slot(table, sequence, at)
+                page[offset] = content(retention, table, sequence, at)
+        for retention, table in tables:
+            for sequence, position in tokens:
+                for at in self.visible(retention, sequence, position):
+                    page, offset = self.slot(table, sequence, at)
+                    assert page[offset] == content(retention, table, sequence, at)
+
+    def visible(self, retention, sequence, position):
+        if retention == WHOLE_SOURCE:
+            assert self.tables[SOURCE_LENS, sequence.row, 0] == sequence.job.source_len
+            return range(sequence.job.source_len)
+        window = retention.window or position + 1
+        return [at for at in range(position + 1) if at > position - window or at < retention.sinks]
+
+    def slot(self, table, sequence, position):
+        column, offset = divmod(position, self.layout.page_size)
+        return self.memory[self.tables[table, sequence.row, column]], offset
+
+
+def content(retention, table, sequence, position):
+    return table, sequence.job.source, position if retention == WHOLE_SOURCE else sequence.tokens[: position + 1]
+
+
+MODELS = {
+    "unequal-pages": (layers(1) + layers(3, earlier_tokens(9)), 84),
+    "three-windows": (
+        [*layers(2, earlier_tokens(1)), *layers(1, earlier_tokens(8, 5)), *layers(1, earlier_tokens(13))],
+        64,
+    ),
+    "with-a-source": (layers(1) + layers(1, earlier_tokens(6, 1)) + layers(3, WHOLE_SOURCE), 128),
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("model", MODELS)
+def test_every_token_reads_its_own_past_and_no_block_leaks(model, seed):
+    rng, machine = random.Random(seed), Machine(*MODELS[model])
+    stems = [rng.choices(range(3), k=40) for _ in range(2)]
+    for _ in range(80):
+        prompt = rng.choice(stems)[: rng.randrange(40)] + rng.choices(range(3), k=rng.randint(1, 5))
+        source = rng.choice(stems)[: rng.choice([3, 10])] if machine.layout.source_blocks else None
+        width = rng.choice([{}, {}, {"n": 3}, {"beam_width": 3}])
+        machine.submit(
+            prompt, source, max_tokens=rng.randint(1, 10 if width else 30), priority=rng.randrange(2), **width
+        )
+        for _ in range(rng.randrange(10)):
+            machine.step()
+        if (victim := rng.choice(machine.jobs[-8:])).sequences and not victim.beams and rng.random() < 0.3:
+            machine.end(victim.sequences[0])
+    machine.run()
+    audit(machine.scheduler)
+    assert machine.scheduler.preemptions and machine.scheduler.cached_tokens
+    assert machine.cache.pool.free == machine.cache.pool.total
+
+
+def test_a_hit_needs_the_window_before_it_and_nothing_older():
+    machine = Machine(layers(1) + layers(1, earlier_tokens(9)), 32, step_tokens=8)
+    machine.submit(range(41), max_tokens=1)
+    machine.run()
+    # Of the window group's ten pages, the first few had to make way for the last.
+    early, whole = (Job(Request(id=0, prompt=[*range(n), 0], decoding=Decoding(max_tokens=1)), 0, 99) for n in (12, 40))
+    assert [machine.cache.find(job).tokens for job in (early, whole)] == [0, 40]
+
+
+def test_generated_pages_that_left_the_window_can_be_reused():
+    machine = Machine(layers(1) + layers(1, earlier_tokens(9)), 256)
+    answer = machine.submit(range(5), max_tokens=60).sequences[0]
+    machine.run()
+    turn = machine.submit([*answer.tokens[:30], 7], max_tokens=1)
+    machine.run()
+    assert turn.cached_tokens == 28
+
+
+def test_gemma_2s_windows_make_room_for_a_third_more_sequences():
+    machine = Machine(layers(21) + layers(21, earlier_tokens(4096)), 16 * 8192, 8192, 16, rows=32, checks=False)
+    for number in range(24):
+        machine.submit([number] * 8160, max_tokens=32)
+    most = 0
+    while machine.scheduler.running or machine.scheduler.waiting:
+        machine.step()
+        most = max(most, sum(job.sequences[0].generated > 0 for job in machine.scheduler.running))
+    assert (most, machine.scheduler.preemptions) == (21, 0)
+
+
+def test_a_prompt_that_fills_the_cache_still_goes_in_long_chunks():
+    machine = Machine(layers(1) + layers(1, earlier_tokens(16)), 2064, 256, 16, checks=False)
+    machine.submit(range(4096), max_tokens=1)
+    assert machine.run() < 4096 / 256 + 10
+
+
+@pytest.mark.parametrize(
+    "needs, tables, waste",
+    [
+        (layers(32, vectors=16, size=128), [1], 0),
+        (layers(24) + layers(24, WHOLE_SOURCE), [1, 1], 0),
+        (layers(21) + layers(21, earlier_tokens(4096)), [1, 1], 0),
+        (layers(8) + layers(40, earlier_tokens(1024)), [1, 5], 0),
+        (layers(10) + layers(52, earlier_tokens(1024)), [1, 5], 0.07),
+        (layers(10, vectors=8, size=512) + layers(50, earlier_tokens(1024), 32, 256), [1, 9], 0.1),
+        (layers(27, vectors=1, size=576) + layers(1, size=128) + layers(1, size=24, dtype=torch.float32), [1], 0.12),
+    ],
+    ids=["llama", "t5", "gemma2", "five-to-one", "gemma3-27b", "two-head-sizes", "latent-and-others"],
+)
+def test_layers_are_packed_tightly_and_apart(needs, tables, waste):
+    # A need that is named twice stands for layers that share their keys and values.
+    layout = lay_out([*needs, needs[0]], 16)
+    assert [len(own) for own in layout.groups.values()] == tables
+    assert (
+        sum(16 * need.vectors * need.vector_bytes for need in needs) >= (1 - waste) * sum(tables) * layout.block_bytes
+    )
+    cache = KvCache.reserved(layout, 1, 32, 32, torch.device("cpu"))
+    pages = [cache.pages(need) for need in needs]
+    for number, own in enumerate(pages):
+        assert own.page_stride * own.data.shape[3] == own.data.stride(1)
+        own.data[:, own.table[1]] = number
+    assert all((own.data[:, own.table[1]] == number).all() for number, own in enumerate(pages))

@@ -15,6 +15,9 @@ from msgspec import Meta
 # guide      passed on; excludes beams and every other guide
 # rule       `runtime_service/requests/decoding.py` works out the value
 Way = Literal["as_given", "sampling", "beams", "guide", "rule"]
+MAX_IDS = 1 << 22
+# Of an option whose words are tokenized one by one.
+MAX_WORD_CHARACTERS = 1 << 16
 
 
 class Option(NamedTuple):
@@ -26,10 +29,16 @@ class Option(NamedTuple):
     from_model: bool = False
     # Its numbers are token ids, and must lie in the vocabulary.
     token_ids: bool = False
+    # For a list of texts or of sequences: the most characters or ids in all of them together.
+    in_all: int | None = None
 
 
 class TokenIds(msgspec.Struct, frozen=True):
-    ids: Annotated[list[int], Meta(max_length=1 << 22)] = []
+    ids: Annotated[list[int], Meta(max_length=MAX_IDS)] = []
+
+
+class BadSequence(TokenIds, frozen=True):
+    ids: Annotated[list[int], Meta(max_length=256)] = []
 
 
 def up_to(count: int, entry: Any) -> Any:

@@ -12,7 +12,20 @@ from typing import Annotated, Literal, Protocol
 import msgspec
 from msgspec import Meta
 
-from model_executors.options import LARGE, Biases, Count, Option, Positive, Share, Text, TokenIds, Word, number, up_to
+from model_executors.options import (
+    LARGE,
+    BadSequence,
+    Biases,
+    Count,
+    Option,
+    Positive,
+    Share,
+    Text,
+    TokenIds,
+    Word,
+    number,
+    up_to,
+)
 from service_core.digests import digest_file
 from service_core.errors import DataLoss
 from service_core.failure import Failure
@@ -68,7 +81,7 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Empty under `ignore_eos`. Neither an end token nor a stop sequence is ever part of an output.
     end_ids: Annotated[Ids, Option(up_to(64, int), "rule", from_model=True, token_ids=True)] = ()
     pad_id: Annotated[int | None, Option(int, "rule", from_model=True, token_ids=True)] = None
-    stop_sequences: Annotated[tuple[Ids, ...], Option(up_to(64, TokenIds), "rule", token_ids=True)] = ()
+    stop_sequences: Annotated[tuple[Ids, ...], Option(up_to(64, TokenIds), "rule", token_ids=True, in_all=1 << 16)] = ()
 
     # At 0, greedy: the other sampling fields then have their defaults.
     temperature: Annotated[float, Option(number(0, LARGE), "sampling", from_model=True)] = 0.0
@@ -87,7 +100,7 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_ignore_length: Annotated[int, Option(Count)] = 0
     no_repeat_ngram_size: Annotated[int, Option(Count, from_model=True)] = 0
     bad_sequences: Annotated[
-        tuple[Ids, ...], Option(up_to(1 << 16, TokenIds), "rule", from_model=True, token_ids=True)
+        tuple[Ids, ...], Option(up_to(1 << 16, BadSequence), "rule", from_model=True, token_ids=True, in_all=1 << 18)
     ] = ()
     logit_bias: Annotated[tuple[tuple[int, float], ...], Option(Biases, "rule", token_ids=True)] = ()
     logits_processors: Annotated[tuple[str, ...], Option(up_to(64, Word))] = ()
@@ -103,7 +116,7 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     json_schema: Annotated[str | None, Option(Text, "guide")] = None
     regex: Annotated[str | None, Option(Text, "guide")] = None
-    choices: Annotated[tuple[str, ...], Option(up_to(1 << 16, Text), "guide")] = ()
+    choices: Annotated[tuple[str, ...], Option(up_to(1 << 16, Text), "guide", in_all=1 << 22)] = ()
     draft_tokens: Annotated[Ids, Option(up_to(1 << 17, int), token_ids=True)] = ()
 
     logprobs: Annotated[int | None, Option(Count)] = None

@@ -58,6 +58,10 @@ class Aborted(ServiceError):
     code = "ABORTED"
 
 
+class DeadlineExceeded(ServiceError):
+    code = "DEADLINE_EXCEEDED"
+
+
 class DataLoss(ServiceError):
     code = "DATA_LOSS"
 

@@ -4,7 +4,7 @@ import difflib
 import json
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
 from enginehouse.errors import invalid
@@ -21,6 +21,20 @@ _EARLY_STOPPING = {True: "first", False: "heuristic"}  # as transformers spells 
 _UNORDERED = ("stop", "stop_sequences", "bad_words", "bad_sequences", "end_ids", "choices", "lora_targets", "paths")
 # Protobuf would send these as unset, which means the default and not "none".
 _NEVER_EMPTY = ("choices", "end_ids", "encoder_mask", "lora_targets", "calibration_prompts", "device_ids")
+# Other libraries' names for an option. The nearest spelling would often be the wrong one.
+_SYNONYMS = {
+    **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens", "max_output_len"), "max_tokens"),
+    **dict.fromkeys(("max_length", "max_gen_len", "num_predict"), "max_tokens"),
+    **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
+    **dict.fromkeys(("stop_token_ids", "eos_token_id"), "end_ids"),
+    **dict.fromkeys(("response_format", "guided_json"), "json_schema"),
+    **dict.fromkeys(("stop_strings", "stop_words"), "stop"),
+    "bad_words_ids": "bad_sequences",
+    "chat_template_kwargs": "template_variables",
+    "num_beams": "beam_width",
+    "num_return_sequences": "n",
+    "top_logprobs": "logprobs",
+}
 
 
 def fill(message: M, options: Mapping[str, Any]) -> M:
@@ -85,8 +99,9 @@ def as_array(value: Any) -> Any:
     return np.asarray(value, "<f4")
 
 
-def _unknown(name: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name, known, n=1)
+def _unknown(name: str, known: Collection[str]) -> str:
+    meant = _SYNONYMS.get(name)
+    nearest = [meant] if meant in known else difflib.get_close_matches(name, known, n=1)
     advice = f"Did you mean `{nearest[0]}`?" if nearest else f"The options are: {', '.join(known)}."
     return f"There is no option `{name}`. {advice}"
 

@@ -27,14 +27,25 @@ METHODS = {
 }
 # A repeat of these could fail, or undo another caller's work, if the first attempt was carried out.
 _NOT_REPEATABLE = {"TagArtifact", "DeleteArtifact", "CollectGarbage", "UnloadModel", "DeleteAdapter"}
+
+
+def keepalive(seconds: float = 60) -> list[tuple[str, int]]:
+    """Options with which either end of a connection notices, within this time, that the other has gone silent."""
+    half = round(seconds * 500)
+    return [
+        ("grpc.keepalive_time_ms", half),
+        # The wait for a ping's answer. Later gRPC releases read the second, whose default is a minute.
+        ("grpc.keepalive_timeout_ms", half),
+        ("grpc.http2.ping_timeout_ms", half),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # Without pings, a call to a machine that has vanished would wait for ever.
-    ("grpc.keepalive_time_ms", 30_000),
-    ("grpc.keepalive_timeout_ms", 30_000),
-    ("grpc.http2.max_pings_without_data", 0),
+    *keepalive(),
     # Otherwise a new client inherits another's connection, and with it the back-off from an earlier failure.
     ("grpc.use_local_subchannel_pool", 1),
 ]

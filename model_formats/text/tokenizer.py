@@ -1,8 +1,7 @@
 """An artifact's `tokenizer/` folder."""
 
-import asyncio
 import functools
-from concurrent.futures import ThreadPoolExecutor
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,8 @@ from model_formats.text.chat_template import ChatTemplate
 from model_formats.text.moses import Moses
 from service_core.textfiles import read_json
 
-# Longer texts are encoded in a thread, so that they hold up no stream.
-_INLINE_CHARACTERS = 2048
-# Not the event loop's own threads, which a store that is out of reach can fill.
-_THREADS = ThreadPoolExecutor(4, "tokenizer")
+_SHORT_CHARACTERS = 2048
+_REMEMBERED_LISTS = 8
 # With these decoders, the text that a token adds to whole characters does not depend on what came before.
 _CONTEXT_FREE_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
@@ -37,13 +34,18 @@ class Tokenizer:
         self.chat = ChatTemplate.find(folder, config)
         # The model asks that only its template writes these, and never a chat's own text.
         self.control_tokens: list[str] = config["chat_control_tokens"] if config.get("sanitize_control_tokens") else []
-        self.special_ids = frozenset(
-            token_id for token_id, token in self._library.get_added_tokens_decoder().items() if token.special
-        )
+        added = self._library.get_added_tokens_decoder()
+        self.special_tokens = {token.content: token_id for token_id, token in added.items() if token.special}
+        self.special_ids = frozenset(self.special_tokens.values())
+        self.special_initials = frozenset(text[:1] for text in self.special_tokens)
         self.context_free = _is_context_free(msgspec.json.decode(definition, type=_Layout).decoder)
         # What each ordinary token adds in the middle of a text, learnt as detokenizers meet it.
         self.pieces: dict[int, str] = {}
         self.decode = functools.partial(self._library.decode, skip_special_tokens=False)
+        # Requests repeat their lists of words. The proxy lets an unloaded model's tokenizer go at once.
+        self.encode_words = functools.lru_cache(_REMEMBERED_LISTS)(
+            functools.partial(_encode_words, weakref.proxy(self))
+        )
 
     def knows(self, token_id: int) -> bool:
         """A model's vocabulary is often padded beyond its tokenizer's."""
@@ -51,23 +53,17 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         text = self.moses.tokenize(text) if self.moses else text
-        return self._ids(self._library.encode(text, add_special_tokens=add_special_tokens, **self._options))
-
-    async def encode_async(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) <= _INLINE_CHARACTERS:
-            return self.encode(text, add_special_tokens)
-        if self.moses:
-            text = await asyncio.wrap_future(_THREADS.submit(self.moses.tokenize, text))
+        if len(text) <= _SHORT_CHARACTERS:
+            return self._ids(self._library.encode(text, add_special_tokens=add_special_tokens, **self._options))
         # Only the batch methods release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
-        work = _THREADS.submit(encode, [text], add_special_tokens=add_special_tokens, **self._options)
-        return self._ids((await asyncio.wrap_future(work))[0])
+        return self._ids(encode([text], add_special_tokens=add_special_tokens, **self._options)[0])
 
-    async def token_starts(self, text: str) -> list[int]:
+    def token_starts(self, text: str) -> list[int]:
         """Where in `text` each of its tokens begins. A token that the tokenizer adds takes up no room."""
-        work = _THREADS.submit(self._library.encode_batch, [text], add_special_tokens=True, **self._options)
+        (encoding,) = self._library.encode_batch([text], add_special_tokens=True, **self._options)
         starts, reached = [], 0
-        for start, end in (await asyncio.wrap_future(work))[0].offsets:
+        for start, end in encoding.offsets:
             # A span may leave out its token's leading space, and the bytes of one character share a span.
             starts.append(min(start, reached) if end > start else reached)
             reached = max(reached, end)
@@ -78,6 +74,10 @@ class Tokenizer:
         if self._dictionary_size is None:
             return ids
         return [token_id if token_id < self._dictionary_size else self._unknown_id for token_id in ids]
+
+
+def _encode_words(tokenizer: Tokenizer, words: tuple[str, ...]) -> tuple[tuple[int, ...], ...]:
+    return tuple(tuple(tokenizer.encode(word, add_special_tokens=False)) for word in words)
 
 
 def _open(definition: str, split_special_tokens: bool) -> tuple[Any, dict[str, Any]]:

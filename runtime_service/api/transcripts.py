@@ -1,14 +1,12 @@
 """What the Triton and OpenAI surfaces share: one call's several prompts, run together and gathered."""
 
-import asyncio
-import functools
 from collections.abc import AsyncGenerator, Iterable
 
-from model_formats.text.tokenizer import Tokenizer
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta, Extras, Summary
-from runtime_service.requests.session import ADMISSION_RUN, Session
-from service_core.errors import InvalidArgument
+from runtime_service.requests.session import Session
+from service_core import lanes
+from service_core.errors import DeadlineExceeded, InvalidArgument
 
 MAX_PROMPTS = 4096
 
@@ -20,11 +18,13 @@ def check_prompt_count(field: str, count: int) -> None:
 
 async def start(session: Session, requests: Iterable[Request], whole: bool) -> None:
     """Each request's id is its place among them."""
-    for row, request in enumerate(requests):
+    async for row, request in lanes.paced(enumerate(requests)):
         session.submit(row, request, whole)
-        if (row + 1) % ADMISSION_RUN == 0:
-            await asyncio.sleep(0)
     session.complete()
+
+
+def deadline_passed() -> DeadlineExceeded:
+    return DeadlineExceeded("DEADLINE_EXCEEDED", "deadline_seconds passed before the first token was generated.")
 
 
 class Transcript:
@@ -32,6 +32,8 @@ class Transcript:
 
     def __init__(self) -> None:
         self.summaries: dict[int, Summary] = {}
+        # That of writing all of it, as `Delta.cost`.
+        self.cost = 0
         self._rows: dict[int, dict[int, Delta]] = {}
 
     async def follow(self, session: Session) -> AsyncGenerator[list[Delta], None]:
@@ -49,6 +51,10 @@ class Transcript:
         """Each as one delta, by index. A row that has produced nothing has one that is empty."""
         return [delta for _, delta in sorted(self._rows.get(row, {}).items())] or [Delta(row, 0, [])]
 
+    def so_far(self, delta: Delta) -> Delta:
+        """The whole of the sequence that `delta` is part of."""
+        return self._rows.get(delta.request_id, {}).get(delta.index, delta)
+
     def _add(self, delta: Delta) -> None:
         if summary := delta.summary:
             if summary.error:
@@ -59,31 +65,14 @@ class Transcript:
         whole.token_ids += delta.token_ids
         whole.text += delta.text
         whole.finish_reason = whole.finish_reason or delta.finish_reason
+        if summary and whole.finish_reason == "deadline" and not summary.output_tokens:
+            # No finish reason of theirs would tell this from an empty answer.
+            raise deadline_passed()
+        self.cost += delta.cost if delta.extras or delta.finish_reason else len(delta.token_ids) // 4
         if new := delta.extras:
             extras = whole.extras = whole.extras or Extras()
             extras.logprobs += new.logprobs
+            extras.cumulative_logprob = sum((entry.logprob for entry in new.logprobs), extras.cumulative_logprob or 0.0)
             extras.prompt_logprobs += new.prompt_logprobs
             extras.generation_logits += new.generation_logits
             extras.context_logits += new.context_logits
-
-
-class Spelling:
-    """Tokens as they read in the middle of a text. Decoded alone, a SentencePiece token loses its space."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
-        self._skip = len(tokenizer.decode(self._anchor))
-        self.token = functools.cache(self._token)
-
-    def _token(self, token_id: int) -> str:
-        return self.tokens([token_id])
-
-    def tokens(self, token_ids: Iterable[int]) -> str:
-        return str(self._tokenizer.decode([*self._anchor, *filter(self._tokenizer.knows, token_ids)])[self._skip :])
-
-    def gap(self, sequence: Delta) -> str:
-        """The space that a sequence's text lacks, if any, when it follows its prompt."""
-        first = sequence.token_ids[:1]
-        lost = first and self._tokenizer.knows(first[0]) and self.token(first[0]) != self._tokenizer.decode(first)
-        return " " if lost and sequence.text else ""

@@ -1,11 +1,10 @@
 """Checks a caller's request, pins what it uses, and makes the executor's request of it."""
 
 import asyncio
-import collections
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -13,25 +12,35 @@ import msgspec
 from model_executors import protocol
 from model_executors.checks import check_request
 from model_executors.protocol import Decoding, Rows, TensorFile
-from model_formats.text.tokenizer import Tokenizer
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
-from runtime_service.requests import inline_rows, prompts
+from runtime_service.requests import costs, inline_rows, prompts
 from runtime_service.requests.decoding import Situation, resolve
-from runtime_service.requests.inputs import Request
+from runtime_service.requests.inputs import Request, Tensor
 from runtime_service.requests.options import Options
 from runtime_service.requests.outputs import Summary
+from runtime_service.requests.places import Places
+from runtime_service.requests.sequence import reading_of
+from runtime_service.text.reading import Reading
 from runtime_service.worker.handle import Worker
-from service_core.errors import ResourceExhausted, Unavailable
+from service_core import lanes
+from service_core.errors import Unavailable
+from service_core.rpc.health import shutting_down
 
 _LEAST_DEADLINE_SECONDS = 1e-6
+# An answer that is gathered may take this many times as much memory as output that is unread.
+_ANSWER_FACTOR = 8
+# In microseconds.
+_WORD_COST = 32
+_TENSOR_BYTES_PER_COST = 128
 
 
 class Admitted(msgspec.Struct, frozen=True):
     request: protocol.Request
     worker: Worker
-    tokenizer: Tokenizer
+    reading: Reading
+    vocab_size: int
     summary: Summary
 
 
@@ -41,24 +50,27 @@ class Admission:
         self.draining = asyncio.Event()
         self._models = models
         self._adapters = adapters
-        self._max_requests = max_requests
-        self._unfinished: collections.Counter[str] = collections.Counter()
-        self._idle = asyncio.Event()
+        self._places = Places(max_requests)
         self._ids = itertools.count(1)
 
     def serves(self, model: str) -> bool:
         return model in self._models.pool.records
 
+    def answer_limit(self, logits_bytes: int | None = None) -> costs.AnswerLimit:
+        """`logits_bytes` is what the protocol can carry, if it cannot send pieces."""
+        backlog = self.max_backlog_bytes
+        return costs.AnswerLimit(_ANSWER_FACTOR * backlog, logits_bytes or costs.DISK_FACTOR * backlog)
+
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end."""
         self.draining.set()
-        while self._unfinished:
-            self._idle.clear()
-            await self._idle.wait()
+        await self._places.vacated()
 
     async def admit(self, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack) -> Admitted:
         """What the request needs until it ends is released by closing `held`."""
-        held.enter_context(self._place_in_queue(request.model))
+        if self.draining.is_set():
+            raise shutting_down()
+        held.enter_context(self._places.take(request.model, costs.weight(request)))
         instance = await self._models.ready(request.model)
         while True:
             try:
@@ -83,35 +95,20 @@ class Admission:
         states = await _encoder_output(instance, request, held)
         prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, table.count if table else 0)
         summary.prompt_tokens = states.count if states else len(ids or ())
+        decoding, reading = await lanes.run(
+            prompts.owner(instance), _cost(request.options), _settle, instance, request, prompt, whole
+        )
         ready = protocol.Request(
             id=next(self._ids),
             prompt=prompt.decoder,
             source=prompt.source,
             encoder_output=states,
-            decoding=_decoding(instance, request.options, prompt, whole, arrival),
+            decoding=_with_time_left(decoding, arrival),
             lora=lora,
             prompt_table=table,
         )
         check_request(ready, instance.worker.capabilities, instance.backend)
-        return Admitted(ready, instance.worker, instance.tokenizer, summary)
-
-    @contextlib.contextmanager
-    def _place_in_queue(self, model: str) -> Iterator[None]:
-        if self.draining.is_set():
-            raise shutting_down()
-        if self._unfinished[model] >= self._max_requests:
-            raise ResourceExhausted(
-                "QUEUE_FULL",
-                f"The model already has {self._max_requests} unfinished requests (--max-requests). Try again later.",
-            )
-        self._unfinished[model] += 1
-        try:
-            yield
-        finally:
-            self._unfinished[model] -= 1
-            if not self._unfinished[model]:
-                del self._unfinished[model]
-                self._idle.set()
+        return Admitted(ready, instance.worker, reading, instance.spec.decoder.vocab_size, summary)
 
     async def _lora(
         self, instance: ModelInstance, request: Request, summary: Summary, held: contextlib.ExitStack
@@ -136,10 +133,6 @@ class Admission:
         return Rows(pinned.file, pinned.rows)
 
 
-def shutting_down() -> Unavailable:
-    return Unavailable("SHUTTING_DOWN", "This server is shutting down. Try another.")
-
-
 async def _encoder_output(instance: ModelInstance, request: Request, held: contextlib.ExitStack) -> Rows | None:
     if request.encoder_output is None:
         return None
@@ -148,21 +141,28 @@ async def _encoder_output(instance: ModelInstance, request: Request, held: conte
     )
 
 
-async def _written(held: contextlib.ExitStack, write: Callable[..., Rows], *arguments: object) -> Rows:
+async def _written(
+    held: contextlib.ExitStack, write: Callable[..., Rows], instance: ModelInstance, tensor: Tensor, *more: object
+) -> Rows:
     """The file goes when the request ends, even if that is before the thread has written it."""
-    writing = asyncio.get_running_loop().run_in_executor(None, write, *arguments)
+    # Even a small write can wait for the disk.
+    cost = lanes.INLINE_COST + 1 + len(tensor.data) // _TENSOR_BYTES_PER_COST
+    writing = asyncio.create_task(lanes.run(prompts.owner(instance), cost, write, instance, tensor, *more))
     held.callback(writing.add_done_callback, _delete_rows)
     return await asyncio.shield(writing)
 
 
 def _delete_rows(writing: "asyncio.Future[Rows]") -> None:
-    if not writing.exception():
+    if not writing.cancelled() and not writing.exception():
         Path(writing.result().file.path).unlink(missing_ok=True)
 
 
-def _decoding(
-    instance: ModelInstance, options: Options, prompt: prompts.Prompt, whole: bool, arrival: float
-) -> Decoding:
+def _cost(options: Options) -> int:
+    characters = sum(map(len, (*options.bad_words, *options.stop)))
+    return costs.option_entries(options) + _WORD_COST * len(options.bad_words) + characters
+
+
+def _settle(instance: ModelInstance, request: Request, prompt: prompts.Prompt, whole: bool) -> tuple[Decoding, Reading]:
     situation = Situation(
         defaults=instance.defaults,
         tokenizer=instance.tokenizer,
@@ -171,7 +171,12 @@ def _decoding(
         prompt_length=len(prompt.decoder),
         room=prompt.room,
     )
-    decoding = resolve(options, situation)
+    return resolve(request.options, situation), reading_of(instance.tokenizer, request).stopping_at(
+        request.options.stop
+    )
+
+
+def _with_time_left(decoding: Decoding, arrival: float) -> Decoding:
     if decoding.deadline_seconds is None:
         return decoding
     left = max(arrival + decoding.deadline_seconds - time.monotonic(), _LEAST_DEADLINE_SECONDS)

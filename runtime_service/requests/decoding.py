@@ -20,8 +20,6 @@ from service_core.errors import refuse_all
 
 # Dividing by less can overflow, and the result is greedy in all but name.
 _LEAST_TEMPERATURE = 1e-5
-# Tokenizing more would hold up every stream.
-MAX_OPTION_CHARACTERS = 1 << 16
 _ALWAYS = going("as_given", "guide")
 _GUIDES = going("guide")
 _BEAMS = going("beams")
@@ -29,6 +27,7 @@ _BEAMS = going("beams")
 _SAMPLING = {name: IDLE[name] for name in going("sampling")} | {"temperature": 1.0}
 _FROM_MODEL = frozenset(name for name, option in DECLARED.items() if option.from_model)
 _TOKEN_IDS = tuple(name for name, option in DECLARED.items() if option.token_ids)
+_IN_ALL = {name: option.in_all for name, option in DECLARED.items() if option.in_all}
 
 
 class Situation(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,7 +45,7 @@ class Situation(msgspec.Struct, frozen=True, kw_only=True):
 
 def resolve(options: Options, situation: Situation) -> Decoding:
     width = _beam_width(options, situation)
-    complaints = [*_conflicts(options, width), *_bad_tokens(options, situation.vocab_size)]
+    complaints = list(_excesses(options)) or [*_conflicts(options, width), *_bad_tokens(options, situation.vocab_size)]
     refuse_all("INVALID_OPTIONS", "The request's options cannot be used", complaints)
     return Decoding(
         **_chosen(_ALWAYS, options, situation.defaults),
@@ -94,8 +93,16 @@ def _against_beams(options: Options) -> list[str]:
 
 def _beam_width(options: Options, situation: Situation) -> int:
     if asked := max(options.beam_widths, default=options.beam_width):
-        return asked
+        return int(asked)
     return 1 if situation.beam_width == 1 or _against_beams(options) else situation.beam_width
+
+
+def _excesses(options: Options) -> Iterator[str]:
+    for name, most in _IN_ALL.items():
+        if entries := getattr(options, name):
+            texts = isinstance(entries[0], str)
+            if (size := sum(len(entry if texts else entry.ids) for entry in entries)) > most:
+                yield f"{name} has {size} {'characters' if texts else 'token ids'} in all; the most is {most}"
 
 
 def _conflicts(options: Options, width: int) -> Iterator[str]:
@@ -114,8 +121,6 @@ def _conflicts(options: Options, width: int) -> Iterator[str]:
         yield f"forced_first_id cannot be combined with {guides[0]}"
     if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:
         yield f"min_tokens is {options.min_tokens}, above max_tokens {options.max_tokens}"
-    if sum(map(len, options.bad_words)) > MAX_OPTION_CHARACTERS:
-        yield f"bad_words has over {MAX_OPTION_CHARACTERS} characters; give bad_sequences instead"
     if options.json_schema and (problem := _json_problem(options.json_schema)):
         yield f"json_schema is not JSON: {problem}"
 
@@ -180,12 +185,13 @@ def _ends(options: Options, situation: Situation) -> dict[str, Any]:
 
 def _bans(options: Options, situation: Situation) -> dict[str, Any]:
     defaults = situation.defaults
-    words = [
-        tuple(situation.tokenizer.encode(spelling, add_special_tokens=False))
+    spellings = tuple(
+        spelling
         for word in options.bad_words
         for spelling in (word, " " + word.lstrip())
         if spelling == word or word.strip()
-    ]
+    )
+    words = situation.tokenizer.encode_words(spellings) if spellings else ()
     banned = [
         # As in transformers, which would otherwise never end a text.
         *(ids for ids in defaults.bad_sequences if len(ids) > 1 or ids[0] not in defaults.end_ids),

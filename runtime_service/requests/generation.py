@@ -10,10 +10,11 @@ from pathlib import Path
 from model_executors.protocol import Details, FinishReason, Output
 from runtime_service import metrics
 from runtime_service.requests.admission import Admission, Admitted
+from runtime_service.requests.costs import DELTA_BYTES, AnswerLimit
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Summary
-from runtime_service.requests.sequence import DELTA_BYTES, Sequence, output_detokenizer
+from runtime_service.requests.sequence import Sequence
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 
@@ -22,24 +23,32 @@ log = logging.getLogger(__name__)
 
 class Generation:
     def __init__(
-        self, request_id: int, call_id: str, whole: bool, outbox: Outbox, on_end: Callable[[int], None]
+        self,
+        request_id: int,
+        call_id: str,
+        whole: bool,
+        outbox: Outbox,
+        on_end: Callable[[int], None],
+        arrival: float | None,
     ) -> None:
         self._request_id = request_id
         self._call_id = call_id
         self._whole = whole
         self._outbox = outbox
         self._on_end = on_end
-        self._arrival = time.monotonic()
+        self._arrival = arrival or time.monotonic()
         self._summary = Summary()
         self._sequences: list[Sequence] = []
         # Empty until the model is known to exist, so that callers cannot make up metric labels.
         self._model = ""
         self._admitted: Admitted | None = None
+        self._limit: AnswerLimit | None = None
         self._held = contextlib.ExitStack()
         self._admitting: asyncio.Task[None] | None = None
         self._ended = False
 
-    def start(self, request: Request, admission: Admission) -> None:
+    def start(self, request: Request, admission: Admission, limit: AnswerLimit | None) -> None:
+        self._limit = limit
         self._admitting = asyncio.create_task(self._admit(request, admission))
 
     def cancel(self) -> None:
@@ -54,6 +63,8 @@ class Generation:
             self._end(Delta(self._request_id, 0, []), failure.reason)
 
     def receive(self, output: Output) -> None:
+        if self._summary.error:
+            return self._discard(output, self._summary.error)
         sequence = self._sequences[output.index]
         if details := output.details:
             self._summary.cached_tokens = details.cached_tokens or self._summary.cached_tokens
@@ -67,9 +78,19 @@ class Generation:
             sequence.extend(output)
             if sequence.finish_reason and not output.finish_reason and self._admitted:
                 self._admitted.worker.cancel(self._admitted.request.id, output.index)
+        if self._limit and self._limit.error:
+            # The request keeps what it holds, such as its adapter's file, until the worker has let go of it.
+            self._summary.error = Failure.of(self._limit.error)
+            return self.fail(self._summary.error) if output.final else self.cancel()
         if output.final:
             self._finish(output.finish_reason or "cancelled")
         return None
+
+    def _discard(self, output: Output, failure: Failure) -> None:
+        if output.details:
+            _delete_logits(output.details)
+        if output.final:
+            self.fail(failure)
 
     @property
     def _log_id(self) -> str:
@@ -80,7 +101,9 @@ class Generation:
         try:
             with contextlib.ExitStack() as held:
                 if deadline := request.options.deadline_seconds:
-                    timer = asyncio.get_running_loop().call_later(deadline, self._expire)
+                    timer = asyncio.get_running_loop().call_later(
+                        self._arrival + deadline - time.monotonic(), self._expire
+                    )
                     held.callback(timer.cancel)
                 self._submit(request, await admission.admit(request, self._whole, self._arrival, held))
                 self._held, self._admitting = held.pop_all(), None
@@ -92,11 +115,12 @@ class Generation:
 
     def _submit(self, request: Request, admitted: Admitted) -> None:
         options, outbox = request.options, None if self._whole else self._outbox
+        if self._limit and self._whole:
+            self._limit.expect(admitted.request.decoding, options, len(admitted.request.prompt), admitted.vocab_size)
         admitted.worker.submit(admitted.request, self)
         self._admitted, self._model, self._summary = admitted, request.model, admitted.summary
         for index in range(options.n):
-            detokenizer = output_detokenizer(admitted.tokenizer, options)
-            self._sequences.append(Sequence(self._request_id, index, detokenizer, options.stop, outbox))
+            self._sequences.append(Sequence(self._request_id, index, admitted.reading, outbox, self._limit))
 
     def _expire(self) -> None:
         """After admission, the executor keeps the deadline."""

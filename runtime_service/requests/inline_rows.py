@@ -20,28 +20,31 @@ _ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 def write_prompt_embeddings(instance: ModelInstance, tensor: Tensor) -> Rows:
     stack = instance.spec.encoder or instance.spec.decoder
-    rows = _read(tensor, "prompt_embeddings", stack.hidden_size, stack.dtype)
-    _check_count(rows, "prompt_embeddings", "max_virtual_tokens", instance.limits.max_virtual_tokens)
-    return _write(rows, instance.scratch)
+    count = _row_count(tensor, "prompt_embeddings", stack.hidden_size)
+    _check_count(count, "prompt_embeddings", "max_virtual_tokens", instance.limits.max_virtual_tokens)
+    return _write(_read(tensor, "prompt_embeddings", stack.dtype), instance.scratch)
 
 
 def write_encoder_output(instance: ModelInstance, tensor: Tensor, mask: tuple[bool, ...]) -> Rows:
     decoder = instance.spec.decoder
-    rows = _read(tensor, "encoder_output", decoder.encoder_hidden_size, decoder.dtype)
-    if mask:
-        if len(mask) != len(rows) or not any(mask):
-            raise _invalid(f"encoder_mask needs {len(rows)} values, one for each row, and must keep at least one.")
-        rows = rows[np.array(mask)]
-    _check_count(rows, "encoder_output", "max_input_len", instance.limits.max_input_len)
-    return _write(rows, instance.scratch)
+    count = _row_count(tensor, "encoder_output", decoder.encoder_hidden_size)
+    if mask and (len(mask) != count or not any(mask)):
+        raise _invalid(f"encoder_mask needs {count} values, one for each row, and must keep at least one.")
+    _check_count(sum(mask) or count, "encoder_output", "max_input_len", instance.limits.max_input_len)
+    rows = _read(tensor, "encoder_output", decoder.dtype)
+    return _write(rows[np.array(mask)] if mask else rows, instance.scratch)
 
 
-def _read(tensor: Tensor, field: str, width: int | None, model_dtype: str) -> NDArray[np.float32]:
+def _row_count(tensor: Tensor, field: str, width: int | None) -> int:
     if len(tensor.shape) != 2 or tensor.shape[0] < 1 or tensor.shape[1] != width:
-        raise _invalid(f"{field} has the shape {list(tensor.shape[:8])}; this model takes [rows, {width}].")
+        raise _invalid(f"{field} has the shape {list(tensor.shape)}; this model takes [rows, {width}].")
     size = math.prod(tensor.shape) * _ITEM_BYTES[tensor.dtype]
     if len(tensor.data) != size:
         raise _invalid(f"{field} has {len(tensor.data)} bytes of data, but its shape and dtype need {size}.")
+    return tensor.shape[0]
+
+
+def _read(tensor: Tensor, field: str, model_dtype: str) -> NDArray[np.float32]:
     if tensor.dtype == "bfloat16":
         values = (np.frombuffer(tensor.data, "<u2").astype(np.uint32) << 16).view(np.float32)
     else:
@@ -52,9 +55,9 @@ def _read(tensor: Tensor, field: str, width: int | None, model_dtype: str) -> ND
     return values.reshape(tensor.shape)
 
 
-def _check_count(rows: NDArray[np.float32], field: str, limit_name: str, limit: int) -> None:
-    if len(rows) > limit:
-        raise _invalid(f"{field} has {len(rows)} rows, but the model's {limit_name} is {limit}. Build it with more.")
+def _check_count(count: int, field: str, limit_name: str, limit: int) -> None:
+    if count > limit:
+        raise _invalid(f"{field} has {count} rows, but the model's {limit_name} is {limit}. Build it with more.")
 
 
 def _write(rows: NDArray[np.float32], folder: Path) -> Rows:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from model_executors.options import Option, Way, Word, declared, up_to
+from model_executors.options import MAX_WORD_CHARACTERS, Option, Way, Word, declared, up_to
 from model_executors.protocol import Decoding
 
 
@@ -14,7 +14,7 @@ class _FrontOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     ignore_eos: Annotated[bool, Option(bool, "rule")] = False
     stop: Annotated[tuple[str, ...], Option(up_to(64, Word), "rule")] = ()
-    bad_words: Annotated[tuple[str, ...], Option(up_to(4096, Word), "rule")] = ()
+    bad_words: Annotated[tuple[str, ...], Option(up_to(4096, Word), "rule", in_all=MAX_WORD_CHARACTERS)] = ()
     decoder_prefix: Annotated[tuple[int, ...], Option(up_to(1 << 17, int), "rule", token_ids=True)] = ()
     skip_special_tokens: Annotated[bool, Option(bool, "rule")] = True
 
@@ -28,10 +28,18 @@ def going(*ways: Way) -> tuple[str, ...]:
     return tuple(name for name, option in DECLARED.items() if option.way in ways)
 
 
+def _plain_type(option: Option) -> Any:
+    plain = get_args(option.accepts)[0] if get_origin(option.accepts) is Annotated else option.accepts
+    return get_origin(plain) or plain
+
+
+# Lists, maps and texts.
+SIZED = tuple(name for name, option in DECLARED.items() if _plain_type(option) in (tuple, dict, str))
+
+
 def _field(name: str, option: Option) -> tuple[str, Any, Any]:
     """`None` stands for unset, wherever that differs from stating the idle value."""
-    plain = get_origin(option.accepts) is Annotated and get_args(option.accepts)[0]
-    if (collection := get_origin(plain)) in (tuple, dict):
+    if (collection := _plain_type(option)) in (tuple, dict):
         return name, option.accepts, collection()
     if IDLE[name] is None or option.from_model or option.way == "sampling" or NoneType in get_args(option.accepts):
         return name, option.accepts | None, None

@@ -10,6 +10,9 @@ from numpy.typing import NDArray
 from model_executors.protocol import FinishReason, Logprob
 from service_core.failure import Failure
 
+_ENTRY_COST = 4
+_BYTES_PER_COST = 512
+
 
 class Logits:
     """Rows that wait on disk, so that a slow reader costs no memory. The file goes when this object does."""
@@ -59,3 +62,13 @@ class Delta(msgspec.Struct, gc=False):
     finish_reason: FinishReason | None = None
     extras: Extras | None = None
     summary: Summary | None = None
+
+    @property
+    def cost(self) -> int:
+        """Roughly the microseconds that writing it in any protocol takes."""
+        cost = _ENTRY_COST + len(self.token_ids) // 8
+        if extras := self.extras:
+            for entries in filter(None, (extras.logprobs, extras.prompt_logprobs)):
+                cost += len(entries) * (_ENTRY_COST + len(entries[0].top_ids))
+            cost += sum(file.size for file in extras.generation_logits + extras.context_logits) // _BYTES_PER_COST
+        return cost

@@ -5,9 +5,11 @@ from typing import Any
 
 import msgspec
 
+from model_executors.options import MAX_IDS
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.decoding import outside_vocabulary
 from runtime_service.requests.inputs import Chat, Request
+from service_core import lanes
 from service_core.errors import InvalidArgument, refuse_all
 
 # Text beyond this is refused unread, since tokenizing takes a hundred times its size in memory.
@@ -36,7 +38,18 @@ async def tokenize(instance: ModelInstance, prompt: str | Chat, add_special_toke
         raise InvalidArgument(
             "PROMPT_TOO_LONG", f"The prompt has {len(prompt)} characters; this model reads at most {limit}."
         )
-    return await instance.prompt_tokenizer.encode_async(prompt, add_special_tokens)
+    return await lanes.run(owner(instance), len(prompt), instance.prompt_tokenizer.encode, prompt, add_special_tokens)
+
+
+def owner(instance: ModelInstance) -> str:
+    """Whose turn in the lanes the work for a request takes."""
+    return instance.scratch.name
+
+
+def check_id_count(count: int) -> None:
+    """Before the ids are converted, and before their model is known."""
+    if count > MAX_IDS:
+        raise InvalidArgument("PROMPT_TOO_LONG", f"The prompt has {count} tokens; no model takes over {MAX_IDS}.")
 
 
 async def input_ids(instance: ModelInstance, request: Request) -> list[int] | None:

@@ -2,40 +2,38 @@
 
 from model_executors.protocol import Details, FinishReason, Output
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.requests.options import Options
+from runtime_service.requests.costs import DELTA_BYTES, DISK_FACTOR, TOKEN_BYTES, AnswerLimit, logprob_bytes
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.options import going
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Extras, Logits
-from runtime_service.text.detokenizer import Detokenizer, open_detokenizer
+from runtime_service.text.reading import Reading
 from runtime_service.text.stop_strings import StopStrings
 
-# Rough sizes in memory.
-DELTA_BYTES = 300
-_TOKEN_BYTES = 50
-_LOGPROB_BYTES = 250
-_ALTERNATIVE_BYTES = 80
-# Logits wait on disk, where there is this many times as much room.
-_DISK_FACTOR = 256
+_GUIDES = going("guide")
 
 
-def output_detokenizer(tokenizer: Tokenizer, options: Options) -> Detokenizer:
-    detokenizer = open_detokenizer(tokenizer, options.skip_special_tokens)
-    if options.json_schema or options.regex or options.choices:  # the guide has counted that space
-        detokenizer.keep_first_space()
-    return detokenizer
+def reading_of(tokenizer: Tokenizer, request: Request) -> Reading:
+    """A guide has counted the first space, so guided text keeps it too."""
+    options = request.options
+    guided = any(getattr(options, name) for name in _GUIDES)
+    return Reading(tokenizer, options.skip_special_tokens, keep_first_space=guided or request.joins_prompt)
 
 
 class Sequence:
     """Without an outbox, everything gathers in one delta."""
 
     def __init__(
-        self, request_id: int, index: int, detokenizer: Detokenizer, stops: tuple[str, ...], outbox: Outbox | None
+        self, request_id: int, index: int, reading: Reading, outbox: Outbox | None, limit: AnswerLimit | None
     ) -> None:
         self.delta = Delta(request_id, index, [])
         self.finish_reason: FinishReason | None = None
         self.tokens = 0
         self.held_bytes = DELTA_BYTES
-        self._detokenizer = detokenizer
-        self._stops = StopStrings(stops) if stops else None
+        self._reading = reading
+        self._detokenizer = reading.detokenizer()
+        self._stops = StopStrings(reading.stops) if reading.stops else None
+        self._limit = limit
         self._outbox = outbox
         self._batch_number = -1
         self._logprob_sum = 0.0
@@ -52,9 +50,13 @@ class Sequence:
         delta.token_ids += token_ids
         delta.text += text
         self.tokens += len(token_ids)
-        size = _TOKEN_BYTES * len(token_ids)
+        size, on_disk = TOKEN_BYTES * len(token_ids), 0
         if output.details:
-            size += self._add_details(delta, output.details, len(token_ids))
+            in_memory, on_disk = self._add_details(delta, output.details, len(token_ids))
+            size += in_memory
+        if self._limit:
+            self._limit.add(size, on_disk)
+        size += on_disk // DISK_FACTOR
         if self._stops and self._stops.found:
             self.finish_reason = delta.finish_reason = "stop"
         elif output.finish_reason:
@@ -67,7 +69,7 @@ class Sequence:
     def finish(self, reason: FinishReason) -> None:
         text = self._detokenizer.flush()
         if self._stops:
-            text = self._stops.add(text) + self._stops.flush()
+            text = self._reading.unmarked(self._stops.add(text) + self._stops.flush())
             reason = "stop" if self._stops.found else reason
         delta = self.open_delta()
         delta.text += text
@@ -83,29 +85,35 @@ class Sequence:
         return self.delta
 
     def _read_until_stop(self, token_ids: list[int], stops: StopStrings) -> tuple[list[int], str]:
-        text = ""
+        text, marks = "", self._reading.marks
         for count, token_id in enumerate(token_ids, 1):
-            text += stops.add(self._detokenizer.add(token_id))
+            text += stops.add(marks.get(token_id) or self._detokenizer.add(token_id))
             if stops.found:
-                return token_ids[:count], text
-        return token_ids, text
+                # What the detokenizer still holds came before a marked token.
+                token_ids, text = token_ids[:count], text + (self._detokenizer.flush() if token_id in marks else "")
+                break
+        return token_ids, self._reading.unmarked(text) if marks else text
 
-    def _add_details(self, delta: Delta, details: Details, kept: int) -> int:
+    def _add_details(self, delta: Delta, details: Details, kept: int) -> tuple[int, int]:
+        """Returns the bytes that they take in memory and on disk."""
         extras = delta.extras = delta.extras or Extras()
         logprobs = details.logprobs[:kept]
         extras.logprobs += logprobs
         extras.prompt_logprobs += details.prompt_logprobs
         extras.cumulative_logprob, extras.score = details.cumulative_logprob, details.score
-        self._logprob_sum += sum(entry.logprob for entry in logprobs)
+        in_memory = on_disk = 0
+        for entry in logprobs:
+            self._logprob_sum += entry.logprob
+            in_memory += logprob_bytes(len(entry.top_ids))
         if logprobs and self._stops and self._stops.found:
             extras.cumulative_logprob = self._logprob_sum
-        entries = (*logprobs, *details.prompt_logprobs)
-        size = sum(_LOGPROB_BYTES + _ALTERNATIVE_BYTES * len(entry.top_ids) for entry in entries)
+        for entry in details.prompt_logprobs:
+            in_memory += logprob_bytes(len(entry.top_ids))
         for files, path, rows in (
             (extras.generation_logits, details.generation_logits, kept),
             (extras.context_logits, details.context_logits, None),
         ):
             if path:
                 files.append(Logits(path, rows))
-                size += files[-1].size // _DISK_FACTOR
-        return size
+                on_disk += files[-1].size
+        return in_memory, on_disk

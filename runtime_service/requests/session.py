@@ -1,9 +1,9 @@
 """The requests of one call. Every protocol goes through here."""
 
-import uuid
 from collections.abc import AsyncGenerator
 
 from runtime_service.requests.admission import Admission
+from runtime_service.requests.costs import AnswerLimit
 from runtime_service.requests.generation import Generation
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox
@@ -11,19 +11,21 @@ from runtime_service.requests.outputs import Delta, Summary
 from service_core.errors import InvalidArgument, ResourceExhausted, ServiceError
 from service_core.failure import Failure
 
-# A burst is submitted in runs of this many, so that the first ones start, and other streams flow, meanwhile.
-ADMISSION_RUN = 32
-CALL_ID_HEADER = "x-request-id"
-_MAX_CALL_ID_LENGTH = 128
-
 
 class Session:
     """Use it as a context manager: leaving cancels whatever still runs."""
 
-    def __init__(self, admission: Admission, call_id: str | None = None) -> None:
-        """`call_id` names the call's requests in the log."""
+    def __init__(
+        self, admission: Admission, call_id: str, limit: AnswerLimit | None = None, arrival: float | None = None
+    ) -> None:
+        """`call_id` names the call's requests in the log. Their times count from `arrival`, or from their submission.
+
+        A call that keeps all its outputs gives one `limit` for them. Otherwise each whole request has its own.
+        """
+        self.limit = limit
         self._admission = admission
-        self._call_id = call_id[:_MAX_CALL_ID_LENGTH] if call_id else uuid.uuid4().hex[:16]
+        self._call_id = call_id
+        self._arrival = arrival
         self._outbox = Outbox(admission.max_backlog_bytes, self._overflow)
         self._running: dict[int, Generation] = {}
         self._complete = False
@@ -44,11 +46,14 @@ class Session:
         if request_id in self._running:
             # Its summary could not be told from that of the first.
             raise InvalidArgument("REQUEST_ID_IN_USE", f"The request_id {request_id} has not ended yet on this stream.")
-        generation = self._running[request_id] = Generation(request_id, self._call_id, whole, self._outbox, self._ended)
+        generation = Generation(request_id, self._call_id, whole, self._outbox, self._ended, self._arrival)
+        self._running[request_id] = generation
         if isinstance(request, ServiceError):
             generation.fail(Failure.of(request))
         else:
-            generation.start(request, self._admission)
+            generation.start(
+                request, self._admission, self.limit or (self._admission.answer_limit() if whole else None)
+            )
 
     def cancel(self, request_id: int) -> None:
         if generation := self._running.get(request_id):
@@ -93,11 +98,14 @@ class Session:
 
 
 async def stream(
-    admission: Admission, request: Request, whole: bool = False, call_id: str | None = None
+    admission: Admission, request: Request, call_id: str, limit: AnswerLimit | None = None
 ) -> AsyncGenerator[list[Delta], None]:
-    """One request's deltas. A failure is raised, after what came before it. Closing the generator cancels."""
-    with Session(admission, call_id) as session:
-        session.submit(0, request, whole)
+    """One request's deltas. A failure is raised, after what came before it. Closing the generator cancels.
+
+    With a `limit`, they come whole.
+    """
+    with Session(admission, call_id, limit) as session:
+        session.submit(0, request, whole=limit is not None)
         session.complete()
         async for batch in session.deltas():
             summary = batch[-1].summary
@@ -108,9 +116,11 @@ async def stream(
             yield batch
 
 
-async def generate(admission: Admission, request: Request, call_id: str | None = None) -> tuple[list[Delta], Summary]:
+async def generate(
+    admission: Admission, request: Request, call_id: str, limit: AnswerLimit
+) -> tuple[list[Delta], Summary]:
     """Each whole sequence as one delta, by index."""
-    deltas = [delta async for batch in stream(admission, request, True, call_id) for delta in batch]
+    deltas = [delta async for batch in stream(admission, request, call_id, limit) for delta in batch]
     summary, deltas[-1].summary = deltas[-1].summary, None
     assert summary
     return [delta for delta in deltas if delta.finish_reason], summary

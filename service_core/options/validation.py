@@ -27,7 +27,7 @@ def _explain(complaint: str, values: Any, kind: type) -> str:
     expected: types.Type = types.type_info(kind)
     for name in re.findall(r"(?:^|\.)(\w+)", path):
         values = values.get(name) if isinstance(values, Mapping) else None
-        expected = _field_type(expected, name)
+        expected = field_type(expected, name)
     given = f" cannot be {values!r:.80}" if isinstance(values, str | int | float) else ""
     if isinstance(expected, types.LiteralType):
         return f"{path}{given}: choose from {', '.join(map(str, expected.values))}."
@@ -36,7 +36,7 @@ def _explain(complaint: str, values: Any, kind: type) -> str:
     return f"{path}{given}: {problem[0].lower()}{problem[1:].replace('`', '')}."
 
 
-def _field_type(owner: types.Type, name: str) -> types.Type:
+def field_type(owner: types.Type, name: str) -> types.Type:
     fields = owner.fields if isinstance(owner, types.StructType) else ()
     found = next((field.type for field in fields if field.name == name), types.AnyType())
     return found.types[0] if isinstance(found, types.UnionType) else found

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 Role = Literal["generate", "manage"]
 MIN_TOKEN_LENGTH = 16
 _REREAD_SECONDS = 1.0
+_MOST_REPORTED = 5
 
 
 class Tokens:
@@ -20,7 +21,9 @@ class Tokens:
 
     def __init__(self, path: Path | None) -> None:
         self._path = path
-        self._roles = _read(path) if path else {}
+        self._roles, self._problems = _read(path) if path else ({}, [])
+        if self._problems:
+            raise InvalidArgument("TOKENS_FILE_INVALID", " ".join(self._problems))
         self._read_time = time.monotonic()
 
     @property
@@ -46,31 +49,41 @@ class Tokens:
             return
         self._read_time = time.monotonic()
         try:
-            self._roles = _read(path)
+            # The good lines always apply, so that a bad one cannot keep a removed token alive.
+            self._roles, problems = _read(path)
+            problems = [f"{problem} It is left out." for problem in problems]
         except ServiceError as error:
-            log.error("Keeping the earlier tokens. %s", error)
+            problems = [f"Keeping the earlier tokens. {error}"]
+        if problems != self._problems:
+            for problem in problems:
+                log.error("%s", problem)
+        self._problems = problems
 
 
-def _read(path: Path) -> dict[bytes, str]:
+def _read(path: Path) -> tuple[dict[bytes, str], list[str]]:
+    """Each token's role, and what is wrong with the other lines. Bytes that are not text spoil only their own word."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 text"
-        raise InvalidArgument("TOKENS_FILE_INVALID", f"Cannot read the tokens file {path}: {cause}.") from None
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+    except OSError as error:
+        raise InvalidArgument("TOKENS_FILE_INVALID", f"Cannot read the tokens file {path}: {error.strerror}.") from None
     roles: dict[bytes, str] = {}
+    bad_lines = []
     for number, line in enumerate(lines, 1):
-        match line.split():
-            case [first, *_] if first.startswith("#"):
-                pass
+        match _without_comment(line.split()):
             case ["generate" | "manage" as role, token] if len(token) >= MIN_TOKEN_LENGTH and token.isascii():
                 roles[_digest(token)] = role
             case [_, *_]:
-                raise InvalidArgument(
-                    "TOKENS_FILE_INVALID",
-                    f"Line {number} of {path} must be `generate TOKEN` or `manage TOKEN`, "
-                    f"with a token of at least {MIN_TOKEN_LENGTH} ASCII characters.",
-                )
-    return roles
+                bad_lines.append(number)
+    return roles, [
+        f"Line {number} of {path} must be `generate TOKEN` or `manage TOKEN` in UTF-8, "
+        f"with a token of at least {MIN_TOKEN_LENGTH} ASCII characters."
+        for number in bad_lines[:_MOST_REPORTED]
+    ]
+
+
+def _without_comment(words: list[str]) -> list[str]:
+    """A comment starts with a word that starts with `#`. The token itself may start with one."""
+    return next((words[:place] for place, word in enumerate(words) if word[0] == "#" and place != 1), words)
 
 
 def _digest(token: str) -> bytes:

@@ -11,13 +11,16 @@ from typing import Any, TypeVar
 
 import grpc
 import msgspec
+import msgspec.inspect
 from google.protobuf.descriptor import EnumDescriptor, FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
+from enginehouse.schema import is_map, is_repeated
 from service_core.errors import Unimplemented
 from service_core.failure import Failure
-from service_core.options.validation import checked
+from service_core.options.validation import checked, field_type
+from service_core.rpc.limits import too_many
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -26,8 +29,11 @@ _TIMESTAMP = "google.protobuf.Timestamp"
 
 
 def to_struct(message: Message, kind: type[T]) -> T:
-    """Unset fields take the struct's defaults. A value that the struct does not allow is refused by name."""
-    return checked(_read_message(message), kind)
+    """Unset fields take the struct's defaults. A value that the struct does not allow is refused by name.
+
+    A list is counted before its entries are converted.
+    """
+    return checked(_read_message(message, kind), kind)
 
 
 def to_message(struct: object, kind: type[M], **fields: Any) -> M:
@@ -46,27 +52,34 @@ def refuse_unknown_fields(message: Message) -> None:
         )
 
 
-def _read_message(message: Message) -> dict[str, Any]:
+def _read_message(message: Message, kind: Any) -> dict[str, Any]:
     refuse_unknown_fields(message)
     values = {}
     for field, value in message.ListFields():
-        name, read = _reader(field)
+        name, read, most = _reader(field, kind)
+        if most is not None and len(value) > most:
+            raise too_many(name, len(value), "entries", most)
         values[name] = read(value) if read else value
     return values
 
 
 @functools.cache
-def _reader(field: FieldDescriptor) -> tuple[str, Callable[[Any], Any] | None]:
-    if _is_map(field):
-        return field.name, dict
+def _reader(field: FieldDescriptor, kind: Any) -> tuple[str, Callable[[Any], Any] | None, int | None]:
+    """The field's name, what converts its value, and the most entries that `kind` allows it."""
+    expected = field_type(msgspec.inspect.type_info(kind), field.name)
+    most = getattr(expected, "max_length", None) if is_repeated(field) else None
+    if is_map(field):
+        return field.name, lambda entries: {key: entries[key] for key in entries}, most
     read: Callable[[Any], Any] | None = None
     if field.enum_type:
         read = {number: name for name, number in _enum_numbers(field.enum_type).items()}.get
+    elif field.message_type and field.message_type.full_name == _TIMESTAMP:
+        read = _read_timestamp
     elif field.message_type:
-        read = _read_timestamp if field.message_type.full_name == _TIMESTAMP else _read_message
-    if not _is_repeated(field):
-        return field.name, read
-    return field.name, (lambda values: [read(value) for value in values]) if read else lambda values: values[:]
+        read = functools.partial(_read_message, kind=getattr(getattr(expected, "item_type", expected), "cls", Any))
+    if not is_repeated(field):
+        return field.name, read, None
+    return field.name, (lambda values: [read(value) for value in values]) if read else lambda values: values[:], most
 
 
 def _read_timestamp(stamp: Any) -> Any:
@@ -93,9 +106,9 @@ def _write_fields(values: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[
     for name, value in values.items():
         if value is None or (field := fields.get(name)) is None:
             continue
-        if _is_map(field):
+        if is_map(field):
             written[name] = value
-        elif _is_repeated(field):
+        elif is_repeated(field):
             written[name] = [_write_value(each, field) for each in value]
         else:
             written[name] = _write_value(value, field)
@@ -118,14 +131,3 @@ def _write_value(value: Any, field: FieldDescriptor) -> Any:
 def _enum_numbers(enum: EnumDescriptor) -> dict[str, int]:
     prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
     return {value.name.removeprefix(prefix).lower(): value.number for value in enum.values}
-
-
-@functools.cache
-def _is_map(field: FieldDescriptor) -> bool:
-    return bool(field.message_type and field.message_type.GetOptions().map_entry)
-
-
-@functools.cache
-def _is_repeated(field: Any) -> bool:
-    # Protobuf 7 dropped `label`, and protobuf 4 lacks `is_repeated`.
-    return bool(field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED)

@@ -7,7 +7,6 @@ import logging
 import os
 import resource
 import signal
-import ssl
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Collection, Coroutine
@@ -17,21 +16,26 @@ import grpc
 import prometheus_client
 import uvloop
 from google.protobuf.descriptor import ServiceDescriptor
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from service_core.errors import InvalidArgument, ServiceError
+from enginehouse.endpoint import keepalive
+from service_core.errors import ServiceError
 from service_core.logs import start_logging
+from service_core.rpc import health
 from service_core.rpc.addresses import Address, free_address, refuse_open_access
 from service_core.rpc.auth import Role, Tokens
 from service_core.rpc.handlers import method_handler
+from service_core.rpc.reflection import Reflection
+from service_core.rpc.tls import grpc_credentials
+from service_core.rpc.wire import MAX_REQUEST_BYTES
 from service_core.settings import S, ServerSettings, Settings
 
 log = logging.getLogger(__name__)
 
-MAX_REQUEST_BYTES = 64 << 20
 _NEVER_SECONDS = 86_400
 _OPEN_FILES = 1 << 16
+# The event loop waits this long for a busy thread each time that it needs the GIL back.
+_SWITCH_SECONDS = 0.0005
 _OPTIONS = (
     # gRPC's default lets a second server share a port, and take half of its calls.
     ("grpc.so_reuseport", 0),
@@ -39,9 +43,7 @@ _OPTIONS = (
     # Bursts of new calls wait their turn; by default gRPC cancels those past a thousand.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
-    # Pings find clients that vanished without closing their connection.
-    ("grpc.keepalive_time_ms", 60_000),
-    ("grpc.keepalive_timeout_ms", 60_000),
+    *keepalive(),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 )
@@ -53,9 +55,9 @@ class Server:
     def __init__(self, settings: ServerSettings) -> None:
         self.tokens = Tokens(settings.tokens_file)
         self._settings = settings
-        self._health = health.aio.HealthServicer()
-        self._serving: dict[str, bool] = {}
-        self._names = {health.SERVICE_NAME, reflection.SERVICE_NAME}
+        self._health = health.Health()
+        self._draining = asyncio.Event()
+        self._names = {health.SERVICE.full_name, reflection.SERVICE_NAME}
         self._server = grpc.aio.server(options=_OPTIONS)
         self._probes = grpc.aio.server(options=_OPTIONS) if settings.health_listen else None
         self.address = self._bind()
@@ -84,10 +86,7 @@ class Server:
             self._names.add(name)
 
     async def set_health(self, name: str, serving: bool) -> None:
-        if self._serving.get(name) != serving:
-            self._serving[name] = serving
-            statuses = health_pb2.HealthCheckResponse
-            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+        self._health.set(name, serving)
 
     async def serve(self, drain: Callable[[], Awaitable[None]] | None = None) -> None:
         """Run until SIGTERM or SIGINT; then refuse new calls, and give `drain` and running calls time to end."""
@@ -97,7 +96,8 @@ class Server:
         await stopping.wait()
         stopping.clear()
         log.info("Draining")
-        await self._health.enter_graceful_shutdown()
+        self._draining.set()
+        self._health.drain()
         seconds = self._settings.drain_seconds
         # Only our timer ends the wait: gRPC's crashes the process if it fires as the stop below frees the server.
         drained = asyncio.gather(self._server.stop(seconds + _NEVER_SECONDS), *([drain()] if drain else []))
@@ -109,19 +109,20 @@ class Server:
             await server.stop(None)
 
     async def _start(self) -> None:
-        self.add(
-            reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"],
-            reflection.aio.ReflectionServicer(self._names),
-            generate=["ServerReflectionInfo"],
-        )
+        described = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+        self.add(described, Reflection(self._names, self._draining), generate=["ServerReflectionInfo"])
         for name in self._names:
-            await self.set_health(name, self._serving.get(name, True))
+            self._health.serving.setdefault(name, True)
+        handlers = {
+            name: method_handler(health.SERVICE.methods_by_name[name], getattr(self._health, name), self.tokens, None)
+            for name in ("Check", "Watch")
+        }
         for server in filter(None, (self._server, self._probes)):
-            health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+            server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(health.SERVICE.full_name, handlers)])
             await server.start()
 
     def _bind(self) -> Address:
-        credentials = _credentials(self._settings)
+        credentials = grpc_credentials(self._settings)
         address = free_address(self._settings.listen)
         refuse_open_access(address, self._settings, mutual_tls=self._settings.tls_client_ca is not None)
         return _listen(self._server, address, credentials)
@@ -131,6 +132,7 @@ def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> NoReturn
     """A failure that the operator can mend ends the program with its message and no traceback."""
     start_logging(settings.log_level)
     _allow_more_open_files()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     try:
         uvloop.run(main(settings))
     except ServiceError as error:
@@ -172,35 +174,6 @@ def _serve_metrics(settings: Settings) -> Address | None:
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     server, _ = prometheus_client.start_http_server(address.port, address.host)
     return address._replace(port=server.server_port)
-
-
-def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
-    """The server's TLS settings, checked; None without TLS."""
-    if not (settings.tls_cert or settings.tls_key or settings.tls_client_ca):
-        return None
-    if not (settings.tls_cert and settings.tls_key):
-        raise InvalidArgument("TLS_INVALID", "TLS needs both --tls-cert and --tls-key.")
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    files = f"{settings.tls_cert} and {settings.tls_key} as a PEM certificate and its unencrypted key"
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-        if settings.tls_client_ca:
-            files = f"{settings.tls_client_ca} as PEM certificates"
-            context.load_verify_locations(settings.tls_client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except OSError as error:
-        raise InvalidArgument("TLS_INVALID", f"Cannot use {files}: {error.strerror}.") from None
-    return context
-
-
-def _credentials(settings: ServerSettings) -> grpc.ServerCredentials | None:
-    if not (tls_context(settings) and settings.tls_key and settings.tls_cert):
-        return None
-    return grpc.ssl_server_credentials(
-        [(settings.tls_key.read_bytes(), settings.tls_cert.read_bytes())],
-        root_certificates=settings.tls_client_ca.read_bytes() if settings.tls_client_ca else None,
-        require_client_auth=settings.tls_client_ca is not None,
-    )
 
 
 def _listen(server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None) -> Address:

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 import msgspec
 
 from service_core.digests import DIGEST
-from service_core.errors import InvalidArgument
+from service_core.errors import InvalidArgument, NotFound
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,127}")
 _LONGEST_FILE_NAME = 255
@@ -63,6 +63,11 @@ def parse_tag(text: str) -> Tag:
 def parse_reference(text: str) -> Tag | Pinned:
     """`name`, `name:tag` or `name@sha256:...`."""
     name, at, digest = text.partition("@")
+    if DIGEST.fullmatch(text):
+        raise NotFound(
+            "ARTIFACT_NOT_FOUND",
+            f"A digest alone names no artifact. Write NAME@{text}; `enginehouse artifacts` lists the names.",
+        )
     if not at:
         return parse_tag(text)
     if not DIGEST.fullmatch(digest):

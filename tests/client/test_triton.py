@@ -111,6 +111,26 @@ def test_the_ensemble_streams_new_text_and_a_bad_call_fails_alone(server, client
         assert own[-1].as_numpy("cum_log_probs").item() == pytest.approx(expected.cumulative_logprob, abs=1e-3)
 
 
+def test_several_prompts_get_a_row_each_as_the_metadata_says(server, client, serve):
+    name, asked = serve().name, {"return_log_probs": True, "return_generation_logits": True}
+    call = {"text_input": [["a"], ["b"], ["c"]], "max_tokens": 4, "end_id": -1, "top_k": 5, "seed": 1, **asked}
+    result = server.infer(name, tensors(**call, num_return_sequences=[[2], [1], [2]]))
+    listed = {tensor.name: tensor.shape for tensor in server.get_model_metadata(name).outputs}
+    for output in result.get_response().outputs:
+        assert all(stated in (-1, size) for stated, size in zip(listed[output.name], output.shape, strict=True))
+    assert result.as_numpy("generation_logits").shape[:3] == result.as_numpy("output_log_probs").shape == (3, 2, 4)
+    assert result.as_numpy("sequence_index").ravel().tolist() == [0, 1, 0, -1, 0, 1]
+    options = {"max_tokens": 4, "ignore_eos": True, "top_k": 5, "seed": 1, "logprobs": 0}
+    for row, (prompt, n) in enumerate([("a", 2), ("b", 1), ("c", 2)]):
+        expected = client.generate(name, prompt, n=n, **options).sequences
+        assert [text.decode() for text in result.as_numpy("text_output")[row, :n]] == [each.text for each in expected]
+        sums = [each.cumulative_logprob for each in expected]
+        np.testing.assert_allclose(result.as_numpy("cum_log_probs")[row, :n], sums, atol=1e-3)
+    # As from the real ensemble, whose clients read `text_output[0]`.
+    alone = server.infer(name, tensors(**call | {"text_input": "a"}, num_return_sequences=2))
+    assert (alone.as_numpy("text_output").shape, alone.as_numpy("cum_log_probs").shape) == ((2,), (1, 2))
+
+
 def test_the_ensembles_options_mean_what_ours_do(server, client, adapted):
     name, table = adapted
     plain = client.generate(name, "a", **GREEDY)

@@ -283,3 +283,8 @@ def test_a_newer_or_damaged_record_is_refused_alone_and_can_be_removed(store_cop
         echo.unload("cut", adapters="drop")
         assert not cut.exists()
         assert echo.generate("first", [50], max_tokens=1).token_ids == [50]
+
+
+def test_a_bare_digest_is_not_taken_for_something_to_build(echo, artifacts):
+    with refused("NOT_FOUND", "ARTIFACT_NOT_FOUND", f"Write NAME@{artifacts['first'].digest}"):
+        echo.load("by-digest", artifacts["first"].digest)

@@ -7,6 +7,7 @@ import sys
 import msgspec
 import pytest
 
+import enginehouse
 from enginehouse.encoding import encode_request
 from enginehouse.v1 import generation_pb2, load_options_pb2
 from model_executors.protocol import Decoding
@@ -55,7 +56,7 @@ def decoding(tmp_path_factory):
     ],
 )
 def test_every_field_of_the_contract_is_read(message, struct):
-    assert set(message.DESCRIPTOR.fields_by_name) == set(struct.__struct_fields__)
+    assert set(message.DESCRIPTOR.fields_by_name) == set(struct.__struct_fields__) - {"joins_prompt"}
 
 
 @pytest.mark.parametrize("name", [name for name, option in DECLARED.items() if option.from_model])
@@ -177,6 +178,9 @@ def test_numbers_must_be_finite(decoding, name, value):
         *({name: [[]]} for name in ("stop_sequences", "bad_sequences")),
         *({name: [""]} for name in ("stop", "bad_words", "choices")),
         {"bad_words": ["x" * 1000] * 70},
+        {"choices": ["x" * 10**6] * 5},
+        {"stop_sequences": [[5] * 2000] * 40},
+        {"bad_sequences": [[5] * 200] * 2000},
         {"top_p": 1.5},
         {"beam_diversity_rate": -0.5},
         {"priority": 1001},
@@ -197,3 +201,9 @@ def test_refusals_name_their_fields(decoding, options):
     with pytest.raises(InvalidArgument) as caught:
         decoding(**options)
     assert all(name in caught.value.message for name in options)
+
+
+@pytest.mark.parametrize("name", ["max_completion_tokens", "max_new_tokens", "max_token"])
+def test_another_name_for_an_option_points_to_the_right_one(name):
+    with pytest.raises(enginehouse.Error, match="Did you mean `max_tokens`"):
+        encode_request("model", "text", **{name: 5})

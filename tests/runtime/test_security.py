@@ -10,10 +10,10 @@ import enginehouse
 from enginehouse.endpoint import METHODS
 from enginehouse.launch import start_all, stop_all
 from runtime_service.api.triton import kserve_pb2
-from service_core.errors import FailedPrecondition, InvalidArgument
+from service_core.errors import FailedPrecondition, InvalidArgument, Unauthenticated
 from service_core.rpc.addresses import Address, refuse_open_access
 from service_core.rpc.auth import Tokens
-from service_core.rpc.server import tls_context
+from service_core.rpc.tls import tls_context
 from service_core.settings import ServerSettings
 from tests.runtime.support import healthy, refused
 from tests.support.certificates import certificate
@@ -97,7 +97,7 @@ def test_health_is_open_and_reflection_needs_a_token(servers, role, service):
     assert "token-for-tests" not in servers[role].log.read_text()
 
 
-def test_tokens_rotate_without_a_restart_and_a_broken_file_changes_nothing(start, tmp_path):
+def test_tokens_rotate_without_a_restart_and_a_bad_line_keeps_no_removed_token_alive(start, tmp_path):
     file = tmp_path / "tokens"
     file.write_text(f"manage {MANAGE}\n")
     echo = start(tokens_file=file)
@@ -108,10 +108,22 @@ def test_tokens_rotate_without_a_restart_and_a_broken_file_changes_nothing(start
     file.write_text(f"generate {GENERATE}\n")
     wait_until(lambda: accepted(GENERATE))
     assert not accepted(MANAGE)
-    file.write_text(f"admin {MANAGE}\n")
-    wait_until(lambda: accepted(GENERATE) and "Line 1" in echo.service.log.read_text())
-    assert not accepted(MANAGE)
+    file.write_bytes(f"admin {MANAGE}\nmanage {MANAGE}2  # \xe9quipe a\n".encode("latin-1"))
+    wait_until(lambda: accepted(f"{MANAGE}2"))
+    assert not accepted(MANAGE) and not accepted(GENERATE)
+    file.unlink()
+    wait_until(lambda: accepted(f"{MANAGE}2") and "Keeping the earlier tokens" in echo.service.log.read_text())
+    assert echo.service.log.read_text().count("Line 1") == 1
     assert MANAGE not in echo.service.log.read_text()
+
+
+@pytest.mark.parametrize("token", [GENERATE, f"#{GENERATE}", f"{GENERATE}#a"])
+def test_a_comment_may_follow_a_token(token, tmp_path):
+    (tmp_path / "tokens").write_text(f"generate {token}  # team a\n#manage {MANAGE}\n# manage {MANAGE}\n")
+    tokens = Tokens(tmp_path / "tokens")
+    tokens.check(f"Bearer {token}", "generate")
+    with pytest.raises(Unauthenticated):
+        tokens.check(f"Bearer {MANAGE}", "generate")
 
 
 @pytest.mark.parametrize("line", ["manage short", f"{MANAGE}", f"manage {MANAGE} extra", f"root {MANAGE}"])

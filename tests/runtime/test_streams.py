@@ -9,6 +9,7 @@ import pytest
 from enginehouse.encoding import encode_request
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
 from tests.runtime.support import STALL, refused
+from tests.support.http import send
 from tests.support.services import wait_until
 
 TEXT = "naïve 🦊 and 日本語 END of it"
@@ -46,6 +47,25 @@ def test_no_part_of_a_stop_string_is_sent(echo, stop, text, reason):
     assert [delta.finish_reason for delta in deltas if delta.finish_reason] == [reason]
     whole = echo.generate(**spoken(echo, TEXT), stop=stop)
     assert (whole.text, whole.token_ids) == (text, [token for delta in deltas for token in delta.token_ids])
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "kept", "reason"),
+    [
+        ("</s>x", "a<s>b", "stop"),
+        ("<s>", "a", "stop"),
+        ("b</s>", "a<s>", "stop"),
+        ("</s>y", "a<s>b</s>xc</s>", "length"),
+    ],
+)
+def test_a_stop_string_can_name_a_special_token_that_the_text_leaves_out(echo, stop, kept, reason, skip):
+    options = spoken(echo, "a<s>b</s>xc</s>") | {"stop": stop, "skip_special_tokens": skip}
+    assert len(options["prompt"]) == 7
+    text = kept.replace("<s>", "").replace("</s>", "") if skip else kept
+    deltas = list(echo.stream(**options))
+    assert "".join(delta.text for delta in deltas) == text
+    assert [delta.finish_reason for delta in deltas if delta.finish_reason] == [reason]
 
 
 def test_a_stop_string_ends_its_own_sequence_and_its_work(echo):
@@ -185,3 +205,21 @@ def test_a_reader_that_stops_is_cut_off_and_stalls_nobody(start):
         messages.put(None)
     assert caught.value.code() is grpc.StatusCode.RESOURCE_EXHAUSTED
     assert ("enginehouse-reason", "SLOW_READER") in caught.value.trailing_metadata()
+
+
+def test_an_answer_that_outgrows_its_limit_fails_and_its_work_stops(start):
+    echo = start(max_backlog_bytes=4000, http_listen="127.0.0.1:0")
+    echo.load("first")
+    # Any token could be the last, so this is admitted.
+    open_ended = {"n": 16, "max_tokens": 2000, "stop": ["never"]}
+    with refused("RESOURCE_EXHAUSTED", "RESPONSE_TOO_LARGE", "--max-backlog-bytes"):
+        echo.generate("first", "Hello", **open_ended)
+    for fields in (
+        open_ended,
+        {"prompt": ["a"] * 16, "max_tokens": 100},
+        {"prompt": "a" * 2000, "echo": True, "n": 32},
+    ):
+        reply = send(echo.service, "/v1/completions", {"model": "first", "prompt": "Hello", **fields})
+        assert (reply.status, reply.json()["error"]["code"]) == (400, "RESPONSE_TOO_LARGE")
+    assert wait_until(lambda: (stats := echo.get_model("first").stats).running == 0 and stats).steps < 2000
+    assert len(echo.generate("first", "Hello", max_tokens=5).token_ids) == 5

@@ -215,7 +215,7 @@ def test_tools_choose_the_template_as_in_transformers(variables, tmp_path):
     [("byte-level", "é<s> the", [0, 0, 0, 1, 4]), ("metaspace", "the house", [0, 3, 9])],
 )
 def test_tokens_begin_where_the_text_has_them(style, text, starts, tmp_path):
-    assert asyncio.run(both(style, tmp_path)[0].token_starts(text)) == starts
+    assert both(style, tmp_path)[0].token_starts(text) == starts
 
 
 @pytest.mark.parametrize(

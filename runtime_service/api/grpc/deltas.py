@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 from enginehouse.v1 import common_pb2, generation_pb2, runtime_pb2
 from model_executors.protocol import Logprob
 from runtime_service.requests.outputs import Delta, Extras, Logits
-from service_core.errors import ResourceExhausted
 from service_core.rpc.messages import to_message
 
 Response = TypeVar("Response", runtime_pb2.GenerateResponse, runtime_pb2.GenerateStreamResponse)
 
 # A message is sent once it passes this size, and no piece is much larger.
 _PIECE_BYTES = 1 << 20
-_MAX_ONCE_LOGITS_BYTES = 256 << 20
+MAX_ONCE_LOGITS_BYTES = 256 << 20
 _PLAIN_TOKENS = 64
 # Generous sizes on the wire.
 _DELTA_BYTES = 32
@@ -28,13 +27,9 @@ _REASONS = {name.removeprefix("FINISH_REASON_").lower(): number for name, number
 def responses(deltas: list[Delta], kind: Callable[[], Response]) -> Iterator[Response]:
     response, size = kind(), 0
     for delta in deltas:
-        tokens = delta.token_ids
-        plain = not (delta.extras or delta.finish_reason or delta.summary or len(tokens) > _PLAIN_TOKENS)
-        for piece in (None,) if plain else _pieces(delta):
+        for piece in (None,) if _is_plain(delta) else _pieces(delta):
             if piece is None:
-                # Nearly every delta comes this way, which builds it in place and does not measure it.
-                response.deltas.add(request_id=delta.request_id, index=delta.index, token_ids=tokens, text=delta.text)
-                size += _DELTA_BYTES + _TOKEN_BYTES * len(tokens)
+                size += _add_plain(response, delta)
             else:
                 response.deltas.append(piece)
                 size += piece.ByteSize()
@@ -45,15 +40,31 @@ def responses(deltas: list[Delta], kind: Callable[[], Response]) -> Iterator[Res
         yield response
 
 
+def _is_plain(delta: Delta) -> bool:
+    if delta.finish_reason or delta.summary or len(delta.token_ids) > _PLAIN_TOKENS:
+        return False
+    return not (extras := delta.extras) or not (
+        extras.prompt_logprobs or extras.generation_logits or extras.context_logits
+    )
+
+
+def _add_plain(response: Response, delta: Delta) -> int:
+    """Nearly every delta comes this way, which builds it in place and estimates its size."""
+    added = response.deltas.add(
+        request_id=delta.request_id, index=delta.index, token_ids=delta.token_ids, text=delta.text
+    )
+    size = _DELTA_BYTES + _TOKEN_BYTES * len(delta.token_ids)
+    for entry in delta.extras.logprobs if delta.extras else ():
+        added.logprobs.add(
+            token_id=entry.token_id, logprob=entry.logprob, top_ids=entry.top_ids, top_logprobs=entry.top_logprobs
+        )
+        size += _DELTA_BYTES + _ALTERNATIVE_BYTES * len(entry.top_ids)
+    return size
+
+
 def whole_sequences(deltas: list[Delta]) -> list[generation_pb2.Delta]:
     """For `GenerateOnce`, which cannot send pieces."""
     extras = [delta.extras or Extras() for delta in deltas]
-    size = sum(file.rows().nbytes for each in extras for file in each.context_logits + each.generation_logits)
-    if size > _MAX_ONCE_LOGITS_BYTES:
-        raise ResourceExhausted(
-            "RESPONSE_TOO_LARGE",
-            f"The logits take {size >> 20} MiB. Use Generate or GenerateStream, which send pieces.",
-        )
     return [
         _last_piece(
             delta,

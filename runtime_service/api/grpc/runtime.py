@@ -8,23 +8,27 @@ import msgspec
 
 from enginehouse.v1 import generation_pb2
 from enginehouse.v1 import runtime_pb2 as pb
-from runtime_service.api.grpc.deltas import responses, whole_sequences
+from runtime_service.api.grpc.deltas import MAX_ONCE_LOGITS_BYTES, responses, whole_sequences
 from runtime_service.models.catalog import Models
 from runtime_service.models.loading import AdapterChoice
 from runtime_service.models.served import Served
 from runtime_service.requests import prompts
-from runtime_service.requests.admission import Admission, shutting_down
+from runtime_service.requests.admission import Admission
 from runtime_service.requests.decoding import shown_defaults
 from runtime_service.requests.inputs import Chat, Request
-from runtime_service.requests.session import ADMISSION_RUN, CALL_ID_HEADER, Session, generate, stream
+from runtime_service.requests.session import Session, generate, stream
+from service_core import lanes
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.options.load import LoadOptions
-from service_core.rpc.handlers import Context, header
+from service_core.rpc.handlers import Context, call_id
+from service_core.rpc.health import shutting_down
 from service_core.rpc.messages import refuse_unknown_fields, to_message, to_struct
 from service_core.rpc.paging import page
 
 # A `generate` token may call these.
 GENERATE_METHODS = ("GetModel", "ListModels", "Tokenize", "Generate", "GenerateStream", "GenerateOnce")
+# In microseconds, to convert one of a chat's messages.
+_MESSAGE_COST = 4
 
 
 class _LoadCall(msgspec.Struct):
@@ -69,7 +73,9 @@ class RuntimeServicer:
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         if request.WhichOneof("input") is None:
             raise InvalidArgument("PROMPT_EMPTY", "Give text or chat.")
-        prompt = to_struct(request.chat, Chat) if request.HasField("chat") else request.text
+        prompt: str | Chat = request.text
+        if request.HasField("chat"):
+            prompt = await lanes.run("", _MESSAGE_COST * len(request.chat.messages), to_struct, request.chat, Chat)
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
         instance = await self._models.ready(request.model)
         return pb.TokenizeResponse(token_ids=await prompts.tokenize(instance, prompt, special))
@@ -77,7 +83,7 @@ class RuntimeServicer:
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: Context
     ) -> AsyncIterator[pb.GenerateResponse]:
-        with Session(self._admission, header(context, CALL_ID_HEADER)) as session, contextlib.ExitStack() as tasks:
+        with Session(self._admission, call_id(context)) as session, contextlib.ExitStack() as tasks:
             reading = asyncio.create_task(_read(requests, session))
             tasks.callback(reading.cancel)
             tasks.callback(asyncio.create_task(self._complete_when_draining(session)).cancel)
@@ -90,19 +96,17 @@ class RuntimeServicer:
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, context: Context
     ) -> AsyncIterator[pb.GenerateStreamResponse]:
-        call_id = header(context, CALL_ID_HEADER)
-        batches = stream(self._admission, to_struct(request.request, Request), call_id=call_id)
+        batches = stream(self._admission, await _request(request.request), call_id(context))
         async with contextlib.aclosing(batches):
             async for batch in batches:
                 for response in responses(batch, pb.GenerateStreamResponse):
                     yield response
 
     async def GenerateOnce(self, request: pb.GenerateOnceRequest, context: Context) -> pb.GenerateOnceResponse:
-        call_id = header(context, CALL_ID_HEADER)
-        deltas, summary = await generate(self._admission, to_struct(request.request, Request), call_id)
-        return pb.GenerateOnceResponse(
-            sequences=whole_sequences(deltas), summary=to_message(summary, generation_pb2.Summary)
-        )
+        limit = self._admission.answer_limit(MAX_ONCE_LOGITS_BYTES)
+        deltas, summary = await generate(self._admission, await _request(request.request), call_id(context), limit)
+        sequences = await lanes.run("", sum(delta.cost for delta in deltas), whole_sequences, deltas)
+        return pb.GenerateOnceResponse(sequences=sequences, summary=to_message(summary, generation_pb2.Summary))
 
     async def _complete_when_draining(self, session: Session) -> None:
         """A stream that its caller keeps open must not hold up a shutdown."""
@@ -140,21 +144,25 @@ class RuntimeServicer:
 async def _read(messages: AsyncIterator[pb.GenerateRequest], session: Session) -> None:
     try:
         async for message in messages:
-            refuse_unknown_fields(message)
-            for count, submission in enumerate(message.submissions, 1):
-                session.submit(submission.request_id, _request_or_error(submission), submission.whole)
-                if count % ADMISSION_RUN == 0:
-                    await asyncio.sleep(0)
-            for request_id in message.cancels:
+            async for submission in lanes.paced(message.submissions):
+                session.submit(submission.request_id, await _request_or_error(submission), submission.whole)
+            async for request_id in lanes.paced(message.cancels):
                 session.cancel(request_id)
     except Exception as error:
         session.abort(error)
     session.complete()
 
 
-def _request_or_error(submission: pb.Submission) -> Request | ServiceError:
+async def _request_or_error(submission: pb.Submission) -> Request | ServiceError:
     try:
         refuse_unknown_fields(submission)
-        return to_struct(submission.request, Request)
+        return await _request(submission.request)
     except ServiceError as error:
         return error
+
+
+async def _request(message: generation_pb2.Request) -> Request:
+    prompts.check_id_count(ids := len(message.token_ids.ids))
+    # The next submission waits for this one, so only what is far from ordinary goes to a thread.
+    cost = (message.options.ByteSize() + _MESSAGE_COST * len(message.chat.messages)) // 8
+    return await lanes.run("", cost + (ids + len(message.encoder_mask)) // 128, to_struct, message, Request)

@@ -6,20 +6,31 @@ import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from model_executors.protocol import Logprob
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.api.openai.bodies import Call, ChatBody
-from runtime_service.api.openai.offsets import Cursor, Echo
-from runtime_service.api.transcripts import Spelling, Transcript
+from runtime_service.api.openai.offsets import Cursor, Echo, Spelling
+from runtime_service.api.transcripts import Transcript
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta
-from runtime_service.requests.sequence import output_detokenizer
+from runtime_service.requests.sequence import reading_of
 
 Json = dict[str, Any]
 
 _FINISH_REASONS = {None: None, "end": "stop", "stop": "stop"}
 # JSON has no minus infinity.
 _LEAST_LOGPROB = -9999.0
+
+
+def event(value: Json) -> bytes:
+    return b"data: " + msgspec.json.encode(value) + b"\n\n"
+
+
+def _encoded(value: Any) -> msgspec.Raw:
+    """A large answer is encoded in pieces, since the encoder holds the GIL, and JSON is smaller than its objects."""
+    return msgspec.Raw(msgspec.json.encode(value))
 
 
 class Answer:
@@ -34,23 +45,33 @@ class Answer:
         self._tokenizer = tokenizer
         self._spelling = Spelling(tokenizer)
         self._echoed = echoed
+        self._echo_cost = call.options.n * sum(len(echo.token_ids) for echo in echoed) // 8
         self._begun: set[int] = set()
         self._cursors: dict[int, Cursor] = {}
         self.id = f"{'chatcmpl' if self._chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._created = int(time.time())
 
-    def whole(self) -> Json:
+    def whole(self) -> bytes:
         sequences = [each for row in range(len(self._requests)) for each in self.transcript.sequences(row)]
-        return self._envelope([self._choice(each) for each in sequences]) | {"usage": self._usage()}
+        choices = [_encoded(self._choice(each)) for each in sequences]
+        return msgspec.json.encode(self._envelope(choices) | {"usage": self._usage()})
 
-    def chunks(self, batch: Iterable[Delta]) -> list[Json]:
+    def chunks(self, batch: Iterable[Delta]) -> bytes:
         news = [delta for delta in batch if delta.token_ids or delta.text or delta.finish_reason]
-        return [self._envelope([self._choice(delta)]) for delta in news]
+        usage = {"usage": None} if self._call.body.wants_usage else {}
+        return b"".join(event(self._envelope([self._choice(delta)]) | usage) for delta in news)
 
-    def usage_chunk(self) -> Json:
-        return self._envelope([]) | {"usage": self._usage()}
+    def last_chunks(self) -> bytes:
+        usage = event(self._envelope([]) | {"usage": self._usage()}) if self._call.body.wants_usage else b""
+        return usage + b"data: [DONE]\n\n"
 
-    def _envelope(self, choices: list[Json]) -> Json:
+    def cost(self, batch: Iterable[Delta] | None = None) -> int:
+        """That of `chunks`, or without a batch that of `whole`."""
+        own = self.transcript.cost if batch is None else sum(delta.cost for delta in batch)
+        # Each of a prompt's sequences repeats it.
+        return own * self._call.options.n + self._echo_cost if self._echoed else own
+
+    def _envelope(self, choices: list[Any]) -> Json:
         kind = "chat.completion" + ".chunk" * self._call.body.stream if self._chat else "text_completion"
         return {
             "id": self.id,
@@ -82,20 +103,18 @@ class Answer:
             "finish_reason": _FINISH_REASONS.get(delta.finish_reason, "length"),
             "logprobs": None,
         }
+        if delta.finish_reason == "deadline":
+            # OpenAI's clients accept no further finish reason.
+            choice["stop_reason"] = "deadline"
         if not self._chat:
             if options.logprobs is not None:
                 choice["logprobs"] = self._completion_logprobs(index, delta, entries)
-            return choice | {"text": self._echo(delta) + delta.text}
+            return choice | {"text": (self._echoed[delta.request_id].text if self._echoed else "") + delta.text}
         if options.logprobs is not None:
-            choice["logprobs"] = {"content": [self._chat_logprob(entry) for entry in entries]}
+            choice["logprobs"] = {"content": [_encoded(self._chat_logprob(entry)) for entry in entries]}
         role = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
         return choice | {"delta" if self._call.body.stream else "message": {**role, "content": delta.text}}
-
-    def _echo(self, delta: Delta) -> str:
-        if not self._echoed:
-            return ""
-        return f"{self._echoed[delta.request_id].text}{self._spelling.gap(delta)}"
 
     def _chat_logprob(self, entry: Logprob) -> Json:
         alternatives = itertools.starmap(self._token, zip(entry.top_ids, entry.top_logprobs, strict=True))
@@ -117,23 +136,21 @@ class Answer:
             "tokens": tokens,
             "text_offset": offsets,
             "token_logprobs": [*[None] * len(first), *(max(entry.logprob, _LEAST_LOGPROB) for entry in entries)],
-            "top_logprobs": [*[None] * len(first), *map(self._alternatives, entries)],
+            "top_logprobs": [*[None] * len(first), *(_encoded(self._alternatives(entry)) for entry in entries)],
         }
 
     def _offsets(self, index: int, delta: Delta, entries: list[Logprob]) -> list[int]:
         row = delta.request_id
         if index not in self._cursors:
-            self._cursors[index] = Cursor(output_detokenizer(self._tokenizer, self._requests[row].options))
+            self._cursors[index] = Cursor(reading_of(self._tokenizer, self._requests[row]).detokenizer())
         offsets = self._cursors[index].advance(entry.token_id for entry in entries)
         if delta.finish_reason == "stop":
             # The tokens of a stop string are listed, but its text is cut off.
-            (whole,) = (each for each in self.transcript.sequences(row) if each.index == delta.index)
-            offsets = [min(offset, len(whole.text)) for offset in offsets]
+            offsets = [min(offset, len(self.transcript.so_far(delta).text)) for offset in offsets]
         if not self._echoed:
             return offsets
-        # The space between prompt and output belongs to the first new token.
-        echo, start = self._echoed[row], len(self._echo(delta))
-        return [*echo.offsets, *[len(echo.text)] * bool(offsets), *(start + offset for offset in offsets[1:])]
+        echo = self._echoed[row]
+        return [*echo.offsets, *(len(echo.text) + offset for offset in offsets)]
 
     def _alternatives(self, entry: Logprob) -> dict[str, float]:
         """The chosen token is always among them. Of tokens that read alike, the likeliest counts."""

@@ -1,14 +1,17 @@
 """A JSON body becomes the runtime's own requests."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
+from runtime_service.api.openai.fields import invalid, read_fields, refuse_unknown
 from runtime_service.api.transcripts import check_prompt_count
-from runtime_service.requests.inputs import Request
+from runtime_service.requests import prompts
+from runtime_service.requests.costs import within_call_limit
+from runtime_service.requests.inputs import MAX_MESSAGES, Name, Request
 from runtime_service.requests.options import Options
 from service_core.errors import InvalidArgument
 from service_core.options.validation import checked
@@ -18,17 +21,8 @@ _COMPLETION_TOKENS = 16
 _WHOLE_PROMPT = 2**30
 # The runtime's own options may be sent too, but for those whose output has no place in the answer.
 _OPTIONS = set(Options.__struct_fields__) - {"logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
-# These only label or route a call.
-_WITHOUT_EFFECT = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
-# Frameworks send these at the values that ask for nothing.
-_IDLE: dict[str, tuple[Any, ...]] = {
-    "best_of": (1,),
-    "modalities": (["text"],),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),
-    "tools": ([],),
-}
+# As transformers spells them.
+_EARLY_STOPPING = {True: "first", False: "heuristic"}
 # The fields of nested objects, with those that only label, pad or cache.
 _STREAM_FIELDS = ("include_usage", "include_obfuscation")
 _SCHEMA_FIELDS = ("schema", "name", "description", "strict")
@@ -40,7 +34,7 @@ class _Schema(msgspec.Struct):
 
 
 class _Format(msgspec.Struct):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
 
 
@@ -49,11 +43,11 @@ class _StreamOptions(msgspec.Struct):
 
 
 class Body(msgspec.Struct, kw_only=True):
-    model: str
+    model: Name
     stream: bool = False
     stream_options: _StreamOptions | None = None
     response_format: _Format | None = None
-    prompt_table: str = ""
+    prompt_table: Name = ""
 
     @property
     def wants_usage(self) -> bool:
@@ -67,7 +61,7 @@ class CompletionBody(Body, kw_only=True):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: list[dict[str, Any]]
+    messages: Annotated[list[dict[str, Any]], Meta(max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     max_completion_tokens: int | None = None
@@ -76,76 +70,79 @@ class ChatBody(Body, kw_only=True):
 
 class Call(msgspec.Struct):
     body: CompletionBody | ChatBody
-    options: dict[str, Any]
+    # Checked once, and shared by all its prompts.
+    options: Options
     prompts: list[dict[str, Any]]
     # With `echo`, `max_tokens=0` scores the prompt; one token is generated and dropped.
     only_scores: bool = False
 
-    def requests(self, model: str, adapter: Mapping[str, str]) -> list[Request]:
-        shared = {"model": model, "prompt_table": self.body.prompt_table, **adapter, "options": self.options}
+    def requests(self, model: str, adapter: Mapping[str, str], continues_prompt: bool) -> list[Request]:
+        """`continues_prompt` is false for a model with an encoder."""
+        shared: dict[str, Any] = {
+            "model": model,
+            "prompt_table": self.body.prompt_table,
+            **adapter,
+            "options": self.options,
+        }
+        shared["joins_prompt"] = continues_prompt and isinstance(self.body, CompletionBody)
         if self.body.prompt_table and "prompt_table" in adapter:
-            raise _invalid("model already names a prompt table, so prompt_table cannot be given too.")
-        return [checked(shared | prompt, Request) for prompt in self.prompts]
+            raise invalid("model already names a prompt table, so prompt_table cannot be given too.")
+        return within_call_limit(checked(shared | prompt, Request) for prompt in self.prompts)
 
 
 def read_completion(data: bytes) -> Call:
     fields = _fields(data, CompletionBody)
+    if isinstance(fields.get("logprobs"), bool):
+        fields["logprobs"] = 0 if fields["logprobs"] else None
     body = checked(fields, CompletionBody)
     options = {"max_tokens": _COMPLETION_TOKENS, **_options(fields, body), "logprobs": body.logprobs}
     only_scores = body.echo and options["max_tokens"] == 0
     if body.echo:
-        options |= {"prompt_logprobs": body.logprobs, "max_tokens": options["max_tokens"] or 1}
+        options |= {"prompt_logprobs": body.logprobs, "max_tokens": 1 if only_scores else options["max_tokens"]}
     one = isinstance(body.prompt, str) or (body.prompt and isinstance(body.prompt[0], int))
-    prompts: Any = [body.prompt] if one else body.prompt
-    check_prompt_count("prompt", len(prompts))
-    inputs = [{"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}} for prompt in prompts]
-    return Call(body, options, inputs, only_scores)
+    given: Any = [body.prompt] if one else body.prompt
+    check_prompt_count("prompt", len(given))
+    prompts.check_id_count(max(len(prompt) if isinstance(prompt, list) else 0 for prompt in given))
+    inputs = [{"text": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}} for prompt in given]
+    return Call(body, checked(options, Options), inputs, only_scores)
 
 
 def read_chat(data: bytes) -> Call:
     fields = _fields(data, ChatBody)
+    if fields.get("logprobs") == 0:
+        del fields["logprobs"]
     body = checked(fields, ChatBody)
     options = _options(fields, body)
     if body.top_logprobs and not body.logprobs:
-        raise _invalid("top_logprobs needs logprobs to be true.")
+        raise invalid("top_logprobs needs logprobs to be true.")
     if body.logprobs:
         options["logprobs"] = body.top_logprobs
     if (most := body.max_completion_tokens) is not None and options.setdefault("max_tokens", most) != most:
-        raise _invalid("max_tokens and max_completion_tokens differ. Give only one of them.")
-    chat = {"messages": list(map(_message, body.messages)), "template_variables": json.dumps(body.chat_template_kwargs)}
-    return Call(body, options, [{"chat": chat}])
+        raise invalid("max_tokens and max_completion_tokens differ. Give only one of them.")
+    variables = _json_text("chat_template_kwargs", body.chat_template_kwargs)
+    chat = {"messages": list(map(_message, body.messages)), "template_variables": variables}
+    return Call(body, checked(options, Options), [{"chat": chat}])
 
 
 def _fields(data: bytes, kind: type[Body]) -> dict[str, Any]:
-    try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise _invalid(f"The body must be a JSON object: {error}") from None
-    fields = {name: value for name, value in fields.items() if value is not None}
-    for name in fields.keys() - _OPTIONS - _WITHOUT_EFFECT - set(kind.__struct_fields__):
-        if fields[name] not in _IDLE.get(name, ()):
-            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name}` is not supported.")
-    _refuse_unknown("stream_options", fields.get("stream_options"), _STREAM_FIELDS)
+    fields = read_fields(data, {*_OPTIONS, *kind.__struct_fields__})
+    refuse_unknown("stream_options", fields.get("stream_options"), _STREAM_FIELDS)
     if isinstance(wanted := fields.get("response_format"), dict):
-        _refuse_unknown("response_format", wanted, _Format.__struct_fields__)
-        _refuse_unknown("response_format.json_schema", wanted.get("json_schema"), _SCHEMA_FIELDS)
-        if wanted.get("json_schema") is not None and wanted.get("type") != "json_schema":
-            raise _invalid("response_format.json_schema is used only if response_format.type is json_schema.")
+        refuse_unknown("response_format", wanted, _Format.__struct_fields__)
+        refuse_unknown("response_format.json_schema", wanted.get("json_schema"), _SCHEMA_FIELDS)
+        if "json_schema" in wanted and wanted.get("type") != "json_schema":
+            raise invalid("response_format.json_schema is used only if response_format.type is json_schema.")
     return fields
-
-
-def _refuse_unknown(owner: str, value: Any, known: Collection[str]) -> None:
-    for name in value if isinstance(value, dict) else ():
-        if name not in known and value[name] is not None:
-            raise InvalidArgument(
-                "UNSUPPORTED_FIELD", f"The field `{owner}.{name}` is not supported; {owner} takes {', '.join(known)}."
-            )
 
 
 def _options(fields: Mapping[str, Any], body: Body) -> dict[str, Any]:
     options = {name: value for name, value in fields.items() if name in _OPTIONS}
-    if isinstance(options.get("stop"), str):
-        options["stop"] = [options["stop"]]
+    if isinstance(stop := options.get("stop"), str | list):
+        options["stop"] = [stop] if isinstance(stop, str) else [each for each in stop if each != ""]
+    if options.get("top_k") == -1:
+        options["top_k"] = 0
+    if isinstance(options.get("early_stopping"), bool):
+        options["early_stopping"] = _EARLY_STOPPING[options["early_stopping"]]
     if isinstance(options.get("seed"), int):
         options["seed"] %= 2**64
     if options.get("top_p") == 0:
@@ -155,13 +152,13 @@ def _options(fields: Mapping[str, Any], body: Body) -> dict[str, Any]:
     try:
         options["logit_bias"] = {int(key): value for key, value in options.get("logit_bias", {}).items()}
     except (AttributeError, ValueError):
-        raise _invalid("logit_bias must map token ids to numbers.") from None
+        raise invalid("logit_bias must map token ids to numbers.") from None
     if body.response_format and body.response_format.type != "text":
         if "json_schema" in options:
-            raise _invalid("Give response_format or json_schema, not both.")
+            raise invalid("Give response_format or json_schema, not both.")
         options["json_schema"] = _schema(body.response_format)
     if isinstance(options.get("json_schema"), dict):
-        options["json_schema"] = json.dumps(options["json_schema"])
+        options["json_schema"] = _json_text("json_schema", options["json_schema"])
     return options
 
 
@@ -169,7 +166,7 @@ def _schema(wanted: _Format) -> dict[str, Any]:
     if wanted.type == "json_object":
         return {"type": "object"}
     if wanted.json_schema is None:
-        raise _invalid("response_format of type json_schema needs json_schema.schema.")
+        raise invalid("response_format of type json_schema needs json_schema.schema.")
     return wanted.json_schema.schema
 
 
@@ -177,19 +174,22 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
     """Clients send an earlier answer back whole, with its empty fields."""
     for name in message.keys() - {"role", "content", "parsed"}:
         if message[name]:
-            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name}` of a message is not supported.")
-    role, content = message.get("role"), message.get("content")
+            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` of a message is not supported.")
+    role, content = message.get("role"), message.get("content", "")
     if isinstance(content, list):
         content = "".join(map(_part_text, content))
-    return {"role": "system" if role == "developer" else role, "content": "" if content is None else content}
+    return {"role": "system" if role == "developer" else role, "content": content}
 
 
 def _part_text(part: Any) -> str:
-    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text"), str):
+    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text", ""), str):
         raise InvalidArgument("UNSUPPORTED_FIELD", "A message's content can have only parts of type `text`.")
-    _refuse_unknown("content", part, _PART_FIELDS)
-    return str(part["text"])
+    refuse_unknown("content", part, _PART_FIELDS)
+    return str(part.get("text", ""))
 
 
-def _invalid(message: str) -> InvalidArgument:
-    return InvalidArgument("INVALID_FIELD", message)
+def _json_text(name: str, value: dict[str, Any]) -> str:
+    try:
+        return json.dumps(value)
+    except RecursionError:
+        raise invalid(f"{name} is nested too deeply.") from None

@@ -1,12 +1,15 @@
 """Where tokens lie in a completion's text. Spellings do not tell: a token can be hidden, or part of a character."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from model_formats.text.tokenizer import Tokenizer
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests import prompts
 from runtime_service.requests.inputs import Request
 from runtime_service.text.detokenizer import Detokenizer, open_detokenizer
+from service_core import lanes
 
 
 class Echo(NamedTuple):
@@ -34,12 +37,33 @@ class Cursor:
         return offsets
 
 
+class Spelling:
+    """Tokens as they read in the middle of a text. Decoded alone, a SentencePiece token loses its space."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
+        self._skip = len(tokenizer.decode(self._anchor))
+        self.token = functools.cache(self._token)
+
+    def _token(self, token_id: int) -> str:
+        if not self._tokenizer.knows(token_id):
+            return ""
+        return str(self._tokenizer.decode([*self._anchor, token_id])[self._skip :])
+
+
 async def read_echo(instance: ModelInstance, request: Request) -> Echo:
-    tokenizer, token_ids = instance.prompt_tokenizer, await prompts.input_ids(instance, request) or []
+    token_ids = await prompts.input_ids(instance, request) or []
+    # Only ids that fit have been checked against the vocabulary.
+    prompts.lay_out(instance, token_ids, (), 0)
+    cost = len(request.text or "") + len(token_ids)
+    return await lanes.run(prompts.owner(instance), cost, _echo, instance.prompt_tokenizer, request, token_ids)
+
+
+def _echo(tokenizer: Tokenizer, request: Request, token_ids: list[int]) -> Echo:
     text = request.text or tokenizer.decode(token_ids)
-    # A prompt that is too long is about to be refused.
-    if request.options.logprobs is None or len(token_ids) > instance.limits.max_input_len:
+    if request.options.logprobs is None:
         return Echo(text, token_ids, [])
     if request.text:
-        return Echo(text, token_ids, await tokenizer.token_starts(text))
+        return Echo(text, token_ids, tokenizer.token_starts(text))
     return Echo(text, token_ids, Cursor(open_detokenizer(tokenizer, skip_special_tokens=False)).advance(token_ids))

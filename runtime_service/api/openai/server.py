@@ -10,7 +10,8 @@ from runtime_service.models.catalog import Models
 from runtime_service.requests.admission import Admission
 from runtime_service.settings import RuntimeSettings
 from service_core.rpc.addresses import free_address, refuse_open_access
-from service_core.rpc.server import Server, tls_context
+from service_core.rpc.server import Server
+from service_core.rpc.tls import tls_context
 
 # By now requests have drained, and only their last bytes can be waiting.
 _CLOSE_SECONDS = 2.0

@@ -1,17 +1,18 @@
 """The tensors of TensorRT-LLM's `ensemble` model: `text_input` in, `text_output` out."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import numpy as np
-
-from runtime_service.api.transcripts import Spelling, Transcript
+from model_executors.options import MAX_WORD_CHARACTERS
+from runtime_service.api.transcripts import Transcript
+from runtime_service.api.triton.ensemble_outputs import outputs_of
 from runtime_service.api.triton.rows import ANY, Row, Spec
-from runtime_service.api.triton.tensors import Array, bad_tensor, stack_logits
+from runtime_service.api.triton.tensors import Array, bad_tensor
 from runtime_service.models.instance import ModelInstance
-from runtime_service.requests.decoding import MAX_OPTION_CHARACTERS
-from runtime_service.requests.outputs import Delta, Extras
+from runtime_service.requests.outputs import Delta
+
+_RESPONSE_COST = 16
 
 
 class Ensemble:
@@ -89,51 +90,38 @@ class Ensemble:
             options["logprobs"] = 0
         if prefix := row.one("decoder_text_input"):
             _check_short("decoder_text_input", [prefix])
-            options["decoder_prefix"] = self._instance.tokenizer.encode(prefix, add_special_tokens=False)
-        return {"text": row.one("text_input"), "prompt_embeddings": self._table(row), "options": options}
+            options["decoder_prefix"] = self._instance.tokenizer.encode_words((prefix,))[0]
+        fields = {"text": row.one("text_input"), "prompt_embeddings": self._table(row), "options": options}
+        return fields | {"joins_prompt": self._echoes_prompt(row)}
 
     def answer(self, transcript: Transcript) -> dict[str, Array]:
-        return self._outputs([each for row in self._rows for each in transcript.sequences(row.index)], transcript)
+        return self._outputs([transcript.sequences(row.index) for row in self._rows], transcript)
+
+    def cost(self, batch: list[Delta], transcript: Transcript) -> int:
+        """That of `updates`. Each response has several tensors."""
+        return sum(_RESPONSE_COST + delta.cost for delta in batch)
 
     def updates(self, batch: list[Delta], transcript: Transcript) -> Iterator[dict[str, Array]]:
         """A response for each sequence's new text, and one for all the beams of a prompt."""
         for delta in batch:
             if not self.whole:
-                yield self._outputs([delta], transcript)
+                yield self._outputs([[delta]], transcript)
             elif delta.summary:
                 sequences = transcript.sequences(delta.request_id)
                 beams = self._rows[delta.request_id].one("beam_width", 1) > 1
                 for group in [sequences] if beams else [[sequence] for sequence in sequences]:
-                    yield self._outputs(group, transcript)
+                    yield self._outputs([group], transcript)
 
-    def _outputs(self, sequences: Sequence[Delta], transcript: Transcript) -> dict[str, Array]:
-        outputs: dict[str, Array] = {
-            "text_output": np.array([self._text(each) for each in sequences], object),
-            "batch_index": np.array([[each.request_id] for each in sequences], np.int32),
-            "sequence_index": np.array([[each.index] for each in sequences], np.int32),
-        }
-        indexes = list(dict.fromkeys(each.request_id for each in sequences))
-        asked = {name for name in self._rows[0].arrays if name.startswith("return_")}
-        asked = {name for name in asked if any(self._rows[index].one(name) for index in indexes)}
-        if "return_log_probs" in asked:
-            outputs |= _log_probabilities(sequences, transcript)
-        if "return_generation_logits" in asked:
-            outputs["generation_logits"] = stack_logits([_extras(each).generation_logits for each in sequences])[None]
-        if "return_context_logits" in asked and (self.whole or _extras(sequences[0]).context_logits):
-            firsts = [transcript.sequences(index)[0] for index in indexes]
-            outputs["context_logits"] = stack_logits([_extras(first).context_logits for first in firsts])
-        if "return_num_output_tokens" in asked:
-            outputs["num_output_tokens"] = np.array([[len(each.token_ids)] for each in sequences], np.int32)
-        if "return_num_input_tokens" in asked and all(index in transcript.summaries for index in indexes):
-            counts = [[transcript.summaries[each.request_id].prompt_tokens] for each in sequences]
-            outputs["num_input_tokens"] = np.array(counts, np.int32)
-        return outputs
+    def _outputs(self, groups: list[list[Delta]], transcript: Transcript) -> dict[str, Array]:
+        rows = [self._rows[group[0].request_id] for group in groups]
+        asked = {name for name in rows[0].arrays if name.startswith("return_") and any(row.one(name) for row in rows)}
+        if not self.whole and not (groups[0][0].extras and groups[0][0].extras.context_logits):
+            asked.discard("return_context_logits")
+        echoes = [row.one("text_input") if self._echoes_prompt(row) else "" for row in rows]
+        return outputs_of(groups, echoes, asked, transcript)
 
-    def _text(self, sequence: Delta) -> str:
-        row = self._rows[sequence.request_id]
-        if not self._echoes or row.one("exclude_input_in_output", True):
-            return sequence.text
-        return f"{row.one('text_input')}{Spelling(self._instance.tokenizer).gap(sequence)}{sequence.text}"
+    def _echoes_prompt(self, row: Row) -> bool:
+        return self._echoes and not row.one("exclude_input_in_output", True)
 
     def _bias(self, row: Row) -> dict[int, float]:
         words, weights = row.all("embedding_bias_words"), row.all("embedding_bias_weights")
@@ -141,8 +129,9 @@ class Ensemble:
             raise bad_tensor("embedding_bias_weights", "needs one value for each of `embedding_bias_words`")
         _check_short("embedding_bias_words", words)
         bias: dict[int, float] = defaultdict(float)
-        for word, weight in zip(words, weights, strict=True):
-            for token_id in self._instance.tokenizer.encode(word, add_special_tokens=False):
+        spellings = self._instance.tokenizer.encode_words(tuple(words)) if words else ()
+        for token_ids, weight in zip(spellings, weights, strict=True):
+            for token_id in token_ids:
                 bias[token_id] += weight
         return bias
 
@@ -164,23 +153,8 @@ class Ensemble:
 
 
 def _check_short(name: str, texts: list[str]) -> None:
-    if sum(map(len, texts)) > MAX_OPTION_CHARACTERS:
-        raise bad_tensor(name, f"has over {MAX_OPTION_CHARACTERS} characters for one prompt")
-
-
-def _extras(delta: Delta) -> Extras:
-    return delta.extras or Extras()
-
-
-def _log_probabilities(sequences: Sequence[Delta], transcript: Transcript) -> dict[str, Array]:
-    table = np.zeros((1, len(sequences), max(len(_extras(each).logprobs) for each in sequences)), np.float32)
-    sums = np.zeros((1, len(sequences)), np.float32)
-    for place, each in enumerate(sequences):
-        entries = _extras(each).logprobs
-        table[0, place, : len(entries)] = [entry.logprob for entry in entries]
-        whole = next(one for one in transcript.sequences(each.request_id) if one.index == each.index)
-        sums[0, place] = sum(entry.logprob for entry in _extras(whole).logprobs)
-    return {"output_log_probs": table, "cum_log_probs": sums}
+    if sum(map(len, texts)) > MAX_WORD_CHARACTERS:
+        raise bad_tensor(name, f"has over {MAX_WORD_CHARACTERS} characters for one prompt")
 
 
 def _special_ids(row: Row) -> dict[str, Any]:

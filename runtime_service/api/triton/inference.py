@@ -6,13 +6,18 @@ from runtime_service.api.transcripts import Transcript, start
 from runtime_service.api.triton import kserve_pb2 as pb
 from runtime_service.api.triton.ensemble import Ensemble
 from runtime_service.api.triton.nemo import Nemo
-from runtime_service.api.triton.rows import Row, split_rows
-from runtime_service.api.triton.tensors import Array, add_output, bad_tensor, read_inputs
+from runtime_service.api.triton.rows import Row, reading_weight, split_rows
+from runtime_service.api.triton.tensors import MAX_STRINGS, Array, add_output, bad_tensor, read_inputs
 from runtime_service.models.catalog import Models
+from runtime_service.requests.costs import within_call_limit
 from runtime_service.requests.inputs import Request
+from runtime_service.requests.outputs import Delta
 from runtime_service.requests.session import Session
+from service_core import lanes
 from service_core.errors import InvalidArgument, NotFound
 from service_core.options.validation import checked
+from service_core.rpc.limits import Most, check_limits
+from service_core.rpc.wire import MAX_REQUEST_BYTES
 
 VERSION = "1"
 # PyTriton's streaming client needs a model whose config says "decoupled", and its other client one that does not.
@@ -24,11 +29,24 @@ INPUTS = Nemo.inputs | Ensemble.inputs
 _EMPTY_FINAL = "triton_enable_empty_final_response"
 # The last three steer Triton's queue or its HTTP encoding, and cannot change a result.
 _PARAMETERS = {_EMPTY_FINAL, "priority", "timeout", "binary_data_output"}
+LIMITS = {
+    **{f"InferRequest.{name}": Most(entries=64) for name in ("inputs", "outputs", "raw_inputs", "parameters")},
+    "Tensor.shape": Most(entries=8),
+    "Contents.strings": Most(entries=MAX_STRINGS),
+    **{
+        f"Contents.{name}": Most(entries=MAX_REQUEST_BYTES)
+        for name in ("booleans", "int32s", "int64s", "uint32s", "uint64s", "floats", "doubles")
+    },
+}
+# For the lanes, in microseconds.
+_BYTES_PER_COST = 16
+_ENTRY_COST = 4
+_ROW_COST = 64
 
 
 def served_name(name: str, version: str) -> str:
     if version not in ("", VERSION):
-        raise NotFound("MODEL_NOT_FOUND", f"Every model has only version {VERSION}, not {version!r}.")
+        raise NotFound("MODEL_NOT_FOUND", f"Every model has only version {VERSION}, not {version[:100]!r}.")
     return name.removesuffix(DECOUPLED_SUFFIX)
 
 
@@ -39,18 +57,24 @@ def response_to(request: pb.InferRequest, final: bool | None = None) -> pb.Infer
     return response
 
 
+async def read_arrays(request: pb.InferRequest) -> dict[str, Array]:
+    check_limits(request, LIMITS)
+    _check_extensions(request)
+    return await lanes.run("", request.ByteSize() // _BYTES_PER_COST, read_inputs, request)
+
+
 class Inference:
     def __init__(
         self,
         request: pb.InferRequest,
+        arrays: dict[str, Array],
         session: Session,
         models: Models,
         loras: Callable[[str, list[Row]], Awaitable[list[str]]],
     ) -> None:
         """`loras` takes the model's name and the rows, and gives the adapter that each row's `lora_task_id` names."""
-        _check_extensions(request)
         self._request = request
-        self._arrays = read_inputs(request)
+        self._arrays = arrays
         self._session = session
         self._models = models
         self._loras = loras
@@ -58,6 +82,7 @@ class Inference:
         self._empty_final = _EMPTY_FINAL in request.parameters and request.parameters[_EMPTY_FINAL].boolean
         self._transcript = Transcript()
         self._count = 0
+        self._echo_cost = 0
         self._cancelled = False
 
     @property
@@ -76,17 +101,17 @@ class Inference:
         with self._session:
             dialect = await self._start(on_stream=False)
             await self._transcript.finish(self._session)
-        return self._response(dialect.answer(self._transcript), None)
+        cost = self._transcript.cost + self._echo_cost
+        return await lanes.run("", cost, lambda: self._response(dialect.answer(self._transcript), None))
 
     async def updates(self) -> AsyncGenerator[pb.InferResponse, None]:
         """The last is marked final. If the caller allows, that is an empty one, since PyTriton drops its data."""
         with self._session:
             dialect = await self._start(on_stream=True)
             async for batch in self._transcript.follow(self._session):
-                updates = list(dialect.updates(batch, self._transcript))
-                ends = len(self._transcript.summaries) == self._count and not self._empty_final
-                for outputs in updates:
-                    yield self._response(outputs, ends and outputs is updates[-1])
+                cost = dialect.cost(batch, self._transcript) + self._echo_cost
+                for response in await lanes.run("", cost, self._responses, dialect, batch):
+                    yield response
         if self._empty_final:
             yield response_to(self._request, final=True)
 
@@ -103,14 +128,23 @@ class Inference:
         rows = split_rows(self._arrays, kind.inputs, kind.prompts)
         loras = await self._loras(model, rows)
         dialect = kind(rows, await self._models.ready(model), on_stream)
-        requests = (
-            checked({"model": model, "lora": loras[row.index], **dialect.request(row)}, Request) for row in rows
-        )
+        built = (checked({"model": model, "lora": loras[row.index], **dialect.request(row)}, Request) for row in rows)
+        cost = _ROW_COST * len(rows) + _ENTRY_COST * reading_weight(rows) + self._request.ByteSize() // _BYTES_PER_COST
+        requests = await lanes.run(model, cost, within_call_limit, built)
+        echoed = sum(len(each.text or "") * each.options.n for each in requests if each.joins_prompt)
+        if self._session.limit:
+            self._session.limit.reserve(echoed)
+        self._echo_cost = echoed // _BYTES_PER_COST
         await start(self._session, requests, dialect.whole)
         self._count = len(rows)
         if self._cancelled:
             self.cancel()
         return dialect
+
+    def _responses(self, dialect: Nemo | Ensemble, batch: list[Delta]) -> list[pb.InferResponse]:
+        updates = list(dialect.updates(batch, self._transcript))
+        ends = len(self._transcript.summaries) == self._count and not self._empty_final
+        return [self._response(outputs, ends and outputs is updates[-1]) for outputs in updates]
 
     def _response(self, outputs: dict[str, Array], final: bool | None) -> pb.InferResponse:
         response = response_to(self._request, final)

@@ -63,6 +63,10 @@ class Nemo:
                     ]
         return outputs
 
+    def cost(self, batch: list[Delta], transcript: Transcript) -> int:
+        """That of `updates`, which repeats everything."""
+        return transcript.cost + len(self._rows)
+
     def updates(self, batch: list[Delta], transcript: Transcript) -> Iterator[dict[str, Array]]:
         """Every prompt's text so far; the logits come with the last."""
         yield self.answer(transcript)
@@ -70,7 +74,9 @@ class Nemo:
 
 def _lora(row: Row) -> str:
     """NeMo's client repeats the whole batch's list of adapters in each row."""
-    names = row.all("lora_uids") or [_NO_LORA]
+    names = row.own("lora_uids") if "lora_uids" in row.arrays else ()
+    if not len(names):
+        return ""
     if len(names) not in (1, row.count):
         raise bad_tensor("lora_uids", f"has {len(names)} names; give one, or one for each of the {row.count} prompts")
     name: str = names[row.index if len(names) > 1 else 0]

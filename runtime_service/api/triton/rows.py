@@ -6,9 +6,14 @@ from typing import Any, NamedTuple
 
 from runtime_service.api.transcripts import MAX_PROMPTS, check_prompt_count
 from runtime_service.api.triton.tensors import Array, bad_tensor
+from runtime_service.requests.costs import CHARACTERS_PER_ENTRY, MAX_CALL_WEIGHT, call_too_heavy
 
 ANY = (-1,)
 _KINDS = {"BYTES": ("O", "text"), "BOOL": ("biu", "booleans")}
+_READ_BY_EACH = {
+    *("stop_words", "bad_words", "stop_words_list", "bad_words_list"),
+    *("embedding_bias_words", "embedding_bias_weights", "decoder_text_input"),
+}
 
 
 class Spec(NamedTuple):
@@ -28,15 +33,16 @@ class Row:
         self.count = count
         self._specs = specs
 
-    def all(self, name: str) -> list[Any]:
+    def own(self, name: str) -> Array:
         """This prompt's values. A tensor without a row for each prompt holds values that they all share."""
-        array = self.arrays.get(name)
-        if array is None:
-            return []
-        own = array[self.index] if array.ndim > 1 and len(array) == self.count else array
+        array = self.arrays[name]
+        own: Array = array[self.index] if array.ndim > 1 and len(array) == self.count else array
         if own.size > MAX_PROMPTS:
             raise bad_tensor(name, f"has {own.size} values for one prompt; the most is {MAX_PROMPTS}")
-        return [self._typed(name, value) for value in own.ravel().tolist()]
+        return own.ravel()
+
+    def all(self, name: str) -> list[Any]:
+        return [self._typed(name, value) for value in self.own(name).tolist()] if name in self.arrays else []
 
     def one(self, name: str, default: Any = None) -> Any:
         array = self.arrays.get(name)
@@ -82,4 +88,16 @@ def split_rows(arrays: Mapping[str, Array], specs: Mapping[str, Spec], prompts: 
             raise bad_tensor(name, f"takes {description}")
     count = arrays[prompts].size
     check_prompt_count(prompts, count)
-    return [Row(arrays, specs, index, count) for index in range(count)]
+    rows = [Row(arrays, specs, index, count) for index in range(count)]
+    if count > 1 and reading_weight(rows) > MAX_CALL_WEIGHT:
+        raise call_too_heavy()
+    return rows
+
+
+def reading_weight(rows: list[Row]) -> int:
+    """That of the lists and texts that every prompt reads anew, even if they were sent once."""
+    first, weight = rows[0], 0
+    for name in first.arrays.keys() & _READ_BY_EACH:
+        values = first.own(name) if name != "decoder_text_input" else [first.one(name)]
+        weight += len(values) + sum(len(value) for value in values if isinstance(value, str)) // CHARACTERS_PER_ENTRY
+    return weight * len(rows)

@@ -8,14 +8,24 @@ from importlib import metadata
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.transcripts import MAX_PROMPTS
 from runtime_service.api.triton import kserve_pb2 as pb
-from runtime_service.api.triton.inference import DECOUPLED_SUFFIX, INPUTS, OUTPUTS, VERSION, Inference, served_name
+from runtime_service.api.triton.inference import (
+    DECOUPLED_SUFFIX,
+    INPUTS,
+    OUTPUTS,
+    VERSION,
+    Inference,
+    read_arrays,
+    served_name,
+)
 from runtime_service.api.triton.rows import Spec
 from runtime_service.api.triton.sent_loras import SentLoras
 from runtime_service.api.triton.stream import Stream
+from runtime_service.api.triton.tensors import MAX_OUTPUT_BYTES
 from runtime_service.models.catalog import Models
 from runtime_service.requests.admission import Admission
-from runtime_service.requests.session import CALL_ID_HEADER, Session
+from runtime_service.requests.session import Session
 from service_core.errors import PermissionDenied
+from service_core.rpc import failures
 from service_core.rpc.auth import Tokens
 from service_core.rpc.handlers import Context, header
 from service_core.rpc.server import Server
@@ -78,20 +88,21 @@ class TritonServicer:
         return response
 
     async def ModelInfer(self, request: pb.InferRequest, context: Context) -> pb.InferResponse:
-        return await self._prepare(context, request).answer()
+        return await (await self._prepare(context, MAX_OUTPUT_BYTES, request)).answer()
 
     async def ModelStreamInfer(
         self, requests: AsyncIterator[pb.InferRequest], context: Context
     ) -> AsyncIterator[pb.StreamResponse]:
-        stream = Stream(functools.partial(self._prepare, context), self._admission.draining)
+        stream = Stream(functools.partial(self._prepare, context, None), self._admission.draining)
         async with contextlib.aclosing(stream.serve(requests)) as responses:
             async for response in responses:
                 yield response
 
-    def _prepare(self, context: Context, request: pb.InferRequest) -> Inference:
+    async def _prepare(self, context: Context, logits_bytes: int | None, request: pb.InferRequest) -> Inference:
         loras = functools.partial(self._loras.references, require_manager=lambda: self._require_manager(context))
-        session = Session(self._admission, request.id or header(context, CALL_ID_HEADER))
-        return Inference(request, session, self._models, loras)
+        call_id = failures.call_id(request.id or header(context, failures.CALL_ID_HEADER))
+        session = Session(self._admission, call_id, self._admission.answer_limit(logits_bytes))
+        return Inference(request, await read_arrays(request), session, self._models, loras)
 
     def _require_manager(self, context: Context) -> None:
         try:

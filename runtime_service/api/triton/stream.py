@@ -2,27 +2,25 @@
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 
 from runtime_service.api.triton import kserve_pb2 as pb
 from runtime_service.api.triton.inference import Inference, response_to
-from runtime_service.requests.admission import shutting_down
-from service_core.errors import ServiceError
-from service_core.failure import Failure
-
-log = logging.getLogger(__name__)
+from service_core.rpc import failures
+from service_core.rpc.health import shutting_down
 
 # Beyond this, further calls wait unread, so that a caller who never reads cannot grow memory.
 _MAX_CALLS = 4096
 
 
 class Stream:
-    def __init__(self, prepare: Callable[[pb.InferRequest], Inference], draining: asyncio.Event) -> None:
+    def __init__(self, prepare: Callable[[pb.InferRequest], Awaitable[Inference]], draining: asyncio.Event) -> None:
         self._prepare = prepare
         self._draining = draining
         self._responses: asyncio.Queue[pb.StreamResponse | None] = asyncio.Queue(1)
         self._places = asyncio.Semaphore(_MAX_CALLS)
+        # Calls are read in order, so that a stop, or a call that names an adapter, finds the call before it.
+        self._reading = asyncio.Lock()
         self._calls: set[asyncio.Task[None]] = set()
         self._running: dict[Inference, str] = {}
 
@@ -54,12 +52,13 @@ class Stream:
 
     async def _call(self, request: pb.InferRequest) -> None:
         try:
-            await self._run(self._prepare(request), request.id)
+            async with self._reading:
+                inference = await self._prepare(request)
+            await self._run(inference, request.id)
         except Exception as error:
-            if not isinstance(error, ServiceError):
-                log.exception("Unexpected error", extra={"method": "ModelStreamInfer"})
+            failure = failures.report("ModelStreamInfer", error, failures.call_id(request.id))
             last = response_to(request, final=True)
-            await self._responses.put(pb.StreamResponse(error_message=Failure.of(error).message, infer_response=last))
+            await self._responses.put(pb.StreamResponse(error_message=failure.message, infer_response=last))
         finally:
             self._places.release()
 

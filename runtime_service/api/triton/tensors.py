@@ -27,8 +27,10 @@ _TYPES = {
 }
 _DATATYPES = {np.dtype(_TYPES[name][0]): name for name in ("INT32", "FP32", "BYTES")}
 _LENGTH = struct.Struct("<I")
-_MAX_STRINGS = 1 << 18
-_MAX_OUTPUT_BYTES = 1 << 30
+MAX_STRINGS = 1 << 18
+MAX_OUTPUT_BYTES = 1 << 30
+# Converting a list of numbers holds the GIL.
+_NUMBERS_AT_ONCE = 1 << 16
 
 
 def bad_tensor(name: str, problem: str) -> InvalidArgument:
@@ -64,14 +66,19 @@ def add_output(response: pb.InferResponse, name: str, array: Array) -> None:
         response.raw_outputs.append(array.tobytes())
 
 
+def padded(*shape: int) -> Array:
+    """Zeros, for rows of unequal length."""
+    if 4 * math.prod(shape) > MAX_OUTPUT_BYTES:
+        raise ResourceExhausted("RESPONSE_TOO_LARGE", "An output passes 1 GiB. Send fewer prompts, or use Generate.")
+    return np.zeros(shape, np.float32)
+
+
 def stack_logits(sequences: Sequence[list[Logits]]) -> Array:
     """`[sequences, positions, vocabulary]`, with zeros after the shorter ones."""
     shapes = [[file.rows().shape for file in files] for files in sequences]
     length = max(sum(rows for rows, _ in own) for own in shapes)
     width = max((width for own in shapes for _, width in own), default=0)
-    if 4 * len(sequences) * length * width > _MAX_OUTPUT_BYTES:
-        raise ResourceExhausted("RESPONSE_TOO_LARGE", "The logits pass 1 GiB. Send fewer prompts, or use Generate.")
-    stacked = np.zeros((len(sequences), length, width), np.float32)
+    stacked = padded(len(sequences), length, width)
     for target, files in zip(stacked, sequences, strict=True):
         start = 0
         for rows in map(Logits.rows, files):
@@ -87,7 +94,9 @@ def _values(tensor: pb.Tensor, raw: bytes | None) -> Array:
         # numpy pads fixed-width strings with zeros, which some clients pass on.
         return np.array([data.rstrip(b"\0").decode() for data in strings], object)
     if raw is None:
-        return np.array(getattr(tensor.contents, field), dtype)
+        numbers = getattr(tensor.contents, field)
+        starts = range(0, len(numbers) or 1, _NUMBERS_AT_ONCE)
+        return np.concatenate([np.array(numbers[start : start + _NUMBERS_AT_ONCE], dtype) for start in starts])
     if tensor.datatype == "BF16":
         return (np.frombuffer(raw, "<u2").astype(np.uint32) << 16).view(np.float32)
     return np.frombuffer(raw, dtype)
@@ -95,7 +104,7 @@ def _values(tensor: pb.Tensor, raw: bytes | None) -> Array:
 
 def _split(raw: bytes) -> Iterator[bytes]:
     end = 0
-    for _ in range(_MAX_STRINGS + 1):
+    for _ in range(MAX_STRINGS + 1):
         if end == len(raw):
             return
         start = end + _LENGTH.size
@@ -103,4 +112,4 @@ def _split(raw: bytes) -> Iterator[bytes]:
         if end > len(raw):
             raise ValueError("a string runs past the end of the data")
         yield raw[start:end]
-    raise ValueError(f"it holds more than {_MAX_STRINGS} strings")
+    raise ValueError(f"it holds more than {MAX_STRINGS} strings")

@@ -1,0 +1,79 @@
+"""A JSON body's fields, with all that clients send to mean "nothing special" taken out."""
+
+from collections.abc import Collection
+from typing import Any
+
+import msgspec
+
+from service_core.errors import InvalidArgument
+
+# Counted before parsing, since three bytes of JSON can become a hundred in memory, and parsing holds the GIL.
+MAX_NESTED = 1 << 20
+MAX_ENTRIES = 1 << 23
+# These only label, route, pad or cache.
+_WITHOUT_EFFECT = {
+    *("user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention"),
+}
+# Values that ask for nothing. Frameworks send them for OpenAI's and vLLM's fields, whether or not those are supported.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("tools", "functions", "documents", "stop_token_ids", "logit_bias"), ([],)),
+    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+    **dict.fromkeys(("suffix", "stop", "regex", "json_schema"), ("",)),
+    **dict.fromkeys(("store", "echo", "top_logprobs", "context_logits", "generation_logits"), (False,)),
+    **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)),
+    **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+    **dict.fromkeys(("response_format", "extra_body"), ({},)),
+    "add_generation_prompt": (True,),
+    "best_of": (1,),
+    "modalities": ([], ["text"]),
+    "verbosity": ("medium",),
+}
+# The caller's own data, in which a null or a 1.0 means what it says. A null among prompts would shift their indexes.
+_VERBATIM = {("prompt",), ("json_schema",), ("response_format", "json_schema", "schema"), ("metadata",)}
+_DEEPEST = 6
+
+
+def read_fields(data: bytes, known: Collection[str]) -> dict[str, Any]:
+    for marks, most in (("[{:", MAX_NESTED), (",", MAX_ENTRIES)):
+        if len(data) > most and sum(data.count(mark) for mark in marks.encode()) > most:
+            raise invalid(f"The body has over {most} of the characters `{marks}`. Send less at once.")
+    try:
+        fields = _plain(msgspec.json.decode(data, type=dict[str, Any]), ())
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise invalid(f"The body must be a JSON object: {error}") from None
+    if fields.get("best_of") == fields.get("n", 1):
+        del fields["best_of"]
+    fields = {name: value for name, value in fields.items() if value not in _NEUTRAL.get(name, ())}
+    for name in fields:
+        if name not in known and name not in _WITHOUT_EFFECT:
+            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` is not supported.")
+    return fields
+
+
+def refuse_unknown(owner: str, value: Any, known: Collection[str]) -> None:
+    """A switch that is off asks for nothing."""
+    for name in value if isinstance(value, dict) else ():
+        if name not in known and value[name] is not False:
+            raise InvalidArgument(
+                "UNSUPPORTED_FIELD",
+                f"The field `{owner}.{name[:100]}` is not supported; {owner} takes {', '.join(known)}.",
+            )
+
+
+def invalid(message: str) -> InvalidArgument:
+    return InvalidArgument("INVALID_FIELD", message)
+
+
+def _plain(value: Any, path: tuple[str, ...]) -> Any:
+    """A null at any depth is unset, and JSON has no difference between 40.0 and 40."""
+    if path in _VERBATIM or len(path) > _DEEPEST or (len(path) == 2 and path[0] == "chat_template_kwargs"):
+        return value
+    if isinstance(value, float):
+        return int(value) if value.is_integer() and abs(value) <= 2**53 else value
+    if isinstance(value, dict):
+        return {name: _plain(inner, (*path, name)) for name, inner in value.items() if inner is not None}
+    if isinstance(value, list):
+        inside = (*path, "")
+        return [inner if type(inner) in (int, str) else _plain(inner, inside) for inner in value if inner is not None]
+    return value

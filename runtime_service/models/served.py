@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from model_executors.choice import Choice
 from model_executors.protocol import Capabilities
 from runtime_service import metrics
 from runtime_service.adapters.registry import AdapterRegistry
@@ -128,9 +129,11 @@ class Served:
         options: LoadOptions,
         vet: Callable[[ModelInstance], Awaitable[None]] | None = None,
         commit: Callable[[ModelInstance], Awaitable[None]] | None = None,
+        choice: Choice | None = None,
     ) -> None:
         """Fetch, `vet`, start, `commit`, switch. If any of them fails, the old instance goes on serving."""
-        new = await asyncio.to_thread(ModelInstance.fetch, self._replica.store, artifact, options, self._replica.folder)
+        replica = self._replica
+        new = await asyncio.to_thread(ModelInstance.fetch, replica.store, artifact, options, replica.folder, choice)
         try:
             if vet:
                 await vet(new)
@@ -141,7 +144,13 @@ class Served:
             await self._discard(new)
             if self._paused and isinstance(error, Exception):
                 await self._restart_old()
-            raise
+            if (choice := new.choice.after(error)) is None:
+                raise
+            log.warning("Trying %s, since %s", choice.backend, choice.reason, extra={"model": self.name})
+            self._paused = False
+            self._on_change()
+            await self.replace(artifact, options, vet, commit, choice)
+            return
         finally:
             self._paused = False
         self._retire(self.instance)

@@ -1,5 +1,7 @@
 """From a source to a stream, through both services."""
 
+import re
+
 import pytest
 
 import enginehouse
@@ -51,6 +53,44 @@ def test_what_the_library_cannot_do_is_built_for_native(engine_client, source, f
     assert engine_client.build(source(family), "fallback", verify=False, **options).wait().target is None
     with pytest.raises(enginehouse.Error, match=named):
         engine_client.build(source(family), "fallback", backend="trtllm", verify=False, **options).wait()
+
+
+@double_only
+def test_an_engine_that_does_not_fit_gives_way_to_native(engine_client, source):
+    options = {"dtype": "float32", "max_seq_len": 64, "max_batch_size": 20_000, "verify": False}
+    job = engine_client.build(source("llama"), "unfit", **options)
+    artifact = job.wait()
+    assert (artifact.target, [file.path for file in artifact.files if "engine" in file.path]) == (None, [])
+    assert any(re.match("The backend is native: .*OutOfMemory", event.message) for event in job.watch())
+    with pytest.raises(enginehouse.Error, match="OutOfMemory"):
+        engine_client.build(source("llama"), "unfit", backend="trtllm", **options).wait()
+
+
+@double_only
+@pytest.mark.slow
+def test_on_a_full_gpu_loads_and_verification_give_way(source, tmp_path):
+    with double.installed(free_mib=2000):
+        client = enginehouse.local(tmp_path)
+    with client:
+        assert client.build(source("llama"), "unfit", dtype="float32", verify=False).wait().target
+        assert re.match("trtllm could not load it: .*do not fit", client.load("unfit").backend_reason)
+        job = client.build(source("llama"), "unfit", dtype="float32")
+        assert job.wait().verification.backend == "native"
+        assert any(re.match("The backend is native: .*do not fit", event.message) for event in job.watch())
+
+
+@double_only
+def test_a_load_that_does_not_fit_gives_way_to_native(engine_client, source):
+    engine_client.build(source("llama"), "whole", dtype="float32", max_seq_len=128, max_input_len=100).wait()
+    assert engine_client.load("whole").backend == "trtllm"
+    with pytest.raises(enginehouse.Error, match="kv_cache_tokens is 64"):
+        engine_client.load("whole", backend="trtllm", kv_cache_tokens=64)
+    model = engine_client.load("whole", kv_cache_tokens=64)
+    tokens = streamed(engine_client, "whole")
+    engine_client.unload("whole")
+    assert model.backend == "native"
+    assert re.match("trtllm could not load it: .*kv_cache_tokens is 64", model.backend_reason)
+    assert tokens == Oracle(reference_model(source("llama"))).tokens(PROMPT, 8)
 
 
 def test_a_build_waits_for_a_worker_with_its_gpu(engine_client, source):

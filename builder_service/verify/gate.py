@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 import torch
 from msgspec.structs import replace
 
@@ -23,6 +22,7 @@ from model_formats.spec.stack import ModelSpec
 from model_formats.spec.weight_formats import Float
 from service_core.errors import FailedPrecondition, ResourceExhausted
 from service_core.hardware.machine import visible_gpus
+from service_core.hardware.memory import host_memory
 from service_core.options.build import Dtype
 from service_core.store.load_sample import LoadSample
 from service_core.store.manifest import Verification
@@ -129,7 +129,7 @@ def is_quantized(spec: ModelSpec) -> bool:
 def fits_in_float32(spec: ModelSpec) -> bool:
     """Whether a float32 copy is cheap enough to make for a stricter comparison."""
     size = sum(stack_bytes(replace(stack, dtype="float32").with_weights(Float())) for stack in spec.stacks.values())
-    return size <= min(_LARGEST_FLOAT32_BYTES, psutil.virtual_memory().available // 2)
+    return size <= min(_LARGEST_FLOAT32_BYTES, host_memory().available // 2)
 
 
 def require_finite(samples: Sequence[Sample], dtype: Dtype) -> None:

@@ -65,6 +65,34 @@ def test_layers_that_differ_give_the_logits_of_transformers(source, tmp_path, sh
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
+@torch.no_grad()
+def test_layers_with_other_heads_and_cache_types_share_one_cache(source, tmp_path):
+    """Each layer keeps some of its heads, and the first numbers of each. For transformers the rest are zeros."""
+    folder = source("gpt2", num_hidden_layers=5)
+    conversion, model = plan_conversion(folder, BuildOptions()), reference_model(folder)
+    tensors = {name: tensor.read() for name, tensor in conversion.tensors[""].items()}
+    layers = []
+    for index, (heads, size) in enumerate([(4, 16), (4, 8), (2, 16), (4, 8), (4, 16)]):
+        layer, theirs = conversion.spec.decoder.layers[index], model.transformer.h[index].attn
+        layers.append(replace(layer, mixer=replace(layer.mixer, num_heads=heads, num_kv_heads=heads, head_size=size)))
+        kept = ((torch.arange(4) < heads)[:, None] & (torch.arange(16) < size)).flatten()
+        theirs.c_attn.weight.mul_(kept.repeat(3)), theirs.c_attn.bias.mul_(kept.repeat(3))
+        prefix = f"layers.{index}.attention"
+        for name in (f"{prefix}.{matrix}_proj.{part}" for matrix in "qkv" for part in ("weight", "bias")):
+            tensors[name] = tensors[name][kept]
+        tensors[f"{prefix}.o_proj.weight"] = tensors[f"{prefix}.o_proj.weight"][:, kept]
+    # The last one's cache is FP8. It adds nothing, so only its writes into a neighbour's memory could show.
+    layers[-1] = replace(layers[-1], mixer=replace(layers[-1].mixer, kv_cache="fp8"))
+    tensors |= {f"{prefix}.kv_scale": torch.ones(1), f"{prefix}.o_proj.weight": torch.zeros(64, 64)}
+    theirs.c_proj.weight.zero_()
+    spec = replace(conversion.spec.decoder, layers=tuple(layers))
+    write_stack(tmp_path / "checkpoint", spec, {name: LazyTensor.of(tensor) for name, tensor in tensors.items()})
+
+    prompt = list(range(5, 45))
+    tokens, logits = run_native(tmp_path, conversion.limits, prompt, 4)
+    torch.testing.assert_close(logits, model(torch.tensor([prompt + tokens[:-1]])).logits[0], atol=1e-4, rtol=1e-4)
+
+
 def test_the_file_has_an_entry_for_each_layer_and_a_format_for_each_matrix(source, tmp_path):
     convert(source("gemma2"), tmp_path)
     written = json.loads((tmp_path / "checkpoint" / "spec.json").read_text())

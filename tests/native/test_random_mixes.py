@@ -89,8 +89,10 @@ def with_adapters_and_deadlines(rng, requests, artifact):
         ("llama", 0, {}),
         ("llama", 1, {"prompt_lookup_tokens": 3}),
         ("llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}),
-        ("gemma2", 8, {"kv_cache_tokens": 224}),
-        ("gemma2", 9, {"attention_window": 19, "sink_tokens": 9, "prompt_lookup_tokens": 3}),
+        ("gemma2", 8, {"kv_cache_tokens": 208}),
+        pytest.param(
+            "gemma2", 9, {"attention_window": 19, "sink_tokens": 9, "prompt_lookup_tokens": 3}, marks=pytest.mark.slow
+        ),
         pytest.param("bart", 10, {"attention_window": 6}, marks=pytest.mark.slow),
         ("gpt2", 3, {"chunked_prefill": False, "prefix_reuse": False}),
         ("flan-t5", 4, {}),
@@ -102,7 +104,9 @@ def with_adapters_and_deadlines(rng, requests, artifact):
 def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, device, family, seed, load):
     rng = random.Random(seed)
     adapters = {"max_lora_rank": 4, "max_virtual_tokens": 8} if "lora_slots" in load else {}
-    start = convert(source(family), tmp_path, tokens_per_block=8, **adapters)
+    # Two of Gemma 2's three layers have a window, so that pages of two sizes share the pool.
+    config = {"num_hidden_layers": 3} if family == "gemma2" else {}
+    start = convert(source(family, **config), tmp_path, tokens_per_block=8, **adapters)
     requests = list(random_requests(rng, family in ("flan-t5", "bart"), 60))
     if adapters:
         requests = list(with_adapters_and_deadlines(rng, requests, tmp_path))

@@ -53,12 +53,12 @@ class LoadOptions(google.protobuf.message.Message):
     """Replay the verified artifact's sample on the device, and refuse to serve on a gross mismatch. On by default."""
     memory_fraction: builtins.float
     """The share of the device's memory that the model may hold, weights included. The default leaves room for
-    a second model.
+    a second model of the same size, if one could load.
     """
     kv_cache_fraction: builtins.float
     """The share of the memory left free after loading the weights that the KV cache takes."""
     kv_cache_tokens: builtins.int
-    """The most tokens in the KV cache."""
+    """The most tokens in the KV cache, counted in every layer. Layers with a window make it go further."""
     cross_kv_cache_fraction: builtins.float
     """Encoder-decoder on `trtllm`: the share of the KV cache kept for cross-attention."""
     max_batch_size: builtins.int

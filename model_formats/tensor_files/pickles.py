@@ -126,7 +126,7 @@ class _Unpickler(pickle._Unpickler):
     dispatch = {  # noqa: RUF012
         **pickle._Unpickler.dispatch,
         **{code: _charging(pickle._Unpickler.dispatch[code]) for code in _CHARGED_CODES},
-        pickle.BUILD[0]: _keep_state,  # type: ignore[dict-item]
+        pickle.BUILD[0]: _keep_state,
     }
     del dispatch[pickle.BYTEARRAY8[0]]
 

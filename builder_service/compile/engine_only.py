@@ -22,7 +22,7 @@ from builder_service.planning.limits import resolve_limits
 from builder_service.sources.trtllm.companions import Companions, find_companions
 from builder_service.sources.trtllm.files import Files, find_files
 from model_executors.choice import Choice, build_candidates, build_target, choose_build_backend
-from model_formats.families.registry import FAMILIES
+from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES
 from model_formats.generation_defaults import write_defaults
 from model_formats.nemo.archive import Archive, open_archive
 from model_formats.spec.stack import ModelSpec
@@ -102,18 +102,26 @@ def _why_upstream_converts(source: Path, options: BuildOptions, machine: Machine
         return None
     config = read_json(source / "config.json")
     kind = config.get("model_type")
-    if not isinstance(kind, str) or kind in FAMILIES or config.get("is_encoder_decoder"):
+    if not isinstance(kind, str) or config.get("is_encoder_decoder"):
         return None
+    if kind in FAMILIES:
+        # Under `auto`, an option that only our converter applies chooses it.
+        ours = kind not in UPSTREAM_TYPES or (options.backend == "auto" and _other_options(options, importing=False))
+        return None if ours else f"only TensorRT-LLM's own converter makes an engine of the model type {kind!r}"
     require_known_type(kind)
     return f"only TensorRT-LLM's own converter may know the model type {kind!r}"
 
 
 def _refuse_other_options(options: BuildOptions, reason: str, *, importing: bool) -> None:
+    others = sorted(_other_options(options, importing=importing))
+    refuse_all("INVALID_OPTIONS", _SUBJECT, [f"{name} cannot be applied, as {reason}" for name in others])
+
+
+def _other_options(options: BuildOptions, *, importing: bool) -> set[str]:
     # An import may name its GPU, to reach a worker that has one.
     given = replace(options, engine=replace(options.engine, gpu=None))
     others = msgspec.to_builtins(given).keys() - (_WHEN_IMPORTING if importing else _WHEN_COMPILING)
-    others -= {"engine"} if given.engine == BuildOptions().engine else set()
-    refuse_all("INVALID_OPTIONS", _SUBJECT, [f"{name} cannot be applied, as {reason}" for name in sorted(others)])
+    return set(others) - ({"engine"} if given.engine == BuildOptions().engine else set())
 
 
 _Result = tuple[Mapping[str, Any], Compiled, Companions]

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from builder_service.compile.remote_code import require_known_type
 from builder_service.planning.outline import outline, refuse
 from model_formats.families.hf_config import HfConfig
-from model_formats.families.registry import FAMILIES, family_of, unsupported_quantization
+from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES, family_of, unsupported_quantization
 from model_formats.generation_defaults import GenerationDefaults
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
@@ -20,7 +20,7 @@ _PACKED_METHODS = ("aqlm", "awq", "gptq")
 def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = False) -> None:
     """`upstream_converts` says that TensorRT-LLM's own converter would get an architecture that we do not know."""
     config = HfConfig(read_json(path))
-    if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES:
+    if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES.keys() - UPSTREAM_TYPES:
         require_known_type(model_type)
         return
     mapped = family_of(config)(config, {})

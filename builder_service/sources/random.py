@@ -35,6 +35,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"max_position_embeddings": 131072, "rope_theta": 5e5, "rope_scaling": {"type": "llama3", **_LLAMA3_ROPE}},
     "gemma-2-9b": _llama(256000, 3584, 14336, 42, 16, 8)
     | {"model_type": "gemma2", "head_dim": 256, "sliding_window": 4096, "max_position_embeddings": 8192},
+    "gemma-3-27b": _llama(262208, 5376, 21504, 62, 32, 16)
+    | {"model_type": "gemma3_text", "head_dim": 128, "sliding_window": 1024, "query_pre_attn_scalar": 168},
+    "qwen3-30b-a3b": _llama(151936, 2048, 6144, 48, 32, 4)
+    | {"model_type": "qwen3_moe", "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1e6}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3)
     | {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True},
     "flan-t5-large": _flan_t5(32128, 1024, 2816, 24, 16),

@@ -44,8 +44,8 @@ def load_model(
     edits = read_edits(find_adapter(merged_lora), conv1d=model_type == "gpt2") if merged_lora else []
     try:
         config = _config(values, long_rope)
-        if window_cut and getattr(config, "sliding_window", None):
-            config.sliding_window -= window_cut
+        if window_cut and getattr(text := config.get_text_config(), "sliding_window", None):
+            text.sliding_window -= window_cut
         if model_type == "falcon":
             _make_alibi_exact()
         tensors = open_weights(folder, lambda path: load_state_dict(str(path)))

@@ -26,7 +26,8 @@ def window_cut(subject: Subject, source: Path) -> int:
     if BACKENDS[subject.backend].runs_engine:
         return 0
     # The source's counts too, in case the conversion has lost it.
-    sizes = [read_json(source / "config.json").get("sliding_window")]
+    config = read_json(source / "config.json")
+    sizes = [(config.get("text_config") or config).get("sliding_window")]
     sizes += [block.window for block in subject.spec.decoder.blocks(Attention)]
     reached = [size for size in sizes if isinstance(size, int) and size < subject.limits.max_seq_len]
     return max(min(reached, default=0) - LONGEST_WINDOW, 0)

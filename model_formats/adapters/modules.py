@@ -67,9 +67,11 @@ def lora_targets(spec: ModelSpec) -> Mapping[ModuleKey, Target]:
 
 
 def _layer_targets(stack: StackSpec, layer: Layer) -> dict[str, Target]:
-    """Experts take no adapters."""
+    """A shared expert stands for the layer's MLP. Routed experts take no adapters."""
     matrices = {
-        with_matrix_names(layer, name): Target(name.removesuffix(".weight"), *info.shape)
+        with_matrix_names(layer, name).replace(".shared_expert.", "."): Target(
+            name.removesuffix(".weight"), *info.shape
+        )
         for name, info in layer_tensors(stack, layer).items()
         if len(info.shape) == 2
     }

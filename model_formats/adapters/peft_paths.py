@@ -18,7 +18,7 @@ _LAYER = re.compile(
 _BLOCKS = {
     "attn": "self_attn attn attention self_attention SelfAttention self_attention.attention",
     "cross_attn": "encoder_attn EncDecAttention encoder_decoder_attention.attention",
-    "mlp": "mlp DenseReluDense mlp.DenseReluDense",
+    "mlp": "mlp DenseReluDense mlp.DenseReluDense mlp.shared_expert mlp.shared_experts",
 }
 _ATTENTION_LEAVES = {
     "q": "q_proj q query",

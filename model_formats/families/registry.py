@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from model_formats.families import bart, gpt, llama, t5
+from model_formats.families import bart, experts, gemma, gpt, granite, llama, t5
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from service_core.errors import InvalidArgument
 
@@ -12,27 +12,36 @@ FAMILIES: dict[str, Family] = {
     "blip-2": t5.blip2,
     "bloom": gpt.bloom,
     "falcon": gpt.falcon,
-    "gemma": llama.gemma,
-    "gemma2": llama.gemma2,
+    "gemma": gemma.gemma,
+    "gemma2": gemma.gemma2,
+    "gemma3": gemma.gemma3,
+    "gemma3_text": gemma.gemma3,
+    "glm4_moe": experts.glm4_moe,
     "gpt2": gpt.gpt2,
     "gpt_bigcode": gpt.starcoder,
     "gpt_neox": gpt.gpt_neox,
     "gptj": gpt.gptj,
+    "granite": granite.granite,
+    "granitemoe": granite.granitemoe,
     "llama": llama.llama,
     "mbart": bart.bart,
     "mistral": llama.mistral,
-    "mixtral": llama.mixtral,
+    "mixtral": experts.mixtral,
     "mt5": t5.t5,
     "nemotron": llama.nemotron,
     "opt": gpt.opt,
     "phi3": llama.phi3,
     "pix2struct": t5.pix2struct,
     "qwen2": llama.qwen2,
+    "qwen2_moe": experts.qwen2_moe,
     "qwen3": llama.qwen3,
+    "qwen3_moe": experts.qwen3_moe,
     "starcoder2": llama.starcoder2,
     "t5": t5.t5,
     "vision-encoder-decoder": bart.vision_encoder_decoder,
 }
+# TensorRT-LLM's own converter makes engines of these, and our checkpoints of them are for `native` alone.
+UPSTREAM_TYPES = frozenset({"gemma3_text", "granite", "granitemoe", "qwen2_moe", "qwen3_moe"})
 
 
 def family_of(config: HfConfig) -> Family:

@@ -102,10 +102,13 @@ def qkv_rules(attention: Attention, source: str, groups: int = 1) -> dict[str, R
 
 
 def layer_rules(prefix: str, names: Rules) -> dict[str, Rule | str]:
-    """Complete a table that is written within one layer: `prefix` goes before each source name."""
+    """Complete a table that is written within one layer: `prefix` goes before each source name.
+
+    A key that begins with `layers.<number>.` holds for that layer alone.
+    """
     table: dict[str, Rule | str] = {}
     for name, rule in names.items():
-        key = _LAYER + name.removeprefix(_LAYER)
+        key = name if name.startswith("layers.") else _LAYER + name
         table[key] = prefix + rule if isinstance(rule, str) else rule.renamed(lambda source: prefix + source)
     return table
 
@@ -113,9 +116,11 @@ def layer_rules(prefix: str, names: Rules) -> dict[str, Rule | str]:
 def rule_for(rules: Rules, name: str) -> Rule:
     """The rule for one tensor, with the layer number and the suffix filled into its sources."""
     layer, rest = split_layer(name)
-    key = name if layer is None else _LAYER + rest
-    module, _, suffix = key.rpartition(".")
-    exact = rules.get(name, rules.get(key))
-    rule, ending = (rules[module], f".{suffix}") if exact is None else (exact, "")
+    general = name if layer is None else _LAYER + rest
+    suffix = name[name.rindex(".") :]
+    # The most particular key counts: a layer's own before that of all layers, a tensor's before its module's.
+    keys = [(key.removesuffix(ending), ending) for key in (name, general) for ending in ("", suffix)]
+    key, ending = next((found for found in keys if found[0] in rules), keys[-1])
+    rule = rules[key]
     rule = Rule(rule) if isinstance(rule, str) else rule
     return rule.renamed(lambda source: source.replace("{i}", str(layer)) + ending)

@@ -16,12 +16,23 @@ class Block(Strict, frozen=True, tag_field="kind"):
 
     @property
     def matrices(self) -> dict[str, Matrix]:
-        return {name: value for name, value in asdict(self).items() if isinstance(value, Matrix)}
+        """Those of a block inside this one too, as `<its field>.<name>`."""
+        found = {}
+        for name, value in asdict(self).items():
+            if isinstance(value, Matrix):
+                found[name] = value
+            elif isinstance(value, Block):
+                found |= {f"{name}.{inner}": matrix for inner, matrix in value.matrices.items()}
+        return found
 
     def with_matrices(self: B, *names: str, **changes: Any) -> B:
         """Change the matrices of these names, or else all."""
-        matrices = self.matrices
-        return replace(self, **{name: replace(matrices[name], **changes) for name in names or matrices})
+        block = self
+        for name in names or self.matrices:
+            field, _, inner = name.partition(".")
+            old = getattr(block, field)
+            block = replace(block, **{field: old.with_matrices(inner, **changes) if inner else replace(old, **changes)})
+        return block
 
     def tensors(self, residual: Residual) -> Tensors:
         """In the order of their use."""

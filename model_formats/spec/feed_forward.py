@@ -2,7 +2,8 @@
 
     gate_proj, up_proj [F, H]    down_proj [H, F]    router [E, H]
 
-With experts, the three projections have a leading axis E.
+With experts, the three projections have a leading axis E, and there may be `router.selection_bias` [E],
+`shared_expert.*` and `shared_gate` [1, H].
 """
 
 from typing import ClassVar, Literal, TypeVar
@@ -68,19 +69,48 @@ class Mlp(FeedForward, frozen=True, tag="mlp"):
 class Experts(FeedForward, frozen=True, kw_only=True, tag="experts"):
     num_experts: int
     top_k: int
-    # True: softmax over the chosen logits. False: softmax over all, and the chosen weights stay as they are.
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # The chosen scores are divided by their sum, and then multiplied by `scale`.
     renormalize: bool = True
+    scale: float = 1.0
+    # Added to the scores for choosing only.
+    selection_bias: bool = False
+    # Experts form groups, and only the best `top_groups` are chosen from. A group counts by the sum of its best
+    # `group_scores`.
+    groups: int = 1
+    top_groups: int = 1
+    group_scores: Literal[1, 2] = 2
+    # Every token goes through this too. With `shared_gate`, its result is weighted by a sigmoid of the input.
+    shared_expert: Mlp | None = None
+    shared_gate: bool = False
 
     def tensors(self, residual: Residual) -> Tensors:
         yield "router.weight", TensorInfo((self.num_experts, residual.hidden_size), "float32")
+        if self.selection_bias:
+            yield "router.selection_bias", TensorInfo((self.num_experts,), "float32")
         yield from self._projections(residual, self.num_experts)
+        if self.shared_expert:
+            yield from ((f"shared_expert.{name}", info) for name, info in self.shared_expert.tensors(residual))
+        if self.shared_gate:
+            yield "shared_gate.weight", TensorInfo((1, residual.hidden_size), residual.dtype)
+
+    def shard(self, ranks: int) -> "Experts":
+        return replace(super().shard(ranks), shared_expert=self.shared_expert and self.shared_expert.shard(ranks))
+
+    def sharding_complaints(self, ranks: int) -> list[str]:
+        shared = self.shared_expert.sharding_complaints(ranks) if self.shared_expert else []
+        return super().sharding_complaints(ranks) + shared
 
     def size_complaints(self) -> list[str]:
-        return super().size_complaints() + out_of_range(num_experts=(self.num_experts, 1024))
+        own = out_of_range(num_experts=(self.num_experts, 1024), groups=(self.groups, 1024))
+        return super().size_complaints() + own + (self.shared_expert.size_complaints() if self.shared_expert else [])
 
     def complaints(self) -> list[str]:
-        fits = 1 <= self.top_k <= self.num_experts
-        return [] if fits else [f"a token cannot choose {self.top_k} of {self.num_experts} experts"]
+        size, surplus = divmod(self.num_experts, self.groups)
+        if surplus or not 1 <= self.top_groups <= self.groups or (self.groups > 1 and size < self.group_scores):
+            return [f"{self.num_experts} experts do not form {self.groups} groups, of which {self.top_groups} count"]
+        fits = 1 <= self.top_k <= size * self.top_groups
+        return [] if fits else [f"a token cannot choose {self.top_k} of {size * self.top_groups} experts"]
 
 
 def mlp(intermediate_size: int, activation: Activation, *, gated: bool = False, bias: bool = False) -> Mlp:

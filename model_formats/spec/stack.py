@@ -96,6 +96,10 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     relative: RelativeSpec | None = None
 
     embedding_scale: float = 1.0
+    # Whether the rows of a prompt table are scaled like embeddings.
+    scales_prompt_rows: bool = False
+    # Multiplies each block's result before it joins the residual.
+    residual_scale: float = 1.0
     head_scale: float = 1.0
     head_bias: bool = False
     logit_soft_cap: float | None = None

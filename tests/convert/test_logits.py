@@ -31,6 +31,13 @@ VARIANTS = {
     "qwen2-late-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
     "qwen3-biases": ("qwen3", {"attention_bias": True}),
     "gemma2-logit-cap": ("gemma2", {"final_logit_softcapping": 0.5, "attn_logit_softcapping": None}),
+    "gemma3-scaled": (
+        "gemma3",
+        {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "final_logit_softcapping": 2.0},
+    ),
+    "qwen2-moe-dense-window": ("qwen2-moe", {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 6}),
+    "qwen3-moe-every-other": ("qwen3-moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
+    "glm4-moe-ungrouped": ("glm4-moe", {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "use_qk_norm": False}),
     "starcoder-all-heads": ("starcoder", {"multi_query": False}),
     "starcoder2-window": ("starcoder2", {"sliding_window": 7, "use_bias": False}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "n_inner": 80, "activation_function": "relu"}),

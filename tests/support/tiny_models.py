@@ -13,6 +13,11 @@ VOCAB_SIZE = 320
 _SIZES = {"vocab_size": VOCAB_SIZE, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 _BASE = _SIZES | BYTE_LEVEL_IDS | {"max_position_embeddings": 512}
 _LLAMA = _BASE | {"intermediate_size": 96, "num_key_value_heads": 2}
+_SPARSE = _LLAMA | {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+_GEMMA3 = _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24}
+_GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention"]}
 _T5 = SENTENCEPIECE_IDS | {
     "vocab_size": VOCAB_SIZE,
     "d_model": 64,
@@ -40,6 +45,12 @@ DECODERS = {
         "gemma2",
         _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 5.0},
     ),
+    "gemma3": ("gemma3_text", _GEMMA3),
+    "qwen2-moe": ("qwen2_moe", _SPARSE | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
+    "qwen3-moe": ("qwen3_moe", _SPARSE | {"num_experts": 4, "head_dim": 32, "norm_topk_prob": True}),
+    "glm4-moe": ("glm4_moe", _SPARSE | _GROUPED | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True}),
+    "granite": ("granite", _LLAMA | _GRANITE),
+    "granitemoe": ("granitemoe", _LLAMA | _GRANITE | {"num_local_experts": 4}),
     "phi3": ("phi3", _LLAMA),
     "starcoder": ("gpt_bigcode", _BASE),
     "starcoder2": ("starcoder2", _LLAMA),
@@ -86,6 +97,7 @@ VISION_MODELS = {
     ),
 }
 FAMILIES = DECODERS | ENCODER_DECODERS | VISION_MODELS
+_LEARNT_BUFFERS = ("final_logits_bias", "e_score_correction_bias")
 _SENTENCEPIECE_TYPES = ("t5", "mt5", "pix2struct", "blip-2")
 
 
@@ -126,7 +138,7 @@ def _auto_class(config):
 def _randomize(model, seed):
     generator = torch.Generator().manual_seed(seed)
     tensors = dict(model.named_parameters())
-    tensors |= {name: buffer for name, buffer in model.named_buffers() if name == "final_logits_bias"}
+    tensors |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(_LEARNT_BUFFERS)}
     for name, tensor in sorted(tensors.items()):
         noise = torch.randn(tensor.shape, generator=generator)
         if tensor.ndim == 1:

@@ -81,7 +81,11 @@ def _class_tokens(model_type: str) -> dict[str, Any]:
 
     if model_type == "pix2struct_text_model":
         model_type = "pix2struct"
-    if model_type not in FAMILIES or model_type in ("vision-encoder-decoder", "blip-2"):
+    if (
+        model_type not in FAMILIES
+        or model_type not in transformers.CONFIG_MAPPING
+        or model_type in ("vision-encoder-decoder", "blip-2")
+    ):
         return {}
     usual = transformers.AutoConfig.for_model(model_type)
     keys = ("eos_token_id", "bos_token_id", "decoder_start_token_id", "forced_eos_token_id")

@@ -53,6 +53,10 @@ class BlockParameters:
     def norm(self, name: str) -> Norm:
         return self.stack.norm(self._prefix + name)
 
+    def within(self, field: str, block: Block) -> "BlockParameters":
+        """For a block inside this one."""
+        return BlockParameters(self.stack, self.layer, block, f"{self.name}.{field}")
+
     def linear(self, projection: Projection, *names: str) -> Linear:
         """Matrices that read the same input. Neighbours of one format become one weight."""
         matrices = tuple(self._prefix + name for name in names)

@@ -48,10 +48,16 @@ class LayerStack:
         # A block's output `x` joins `residual` in the kernel of the next norm.
         for sublayer in sublayers:
             if self.spec.norm_position == "post":
-                x, _ = context.kernels.add_norm(context.group.sum(sublayer.block(x, context)), x, sublayer.norm)
+                x, _ = context.kernels.add_norm(
+                    self._scaled(context.group.sum(sublayer.block(x, context))), x, sublayer.norm
+                )
             else:
                 x, residual = _after_norm(sublayer, x, residual, context)
+                x = self._scaled(x)
         return x, residual
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return x if self.spec.residual_scale == 1 else x.mul_(self.spec.residual_scale)
 
     def _finish(self, last: Sublayer, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
         x, residual = self._through([last], x, residual, context)
@@ -62,11 +68,16 @@ class LayerStack:
     def _embed(self, batch: Batch, context: ForwardContext) -> Tensor:
         ids, vocab_size = batch.token_ids, self.spec.vocab_size
         x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=vocab_size - 1))
-        if self.spec.embedding_scale != 1:
-            x *= self.spec.embedding_scale
+        scale = self.spec.embedding_scale
+        if scale != 1:
+            x *= scale
         if batch.virtual is not None and len(batch.virtual):
             virtual = batch.virtual.index_select(0, (ids - vocab_size).clamp_(min=0))
-            x = torch.where((ids >= vocab_size)[:, None], virtual.to(x.dtype), x)
+            x = torch.where(
+                (ids >= vocab_size)[:, None],
+                (virtual * scale if self.spec.scales_prompt_rows else virtual).to(x.dtype),
+                x,
+            )
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
         return x if self.embedding_norm is None else context.kernels.add_norm(x, None, self.embedding_norm)[0]

@@ -39,8 +39,8 @@ class StackParameters:
 class BlockParameters:
     """Names are those within the block."""
 
-    def __init__(self, stack: StackParameters, layer: int, block: Block) -> None:
-        self.stack, self.layer, self.name = stack, layer, f"layers.{layer}.{block.name}"
+    def __init__(self, stack: StackParameters, layer: int, block: Block, name: str = "") -> None:
+        self.stack, self.layer, self.name = stack, layer, name or f"layers.{layer}.{block.name}"
         self._reader, self._prefix = stack.reader, f"{self.name}."
         self._formats = {self._prefix + name: matrix.format for name, matrix in block.matrices.items()}
 

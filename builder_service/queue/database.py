@@ -115,7 +115,8 @@ class Database:
 
     def holder(self, subject: str) -> str | None:
         with self._transaction() as connection:
-            return connection.scalar(sa.select(_claims.c.holder).where(_claims.c.subject == subject))
+            holder: str | None = connection.scalar(sa.select(_claims.c.holder).where(_claims.c.subject == subject))
+        return holder
 
     def subjects(self, holder: str) -> list[str]:
         with self._transaction() as connection:

@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 from google.protobuf.message_factory import GetMessageClass
 
+from enginehouse.encoding import fill
 from enginehouse.endpoint import METHODS, Attempts, Endpoint
 from enginehouse.errors import Error
 from enginehouse.files import CHUNK_BYTES, Progress, Upload
@@ -79,7 +80,7 @@ async def send_upload(
 
 async def _received(endpoint: Endpoint, address: str, query: str, upload_id: str) -> int | None:
     """None from a server that resumes nothing."""
-    request = GetMessageClass(METHODS[query].input_type)(id=upload_id)
+    request = fill(GetMessageClass(METHODS[query].input_type)(), {"id": upload_id})
     try:
         return int((await endpoint.transport.wait(endpoint.start(address, query, request))).received)
     except grpc.RpcError as failure:

@@ -78,7 +78,7 @@ class AdapterServicer:
                 source = await stack.enter_async_context(
                     self._incoming.receive(_chunks(parts), header.resumable, scratch)
                 )
-            elif header.HasField("resumable") or await anext(parts, None):
+            elif header.HasField("resumable") or (await anext(parts, None)) is not None:
                 raise InvalidArgument("INVALID_UPLOAD", "Give either a source or file chunks, and not both.")
             else:
                 source = await asyncio.to_thread(self._fetch, header, scratch)

@@ -1,0 +1,98 @@
+"""Release 0.1's own code, from the repository's history, beside today's servers."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import enginehouse
+from tests.adapters.peft_files import random_peft
+from tests.builder.support import Builder, failure
+from tests.store.release_fixture import PROMPT, RELEASES, restore
+
+pytestmark = pytest.mark.slow
+
+COMMIT = "2e5aca4"
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("release")
+    command = ["git", "archive", COMMIT, "client", "protos", "builder_service", "runtime_service", "service_core"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.PIPE)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return folder
+
+
+def test_its_client_and_command_line_get_the_same_from_its_state(old, source, tmp_path):
+    expected = restore(RELEASES[0], tmp_path / "home")
+    model, out = source("llama"), tmp_path / "out"
+    lora = random_peft(model, tmp_path / "lora", 0)
+    with enginehouse.local(tmp_path / "home") as client:
+        addresses = {"ENGINEHOUSE_BUILDER": client.builder_address, "ENGINEHOUSE_RUNTIME": client.runtime_address}
+        environment = os.environ | addresses | {"PYTHONPATH": str(old / "client"), "ENGINEHOUSE_HOME": str(tmp_path)}
+
+        def run(*arguments):
+            command = [sys.executable, *map(str, arguments)]
+            ended = subprocess.run(command, env=environment, cwd=tmp_path, capture_output=True, text=True)
+            assert ended.returncode == 0, ended.stderr
+            return json.loads(ended.stdout)
+
+        got = run(Path(__file__).with_name("old_program.py"), model, lora, out, PROMPT)
+        assert Path(got["client"]).is_relative_to(old)
+        assert got["stored"] == expected["tokens"]
+        assert got["streamed"] == got["async"] == expected["tokens"][""]
+        assert got["builds"].keys() == expected["builds"].keys()
+        assert got["artifact"] == [client.get_artifact("new:v1").digest, "compared"]
+        assert got["stages"] == ["fetch", "convert", "verify", "publish"]
+        assert (got["state"], got["adapters"]) == ("ready", ["lora", "table"])
+        # `queued` is what 0.1 left in its queue.
+        assert got["listed"] == ["new", "queued", "tiny"]
+        assert got["refusal"] == ["NOT_FOUND", "MODEL_NOT_FOUND"]
+        greedy = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+        adapters = ({}, {"lora": "lora"}, {"prompt_table": "table"})
+        assert got["new"] == [client.generate("new", PROMPT, **greedy, **adapter).token_ids for adapter in adapters]
+        assert len(set(map(tuple, got["new"]))) == 3
+        manifest = RELEASES[0].parent / "store/manifests" / expected["digest"].replace(":", "/")
+        files = {file["path"]: file["digest"] for file in json.loads(manifest.read_text())["files"]}
+        assert {path: f"sha256:{hashlib.sha256((out / path).read_bytes()).hexdigest()}" for path in files} == files
+
+        def cli(*arguments):
+            return run("-m", "enginehouse", *arguments, "--json")
+
+        cli("build", model, "--name", "typed", "--dtype", "fp32", "--max-lora-rank", 8, "--max-virtual-tokens", 4)
+        assert cli("artifacts", "pull", "typed", tmp_path / "typed")["digest"] == got["artifact"][0]
+        assert cli("load", "typed")["state"] == "ready"
+        cli("lora", "put", "typed", "lora", lora)
+        said = cli(
+            "generate", "typed", "Hello", "--lora", "lora", "--max-tokens", 8, "--temperature", 0, "--ignore-eos"
+        )
+        assert said["sequences"][0]["token_ids"] == client.generate("new", "Hello", lora="lora", **greedy).token_ids
+        assert [entry["name"] for entry in cli("models")] == ["new", "tiny", "typed"]
+
+
+def test_its_workers_take_no_job_of_a_later_api_and_work_after_a_rollback(old, tmp_path, monkeypatch):
+    """An empty source fails a build as soon as a worker has it."""
+    restore(RELEASES[0], tmp_path)
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "large").write_bytes(bytes(3 << 20))
+    with Builder(tmp_path, worker=False) as api:
+        api.client.job(api.client.list_builds("queued")[0].id).cancel()
+        with Builder(tmp_path, "builder_service.worker") as worker:
+            assert worker.stop() == 0
+        waiting = api.client.build(tmp_path / "empty", "later", priority=9)
+
+        with monkeypatch.context() as patch:
+            patch.chdir(old)
+            patch.setenv("PYTHONPATH", os.pathsep.join([str(old), str(old / "client")]))
+            earlier = Builder(tmp_path)
+        with earlier:
+            assert failure(earlier.client.build(tmp_path / "empty", "earlier").wait).code.name == "NOT_FOUND"
+            assert earlier.client.job(waiting.id).get().state == "queued"
+            assert earlier.client.upload(tmp_path / "large") == api.client.upload(tmp_path / "large")
+            with Builder(tmp_path, "builder_service.worker"):
+                assert "config.json" in failure(waiting.wait).message

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
+from enginehouse.schema import is_map
 from service_core import lanes
 from service_core.errors import InvalidArgument
 
@@ -76,7 +77,15 @@ def _fields(data: bytes, position: int, end: int, message: Any) -> Iterator[tupl
 
 @functools.cache
 def _layout(message: Any) -> dict[int, tuple[str, Any, bool]]:
-    return {field.number: (field.name, field.message_type, field.type in _VARINT_TYPES) for field in message.fields}
+    """Each field's name, the message to count inside it, and whether it holds whole numbers."""
+    return {
+        field.number: (field.name, None if _is_flat_map(field) else field.message_type, field.type in _VARINT_TYPES)
+        for field in message.fields
+    }
+
+
+def _is_flat_map(field: Any) -> bool:
+    return is_map(field) and not field.message_type.fields_by_name["value"].message_type
 
 
 def _varint(data: bytes, position: int) -> tuple[int, int]:

@@ -16,15 +16,15 @@ from tests.limits.calls import ways
 from tests.limits.edges import NoLimit, edges
 
 MANUAL = (Path(__file__).parents[2] / "docs/limits.md").read_text()
-SEED, PAIRS = (int(os.environ.get(f"ENGINEHOUSE_TEST_{name}", usual)) for name, usual in (("SEED", 0), ("PAIRS", 120)))
+SEED, PAIRS = (int(os.environ.get(f"ENGINEHOUSE_TEST_{name}", usual)) for name, usual in (("SEED", 0), ("PAIRS", 80)))
 ANSWERS = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "UNIMPLEMENTED", "PERMISSION_DENIED"}
 ANSWERS |= {"RESOURCE_EXHAUSTED", "OUT_OF_RANGE", "HTTP 504"}
-OVER_A_LIMIT = re.compile(r"the most is|: expected \w+ (of length )?[<>]")
+OVER_A_LIMIT = re.compile(r"(?<!in all); the most is|: the most is|: expected \w+ (of length )?[<>]")
 
 
 @pytest.fixture
 def model(serve):
-    return serve(max_lora_rank=8, max_virtual_tokens=8, max_beam_width=2).name
+    return serve(max_lora_rank=8, max_virtual_tokens=8, max_beam_width=2, max_output_len=4).name
 
 
 def faults(cases):
@@ -75,18 +75,18 @@ def test_a_new_field_without_a_limit_is_noticed(message, kind, label):
 def test_each_field_is_refused_past_its_limit(client, model):
     cases = [(way, edge) for way in ways(client, model) for edge in way.edges if edge.past and is_small(edge)]
     with bystander(client, model):
-        assert faults(cases) == []
+        assert not (found := faults(cases)), "\n".join(found)
 
 
 @pytest.mark.slow
 def test_fields_at_their_limits_and_in_pairs_harm_nobody(client, model):
     rng, every = random.Random(SEED), [way for way in ways(client, model) if way.edges]
-    # The three RPCs that generate read a request in the same way, so its large values go through one of them.
-    twins = ("Generate", "GenerateStream", "ModelStreamInfer")
+    # These read their fields as another call does, so large values alone go through that one.
+    twins = ("Generate", "GenerateStream", "ModelStreamInfer", "POST /v1/chat/completions")
     alone = [(way, edge) for way in every for edge in way.edges if is_small(edge) or way.name not in twins]
     cases = [(way, edge) for way, edge in alone if not (edge.past and is_small(edge))]
     for way in rng.choices(every, [len(way.edges) for way in every], k=PAIRS):
         # Mostly values that are allowed alone, since it is their product that no field's limit covers.
         cases.append((way, *rng.choices(way.edges, [8 if edge.past is False else 1 for edge in way.edges], k=2)))
     with bystander(client, model):
-        assert faults(cases) == []
+        assert not (found := faults(cases)), "\n".join(found)

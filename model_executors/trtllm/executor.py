@@ -14,7 +14,7 @@ from model_executors.protocol import Capabilities, Details, Output, Request, Sta
 from model_executors.trtllm import support
 from model_executors.trtllm.admission import Admission, Run
 from model_executors.trtllm.lora import cache_sizes
-from model_executors.trtllm.memory import Pools
+from model_executors.trtllm.memory import Pools, cache_budget
 from model_executors.trtllm.pieces import Piece, piece_sizes
 from model_executors.trtllm.plan import plan_load
 from model_executors.trtllm.requests import library_request
@@ -53,7 +53,8 @@ class TrtllmExecutor:
         self._outputs: list[Output] = []
         self._last_step: Any = None
         self._steps = self._peak_memory = 0
-        self._library = start_executor(folder / "engine", engines, plan, options, self._shaper)
+        budget = cache_budget(folder / "engine", engines, plan, options)
+        self._library = start_executor(folder / "engine", engines, plan, options, budget.fraction, self._shaper)
         self.capabilities = Capabilities(
             device=f"cuda:{options.device_ids[0] if options.device_ids else 0}",
             limits=plan.limits,
@@ -61,6 +62,7 @@ class TrtllmExecutor:
             max_top_logprobs=min(support.MAX_TOP_LOGPROBS, self._vocab_size),
             logits_processors=frozenset(self._processors),
             unapplied_options=plan.unapplied,
+            crowded=budget.crowded,
         )
 
     @property

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from model_executors.protocol import Request
 from model_executors.trtllm.lora import cache_sizes
@@ -10,12 +10,14 @@ from model_executors.trtllm.pieces import prompt_length
 from model_executors.trtllm.plan import Plan
 from model_formats.trtllm.engine_config import Engines
 from service_core.errors import ResourceExhausted, refuse_all
-from service_core.hardware.machine import Gpu
+from service_core.hardware.machine import visible_gpus
 from service_core.options.load import LoadOptions
 
-# Of the memory that the weights leave free. The library's own 0.9 leaves no room for a swap.
+# Of the memory that the weights leave. The library's own 0.9 leaves no room for another model.
 _USUAL_FRACTION = 0.4
 _MOST_FRACTION = 0.95
+# Of the GPU. A model that stays within this can be swapped without a pause.
+_SWAP_SHARE = 0.48
 # An allowance for activations and the decoder's buffers, which the library takes before it sizes the cache.
 _WORKING_BYTES = 4 << 30
 # For where that allowance falls short, since a cache a page too small does not load.
@@ -23,13 +25,23 @@ _MARGIN = 1.1
 CROSS_FRACTION = 0.5
 
 
-def kv_cache_fraction(folder: Path, engines: Engines, plan: Plan, options: LoadOptions, gpu: Gpu) -> float:
-    """The library takes a share, below 1, of what is free once all else is loaded. `folder` holds the engines."""
+class Budget(NamedTuple):
+    # The library takes a share, below 1, of what is free once all else is loaded.
+    fraction: float
+    # Whether the cache is smaller than it would be on an empty GPU.
+    crowded: bool = False
+
+
+def cache_budget(folder: Path, engines: Engines, plan: Plan, options: LoadOptions) -> Budget:
+    """`folder` holds the engines."""
+    gpu = visible_gpus()[options.device_ids[0] if options.device_ids else 0]
+    if not gpu.memory_bytes:
+        return Budget(min(options.kv_cache_fraction or _USUAL_FRACTION, _MOST_FRACTION))
     lora = cache_sizes(engines.decoder, plan.limits, options)
     loaded = sum(file.stat().st_size for file in folder.rglob("rank0[._]*")) + lora.device * lora.adapter_bytes
+    taken = loaded + _WORKING_BYTES + engines.score_bytes
+    free = max(gpu.free_bytes - taken, 1)
     ceilings = [options.kv_cache_fraction] if options.kv_cache_fraction else []
-    if not gpu.memory_bytes:
-        return min(_MOST_FRACTION, *ceilings or [_USUAL_FRACTION])
     if options.memory_fraction:
         budget = options.memory_fraction * gpu.memory_bytes - loaded
         if budget <= 0:
@@ -39,14 +51,23 @@ def kv_cache_fraction(folder: Path, engines: Engines, plan: Plan, options: LoadO
                 f"memory_fraction is {options.memory_fraction}. Raise it.",
             )
         ceilings.append(budget / max(gpu.free_bytes - loaded, 1))
-    free = max(gpu.free_bytes - loaded - _WORKING_BYTES - engines.score_bytes, 1)
+    needs = ceilings[:]
     if options.kv_cache_tokens:
+        needs.append(_cache_bytes(dict.fromkeys(plan.pools, options.kv_cache_tokens), engines, plan, options) / free)
         # With one window size the library applies the token limit itself. With several it ignores it.
-        tokens = dict.fromkeys(plan.pools, options.kv_cache_tokens)
-        ceilings.append(_cache_bytes(tokens, engines, plan, options) / free if len(plan.pools) > 1 else 0.9)
+        ceilings.append(needs[-1] if len(plan.pools) > 1 else _MOST_FRACTION)
+    if not needs:
+        needs = ceilings = [_usual_bytes(gpu.memory_bytes, taken, engines, plan, options) / free]
+    shared = gpu.free_bytes < _MOST_FRACTION * gpu.memory_bytes
+    return Budget(min(_MOST_FRACTION, *ceilings), crowded=shared and min(needs) > _MOST_FRACTION)
+
+
+def _usual_bytes(memory: int, taken: int, engines: Engines, plan: Plan, options: LoadOptions) -> float:
+    """By the whole GPU and not by what is free, or each swap would shrink the cache."""
     spare = 2 * plan.limits.max_beam_width * engines.decoder.plugins.tokens_per_block
-    one_sequence = _cache_bytes({window: window + spare for window in plan.pools}, engines, plan, options)
-    return min(_MOST_FRACTION, *ceilings or [max(_USUAL_FRACTION, _MARGIN * one_sequence / free)])
+    sequence = _MARGIN * _cache_bytes({window: window + spare for window in plan.pools}, engines, plan, options)
+    usual, beside_another = _USUAL_FRACTION * (memory - taken), _SWAP_SHARE * memory - taken
+    return max(sequence, min(usual, beside_another) if beside_another >= sequence else usual, 1)
 
 
 def _cache_bytes(tokens: dict[int, int], engines: Engines, plan: Plan, options: LoadOptions) -> float:

@@ -6,21 +6,22 @@ from typing import Any
 from tensorrt_llm.bindings import executor as trtllm
 
 from model_executors.trtllm.lora import cache_sizes
-from model_executors.trtllm.memory import CROSS_FRACTION, kv_cache_fraction
+from model_executors.trtllm.memory import CROSS_FRACTION
 from model_executors.trtllm.plan import Plan
 from model_executors.trtllm.shaping import PROCESSOR_NAME, Shaper
 from model_formats.trtllm.engine_config import Engines
 from service_core.errors import FailedPrecondition, ResourceExhausted, ServiceError
-from service_core.hardware.machine import visible_gpus
 from service_core.options.load import LoadOptions
 
 _MEMORY_ERRORS = ("out of memory", "outofmemory", "attention window too large", "not enough space")
 
 
-def start_executor(folder: Path, engines: Engines, plan: Plan, options: LoadOptions, shaper: Shaper) -> Any:
-    """`folder` holds the engines. The call keeps the GIL until they are loaded."""
+def start_executor(
+    folder: Path, engines: Engines, plan: Plan, options: LoadOptions, fraction: float, shaper: Shaper
+) -> Any:
+    """`folder` holds the engines, and `fraction` is the cache's. The call keeps the GIL until they are loaded."""
     try:
-        config = _executor_config(folder, engines, plan, options, shaper)
+        config = _executor_config(engines, plan, options, fraction, shaper)
         if engines.encoder:
             kind = trtllm.ModelType.ENCODER_DECODER
             return trtllm.Executor(folder / "encoder", folder / "decoder", kind, config)
@@ -45,13 +46,13 @@ def _load_error(message: str) -> ServiceError:
     return FailedPrecondition("ENGINE_LOAD_FAILED", f"TensorRT-LLM did not load the engine: {message}")
 
 
-def _executor_config(folder: Path, engines: Engines, plan: Plan, options: LoadOptions, shaper: Shaper) -> Any:
+def _executor_config(engines: Engines, plan: Plan, options: LoadOptions, fraction: float, shaper: Shaper) -> Any:
     return trtllm.ExecutorConfig(
         max_beam_width=plan.limits.max_beam_width,
         max_batch_size=plan.limits.max_batch_size,
         max_num_tokens=plan.limits.max_num_tokens,
         scheduler_config=trtllm.SchedulerConfig(trtllm.CapacitySchedulerPolicy.GUARANTEED_NO_EVICT),
-        kv_cache_config=_kv_cache_config(folder, engines, plan, options),
+        kv_cache_config=_kv_cache_config(engines, plan, options, fraction),
         peft_cache_config=_peft_cache_config(engines, plan, options),
         enable_chunked_context=plan.chunked_prefill,
         # Otherwise they are shares of the top k, and a greedy token's is 0.
@@ -73,13 +74,12 @@ def _executor_config(folder: Path, engines: Engines, plan: Plan, options: LoadOp
     )
 
 
-def _kv_cache_config(folder: Path, engines: Engines, plan: Plan, options: LoadOptions) -> Any:
-    gpu = visible_gpus()[options.device_ids[0] if options.device_ids else 0]
+def _kv_cache_config(engines: Engines, plan: Plan, options: LoadOptions, fraction: float) -> Any:
     return trtllm.KvCacheConfig(
         enable_block_reuse=plan.prefix_reuse,
         max_tokens=options.kv_cache_tokens,
         max_attention_window=plan.windows,
-        free_gpu_memory_fraction=kv_cache_fraction(folder, engines, plan, options, gpu),
+        free_gpu_memory_fraction=fraction,
         cross_kv_cache_fraction=(options.cross_kv_cache_fraction or CROSS_FRACTION) if engines.encoder else None,
     )
 

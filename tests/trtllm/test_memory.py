@@ -23,12 +23,26 @@ def cached_tokens(driver):
 def test_the_default_cache_holds_one_whole_sequence_if_the_gpu_can(fused, tmp_path):
     llama = edited(fused, tmp_path / "artifact", LLAMA_8B, {"max_seq_len": 131072}, WEIGHTS)
     with llama.load() as driver:
-        assert library(driver).config.kv_cache_config.free_gpu_memory_fraction == 0.4
-    with llama.load({"free_mib": 45000}) as driver:
+        assert 131072 <= cached_tokens(driver)[0] < 200000
+    with llama.load({"memory_mib": 46068, "free_mib": 45000}) as driver:
         assert 131072 <= cached_tokens(driver)[0] < 160000
-    with pytest.raises(ServiceError, match="do not fit") as refusal, llama.load({"free_mib": 22500}):
+    small = {"memory_mib": 23034, "free_mib": 22500}
+    with pytest.raises(ServiceError, match="do not fit") as refusal, llama.load(small):
         pass
     assert refusal.value.reason == "OUT_OF_MEMORY"
+
+
+def test_a_swap_keeps_the_size_of_the_cache_or_says_that_it_is_crowded(fused, tmp_path):
+    llama = edited(fused, tmp_path / "artifact", LLAMA_8B, {"max_seq_len": 8192}, WEIGHTS)
+
+    def load(free_mib, **options):
+        with llama.load({"free_mib": free_mib}, **options) as driver:
+            return cached_tokens(driver)[0], driver.executor.capabilities.crowded
+
+    alone, crowded = load(80000)
+    # The first model has taken its share.
+    assert load(42000) == (pytest.approx(alone, rel=0.1), crowded)
+    assert (crowded, load(30000)[1], load(30000, kv_cache_tokens=200000)[1]) == (False, True, True)
 
 
 def test_kv_cache_tokens_holds_with_mixed_windows(fused, tmp_path):

@@ -21,7 +21,7 @@ _modules = {}
 
 
 def environment(**settings):
-    """`settings` are the double's own: gpus, capability, free_mib, version, broken, build_error."""
+    """`settings` are the double's own: gpus, capability, memory_mib, free_mib, version, broken, build_error."""
     if REAL:
         return {}
     paths = [str(HERE / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]

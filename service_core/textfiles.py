@@ -31,7 +31,7 @@ def unreadable(path: Path, error: OSError) -> Exception:
 
 
 def decode_text(data: bytes | memoryview, label: str) -> str:
-    """`label` names the file in errors. CRLF becomes LF."""
+    """`label` names the file in errors. Every line ending becomes LF."""
     if len(data) > MAX_TEXT_BYTES:
         raise InvalidArgument(
             "FILE_TOO_LARGE", f"{label} is larger than {MAX_TEXT_BYTES >> 20} MiB, the limit for text files."
@@ -40,7 +40,7 @@ def decode_text(data: bytes | memoryview, label: str) -> str:
     refuse_lfs_pointer(data, label)
     wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
+        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise InvalidArgument(
             "FILE_MALFORMED", f"{label} is not UTF-8 text (byte {error.start}). Save it as UTF-8."

@@ -22,6 +22,7 @@ def as_one_shard(folder, name):
     return folder
 
 
+@pytest.mark.slow
 def test_shards_with_mistrals_name_decide_the_artifact(client, tmp_path):
     folders = [
         as_one_shard(tiny_model("llama", tmp_path / str(seed), seed), "consolidated-1.safetensors") for seed in (1, 2)

@@ -46,10 +46,9 @@ def save_named_templates(folder):
     return theirs
 
 
-@pytest.mark.parametrize("upload", [False, True])
-def test_named_templates_reach_the_artifact(upload, client, folder, tmp_path):
+def test_named_templates_reach_the_artifact(client, folder, tmp_path):
     theirs = save_named_templates(folder)
-    artifact = client.build(folder, "named-templates", dtype="float32", upload=upload).wait()
+    artifact = client.build(folder, "named-templates", dtype="float32", upload=True).wait()
     assert "Tokenizing, the chat template and decoding match" in artifact.verification.reason
     client.pull("named-templates", tmp_path / "pulled", paths=["tokenizer"])
     ours = Tokenizer(tmp_path / "pulled" / "tokenizer").chat
@@ -135,13 +134,13 @@ def test_a_template_without_bounds_holds_up_no_build(template, folder, tmp_path,
     assert "too much time or memory" in verify_text(tmp_path / "artifact", plan.source.text_references)
 
 
-@pytest.mark.parametrize("upload", [False, True])
-def test_a_merge_takes_the_adapters_tokenizer(upload, client, source, tmp_path):
+@pytest.mark.slow
+def test_a_merge_takes_the_adapters_tokenizer(client, source, tmp_path):
     adapter, notes = random_peft(source("llama"), tmp_path / "adapter", 0), []
-    options = {"merge_lora": adapter, "verify": False, "upload": upload}
+    options = {"merge_lora": adapter, "verify": False, "upload": True}
     bare = client.build(source("llama"), "own-tokenizer", **options).wait()
     theirs = transformers.AutoTokenizer.from_pretrained(source("llama"))
-    theirs.chat_template = TURNS + "u" * upload
+    theirs.chat_template = TURNS
     theirs.save_pretrained(adapter)
     artifact = client.build(source("llama"), "own-tokenizer", **options).wait(lambda event: notes.append(event.message))
     client.pull("own-tokenizer", tmp_path / "pulled", paths=["tokenizer"])

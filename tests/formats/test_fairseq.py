@@ -14,6 +14,7 @@ from transformers.models.m2m_100.modeling_m2m_100 import M2M100SinusoidalPositio
 
 from model_formats.tensor_files import open_tensors
 from service_core.errors import ServiceError
+from tests.convert.helpers import convert, files_of
 from tests.formats.nemo_writer import SAMPLES, converted
 from tests.formats.test_nemo_refusals import count_refusals
 
@@ -126,6 +127,16 @@ def test_unsupported_options_are_named_together(sample):
     torch.save(state, folder / "model.pt")
     with pytest.raises(ServiceError, match=re.compile("fconv.*multilingual.*tanh.*adaptive_input.*bert.*nltk", re.S)):
         converted(folder)
+
+
+@pytest.mark.parametrize(("ending", "tail"), [("\r", ""), ("\r\n", "  \r\n")])
+def test_any_line_ending_gives_the_same_tokenizer(ending, tail, sample, tmp_path):
+    folder, _ = sample("fairseq_cfg")
+    for name in ("bpecodes", "dict.en.txt", "dict.de.txt"):
+        (folder / name).write_bytes(((folder / name).read_text("utf-8").replace("\n", ending) + tail).encode())
+    convert(SAMPLES / "fairseq_cfg", tmp_path / "clean")
+    convert(folder, tmp_path / "changed")
+    assert files_of(tmp_path / "changed") == files_of(tmp_path / "clean")
 
 
 def as_gpt2_ids(folder):

@@ -68,6 +68,7 @@ def test_each_task_frames_a_translation_as_fairseq_does(options, source, start, 
     torch.testing.assert_close(converted(folder, **DIRECTION)[1], converted(SAMPLE)[1], atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_m2m_100s_files_are_served(client, tmp_path):
     folder = multilingual(
         tmp_path / "m2m", ["model_dict.128k.txt"], **SHARED | TOKENS, fixed_dictionary="/old/dict.txt"

@@ -114,7 +114,7 @@ def _whole_words(symbols: Sequence[str]) -> Tokenizer:
 
 def _read_codes(path: Path) -> list[tuple[str, str]]:
     """subword-nmt writes a version line and pairs; fastBPE writes pairs with their counts."""
-    lines = read_text(path).rstrip("\n").split("\n")
+    lines = read_text(path).rstrip(" \t\n").split("\n")
     header = lines[0].startswith("#version:")
     merges = []
     for number, line in enumerate(lines[header:], 1 + header):

@@ -93,7 +93,7 @@ def _class_tokens(model_type: str) -> dict[str, Any]:
 
 
 def _defaults(settings: HfConfig) -> GenerationDefaults:
-    temperature = settings.get("temperature", Annotated[float, msgspec.Meta(ge=0)], 1.0)
+    temperature = settings.get("temperature", Annotated[float, msgspec.Meta(ge=0, le=1e30)], 1.0)
     sample = settings.flag("do_sample", False) and temperature > 0
     max_length = settings.get("max_length", _Count, None)
     stopping: dict[Any, Literal["heuristic", "first", "never"]] = {False: "heuristic", True: "first", "never": "never"}

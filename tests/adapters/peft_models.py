@@ -53,3 +53,10 @@ def assert_matches(result, model, prompt):
     expected = logits_of(model, prompt, tokens)
     torch.testing.assert_close(torch.tensor(result.generation_logits), expected, atol=1e-4, rtol=1e-4)
     assert tokens == expected.argmax(-1).tolist()
+
+
+def servable_modules(family):
+    """All linear maps but routers and routed experts."""
+    if family != "mixtral" and "moe" not in family:
+        return "all-linear"
+    return r".*(self_attn|shared_experts?)\.\w+_proj"

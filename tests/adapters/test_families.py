@@ -8,7 +8,7 @@ from model_formats.adapters.lora import read_lora, write_lora
 from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.sources import import_lora
 from service_core.options.build import BuildOptions
-from tests.adapters.peft_models import make_lora
+from tests.adapters.peft_models import make_lora, servable_modules
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, tiny_model
 
 CASES = {family: (family, {}) for family in DECODERS | ENCODER_DECODERS} | {
@@ -30,8 +30,7 @@ def weights(conversion):
 def test_served_and_merged_weights_equal_pefts(case, tmp_path):
     family, config = CASES[case]
     base, adapter = tiny_model(family, tmp_path / "base", **config), tmp_path / "adapter"
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if family == "mixtral" else "all-linear"
-    model = make_lora(base, adapter, target_modules=targets, use_dora=True)
+    model = make_lora(base, adapter, target_modules=servable_modules(family), use_dora=True)
     model.merge_and_unload().save_pretrained(tiny_model(family, tmp_path / "merged", **config))
     expected = weights(plan_conversion(tmp_path / "merged", BuildOptions()))
 

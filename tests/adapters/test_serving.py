@@ -9,7 +9,15 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from model_formats.adapters.tables import PromptTable, write_table
-from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, logits_of, make_lora, make_table
+from tests.adapters.peft_models import (
+    ENABLED,
+    GREEDY,
+    assert_matches,
+    logits_of,
+    make_lora,
+    make_table,
+    servable_modules,
+)
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 # For each family: a module of the attention, one of the MLP, and a selection of its own.
@@ -85,8 +93,9 @@ def test_every_variant_equals_peft_in_one_batch(client, serve, tmp_path, family)
 @pytest.mark.parametrize("family", sorted((DECODERS | ENCODER_DECODERS).keys() - MODULES.keys()))
 def test_other_families_equal_peft(client, serve, tmp_path, family):
     served = serve(family, **ENABLED)
-    targets = ["q_proj", "k_proj", "v_proj", "o_proj"] if family == "mixtral" else "all-linear"
-    lora = make_lora(served.folder, tmp_path / "lora", target_modules=targets, use_dora=True, lora_alpha=2)
+    lora = make_lora(
+        served.folder, tmp_path / "lora", target_modules=servable_modules(family), use_dora=True, lora_alpha=2
+    )
     table = make_table(served.folder, tmp_path / "table", 7)
     client.put_lora(served.name, "lora", tmp_path / "lora")
     client.put_prompt_table(served.name, "table", tmp_path / "table")

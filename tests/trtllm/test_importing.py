@@ -140,6 +140,14 @@ def foreign_model(kind, folder, tokenizer):
 
 
 @pytest.mark.slow
+def test_a_family_that_only_upstream_can_compile_is_still_an_engine_where_it_can_be(engine_client, source):
+    def backend(**options):
+        return engine_client.build(source("granite"), "granite", dtype="float32", **options).wait().verification.backend
+
+    assert (backend(), backend(backend="native"), backend(quantization="int8")) == ("trtllm", "native", "native")
+
+
+@pytest.mark.slow
 def test_another_architecture_goes_through_upstreams_converter(engine_client, source, tmp_path):
     folder = foreign_model("phi", tmp_path / "not-llava", source("llama"))
     artifact = engine_client.build(folder, "phi", dtype="float32").wait()

@@ -1,0 +1,70 @@
+"""Checkpoints in the forms that their publishers give them, which transformers does not save by itself."""
+
+import json
+
+import pytest
+import torch
+import transformers
+
+from builder_service.verify.gate import verify
+from builder_service.verify.reference import Original
+from builder_service.verify.samples import Subject
+from model_formats.families.hf_config import HfConfig
+from model_formats.families.registry import family_of
+from model_formats.spec.rope import LinearScaling
+from tests.convert.helpers import convert, copy_of, edit_json, edit_weights
+from tests.convert.test_logits import assert_matches
+from tests.support.tiny_models import reference_model
+
+
+@pytest.mark.parametrize("family", ["mixtral", "qwen2-moe", "qwen3-moe", "glm4-moe", "granitemoe"])
+def test_tensors_as_transformers_holds_them_in_memory(family, source, tmp_path):
+    folder, model = copy_of(source(family), tmp_path / "model"), reference_model(source(family))
+
+    def as_in_memory(tensors):
+        tensors.clear()
+        tensors.update({name: tensor.clone() for name, tensor in model.state_dict().items()})
+
+    edit_weights(folder, as_in_memory)
+    assert_matches(folder, tmp_path / "artifact", model)
+
+
+def test_a_layer_for_multi_token_prediction_is_left_out(source, tmp_path):
+    folder = copy_of(source("glm4-moe"), tmp_path / "model")
+    edit_json(folder / "config.json", "num_mtp_layers", num_nextn_predict_layers=1)
+    edit_weights(folder, lambda tensors: tensors.update({"model.layers.2.eh_proj.weight": torch.ones(64, 128)}))
+    assert_matches(folder, tmp_path / "artifact", reference_model(source("glm4-moe")))
+
+
+def test_gemma3_is_taken_from_its_wrapper_and_verified(source, tmp_path):
+    folder = copy_of(source("gemma3", sliding_window=200), tmp_path / "model")
+    text = reference_model(folder)
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=text.config.to_dict(), vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
+    )
+    wrapper = transformers.Gemma3ForConditionalGeneration(config)
+    wrapper.model.language_model.load_state_dict(text.model.state_dict())
+    wrapper.save_pretrained(folder)
+    assert_matches(folder, tmp_path / "checked", text)
+    limits = convert(folder, tmp_path / "artifact", dtype="float32").limits
+    subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits)
+    assert verify(subject, Original(folder, None), None, print).reason.endswith("88 tokens shorter")
+
+
+def test_gemma3s_sparse_config_means_what_it_does_to_transformers(tmp_path):
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    text |= {"sliding_window": 1024, "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3", "text_config": text}))
+    config = HfConfig(json.loads((tmp_path / "config.json").read_text()))
+    spec, theirs = (
+        family_of(config)(config, {}).decoder.spec,
+        transformers.AutoConfig.from_pretrained(tmp_path).text_config,
+    )
+    assert not config.complaints
+    assert (spec.vocab_size, spec.max_positions) == (theirs.vocab_size, theirs.max_position_embeddings)
+    kinds = {"sliding_attention": (1024, 1e4, None), "full_attention": (None, 1e6, LinearScaling(factor=8.0))}
+    for layer, kind in zip(spec.layers, theirs.layer_types, strict=True):
+        ours = layer.mixer
+        assert (ours.window, ours.rope.base, ours.rope.scaling) == kinds[kind]
+        assert (ours.num_heads, ours.num_kv_heads, ours.head_size) == (8, 4, theirs.head_dim)

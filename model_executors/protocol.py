@@ -98,7 +98,7 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     presence_penalty: Annotated[float, Option(number(-LARGE, LARGE))] = 0.0
     frequency_penalty: Annotated[float, Option(number(-LARGE, LARGE))] = 0.0
     prompt_ignore_length: Annotated[int, Option(Count)] = 0
-    no_repeat_ngram_size: Annotated[int, Option(Count, from_model=True)] = 0
+    no_repeat_ngram_size: Annotated[int, Option(Annotated[int, Meta(ge=0, le=128)], from_model=True)] = 0
     bad_sequences: Annotated[
         tuple[Ids, ...], Option(up_to(1 << 16, BadSequence), "rule", from_model=True, token_ids=True, in_all=1 << 18)
     ] = ()
@@ -128,12 +128,14 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     deadline_seconds: Annotated[float | None, Option(Annotated[float, Meta(gt=0, le=1e9)])] = None
 
     @property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
+    @property
     def edits_logits(self) -> bool:
         """Whether a penalty, ban, bias or processor comes between the model and the draw."""
         return bool(
-            self.repetition_penalty != 1
-            or self.presence_penalty
-            or self.frequency_penalty
+            self.penalises
             or self.no_repeat_ngram_size
             or self.bad_sequences
             or self.logit_bias
@@ -218,6 +220,8 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     free_pages: int = 0
     page_size: int = 0
     steps: int = 0
+    # Asked of grammar processes, which have time limits of their own.
+    awaited_masks: int = 0
     preemptions: int = 0
     cached_tokens: int = 0
     drafted_tokens: int = 0

@@ -10,6 +10,7 @@ from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.grpc.adapters import READ_METHODS, AdapterServicer
 from runtime_service.api.grpc.runtime import GENERATE_METHODS, RuntimeServicer
 from runtime_service.api.triton.servicer import add_triton
+from runtime_service.chat import rendering
 from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models
 from runtime_service.models.served import Replica
@@ -30,6 +31,7 @@ async def serve(settings: RuntimeSettings) -> None:
     server = Server(settings)
     async with contextlib.AsyncExitStack() as stack:
         forks = stack.enter_context(contextlib.closing(ForkServer(PRELOAD)))
+        stack.callback(rendering.forks().close)
         folder = stack.enter_context(own_folder(settings.home / "runtime"))
         remove_abandoned(folder.parent)
         store = settings.open_store()

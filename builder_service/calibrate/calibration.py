@@ -3,9 +3,7 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-import jinja2
 import torch
-import transformers
 
 from builder_service.verify.prompts import encode, longest_prompt
 from model_executors.native.devices import DeviceChoice, pick_device
@@ -15,11 +13,15 @@ from model_formats.checkpoint.spec_file import read_spec
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.generation_defaults import read_defaults
 from model_formats.spec.stack import ModelSpec
+from model_formats.text.tokenizer import Tokenizer
 from service_core.errors import InvalidArgument
 from service_core.options.build import Limits
+from service_core.processes.bounded import call_bounded
 from service_core.progress import Progress, no_progress
 
 _DEFAULT_TEXTS = Path(__file__).with_name("calibration.txt")
+_RENDERING_SECONDS = 5
+_MOST_CHAT_CHARACTERS = 1 << 16
 _DEFAULT_CHATS = 4
 _LONGEST_PROMPT = 2048
 # A prompt alone shows nothing of an encoder-decoder model's decoder, so it generates this many tokens.
@@ -78,12 +80,14 @@ def _default_prompts(artifact: Path) -> list[list[int]]:
 
 def _chats(artifact: Path, texts: Sequence[str]) -> list[list[int]]:
     """A template's special tokens cause some of the largest activations."""
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(artifact / "tokenizer")
-    if not tokenizer.chat_template:
+    tokenizer = Tokenizer(artifact / "tokenizer")
+    if (template := tokenizer.chat) is None:
         return []
     chats = [[{"role": "user", "content": text}, {"role": "assistant", "content": texts[-1]}] for text in texts]
-    try:
-        rendered = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
-    except (jinja2.TemplateError, TypeError, ValueError):
-        return []  # a template for other roles or kinds of content
+
+    def render() -> list[str]:
+        return [template.render(chat, {"add_generation_prompt": False})[:_MOST_CHAT_CHARACTERS] for chat in chats]
+
+    # None from a template for other roles or kinds of content.
+    rendered = call_bounded(render, list[str], _RENDERING_SECONDS) or []
     return [tokenizer.encode(text, add_special_tokens=False) for text in rendered]

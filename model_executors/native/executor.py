@@ -17,6 +17,7 @@ from model_executors.native.rank import Rank
 from model_executors.native.runner.model_runner import Forward
 from model_executors.native.runner.warm_up import warm_up
 from model_executors.native.sampling.beams import BeamSearch
+from model_executors.native.sampling.guidance import Guidance
 from model_executors.native.sampling.prompt_scores import score_prompt
 from model_executors.native.sampling.recorder import Recorder
 from model_executors.native.sampling.sampler import LaunchedDraws, Sampler
@@ -24,7 +25,7 @@ from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
-from service_core.errors import InvalidArgument, ServiceError
+from service_core.errors import InvalidArgument
 from service_core.options.load import LoadOptions
 
 # How often to look again while every request waits for its adapter or grammar.
@@ -55,8 +56,9 @@ class NativeExecutor:
             lookup_tokens=options.prompt_lookup_tokens,
         )
         self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready)
-        self._sampler = Sampler(self._runner, processors)
+        self._sampler = Sampler(self._runner, processors, sizes.limits.max_batch_size)
         self._recorder = Recorder(self._scheduler, self._forget)
+        self._guidance = Guidance(self._intake.guides, self._recorder, model.device)
         self._jobs: dict[int, Job] = {}
         self._arrivals = itertools.count()
         self._deadlines: list[tuple[float, tuple[int, int], int]] = []
@@ -71,11 +73,9 @@ class NativeExecutor:
                 self._recorder.searches[job] = BeamSearch(job)
             if (seconds := request.decoding.deadline_seconds) is not None:
                 heapq.heappush(self._deadlines, (time.monotonic() + seconds, job.order, request.id))
-            try:
+            with self._recorder.failing_alone(job):
                 self._check_fit(job)
                 self._intake.begin(job)
-            except ServiceError as error:
-                self._recorder.fail(job, error)
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
         if job := self._jobs.get(request_id):
@@ -101,6 +101,7 @@ class NativeExecutor:
             free_pages=cache.pool.free // cache.page_blocks,
             page_size=cache.page_size,
             steps=self._steps,
+            awaited_masks=self._intake.guides.unanswered,
             preemptions=scheduler.preemptions,
             cached_tokens=scheduler.cached_tokens,
             drafted_tokens=scheduler.drafted_tokens,
@@ -116,15 +117,17 @@ class NativeExecutor:
 
     def _step(self) -> bool:
         reading = self._unread is not None
+        self._guidance.settle()
         step = self._scheduler.schedule()
         forward = self._runner.launch(step) if step else None
         while self._intake.failed:
             self._recorder.fail(*self._intake.failed.popitem())
         self._read()
-        if forward is None:
+        if forward is not None:
+            self._steps += 1
+            self._score_prompts(forward)
+        if (forward := self._guidance.drawable(forward)) is None:
             return reading
-        self._steps += 1
-        self._score_prompts(forward)
         self._unread = self._sampler.launch(forward)
         # Beams sit out while their draws are unread, so where they are most of the work, overlap only delays them.
         if not self._overlap or 2 * len(self._recorder.searches) > len(self._jobs):
@@ -135,13 +138,16 @@ class NativeExecutor:
         if self._unread is not None:
             draws, self._unread = self._unread.wait(), None
             self._recorder.record(draws)
+            self._guidance.settle()
 
     def _score_prompts(self, forward: Forward) -> None:
         for chunk, first in forward.chunks:
             job = chunk.sequence.job
             if job.scores_prompt and job.sequences:
-                for details in score_prompt(self._model, chunk, forward.hidden[first:]):
-                    self._recorder.outputs.append(Output(job.request.id, job.sequences[0].index, [], details=details))
+                index = job.sequences[0].index
+                with self._recorder.failing_alone(job):
+                    for details in score_prompt(self._model, chunk, forward.hidden[first:]):
+                        self._recorder.outputs.append(Output(job.request.id, index, [], details=details))
 
     def _check_fit(self, job: Job) -> None:
         rows, cache = self.capabilities.limits.max_batch_size, self._cache

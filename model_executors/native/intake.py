@@ -1,6 +1,5 @@
 """Gathers what a job needs before it can start: its arrays, its grammar and its adapter's slot."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from model_executors.guides import Guide, Guides
+from model_executors.guides.pool import Guide, Guides
 from model_executors.native.adapters import LoraSlots
 from model_executors.native.model import Transformer
 from model_executors.native.scheduling.job import NO_LORA, Job
@@ -23,10 +22,10 @@ class Intake:
     def __init__(self, folder: Path, model: Transformer, lora: LoraSlots | None) -> None:
         self._model = model
         self._lora = lora
-        self._guides = Guides(folder, model.vocab_size)
-        # A grammar can take a second to compile, which running requests must not wait for.
-        self._compiler = ThreadPoolExecutor(1, "guides")
-        self._compiling: dict[Job, Future[Guide]] = {}
+        self.guides = Guides(folder, model.vocab_size)
+        # A job's one guide while its grammar compiles, and then those of its sequences.
+        self._compiling: dict[Job, Guide] = {}
+        self._following: dict[Job, list[Guide]] = {}
         self._table = lru_cache(_CACHED_TABLES)(self._load)
         # Jobs that can never start. The caller fails and clears them.
         self.failed: dict[Job, ServiceError] = {}
@@ -40,7 +39,7 @@ class Intake:
                 "encoder_output", request.encoder_output, model.spec.decoder.encoder_hidden_size or 0
             )
         if job.guided:
-            self._compiling[job] = self._compiler.submit(self._guides.start, job.decoding)
+            self._compiling[job] = self.guides.open(job.decoding)
 
     def ready(self, job: Job) -> bool:
         try:
@@ -51,7 +50,10 @@ class Intake:
 
     def end(self, job: Job) -> None:
         if compiling := self._compiling.pop(job, None):
-            compiling.cancel()
+            self.guides.release(compiling)
+        for guide in self._following.pop(job, ()):
+            self.guides.release(guide)
+        self.failed.pop(job, None)
         if self._lora is not None and job.request.lora is not None:
             if job.lora_slot == NO_LORA:
                 self._lora.abandon(job.request.lora)
@@ -59,15 +61,17 @@ class Intake:
                 self._lora.release(job.request.lora)
 
     def close(self) -> None:
-        self._compiler.shutdown(cancel_futures=True)
+        self.guides.close()
 
     def _has_guide(self, job: Job) -> bool:
-        if compiling := self._compiling.get(job):
-            if not compiling.done():
+        if opening := self._compiling.get(job):
+            if not opening.ready:
                 return False
-            guide = self._compiling.pop(job).result()
-            for sequence in job.sequences:
-                sequence.guide = guide.copy()
+            if error := self._compiling.pop(job).error:
+                raise error
+            self._following[job] = [opening.copy() for _ in job.sequences]
+            for sequence, guide in zip(job.sequences, self._following[job], strict=True):
+                sequence.guide = guide
         return True
 
     def _has_slot(self, job: Job) -> bool:

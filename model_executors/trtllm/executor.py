@@ -8,11 +8,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from model_executors.guides import Guides
+from model_executors.guides.pool import Guide
 from model_executors.processors import installed_processors
-from model_executors.protocol import Capabilities, Details, Output, Request, Stats
+from model_executors.protocol import Capabilities, Details, FinishReason, Output, Request, Stats
 from model_executors.trtllm import support
 from model_executors.trtllm.admission import Admission, Run
+from model_executors.trtllm.guiding import Follower, SharedGuides
 from model_executors.trtllm.lora import cache_sizes
 from model_executors.trtllm.memory import Pools, cache_budget
 from model_executors.trtllm.pieces import Piece, piece_sizes
@@ -40,7 +41,9 @@ class TrtllmExecutor:
         self._plan = plan = plan_load(engines, limits, options)
         self._vocab_size = engines.decoder.model.vocab_size
         self._processors = installed_processors()
-        self._guides = Guides(folder, self._vocab_size)
+        self._guides = SharedGuides(folder, self._vocab_size)
+        # By request. Its runs join the queue once its grammar has compiled.
+        self._compiling: dict[int, Guide] = {}
         self._shaper = Shaper(self._vocab_size)
         self._adapters = Residency(cache_sizes(engines.decoder, plan.limits, options).host)
         places = plan.limits.max_batch_size * engines.decoder.model.mapping.pp_size
@@ -82,7 +85,7 @@ class TrtllmExecutor:
     def cancel(self, request_id: int, index: int | None = None) -> None:
         for run in list(self._open.get(request_id, ())):
             if index is None or (index == run.index and isinstance(run.reader, Stream)):
-                self._emit(run, run.reader.end("cancelled"))
+                self._interrupt(run, "cancelled")
 
     def poll(self, timeout: float) -> list[Output]:
         if self._outputs:
@@ -92,9 +95,8 @@ class TrtllmExecutor:
         for response in self._library.await_responses(timeout=timedelta(seconds=timeout)):
             self._receive(response)
         while self._deadlines and self._deadlines[0][0] <= time.monotonic():
-            run = self._runs.get(heapq.heappop(self._deadlines)[1])
-            if run and not run.ended:
-                self._emit(run, run.reader.end("deadline"))
+            if run := self._runs.get(heapq.heappop(self._deadlines)[1]):
+                self._interrupt(run, "deadline")
         self._admit()
         outputs, self._outputs = self._outputs, []
         return outputs
@@ -111,6 +113,7 @@ class TrtllmExecutor:
             free_pages=cache.free_num_blocks if cache else 0,
             page_size=self._engines.decoder.plugins.tokens_per_block,
             steps=self._steps,
+            awaited_masks=len(self._compiling),
             cached_tokens=cache.reused_blocks * cache.tokens_per_block if cache else 0,
             peak_memory_bytes=self._peak_memory,
             device_adapters=self._adapters.busy,
@@ -122,6 +125,7 @@ class TrtllmExecutor:
         for request_id in list(self._open):
             self.cancel(request_id)
         self._library.shutdown()
+        self._guides.close()
 
     def _read_steps(self) -> Any:
         """The last step's statistics. Reading empties the library's buffer, to which an idle executor adds nothing."""
@@ -147,20 +151,38 @@ class TrtllmExecutor:
         support.check_request(request, self._engines, self._plan, max(sizes))
         if pools:
             pools.check(request)
-        guide = self._guides.start(decoding) if support.is_guided(decoding) else None
+        opening = None
+        if support.is_guided(decoding):
+            with self._guides.lock:
+                self._compiling[request.id] = opening = self._guides.open(decoding)
         for index in range(1 if decoding.beam_width > 1 else decoding.n):
             key = next(self._keys)
-            self._shaper.shapes[key] = Shape(request, self._processors, guide and guide.copy())
+            guide = opening and Follower(self._guides, opening)
+            self._shaper.shapes[key] = Shape(request, self._processors, guide)
             reader: Stream | Beams = Beams(request, self._vocab_size)
             if decoding.beam_width == 1:
-                reader = Stream(request, index, self._vocab_size, guide and guide.copy())
+                reader = Stream(request, index, self._vocab_size, guide)
             self._runs[key] = run = Run(request, index, key, reader, iter(sizes[1:]), Piece((), sizes[0]))
             self._open[request.id].append(run)
             if decoding.deadline_seconds is not None:
                 heapq.heappush(self._deadlines, (time.monotonic() + decoding.deadline_seconds, key))
-            self._admission.add(run)
+            if opening is None:
+                self._admission.add(run)
+
+    def _queue_compiled(self) -> None:
+        with self._guides.lock:
+            self._guides.exchange()
+            done = {key: guide for key, guide in self._compiling.items() if guide.ready or key not in self._open}
+            for key in done:
+                self._guides.release(self._compiling.pop(key))
+        for request_id, guide in done.items():
+            if guide.error and request_id in self._open:
+                self._fail(request_id, Failure.of(guide.error))
+            for run in self._open.get(request_id, ()):
+                self._admission.add(run)
 
     def _admit(self) -> None:
+        self._queue_compiled()
         self._pools()
         for run in self._admission.admitted():
             lora = run.request.lora
@@ -222,6 +244,12 @@ class TrtllmExecutor:
         if run.ended:
             self._forget(run)
 
+    def _interrupt(self, run: Run, reason: FinishReason) -> None:
+        try:
+            self._emit(run, [] if run.ended else run.reader.end(reason))
+        except ServiceError as error:
+            self._fail(run.request.id, Failure.of(error))
+
     def _emit(self, run: Run, outputs: list[Output]) -> None:
         self._outputs += outputs
         if outputs and outputs[-1].finish_reason:
@@ -245,6 +273,8 @@ class TrtllmExecutor:
             self._library.cancel_request(run.library_id)
 
     def _forget(self, run: Run) -> None:
-        del self._runs[run.key], self._shaper.shapes[run.key]
+        del self._runs[run.key]
+        if guide := self._shaper.shapes.pop(run.key).guide:
+            guide.close()
         if len(self._deadlines) > 2 * len(self._runs):
             self._deadlines = sorted(entry for entry in self._deadlines if entry[1] in self._runs)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from model_executors.protocol import Request
-from model_executors.trtllm.support import is_penalised
 
 
 class Penalties:
@@ -18,6 +17,7 @@ class Penalties:
         virtual = request.prompt_table.count if request.prompt_table else 0
         # Where the tokens begin that count for repetition, and for presence and frequency.
         self._starts = (virtual, virtual + min(decoding.prompt_ignore_length, len(request.prompt)))
+        self._bias: tuple[Tensor, Tensor] | None = None
         self._counts: Tensor | None = None
         self._counted = 0
 
@@ -25,9 +25,11 @@ class Penalties:
         """Change one row in place. `tokens` are all so far, from the first virtual one."""
         decoding = self._decoding
         if decoding.logit_bias:
-            biased, values = zip(*decoding.logit_bias, strict=True)
-            logits.index_add_(0, torch.tensor(biased, device=logits.device), logits.new_tensor(values))
-        if is_penalised(decoding):
+            if self._bias is None:
+                biased, values = zip(*decoding.logit_bias, strict=True)
+                self._bias = torch.tensor(biased, device=logits.device), logits.new_tensor(values)
+            logits.index_add_(0, *self._bias)
+        if decoding.penalises:
             seen, counts = self._count(tokens, logits)
             repeated = torch.where(
                 logits < 0, logits * decoding.repetition_penalty, logits / decoding.repetition_penalty

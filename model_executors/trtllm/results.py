@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from model_executors.guides import Guide
+from model_executors.automaton import START, Automaton
 from model_executors.logit_files import write_logits
 from model_executors.protocol import Decoding, Details, FinishReason, Logprob, Output, Request
+from model_executors.trtllm.guiding import Follower
 from model_executors.trtllm.pieces import Piece
 
 _FINISH_REASONS: dict[str, FinishReason] = {
@@ -22,15 +23,14 @@ _FINISH_REASONS: dict[str, FinishReason] = {
 class Stream:
     """One sampled or greedy sequence. Tokens that may begin a stop sequence wait here, with what belongs to them."""
 
-    def __init__(self, request: Request, index: int, vocab_size: int, guide: Guide | None) -> None:
+    def __init__(self, request: Request, index: int, vocab_size: int, guide: Follower | None) -> None:
         self._request = request
         self._guide = guide
         self._index = index
         self._vocab_size = vocab_size
         decoding = request.decoding
-        self._endings: dict[tuple[int, ...], FinishReason] = dict.fromkeys(decoding.stop_sequences, "stop")
-        self._endings.update({(token,): "end" for token in decoding.end_ids[1:]})
-        self._beginnings = {words[:size] for words in self._endings for size in range(1, len(words))}
+        self._stops = Automaton(decoding.stop_sequences) if decoding.stop_sequences else None
+        self._stop_state = START
         self._detailed = decoding.logprobs is not None or decoding.generation_logits
         # All that the library has given, in all pieces.
         self.received: list[int] = []
@@ -81,25 +81,22 @@ class Stream:
 
     def _extend(self, tokens: list[int]) -> FinishReason | None:
         """Add tokens up to the first ending, which the library leaves in its output and we leave out."""
-        if not self._endings and not self._guide:
-            self._tokens += tokens
-            return None
-        for token in tokens:
+        stops, other_ends = self._stops, self._request.decoding.end_ids[1:]
+        for count, token in enumerate(tokens, len(self.received) - len(tokens) + 1):
+            if token in other_ends:
+                return "end"
             self._tokens.append(token)
-            for start in range(len(self._tokens)):
-                if reason := self._endings.get(tuple(self._tokens[start:])):
-                    del self._tokens[start:]
-                    return reason
-            if self._guide:
-                self._guide.accept(token)
-                if self._guide.complete:
-                    return "end"
+            if stops:
+                self._stop_state = stops.step(self._stop_state, token)
+                if length := stops.matched[self._stop_state]:
+                    del self._tokens[-length:]
+                    return "stop"
+            if self._guide and self._guide.is_complete(count, token):
+                return "end"
         return None
 
     def _undecided(self) -> int:
-        count = len(self._tokens)
-        starts = range(count) if self._beginnings else ()
-        return next((count - start for start in starts if tuple(self._tokens[start:]) in self._beginnings), 0)
+        return self._stops.depth[self._stop_state] if self._stops else 0
 
     def _release(self, count: int, reason: FinishReason | None) -> Output:
         output = Output(self._request.id, self._index, self._tokens[:count], reason)

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from model_executors.guides import Guide, mask_logits
 from model_executors.processors import LogitsProcessor
 from model_executors.protocol import Request
+from model_executors.trtllm.guiding import Follower
 from model_executors.trtllm.penalties import Penalties
 from service_core.errors import FailedPrecondition
 from service_core.failure import Failure
@@ -21,10 +21,10 @@ _UNLIKELY = -80.0
 class Shape:
     """One sequence's rules. They run on the library's thread, which only ever sets `failure` for ours to read."""
 
-    def __init__(self, request: Request, processors: Mapping[str, LogitsProcessor], guide: Guide | None) -> None:
+    def __init__(self, request: Request, processors: Mapping[str, LogitsProcessor], guide: Follower | None) -> None:
         self._request = request
         self._processors = {name: processors[name] for name in request.decoding.logits_processors}
-        self._guide = guide
+        self.guide = guide
         self._penalties = Penalties(request)
         self._start = len(request.prompt) + (request.prompt_table.count if request.prompt_table else 0)
         self.failure: Failure | None = None
@@ -46,15 +46,8 @@ class Shape:
             logits[:, forced] = 0
         if self._processors:
             self._run_processors(logits[0], beams[0][self._start :])
-        if self._guide and not self._guide.complete:
-            if step:
-                self._guide.accept(beams[0][-1])
-            logits[0] = self._masked(logits[0], self._guide)
-
-    @staticmethod
-    def _masked(logits: Tensor, guide: Guide) -> Tensor:
-        """The library runs on past a complete guide until it is cancelled, and needs some token to draw."""
-        return logits if guide.complete else mask_logits(logits, torch.from_numpy(guide.allowed()).to(logits.device))
+        if self.guide:
+            self.guide.restrict(logits[0], step, beams[0][-1])
 
     def _run_processors(self, logits: Tensor, generated: Sequence[int]) -> None:
         row = logits.float()

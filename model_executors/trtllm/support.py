@@ -46,7 +46,7 @@ def needs_shaping(decoding: Decoding, done: int) -> bool:
     return bool(
         decoding.logits_processors
         or decoding.logit_bias
-        or is_penalised(decoding)
+        or decoding.penalises
         or is_guided(decoding)
         or decoding.forced_first_id is not None
         or decoding.forced_last_id is not None
@@ -63,10 +63,6 @@ def masked_steps(decoding: Decoding, done: int = 0) -> int:
     if not decoding.end_ids:
         return 0
     return max(0, min(decoding.min_tokens, decoding.max_tokens - (decoding.forced_last_id is not None)) - done)
-
-
-def is_penalised(decoding: Decoding) -> bool:
-    return bool(decoding.repetition_penalty != 1 or decoding.presence_penalty or decoding.frequency_penalty)
 
 
 def is_guided(decoding: Decoding) -> bool:
@@ -139,7 +135,7 @@ def _beam_gaps(request: Request, plan: Plan) -> dict[str, object]:
         "several end_ids (name one)": len(decoding.end_ids) > 1,
         "stop_sequences": decoding.stop_sequences,
         # The callback sees neither a beam's history nor, since a softmax follows it, its log probabilities.
-        "repetition_penalty, presence_penalty or frequency_penalty": is_penalised(decoding),
+        "repetition_penalty, presence_penalty or frequency_penalty": decoding.penalises,
         "logit_bias": decoding.logit_bias,
         "min_tokens=1": masked_steps(decoding) == 1,
         "logits_processors": decoding.logits_processors,

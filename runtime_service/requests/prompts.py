@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from model_executors.options import MAX_IDS
+from runtime_service.chat.rendering import render
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.decoding import outside_vocabulary
 from runtime_service.requests.inputs import Chat, Request
@@ -99,7 +100,7 @@ async def _render(instance: ModelInstance, chat: Chat) -> str:
     variables = _template_variables(chat)
     if control_tokens := instance.prompt_tokenizer.control_tokens:
         _refuse_control_tokens(control_tokens, msgspec.json.encode([messages, variables]))
-    return await template.render_politely(messages, variables)
+    return await render(template, messages, variables)
 
 
 def _refuse_control_tokens(tokens: list[str], chat_json: bytes) -> None:

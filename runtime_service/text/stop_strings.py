@@ -2,36 +2,36 @@
 
 from collections.abc import Sequence
 
+from model_executors.automaton import START, Automaton
+
 
 class StopStrings:
     """Holds back text for as long as it could be the start of a stop string."""
 
-    __slots__ = ("_held", "_stops", "found")
+    __slots__ = ("_automaton", "_firsts", "_held", "_state", "found")
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+        self._automaton = Automaton(stops)
+        self._firsts = frozenset(stop[0] for stop in stops)
+        self._state = START
         self._held = ""
         self.found = False
 
     def add(self, piece: str) -> str:
         """The text that is now safe to send. Once `found` is set, there is no more."""
-        text = self._held + piece
-        starts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
+        if not self._held and self._firsts.isdisjoint(piece):
+            return piece
+        automaton, text, starts = self._automaton, self._held + piece, []
+        for end, character in enumerate(piece, len(self._held) + 1):
+            self._state = automaton.step(self._state, character)
+            if length := automaton.matched[self._state]:
+                starts.append(end - length)
         if starts:
-            self.found, self._held = True, ""
+            self.found, self._held, self._state = True, "", START
             return text[: min(starts)]
-        safe = min(_partial_match(text, stop) for stop in self._stops)
+        safe = len(text) - automaton.depth[self._state]
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         return self._held
-
-
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; the text's length if there is none."""
-    start = max(len(text) - len(stop), -1)
-    while (start := text.find(stop[0], start + 1)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-    return len(text)

@@ -2,14 +2,20 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Protocol
+
+import msgspec
 
 from model_executors.protocol import Output, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
 from service_core.errors import ServiceError, Unavailable
 from service_core.failure import Failure
 from service_core.processes.children import Child, ForkServer, describe_exit
+
+log = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 10.0
 _TICK_SECONDS = 0.5
@@ -21,6 +27,19 @@ class Receiver(Protocol):
     def receive(self, output: Output) -> None: ...
 
     def fail(self, failure: Failure) -> None: ...
+
+
+class _Gone:
+    """Takes the outputs of a request that has failed in the front."""
+
+    def receive(self, output: Output) -> None:
+        if details := output.details:
+            for path in filter(None, (details.generation_logits, details.context_logits)):
+                with contextlib.suppress(OSError):
+                    Path(path).unlink()
+
+    def fail(self, failure: Failure) -> None:
+        pass
 
 
 class Worker:
@@ -65,8 +84,9 @@ class Worker:
     def submit(self, request: Request, receiver: Receiver) -> None:
         if self.failure:
             raise self.failure.error()
+        encoded = msgspec.Raw(msgspec.msgpack.encode(request))
         self._receivers[request.id] = receiver
-        self._commands().requests.append(request)
+        self._commands().requests.append((request.id, encoded))
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
         self._commands().cancels.append((request_id, index))
@@ -115,9 +135,21 @@ class Worker:
         self.stats = step.stats or self.stats
         receivers = self._receivers
         for output in step.outputs:
-            receivers[output.request_id].receive(output)
+            try:
+                receivers[output.request_id].receive(output)
+            except Exception as error:
+                self._give_up(output, error)
             if output.final:
                 del receivers[output.request_id]
+
+    def _give_up(self, output: Output, error: Exception) -> None:
+        """The front's trouble with one request's output ends only that request."""
+        if not isinstance(error, ServiceError):
+            log.exception("An output could not be taken")
+        receiver, self._receivers[output.request_id] = self._receivers[output.request_id], _Gone()
+        _Gone().receive(output)
+        self.cancel(output.request_id)
+        receiver.fail(Failure.of(error))
 
     def _abandon(self, cause: str) -> None:
         """Kill it, fail its requests, and tell its owner."""

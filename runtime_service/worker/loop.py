@@ -6,11 +6,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import msgspec
+
 from model_executors.load_check import open_checked
 from model_executors.probes import complete
-from model_executors.protocol import Executor
+from model_executors.protocol import Details, Executor, Output, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
-from service_core.errors import ResourceExhausted, ServiceError
+from service_core.errors import InvalidArgument, ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.processes.channel import Channel
 from service_core.processes.gc_tuning import relax_garbage_collection
@@ -50,7 +52,7 @@ def _drive(executor: Executor, channel: Channel) -> None:
         stats = None
         if not unfinished or time.monotonic() > stats_due:
             stats, stats_due = executor.stats(), time.monotonic() + _STATS_SECONDS
-        if outputs or not unfinished or (stats and stats.steps != steps):
+        if outputs or not unfinished or (stats and (stats.steps != steps or stats.awaited_masks)):
             with contextlib.suppress(ConnectionError):
                 channel.send(StepOutputs(outputs, stats))
         if stats:
@@ -67,11 +69,23 @@ def _take_commands(executor: Executor, channel: Channel, timeout: float) -> int 
             return None
         if commands is None:
             return taken
-        if commands.requests:
-            executor.submit(commands.requests)
+        if requests := _read_requests(commands, channel):
+            executor.submit(requests)
         for request_id, index in commands.cancels:
             executor.cancel(request_id, index)
-        taken, timeout = taken + len(commands.requests), 0
+        taken, timeout = taken + len(requests), 0
+
+
+def _read_requests(commands: Commands, channel: Channel) -> list[Request]:
+    requests = []
+    for request_id, encoded in commands.requests:
+        try:
+            requests.append(msgspec.msgpack.decode(encoded, type=Request))
+        except msgspec.ValidationError as error:
+            failure = Failure.of(InvalidArgument("INVALID_REQUEST", f"The executor cannot take the request: {error}"))
+            with contextlib.suppress(ConnectionError):
+                channel.send(StepOutputs([Output(request_id, 0, [], final=True, details=Details(failure=failure))]))
+    return requests
 
 
 def _recognised(failure: Failure) -> Failure:

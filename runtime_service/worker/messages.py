@@ -28,7 +28,8 @@ class Loaded(msgspec.Struct, frozen=True, tag=True):
 
 
 class Commands(msgspec.Struct, array_like=True):
-    requests: list[Request] = []
+    # Each `Request` is encoded apart, after its id, so that one that cannot be read fails alone.
+    requests: list[tuple[int, msgspec.Raw]] = []
     # Request id and sequence index.
     cancels: list[tuple[int, int | None]] = []
 

@@ -1,14 +1,14 @@
 """Runs one call of an untrusted program, such as a chat template, in a fork whose time and memory are limited."""
 
 import os
-import resource
 import signal
 import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
 import msgspec
-import psutil
+
+from service_core.processes.limits import cpu_limit, limit_memory
 
 T = TypeVar("T")
 
@@ -25,8 +25,10 @@ def call_bounded(function: Callable[[], T], result: type[T], cpu_seconds: int) -
         pid = os.fork()
     if not pid:
         try:
-            _limit(cpu_seconds)
-            with os.fdopen(writing, "wb") as pipe:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(_WAITING_SECONDS)
+            limit_memory(_MORE_BYTES)
+            with cpu_limit(cpu_seconds), os.fdopen(writing, "wb") as pipe:
                 pipe.write(msgspec.json.encode(function()))
             os._exit(0)
         finally:
@@ -35,14 +37,3 @@ def call_bounded(function: Callable[[], T], result: type[T], cpu_seconds: int) -
     with os.fdopen(reading, "rb") as pipe:
         answer = pipe.read()
     return None if os.waitpid(pid, 0)[1] else msgspec.json.decode(answer, type=result)
-
-
-def _limit(cpu_seconds: int) -> None:
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.alarm(_WAITING_SECONDS)
-    for kind, most in (
-        (resource.RLIMIT_CPU, cpu_seconds),
-        (resource.RLIMIT_AS, psutil.Process().memory_info().vms + _MORE_BYTES),
-    ):
-        given = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (most if given == resource.RLIM_INFINITY else min(most, given),) * 2)

@@ -42,6 +42,15 @@ class Channel:
             self._buffer += data
         return msgspec.msgpack.decode(body, type=kind)
 
+    def send_descriptor(self, descriptor: int) -> None:
+        """Share an open file. This must come before any message."""
+        socket.send_fds(self._connection, [b"f"], [descriptor])
+
+    def receive_descriptor(self) -> int:
+        if not (descriptors := socket.recv_fds(self._connection, 1, 1)[1]):
+            raise EOFError("The other process has gone.")
+        return descriptors[0]
+
     def _take(self) -> bytearray | None:
         if len(self._buffer) < LENGTH.size:
             return None

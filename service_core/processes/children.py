@@ -9,7 +9,8 @@ import subprocess
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import IO, Any
 
 import msgspec
 
@@ -86,10 +87,14 @@ class Child:
 
 
 class ForkServer:
-    """Imports `preload` in the background from the moment it is created. Any thread's event loop may use it."""
+    """Imports `preload` in the background from the moment it is created. Any thread's event loop may use it.
 
-    def __init__(self, preload: Sequence[str]) -> None:
+    An entry of the form `module:function` is also called, and finds `data` on standard input.
+    """
+
+    def __init__(self, preload: Sequence[str], data: bytes = b"") -> None:
         self._preload = preload
+        self._data = data
         self._lock = threading.Lock()
         self._process, self._control = self._spawn()
 
@@ -107,6 +112,13 @@ class ForkServer:
                 raise Unavailable("PROCESS_START_FAILED", "A child process did not start; see the server's log.")
             on_failure.pop_all()
         return Child(pid, *channels)
+
+    def connect(self, target: str) -> tuple[socket.socket, socket.socket]:
+        """As `start`, at once and without an event loop: the child's status socket, and that of its channel.
+
+        Its pid and later its exit code come on the first, and closing that kills it.
+        """
+        return self._request(Launch(target, {}, None))
 
     def close(self) -> None:
         """Kill every child."""
@@ -131,16 +143,24 @@ class ForkServer:
 
     def _spawn(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         control, theirs = socket.socketpair()
-        with theirs:
+        with theirs, anonymous_file(self._data) as data:
             process = subprocess.Popen(
                 [*module_command("service_core.processes.fork_server"), str(theirs.fileno()), *self._preload],
-                stdin=subprocess.DEVNULL,
+                stdin=data,
                 stdout=2,
                 pass_fds=[theirs.fileno()],
                 # Ctrl-C then reaches only the parent, which drains before it ends its children.
                 start_new_session=True,
             )
         return process, control
+
+
+def anonymous_file(content: bytes) -> IO[bytes]:
+    """In memory where the system offers that, so that a full disk does not matter."""
+    file = os.fdopen(os.memfd_create("enginehouse"), "r+b") if hasattr(os, "memfd_create") else TemporaryFile()  # noqa: SIM115
+    file.write(content)
+    file.seek(0)
+    return file
 
 
 def describe_exit(code: int) -> str:

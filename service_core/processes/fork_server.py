@@ -146,7 +146,10 @@ def _main(descriptor: str, *modules: str) -> None:
     gc.disable()
     for module in modules:
         try:
-            importlib.import_module(module)
+            if ":" in module:
+                pkgutil.resolve_name(module)()
+            else:
+                importlib.import_module(module)
         except Exception as error:  # The child that needs the module will report this to its caller.
             log.warning("Cannot preload %s: %s", module, error)
     # Collections then skip these objects, and leave their pages shared.

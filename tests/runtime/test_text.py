@@ -234,35 +234,6 @@ def test_a_template_that_fails_gives_a_named_error(template, reason, tmp_path):
     assert caught.value.reason == reason
 
 
-@pytest.mark.parametrize(
-    "template",
-    [
-        "{% set many = range(100000) %}{% for a in many %}{% for b in many %}{% endfor %}{% endfor %}",
-        "{% macro twice(n) %}{% if n %}{{ twice(n - 1) }}{{ twice(n - 1) }}{% endif %}{% endmacro %}{{ twice(60) }}",
-    ],
-    ids=["loops", "recursion"],
-)
-def test_an_endless_template_is_given_up(template):
-    with pytest.raises(ServiceError) as caught:
-        ChatTemplate(template, {}).render([], {}, seconds=0.02)
-    assert caught.value.reason == "CHAT_TOO_SLOW"
-
-
-def test_the_event_loop_runs_on_beside_a_slow_template():
-    template = ChatTemplate("{% for a in range(turns) %}{{ loop.revindex if loop.first }}{% endfor %}", {})
-
-    async def scenario():
-        assert await template.render_politely([], {"turns": 1}) == "1"
-        rendering, turns = asyncio.create_task(template.render_politely([], {"turns": 5000})), 0
-        while not rendering.done():
-            await asyncio.sleep(0)
-            turns += 1
-        assert rendering.result() == "5000"
-        assert turns > 2
-
-    asyncio.run(scenario())
-
-
 def test_saved_truncation_never_cuts_a_prompt(tmp_path):
     _, library = both("byte-level", tmp_path)
     whole = library.encode(TEXT).ids

@@ -113,5 +113,18 @@ class Kernels(Protocol):
     ) -> None:
         """Adapt `y = x @ W.T + bias` in place. Its columns are modules of `widths`, with index rows from `row` on."""
 
+    def penalize(self, logits: Tensor, counts: Tensor, sources: Tensor, penalties: Tensor) -> Tensor:
+        """New float32 logits, under each row's repetition, presence and frequency `penalties`.
+
+        A row of the int64 `sources` is its row of `counts`, or -1 for no penalties; then draft tokens that `counts`
+        lacks; then -1. `kernels/logits.py` says how tokens are counted.
+        """
+
+    def mask_logits(self, logits: Tensor, masks: Tensor, choices: Tensor) -> None:
+        """Set float32 logits to minus infinity where the bits of `masks[choices[row]]` are 0. -1 chooses none."""
+
+    def summarize_blocks(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """For each block of each row, in float32: its largest logit, and the sum of `exp(logit - largest)`."""
+
     def draw(self, logits: Tensor, settings: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
         """Int64 tokens; the likeliest where there are no settings or the temperature is 0. Keys are 64-bit."""

@@ -5,9 +5,9 @@ import torch
 
 from model_executors.native.cache.budget import HEAD_ROWS
 from model_executors.native.cache.sizing import Sizes
-from model_executors.native.kernels import kernels_for
 from model_executors.native.runner.inputs import Inputs, Shape
 from model_executors.native.runner.model_runner import Runner
+from model_executors.native.sampling.warm_up import warm_up_sampling
 from model_executors.native.scheduling.job import NO_LORA
 
 
@@ -27,8 +27,5 @@ def warm_up(runner: Runner, sizes: Sizes) -> None:
     # The most rows first. Later logits then reuse that memory, where a growing batch would leave a block of each size.
     for count in (min(sizes.limits.max_batch_size, HEAD_ROWS), 1, 2, 16, 32):
         logits = model.logits(torch.zeros(count, model.hidden_size, dtype=model.dtype, device=model.device))
-    draw = kernels_for(model.device).draw
-    for each in (logits, logits.float()):
-        draw(each)
-        draw(each, each.new_zeros(len(each), 4, dtype=torch.float32), each.new_zeros(len(each), dtype=torch.int64))
+    warm_up_sampling(logits)
     torch.cuda.synchronize(model.device)

@@ -3,8 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from model_executors.native.sampling.stops import ending
+from model_executors.native.sampling.stops import append, ending
 from model_executors.native.scheduling.job import Job, Sequence, TokenScores
 from model_executors.protocol import Decoding, FinishReason
 
@@ -26,13 +27,13 @@ class Hypothesis(NamedTuple):
     dropped: int
 
 
-def candidates_needed(decoding: Decoding, width: int) -> int:
-    """Enough that `width` go on, however many of them end."""
-    return max(2, 1 + len(decoding.end_ids) + len(decoding.stop_sequences)) * width
+def candidates_needed(decoding: Decoding) -> int:
+    """Of one beam's: enough to fill the search, however many of them end."""
+    return decoding.beam_width + len(decoding.end_ids) + len(decoding.stop_sequences)
 
 
 def extend(beam: Sequence, candidate: Candidate, scores: TokenScores | None) -> None:
-    beam.tokens.append(candidate.token)
+    append(beam, candidate.token)
     beam.logprob = candidate.logprob
     if scores is not None:
         beam.scores.append(scores)
@@ -47,9 +48,9 @@ class BeamSearch:
         self._candidates: list[Candidate] = []
         self._reported = 0
 
-    def offer(self, beam: Sequence, tokens: list[int], logprobs: list[float]) -> bool:
+    def offer(self, beam: Sequence, tokens: list[int], logprobs: NDArray[np.float32]) -> bool:
         """Take one beam's best continuations. True once all beams have given theirs."""
-        totals = (np.float32(beam.logprob) + np.array(logprobs, dtype=np.float32)).tolist()
+        totals = (np.float32(beam.logprob) + logprobs).tolist()
         self._candidates += [
             Candidate(beam, rank, token, total)
             for rank, (token, total) in enumerate(zip(tokens, totals, strict=True))
@@ -65,13 +66,17 @@ class BeamSearch:
         width = widths[min(generated, len(widths) - 1)]
         ranked = sorted(self._candidates, key=lambda each: each.rank * decoding.beam_diversity_rate - each.logprob)
         self._candidates, self._reported = [], 0
-        going_on, finishing = [], []
-        for place, candidate in enumerate(ranked[: candidates_needed(decoding, width)]):
+        considered = max(2, 1 + len(decoding.end_ids) + len(decoding.stop_sequences)) * width
+        going_on: list[Candidate] = []
+        finishing = []
+        for place, candidate in enumerate(ranked[:considered]):
+            if len(going_on) == width:
+                break
             if ending(candidate.beam, candidate.token) is None:
                 going_on.append(candidate)
             elif place < width:
                 finishing.append(candidate)
-        return going_on[:width], finishing
+        return going_on, finishing
 
     def finish(self, candidate: Candidate, scores: TokenScores | None) -> None:
         end = ending(candidate.beam, candidate.token)

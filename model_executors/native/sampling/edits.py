@@ -1,130 +1,138 @@
 """Biases, penalties, bans, processors and guides, in the order in which transformers applies its own.
 
-The host lists the few logits that each option touches; one operation then changes them for the whole batch.
+Each is one operation for the whole batch, and the host's work for a row does not grow with the option's size.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_executors.guides import mask_logits
+from model_executors.native.kernels import kernels_for
 from model_executors.native.kernels.transfer import upload
-from model_executors.native.scheduling.job import Sequence
+from model_executors.native.sampling.bans import Bans
+from model_executors.native.sampling.counts import Counts
+from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.speculation.prompt_lookup import followers
 from model_executors.processors import LogitsProcessor
 from service_core.errors import ServiceError
 
 # Errors by row; each fails its request alone.
 RowErrors = dict[int, ServiceError]
+# A larger bias stays on the device, and takes an operation of its own.
+_UPLOADED_BIASES = 1024
 
 
-def edit_logits(logits: Tensor, sequences: list[Sequence], processors: Mapping[str, LogitsProcessor]) -> RowErrors:
-    """Change the contiguous float32 `logits`, a row for each sequence, in place."""
-    bias, repetition, presence, frequency, bans, forced = (_Entries(logits) for _ in range(6))
-    for row, sequence in enumerate(sequences):
-        job, decoding = sequence.job, sequence.job.decoding
-        if decoding.logit_bias:
-            bias.add(row, *zip(*decoding.logit_bias, strict=True))
-        if decoding.repetition_penalty != 1:
-            repetition.add(row, sequence.tokens[job.virtual_len :], decoding.repetition_penalty)
-        counted = min(job.virtual_len + decoding.prompt_ignore_length, job.prompt_len)
-        if decoding.presence_penalty:
-            presence.add(row, sequence.tokens[counted:], decoding.presence_penalty)
-        if decoding.frequency_penalty:
-            frequency.add(row, sequence.tokens[counted:], decoding.frequency_penalty)
-        if banned := list(_banned(sequence)):
-            bans.add(row, banned, 0)
-        if (token := _forced(sequence)) is not None:
-            forced.add(row, [token], 0)
+class Editor:
+    def __init__(self, counts: Counts, processors: Mapping[str, LogitsProcessor]) -> None:
+        self._counts = counts
+        self._processors = processors
+        self._uncounted: list[Sequence] = []
 
-    flat = logits.view(-1)
-    for at, values in bias.on_device():
-        flat.index_add_(0, at, values)
-    # A token that occurs twice is written twice with the same value, and so penalised once.
-    for at, values in repetition.on_device():
-        seen = flat[at]
-        flat[at] = torch.where(seen < 0, seen * values, seen / values)
-    for at, values in presence.on_device():
-        flat[at] -= values
-    for at, values in frequency.on_device():
-        flat.index_add_(0, at, -values)
-    for at, _ in bans.on_device():
-        flat.index_fill_(0, at, -torch.inf)
-    for at, values in forced.on_device():
-        logits.index_fill_(0, at // logits.shape[1], -torch.inf)
-        flat[at] = values
-    return _run_processors(logits, sequences, processors) | _apply_guides(logits, sequences)
+    def begin_step(self, sequences: list[Sequence]) -> None:
+        self._uncounted = [sequence for sequence in sequences if sequence.job.decoding.penalises]
+
+    def edit(self, logits: Tensor, sequences: list[Sequence]) -> tuple[Tensor, RowErrors]:
+        """New contiguous float32 logits, a row for each sequence."""
+        penalised = False
+        biased, bans, repeats, forced, processed, guided = [], {}, {}, [], [], {}
+        for row, sequence in enumerate(sequences):
+            job = sequence.job
+            decoding = job.decoding
+            penalised = penalised or decoding.penalises
+            if decoding.logit_bias:
+                biased.append((row, job))
+            if decoding.bad_sequences or (decoding.min_tokens and sequence.generated < decoding.min_tokens):
+                job.bans = job.bans or Bans(decoding, logits.shape[1])
+                if mask := job.bans.mask(sequence):
+                    bans[row] = mask
+            if (size := decoding.no_repeat_ngram_size) and len(tokens := _repeats(sequence, size)):
+                repeats[row] = tokens
+            if (token := _forced(sequence)) is not None:
+                forced.append((row, token))
+            if decoding.logits_processors:
+                processed.append((row, sequence))
+            if sequence.guide is not None and sequence.guide.mask:
+                guided[row] = sequence.guide.mask
+
+        if biased or not penalised:
+            logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+            _add_biases(logits, biased)
+        if penalised:
+            if self._uncounted:
+                self._counts.update(self._uncounted)
+                self._uncounted = []
+            logits = self._counts.penalize(logits, sequences)
+        _mask(logits, bans)
+        if repeats:
+            logits.view(-1).index_fill_(0, _places(logits, repeats), -torch.inf)
+        if forced:
+            rows, ids = upload(np.transpose(forced).copy(), logits.device)
+            logits.index_fill_(0, rows, -torch.inf).view(-1).index_fill_(0, rows * logits.shape[1] + ids, 0)
+        errors = {row: error for row, sequence in processed if (error := self._process(logits[row], sequence))}
+        _mask(logits, guided)
+        return logits, errors
+
+    def _process(self, logits: Tensor, sequence: Sequence) -> ServiceError | None:
+        job = sequence.job
+        generated = sequence.tokens[job.prompt_len :].tolist()
+        for name in job.decoding.logits_processors:
+            try:
+                self._processors[name](job.request.prompt, generated, logits)
+            except Exception as error:
+                return ServiceError("LOGITS_PROCESSOR_FAILED", f"The logits processor {name!r} failed: {error!r}")
+        return None
 
 
-class _Entries:
-    """A value for each of some logits."""
+def _add_biases(logits: Tensor, biased: list[tuple[int, Job]]) -> None:
+    tokens, amounts = {}, []
+    for row, job in biased:
+        large = len(job.decoding.logit_bias) > _UPLOADED_BIASES
+        if job.bias is None:
+            ids, values = zip(*job.decoding.logit_bias, strict=True)
+            device = logits.device if large else torch.device("cpu")
+            job.bias = upload(ids, device), upload(values, device, np.float32)
+        if large:
+            logits[row].index_add_(0, *job.bias)
+        else:
+            tokens[row] = job.bias[0].numpy()
+            amounts.append(job.bias[1].numpy())
+    if tokens:
+        logits.view(-1).index_add_(
+            0, _places(logits, tokens), upload(np.concatenate(amounts), logits.device, np.float32)
+        )
 
-    def __init__(self, logits: Tensor) -> None:
-        self._logits = logits
-        self._places: list[NDArray[np.int64]] = []
-        self._values: list[NDArray[np.float32]] = []
 
-    def add(self, row: int, tokens: Any, values: Any) -> None:
-        places = np.asarray(tokens, dtype=np.int64) + row * self._logits.shape[1]
-        self._places.append(places)
-        self._values.append(np.full(len(places), values, dtype=np.float32))
-
-    def on_device(self) -> Iterable[tuple[Tensor, Tensor]]:
-        """The flat indexes and the values, once, or nothing if there are none."""
-        if self._places:
-            device = self._logits.device
-            yield upload(np.concatenate(self._places), device), upload(np.concatenate(self._values), device, np.float32)
+def _places(logits: Tensor, tokens_by_row: dict[int, NDArray[np.int64]]) -> Tensor:
+    starts = np.repeat(np.array(list(tokens_by_row)) * logits.shape[1], list(map(len, tokens_by_row.values())))
+    return upload(starts + np.concatenate(list(tokens_by_row.values())), logits.device)
 
 
-def _banned(sequence: Sequence) -> Iterable[int]:
-    job, decoding, tokens = sequence.job, sequence.job.decoding, sequence.tokens
-    if size := decoding.no_repeat_ngram_size:
-        history = tokens[job.virtual_len :]
-        yield from (history[index] for index in followers(history, size - 1))
-    for words in decoding.bad_sequences:
-        if len(words) == 1 or tuple(tokens[1 - len(words) :]) == words[:-1]:
-            yield words[-1]
-    if sequence.generated < decoding.min_tokens:
-        yield from decoding.end_ids
+def _mask(logits: Tensor, masks_by_row: dict[int, bytes]) -> None:
+    """Most rows share their mask with others, so each is uploaded once."""
+    if not masks_by_row:
+        return
+    numbers: dict[bytes, int] = {}
+    choices = [-1] * len(logits)
+    for row, mask in masks_by_row.items():
+        choices[row] = numbers.setdefault(mask, len(numbers))
+    masks, device = np.frombuffer(bytearray().join(numbers), np.uint8).reshape(len(numbers), -1), logits.device
+    kernels_for(device).mask_logits(logits, upload(masks, device, np.uint8), upload(choices, device))
+
+
+def _repeats(sequence: Sequence, size: int) -> NDArray[np.int64]:
+    """The tokens that would repeat an n-gram."""
+    history = sequence.tokens[sequence.job.virtual_len :]
+    places = followers(history, size - 1)
+    return np.asarray(history)[places].astype(np.int64) if len(places) else places
 
 
 def _forced(sequence: Sequence) -> int | None:
     decoding = sequence.job.decoding
     if decoding.forced_last_id is not None and sequence.generated + 1 == decoding.max_tokens:
         return decoding.forced_last_id
-    return None if sequence.generated else decoding.forced_first_id
-
-
-def _run_processors(logits: Tensor, sequences: list[Sequence], processors: Mapping[str, LogitsProcessor]) -> RowErrors:
-    errors = {}
-    for row, sequence in enumerate(sequences):
-        job = sequence.job
-        for name in job.decoding.logits_processors:
-            try:
-                processors[name](job.request.prompt, sequence.tokens[job.prompt_len :].tolist(), logits[row])
-            except Exception as error:
-                errors[row] = ServiceError(
-                    "LOGITS_PROCESSOR_FAILED", f"The logits processor {name!r} failed: {error!r}"
-                )
-                break
-    return errors
-
-
-def _apply_guides(logits: Tensor, sequences: list[Sequence]) -> RowErrors:
-    errors, allowed = {}, {}
-    for row, sequence in enumerate(sequences):
-        if sequence.guide is not None:
-            try:
-                allowed[row] = sequence.guide.allowed()
-            except ServiceError as error:
-                errors[row] = error
-    if allowed:
-        rows = upload(list(allowed), logits.device)
-        logits[rows] = mask_logits(logits[rows], upload(np.stack(list(allowed.values())), logits.device, np.uint8))
-    return errors
+    return None if decoding.forced_first_id is None or sequence.generated else decoding.forced_first_id

@@ -1,14 +1,17 @@
 """Takes drawn tokens into their sequences, ends what has finished, and writes the outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
+import torch
 
+from model_executors.guides.pool import Guide
 from model_executors.logit_files import write_logits
 from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED
 from model_executors.native.sampling import stops
-from model_executors.native.sampling.beams import BeamSearch, Candidate, extend
-from model_executors.native.sampling.sampler import Draws
+from model_executors.native.sampling.beams import BeamSearch, Candidate, candidates_needed, extend
+from model_executors.native.sampling.sampler import OUT_OF_MEMORY, Draws
 from model_executors.native.sampling.scores import DrawScores
 from model_executors.native.scheduling.job import Job, Sequence, TokenScores
 from model_executors.native.scheduling.scheduler import Scheduler
@@ -35,6 +38,8 @@ class Recorder:
         self.outputs: list[Output] = []
         self.accepted_tokens = 0
         self.searches: dict[Job, BeamSearch] = {}
+        # Sequences whose guides have yet to be told of their last token.
+        self.guided: list[Sequence] = []
         self._scheduler = scheduler
         self._on_end = on_end
 
@@ -44,25 +49,45 @@ class Recorder:
             if draws.logprobs is None:
                 self._record_tokens(draws)
                 continue
-            rows = zip(draws.sequences, draws.tokens.tolist(), draws.logprobs.tolist(), strict=True)
+            rows = zip(draws.sequences, draws.tokens.numpy(), draws.logprobs.numpy(), strict=True)
             for row, (beam, tokens, logprobs) in enumerate(rows):
                 beam.unread -= 1
                 score_rows[beam] = draws.scores, row
                 if beam.ended:
                     continue
+                job, own = beam.job, candidates_needed(beam.job.decoding)
                 if error := draws.errors.get(row) or _DRAW_ERRORS.get(tokens[0]):
-                    self.fail(beam.job, error)
-                elif self.searches[beam.job].offer(beam, tokens, logprobs):
-                    self._advance_beams(beam.job, score_rows)
+                    self.fail(job, error)
+                elif self.searches[job].offer(beam, tokens[:own].tolist(), logprobs[:own]):
+                    with self.failing_alone(job):
+                        self._advance_beams(job, score_rows)
 
     def interrupt(self, job: Job, reason: FinishReason, index: int | None = None) -> None:
-        if job.beams:
-            self.searches[job].interrupt(reason)
-            self._end_search(job)
-            return
-        for sequence in job.sequences[:]:
-            if index is None or index == sequence.index:
-                self._end_sequence(sequence, reason, 0)
+        with self.failing_alone(job):
+            if job.beams:
+                self.searches[job].interrupt(reason)
+                self._end_search(job)
+                return
+            for sequence in job.sequences[:]:
+                if index is None or index == sequence.index:
+                    self._end_sequence(sequence, reason, 0)
+
+    def conclude(self, sequence: Sequence, guide: Guide) -> None:
+        """End a sequence whose guide has failed or is complete, or that had reached its length meanwhile."""
+        with self.failing_alone(sequence.job):
+            if guide.error:
+                raise guide.error
+            self._end_sequence(sequence, "end" if guide.complete else "length", 0)
+
+    @contextmanager
+    def failing_alone(self, job: Job) -> Iterator[None]:
+        """For work that can fail for the job's own reasons, such as writing its logits."""
+        try:
+            yield
+        except ServiceError as error:
+            self.fail(job, error)
+        except (torch.OutOfMemoryError, MemoryError):
+            self.fail(job, OUT_OF_MEMORY)
 
     def fail(self, job: Job, error: ServiceError) -> None:
         self.outputs.append(Output(job.request.id, 0, [], None, True, Details(failure=Failure.of(error))))
@@ -78,18 +103,25 @@ class Recorder:
             else:
                 continue
             job, tokens = sequence.job, sequence.tokens
+            job.awaits_host = False
             if sequence.ended:
                 continue
-            job.awaits_host = False
             if token < 0 or row in errors:
                 self.fail(job, errors.get(row) or _DRAW_ERRORS[token])
-            # The usual case, kept short: a token in the middle of the output, with nothing else to report.
-            elif job.sends_bare_tokens and len(tokens) + 1 < job.max_len and token not in job.decoding.end_ids:
+            elif len(tokens) + 1 >= job.max_len or token in job.decoding.end_ids or not job.sends_at_once:
+                with self.failing_alone(job):
+                    self._take(sequence, token, draws.scores.of(row, 0, token) if job.scores_tokens else None)
+            # The usual case, kept short: a token in the middle of the output.
+            else:
                 tokens.append(token)
                 sequence.sent += 1
-                emit(Output(job.request.id, sequence.index, [token]))
-            else:
-                self._take(sequence, token, draws.scores.of(row, 0, token) if job.scores_tokens else None)
+                emit(output := Output(job.request.id, sequence.index, [token]))
+                if job.guided:
+                    self.guided.append(sequence)
+                if job.scores_tokens:
+                    entry = draws.scores.logprob(row, 0, token)
+                    sequence.logprob += entry.logprob
+                    output.details = Details(logprobs=[entry])
 
     def _confirm(self, guess: Sequence, sequence: Sequence) -> bool:
         """Whether the draws so far have given the guess's draft tokens."""
@@ -102,17 +134,14 @@ class Recorder:
 
     def _take(self, sequence: Sequence, token: int, scores: TokenScores | None) -> None:
         end = stops.ending(sequence, token)
-        sequence.tokens.append(token)
+        stops.append(sequence, token)
         if scores is not None:
             sequence.scores.append(scores)
         if sequence.guide is not None and not (end and end.dropped):
-            try:
-                sequence.guide.accept(token)
-            except ServiceError as error:
-                self.fail(sequence.job, error)
+            self.guided.append(sequence)
+            # Whether its length cut it short is for the guide to say.
+            if end is not None:
                 return
-            if sequence.guide.complete:
-                end = stops.Ending("end", 0)
         if end is not None:
             self._end_sequence(sequence, *end)
         elif (decided := len(sequence.tokens) - stops.undecided(sequence)) > sequence.sent:

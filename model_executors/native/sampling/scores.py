@@ -1,9 +1,13 @@
 """Log probabilities and logits for the requests that ask, from the model's logits before any edit."""
 
-import torch
+from functools import cached_property
+from typing import Any
+
 from torch import Tensor
 
-from model_executors.native.kernels.transfer import download, upload
+from model_executors.native.kernels import kernels_for
+from model_executors.native.kernels.transfer import download
+from model_executors.native.sampling.top_k import rows_of, top_k
 from model_executors.native.scheduling.job import Sequence, TokenScores
 from model_executors.protocol import Logprob
 
@@ -12,13 +16,22 @@ class Logprobs:
     """Those of `tokens`, [rows, candidates], and of each row's `top` likeliest, on their way to the host."""
 
     def __init__(self, logits: Tensor, tokens: Tensor, top: int) -> None:
-        logprobs = torch.log_softmax(logits, 1, dtype=torch.float32)
-        self._chosen = download(logprobs.gather(1, tokens.clamp(min=0)))
-        self._top_logprobs, self._top_ids = map(download, logprobs.topk(min(top, logits.shape[1])))
+        maxima, sums = kernels_for(logits.device).summarize_blocks(logits)
+        largest = maxima.amax(1, keepdim=True)
+        log_total = (maxima - largest).exp_().mul_(sums).sum(1, keepdim=True).log_()
+        best, ids = top_k(logits, min(top, logits.shape[1]), maxima)
+        chosen = logits.gather(1, tokens.clamp(min=0))
+        self._tensors = download(chosen - largest - log_total), download(ids), download(best - largest - log_total)
 
     def entry(self, row: int, candidate: int, token: int, top: int) -> Logprob:
-        top_ids, top_logprobs = self._top_ids.numpy()[row, :top], self._top_logprobs.numpy()[row, :top]
-        return Logprob(token, float(self._chosen.numpy()[row, candidate]), top_ids.tolist(), top_logprobs.tolist())
+        chosen, top_ids, top_logprobs = self._arrays
+        return Logprob(
+            token, chosen.item(row, candidate), top_ids[row, :top].tolist(), top_logprobs[row, :top].tolist()
+        )
+
+    @cached_property
+    def _arrays(self) -> list[Any]:
+        return [tensor.numpy() for tensor in self._tensors]
 
 
 class DrawScores:
@@ -26,18 +39,17 @@ class DrawScores:
         asking = {row: sequence.job.decoding for row, sequence in enumerate(sequences) if sequence.job.scores_tokens}
         self._tops = {row: each.logprobs for row, each in asking.items() if each.logprobs is not None}
         self._logprob_rows = {row: index for index, row in enumerate(self._tops)}
-        if self._tops:
-            rows = upload(list(self._tops), logits.device)
-            self._logprobs = Logprobs(logits[rows], tokens[rows], max(self._tops.values()))
+        if rows := list(self._tops):
+            self._logprobs = Logprobs(rows_of(logits, rows), rows_of(tokens, rows), max(self._tops.values()))
         whole = [row for row, each in asking.items() if each.generation_logits]
         self._logit_rows = {row: index for index, row in enumerate(whole)}
         if whole:
-            self._logits = download(logits[upload(whole, logits.device)].float())
+            self._logits = download(rows_of(logits, whole).float())
+
+    def logprob(self, row: int, candidate: int, token: int) -> Logprob:
+        return self._logprobs.entry(self._logprob_rows[row], candidate, token, self._tops[row])
 
     def of(self, row: int, candidate: int, token: int) -> TokenScores:
-        logprob = logits = None
-        if row in self._tops:
-            logprob = self._logprobs.entry(self._logprob_rows[row], candidate, token, self._tops[row])
-        if row in self._logit_rows:
-            logits = self._logits.numpy()[self._logit_rows[row]].copy()
+        logprob = self.logprob(row, candidate, token) if row in self._tops else None
+        logits = self._logits.numpy()[self._logit_rows[row]].copy() if row in self._logit_rows else None
         return TokenScores(logprob, logits)

@@ -18,22 +18,18 @@ def ending(sequence: Sequence, token: int) -> Ending | None:
     if token in decoding.end_ids:
         # An end token that the limit forced is no sign that the model had finished.
         return Ending("length" if full and token == decoding.forced_last_id else "end", 1)
-    longest = 0
-    for stop in decoding.stop_sequences:
-        if stop[-1] == token and _output_ends_with(sequence, stop[:-1]):
-            longest = max(longest, len(stop))
-    if longest:
+    if job.stops is not None and (longest := job.stops.matched[job.stops.step(sequence.stop_state, token)]):
         return Ending("stop", longest)
     return Ending("length", 0) if full else None
 
 
+def append(sequence: Sequence, token: int) -> None:
+    sequence.tokens.append(token)
+    if (stops := sequence.job.stops) is not None:
+        sequence.stop_state = stops.step(sequence.stop_state, token)
+
+
 def undecided(sequence: Sequence) -> int:
     """How many last tokens must wait, since they may begin a stop sequence."""
-    stops = sequence.job.decoding.stop_sequences
-    sizes = (size for stop in stops for size in range(1, len(stop)) if _output_ends_with(sequence, stop[:size]))
-    return max(sizes, default=0)
-
-
-def _output_ends_with(sequence: Sequence, tail: tuple[int, ...]) -> bool:
-    tokens = sequence.tokens
-    return len(tail) <= sequence.generated and tuple(tokens[len(tokens) - len(tail) :]) == tail
+    stops = sequence.job.stops
+    return 0 if stops is None else stops.depth[sequence.stop_state]

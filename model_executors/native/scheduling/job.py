@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from model_executors.guides import Guide
+    from model_executors.guides.pool import Guide
     from model_executors.native.sampling.bans import Bans
 
 NO_LORA = -1
@@ -106,8 +106,10 @@ class Job:
         self.edits_logits = self.guided or decoding.edits_logits
         special = self.edits_logits or self.scores_tokens
         self.draw_kind = DrawKind.BEAM if self.beams else DrawKind.SPECIAL if special else DrawKind.PLAIN
-        self.sends_bare_tokens = not (self.guided or self.scores_tokens or decoding.stop_sequences)
+        # No token of it is held back, or has a file to go with it.
+        self.sends_at_once = not (decoding.stop_sequences or decoding.generation_logits)
 
+        self.draft = array("i", decoding.draft_tokens)
         self.stops = Automaton(decoding.stop_sequences) if decoding.stop_sequences else None
         # Made at the first draw. The bias is token ids and their values.
         self.bans: Bans | None = None

@@ -9,9 +9,15 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
 from model_executors.native.scheduling.job import Job, Sequence
 
 _LOOKUP_LENGTHS = (4, 3, 2)
+# Each draft token has a row of logits, and a copy of the sequence.
+_MOST_DRAFTS = 64
+_NOWHERE = np.zeros(0, np.int64)
 
 
 def may_draft(job: Job, lookup_tokens: int) -> bool:
@@ -23,29 +29,28 @@ def may_draft(job: Job, lookup_tokens: int) -> bool:
 def propose(sequence: Sequence, lookup_tokens: int, most: int) -> array[int]:
     """The caller's draft while the output has followed it; else what followed the latest tokens before."""
     job, tokens = sequence.job, sequence.tokens
-    most = max(0, min(most, job.max_len - len(tokens) - 1))
-    given, generated = job.decoding.draft_tokens, sequence.generated
-    if generated < len(given) and tuple(tokens[job.prompt_len :]) == given[:generated]:
-        return array("i", given[generated : generated + most])
+    most = max(0, min(most, _MOST_DRAFTS, job.max_len - len(tokens) - 1))
+    generated = sequence.generated
+    if generated < len(job.draft) and job.draft[:generated] == tokens[job.prompt_len :]:
+        return job.draft[generated : generated + most]
     if lookup_tokens:
         history = tokens[job.virtual_len :]
         for length in _LOOKUP_LENGTHS:
-            for follower in followers(history, length):
-                return history[follower : follower + min(most, lookup_tokens)]
+            if len(found := followers(history, length)):
+                return history[found[-1] : found[-1] + min(most, lookup_tokens)]
     return array("i")
 
 
-def followers(tokens: array[int], length: int) -> Iterator[int]:
-    """The index after each earlier occurrence of the last `length` tokens, latest first."""
-    if length >= len(tokens):
-        return
-    data, size = tokens.tobytes(), tokens.itemsize
-    tail = data[len(data) - length * size :]
-    end = len(data) - size
-    while end >= 0 and (start := data.rfind(tail, 0, end)) >= 0:
-        if start % size == 0:
-            yield start // size + length
-        end = start + len(tail) - 1
+def followers(tokens: array[int], length: int) -> NDArray[np.int64]:
+    """The index after each earlier occurrence of the last `length` tokens, ascending."""
+    places = len(tokens) - length
+    # There is usually none, which a search of the bytes shows fastest.
+    if places <= 0 or tokens[:-1].tobytes().find(tokens[places:].tobytes()) < 0:
+        return _NOWHERE
+    ids, found = np.asarray(tokens), np.ones(places, np.bool_)
+    for offset in range(length):
+        found &= ids[offset : offset + places] == tokens[places + offset]
+    return np.flatnonzero(found) + length
 
 
 def guesses(sequence: Sequence, draft: array[int]) -> Iterator[Sequence]:

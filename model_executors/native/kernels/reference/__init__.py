@@ -2,6 +2,7 @@
 
 from model_executors.native.kernels.reference.attention import ReferenceAttention
 from model_executors.native.kernels.reference.draw import draw
+from model_executors.native.kernels.reference.logits import mask_logits, penalize, summarize_blocks
 from model_executors.native.kernels.reference.lora import add_lora
 from model_executors.native.kernels.reference.matmul import prepare, project, project_activated, project_experts
 from model_executors.native.kernels.reference.pointwise import activate, add_norm
@@ -12,10 +13,13 @@ __all__ = [
     "add_norm",
     "attention",
     "draw",
+    "mask_logits",
+    "penalize",
     "prepare",
     "project",
     "project_activated",
     "project_experts",
+    "summarize_blocks",
 ]
 
 attention = ReferenceAttention

@@ -12,6 +12,7 @@ from model_executors.native.kernels.triton.cache_write import write_cache
 from model_executors.native.kernels.triton.decode_attention import attend_decodes
 from model_executors.native.kernels.triton.draw import draw
 from model_executors.native.kernels.triton.flash_attention import attend_tiles
+from model_executors.native.kernels.triton.logits import mask_logits, penalize, summarize_blocks
 from model_executors.native.kernels.triton.lora import add_lora
 from model_executors.native.kernels.triton.matmul import expand, matmul
 from model_executors.native.kernels.triton.matmul_activation import activated_product, suits
@@ -26,10 +27,13 @@ __all__ = [
     "add_norm",
     "attention",
     "draw",
+    "mask_logits",
+    "penalize",
     "prepare",
     "project",
     "project_activated",
     "project_experts",
+    "summarize_blocks",
 ]
 
 # Above this many tokens, expanding an int8 or int4 matrix for cuBLAS is the faster way.

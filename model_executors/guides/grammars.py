@@ -1,0 +1,77 @@
+"""What a child process asks of llguidance: index the vocabulary, and compile a grammar."""
+
+import functools
+import json
+import sys
+from typing import Any
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
+
+from model_executors.guides.messages import Grammar, Vocabulary
+from service_core.errors import InvalidArgument, Unimplemented
+
+# Endless white space is valid JSON, and weak models fall into it.
+_JSON_DEFAULTS = {"whitespace_pattern": r"[\x20\x0A\x0D\x09]{1,20}"}
+_END_OF_GRAMMAR = "<|end of grammar|>"
+# Literals cost no more than their length, which llguidance's own limits would hold to a few thousand.
+_CHOICES_FUEL = {"initial_lexer_fuel": 10**9, "step_lexer_fuel": 10**7}
+_ERROR_CHARACTERS = 1000
+
+
+@functools.cache
+def vocabulary() -> Any:
+    """llguidance's tokenizer, or why there is none. The fork server calls this, so that its children share it."""
+    given = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Vocabulary)
+    try:
+        description, end_id = _describe(given.tokenizer_json)
+        return LLTokenizer(description, n_vocab=max(given.size, end_id + 1), eos_token=end_id)
+    except Exception as error:  # tokenizers raises plain ones.
+        return f"llguidance cannot use this model's tokenizer: {error}"
+
+
+def compile_grammar(grammar: Grammar) -> Any:
+    """A matcher at the grammar's start."""
+    if isinstance(tokenizer := vocabulary(), str):
+        raise Unimplemented("GUIDE_UNSUPPORTED", f"{grammar.field}: {tokenizer}")
+    limits = LLParserLimits(**_CHOICES_FUEL) if grammar.field == "choices" else None
+    return checked(LLMatcher(tokenizer, _source(grammar), log_level=0, limits=limits), grammar)
+
+
+def checked(matcher: Any, grammar: Grammar) -> Any:
+    if matcher.is_error():
+        # A dump of the parser's state follows the message.
+        message = matcher.get_error().partition("<state>")[0].strip()
+        raise InvalidArgument("INVALID_GUIDE", f"{grammar.field}: {message[:_ERROR_CHARACTERS]}")
+    return matcher
+
+
+def _source(grammar: Grammar) -> Any:
+    if grammar.field == "regex":
+        return LLMatcher.grammar_from_regex(grammar.text)
+    if grammar.field == "choices":
+        # As one pattern they are one lexeme. The parser takes only 2,000 alternatives.
+        return LLMatcher.grammar_from_regex("|".join(map(_literal, json.loads(grammar.text))))
+    try:
+        return LLMatcher.grammar_from_json_schema(grammar.text, defaults=_JSON_DEFAULTS)
+    except ValueError as error:
+        raise InvalidArgument("INVALID_GUIDE", f"json_schema is not a JSON schema: {error}") from error
+
+
+def _literal(text: str) -> str:
+    return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
+
+
+def _describe(tokenizer_json: bytes) -> tuple[str, int]:
+    """The tokenizer as llguidance can read it, and a new token that ends grammars, so that no real one has to."""
+    description = json.loads(tokenizer_json)
+    description.update(padding=None, truncation=None)
+    decoder = description["decoder"] or {}
+    if decoder.get("type") == "Metaspace":
+        # The same spaces, in the one spelling that llguidance knows.
+        spaces = {"type": "Replace", "pattern": {"String": decoder["replacement"]}, "content": " "}
+        description["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
+    tokenizer = Tokenizer.from_str(json.dumps(description))
+    tokenizer.add_special_tokens([_END_OF_GRAMMAR])
+    return tokenizer.to_str(), tokenizer.token_to_id(_END_OF_GRAMMAR)

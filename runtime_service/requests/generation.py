@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from model_executors.protocol import Details, FinishReason, Output
 from runtime_service import metrics
 from runtime_service.requests.admission import Admission, Admitted
@@ -19,6 +21,8 @@ from service_core.errors import ServiceError
 from service_core.failure import Failure
 
 log = logging.getLogger(__name__)
+
+_MAX_ERROR_CHARACTERS = 4096
 
 
 class Generation:
@@ -59,7 +63,8 @@ class Generation:
 
     def fail(self, failure: Failure) -> None:
         if not self._ended:
-            self._summary.error = failure
+            # A library's complaint can quote all of a long schema, and a summary must fit in a message.
+            self._summary.error = msgspec.structs.replace(failure, message=failure.message[:_MAX_ERROR_CHARACTERS])
             self._end(Delta(self._request_id, 0, []), failure.reason)
 
     def receive(self, output: Output) -> None:

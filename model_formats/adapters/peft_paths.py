@@ -18,7 +18,7 @@ _LAYER = re.compile(
 _BLOCKS = {
     "attn": "self_attn attn attention self_attention SelfAttention self_attention.attention",
     "cross_attn": "encoder_attn EncDecAttention encoder_decoder_attention.attention",
-    "mlp": "mlp DenseReluDense mlp.DenseReluDense mlp.shared_expert mlp.shared_experts",
+    "mlp": "mlp DenseReluDense mlp.DenseReluDense mlp.shared_expert mlp.shared_experts shared_mlp",
 }
 _ATTENTION_LEAVES = {
     "q": "q_proj q query",
@@ -30,8 +30,8 @@ _ATTENTION_LEAVES = {
 _MLP_LEAVES = {
     "h_to_4h": "gate_proj c_fc dense_h_to_4h fc_in fc1 wi wi_0",
     "gate": "up_proj wi_1",
-    "gate_up": "gate_up_proj",
-    "4h_to_h": "down_proj c_proj dense_4h_to_h fc_out fc2 wo",
+    "gate_up": "gate_up_proj input_linear",
+    "4h_to_h": "down_proj c_proj dense_4h_to_h fc_out fc2 wo output_linear",
 }
 _MODULES = {
     (block_name, leaf_name): f"{block}_{leaf}"

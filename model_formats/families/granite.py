@@ -1,8 +1,12 @@
 """Granite: Llama with four multipliers, dense or with experts."""
 
+from msgspec.structs import replace
+
 from model_formats.families.experts import fused_experts
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.llama_like import Names, mapped, read_attention, read_mlp, read_stack
+from model_formats.families.rules import Rule, half
+from model_formats.spec.attention import Attention
 from model_formats.spec.feed_forward import Experts, Mlp
 from model_formats.spec.stack import StackSpec
 
@@ -15,6 +19,31 @@ def granite(config: HfConfig, tensors: Tensors) -> Mapped:
 def granitemoe(config: HfConfig, tensors: Tensors) -> Mapped:
     experts = read_mlp(config).as_experts(config.size("num_local_experts", 8), config.size("num_experts_per_tok", 2))
     return mapped(granite_stack(config, "GraniteMoeForCausalLM", experts), config, tensors, granite_experts(tensors))
+
+
+def granitemoehybrid(config: HfConfig, tensors: Tensors) -> Mapped:
+    """Granite 4. Every token goes through a shared MLP, and there may be experts beside it."""
+    shared = replace(read_mlp(config), intermediate_size=config.size("shared_intermediate_size", 1024))
+    feed_forward: Mlp | Experts = shared
+    names = _shared_mlp("mlp")
+    if count := config.get("num_local_experts", int, 8):
+        experts = read_mlp(config).as_experts(count, config.size("num_experts_per_tok", 2))
+        feed_forward = replace(experts, shared_expert=shared)
+        names = granite_experts(tensors) | _shared_mlp("mlp.shared_expert")
+    spec = granite_stack(config, "GraniteMoeHybridForCausalLM", feed_forward)
+    if config.get("position_embedding_type", str, "") != "rope":
+        spec = spec.map(Attention, lambda attention: replace(attention, rope=None))
+    if set(config.get("layer_types", list[str], ["mamba"])) - {"attention", "full_attention"}:
+        config.complaints.append("layer_types in config.json has Mamba layers, which are not supported")
+    return mapped(spec, config, tensors, names)
+
+
+def _shared_mlp(name: str) -> Names:
+    return {
+        f"{name}.gate_proj": Rule("shared_mlp.input_linear", half(0)),
+        f"{name}.up_proj": Rule("shared_mlp.input_linear", half(1)),
+        f"{name}.down_proj": "shared_mlp.output_linear",
+    }
 
 
 def granite_stack(config: HfConfig, architecture: str, feed_forward: Mlp | Experts) -> StackSpec:

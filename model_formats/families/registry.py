@@ -23,6 +23,7 @@ FAMILIES: dict[str, Family] = {
     "gptj": gpt.gptj,
     "granite": granite.granite,
     "granitemoe": granite.granitemoe,
+    "granitemoehybrid": granite.granitemoehybrid,
     "llama": llama.llama,
     "mbart": bart.bart,
     "mistral": llama.mistral,

@@ -16,6 +16,7 @@ _LLAMA = _BASE | {"intermediate_size": 96, "num_key_value_heads": 2}
 _SPARSE = _LLAMA | {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 _GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+_GRANITE4 = _LLAMA | _GRANITE | {"num_local_experts": 0, "shared_intermediate_size": 64, "mamba_n_heads": 8}
 _GEMMA3 = _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24}
 _GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention"]}
 _T5 = SENTENCEPIECE_IDS | {
@@ -51,6 +52,7 @@ DECODERS = {
     "glm4-moe": ("glm4_moe", _SPARSE | _GROUPED | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True}),
     "granite": ("granite", _LLAMA | _GRANITE),
     "granitemoe": ("granitemoe", _LLAMA | _GRANITE | {"num_local_experts": 4}),
+    "granite4": ("granitemoehybrid", _GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
     "phi3": ("phi3", _LLAMA),
     "starcoder": ("gpt_bigcode", _BASE),
     "starcoder2": ("starcoder2", _LLAMA),

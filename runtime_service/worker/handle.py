@@ -131,7 +131,8 @@ class Worker:
         self._abandon(f"made no progress for {hang_seconds:g} seconds")
 
     def _hand_out(self, step: StepOutputs) -> None:
-        self._silent_seconds = 0.0
+        if step.healthy:
+            self._silent_seconds = 0.0
         self.stats = step.stats or self.stats
         receivers = self._receivers
         for output in step.outputs:

@@ -49,14 +49,16 @@ def _drive(executor: Executor, channel: Channel) -> None:
     while (taken := _take_commands(executor, channel, 0 if unfinished else _STATS_SECONDS)) is not None:
         outputs = executor.poll(_POLL_SECONDS if unfinished or taken else 0)
         unfinished += taken - sum(output.final for output in outputs)
-        stats = None
+        stats, healthy = None, False
         if not unfinished or time.monotonic() > stats_due:
             stats, stats_due = executor.stats(), time.monotonic() + _STATS_SECONDS
-        if outputs or not unfinished or (stats and (stats.steps != steps or stats.awaited_masks)):
-            with contextlib.suppress(ConnectionError):
-                channel.send(StepOutputs(outputs, stats))
         if stats:
+            idle = not (unfinished or stats.running or stats.waiting)
+            healthy = idle or stats.steps != steps or stats.awaited_masks > 0
             steps = stats.steps
+        if outputs or healthy:
+            with contextlib.suppress(ConnectionError):
+                channel.send(StepOutputs(outputs, stats, healthy))
 
 
 def _take_commands(executor: Executor, channel: Channel, timeout: float) -> int | None:

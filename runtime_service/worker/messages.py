@@ -35,10 +35,10 @@ class Commands(msgspec.Struct, array_like=True):
 
 
 class StepOutputs(msgspec.Struct, tag=True):
-    """Also the sign of life: a worker that is neither idle nor making progress sends none."""
-
     outputs: list[Output]
     stats: Stats | None = None
+    # The sign of life: the executor is idle, has computed, or awaits a grammar. A stuck one still answers cancels.
+    healthy: bool = False
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

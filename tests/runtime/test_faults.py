@@ -47,6 +47,21 @@ def test_a_failed_worker_fails_its_own_requests_and_is_replaced(start, fault):
     assert [line["model"] for line in echo.log_lines() if line["message"] == "Restarted"] == ["first"]
 
 
+def test_cancels_do_not_hide_a_stall(start):
+    echo = start(hang_seconds=2)
+    echo.load("first")
+    with echo.session() as session:
+        stalled, results = session.submit("first", [50], priority=STALL), session.results()
+
+        def give_up_on_another():
+            session.cancel(session.submit("first", [50]))
+            return next(results).summary.error
+
+        error = wait_until(give_up_on_another, 20)
+        session.cancel(stalled)
+    assert "no progress" in str(error)
+
+
 def test_restarts_back_off_and_health_follows(start):
     echo = start(health_listen="127.0.0.1:0")
     probes = echo.service.addresses["health"]

@@ -157,7 +157,7 @@ class TrtllmExecutor:
                 self._compiling[request.id] = opening = self._guides.open(decoding)
         for index in range(1 if decoding.beam_width > 1 else decoding.n):
             key = next(self._keys)
-            guide = opening and Follower(self._guides, opening)
+            guide = Follower(self._guides, opening) if opening else None
             self._shaper.shapes[key] = Shape(request, self._processors, guide)
             reader: Stream | Beams = Beams(request, self._vocab_size)
             if decoding.beam_width == 1:

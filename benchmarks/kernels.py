@@ -41,12 +41,18 @@ LLAMA_CASES = [
     *decodes(1500, 1, 256),
     *(Case("prefill", sequences, context) for sequences, context in [(1, 128), (64, 128), (4, 2048), (1, 8192)]),
 ]
-WEIGHT_ONLY_CASES = [*decodes(192, 1, 8, 64), Case("prefill", 1, 128), Case("prefill", 4, 2048)]
+WEIGHT_ONLY_CASES = [*decodes(192, 1, 16, 32, 64), Case("prefill", 1, 128), Case("prefill", 4, 2048)]
+EXPERT_CASES = [*decodes(192, 1, 32, 1024), Case("prefill", 4, 2048)]
+FP8 = {"quantization": "fp8", "kv_cache_quantization": "fp8"}
 MODELS: dict[str, tuple[str, dict[str, Any], list[Case]]] = {
     "8b-bf16": ("llama-3.1-8b", {}, LLAMA_CASES),
-    "8b-fp8": ("llama-3.1-8b", {"quantization": "fp8", "kv_cache_quantization": "fp8"}, LLAMA_CASES),
+    "8b-fp8": ("llama-3.1-8b", FP8, LLAMA_CASES),
     "8b-int8": ("llama-3.1-8b", {"quantization": "int8"}, WEIGHT_ONLY_CASES),
     "8b-int4": ("llama-3.1-8b", {"quantization": "int4"}, WEIGHT_ONLY_CASES),
+    "70b-int4": ("llama-3.1-70b", {"quantization": "int4"}, decodes(192, 1, 16, 32, 64)),
+    "a3b-bf16": ("qwen3-30b-a3b", {}, EXPERT_CASES),
+    "a3b-fp8": ("qwen3-30b-a3b", FP8, EXPERT_CASES),
+    "8x7b-fp8": ("mixtral-8x7b", FP8, EXPERT_CASES),
     "flan-t5-large": ("flan-t5-large", {}, [*decodes(64, 1, 256), Case("encode", 1, 128), Case("encode", 64, 128)]),
 }
 

@@ -30,9 +30,16 @@ def _flan_t5(vocabulary: int, hidden: int, inner: int, layers: int, heads: int) 
 
 
 _LLAMA3_ROPE = {"factor": 8, "low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
+_LLAMA3_POSITIONS = {
+    "max_position_embeddings": 131072,
+    "rope_theta": 5e5,
+    "rope_scaling": {"type": "llama3", **_LLAMA3_ROPE},
+}
 SHAPES: dict[str, dict[str, Any]] = {
-    "llama-3.1-8b": _llama(128256, 4096, 14336, 32, 32, 8)
-    | {"max_position_embeddings": 131072, "rope_theta": 5e5, "rope_scaling": {"type": "llama3", **_LLAMA3_ROPE}},
+    "llama-3.1-8b": _llama(128256, 4096, 14336, 32, 32, 8) | _LLAMA3_POSITIONS,
+    "llama-3.1-70b": _llama(128256, 8192, 28672, 80, 64, 8) | _LLAMA3_POSITIONS,
+    "mixtral-8x7b": _llama(32000, 4096, 14336, 32, 32, 8)
+    | {"model_type": "mixtral", "num_local_experts": 8, "num_experts_per_tok": 2, "max_position_embeddings": 32768},
     "gemma-2-9b": _llama(256000, 3584, 14336, 42, 16, 8)
     | {"model_type": "gemma2", "head_dim": 256, "sliding_window": 4096, "max_position_embeddings": 8192},
     "gemma-3-27b": _llama(262208, 5376, 21504, 62, 32, 16)

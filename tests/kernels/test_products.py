@@ -2,20 +2,10 @@ import pytest
 import torch
 
 from model_executors.native.kernels import reference
-from model_executors.native.kernels.weight import dense_weight, fp8_weight, int4_weight, int8_weight, to_fp8
-
-
-def fp8(matrix, bias):
-    scale = matrix.float().abs().amax((-2, -1))[..., None] / 448
-    return fp8_weight(to_fp8(matrix / scale[..., None], 1.0), scale, 2**-6, matrix.dtype, bias)
-
+from model_executors.native.kernels.weight import dense_weight, int4_weight, int8_weight
+from tests.kernels.formats import FORMATS, fp8, inputs
 
 PACKERS = [dense_weight, int8_weight, int4_weight, fp8]
-
-
-def inputs(bench, *shape):
-    """Numbers that FP8 holds exactly, so that both sides multiply the same ones."""
-    return to_fp8(bench.randn(*shape), 1.0).to(bench.dtype).clamp(-6, 6)
 
 
 @pytest.mark.parametrize("pack", PACKERS)
@@ -28,16 +18,12 @@ def test_project(bench, triton_kernels, pack, tokens, rows, columns):
     bench.assert_close(triton_kernels.project(x, triton_kernels.prepare(weight)), reference.project(x, weight))
 
 
-@pytest.mark.parametrize("pack", PACKERS)
-@pytest.mark.parametrize("tokens", [1, 9, 60])
-def test_project_experts(bench, triton_kernels, pack, tokens):
-    weight = pack(bench.randn(6, 40, 144, spread=0.1), bench.randn(6, 40))
-    x = inputs(bench, tokens, 144)
-    # One expert gets nothing and one gets most.
-    experts = (torch.rand(tokens, 6) * torch.tensor([1, 0, 1, 1, 4, 1])).topk(2).indices.to(bench.device)
-    bench.assert_close(
-        triton_kernels.project_experts(x, weight, experts), reference.project_experts(x, weight, experts)
-    )
+@pytest.mark.parametrize("form", ["int8", "int4", "zero64"])
+@pytest.mark.parametrize(("tokens", "width", "columns"), [(1, 37, 200), (1, 32, 1100), (20, 37, 1100)])
+def test_a_packed_product_with_its_activation(bench, triton_kernels, form, tokens, width, columns):
+    weight = FORMATS[form](bench.randn(2 * width, columns, spread=columns**-0.5), bench.randn(2 * width))
+    arguments = inputs(bench, tokens, columns), weight, "silu", True
+    bench.assert_close(triton_kernels.project_activated(*arguments), reference.project_activated(*arguments))
 
 
 @pytest.mark.parametrize("pack", PACKERS)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
 from model_executors.native.kernels.lora import LoraBank, Plan
 from model_executors.native.kernels.weight import Weight
 from model_formats.spec.feed_forward import Activation
@@ -105,8 +106,16 @@ class Kernels(Protocol):
     ) -> Tensor:
         """`project`, then `activate`."""
 
-    def project_experts(self, x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
-        """Row `i` of `x` through each expert in `experts[i]`, as [rows * choices, out]."""
+    def route(self, x: Tensor, router: Router) -> Routes:
+        """Each token's experts. Of two that score the same, the first is chosen."""
+
+    def experts_up(
+        self, x: Tensor, weight: Weight, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None = None
+    ) -> Tensor:
+        """Each token through each of its experts and the nonlinearity, as [tokens * top_k, width]."""
+
+    def experts_down(self, x: Tensor, weight: Weight, routes: Routes) -> Tensor:
+        """Each row of `experts_up` through its expert, and each token's weighted sum of those."""
 
     def add_lora(
         self, x: Tensor, y: Tensor, bias: Tensor | None, bank: LoraBank, plan: Plan, row: int, widths: Sequence[int]

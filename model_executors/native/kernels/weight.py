@@ -1,52 +1,58 @@
 """A projection's matrix in each of the forms that the kernels read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from model_executors.native.kernels.four_bit import BLOCK, GROUPS, Coding, FourBit, decode, pack_codes, pack_groups
 from model_formats.spec.weight_formats import FP8_MAX
 
 FP8 = torch.float8_e4m3fn
-# Int4 columns share a scale and an offset in groups of this many, stored as 16 words of 8 nibbles.
-# Nibble `j` of word `i` is column `16 * j + i`, so that one shift of a row of words gives adjacent columns.
-GROUP = 128
-GROUP_WORDS = 16
-# Packing works on float32 copies, so it takes this many rows at a time.
-_PACKED_ROWS = 4096
+# Columns that share a step and an offset in `int4_weight`.
+_INT4_GROUP = 128
+_MXFP4_GROUP = 32
+# Rounding works on float32 copies, so it takes this many rows at a time.
+_ROUNDED_ROWS = 4096
 
 
 @dataclass(frozen=True, slots=True)
 class Weight:
     """With experts, every tensor has one more axis in front."""
 
-    values: Tensor  # [out, in] in `dtype`, FP8 or int8; or int4 as int32 words [out, groups * 16]
+    values: Tensor  # [out, in] in `dtype`, FP8 or int8; or words of 4-bit codes
     dtype: torch.dtype  # of the input and the output
     columns: int
     bias: Tensor | None = None
     # FP8 and int8: [out] in float32; for FP8, one number repeated that includes `input_scale`.
-    # Int4: [out, groups, 2] in float16: the step between nibbles, and the value of nibble 0.
+    # 4 bits: the words of each group.
     scale: Tensor | None = None
     input_scale: float | None = None  # FP8: the input is divided by this and cast
     halves: torch.ScriptObject | None = None  # on the CPU: holds the values, to be multiplied by `scale` [out]
+    four_bit: FourBit | None = None
 
     @property
     def rows(self) -> int:
-        return self.values.shape[-2]
+        return self.four_bit.rows if self.four_bit else self.values.shape[-2]
 
     def dequantize(self) -> Tensor:
         """The float32 matrix that multiplies the input, after the input's cast if it has one."""
         if self.scale is None:
             return self.values.float()
-        if self.values.dtype != torch.int32:
+        if self.four_bit is None:
             return self.values.float() * self.scale[..., None]
-        words = self.values.unflatten(-1, (-1, 1, GROUP_WORDS))
-        nibbles = ((words >> _nibble_shifts(words.device)) & 15).flatten(-2)
-        step, offset = self.scale.float().chunk(2, -1)
-        matrix: Tensor = nibbles * step + offset
-        return matrix.flatten(-2)[..., : self.columns]
+        return decode(self.values, self.scale, self.four_bit)[..., : self.columns]
+
+    def narrowed(self, start: int, end: int) -> "Weight":
+        """A copy of some columns. With 4 bits, it begins where the block of `start` does."""
+        values, scale = self.values[..., start:end], self.scale
+        if self.four_bit and scale is not None:
+            blocks = slice(start // BLOCK, -(-end // BLOCK))
+            start = blocks.start * BLOCK
+            values, scale = self.values[..., blocks, :, :], _compact(scale[..., blocks, :, :])
+        return replace(self, values=_compact(values), scale=scale, columns=end - start)
 
 
 def to_fp8(x: Tensor, scale: float) -> Tensor:
@@ -66,17 +72,47 @@ def fp8_weight(
 
 
 def int8_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
-    return _packed(matrix, bias, _to_int8)
+    values, scale = _rounded(matrix, _to_int8)
+    return Weight(values, matrix.dtype, matrix.shape[-1], bias, scale)
 
 
 def int4_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
-    return _packed(matrix, bias, _to_int4)
+    """Rounds each group to 16 even steps from its least value to its greatest."""
+    codes, groups = _rounded(matrix, _to_int4)
+    return _four_bit_weight(codes, groups, "offset", _INT4_GROUP, matrix.dtype, bias)
 
 
-def _packed(matrix: Tensor, bias: Tensor | None, pack: Callable[[Tensor], tuple[Tensor, Tensor]]) -> Weight:
-    pieces = [pack(rows.float()) for rows in matrix.flatten(0, -2).split(_PACKED_ROWS)]
+def zero_point_weight(
+    codes: Tensor, steps: Tensor, zeros: Tensor, group: int, dtype: torch.dtype, bias: Tensor | None = None
+) -> Weight:
+    """`(codes - zeros) * steps`, as GPTQ and AWQ have it.
+
+    Codes are bytes [out, in]. Steps and zero points are [out, groups], and are held in float16.
+    """
+    held = next((size for size in reversed(GROUPS) if group % size == 0), BLOCK if steps.shape[-1] == 1 else None)
+    if held is None:
+        raise ValueError(f"A group of 4-bit weights must be a multiple of {GROUPS[0]} columns, not {group}")
+    groups = torch.stack([steps.half(), zeros.half()], -1).repeat_interleave(-(-group // held), -2)
+    return _four_bit_weight(codes, groups[..., : -(-codes.shape[-1] // held), :], "zero", held, dtype, bias)
+
+
+def mxfp4_weight(codes: Tensor, exponents: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Weight:
+    """Bytes of one E2M1 code each [out, in], and an E8M0 byte for every 32 columns."""
+    return _four_bit_weight(codes, exponents[..., None], "mxfp4", _MXFP4_GROUP, dtype, bias)
+
+
+def _four_bit_weight(
+    codes: Tensor, groups: Tensor, coding: Coding, group: int, dtype: torch.dtype, bias: Tensor | None
+) -> Weight:
+    rows, columns = codes.shape[-2:]
+    form = FourBit(coding, group, rows)
+    return Weight(pack_codes(codes), dtype, columns, bias, pack_groups(groups, group), four_bit=form)
+
+
+def _rounded(matrix: Tensor, round_rows: Callable[[Tensor], tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    pieces = [round_rows(rows.float()) for rows in matrix.flatten(0, -2).split(_ROUNDED_ROWS)]
     values, scale = (torch.cat(parts).unflatten(0, matrix.shape[:-1]) for parts in zip(*pieces, strict=True))
-    return Weight(values, matrix.dtype, matrix.shape[-1], bias, scale)
+    return values, scale
 
 
 def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,13 +121,12 @@ def _to_int8(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _to_int4(rows: Tensor) -> tuple[Tensor, Tensor]:
-    groups = functional.pad(rows, (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    groups = functional.pad(rows, (0, -rows.shape[1] % _INT4_GROUP)).unflatten(1, (-1, _INT4_GROUP))
     offset = groups.amin(2, keepdim=True).half()
     step = ((groups.amax(2, keepdim=True) - offset) / 15).clamp_(min=2**-24).half()
-    nibbles = ((groups - offset) / step).round_().clamp_(0, 15).int().unflatten(2, (-1, GROUP_WORDS))
-    words = (nibbles << _nibble_shifts(rows.device)).sum(2, dtype=torch.int32)
-    return words.flatten(1), torch.cat([step, offset], 2)
+    codes = ((groups - offset) / step).round_().clamp_(0, 15).to(torch.uint8)
+    return codes.flatten(1)[:, : rows.shape[1]], torch.cat([step, offset], 2)
 
 
-def _nibble_shifts(device: torch.device) -> Tensor:
-    return torch.arange(0, 32, 4, dtype=torch.int32, device=device)[:, None]
+def _compact(part: Tensor) -> Tensor:
+    return part.clone(memory_format=torch.contiguous_format)

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_executors.native.kernels.batch import Projection
+from model_executors.native.kernels.experts import Nonlinearity, Routes
 from model_executors.native.kernels.weight import Weight
 from model_executors.native.model.context import ForwardContext
 from model_formats.spec.feed_forward import Activation
@@ -40,9 +41,18 @@ class Linear:
             return context.kernels.activate(self(x, context), activation, gated, fp8_scale)
         return context.kernels.project_activated(self._input(x, context), self.weights[0], activation, gated, fp8_scale)
 
-    def through_experts(self, x: Tensor, experts: Tensor, context: ForwardContext) -> Tensor:
-        padded = self._input(x, context)
-        return _side_by_side([context.kernels.project_experts(padded, weight, experts) for weight in self.weights])
+    def into_experts(
+        self, x: Tensor, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None, context: ForwardContext
+    ) -> Tensor:
+        kernels, padded = context.kernels, self._input(x, context)
+        if len(self.weights) == 1:
+            return kernels.experts_up(padded, self.weights[0], routes, nonlinearity, fp8_scale)
+        gate_proj, up_proj = self.weights
+        first = kernels.experts_up(padded, gate_proj, routes, nonlinearity._replace(gated=False))
+        return first * nonlinearity.second_factor(kernels.experts_up(padded, up_proj, routes, Nonlinearity()))
+
+    def out_of_experts(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:
+        return context.kernels.experts_down(self._input(x, context), self.weights[0], routes)
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         """The scale with which the kernel before may cast this input."""

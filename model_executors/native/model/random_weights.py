@@ -35,6 +35,8 @@ class RandomWeights:
         if len(shape) == 1 or kind == "bias":
             return values.normal_(float(kind == "weight"), 0.02, generator=generator)
         values.normal_(0, self._spread(owner), generator=generator)
+        if owner.endswith(".router"):
+            return values.bfloat16().float()  # stored in float32, but trained in 16 bits
         return to_fp8(values, self._weight_scale(owner)) if dtype == FP8 else values
 
     def _seed(self, name: str) -> int:

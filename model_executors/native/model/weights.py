@@ -1,16 +1,14 @@
 """Turns stored matrices of each `WeightFormat` into the `Weight` that the kernels read."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
+from model_executors.native.kernels.four_bit import BLOCK
 from model_executors.native.kernels.weight import (
     FP8,
-    GROUP,
-    GROUP_WORDS,
     Weight,
     dense_weight,
     fp8_weight,
@@ -30,7 +28,7 @@ def load_weight(reader: ShardReader, format: WeightFormat, matrices: Sequence[st
 def margin(reader: ShardReader, format: WeightFormat, matrix: str) -> int:
     """How far before this rank's inputs the weight begins."""
     inputs = reader.shard.inputs(matrix)
-    return inputs.start % GROUP if inputs and isinstance(format, Int4) else 0
+    return inputs.start % BLOCK if inputs and isinstance(format, Int4) else 0
 
 
 def _float(reader: ShardReader, matrices: Sequence[str], bias: Tensor | None) -> Weight:
@@ -44,7 +42,7 @@ def _rounded(
         return pack(_float(reader, matrices, None).values, bias)
     # Scales come from whole rows, so that the values are the same for any number of ranks.
     whole = pack(_join([reader.read_whole(f"{name}.weight") for name in matrices], reader.device), bias)
-    return _columns(whole, inputs.start, inputs.start + inputs.length)
+    return whole.narrowed(inputs.start, inputs.start + inputs.length)
 
 
 def _fp8(reader: ShardReader, matrices: Sequence[str], bias: Tensor | None) -> Weight:
@@ -75,17 +73,3 @@ def _join(parts: list[Tensor], device: torch.device) -> Tensor:
     for target, part in zip(joined.split(rows, -2), parts, strict=True):
         target.copy_(part)
     return joined
-
-
-def _columns(weight: Weight, start: int, end: int) -> Weight:
-    """Some columns of an int8 weight; of an int4 one, from the start of their first group."""
-    values, scale = weight.values[..., start:end], weight.scale
-    if values.dtype == torch.int32 and scale is not None:
-        first, last = start // GROUP, -(-end // GROUP)
-        start, values = first * GROUP, weight.values[..., first * GROUP_WORDS : last * GROUP_WORDS]
-        scale = _compact(scale[..., first:last, :])
-    return replace(weight, values=_compact(values), scale=scale, columns=end - start)
-
-
-def _compact(part: Tensor) -> Tensor:
-    return part.clone(memory_format=torch.contiguous_format)

@@ -2,9 +2,10 @@
 
 from model_executors.native.kernels.reference.attention import ReferenceAttention
 from model_executors.native.kernels.reference.draw import draw
+from model_executors.native.kernels.reference.experts import experts_down, experts_up, route
 from model_executors.native.kernels.reference.logits import mask_logits, penalize, summarize_blocks
 from model_executors.native.kernels.reference.lora import add_lora
-from model_executors.native.kernels.reference.matmul import prepare, project, project_activated, project_experts
+from model_executors.native.kernels.reference.matmul import prepare, project, project_activated
 from model_executors.native.kernels.reference.pointwise import activate, add_norm
 
 __all__ = [
@@ -13,12 +14,14 @@ __all__ = [
     "add_norm",
     "attention",
     "draw",
+    "experts_down",
+    "experts_up",
     "mask_logits",
     "penalize",
     "prepare",
     "project",
     "project_activated",
-    "project_experts",
+    "route",
     "summarize_blocks",
 ]
 

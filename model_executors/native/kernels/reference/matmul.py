@@ -32,6 +32,7 @@ def project_activated(
 
 
 def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
+    """Row `i` of `x` through each expert in `experts[i]`, as [rows * choices, out]."""
     weight = _expanded(weight)
     x = _operand(x, weight)
     chosen = experts.flatten()
@@ -67,4 +68,4 @@ def _expanded(weight: Weight) -> Weight:
         return weight
     # FP8 products stay in float32, whose range holds the two scales multiplied together.
     dtype = weight.dtype if weight.input_scale is None else torch.float32
-    return replace(weight, values=weight.dequantize().to(dtype).contiguous(), scale=None)
+    return replace(weight, values=weight.dequantize().to(dtype).contiguous(), scale=None, four_bit=None)

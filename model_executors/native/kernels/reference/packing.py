@@ -30,7 +30,7 @@ def as_halves(weight: Weight) -> Weight | None:
     It holds int8, FP8 and whatever was trained in 16 bits, and a product then reads half of float32's bytes.
     """
     values, scale = weight.values, weight.scale
-    if not (_worth_packing(values) and _has_fbgemm()) or values.dtype == torch.int32:
+    if not (_worth_packing(values) and _has_fbgemm()) or weight.four_bit:
         return None
     if weight.input_scale is None and _has_own_arithmetic(weight.dtype):
         return None

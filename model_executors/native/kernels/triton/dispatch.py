@@ -7,17 +7,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.experts import Nonlinearity
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.triton.cache_write import write_cache
 from model_executors.native.kernels.triton.decode_attention import attend_decodes
 from model_executors.native.kernels.triton.draw import draw
+from model_executors.native.kernels.triton.expand import expand
+from model_executors.native.kernels.triton.experts import experts_down, experts_up
 from model_executors.native.kernels.triton.flash_attention import attend_tiles
 from model_executors.native.kernels.triton.logits import mask_logits, penalize, summarize_blocks
 from model_executors.native.kernels.triton.lora import add_lora
-from model_executors.native.kernels.triton.matmul import expand, matmul
+from model_executors.native.kernels.triton.matmul import matmul
 from model_executors.native.kernels.triton.matmul_activation import activated_product, suits
 from model_executors.native.kernels.triton.matvec import matvec
-from model_executors.native.kernels.triton.pointwise import activate, add_norm
+from model_executors.native.kernels.triton.pointwise import activate, add_norm, operand
+from model_executors.native.kernels.triton.routing import route
+from model_executors.native.kernels.triton.tiling import expands
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.feed_forward import Activation
 
@@ -27,17 +32,16 @@ __all__ = [
     "add_norm",
     "attention",
     "draw",
+    "experts_down",
+    "experts_up",
     "mask_logits",
     "penalize",
     "prepare",
     "project",
     "project_activated",
-    "project_experts",
+    "route",
     "summarize_blocks",
 ]
-
-# Above this many tokens, expanding an int8 or int4 matrix for cuBLAS is the faster way.
-_EXPAND_TOKENS = 256
 
 
 class TritonAttention:
@@ -95,13 +99,13 @@ def prepare(weight: Weight) -> Weight:
 
 
 def project(x: Tensor, weight: Weight) -> Tensor:
-    x = _operand(x, weight)
+    x = operand(x, weight)
+    if _unpacks(len(x), weight):
+        return matmul(x, weight)
     if len(x) == 1:
         return matvec(x, weight)
-    if weight.scale is None:
-        return functional.linear(x, weight.values, weight.bias)
     if weight.input_scale is None:
-        return functional.linear(x, expand(weight), weight.bias) if len(x) > _EXPAND_TOKENS else matmul(x, weight)
+        return functional.linear(x, weight.values if weight.scale is None else expand(weight), weight.bias)
     if weight.rows % 16 or weight.columns % 16 or weight.dtype == torch.float32 or not x.is_cuda:
         return matmul(x, weight)
     return torch._scaled_mm(
@@ -112,19 +116,17 @@ def project(x: Tensor, weight: Weight) -> Tensor:
 def project_activated(
     x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
 ) -> Tensor:
+    if _unpacks(len(x), weight):
+        return matmul(operand(x, weight), weight, None, Nonlinearity(activation, gated), fp8_scale)
     if suits(len(x), weight, gated):
-        return activated_product(_operand(x, weight), weight, activation, gated, fp8_scale)
+        return activated_product(operand(x, weight), weight, activation, gated, fp8_scale)
     return activate(project(x, weight), activation, gated, fp8_scale)
 
 
-def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
-    few = 2 * experts.numel() <= len(weight.values)
-    return (matvec if few else matmul)(_operand(x, weight), weight, experts)
-
-
-def _operand(x: Tensor, weight: Weight) -> Tensor:
-    x = x.contiguous()
-    return x if weight.input_scale is None or x.dtype == FP8 else activate(x, None, False, weight.input_scale)
+def _unpacks(tokens: int, weight: Weight) -> bool:
+    """Whether an int8 or 4-bit weight is best turned into floats inside a tiled product."""
+    weight_only = weight.scale is not None and weight.input_scale is None
+    return weight_only and not expands(tokens, weight) and (tokens > 1 or weight.four_bit is not None)
 
 
 @cache

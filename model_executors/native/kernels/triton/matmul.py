@@ -1,164 +1,89 @@
-"""The matrix products that cuBLAS lacks: int8 and int4 weights, and all experts in one launch."""
-
-from typing import NamedTuple
+"""The matrix products that cuBLAS lacks: int8 and 4-bit weights, and all experts in one launch."""
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_executors.native.kernels.triton.int4 import GROUP, GROUP_WORDS, nibbles, step_and_offset
-from model_executors.native.kernels.triton.launch import await_inputs, overlap
-from model_executors.native.kernels.weight import Weight
+from model_executors.native.kernels.experts import Nonlinearity, Routes
+from model_executors.native.kernels.triton import four_bit_matvec
+from model_executors.native.kernels.triton.launch import inverse, is_hopper, overlap
+from model_executors.native.kernels.triton.matmul_tile import multiply_tile
+from model_executors.native.kernels.triton.pointwise import sum_parts
+from model_executors.native.kernels.triton.tiling import tiling
+from model_executors.native.kernels.weight import FP8, Weight
 
-_EXPAND_ROWS = 32
-_SUM_BLOCK = 512
+_LINEAR = Nonlinearity()
 _LEAST_SPLIT_COLUMNS = 512
 
 
-class Tuning(NamedTuple):
-    tokens: int
-    rows: int
-    depth: int
-    warps: int
-    stages: int
-    programs: int = 1  # columns are split until there are about this many
+def matmul(
+    x: Tensor,
+    weight: Weight,
+    routes: Routes | None = None,
+    nonlinearity: Nonlinearity = _LINEAR,
+    fp8_scale: float | None = None,
+) -> Tensor:
+    """A row for each token; with `routes`, for each pair."""
+    product, dtype = _Product(x, weight, routes), weight.dtype if fp8_scale is None else FP8
+    out = x.new_empty(product.count, weight.rows // (1 + nonlinearity.gated), dtype=dtype)
+    if product.one_by_one and four_bit_matvec.suits(weight, nonlinearity.gated):
+        return four_bit_matvec.product(x, weight, out, nonlinearity, fp8_scale, routes)
+    if product.splits == 1:
+        return product.into(out, nonlinearity, fp8_scale)
+    return sum_parts(product.parts(), out, nonlinearity, fp8_scale)
 
 
-def tuning(tokens: int, weight: Weight) -> Tuning:
-    if weight.dtype == torch.float32:
-        return Tuning(16, 32, 32, 4, 2)
-    if tokens <= 16:
-        return Tuning(16, 64, 128, 4, 4, 512)
-    return Tuning(64, 64, 128, 4, 3, 256) if tokens <= 128 else Tuning(128, 128, 64, 8, 3)
+def matmul_parts(x: Tensor, weight: Weight) -> Tensor:
+    """Float32 [parts, tokens, rows], whose sum is the product."""
+    return _Product(x, weight, None).parts()
 
 
-def matmul(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
-    products, count = (len(x), 1) if experts is None else (experts.numel(), len(weight.values))
-    tuned = tuning(triton.cdiv(products, count), weight)
-    order = bounds = None
-    if experts is not None:
-        chosen, order = experts.flatten().sort()
-        bounds = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device), out_int32=True)
-    # Each expert may end in a part-filled tile.
-    tiles = min(triton.cdiv(products, tuned.tokens) + count - 1, products)
-    out = x.new_empty(products, weight.rows, dtype=weight.dtype)
-    blocks = triton.cdiv(weight.rows, tuned.rows)
-    splits = max(min(tuned.programs // (tiles * blocks), weight.columns // _LEAST_SPLIT_COLUMNS), 1)
-    parts = x.new_empty(splits, *out.shape, dtype=torch.float32) if splits > 1 else out
-    _matmul[(tiles, blocks, splits)](
-        x, weight.values, weight.scale, weight.bias, order, bounds, parts, products,
-        HEIGHT=weight.rows, COLUMNS=weight.columns, ITEMS=weight.values.shape[-1], CHOICES=products // len(x),
-        EXPERTS=count, EXPERT_BLOCK=triton.next_power_of_2(count),
-        TOKENS=tuned.tokens, ROWS=tuned.rows, DEPTH=tuned.depth,
-        num_warps=tuned.warps, num_stages=tuned.stages, **overlap(x.device),
-    )  # fmt: skip
-    if splits > 1:
-        grid = (triton.cdiv(out.numel(), _SUM_BLOCK),)
-        _sum_parts[grid](parts, out, out.numel(), splits, BLOCK=_SUM_BLOCK, **overlap(x.device))
-    return out
-
-
-def expand(weight: Weight) -> Tensor:
-    """An int8 or int4 matrix in its float type, for batches so large that cuBLAS repays the extra pass."""
-    out = weight.values.new_empty(weight.rows, weight.columns, dtype=weight.dtype)
-    _expand[(triton.cdiv(weight.columns, GROUP.value), triton.cdiv(weight.rows, _EXPAND_ROWS))](
-        weight.values, weight.scale, out,
-        HEIGHT=weight.rows, COLUMNS=weight.columns, ITEMS=weight.values.shape[-1], ROWS=_EXPAND_ROWS,
-    )  # fmt: skip
-    return out
-
-
-@triton.jit(do_not_specialize=["products"])
-def _matmul(
-    x_ptr, w_ptr, scale_ptr, bias_ptr, order_ptr, bounds_ptr, out_ptr, products,
-    HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, ITEMS: tl.constexpr, CHOICES: tl.constexpr,
-    EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
-    TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
-):  # fmt: skip
-    """Computes the transpose, since only the left operand may be unpacked in registers."""
-    outputs = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
-    rows = tl.minimum(outputs, HEIGHT - 1).to(tl.int64)
-    await_inputs(OVERLAP)
-    if order_ptr is None:
-        targets = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[None, :]
-        real = targets < products
+def matmul_mixed(x: Tensor, weight: Weight, routes: Routes) -> Tensor:
+    """`x` has a row for each pair. Each token gets the weighted sum of its pairs' products."""
+    product, (tokens, top_k) = _Product(x, weight, routes), routes.experts.shape
+    if product.one_by_one and four_bit_matvec.suits(weight, False):
+        parts = x.new_empty(top_k, tokens, weight.rows, dtype=torch.float32)
+        four_bit_matvec.product(x, weight, parts, _LINEAR, None, routes, mixed=True)
     else:
-        expert, first, end = _find_tile(bounds_ptr, EXPERTS, EXPERT_BLOCK, TOKENS)
-        if first >= end:
-            return
-        places = first + tl.arange(0, TOKENS)[None, :]
-        real = places < end
-        targets = tl.load(order_ptr + places, real, 0)
-        rows += expert * HEIGHT
-    x_ptr += targets // CHOICES * COLUMNS
-    w_ptr += rows * ITEMS
-
-    acc = tl.zeros([ROWS, TOKENS], tl.float32)
-    if w_ptr.dtype.element_ty == tl.int32:
-        words = tl.arange(0, GROUP_WORDS)
-        for group in range(_split_start(0, ITEMS // GROUP_WORDS), _split_start(1, ITEMS // GROUP_WORDS)):
-            packed = tl.load(w_ptr + group * GROUP_WORDS + words[None, :])
-            step, offset = step_and_offset(scale_ptr, rows, group, ITEMS)
-            for nibble in tl.static_range(8):
-                columns = group * GROUP + nibble * GROUP_WORDS + words[:, None]
-                x = tl.load(x_ptr + columns, real & (columns < COLUMNS), 0.0)
-                w = nibbles(packed, 4 * nibble) * step + offset
-                acc = tl.dot(w.to(x.dtype), x, acc, input_precision="ieee")
-    else:
-        STEPS: tl.constexpr = (COLUMNS + DEPTH - 1) // DEPTH
-        for index in range(_split_start(0, STEPS), _split_start(1, STEPS)):
-            columns = index * DEPTH + tl.arange(0, DEPTH)
-            w = tl.load(w_ptr + columns[None, :], columns[None, :] < COLUMNS, 0.0)
-            x = tl.load(x_ptr + columns[:, None], real & (columns[:, None] < COLUMNS), 0.0)
-            acc = tl.dot(w.to(x.dtype), x, acc, input_precision="ieee")
-        if scale_ptr is not None:
-            acc *= tl.load(scale_ptr + rows)
-    if bias_ptr is not None:
-        acc += tl.where(tl.program_id(2) == 0, tl.load(bias_ptr + rows).to(tl.float32), 0.0)
-    tl.store(out_ptr + (tl.program_id(2) * products + targets) * HEIGHT + outputs, acc, real & (outputs < HEIGHT))
+        dtype = weight.dtype if product.splits == 1 else torch.float32
+        parts = product.into(x.new_empty(product.splits * top_k, tokens, weight.rows, dtype=dtype), mixed=True)
+    return sum_parts(parts, x.new_empty(tokens, weight.rows, dtype=weight.dtype), _LINEAR, None)
 
 
-@triton.jit
-def _split_start(ahead, steps):
-    return (tl.program_id(2) + ahead) * steps // tl.num_programs(2)
+class _Product:
+    """How one product is shared among programs: by tiles, and where those are too few by columns too (split-K)."""
 
+    def __init__(self, x: Tensor, weight: Weight, routes: Routes | None) -> None:
+        self._x, self._weight, self._routes = x, weight, routes
+        self.count, self._experts = (routes.experts.numel(), len(weight.values)) if routes else (len(x), 1)
+        self.one_by_one = routes.counts is None if routes else len(x) == 1
+        tile = self._tile = tiling(triton.cdiv(self.count, self._experts), weight, routes is not None)
+        # Each expert may end in a part-filled tile.
+        most_tiles = triton.cdiv(self.count, tile.tokens) + self._experts - 1
+        self._tiles = self.count if self.one_by_one else min(most_tiles, self.count)
+        self._programs = self._tiles * triton.cdiv(weight.rows, tile.rows)
+        self.splits: int = max(min(tile.programs // self._programs, weight.columns // _LEAST_SPLIT_COLUMNS), 1)
 
-@triton.jit
-def _find_tile(bounds_ptr, EXPERTS: tl.constexpr, EXPERT_BLOCK: tl.constexpr, TOKENS: tl.constexpr):
-    """This program's expert, and its range of the products sorted by expert; empty past the last tile."""
-    experts = tl.arange(0, EXPERT_BLOCK)
-    starts = tl.load(bounds_ptr + experts, experts < EXPERTS, 0)
-    ends = tl.load(bounds_ptr + experts + 1, experts < EXPERTS, 0)
-    tiles = tl.cdiv(ends - starts, TOKENS)
-    tile = tl.program_id(0) - (tl.cumsum(tiles, 0) - tiles)
-    mine = (tile >= 0) & (tile < tiles)
-    return tl.sum(experts * mine), tl.sum((starts + tile * TOKENS) * mine), tl.sum(ends * mine)
+    def parts(self) -> Tensor:
+        return self.into(self._x.new_empty(self.splits, self.count, self._weight.rows, dtype=torch.float32))
 
-
-@triton.jit(do_not_specialize=["splits"])
-def _sum_parts(parts_ptr, out_ptr, size, splits, BLOCK: tl.constexpr, OVERLAP: tl.constexpr):
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
-    await_inputs(OVERLAP)
-    for split in tl.range(splits, loop_unroll_factor=4):
-        total += tl.load(parts_ptr + split * size + at, at < size, 0.0)
-    tl.store(out_ptr + at, total, at < size)
-
-
-@triton.jit
-def _expand(
-    w_ptr, scale_ptr, out_ptr,
-    HEIGHT: tl.constexpr, COLUMNS: tl.constexpr, ITEMS: tl.constexpr, ROWS: tl.constexpr,
-):  # fmt: skip
-    group = tl.program_id(0)
-    rows = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], HEIGHT - 1).to(tl.int64)
-    within = tl.arange(0, GROUP)[None, :]
-    columns = group * GROUP + within
-    if w_ptr.dtype.element_ty == tl.int32:
-        packed = tl.load(w_ptr + rows * ITEMS + group * GROUP_WORDS + within % GROUP_WORDS)
-        step, offset = step_and_offset(scale_ptr, rows, group, ITEMS)
-        w = nibbles(packed, within // GROUP_WORDS * 4) * step + offset
-    else:
-        w = tl.load(w_ptr + rows * ITEMS + columns, columns < COLUMNS).to(tl.float32) * tl.load(scale_ptr + rows)
-    tl.store(out_ptr + rows * COLUMNS + columns, w, columns < COLUMNS)
+    def into(
+        self, out: Tensor, nonlinearity: Nonlinearity = _LINEAR, fp8_scale: float | None = None, mixed: bool = False
+    ) -> Tensor:
+        x, weight, tile, form = self._x, self._weight, self._tile, self._weight.four_bit
+        experts, shares, counts, pairs = self._routes or (None, None, None, None)
+        x_tiles = TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]) if tile.tma else None
+        multiply_tile[(self._programs, self.splits)](
+            x, x_tiles, weight.values, weight.scale, weight.bias, experts, shares if mixed else None, counts, pairs,
+            out, self.count, self._tiles, out.shape[-1], weight.columns, inverse(fp8_scale),
+            CODING=form and form.coding, GROUP=form and form.group, EVEN=weight.columns % tile.depth == 0,
+            TOP_K=1 if experts is None else experts.shape[1], EXPERTS=self._experts,
+            COUNT_STRIDE=0 if counts is None else counts.stride(0), EXPERT_BLOCK=triton.next_power_of_2(self._experts),
+            ACTIVATION=nonlinearity.activation, HALVES=1 + nonlinearity.gated,
+            LIMIT=nonlinearity.limit, SHIFT=nonlinearity.shift,
+            TOKENS=tile.tokens, ROWS=tile.rows, DEPTH=tile.depth, TOKENS_LEFT=tile.tokens_left,
+            PTX=x.is_cuda, WGMMA=is_hopper(x.device) and weight.dtype != torch.float32,
+            num_warps=tile.warps, num_stages=tile.stages, **overlap(x.device),
+        )  # fmt: skip
+        return out

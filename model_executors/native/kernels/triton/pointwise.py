@@ -4,11 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from model_executors.native.kernels.experts import Nonlinearity
 from model_executors.native.kernels.protocol import Norm
 from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, new_result, overlap
+from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.feed_forward import Activation
 
 _ACTIVATION_BLOCK = 2048
+_SUM_BLOCK = 512
 
 
 def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None) -> tuple[Tensor, Tensor]:
@@ -30,6 +33,24 @@ def activate(x: Tensor, activation: Activation | None, gated: bool, fp8_scale: f
     _activate[(len(x) * triton.cdiv(width, _ACTIVATION_BLOCK),)](
         x, out, inverse(fp8_scale),
         WIDTH=width, ACTIVATION=activation, GATED=gated, BLOCK=_ACTIVATION_BLOCK, **overlap(x.device),
+    )  # fmt: skip
+    return out
+
+
+def operand(x: Tensor, weight: Weight) -> Tensor:
+    """`x` as the weight's product reads it."""
+    x = x.contiguous()
+    return x if weight.input_scale is None or x.dtype == FP8 else activate(x, None, False, weight.input_scale)
+
+
+def sum_parts(parts: Tensor, out: Tensor, nonlinearity: Nonlinearity, fp8_scale: float | None) -> Tensor:
+    """Finish a product that several programs shared, from [parts, tokens, rows]."""
+    tokens, width = out.shape
+    _sum_parts[(tokens * triton.cdiv(width, _SUM_BLOCK),)](
+        parts, out, len(parts), tokens, inverse(fp8_scale),
+        WIDTH=width, ACTIVATION=nonlinearity.activation, HALVES=1 + nonlinearity.gated,
+        LIMIT=nonlinearity.limit, SHIFT=nonlinearity.shift, BLOCK=_SUM_BLOCK,
+        num_warps=parts.element_size(), **overlap(out.device),
     )  # fmt: skip
     return out
 
@@ -73,6 +94,43 @@ def _activate(
     if GATED:
         x *= tl.load(x_ptr + WIDTH, inside, 0.0).to(tl.float32)
     tl.store(out_ptr + token * WIDTH + columns, narrow(x, out_ptr, inverse_scale), inside)
+
+
+@triton.jit(do_not_specialize=["parts", "tokens"])
+def _sum_parts(
+    parts_ptr, out_ptr, parts, tokens, inverse_scale,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, HALVES: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // BLOCKS).to(tl.int64)
+    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    total = tl.zeros([BLOCK], tl.float32)
+    gate = tl.zeros([BLOCK], tl.float32)
+    await_inputs(OVERLAP)
+    for first in range(0, parts, 8):
+        for ahead in tl.static_range(8):
+            at = parts_ptr + ((first + ahead) * tokens + token) * (HALVES * WIDTH) + columns
+            present = columns < tl.where(first + ahead < parts, WIDTH, 0)
+            total += tl.load(at, present, 0.0).to(tl.float32)
+            if HALVES == 2:
+                gate += tl.load(at + WIDTH, present, 0.0).to(tl.float32)
+    result = nonlinear(total, gate if HALVES == 2 else None, ACTIVATION, LIMIT, SHIFT)
+    tl.store(out_ptr + token * WIDTH + columns, narrow(result, out_ptr, inverse_scale), inside)
+
+
+@triton.jit
+def nonlinear(x, gate, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr):
+    """As `Nonlinearity` describes."""
+    if LIMIT is not None:
+        x = tl.minimum(x, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    x = activated(x, ACTIVATION)
+    if gate is not None:
+        if LIMIT is not None:
+            gate = tl.clamp(gate, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+        x *= gate if SHIFT == 0 else gate + SHIFT
+    return x
 
 
 @triton.jit

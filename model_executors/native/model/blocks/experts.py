@@ -1,7 +1,10 @@
 """A mixture of experts: a router sends each token through a few of many MLPs."""
 
+import torch
 from torch import Tensor
 
+from model_executors.native.kernels.experts import Nonlinearity, Router
+from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.context import ForwardContext
 from model_executors.native.model.parameters import BlockParameters
 from model_formats.spec import feed_forward as specs
@@ -9,22 +12,19 @@ from model_formats.spec import feed_forward as specs
 
 class Experts:
     def __init__(self, spec: specs.Experts, parameters: BlockParameters) -> None:
-        self._spec = spec
-        self._router = parameters.tensor("router.weight")
+        router = parameters.tensor("router.weight")
+        # A router that was trained in the model's type loses nothing in it, and can then use the tensor cores.
+        narrow = router.to(parameters.stack.reader.dtype)
+        weight = dense_weight(narrow if torch.equal(narrow.float(), router) else router)
+        self._router = Router(weight, spec.top_k, renormalize=spec.renormalize)
+        self._nonlinearity = Nonlinearity(spec.activation, spec.gated)
         self._gate_up_proj = parameters.linear("gate_up_proj", *spec.inputs)
         self._down_proj = parameters.linear("down_proj", "down_proj")
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        spec, logits = self._spec, x.float() @ self._router.T
-        if spec.renormalize:
-            chosen, experts = logits.topk(spec.top_k)
-            shares = chosen.softmax(-1)
-        else:
-            shares, experts = logits.softmax(-1).topk(spec.top_k)
-        inner = self._gate_up_proj.through_experts(x, experts, context)
-        inner = context.kernels.activate(inner, spec.activation, spec.gated, self._down_proj.fp8_scale(context))
-        answers = self._down_proj.through_experts(inner, experts.view(-1, 1), context)
-        return (answers.view(*shares.shape, -1) * shares[..., None].to(x.dtype)).sum(1)
+        routes, fp8_scale = context.kernels.route(x, self._router), self._down_proj.fp8_scale(context)
+        inner = self._gate_up_proj.into_experts(x, routes, self._nonlinearity, fp8_scale, context)
+        return self._down_proj.out_of_experts(inner, routes, context)
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         return None  # the router reads the same input

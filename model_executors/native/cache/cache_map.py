@@ -31,7 +31,8 @@ class CacheMap:
         ]
         self._growing = [group for group in self._groups if isinstance(group, SequenceGroup)]
         self._sliding = [group for group in self._growing if group.retention.window]
-        self._least_window = min((group.retention.window or 0 for group in self._sliding), default=None)
+        self.has_windows = bool(self._sliding)
+        self._least_window = min((group.retention.window or 0 for group in self._sliding), default=0)
         self._miss = Hit(0, False, [[] for _ in self._groups])
 
     def tokens_in(self, blocks: int) -> int:
@@ -76,7 +77,7 @@ class CacheMap:
         return blocks
 
     def trim(self, sequence: Sequence) -> None:
-        if self._least_window is not None and sequence.computed >= self._least_window:
+        if self.has_windows and sequence.computed >= self._least_window:
             # First, so that what leaves a window can still be found.
             self._publish_known(sequence)
             for group in self._sliding:

@@ -93,7 +93,7 @@ def _shelves(needs: list[CacheNeed], token_bytes: int) -> dict[Retention, list[_
     alike = defaultdict(list)
     for need in needs:
         alike[need.retention, need.vectors, need.vector_bytes].append(need)
-    shelves = defaultdict(list)
+    shelves: dict[Retention, list[_Shelf]] = defaultdict(list)
     for (retention, _, vector_bytes), members in alike.items():
         abreast = token_bytes // vector_bytes
         shelves[retention] += [members[first : first + abreast] for first in range(0, len(members), abreast)]

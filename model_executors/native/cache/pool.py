@@ -68,10 +68,12 @@ class PagePool:
                 self._blank.append(page)
                 self._blank += self._further_blocks.pop(page, ())
 
-    def publish(self, page: int, key: bytes) -> None:
-        if page != PADDING_PAGE and page not in self._key_by_page and key not in self._page_by_key:
-            self._page_by_key[key] = page
-            self._key_by_page[page] = key
+    def publish(self, pages: Iterable[int], keys: Iterable[bytes]) -> None:
+        page_by_key, key_by_page = self._page_by_key, self._key_by_page
+        for page, key in zip(pages, keys, strict=True):
+            if page != PADDING_PAGE and page not in key_by_page and key not in page_by_key:
+                page_by_key[key] = page
+                key_by_page[page] = key
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest leading run of published keys."""

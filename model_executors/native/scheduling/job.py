@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from array import array
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
@@ -73,7 +72,10 @@ class Sequence:
 
     def branch(self) -> Sequence:
         """A copy of the tokens and their scores, which holds no row and no pages."""
-        child = copy.copy(self)
+        # Beams branch at every step, and `copy.copy` takes several times as long.
+        child = object.__new__(Sequence)
+        for name in self.__slots__:
+            setattr(child, name, getattr(self, name))
         child.tokens, child.scores, child.keys = self.tokens[:], self.scores[:], self.keys[:]
         child.row, child.computed = PADDING_ROW, 0
         return child

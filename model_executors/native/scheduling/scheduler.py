@@ -126,14 +126,16 @@ class Scheduler:
 
     def _advance(self, job: Job, step: Step) -> None:
         cache, most = self.cache, _SCORED_CHUNK if job.scores_prompt else self._limits.tokens
-        for sequence in job.sequences:
-            cache.trim(sequence)
+        if sliding := cache.has_windows:
+            for sequence in job.sequences:
+                cache.trim(sequence)
         # Slack is never worth a preemption: where there is no room for it, the chunks get shorter.
         while True:
             advances, missing, slack = self._plan(job, most), 0, 0
             for sequence, count, _ in advances:
                 missing += cache.missing(sequence, count)
-                slack += cache.slack(sequence.computed, sequence.computed + count)
+                if sliding and count > 1:
+                    slack += cache.slack(sequence.computed, sequence.computed + count)
             if not slack or (missing <= cache.pool.free and self._borrow(job, advances, slack)):
                 break
             most = max(advance.tokens for advance in advances) // 2

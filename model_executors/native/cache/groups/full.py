@@ -67,8 +67,7 @@ class FullGroup(SequenceGroup):
         holding, columns = self._holdings[sequence], tokens // self._page_size
         if columns > holding.published:
             keys = prefix_keys(sequence, range(holding.published, columns), self._page_size)
-            for column, key in enumerate(self._tagged(keys), holding.published):
-                self._pool.publish(holding.pages[column], key)
+            self._pool.publish(holding.pages[holding.published : columns], self._tagged(keys))
             holding.published = columns
 
     def fork(self, parent: Sequence, child: Sequence) -> None:

@@ -30,8 +30,7 @@ class SourceGroup(CacheGroup):
             step.encoded.append(job)
             pages = [self._pool.take(self.page_blocks) for _ in range(self._pages_for(job.source_len))]
             if self._reuse:
-                for page, key in zip(pages, self._tagged(source_keys(job, len(pages))), strict=True):
-                    self._pool.publish(page, key)
+                self._pool.publish(pages, self._tagged(source_keys(job, len(pages))))
         self._holdings[job] = pages
         for row in job.rows:
             self._map(row, 0, pages, step)

@@ -134,10 +134,14 @@ def run(main: Callable[[S], Coroutine[Any, Any, None]], settings: S) -> NoReturn
     _allow_more_open_files()
     sys.setswitchinterval(_SWITCH_SECONDS)
     try:
-        uvloop.run(main(settings))
+        uvloop.run(_run_and_exit(main(settings)))
     except ServiceError as error:
         sys.exit(f"error: {error}")
-    # All is closed by now. A normal exit would also wait for any thread that a stalled store or queue still holds.
+
+
+async def _run_and_exit(main: Coroutine[Any, Any, None]) -> NoReturn:
+    await main
+    # All is closed by now. Closing the loop would also wait for any thread that a stalled store or queue still holds.
     logging.shutdown()
     os._exit(0)
 

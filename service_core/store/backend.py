@@ -19,6 +19,9 @@ class Entry(NamedTuple):
 class Backend(Protocol):
     """Every write is atomic and durable. A fault is a `ServiceError`."""
 
+    # Whether an empty entry is what `update` leaves of a value that it removed. If not, it is damage.
+    empty_is_absent: bool
+
     def read(self, key: str) -> bytes | None: ...
 
     def write(self, key: str, data: bytes) -> None: ...

@@ -13,6 +13,8 @@ _INCOMING = "incoming"
 
 
 class FolderBackend:
+    empty_is_absent = False
+
     def __init__(self, root: Path) -> None:
         self._root = root
         with disk_errors(root):

@@ -123,7 +123,7 @@ class Records(Generic[T]):
         return {
             entry.key[len(self._folder) + 1 : -len(SUFFIX)]: entry.version
             for entry in entries
-            if entry.size and entry.key.endswith(SUFFIX)
+            if entry.key.endswith(SUFFIX) and (entry.size or not self._backend.empty_is_absent)
         }
 
     def decode(self, path: str, data: bytes) -> T:

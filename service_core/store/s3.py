@@ -37,6 +37,8 @@ class _Object(NamedTuple):
 class S3Backend:
     """S3 cannot delete on a condition, so `update` leaves an empty object, which reads as absent."""
 
+    empty_is_absent = True
+
     def __init__(self, url: str, cache: DownloadCache) -> None:
         self._url = url.rstrip("/")
         self._cache = cache

@@ -96,9 +96,10 @@ def test_a_corrupted_blob_is_never_sent_and_a_new_build_repairs_it(builder, clie
     assert (tmp_path / "checkpoint/rank1.safetensors").read_bytes() == content
 
 
-def test_a_damaged_tag_is_named_in_lists_stops_collections_and_yields_to_a_build(builder, client, source):
+@pytest.mark.parametrize("left", ['{"format', ""])
+def test_a_damaged_tag_is_named_in_lists_stops_collections_and_yields_to_a_build(builder, client, source, left):
     client.build(source("llama"), "cut", verify=False).wait()
-    (builder.home / "store/records/tags/cut/latest.json").write_text('{"format')
+    (builder.home / "store/records/tags/cut/latest.json").write_text(left)
     with pytest.warns(UserWarning, match="cut:latest"):
         assert "cut" not in [artifact.name for artifact in client.list_artifacts()]
     assert failure(client.collect_garbage).reason == "RECORD_CORRUPTED"

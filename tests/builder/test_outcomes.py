@@ -11,6 +11,7 @@ from contextlib import closing
 import msgspec
 import pytest
 
+import enginehouse
 from builder_service.job.tagging import move_tag
 from builder_service.queue.attempts import Attempts
 from builder_service.queue.builds import Publication, Result, Submission
@@ -165,8 +166,13 @@ def test_a_build_ends_after_the_queues_disk_was_full_and_a_locked_queue_holds_up
         assert jobs[0].wait().digest == jobs[1].wait().digest
         assert list(jobs[0].watch())[-1].attempt == 2
 
-        with closing(sqlite3.connect(home / "queue.sqlite", timeout=60)) as database:
+        with (
+            Builder(home, worker=False) as api,
+            closing(sqlite3.connect(home / "queue.sqlite", timeout=60)) as database,
+        ):
             database.execute("BEGIN EXCLUSIVE")
+            with enginehouse.Client(api.addresses["listening"], timeout=0.5) as hasty:
+                assert failure(hasty.list_builds).reason == "DEADLINE_EXCEEDED"
             began = time.monotonic()
-            assert builder.stop() == 0
-            assert time.monotonic() - began < 20
+            assert api.stop() == builder.stop() == 0
+            assert time.monotonic() - began < 25

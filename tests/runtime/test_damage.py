@@ -35,6 +35,15 @@ def _tokens(own, **options):
     return own.generate("m", "Hello", max_tokens=6, temperature=0, ignore_eos=True, **options).token_ids
 
 
+def test_a_first_guide_does_not_read_a_damaged_tokenizer(own):
+    blob = own.blobs["tokenizer/tokenizer.json"]
+    flip(blob, 0)
+    try:
+        assert own.generate("m", "Hello", choices=["yes"]).text.strip() == "yes"
+    finally:
+        flip(blob, 0)
+
+
 @pytest.mark.parametrize("kind", ["lora", "prompt_table"])
 def test_an_adapter_is_checked_when_the_worker_reads_it_and_a_put_mends_it(own, tmp_path, kind):
     source = random_peft(own.source, tmp_path, 0) if kind == "lora" else np.ones((2, 64), np.float32)

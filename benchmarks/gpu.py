@@ -23,6 +23,11 @@ from enginehouse.bench import Workload, measure
 FP8 = {"quantization": "fp8", "kv_cache_quantization": "fp8"}
 ONE_REQUEST = Workload(requests=4, concurrency=1)
 SATURATED = Workload(requests=2048, concurrency=2048)
+EXPERT_CASES = {
+    "one": ONE_REQUEST,
+    "128/128": Workload(requests=1024, concurrency=1024),
+    "2048/128": Workload(requests=96, concurrency=96, input_len=2048, warmup=8),
+}
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,15 @@ SUITES = {
         FP8,
     ),
     "int8": Suite("llama-3.1-8b", {"one": ONE_REQUEST}, {"quantization": "int8"}, {}),
-    "int4": Suite("llama-3.1-8b", {"one": ONE_REQUEST}, {"quantization": "int4"}, {}),
+    "int4": Suite(
+        "llama-3.1-8b",
+        {"one": ONE_REQUEST, **{f"{count} at once": Workload(count, count) for count in (16, 64)}},
+        {"quantization": "int4"},
+        {},
+    ),
+    "70b-int4": Suite("llama-3.1-70b", {"one": ONE_REQUEST, "16 at once": Workload(16, 16)}, {"quantization": "int4"}),
+    "experts-bf16": Suite("qwen3-30b-a3b", EXPERT_CASES),
+    "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8),
     "t5": Suite(
         "flan-t5-large",
         {"one": ONE_REQUEST, "256 at once": Workload(1024, 256)},

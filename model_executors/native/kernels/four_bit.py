@@ -33,7 +33,7 @@ class FourBit(NamedTuple):
 
 def pack_codes(codes: Tensor) -> Tensor:
     """Bytes of 0 to 15 [..., rows, columns], as int32 words [..., strips, blocks, 16, 16]."""
-    by_place = _tiled(codes, BLOCK).unflatten(-1, (4, 2, 2, 4, 2))  # i, j // 2, j % 2, c, h
+    by_place: Tensor = _tiled(codes, BLOCK).unflatten(-1, (4, 2, 2, 4, 2))  # i, j // 2, j % 2, c, h
     pairs = by_place[..., 0, :, :] | by_place[..., 1, :, :] << 4
     return pairs.movedim((-4, -3), (-3, -1)).flatten(-4).contiguous().view(torch.int32)
 

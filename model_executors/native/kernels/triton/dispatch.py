@@ -104,8 +104,10 @@ def project(x: Tensor, weight: Weight) -> Tensor:
         return matmul(x, weight)
     if len(x) == 1:
         return matvec(x, weight)
+    if weight.scale is None:
+        return functional.linear(x, weight.values, weight.bias)
     if weight.input_scale is None:
-        return functional.linear(x, weight.values if weight.scale is None else expand(weight), weight.bias)
+        return functional.linear(x, expand(weight), weight.bias)
     if weight.rows % 16 or weight.columns % 16 or weight.dtype == torch.float32 or not x.is_cuda:
         return matmul(x, weight)
     return torch._scaled_mm(

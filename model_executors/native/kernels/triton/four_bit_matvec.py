@@ -5,6 +5,9 @@ token would waste, each take 16 of a block's 128 inputs. So every thread ends wi
 and applies that quarter's scale in float32: a code costs only a shift and a mask.
 """
 
+# Tuples grow in unrolled loops, and Triton takes an annotation for a constant.
+# mypy: disable-error-code="assignment"
+
 import torch
 import triton
 import triton.language as tl

@@ -62,7 +62,8 @@ def with_qwen_experts(spec: StackSpec, config: HfConfig, shared_size: int = 0) -
     )
     if shared_size:
         experts = replace(experts, shared_expert=replace(dense, intermediate_size=shared_size), shared_gate=True)
-    step, dense_layers = config.size("decoder_sparse_step", 1), config.get("mlp_only_layers", list[int], [])
+    step = config.size("decoder_sparse_step", 1)
+    dense_layers: list[int] = config.get("mlp_only_layers", list[int], [])
     return with_experts(spec, experts, lambda index: index not in dense_layers and (index + 1) % step == 0)
 
 

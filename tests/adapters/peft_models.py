@@ -59,4 +59,7 @@ def servable_modules(family):
     """All linear maps but routers and routed experts."""
     if family != "mixtral" and "moe" not in family:
         return "all-linear"
-    return r".*(self_attn|shared_experts?)\.\w+_proj"
+    # By their whole paths, or PEFT would take the routed experts too.
+    shared = {"qwen2-moe": "shared_expert", "glm4-moe": "shared_experts"}.get(family)
+    mlp = [f"model.layers.1.mlp.{shared}.{name}_proj" for name in ("gate", "up", "down") if shared]
+    return ["q_proj", "k_proj", "v_proj", "o_proj", *mlp]

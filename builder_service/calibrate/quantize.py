@@ -76,7 +76,7 @@ def _fp8_tensors(spec: StackSpec, stored: Mapping[str, LazyTensor], ranges: Rang
         if kind == "weight_scale":
             scale = _scale(modules[0], [_weight_peak(stored[f"{module}.weight"]) for module in modules])
             for name in (f"{module}.weight" for module in modules):
-                tensors[name] = stored[name].map(partial(_cast, scale=scale), dtype=_FP8)
+                tensors[name] = _in_fp8(stored[name], scale)
         else:
             scale = _scale(modules[0], [torch.tensor([_HEADROOM * ranges[stack, f"{m}.{kind}"]]) for m in modules])
         tensors |= {f"{module}.{kind}": LazyTensor.of(scale) for module in modules}
@@ -85,8 +85,15 @@ def _fp8_tensors(spec: StackSpec, stored: Mapping[str, LazyTensor], ranges: Rang
 
 def _weight_peak(weight: LazyTensor) -> torch.Tensor:
     """[1], or [experts, 1]."""
-    values = weight.read()
-    return torch.maximum(values.amax((-2, -1)), -values.amin((-2, -1))).float()[..., None]
+    matrices = weight.slices() if weight.ndim > 2 else [weight.read()]
+    peaks = [torch.maximum(matrix.amax(), -matrix.amin()) for matrix in matrices]
+    return torch.stack(peaks).float().view(*weight.shape[:-2], 1)
+
+
+def _in_fp8(weight: LazyTensor, scale: torch.Tensor) -> LazyTensor:
+    if weight.ndim > 2:
+        return LazyTensor.stacked(weight.shape, _FP8, lambda: map(_cast, weight.slices(), scale))
+    return weight.map(partial(_cast, scale=scale), dtype=_FP8)
 
 
 def _scale(module: str, peaks: list[torch.Tensor]) -> torch.Tensor:

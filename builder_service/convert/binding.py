@@ -50,7 +50,7 @@ class Binder:
         experts = [tensor for tensor in found if tensor is not None]
         if len(experts) < len(found):
             return None
-        return LazyTensor(info.shape, experts[0].dtype, lambda: torch.stack([expert.read() for expert in experts]))
+        return LazyTensor.stacked(info.shape, experts[0].dtype, lambda: (expert.read() for expert in experts))
 
     def _apply(self, rule: Rule, info: TensorInfo) -> LazyTensor | None:
         self._used.update(rule.names)
@@ -82,6 +82,6 @@ def _dry_run(rule: Rule, sources: list[LazyTensor]) -> torch.Tensor | None:
 
 def _can_cast(dtype: torch.dtype, target: str) -> bool:
     """A cast alone cannot quantize, nor undo it."""
-    if dtype.itemsize == 1 or target.startswith("float8"):
+    if 1 in (dtype.itemsize, getattr(torch, target).itemsize):
         return bool(dtype == getattr(torch, target))
     return dtype.is_floating_point

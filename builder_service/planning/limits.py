@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from model_formats.adapters.modules import resolve_targets
-from model_formats.spec.attention import Attention
 from model_formats.spec.stack import ModelSpec, StackSpec
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions, Limits
@@ -67,7 +66,7 @@ def limit_notes(spec: ModelSpec, limits: Limits) -> list[str]:
 
 def _is_open_ended(spec: StackSpec) -> bool:
     """Relative and ALiBi positions work at any length."""
-    return not spec.learned_positions and not any(attention.rope for attention in spec.blocks(Attention))
+    return not spec.learned_positions and not spec.ropes
 
 
 def _context(spec: StackSpec, needed: int) -> int:

@@ -35,6 +35,8 @@ _LLAMA3_POSITIONS = {
     "rope_theta": 5e5,
     "rope_scaling": {"type": "llama3", **_LLAMA3_ROPE},
 }
+_DEEPSEEK_ROPE = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096}
+_DEEPSEEK_ROPE |= {"mscale": 0.707, "mscale_all_dim": 0.707}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama-3.1-8b": _llama(128256, 4096, 14336, 32, 32, 8) | _LLAMA3_POSITIONS,
     "llama-3.1-70b": _llama(128256, 8192, 28672, 80, 64, 8) | _LLAMA3_POSITIONS,
@@ -47,6 +49,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-30b-a3b": _llama(151936, 2048, 6144, 48, 32, 4)
     | {"model_type": "qwen3_moe", "head_dim": 128, "max_position_embeddings": 40960, "rope_theta": 1e6}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "deepseek-v2-lite": _llama(102400, 2048, 10944, 27, 16, 16)
+    | {"model_type": "deepseek_v2", "max_position_embeddings": 163840, "rope_scaling": _DEEPSEEK_ROPE}
+    | {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "first_k_dense_replace": 1},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3)
     | {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True},
     "flan-t5-large": _flan_t5(32128, 1024, 2816, 24, 16),

@@ -8,6 +8,7 @@ from torch import Tensor
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule, qkv_rows
 from model_formats.adapters.modules import FUSED, ModuleKey, lora_targets, stacks
+from model_formats.spec.attention import AttentionBlock
 from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument
 
@@ -90,5 +91,5 @@ def _fused_rows(path: str, module: LoraModule, key: ModuleKey, spec: ModelSpec) 
     grouped = path.endswith("query_key_value") or stack.architecture == "GPTBigCodeForCausalLM"
     layer = stack.layers[key.layer]
     attention = layer.cross_attention if key.module == "cross_attn_qkv" else layer.mixer
-    assert attention is not None
+    assert isinstance(attention, AttentionBlock)
     return qkv_rows(attention, attention.num_kv_heads if grouped else 1)

@@ -1,4 +1,4 @@
-"""Write a stack's rank files as a stream: memory holds one source tensor per rank at most, and often only a view."""
+"""Write a stack's rank files as a stream: memory holds one matrix per rank at most, and often only a view."""
 
 import json
 import math
@@ -113,9 +113,11 @@ class _Writer:
         shape, itemsize = layout.stored_shape(self._spec, parts, self._infos), self._dtype(parts[0]).itemsize
         for name in parts:
             axis, start, length = layout.rank_slice(self._infos[name], self._spec.sharding.tp, tp_rank)
-            shard = self._tensors[name].read()[(*[slice(None)] * axis, slice(start, start + length))]
+            tensor, cut = self._tensors[name], (*[slice(None)] * axis, slice(start, start + length))
+            by_expert = axis and (len(parts) > 1 or tensor.ndim > 2)
+            blocks = (one[cut[1:]] for one in tensor.slices()) if by_expert else [tensor.read()[cut]]
             # Joined experts alternate: each one's rows of the first part, then its rows of the second.
-            for expert, block in enumerate(shard if axis and len(parts) > 1 else [shard]):
+            for expert, block in enumerate(blocks):
                 file.seek(position + expert * math.prod(shape[1:]) * itemsize)
                 self._write_values(file, name, block)
             position += length * math.prod(shape[axis + 1 :]) * itemsize

@@ -55,10 +55,7 @@ def gemma2(config: HfConfig, tensors: Tensors) -> Mapped:
 
 def gemma3(whole: HfConfig, tensors: Tensors) -> Mapped:
     """The text model, also from within the wrapper that takes pictures."""
-    config = text_config(whole)
-    config = config.with_values(
-        _GEMMA3_DEFAULTS | {key: value for key, value in config.values.items() if value is not None}
-    )
+    config = text_config(whole).with_defaults(**_GEMMA3_DEFAULTS)
     # transformers reads this key and never applies it.
     config.only("attn_logit_softcapping", None)
     scale = config.number("query_pre_attn_scalar", 256) ** -0.5

@@ -9,6 +9,7 @@ from model_formats.families.hf_config import HfConfig, Mapped, Tensors, decoder_
 from model_formats.families.rules import Rule, layer_rules, plus_one
 from model_formats.spec.attention import QKV, Attention
 from model_formats.spec.feed_forward import Experts, Mlp, mlp
+from model_formats.spec.latent_attention import LatentAttention
 from model_formats.spec.stack import Layer, StackSpec
 
 Names = dict[str, Rule | str]
@@ -41,7 +42,11 @@ def _positions(config: HfConfig) -> int:
 
 
 def read_stack(
-    config: HfConfig, architecture: str, attention: Attention, feed_forward: Mlp | Experts, **fields: Any
+    config: HfConfig,
+    architecture: str,
+    attention: Attention | LatentAttention,
+    feed_forward: Mlp | Experts,
+    **fields: Any,
 ) -> StackSpec:
     """With the same layer throughout. `fields` replace what the config says."""
     spec = StackSpec(

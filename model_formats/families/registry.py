@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from model_formats.families import bart, experts, gemma, gpt, granite, llama, t5
+from model_formats.families import bart, deepseek, experts, gemma, gpt, granite, llama, t5
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from service_core.errors import InvalidArgument
 
@@ -11,12 +11,15 @@ FAMILIES: dict[str, Family] = {
     "bart": bart.bart,
     "blip-2": t5.blip2,
     "bloom": gpt.bloom,
+    "deepseek_v2": deepseek.deepseek_v2,
+    "deepseek_v3": deepseek.deepseek_v3,
     "falcon": gpt.falcon,
     "gemma": gemma.gemma,
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3,
     "glm4_moe": experts.glm4_moe,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt.gpt2,
     "gpt_bigcode": gpt.starcoder,
     "gpt_neox": gpt.gpt_neox,
@@ -42,7 +45,7 @@ FAMILIES: dict[str, Family] = {
     "vision-encoder-decoder": bart.vision_encoder_decoder,
 }
 # TensorRT-LLM's own converter makes engines of these, and our checkpoints of them are for `native` alone.
-UPSTREAM_TYPES = frozenset({"gemma3_text", "granite", "granitemoe", "qwen2_moe", "qwen3_moe"})
+UPSTREAM_TYPES = frozenset({"deepseek_v2", "gemma3_text", "granite", "granitemoe", "qwen2_moe", "qwen3_moe"})
 
 
 def family_of(config: HfConfig) -> Family:

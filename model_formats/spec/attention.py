@@ -1,6 +1,7 @@
 """Attention. With H the hidden size, Q = heads * head size and K = key-value heads * head size, its tensors are:
 
 q_proj [Q, H]    k_proj, v_proj [K, H]    o_proj [H, Q]    q_norm, k_norm [head size]    kv_scale [1]
+null_logits [heads]
 """
 
 from typing import ClassVar, Literal, TypeVar
@@ -16,16 +17,19 @@ QKV = ("q_proj", "k_proj", "v_proj")
 _A = TypeVar("_A", bound="AttentionBlock")
 
 
-class AttentionBlock(Block, frozen=True, kw_only=True):
-    """GQA, with scores = soft_cap * tanh(q . k * scale / soft_cap)."""
-
+class AnyAttention(Block, frozen=True, kw_only=True):
     num_heads: int
-    num_kv_heads: int
-    head_size: int
     scale: float
-    soft_cap: float | None = None
     # With "fp8", a real key or value is the cached one times `kv_scale`.
     kv_cache: Literal["fp8"] | None = None
+
+
+class AttentionBlock(AnyAttention, frozen=True, kw_only=True):
+    """GQA, with scores = soft_cap * tanh(q . k * scale / soft_cap)."""
+
+    num_kv_heads: int
+    head_size: int
+    soft_cap: float | None = None
 
     q_proj: Matrix = Matrix()
     k_proj: Matrix = Matrix()
@@ -39,6 +43,11 @@ class AttentionBlock(Block, frozen=True, kw_only=True):
     @property
     def kv_size(self) -> int:
         return self.num_kv_heads * self.head_size
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """Those of `QKV` that the block has."""
+        return QKV
 
     def with_biases(self: _A, qkv: bool, output: bool) -> _A:
         return self.with_matrices(*QKV, bias=qkv).with_matrices("o_proj", bias=output)
@@ -70,10 +79,10 @@ class AttentionBlock(Block, frozen=True, kw_only=True):
         hidden, dtype = residual.hidden_size, residual.dtype
         keys = TensorInfo((self.kv_size, source_size), dtype, 0, self.num_kv_heads)
         yield from self.q_proj.tensors("q_proj", TensorInfo((self.query_size, hidden), dtype, 0))
-        yield from self.k_proj.tensors("k_proj", keys)
-        yield from self.v_proj.tensors("v_proj", keys)
+        for name in self.inputs[1:]:
+            yield from self.matrices[name].tensors(name, keys)
         yield from self.o_proj.tensors("o_proj", TensorInfo((hidden, self.query_size), dtype, 1))
-        if self.kv_cache:
+        if self.kv_cache and "k_proj" in self.inputs:
             yield "kv_scale", TensorInfo((1,), "float32")
 
 
@@ -87,12 +96,27 @@ class Attention(AttentionBlock, frozen=True, kw_only=True, tag="attention"):
     rope: RopeSpec | None = None
     # Adds alibi_scale * slope[head] * (key position - query position) to the scaled scores.
     alibi_scale: float | None = None
+    # Each head has a learned score for a key whose value is zero, which gpt-oss calls a sink.
+    null_logits: bool = False
+    # With `qk_norm`: values are normed too, without a weight.
+    v_norm: bool = False
+    # There is no `v_proj`: values are what `k_proj` gives.
+    values_from_keys: bool = False
+    # The earlier layer whose keys and values this one reads. It then has none of its own.
+    kv_layer: int | None = None
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return QKV[:1] if self.kv_layer is not None else QKV[:2] if self.values_from_keys else QKV
 
     def tensors(self, residual: Residual) -> Tensors:
         yield from self._projections(residual, residual.hidden_size)
         if self.qk_norm:
             yield "q_norm.weight", TensorInfo((self.head_size,), residual.dtype)
+        if self.qk_norm and self.kv_layer is None:
             yield "k_norm.weight", TensorInfo((self.head_size,), residual.dtype)
+        if self.null_logits:
+            yield "null_logits.weight", TensorInfo((self.num_heads,), "float32", 0)
 
     def complaints(self) -> list[str]:
         return super().complaints() + (self.rope.complaints(self.head_size) if self.rope else [])

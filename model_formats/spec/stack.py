@@ -18,11 +18,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import asdict, replace
 
-from model_formats.spec.attention import Attention, AttentionBlock, CrossAttention
+from model_formats.spec.attention import AnyAttention, Attention, CrossAttention
 from model_formats.spec.base import Strict, out_of_range
 from model_formats.spec.block import B, Block
 from model_formats.spec.feed_forward import Experts, Mlp
-from model_formats.spec.rope import LongRopeScaling
+from model_formats.spec.latent_attention import LatentAttention
+from model_formats.spec.rope import LongRopeScaling, RopeSpec
 from model_formats.spec.weight_formats import Float, WeightFormat
 from service_core.errors import refuse_all
 from service_core.options.build import Dtype
@@ -32,7 +33,7 @@ _MAX_LAYERS = 1024
 
 
 class Layer(Strict, frozen=True, kw_only=True):
-    mixer: Attention | None = None
+    mixer: Attention | LatentAttention | None = None
     cross_attention: CrossAttention | None = None
     feed_forward: Mlp | Experts | None = None
 
@@ -134,7 +135,7 @@ class StackSpec(Strict, frozen=True, kw_only=True):
 
     @property
     def fp8_cache(self) -> bool:
-        return any(block.kv_cache for block in self.blocks(AttentionBlock))
+        return any(block.kv_cache for block in self.blocks(AnyAttention))
 
     @property
     def quantized(self) -> bool:
@@ -146,11 +147,16 @@ class StackSpec(Strict, frozen=True, kw_only=True):
 
     def with_kv_cache(self, kv_cache: Literal["fp8"] | None) -> "StackSpec":
         """An encoder has no cache."""
-        return self.map(AttentionBlock, lambda block: replace(block, kv_cache=kv_cache)) if self.causal else self
+        return self.map(AnyAttention, lambda block: replace(block, kv_cache=kv_cache)) if self.causal else self
+
+    @property
+    def ropes(self) -> list[RopeSpec]:
+        turning = (block.rope for block in self.blocks(Block) if isinstance(block, Attention | LatentAttention))
+        return list(filter(None, turning))
 
     @property
     def long_rope(self) -> LongRopeScaling | None:
-        scalings = (block.rope.scaling for block in self.blocks(Attention) if block.rope)
+        scalings = (rope.scaling for rope in self.ropes)
         return next((scaling for scaling in scalings if isinstance(scaling, LongRopeScaling)), None)
 
     def size_complaints(self) -> list[str]:

@@ -1,7 +1,7 @@
 """A tensor whose shape and type are known before any of its bytes are read."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,14 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: torch.dtype
     load: Callable[[], torch.Tensor]
+    load_slices: Callable[[], Iterator[torch.Tensor]] | None = None
+
+    @classmethod
+    def stacked(
+        cls, shape: Sequence[int], dtype: torch.dtype, slices: Callable[[], Iterator[torch.Tensor]]
+    ) -> "LazyTensor":
+        """From its slices along the first axis, such as a layer's experts."""
+        return cls(tuple(shape), dtype, lambda: torch.stack(list(slices())), slices)
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "LazyTensor":
@@ -37,6 +45,10 @@ class LazyTensor:
     def read(self) -> torch.Tensor:
         """On the CPU, and not necessarily contiguous."""
         return self.load()
+
+    def slices(self) -> Iterator[torch.Tensor]:
+        """Along the first axis. Those of a stacked or concatenated tensor are made one at a time."""
+        return self.load_slices() if self.load_slices else iter(self.read())
 
     def map(
         self, transform: Transform, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None
@@ -86,4 +98,12 @@ def concatenate(parts: Sequence[LazyTensor], dim: int = 0) -> LazyTensor:
     dtype = first.dtype
     for part in parts:
         dtype = dtype if part.dtype == dtype else torch.promote_types(dtype, part.dtype)
-    return LazyTensor(shape, dtype, lambda: torch.cat([part.read().to(dtype) for part in parts], dim))
+
+    def load() -> torch.Tensor:
+        return torch.cat([part.read().to(dtype) for part in parts], dim)
+
+    def load_slices() -> Iterator[torch.Tensor]:
+        for pieces in zip(*(part.slices() for part in parts), strict=True):
+            yield torch.cat([piece.to(dtype) for piece in pieces], dim - 1)
+
+    return LazyTensor(shape, dtype, load, load_slices if dim else None)

@@ -56,10 +56,10 @@ def assert_matches(result, model, prompt):
 
 
 def servable_modules(family):
-    """All linear maps but routers and routed experts."""
-    if family != "mixtral" and "moe" not in family:
+    """All linear maps but routers and routed experts, and of latent attention only the first and the last."""
+    if family != "mixtral" and "moe" not in family and "deepseek" not in family:
         return "all-linear"
     # By their whole paths, or PEFT would take the routed experts too.
-    shared = {"qwen2-moe": "shared_expert", "glm4-moe": "shared_experts"}.get(family)
+    shared = "shared_experts" if family.startswith(("glm4", "deepseek")) else {"qwen2-moe": "shared_expert"}.get(family)
     mlp = [f"model.layers.1.mlp.{shared}.{name}_proj" for name in ("gate", "up", "down") if shared]
     return ["q_proj", "k_proj", "v_proj", "o_proj", *mlp]

@@ -17,7 +17,7 @@ from tests.convert.test_logits import assert_matches
 from tests.support.tiny_models import reference_model
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen2-moe", "qwen3-moe", "glm4-moe", "granitemoe"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen2-moe", "qwen3-moe", "glm4-moe", "granitemoe", "deepseek-v3"])
 def test_tensors_as_transformers_holds_them_in_memory(family, source, tmp_path):
     folder, model = copy_of(source(family), tmp_path / "model"), reference_model(source(family))
 

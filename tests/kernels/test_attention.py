@@ -34,6 +34,8 @@ VARIANTS = {
     "soft-cap-window": lambda b: Heads(2, 1, 256, 0.2, soft_cap=5.0, window=70, rotary=rotary(b, 128)),
     "sinks-partial-rotary": lambda b: Heads(2, 1, 80, 0.1, window=20, sinks=4, rotary=rotary(b, 10)),
     "qk-norm-interleaved": lambda b: Heads(2, 2, 32, 0.2, rotary=rotary(b, 8, True), qk_norms=qk_norms(b, 32)),
+    "null-logits": lambda b: Heads(4, 2, 64, 0.125, window=100, null_logits=3 + table(b, 4)),
+    "v-norm-wide": lambda b: Heads(2, 1, 512, 0.04, rotary=rotary(b, 256), qk_norms=qk_norms(b, 512), v_norm=True),
     "many-queries": lambda b: Heads(18, 1, 16, 0.25),
 }
 
@@ -74,7 +76,7 @@ def check_causal(bench, triton_kernels, heads, decodes, runs, fp8, abreast=1):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_causal(bench, triton_kernels, variant):
-    runs = RUNS[:1] if variant == "many-queries" else RUNS
+    runs = RUNS[:1] if variant in ("many-queries", "v-norm-wide") else RUNS
     check_causal(bench, triton_kernels, VARIANTS[variant](bench), DECODES, runs, fp8=False)
 
 
@@ -138,3 +140,49 @@ def test_tma_read_no_key_of_another_sequence(bench, triton_kernels, monkeypatch)
     qkv[:5] = qkv[145:] = torch.nan
     actual = triton_kernels.attention(batch, PAGE_SIZE, bench.dtype).bidirectional(qkv, heads)
     bench.assert_close(actual[5:145], expected[5:145])
+
+
+@pytest.mark.parametrize("window", [None, 20])
+def test_keys_that_another_layer_has_stored(bench, triton_kernels, window):
+    heads = Heads(2, 1, 32, 0.2, window=window, rotary=rotary(bench, 16), qk_norms=qk_norms(bench, 32), v_norm=True)
+    tables, count = page_tables(2, 300, PAGE_SIZE, device=bench.device)
+    batch = make_batch(tables, [(1, 70)], [(2, 40, 90)], padding=1)
+    pages, qkv = dirty_pages(bench, heads, tables.pages, count, False), bench.randn(len(batch.rows), 128)
+    fill_past(bench, pages, heads, [(1, 70), (2, 40)])
+    expected = reference.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv.clone(), heads, pages)
+    for kernels, x in ((reference, qkv[:, :64]), (triton_kernels, qkv[:, :64]), (triton_kernels, qkv)):
+        attention = kernels.attention(batch, PAGE_SIZE, bench.dtype)
+        bench.assert_close(attention.causal(x.clone(), replace(heads, shared_kv=x is not qkv), pages), expected)
+
+
+@pytest.mark.parametrize(
+    ("queries", "rank", "pairs", "window", "fp8"),
+    [
+        (3, 24, 4, 20, False),
+        (2, 32, 8, None, True),
+        pytest.param(20, 512, 32, None, False, marks=pytest.mark.gpu),
+        pytest.param(16, 512, 32, None, True, marks=pytest.mark.gpu),
+    ],
+)
+def test_latent(bench, triton_kernels, queries, rank, pairs, window, fp8):
+    size, turns = rank + 2 * pairs, rotary(bench, pairs, interleaved=not window)
+    heads = Heads(queries, 1, size, size**-0.5, window=window, sinks=4 if window else 0, rotary=turns)
+    runs = [(4, 0, 3), (5, 100, 250 if bench.device == "cuda" else 130)]
+    tables, count = page_tables(5, 300, PAGE_SIZE, device=bench.device)
+    batch = make_batch(tables, DECODES, runs, padding=1)
+    past = dirty_pages(bench, heads, tables.pages, count, fp8)
+    fill_past(bench, past, heads, [place[:2] for place in [*DECODES, *runs]])
+    tokens, norm = len(batch.rows), qk_norms(bench, rank)[0]
+    q, q_whole, kv = bench.randn(queries, tokens, rank), bench.randn(tokens, queries, size), bench.randn(tokens, size)
+
+    def attend(kernels, kv, pages):
+        attention = kernels.attention(batch, PAGE_SIZE, bench.dtype)
+        return attention.latent(q.transpose(0, 1), q_whole.clone()[..., rank:], kv.clone(), norm, heads, pages)
+
+    if fp8:
+        # Exact keys, which both sides round alike.
+        kv, norm = kv.sign().where(kv != 0, 1), replace(norm, epsilon=0.0)
+        turns.table.round_()
+    ours, theirs = (replace(past, data=past.data[:1].clone()) for _ in range(2))
+    bench.assert_close(attend(triton_kernels, kv, ours), attend(reference, kv, theirs))
+    bench.assert_close(*(pages.data[:, 1:].float().nan_to_num().to(pages.data.dtype) for pages in (ours, theirs)))

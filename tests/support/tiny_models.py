@@ -15,6 +15,8 @@ _BASE = _SIZES | BYTE_LEVEL_IDS | {"max_position_embeddings": 512}
 _LLAMA = _BASE | {"intermediate_size": 96, "num_key_value_heads": 2}
 _SPARSE = _LLAMA | {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
 _GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_LATENT = _SPARSE | _GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 24}
+_LATENT |= {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 _GRANITE4 = _LLAMA | _GRANITE | {"num_local_experts": 0, "shared_intermediate_size": 64, "mamba_n_heads": 8}
 _GEMMA3 = _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24}
@@ -50,6 +52,9 @@ DECODERS = {
     "qwen2-moe": ("qwen2_moe", _SPARSE | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
     "qwen3-moe": ("qwen3_moe", _SPARSE | {"num_experts": 4, "head_dim": 32, "norm_topk_prob": True}),
     "glm4-moe": ("glm4_moe", _SPARSE | _GROUPED | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True}),
+    "deepseek-v2": ("deepseek_v2", _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", _LATENT),
+    "glm4-moe-lite": ("glm4_moe_lite", _LATENT),
     "granite": ("granite", _LLAMA | _GRANITE),
     "granitemoe": ("granitemoe", _LLAMA | _GRANITE | {"num_local_experts": 4}),
     "granite4": ("granitemoehybrid", _GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
@@ -63,6 +68,8 @@ DECODERS = {
     "opt": ("opt", _BASE | {"ffn_dim": 96}),
     "bloom": ("bloom", _SIZES | BYTE_LEVEL_IDS),
 }
+# The oldest transformers that we support lacks some.
+DECODERS = {family: entry for family, entry in DECODERS.items() if entry[0] in transformers.CONFIG_MAPPING}
 ENCODER_DECODERS = {
     "t5": ("t5", _T5),
     "flan-t5": ("t5", _FLAN_T5),

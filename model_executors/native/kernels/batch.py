@@ -16,7 +16,10 @@ PADDING_ROW = 0
 PADDING_PAGE = 0
 
 # Fused outputs are in the order of the name. Without a gate, `gate_up_proj` is `up_proj` alone.
-Projection = Literal["qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj"]
+# No adapter changes a `latent_proj`.
+Projection = Literal[
+    "qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj", "latent_proj"
+]
 Site = tuple[Stack, Projection]
 
 

@@ -52,6 +52,9 @@ class Heads:
     relative_bias: Tensor | None = None
     rotary: Rotary | None = None
     qk_norms: tuple[Norm, Norm] | None = None  # RMSNorms of each query head and each key head
+    v_norm: bool = False  # with `qk_norms`: value heads are normed too, without a weight
+    null_logits: Tensor | None = None  # [queries] in float32: the score of one more key, whose value is zero
+    shared_kv: bool = False  # another layer has stored this step's keys and values, so `qkv` is q alone
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +77,12 @@ class StepAttention(Protocol):
 
     def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         """Store each token's key and value, then attend to its sequence so far."""
+
+    def latent(self, q: Tensor, q_rotary: Tensor, kv: Tensor, norm: Norm, heads: Heads, pages: Pages) -> Tensor:
+        """`causal` for MLA. A token's key is `kv`, its start normed and the rest turned; its value is that start.
+
+        `q` meets the start and `q_rotary` the rest. They and the result are [tokens, heads, channels].
+        """
 
     def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         """Attend to what `store_source` kept."""

@@ -1,12 +1,13 @@
 """What blocks are made from: a stack's tensors on the device, in the forms that the kernels read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
+from model_executors.native.cache.needs import CacheNeed
 from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.protocol import Kernels, Norm
 from model_executors.native.model import weights
@@ -22,6 +23,8 @@ class StackParameters:
     reader: ShardReader
     positions: Positions
     kernels: Kernels
+    # By layer: where its keys and values are, and their scale. Later layers may read them.
+    kept: dict[int, tuple[CacheNeed, float]] = field(default_factory=dict)
 
     @property
     def spec(self) -> StackSpec:

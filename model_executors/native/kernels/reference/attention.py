@@ -1,7 +1,7 @@
 """Attention by gathering each group's keys and values. What layers have in common is worked out once."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_executors.native.kernels.batch import Batch
-from model_executors.native.kernels.protocol import Heads, Pages, Rotary
+from model_executors.native.kernels.protocol import Heads, Norm, Pages, Rotary
 from model_executors.native.kernels.reference.groups import Group, causal_groups, find_runs, source_groups
 from model_executors.native.kernels.reference.pointwise import cast, normalize
 from model_executors.native.kernels.weight import FP8, to_fp8
@@ -41,16 +41,36 @@ class ReferenceAttention:
     def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         qkv = qkv.unflatten(1, (-1, heads.size))
         if heads.qk_norms:
-            for part, norm in zip(qkv.split([heads.queries, heads.keys, heads.keys], 1), heads.qk_norms, strict=False):
+            q, k, v = qkv.tensor_split([heads.queries, heads.queries + heads.keys], 1)
+            for part, norm in zip((q, k), heads.qk_norms, strict=True):
                 part.copy_(normalize(part, norm))
+            if heads.v_norm:
+                v.copy_(torch.rms_norm(v, [heads.size], eps=heads.qk_norms[1].epsilon))
         if heads.rotary:
             self._rotate(qkv[:, : heads.queries + heads.keys], heads.rotary)
-        self._store(qkv[:, heads.queries :], pages)
+        if not heads.shared_kv:
+            self._store(qkv[:, heads.queries :], pages)
+        return cast(self._attend_causally(qkv[:, : heads.queries], heads, pages), fp8_scale)
+
+    def latent(self, q: Tensor, q_rotary: Tensor, kv: Tensor, norm: Norm, heads: Heads, pages: Pages) -> Tensor:
+        assert heads.rotary
+        rank, key = q.shape[2], kv[:, None]
+        key[..., :rank] = normalize(key[..., :rank], norm)
+        for part in (q_rotary, key[..., rank:]):
+            self._rotate(part, heads.rotary)
+        self._store(key, pages)
+        # The whole key serves as the value, and what its turned part adds is dropped.
+        twice = replace(pages, data=pages.data.expand(2, -1, -1, -1))
+        return self._attend_causally(torch.cat([q, q_rotary], 2), heads, twice).unflatten(1, (-1, heads.size))[
+            ..., :rank
+        ]
+
+    def _attend_causally(self, q: Tensor, heads: Heads, pages: Pages) -> Tensor:
         calls = self._once(
             ("causal", *_addressing(pages), *_masking(heads)),
-            lambda: self._paged_calls(causal_groups(self._runs, heads, qkv.device), heads, pages),
+            lambda: self._paged_calls(causal_groups(self._runs, heads, q.device), heads, pages),
         )
-        return cast(self._attend(qkv[:, : heads.queries], _vectors(pages), pages.scale, calls, heads), fp8_scale)
+        return self._attend(q, _vectors(pages), pages.scale, calls, heads)
 
     def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         calls = self._once(
@@ -116,7 +136,7 @@ class ReferenceAttention:
         mask = _mask(group, heads)
         mask = None if mask is None else mask.to(self._dtype)
         sequences, queries = group.query_positions.shape
-        if queries > 1 or sequences < _MANY_SEQUENCES or self._dtype != torch.float32 or heads.soft_cap is not None:
+        if queries > 1 or sequences < _MANY_SEQUENCES or self._dtype != torch.float32 or not _plain_softmax(heads):
             return _Call(group.tokens, sequences, gather.flatten(), mask)
         values = gather[heads.keys :].transpose(0, 1).repeat_interleave(heads.queries // heads.keys, 1).flatten()
         starts = torch.arange(0, len(values), gather.shape[2], device=values.device)
@@ -141,23 +161,31 @@ def _turns(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
 def _vectors(pages: Pages) -> Tensor:
     """The memory from the layer's first key to its last value, as rows of head size."""
     heads, count, page_size, size = pages.data.shape
-    return pages.data.as_strided(((heads * count - 1) * pages.page_stride + page_size, size), (size, 1))
+    rows = (heads - 1) * _head_stride(pages) + (count - 1) * pages.page_stride + page_size
+    return pages.data.as_strided((rows, size), (size, 1))
+
+
+def _head_stride(pages: Pages) -> int:
+    return pages.data.stride(0) // pages.data.shape[3]
 
 
 def _head_starts(pages: Pages) -> Tensor:
-    heads, count, _, _ = pages.data.shape
-    return torch.arange(heads, device=pages.data.device) * (count * pages.page_stride)
+    return torch.arange(len(pages.data), device=pages.data.device) * _head_stride(pages)
 
 
 def _addressing(pages: Pages) -> tuple[Hashable, ...]:
     """Layers that agree in this find a token at the same rows of their `_vectors`."""
-    return id(pages.table), pages.data.shape[0], pages.page_stride
+    return id(pages.table), len(pages.data), _head_stride(pages), pages.page_stride
 
 
 def _masking(heads: Heads) -> tuple[Hashable, ...]:
     """All that a `_Call` takes from the heads."""
     biases = id(heads.slopes), id(heads.relative_bias)
-    return heads.queries, heads.keys, heads.soft_cap, heads.window, heads.sinks, *biases
+    return heads.queries, heads.keys, _plain_softmax(heads), heads.window, heads.sinks, *biases
+
+
+def _plain_softmax(heads: Heads) -> bool:
+    return heads.soft_cap is None and heads.null_logits is None
 
 
 def _mask(group: Group, heads: Heads) -> Tensor | None:
@@ -207,8 +235,14 @@ def _attend_in_place(q: Tensor, data: Tensor, call: _Call, bags: tuple[Tensor, T
 
 def _softmax_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, heads: Heads) -> Tensor:
     shared = q.shape[1] // k.shape[1]
-    if heads.soft_cap is None:
+    if _plain_softmax(heads):
         return functional.scaled_dot_product_attention(q, k, v, mask, scale=heads.scale, enable_gqa=shared > 1)
     k, v = k.repeat_interleave(shared, 1), v.repeat_interleave(shared, 1)
-    scores = torch.tanh(q.float() @ k.float().mT * (heads.scale / heads.soft_cap)) * heads.soft_cap
-    return (scores if mask is None else scores + mask).softmax(-1).to(v.dtype) @ v
+    scores = q.float() @ k.float().mT * heads.scale
+    if heads.soft_cap is not None:
+        scores = torch.tanh(scores / heads.soft_cap) * heads.soft_cap
+    if mask is not None:
+        scores += mask
+    if heads.null_logits is not None:
+        scores = torch.cat([scores, heads.null_logits.view(q.shape[1], -1, 1).expand(*q.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., : v.shape[2]].to(v.dtype) @ v

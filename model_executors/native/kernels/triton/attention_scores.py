@@ -77,3 +77,9 @@ def softmax_step(scores, scale, top, total):
     weights = tl.exp2(scores * scale - new_top[:, None])
     factor = tl.exp2(top - new_top)
     return weights, factor[:, None], new_top, total * factor + tl.sum(weights, 1)
+
+
+@triton.jit
+def null_key(null_ptr, head, counts, top, total):
+    """The maximum and the sum of a softmax that has seen only each head's null logit, if it `counts`."""
+    return tl.where(counts, tl.load(null_ptr + head) * _LOG2_E, top), tl.where(counts, 1.0, total)

@@ -12,15 +12,15 @@ _HEAD_BLOCK = 16
 
 
 def write_cache(x: Tensor, batch: Batch, heads: Heads, pages: Pages) -> None:
-    """`x` is q, k and v, or only k and v. Afterwards it holds the final q, and k and v as they are stored."""
-    count = x.shape[1] // heads.size
+    """`x` is q, k and v, or lacks q, or k and v. Afterwards it holds the final q, and k and v as they are stored."""
+    count, keys = x.shape[1] // heads.size, 0 if heads.shared_kv else heads.keys
     rotary = heads.rotary
     q_norm, k_norm = heads.qk_norms or (None, None)
     _write_cache[(len(x) * triton.cdiv(count, _HEAD_BLOCK),)](
         x, pages.data, batch.rows, batch.positions, pages.table,
         rotary.table if rotary else None, q_norm.weight if q_norm else None, k_norm.weight if k_norm else None,
         pages.table.stride(0), pages.data.shape[1], q_norm.epsilon if q_norm else 0.0, 1 / pages.scale,
-        QUERIES=count - 2 * heads.keys, KEYS=heads.keys, SIZE=heads.size,
+        QUERIES=count - 2 * keys, KEYS=keys, SIZE=heads.size, V_NORM=heads.v_norm,
         PAGE=pages.data.shape[2], PAGE_STRIDE=pages.page_stride,
         PAIRS=rotary.table.shape[2] if rotary else 0, INTERLEAVED=bool(rotary and rotary.interleaved),
         HEAD_BLOCK=_HEAD_BLOCK, HALF_BLOCK=triton.next_power_of_2(triton.cdiv(heads.size, 2)),
@@ -34,7 +34,7 @@ def _write_cache(
     table_stride, page_count, epsilon, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    V_NORM: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = QUERIES + 2 * KEYS
     BLOCKS: tl.constexpr = (HEADS + HEAD_BLOCK - 1) // HEAD_BLOCK
@@ -57,6 +57,8 @@ def _write_cache(
         factor = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / SIZE + epsilon)
         a = tl.where(is_value, a, a * factor * _norm_weight(q_norm_ptr, k_norm_ptr, left, head < QUERIES, SIZE))
         b = tl.where(is_value, b, b * factor * _norm_weight(q_norm_ptr, k_norm_ptr, right, head < QUERIES, SIZE))
+        if V_NORM:
+            a, b = tl.where(is_value, a * factor, a), tl.where(is_value, b * factor, b)
     if PAIRS > 0:
         rotary_ptr += position.to(tl.int64) * (2 * PAIRS) + pair + 0 * head
         turns = (pair < PAIRS) & ~is_value
@@ -65,8 +67,9 @@ def _write_cache(
 
     cache_ptr += (((head - QUERIES).to(tl.int64) * page_count + page) * PAGE_STRIDE + position % PAGE) * SIZE
     CHANGED: tl.constexpr = PAIRS > 0 or q_norm_ptr is not None
-    _put(x_ptr + left, cache_ptr + left, a, has_left, head >= QUERIES, is_value, inverse_scale, CHANGED)
-    _put(x_ptr + right, cache_ptr + right, b, has_right, head >= QUERIES, is_value, inverse_scale, CHANGED)
+    as_given = head < 0 if V_NORM else is_value
+    _put(x_ptr + left, cache_ptr + left, a, has_left, head >= QUERIES, as_given, inverse_scale, CHANGED)
+    _put(x_ptr + right, cache_ptr + right, b, has_right, head >= QUERIES, as_given, inverse_scale, CHANGED)
 
 
 @triton.jit
@@ -89,11 +92,11 @@ def _norm_weight(q_norm_ptr, k_norm_ptr, columns, is_query, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _put(x_ptr, cache_ptr, value, inside, is_cached, is_value, inverse_scale, CHANGED: tl.constexpr):
+def _put(x_ptr, cache_ptr, value, inside, is_cached, as_given, inverse_scale, CHANGED: tl.constexpr):
     stored = narrow(value, cache_ptr, inverse_scale)
     tl.store(cache_ptr, stored, inside & is_cached)
     if cache_ptr.dtype.element_ty == tl.float8e4nv:
         value = tl.where(is_cached, stored.to(tl.float32), value)
         tl.store(x_ptr, value.to(x_ptr.dtype.element_ty), inside & (is_cached | CHANGED))
     elif CHANGED:
-        tl.store(x_ptr, stored, inside & ~is_value)
+        tl.store(x_ptr, stored, inside & ~as_given)

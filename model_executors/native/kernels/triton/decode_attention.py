@@ -14,21 +14,17 @@ from model_executors.native.kernels.triton.attention_scores import (
     block_keys,
     head_constants,
     in_window,
+    null_key,
     position_bias,
     skipped_keys,
     softmax_step,
     to_scores,
 )
 from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, overlap
+from model_executors.native.kernels.triton.split_kv import combine, keys_per_split, split_kv
 from model_executors.native.kernels.weight import FP8
 
 _GROUP_BLOCK = 16
-# Contexts are split until this many programs are busy. Up to `_MOST_PROGRAMS`, spare ones stand by for contexts
-# longer than `_LONG_SHARE`, so that one long sequence does not hold up a batch of short ones.
-_BUSY_PROGRAMS = 512
-_MOST_PROGRAMS = 2048
-_LONG_SHARE = tl.constexpr(2048)
-_MAX_SPLITS = 32
 
 
 class Tuning(NamedTuple):
@@ -38,6 +34,8 @@ class Tuning(NamedTuple):
 
 
 def tuning(size: int, dtype: torch.dtype) -> Tuning:
+    if size > 256:
+        return Tuning(16, 4, 1 if dtype.itemsize == 4 else 3)
     if size * dtype.itemsize > 256:
         return Tuning(32, 4, 3)
     return Tuning(64, 2, 2 if dtype == FP8 else 3)
@@ -51,35 +49,24 @@ def attend_decodes(
     constants = head_constants(heads)
     programs = tokens * heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
     tuned = tuning(constants["SIZE_BLOCK"], pages.data.dtype)
-    longest = table.shape[1] * page_size
-    wanted = max(min(_BUSY_PROGRAMS // programs, triton.cdiv(longest, tuned.block), _MAX_SPLITS), 1)
-    splits = max(min(_MOST_PROGRAMS // programs, triton.cdiv(longest, _LONG_SHARE.value), _MAX_SPLITS), wanted)
-    parts = tops = used = None
-    if splits > 1:
-        parts = q.new_empty(tokens, heads.queries, splits, heads.size, dtype=torch.float32)
-        tops = q.new_empty(tokens, heads.queries, splits, dtype=torch.float32)
-        used = q.new_empty(tokens, dtype=torch.int32)
-    _attend_decodes[(programs, splits)](
-        q, pages.data, out, parts, tops, used, position_bias(heads),
+    split = split_kv(programs, tuned.block, pages, tokens, heads.queries, heads.size)
+    _attend_decodes[(programs, split.splits)](
+        q, pages.data, out, split.parts, split.tops, split.used, position_bias(heads), heads.null_logits,
         batch.decode_lens, batch.rows, table, batch.source_lens if cross else None,
-        table.stride(0), page_count, wanted, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
+        table.stride(0), page_count, split.wanted, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
         Q_STRIDE=q.stride(0), PAGE=page_size, PAGE_STRIDE=pages.page_stride, GROUP_BLOCK=_GROUP_BLOCK,
         BLOCK=tuned.block, PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
         num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(q.device),
     )  # fmt: skip
-    if splits > 1:
-        _combine[(tokens * heads.queries,)](
-            parts, tops, used, out, splits, inverse(fp8_scale),
-            QUERIES=heads.queries, SIZE=heads.size, SIZE_BLOCK=constants["SIZE_BLOCK"], SPLIT_BLOCK=_MAX_SPLITS,
-            num_warps=2, **overlap(q.device),
-        )  # fmt: skip
+    combine(split, out, fp8_scale)
 
 
 @triton.jit(
     do_not_specialize=["lens_ptr", "rows_ptr", "table_ptr", "source_lens_ptr", "table_stride", "page_count", "wanted"]
 )
 def _attend_decodes(
-    q_ptr, cache_ptr, out_ptr, parts_ptr, tops_ptr, used_ptr, bias_ptr, lens_ptr, rows_ptr, table_ptr, source_lens_ptr,
+    q_ptr, cache_ptr, out_ptr, parts_ptr, tops_ptr, used_ptr, bias_ptr, null_ptr,
+    lens_ptr, rows_ptr, table_ptr, source_lens_ptr,
     table_stride, page_count, wanted, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
@@ -102,8 +89,7 @@ def _attend_decodes(
         length = tl.where(length > 0, tl.load(source_lens_ptr + row), 0)
     skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK)
     count = length - skipped
-    share = tl.maximum(tl.cdiv(count, tl.num_programs(1)), tl.minimum(tl.cdiv(count, wanted), _LONG_SHARE))
-    share = tl.maximum(tl.cdiv(share, BLOCK), 1) * BLOCK
+    share = keys_per_split(count, wanted, BLOCK)
     start = tl.program_id(1) * share
     if used_ptr is not None:
         tl.store(used_ptr + token, tl.cdiv(count, share), start == 0)
@@ -121,6 +107,8 @@ def _attend_decodes(
 
     top = tl.full([GROUP_BLOCK], NO_SCORE, tl.float32)
     total = tl.zeros([GROUP_BLOCK], tl.float32)
+    if null_ptr is not None:
+        top, total = null_key(null_ptr, head, start == 0, top, total)
     acc = tl.zeros([GROUP_BLOCK, SIZE_BLOCK // 2 if PAIRED else SIZE_BLOCK], tl.float32)
     odd_acc = acc
     for block in range(start, tl.minimum(start + share, count), BLOCK):
@@ -162,23 +150,3 @@ def _load_pairs(v_ptr, slots, visible, SIZE: tl.constexpr, SIZE_BLOCK: tl.conste
     even = pairs.to(tl.int8).to(tl.float8e4nv, bitcast=True)
     odd = (pairs >> 8).to(tl.int8).to(tl.float8e4nv, bitcast=True)
     return even.to(tl.float16), odd.to(tl.float16)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _combine(
-    parts_ptr, tops_ptr, used_ptr, out_ptr, splits, inverse_scale,
-    QUERIES: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):  # fmt: skip
-    at = tl.program_id(0)
-    split = tl.arange(0, SPLIT_BLOCK)[:, None]
-    columns = tl.arange(0, SIZE_BLOCK)
-    await_inputs(OVERLAP)
-    used = tl.load(used_ptr + at // QUERIES)
-    if used < 2:
-        return
-    tops = tl.load(tops_ptr + at * splits + split, split < used, -float("inf"))
-    parts = tl.load(parts_ptr + (at * splits + split) * SIZE + columns, (split < used) & (columns < SIZE), 0.0)
-    weights = tl.exp2(tops - tl.max(tops))
-    result = narrow(tl.sum(parts * weights, 0) / tl.sum(weights), out_ptr, inverse_scale)
-    tl.store(out_ptr + at * SIZE + columns, result, columns < SIZE)

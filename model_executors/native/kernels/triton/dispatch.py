@@ -1,5 +1,6 @@
 """The operations on CUDA: which kernel, or which library call, each shape goes to."""
 
+from dataclasses import replace
 from functools import cache, cached_property
 
 import torch
@@ -8,13 +9,14 @@ from torch.nn import functional
 
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.experts import Nonlinearity
-from model_executors.native.kernels.protocol import Heads, Pages
+from model_executors.native.kernels.protocol import Heads, Norm, Pages
 from model_executors.native.kernels.triton.cache_write import write_cache
 from model_executors.native.kernels.triton.decode_attention import attend_decodes
 from model_executors.native.kernels.triton.draw import draw
 from model_executors.native.kernels.triton.expand import expand
 from model_executors.native.kernels.triton.experts import experts_down, experts_up
 from model_executors.native.kernels.triton.flash_attention import attend_tiles
+from model_executors.native.kernels.triton.latent_attention import attend_latents, write_latents
 from model_executors.native.kernels.triton.logits import mask_logits, penalize, summarize_blocks
 from model_executors.native.kernels.triton.lora import add_lora
 from model_executors.native.kernels.triton.matmul import matmul
@@ -57,6 +59,12 @@ class TritonAttention:
         if len(batch.tiles):
             attend_tiles(qkv, out, batch, heads, pages, self._run_starts, fp8_scale)
         return out
+
+    def latent(self, q: Tensor, q_rotary: Tensor, kv: Tensor, norm: Norm, heads: Heads, pages: Pages) -> Tensor:
+        out = self._result(q, replace(heads, size=q.shape[2]), None)
+        write_latents(q_rotary, kv, norm, self._batch, heads, pages)
+        attend_latents(q, q_rotary, out, self._batch, heads, pages)
+        return out.view(q.shape)
 
     def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         batch, out = self._batch, self._result(q, heads, fp8_scale)

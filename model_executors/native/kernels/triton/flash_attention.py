@@ -18,6 +18,7 @@ from model_executors.native.kernels.triton.attention_scores import (
     block_keys,
     head_constants,
     in_window,
+    null_key,
     position_bias,
     skipped_keys,
     softmax_step,
@@ -34,6 +35,8 @@ class Tuning(NamedTuple):
 
 
 def tuning(size: int, item_bytes: int) -> Tuning:
+    if size > 256:
+        return Tuning(16, 16, 4, 1) if item_bytes == 4 else Tuning(32, 16, 4, 2)
     if item_bytes == 4:
         return Tuning(32, 32, 4, 1)
     return Tuning(64, 64, 4, 3) if size == 128 else Tuning(64, 32, 4, 3 if size < 128 else 2)
@@ -57,17 +60,18 @@ def attend_tiles(
     tuned = tuning(constants["SIZE_BLOCK"], x.element_size())
     kv_scale = pages.scale if pages else 1.0
     blocks = None
-    if is_hopper(x.device) and heads.size == 128 and heads.window is None and (causal or pages is None):
+    keys_in_x = (causal or pages is None) and not heads.shared_kv
+    if is_hopper(x.device) and heads.size == 128 and heads.window is None and keys_in_x:
         blocks = TensorDescriptor.from_tensor(x, [tuned.keys, heads.size])
     _attend_tiles[(len(batch.tiles) * (TILE_SIZE // tuned.queries) * heads.queries,)](
-        x, blocks, pages.data if pages else None, out, position_bias(heads),
+        x, blocks, pages.data if pages else None, out, position_bias(heads), heads.null_logits,
         batch.tiles, batch.rows, batch.positions, pages.table if pages else None,
         run_starts if causal else batch.source_lens,
         pages.table.stride(0) if pages else 0, pages.data.shape[1] if pages else 0,
         heads.scale * kv_scale, kv_scale, inverse(fp8_scale),
         STRIDE=x.stride(0), PAGE=pages.data.shape[2] if pages else 1, PAGE_STRIDE=pages.page_stride if pages else 1,
-        CAUSAL=causal, PARTS=TILE_SIZE // tuned.queries, ROWS=tuned.queries, BLOCK=tuned.keys,
-        num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(x.device),
+        CAUSAL=causal, SHARED_KV=heads.shared_kv, PARTS=TILE_SIZE // tuned.queries, ROWS=tuned.queries,
+        BLOCK=tuned.keys, num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(x.device),
     )  # fmt: skip
 
 
@@ -83,12 +87,12 @@ def attend_tiles(
     ]
 )
 def _attend_tiles(
-    x_ptr, x_blocks, cache_ptr, out_ptr, bias_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
+    x_ptr, x_blocks, cache_ptr, out_ptr, bias_ptr, null_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
     table_stride, page_count, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
     STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CAUSAL: tl.constexpr,
-    PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    SHARED_KV: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Last tiles first: they have the most keys, and the short ones then fill the gaps.
     part = (tl.num_programs(0) - 1 - tl.program_id(0)) // QUERIES
@@ -101,7 +105,9 @@ def _attend_tiles(
         return
     row = tl.load(rows_ptr + first)
     position = tl.load(positions_ptr + first)
-    if CAUSAL:
+    if SHARED_KV:
+        cached, end = position + count, position + count
+    elif CAUSAL:
         cached, end = position - (first - tl.load(extent_ptr + first)), position + count
     else:
         end = tl.load(extent_ptr + row)
@@ -114,6 +120,8 @@ def _attend_tiles(
     q = tl.load(x_ptr + first.to(tl.int64) * STRIDE + head * SIZE + (steps * STRIDE + columns), inside, 0.0)
     top = tl.full([ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
+    if null_ptr is not None:
+        top, total = null_key(null_ptr, head, tl.arange(0, ROWS) < count, top, total)
     acc = tl.zeros([ROWS, SIZE_BLOCK], tl.float32)
 
     # Each loop has a guard of its own: where a loop may run no times, the assembler serializes its products.
@@ -126,13 +134,14 @@ def _attend_tiles(
                 live = in_window(keys < cached, keys, position, WINDOW, SINKS)
                 slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE_STRIDE + keys % PAGE
                 k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
-                visible = in_window(keys[None, :] < cached, keys[None, :], queries, WINDOW, SINKS)
+                visible = keys[None, :] <= queries if SHARED_KV else keys[None, :] < cached
+                visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS)
                 k, v = _load_pair(k_ptr, KEYS * head_stride, live[:, None] & (columns < SIZE))
                 acc, top, total = _absorb(
                     acc, top, total, q, k, v, visible, scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH
                 )
 
-    if CAUSAL or cache_ptr is None:
+    if (CAUSAL and not SHARED_KV) or cache_ptr is None:
         start = cached
         if WINDOW is not None and SINKS == 0:
             start = tl.maximum(start, position + 1 - WINDOW)
@@ -174,12 +183,12 @@ def _attend_tiles(
 def _absorb(
     acc, top, total, q, k, v, visible, scale, offsets, head, bias_ptr, SOFT_CAP: tl.constexpr, REACH: tl.constexpr
 ):
-    products = tl.dot(q, tl.trans(_widen(k, q.dtype)), input_precision="ieee")
+    products = tl.dot(q, tl.trans(widen(k, q.dtype)), input_precision="ieee")
     scores = to_scores(products, scale, offsets, head, bias_ptr, SOFT_CAP, REACH)
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
     weights, factor, top, total = softmax_step(scores, scale, top, total)
-    return tl.dot(weights.to(q.dtype), _widen(v, q.dtype), acc * factor, input_precision="ieee"), top, total
+    return tl.dot(weights.to(q.dtype), widen(v, q.dtype), acc * factor, input_precision="ieee"), top, total
 
 
 @triton.jit
@@ -188,7 +197,7 @@ def _load_pair(k_ptr, values_offset, readable):
 
 
 @triton.jit
-def _widen(values, dtype: tl.constexpr):
+def widen(values, dtype: tl.constexpr):
     if values.dtype != dtype and dtype == tl.bfloat16:
         # The direct cast from FP8 goes through the slow conversion unit.
         values = values.to(tl.float16).to(tl.float32)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from model_executors.native.cache.groups.base import Retention
@@ -16,9 +17,11 @@ from model_formats.spec import attention as specs
 class SelfAttention:
     def __init__(self, spec: specs.Attention, parameters: BlockParameters) -> None:
         self._causal = parameters.stack.spec.causal
-        self._qkv_proj = parameters.linear("qkv_proj", *specs.QKV)
+        self._qkv_proj = parameters.linear("qkv_proj", *spec.inputs)
         self._o_proj = parameters.linear("o_proj", "o_proj")
-        self._kv_scale = parameters.scale("kv_scale")
+        shared_kv = spec.kv_layer is not None
+        self._copied = spec.kv_size if spec.values_from_keys and not shared_kv else 0
+        k_norm = "q_norm" if shared_kv else "k_norm"
         positions = parameters.stack.positions
         window, sinks = positions.window(spec.window)
         self.heads = replace(
@@ -28,13 +31,20 @@ class SelfAttention:
             slopes=None if spec.alibi_scale is None else positions.alibi_slopes(spec.num_heads, spec.alibi_scale),
             relative_bias=positions.relative_bias,
             rotary=positions.rotary(spec.rope) if spec.rope else None,
-            qk_norms=(parameters.norm("q_norm"), parameters.norm("k_norm")) if spec.qk_norm else None,
+            qk_norms=(parameters.norm("q_norm"), parameters.norm(k_norm)) if spec.qk_norm else None,
+            v_norm=spec.v_norm,
+            null_logits=parameters.tensor("null_logits.weight") if spec.null_logits else None,
+            shared_kv=shared_kv,
         )
-        self._need = _keys_and_values(spec, parameters, earlier_tokens(window, sinks))
-        self.cache_needs = {parameters.name: self._need}
+        own = _keys_and_values(spec, parameters, earlier_tokens(window, sinks)), parameters.scale("kv_scale")
+        self._need, self._kv_scale = own if spec.kv_layer is None else parameters.stack.kept[spec.kv_layer]
+        parameters.stack.kept[parameters.layer] = self._need, self._kv_scale
+        self.cache_needs = {} if shared_kv else {parameters.name: self._need}
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         qkv, fp8_scale = self._qkv_proj(x, context), self._o_proj.fp8_scale(context)
+        if self._copied:
+            qkv = torch.cat([qkv, qkv[:, -self._copied :]], 1)
         if not self._causal:
             return self._o_proj(context.attention.bidirectional(qkv, self.heads, fp8_scale), context)
         pages = context.cache.pages(self._need, self._kv_scale)

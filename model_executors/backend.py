@@ -10,7 +10,7 @@ from service_core.errors import ServiceError
 from service_core.hardware.machine import Machine
 from service_core.hardware.target import Target
 from service_core.options.build import BuildOptions, Dtype, Limits
-from service_core.options.load import SPEED_ONLY, LoadOptions, given_options
+from service_core.options.load import FRONT_ONLY, SPEED_ONLY, LoadOptions, given_options
 
 
 class Hindrance(NamedTuple):
@@ -72,7 +72,8 @@ class Backend(ABC):
         return {
             name: self.lacks.get(field, f"the {self.name} backend has no such option")
             for name in given_options(options)
-            if (field := name.partition(".")[0]) not in self.load_options and (field in SPEED_ONLY) == speed_only
+            if (field := name.partition(".")[0]) not in self.load_options | FRONT_ONLY
+            and (field in SPEED_ONLY) == speed_only
         }
 
 

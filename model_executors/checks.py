@@ -11,6 +11,7 @@ from service_core.errors import Unimplemented, refuse_all
 _CALLERS_NAMES = {
     "bad_sequences": "bad_words or bad_sequences",
     "forced_last_id": "the model's forced last token (ignore_eos turns it off)",
+    "reply": "tools or max_reasoning_tokens",
     "prompt_table": "prompt_table or prompt_embeddings",
 }
 

@@ -26,6 +26,7 @@ from model_executors.options import (
     number,
     up_to,
 )
+from model_formats.text.dialects.form import ReplyForm
 from service_core.digests import digest_file
 from service_core.errors import DataLoss
 from service_core.failure import Failure
@@ -117,6 +118,8 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     json_schema: Annotated[str | None, Option(Text, "guide")] = None
     regex: Annotated[str | None, Option(Text, "guide")] = None
     choices: Annotated[tuple[str, ...], Option(up_to(1 << 16, Text), "guide", in_all=1 << 22)] = ()
+    # A chat's tools and reasoning, if they need a grammar. It says whether one of the three above guides the answer.
+    reply: ReplyForm | None = None
     draft_tokens: Annotated[Ids, Option(up_to(1 << 17, int), token_ids=True)] = ()
 
     logprobs: Annotated[int | None, Option(Count)] = None
@@ -126,6 +129,10 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     priority: Annotated[int, Option(Annotated[int, Meta(ge=-1000, le=1000)])] = 0
     deadline_seconds: Annotated[float | None, Option(Annotated[float, Meta(gt=0, le=1e9)])] = None
+
+    @property
+    def guided(self) -> bool:
+        return self.json_schema is not None or self.regex is not None or bool(self.choices or self.reply)
 
     @property
     def penalises(self) -> bool:

@@ -21,6 +21,7 @@ from builder_service.job.fetch import require_unchanged
 from builder_service.job.publish import publish
 from builder_service.queue.builds import RANDOM_SCHEME, Result
 from builder_service.sources.detect import open_source
+from builder_service.sources.dialect import dialect_notes
 from builder_service.verify.gate import smoke_test, verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
@@ -99,6 +100,9 @@ class _Pipeline:
         job = self._job
         job.begin("convert", "Converting")
         product = self._build_engine_only() or self._convert()
+        for note in dialect_notes(self._folder / "tokenizer"):
+            self._notes.append(note)
+            job.log(note)
         weights = [self._inputs[field].weights_digest for field in ("source", "merge_lora") if field in self._inputs]
         manifest = Manifest(
             source=SourceInfo(

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from enginehouse.launch import local
     from enginehouse.results import Result, Sequence
     from enginehouse.session import AsyncSession
-    from enginehouse.values import Adapter, Artifact, Build, BuildEvent, Delta, Model, Summary
+    from enginehouse.values import Adapter, Artifact, Build, BuildEvent, Delta, Model, Summary, ToolCall
 
 __all__ = [
     "Adapter",
@@ -31,6 +31,7 @@ __all__ = [
     "Session",
     "Summary",
     "Tls",
+    "ToolCall",
     "local",
 ]
 

@@ -7,13 +7,13 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, TypeVar
 
+from enginehouse.chats import CHAT_OPTIONS, chat_fields
 from enginehouse.errors import invalid
 from enginehouse.schema import enum_names, is_map, is_repeated, option_fields
 from enginehouse.v1.generation_pb2 import Request
 
 M = TypeVar("M")
 Prompt = str | Iterable[int]
-Messages = Iterable[Mapping[str, str]]
 
 _INPUTS = ("text", "token_ids", "chat", "encoder_output")
 _EARLY_STOPPING = {True: "first", False: "heuristic"}  # as transformers spells them
@@ -57,7 +57,7 @@ def fill(message: M, options: Mapping[str, Any]) -> M:
 
 
 def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> Request:
-    known = ["prompt", "messages", "template_variables", *option_fields(Request.DESCRIPTOR)]
+    known = ["prompt", *CHAT_OPTIONS, *option_fields(Request.DESCRIPTOR)]
     if unknown := [name for name in options if name not in known]:
         raise invalid("UNKNOWN_OPTION", _unknown(unknown[0], known))
     options = {name: value for name, value in options.items() if value is not None}
@@ -66,15 +66,9 @@ def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> 
         raise invalid("INVALID_PROMPT", "Give exactly one of a prompt, `messages` and `encoder_output`.")
     if prompt is not None:
         options["text" if isinstance(prompt, str) else "token_ids"] = prompt
-    if chat := chat_fields(options.pop("messages", None), options.pop("template_variables", None)):
+    if chat := chat_fields({name: options.pop(name, None) for name in CHAT_OPTIONS}):
         options["chat"] = chat
     return fill(Request(), {"model": model, **options})
-
-
-def chat_fields(messages: Messages | None, template_variables: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    if messages is None and template_variables is not None:
-        raise invalid("INVALID_OPTION", "`template_variables` are for the chat template, so they need `messages`.")
-    return None if messages is None else {"messages": messages, "template_variables": template_variables}
 
 
 def check_ordered(name: str, values: object) -> None:

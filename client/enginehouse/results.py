@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from enginehouse.values import Delta, FinishReason, Summary, TokenLogprob
+from enginehouse.values import Delta, FinishReason, Summary, TokenLogprob, ToolCall, ToolCallDelta
 
 if TYPE_CHECKING:
     import numpy as np
@@ -25,6 +25,20 @@ class Sequence:
     cumulative_logprob: float | None
     score: float | None
     generation_logits: NDArray[np.float32] | None
+    reasoning: str = field(default="", kw_only=True)
+    tool_calls: list[ToolCall] = field(default_factory=list, kw_only=True)
+    # A call that was cut off, as by `max_tokens`. Its arguments are not whole.
+    unfinished_call: ToolCall | None = field(default=None, kw_only=True)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn in OpenAI's shape, to append to `messages`."""
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in self.tool_calls
+        ]
+        more = {"reasoning": self.reasoning, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {name: value for name, value in more.items() if value}
 
 
 @dataclass(frozen=True)
@@ -71,6 +85,9 @@ def with_empty_logits(result: Result, width: int) -> Result:
 
 def _join_sequence(deltas: list[Delta]) -> Sequence:
     ending = next((delta for delta in deltas if delta.finish_reason), deltas[-1])
+    calls = defaultdict(list)
+    for piece in (piece for delta in deltas for piece in delta.tool_calls):
+        calls[piece.index].append(piece)
     return Sequence(
         text="".join(delta.text for delta in deltas),
         token_ids=[token for delta in deltas for token in delta.token_ids],
@@ -79,7 +96,14 @@ def _join_sequence(deltas: list[Delta]) -> Sequence:
         cumulative_logprob=ending.cumulative_logprob,
         score=ending.score,
         generation_logits=_join_rows(delta.generation_logits for delta in deltas),
+        reasoning="".join(delta.reasoning for delta in deltas),
+        tool_calls=[_join_call(pieces) for pieces in calls.values() if pieces[-1].complete],
+        unfinished_call=next((_join_call(pieces) for pieces in calls.values() if not pieces[-1].complete), None),
     )
+
+
+def _join_call(pieces: list[ToolCallDelta]) -> ToolCall:
+    return ToolCall(pieces[0].id, pieces[0].name, "".join(piece.arguments for piece in pieces))
 
 
 def _join_rows(pieces: Iterable[NDArray[np.float32] | None]) -> NDArray[np.float32] | None:

@@ -5,7 +5,7 @@ An enum is its value's name in lower case, a tensor is a float32 array, and opti
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-FinishReason = Literal["end", "stop", "length", "cancelled", "deadline"]
+FinishReason = Literal["end", "stop", "length", "cancelled", "deadline", "tool_calls"]
 
 
 @dataclass(frozen=True)
@@ -161,6 +161,7 @@ class Model:
     previous_options: dict[str, Any]
     device_reason: str = ""
     load_check: str = ""
+    dialect: str = ""
 
 
 @dataclass(frozen=True)
@@ -197,6 +198,25 @@ class Summary:
     output_tokens: int
     first_token_seconds: float
     total_seconds: float
+    reasoning_tokens: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    # JSON text.
+    arguments: str
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    index: int
+    id: str
+    name: str
+    arguments: str
+    complete: bool
 
 
 @dataclass(frozen=True)
@@ -215,3 +235,5 @@ class Delta:
     context_logits: NDArray[np.float32] | None
     prompt_logprobs: list[TokenLogprob]
     summary: Summary | None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)

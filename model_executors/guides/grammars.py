@@ -6,10 +6,13 @@ import sys
 from typing import Any
 
 import msgspec
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from tokenizers import Tokenizer
 
+from model_executors.guides.lark import Lark, pattern
 from model_executors.guides.messages import Grammar, Vocabulary
+from model_executors.guides.replies import LENIENCY, BudgetedMatcher, reply_grammar
+from model_formats.text.dialects.form import ReplyForm
 from service_core.errors import InvalidArgument, Unimplemented
 
 # Endless white space is valid JSON, and weak models fall into it.
@@ -25,25 +28,69 @@ def vocabulary() -> Any:
     """llguidance's tokenizer, or why there is none. The fork server calls this, so that its children share it."""
     given = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Vocabulary)
     try:
-        description, end_id = _describe(given.tokenizer_json)
-        return LLTokenizer(description, n_vocab=max(given.size, end_id + 1), eos_token=end_id)
+        return index(given)
     except Exception as error:  # tokenizers raises plain ones.
         return f"llguidance cannot use this model's tokenizer: {error}"
+
+
+def index(given: Vocabulary) -> Any:
+    description, end_id = _describe(given.tokenizer_json)
+    tokenizer = LLTokenizer(description, n_vocab=max(given.size, end_id + 1), eos_token=end_id)
+    return LLTokenizer(TokenizerWrapper(_AllText(tokenizer, description))) if given.all_text else tokenizer
+
+
+class _AllText:
+    """A tokenizer without special tokens. llguidance takes for special any added token that looks like one."""
+
+    bos_token_id = None
+
+    def __init__(self, indexed: Any, description: str) -> None:
+        self.eos_token_id = indexed.eos_token
+        self.special_token_ids = [indexed.eos_token]
+        self._library = Tokenizer.from_str(description)
+        self.tokens = [indexed.decode_bytes([token]) for token in range(self._library.get_vocab_size())]
+        self.tokens += [b""] * (indexed.vocab_size - len(self.tokens))
+        self._indexed = indexed
+
+    def __call__(self, text: str) -> list[int]:
+        return self._indexed.tokenize_str(text)
 
 
 def compile_grammar(grammar: Grammar) -> Any:
     """A matcher at the grammar's start."""
     if isinstance(tokenizer := vocabulary(), str):
         raise Unimplemented("GUIDE_UNSUPPORTED", f"{grammar.field}: {tokenizer}")
+    return matcher_for(tokenizer, grammar)
+
+
+def matcher_for(tokenizer: Any, grammar: Grammar) -> Any:
+    if grammar.is_reply:
+        return _reply_matcher(tokenizer, grammar)
     limits = LLParserLimits(**_CHOICES_FUEL) if grammar.field == "choices" else None
     return checked(LLMatcher(tokenizer, _source(grammar), log_level=0, limits=limits), grammar)
+
+
+def _reply_matcher(tokenizer: Any, grammar: Grammar) -> Any:
+    form, text = msgspec.json.decode(grammar.text, type=tuple[ReplyForm, str])
+    lark, answer = Lark(), ""
+    if form.guide == "json_schema":
+        answer = f"GAP {lark.json(json.loads(text), _JSON_DEFAULTS)}"
+    elif form.guide:
+        answer = lark.terminal(pattern(text if form.guide == "regex" else _choices(text)))
+    limits = LLParserLimits(**_CHOICES_FUEL) if form.guide == "choices" else None
+    matcher = LLMatcher(
+        tokenizer, LLMatcher.grammar_from_lark(reply_grammar(lark, form, answer)), log_level=0, limits=limits
+    )
+    checked(matcher, Grammar(" or ".join(filter(None, ("tools" * form.may_call, form.guide))), ""))
+    return matcher if form.max_reasoning_tokens is None else BudgetedMatcher(matcher, tokenizer, form)
 
 
 def checked(matcher: Any, grammar: Grammar) -> Any:
     if matcher.is_error():
         # A dump of the parser's state follows the message.
         message = matcher.get_error().partition("<state>")[0].strip()
-        raise InvalidArgument("INVALID_GUIDE", f"{grammar.field}: {message[:_ERROR_CHARACTERS]}")
+        advice = f" {LENIENCY}" if "tools" in grammar.field else ""
+        raise InvalidArgument("INVALID_GUIDE", f"{grammar.field}: {message[:_ERROR_CHARACTERS]}{advice}")
     return matcher
 
 
@@ -51,12 +98,16 @@ def _source(grammar: Grammar) -> Any:
     if grammar.field == "regex":
         return LLMatcher.grammar_from_regex(grammar.text)
     if grammar.field == "choices":
-        # As one pattern they are one lexeme. The parser takes only 2,000 alternatives.
-        return LLMatcher.grammar_from_regex("|".join(map(_literal, json.loads(grammar.text))))
+        return LLMatcher.grammar_from_regex(_choices(grammar.text))
     try:
         return LLMatcher.grammar_from_json_schema(grammar.text, defaults=_JSON_DEFAULTS)
     except ValueError as error:
         raise InvalidArgument("INVALID_GUIDE", f"json_schema is not a JSON schema: {error}") from error
+
+
+def _choices(text: str) -> str:
+    """As one pattern they are one lexeme. The parser takes only 2,000 alternatives."""
+    return "|".join(map(_literal, json.loads(text)))
 
 
 def _literal(text: str) -> str:

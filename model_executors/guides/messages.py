@@ -20,6 +20,8 @@ class Vocabulary(msgspec.Struct):
     tokenizer_json: bytes
     # The model's, which may be padded beyond the tokenizer's.
     size: int
+    # For replies, whose marks may be special tokens: every token counts as its text.
+    all_text: bool = False
 
 
 class Grammar(NamedTuple):
@@ -28,8 +30,20 @@ class Grammar(NamedTuple):
     field: str
     text: str
 
+    @property
+    def is_reply(self) -> bool:
+        """Then `text` is JSON: the form, and the text of the answer's grammar."""
+        return self.field in ("tools", "reasoning")
+
     @classmethod
     def of(cls, decoding: Decoding) -> "Grammar":
+        answer = cls._of_answer(decoding)
+        if (form := decoding.reply) is None:
+            return answer
+        return cls("tools" if form.functions else "reasoning", msgspec.json.encode([form, answer.text]).decode())
+
+    @classmethod
+    def _of_answer(cls, decoding: Decoding) -> "Grammar":
         if decoding.regex is not None:
             return cls("regex", decoding.regex)
         if decoding.json_schema is not None:

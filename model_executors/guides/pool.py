@@ -71,7 +71,8 @@ class Guides:
         self._vocabulary = Vocabulary(tokenizer.read_bytes() if tokenizer.exists() else b"", vocab_size)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         self._most_processes = {False: min(max(2, cores * 3 // 4), 12), True: min(max(2, cores // 4), 4)}
-        self._forks: ForkServer | None = None
+        # For replies and for the other grammars, which read the vocabulary differently.
+        self._forks: dict[bool, ForkServer] = {}
         self._processes: list[GrammarProcess] = []
         self._placed: dict[int, Guide] = {}
         # Guides at the start of their grammars, least recently used first.
@@ -132,19 +133,22 @@ class Guides:
         for process in self._processes:
             process.close()
         self._processes = []
-        if self._forks is not None:
-            self._forks.close()
+        for forks in self._forks.values():
+            forks.close()
 
     def _place(self, guide: Guide) -> None:
         def load(process: GrammarProcess) -> int:
             return len(process.guides) - _AFFINITY * (guide.grammar in process.grammars)
 
-        suitable = [process for process in self._processes if process.slow == guide.slow]
+        forks = self._forks.get(is_reply := guide.grammar.is_reply)
+        suitable = [process for process in self._processes if process.slow == guide.slow and process.forks is forks]
         best = min(suitable, key=load, default=None)
         if best is None or (load(best) > 0 and len(suitable) < self._most_processes[guide.slow]):
             try:
-                self._forks = self._forks or ForkServer(_PRELOAD, msgspec.msgpack.encode(self._vocabulary))
-                self._processes.append(best := GrammarProcess(self._forks, guide.slow))
+                if forks is None:
+                    vocabulary = msgspec.structs.replace(self._vocabulary, all_text=is_reply)
+                    forks = self._forks[is_reply] = ForkServer(_PRELOAD, msgspec.msgpack.encode(vocabulary))
+                self._processes.append(best := GrammarProcess(forks, guide.slow))
             except OSError as error:
                 guide.ready, guide.error = True, _no_process(guide, f"cannot start ({error})")
                 return

@@ -19,6 +19,7 @@ class GrammarProcess:
     """Its methods raise `EOFError` or `ConnectionError` once it has died."""
 
     def __init__(self, forks: ForkServer, slow: bool) -> None:
+        self.forks = forks
         self.slow = slow
         # The guides that it holds, and those that it owes an answer, which may have gone.
         self.guides: set[int] = set()

@@ -26,7 +26,7 @@ class Trtllm(Backend):
         | {"no_repeat_ngram_size", "bad_sequences", "logit_bias", "logits_processors"}
         | {"forced_first_id", "forced_last_id"}
         | {"beam_width", "length_penalty", "early_stopping"}
-        | {"json_schema", "regex", "choices", "draft_tokens"}
+        | {"json_schema", "regex", "choices", "reply", "draft_tokens"}
         | {"logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
         | {"priority", "deadline_seconds"}
     )

@@ -152,7 +152,7 @@ class TrtllmExecutor:
         if pools:
             pools.check(request)
         opening = None
-        if support.is_guided(decoding):
+        if decoding.guided:
             with self._guides.lock:
                 self._compiling[request.id] = opening = self._guides.open(decoding)
         for index in range(1 if decoding.beam_width > 1 else decoding.n):

@@ -35,7 +35,7 @@ def supported_fields(engines: Engines, plan: Plan) -> frozenset[str]:
 
 def changes_logits(decoding: Decoding) -> bool:
     """If so, the library's own log probabilities are not the model's."""
-    return bool(decoding.temperature not in (0, 1) or decoding.min_p or decoding.edits_logits or is_guided(decoding))
+    return bool(decoding.temperature not in (0, 1) or decoding.min_p or decoding.edits_logits or decoding.guided)
 
 
 def needs_shaping(decoding: Decoding, done: int) -> bool:
@@ -47,7 +47,7 @@ def needs_shaping(decoding: Decoding, done: int) -> bool:
         decoding.logits_processors
         or decoding.logit_bias
         or decoding.penalises
-        or is_guided(decoding)
+        or decoding.guided
         or decoding.forced_first_id is not None
         or decoding.forced_last_id is not None
         or (decoding.min_tokens and len(decoding.end_ids) > 1)
@@ -63,10 +63,6 @@ def masked_steps(decoding: Decoding, done: int = 0) -> int:
     if not decoding.end_ids:
         return 0
     return max(0, min(decoding.min_tokens, decoding.max_tokens - (decoding.forced_last_id is not None)) - done)
-
-
-def is_guided(decoding: Decoding) -> bool:
-    return decoding.json_schema is not None or decoding.regex is not None or bool(decoding.choices)
 
 
 def needs_logits(decoding: Decoding) -> bool:
@@ -139,7 +135,7 @@ def _beam_gaps(request: Request, plan: Plan) -> dict[str, object]:
         "logit_bias": decoding.logit_bias,
         "min_tokens=1": masked_steps(decoding) == 1,
         "logits_processors": decoding.logits_processors,
-        "json_schema, regex or choices": is_guided(decoding),
+        "tools, json_schema, regex or choices": decoding.guided,
         "generation_logits": decoding.generation_logits,
         # In a batch it gathers the values of single tokens with the wrong stride. A beam's sum is sound.
         "logprobs": decoding.logprobs is not None,

@@ -19,7 +19,7 @@ from jinja2 import nodes
 from service_core.errors import FailedPrecondition, InvalidArgument
 from service_core.textfiles import read_json, read_text
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 Variables = dict[str, Any]
 
 _ERROR_CHARACTERS = 1000
@@ -67,6 +67,9 @@ class ChatTemplate(msgspec.Struct, frozen=True):
             )
         # A template that trims the space after the mark would have trimmed the message's own.
         return text if rest.startswith(" ") else text.rstrip()
+
+    def mentions(self, *texts: str) -> bool:
+        return any(text in source for text in texts for source in (self.source, self.tool_source or ""))
 
     def source_for(self, variables: Variables) -> str:
         return self.tool_source if self.tool_source and variables.get("tools") is not None else self.source

@@ -32,12 +32,14 @@ class Tokenizer:
         self._unknown_id = self._library.token_to_id(config["unk_token"]) if self._dictionary_size else 0
         self.moses = Moses(**config["moses"]) if "moses" in config else None
         self.chat = ChatTemplate.find(folder, config)
+        self.response_template = config.get("response_template")
         # The model asks that only its template writes these, and never a chat's own text.
         self.control_tokens: list[str] = config["chat_control_tokens"] if config.get("sanitize_control_tokens") else []
         added = self._library.get_added_tokens_decoder()
         self.special_tokens = {token.content: token_id for token_id, token in added.items() if token.special}
         self.special_ids = frozenset(self.special_tokens.values())
         self.special_initials = frozenset(text[:1] for text in self.special_tokens)
+        self._within: dict[str, tuple[tuple[str, ...], frozenset[int]]] = {}
         self.context_free = _is_context_free(msgspec.json.decode(definition, type=_Layout).decoder)
         # What each ordinary token adds in the middle of a text, learnt as detokenizers meet it.
         self.pieces: dict[int, str] = {}
@@ -46,6 +48,13 @@ class Tokenizer:
         self.encode_words = functools.lru_cache(_REMEMBERED_LISTS)(
             functools.partial(_encode_words, weakref.proxy(self))
         )
+
+    def special_within(self, text: str) -> tuple[tuple[str, ...], frozenset[int]]:
+        """The special tokens that are part of `text`, and the ids of all others."""
+        if text not in self._within:
+            inside = tuple(token for token in self.special_tokens if token in text)
+            self._within[text] = inside, self.special_ids - {self.special_tokens[token] for token in inside}
+        return self._within[text]
 
     def knows(self, token_id: int) -> bool:
         """A model's vocabulary is often padded beyond its tokenizer's."""

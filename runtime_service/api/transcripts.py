@@ -64,6 +64,10 @@ class Transcript:
         whole = row.setdefault(delta.index, Delta(delta.request_id, delta.index, []))
         whole.token_ids += delta.token_ids
         whole.text += delta.text
+        whole.reasoning += delta.reasoning
+        if delta.tool_calls:
+            whole.tool_calls = whole.tool_calls or []
+            whole.tool_calls += delta.tool_calls
         whole.finish_reason = whole.finish_reason or delta.finish_reason
         if summary and whole.finish_reason == "deadline" and not summary.output_tokens:
             # No finish reason of theirs would tell this from an empty answer.

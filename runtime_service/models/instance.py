@@ -13,7 +13,9 @@ from model_executors.choice import Choice, choose_load_backend
 from model_executors.protocol import Decoding, Request, Stats
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import read_defaults
+from model_formats.text.dialects.detection import ChatFormat
 from model_formats.text.tokenizer import Tokenizer
+from runtime_service.chat.forms import find_format
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition
@@ -54,6 +56,7 @@ class ModelInstance:
         self.tokenizer = Tokenizer(self.folder / "tokenizer")
         source = self.folder / "tokenizer" / "source"
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
+        self.chat_format = ChatFormat()
         self.files = files
         self._started = False
         # Whether all that the worker read has been checked.
@@ -103,6 +106,7 @@ class ModelInstance:
     async def start(self, forks: ForkServer, hang_seconds: float, on_failure: Callable[[Failure], None]) -> None:
         """Every start checks the files again. An executor must read all that it needs of them while it loads."""
         self._checked = False
+        self.chat_format = await find_format(self.prompt_tokenizer, self.options.dialect)
         try:
             await self.files.read(lambda: self._start_worker(forks, hang_seconds, on_failure))
         except BaseException:

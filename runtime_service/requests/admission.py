@@ -12,6 +12,7 @@ import msgspec
 from model_executors import protocol
 from model_executors.checks import check_request
 from model_executors.protocol import Decoding, Rows, TensorFile
+from model_formats.text.dialects.form import ReplyForm
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
@@ -88,15 +89,15 @@ class Admission:
         self, instance: ModelInstance, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack
     ) -> Admitted:
         held.enter_context(instance.in_use())
-        summary = Summary(artifact=instance.artifact.digest)
-        ids = await prompts.input_ids(instance, request)
+        given = await prompts.read_input(instance, request)
+        ids, summary = given.ids, Summary(artifact=instance.artifact.digest, warnings=given.warnings)
         lora = await self._lora(instance, request, summary, held)
         table = await self._table(instance, request, summary, held)
         states = await _encoder_output(instance, request, held)
         prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, table.count if table else 0)
         summary.prompt_tokens = states.count if states else len(ids or ())
         decoding, reading = await lanes.run(
-            prompts.owner(instance), _cost(request.options), _settle, instance, request, prompt, whole
+            prompts.owner(instance), _cost(request.options), _settle, instance, request, prompt, given.form, whole
         )
         ready = protocol.Request(
             id=next(self._ids),
@@ -162,7 +163,9 @@ def _cost(options: Options) -> int:
     return costs.option_entries(options) + _WORD_COST * len(options.bad_words) + characters
 
 
-def _settle(instance: ModelInstance, request: Request, prompt: prompts.Prompt, whole: bool) -> tuple[Decoding, Reading]:
+def _settle(
+    instance: ModelInstance, request: Request, prompt: prompts.Prompt, form: ReplyForm | None, whole: bool
+) -> tuple[Decoding, Reading]:
     situation = Situation(
         defaults=instance.defaults,
         tokenizer=instance.tokenizer,
@@ -170,10 +173,10 @@ def _settle(instance: ModelInstance, request: Request, prompt: prompts.Prompt, w
         beam_width=instance.beam_width if whole else 1,
         prompt_length=len(prompt.decoder),
         room=prompt.room,
+        reply=form if form and form.needs_grammar else None,
     )
-    return resolve(request.options, situation), reading_of(instance.tokenizer, request).stopping_at(
-        request.options.stop
-    )
+    decoding = resolve(request.options, situation)
+    return decoding, reading_of(instance.tokenizer, request, form).stopping_at(request.options.stop)
 
 
 def _with_time_left(decoding: Decoding, arrival: float) -> Decoding:

@@ -31,6 +31,8 @@ def weight(request: Request) -> int:
     """What it holds apart from its prompt, counted in list entries."""
     tensors = filter(None, (request.prompt_embeddings, request.encoder_output))
     size = sum(len(tensor.data) for tensor in tensors) // _TENSOR_BYTES_PER_ENTRY
+    if request.chat:
+        size += sum(len(tool.parameters) for tool in request.chat.tools) // CHARACTERS_PER_ENTRY
     return size + _SEQUENCE_WEIGHT * min(request.options.n, _MOST_SEQUENCES) + option_entries(request.options)
 
 

@@ -14,14 +14,14 @@ import msgspec
 from model_executors.options import TokenIds
 from model_executors.protocol import Decoding
 from model_formats.generation_defaults import GenerationDefaults
+from model_formats.text.dialects.form import ReplyForm
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.requests.options import DECLARED, IDLE, Options, going
+from runtime_service.requests.options import DECLARED, IDLE, Options, going, guides
 from service_core.errors import refuse_all
 
 # Dividing by less can overflow, and the result is greedy in all but name.
 _LEAST_TEMPERATURE = 1e-5
 _ALWAYS = going("as_given", "guide")
-_GUIDES = going("guide")
 _BEAMS = going("beams")
 # Each sampling field, with the value at which it leaves the model's distribution as it is.
 _SAMPLING = {name: IDLE[name] for name in going("sampling")} | {"temperature": 1.0}
@@ -41,13 +41,19 @@ class Situation(msgspec.Struct, frozen=True, kw_only=True):
     # The decoder's tokens so far, and how many more fit.
     prompt_length: int
     room: int
+    # For a chat whose reply needs a grammar.
+    reply: ReplyForm | None = None
 
 
 def resolve(options: Options, situation: Situation) -> Decoding:
     width = _beam_width(options, situation)
-    complaints = list(_excesses(options)) or [*_conflicts(options, width), *_bad_tokens(options, situation.vocab_size)]
+    complaints = list(_excesses(options)) or [
+        *_conflicts(options, situation, width),
+        *_bad_tokens(options, situation.vocab_size),
+    ]
     refuse_all("INVALID_OPTIONS", "The request's options cannot be used", complaints)
     return Decoding(
+        reply=situation.reply,
         **_chosen(_ALWAYS, options, situation.defaults),
         **_lengths(options, situation),
         **_ends(options, situation),
@@ -79,13 +85,16 @@ def _is_greedy(temperature: float | None, top_k: int | None) -> bool:
     return top_k == 1 or (temperature is not None and temperature < _LEAST_TEMPERATURE)
 
 
-def _guides(options: Options) -> list[str]:
-    return [name for name in _GUIDES if getattr(options, name)]
+def _constraints(options: Options, situation: Situation) -> list[str]:
+    """The fields that put the output under a grammar."""
+    if (named := guides(options)) or not (reply := situation.reply):
+        return named
+    return ["tools" if reply.functions else "max_reasoning_tokens"]
 
 
-def _against_beams(options: Options) -> list[str]:
+def _against_beams(options: Options, situation: Situation) -> list[str]:
     """The fields set that beam search cannot honour."""
-    names = [name for name in (*_GUIDES, "stop", "draft_tokens") if getattr(options, name)]
+    names = _constraints(options, situation) + [name for name in ("stop", "draft_tokens") if getattr(options, name)]
     if _is_greedy(options.temperature, options.top_k):
         return names
     return names + [name for name, idle in _SAMPLING.items() if getattr(options, name) not in (None, idle)]
@@ -94,7 +103,7 @@ def _against_beams(options: Options) -> list[str]:
 def _beam_width(options: Options, situation: Situation) -> int:
     if asked := max(options.beam_widths, default=options.beam_width):
         return int(asked)
-    return 1 if situation.beam_width == 1 or _against_beams(options) else situation.beam_width
+    return 1 if situation.beam_width == 1 or _against_beams(options, situation) else situation.beam_width
 
 
 def _excesses(options: Options) -> Iterator[str]:
@@ -105,20 +114,20 @@ def _excesses(options: Options) -> Iterator[str]:
                 yield f"{name} has {size} {'characters' if texts else 'token ids'} in all; the most is {most}"
 
 
-def _conflicts(options: Options, width: int) -> Iterator[str]:
+def _conflicts(options: Options, situation: Situation, width: int) -> Iterator[str]:
     if width > 1:
-        if names := _against_beams(options):
+        if names := _against_beams(options, situation):
             yield f"beam search (beam_width {width}) cannot be combined with {', '.join(names)}"
         if options.n > (last := options.beam_widths[-1] if options.beam_widths else width):
             yield f"n is {options.n}, but beam_width gives only {last} sequences"
     if options.beam_widths and options.beam_width not in (None, width):
         yield f"beam_width is {options.beam_width}, but the widest of beam_widths is {width}"
-    if len(guides := _guides(options)) > 1:
-        yield f"set only one of {' and '.join(guides)}"
-    if guides and options.min_tokens:
-        yield f"min_tokens cannot be combined with {guides[0]}, which decides where the output ends"
-    if guides and options.forced_first_id is not None:
-        yield f"forced_first_id cannot be combined with {guides[0]}"
+    if len(named := _constraints(options, situation)) > 1:
+        yield f"set only one of {' and '.join(named)}"
+    if named and options.min_tokens:
+        yield f"min_tokens cannot be combined with {named[0]}, which decides where the output ends"
+    if named and options.forced_first_id is not None:
+        yield f"forced_first_id cannot be combined with {named[0]}"
     if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:
         yield f"min_tokens is {options.min_tokens}, above max_tokens {options.max_tokens}"
     if options.json_schema and (problem := _json_problem(options.json_schema)):
@@ -159,13 +168,14 @@ def _lengths(options: Options, situation: Situation) -> dict[str, Any]:
         least = max((defaults.min_length or 0) - situation.prompt_length, 0)
     most = options.max_tokens or defaults.max_tokens or (defaults.max_length or 0) - situation.prompt_length
     most = min(max(most, options.min_tokens or 0) if most > 0 else situation.room, situation.room)
-    return {"max_tokens": most, "min_tokens": 0 if options.ignore_eos or _guides(options) else min(least, most)}
+    unbounded = options.ignore_eos or _constraints(options, situation)
+    return {"max_tokens": most, "min_tokens": 0 if unbounded else min(least, most)}
 
 
 def _ends(options: Options, situation: Situation) -> dict[str, Any]:
     defaults = situation.defaults
     end_ids = () if options.ignore_eos else options.end_ids or defaults.end_ids
-    unguided = not _guides(options)
+    unguided = not _constraints(options, situation)
     first = options.forced_first_id
     # As in transformers, the model's own choice applies only straight after the start token.
     if first is None and situation.prompt_length == 1 and unguided:

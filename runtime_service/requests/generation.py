@@ -154,6 +154,7 @@ class Generation:
         summary = last.summary = self._summary
         summary.total_seconds = time.monotonic() - self._arrival
         summary.output_tokens = sum(sequence.tokens for sequence in self._sequences)
+        summary.reasoning_tokens = sum(each.reply.reasoning_tokens for each in self._sequences if each.reply)
         if not queued:
             self._outbox.put(last)
         self._held.close()

@@ -8,22 +8,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from model_executors.options import Text, TokenIds
+from model_executors.options import TokenIds
+from runtime_service.chat.conversation import Chat
 from runtime_service.requests.options import Options
 from service_core.options.build import Dtype
 
-MAX_MESSAGES = 1 << 14
 Name = Annotated[str, Meta(max_length=4096)]
-
-
-class ChatMessage(msgspec.Struct, frozen=True):
-    role: Annotated[str, Meta(min_length=1, max_length=4096)]
-    content: str = ""
-
-
-class Chat(msgspec.Struct, frozen=True):
-    messages: Annotated[tuple[ChatMessage, ...], Meta(max_length=1 << 14)] = ()
-    template_variables: Text | None = None
 
 
 class Tensor(msgspec.Struct, frozen=True):

@@ -62,3 +62,10 @@ if TYPE_CHECKING:
 else:
     _FIELDS = [_field(name, option) for name, option in DECLARED.items()]
     Options = msgspec.defstruct("Options", _FIELDS, bases=(_Checked,), kw_only=True, omit_defaults=True)
+
+
+_GUIDES = going("guide")
+
+
+def guides(options: Options) -> list[str]:
+    return [name for name in _GUIDES if getattr(options, name)]

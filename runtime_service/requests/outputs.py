@@ -2,13 +2,17 @@
 
 import weakref
 from pathlib import Path
+from typing import Literal
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from model_executors.protocol import FinishReason, Logprob
+from runtime_service.chat.replies import ToolCallDelta
 from service_core.failure import Failure
+
+Ending = FinishReason | Literal["tool_calls"]
 
 _ENTRY_COST = 4
 _BYTES_PER_COST = 512
@@ -39,6 +43,8 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     output_tokens: int = 0
     first_token_seconds: float = 0.0
     total_seconds: float = 0.0
+    reasoning_tokens: int = 0
+    warnings: tuple[str, ...] = ()
 
 
 class Extras(msgspec.Struct, kw_only=True):
@@ -59,9 +65,12 @@ class Delta(msgspec.Struct, gc=False):
     index: int
     token_ids: list[int]
     text: str = ""
-    finish_reason: FinishReason | None = None
+    finish_reason: Ending | None = None
     extras: Extras | None = None
     summary: Summary | None = None
+    reasoning: str = ""
+    # A call may have several pieces here: see `join_calls`.
+    tool_calls: list[ToolCallDelta] | None = None
 
     @property
     def cost(self) -> int:

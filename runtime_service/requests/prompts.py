@@ -1,26 +1,30 @@
 """A request's prompt as token ids, checked against the model's vocabulary and limits."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import msgspec
 
 from model_executors.options import MAX_IDS
+from model_formats.text.dialects.form import ReplyForm
+from runtime_service.chat.conversation import Chat
+from runtime_service.chat.forms import check_chat, reply_form
 from runtime_service.chat.rendering import render
+from runtime_service.chat.templating import template_input, warnings
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.decoding import outside_vocabulary
-from runtime_service.requests.inputs import Chat, Request
+from runtime_service.requests.inputs import Request
+from runtime_service.requests.options import guides
 from service_core import lanes
-from service_core.errors import InvalidArgument, refuse_all
+from service_core.errors import InvalidArgument
 
 # Text beyond this is refused unread, since tokenizing takes a hundred times its size in memory.
 _CHARACTERS_PER_TOKEN = 32
 _ALWAYS_READ_CHARACTERS = 1 << 20
-# Arguments of transformers' `apply_chat_template` that never reach the template, and that are not honoured here.
-_NOT_VARIABLES = {
-    *("chat_template", "tokenize", "tokenizer_kwargs", "sanitize_control_tokens"),
-    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
-}
+
+
+class Input(msgspec.Struct, frozen=True):
+    # None for an encoder's output.
+    ids: list[int] | None
+    form: ReplyForm | None = None
+    warnings: tuple[str, ...] = ()
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -33,7 +37,7 @@ class Prompt(msgspec.Struct, frozen=True):
 async def tokenize(instance: ModelInstance, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
     if isinstance(prompt, Chat):
         # The template writes the special tokens itself.
-        prompt, add_special_tokens = await _render(instance, prompt), False
+        prompt, add_special_tokens = (await _render(instance, prompt))[0], False
     limit = max(_CHARACTERS_PER_TOKEN * instance.limits.max_input_len, _ALWAYS_READ_CHARACTERS)
     if len(prompt) > limit:
         raise InvalidArgument(
@@ -53,15 +57,21 @@ def check_id_count(count: int) -> None:
         raise InvalidArgument("PROMPT_TOO_LONG", f"The prompt has {count} tokens; no model takes over {MAX_IDS}.")
 
 
-async def input_ids(instance: ModelInstance, request: Request) -> list[int] | None:
-    """None if the input is an encoder's output."""
+async def read_input(instance: ModelInstance, request: Request) -> Input:
     _check_input_kind(instance, request)
     if request.encoder_output is not None:
-        return None
+        return Input(None)
+    form = None
+    notes: tuple[str, ...] = ()
     if request.token_ids is not None:
         ids = request.token_ids.ids
+    elif chat := request.chat:
+        text, continues = await _render(instance, chat)
+        guide = next(iter(guides(request.options)), "")
+        form = reply_form(chat, instance.chat_format, text, continues, guide, instance.options.split_reasoning)
+        ids, notes = await tokenize(instance, text, False), warnings(chat, instance.prompt_tokenizer.chat)
     else:
-        ids = await tokenize(instance, prompt) if (prompt := request.chat or request.text) else []
+        ids = await tokenize(instance, request.text) if request.text else []
     if not ids:
         raise InvalidArgument("PROMPT_EMPTY", "The prompt is empty. Give text, token_ids or chat.")
     # Far too many ids are refused for their number, without the time that it takes to look at each.
@@ -69,7 +79,7 @@ async def input_ids(instance: ModelInstance, request: Request) -> list[int] | No
         ids[: instance.limits.max_input_len], (instance.spec.encoder or instance.spec.decoder).vocab_size
     ):
         raise InvalidArgument("TOKEN_OUT_OF_RANGE", f"The prompt {problem}.")
-    return ids
+    return Input(ids, form, notes)
 
 
 def lay_out(instance: ModelInstance, ids: list[int] | None, prefix: tuple[int, ...], virtual_tokens: int) -> Prompt:
@@ -90,17 +100,18 @@ def lay_out(instance: ModelInstance, ids: list[int] | None, prefix: tuple[int, .
     return Prompt(decoder, ids, min(limits.max_output_len, limits.max_seq_len - len(decoder) - virtual_tokens))
 
 
-async def _render(instance: ModelInstance, chat: Chat) -> str:
+async def _render(instance: ModelInstance, chat: Chat) -> tuple[str, bool]:
+    """Also says whether the text ends inside the last message."""
     template = instance.prompt_tokenizer.chat
     if template is None:
         raise InvalidArgument("NO_CHAT_TEMPLATE", "This model has no chat template. Send text or token_ids instead.")
     if not chat.messages:
         raise InvalidArgument("PROMPT_EMPTY", "The chat has no messages.")
-    messages = [{"role": message.role, "content": message.content} for message in chat.messages]
-    variables = _template_variables(chat)
+    check_chat(chat, template, instance.chat_format.dialect)
+    messages, variables = await lanes.run(owner(instance), chat.cost, template_input, chat, instance.chat_format)
     if control_tokens := instance.prompt_tokenizer.control_tokens:
         _refuse_control_tokens(control_tokens, msgspec.json.encode([messages, variables]))
-    return await render(template, messages, variables)
+    return await render(template, messages, variables), bool(variables.get("continue_final_message"))
 
 
 def _refuse_control_tokens(tokens: list[str], chat_json: bytes) -> None:
@@ -111,27 +122,6 @@ def _refuse_control_tokens(tokens: list[str], chat_json: bytes) -> None:
                 f"The chat holds {token!r}, and this model's tokenizer sets sanitize_control_tokens, so that text "
                 "may not become its token. Remove it, or send token_ids.",
             )
-
-
-def _template_variables(chat: Chat) -> dict[str, Any]:
-    try:
-        variables = msgspec.json.decode(chat.template_variables or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise InvalidArgument("INVALID_FIELD", f"template_variables must be a JSON object: {error}") from None
-    refuse_all("INVALID_FIELD", "The chat template's variables cannot be used", list(_variable_problems(variables)))
-    return variables
-
-
-def _variable_problems(variables: dict[str, Any]) -> Iterator[str]:
-    for name, value in variables.items():
-        if name in ("messages", "conversation", "conversations"):
-            yield f"`{name}` cannot be among them; the chat gives the messages"
-        elif name in _NOT_VARIABLES:
-            yield f"`{name}` is an argument of apply_chat_template that is not supported"
-        elif name == "continue_final_message" and value not in (None, False, True, "content"):
-            yield "`continue_final_message` must be true or false"
-    if variables.get("continue_final_message") and variables.get("add_generation_prompt"):
-        yield "`continue_final_message` and `add_generation_prompt` exclude each other"
 
 
 def _check_input_kind(instance: ModelInstance, request: Request) -> None:

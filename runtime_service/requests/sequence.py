@@ -1,23 +1,23 @@
 """Turns one sequence's outputs into deltas: text, stop strings, log probabilities and logits."""
 
 from model_executors.protocol import Details, FinishReason, Output
+from model_formats.text.dialects.form import ReplyForm
 from model_formats.text.tokenizer import Tokenizer
+from runtime_service.chat.replies import ReplyReader
 from runtime_service.requests.costs import DELTA_BYTES, DISK_FACTOR, TOKEN_BYTES, AnswerLimit, logprob_bytes
 from runtime_service.requests.inputs import Request
-from runtime_service.requests.options import going
+from runtime_service.requests.options import guides
 from runtime_service.requests.outbox import Outbox
-from runtime_service.requests.outputs import Delta, Extras, Logits
+from runtime_service.requests.outputs import Delta, Ending, Extras, Logits
 from runtime_service.text.reading import Reading
 from runtime_service.text.stop_strings import StopStrings
 
-_GUIDES = going("guide")
 
-
-def reading_of(tokenizer: Tokenizer, request: Request) -> Reading:
+def reading_of(tokenizer: Tokenizer, request: Request, form: ReplyForm | None = None) -> Reading:
     """A guide has counted the first space, so guided text keeps it too."""
     options = request.options
-    guided = any(getattr(options, name) for name in _GUIDES)
-    return Reading(tokenizer, options.skip_special_tokens, keep_first_space=guided or request.joins_prompt)
+    keep_first_space = bool(guides(options)) or request.joins_prompt
+    return Reading(tokenizer, options.skip_special_tokens, keep_first_space, form=form)
 
 
 class Sequence:
@@ -27,11 +27,12 @@ class Sequence:
         self, request_id: int, index: int, reading: Reading, outbox: Outbox | None, limit: AnswerLimit | None
     ) -> None:
         self.delta = Delta(request_id, index, [])
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: Ending | None = None
         self.tokens = 0
         self.held_bytes = DELTA_BYTES
         self._reading = reading
-        self._detokenizer = reading.detokenizer()
+        self.reply = reading.reply_reader()
+        self._detokenizer = self.reply or reading.detokenizer()
         self._stops = StopStrings(reading.stops) if reading.stops else None
         self._limit = limit
         self._outbox = outbox
@@ -61,12 +62,16 @@ class Sequence:
             self.finish_reason = delta.finish_reason = "stop"
         elif output.finish_reason:
             self.finish(output.finish_reason)
+        if self.reply and (self._outbox or self.finish_reason):
+            _hand_over(self.reply, delta)
         if self._outbox:
             self._outbox.charge(size)
         else:
             self.held_bytes += size
 
     def finish(self, reason: FinishReason) -> None:
+        if self.reply:
+            self.reply.cut_off = reason != "end"
         text = self._detokenizer.flush()
         if self._stops:
             text = self._reading.unmarked(self._stops.add(text) + self._stops.flush())
@@ -74,6 +79,10 @@ class Sequence:
         delta = self.open_delta()
         delta.text += text
         self.finish_reason = delta.finish_reason = reason
+        if self.reply:
+            _hand_over(self.reply, delta)
+            if reason == "end" and self.reply.ends_in_calls:
+                self.finish_reason = delta.finish_reason = "tool_calls"
 
     def open_delta(self) -> Delta:
         """The delta that has not been sent yet, or else a new one."""
@@ -117,3 +126,10 @@ class Sequence:
                 files.append(Logits(path, rows))
                 on_disk += files[-1].size
         return in_memory, on_disk
+
+
+def _hand_over(reply: ReplyReader, delta: Delta) -> None:
+    delta.reasoning += reply.take_reasoning()
+    if pieces := reply.take_calls():
+        delta.tool_calls = delta.tool_calls or []
+        delta.tool_calls += pieces

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from model_formats.text.dialects.form import ReplyForm
 from model_formats.text.tokenizer import Tokenizer
+from runtime_service.chat.replies import ReplyReader
 from runtime_service.text.detokenizer import Detokenizer, open_detokenizer
 from service_core.errors import InvalidArgument
 
@@ -24,15 +26,27 @@ class Reading(msgspec.Struct, frozen=True):
     keep_first_space: bool
     stops: tuple[str, ...] = ()
     marks: dict[int, str] = {}
+    # Set if the text is to be split into reasoning, answer and calls. Stop strings then apply to the answer.
+    form: ReplyForm | None = None
 
     def detokenizer(self) -> Detokenizer:
-        detokenizer = open_detokenizer(self.tokenizer, self.skip_special_tokens)
+        detokenizer = open_detokenizer(self.tokenizer, self.skip_special_tokens and not self.form)
         if self.keep_first_space:
             detokenizer.keep_first_space()
         return detokenizer
 
+    def reply_reader(self) -> ReplyReader | None:
+        if self.form is None:
+            return None
+        silent, skipped = self.tokenizer.special_within(self.form.dialect.marks)
+        if not self.skip_special_tokens:
+            silent, skipped = (), frozenset()
+        return ReplyReader(self.form, self.detokenizer(), skipped, silent)
+
     def stopping_at(self, stops: tuple[str, ...]) -> "Reading":
         named = _named_tokens(self.tokenizer, stops) if stops and self.skip_special_tokens else []
+        if self.form:
+            named = [text for text in named if text not in self.form.dialect.marks]
         if len(named) > len(_MARKS):
             raise InvalidArgument("INVALID_OPTIONS", f"stop names more than {len(_MARKS)} special tokens.")
         marks, marked = {}, list(stops)

@@ -52,9 +52,14 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     attention_window: Positive | None = None
     sink_tokens: NonNegative = 0
 
+    dialect: str = "auto"
+    split_reasoning: bool = False
+
     executor: ExecutorOptions = ExecutorOptions()
 
 
+# No backend has anything to do for these.
+FRONT_ONLY = frozenset({"dialect", "split_reasoning"})
 # A backend that lacks one of these lists it as unapplied. It refuses any other option that it lacks.
 SPEED_ONLY = frozenset(
     {"cross_kv_cache_fraction", "lora_slots", "lora_host_bytes", "executor"}

@@ -160,7 +160,7 @@ def test_response_format_gives_an_object_that_parses(api, serve):
     ("fields", "status", "complaint"),
     [
         ({"model": "absent"}, 404, "absent"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "`tools` is not supported"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "`tools` cannot be honoured"),
         ({"max_tokens": 2, "max_completion_tokens": 3}, 400, "max_completion_tokens differ"),
         ({"temperature": -1}, 400, "temperature"),
         ({"response_format": {"type": "json_object", "schema": {}}}, 400, "`response_format.schema`"),

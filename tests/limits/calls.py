@@ -19,7 +19,8 @@ from runtime_service.api.triton import inference, kserve_pb2
 from runtime_service.api.triton.ensemble import Ensemble
 from runtime_service.api.triton.nemo import Nemo
 from runtime_service.api.triton.rows import ANY
-from runtime_service.requests.inputs import MAX_MESSAGES, Request
+from runtime_service.chat.conversation import MAX_MESSAGES
+from runtime_service.requests.inputs import Request
 from service_core.options.validation import field_type
 from tests.limits.edges import FILLER, Edge, edges, filled
 from tests.support.http import send

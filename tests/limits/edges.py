@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from msgspec import inspect as types
 
 from enginehouse.schema import is_map, is_repeated
-from runtime_service.requests.inputs import Chat, Request
+from runtime_service.chat.conversation import Chat
+from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import DECLARED
 from service_core.options.build import BuildOptions
 from service_core.options.load import LoadOptions

@@ -16,9 +16,11 @@ from tokenizers import decoders, models
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
 from model_formats.text.chat_template import ChatTemplate
+from model_formats.text.dialects.detection import ChatFormat
 from model_formats.text.tokenizer import Tokenizer
+from runtime_service.chat.conversation import Chat
+from runtime_service.chat.templating import template_input
 from runtime_service.requests import prompts
-from runtime_service.requests.inputs import Chat
 from runtime_service.text.detokenizer import Detokenizer
 from runtime_service.text.stop_strings import StopStrings
 from service_core.errors import ServiceError
@@ -177,7 +179,7 @@ def test_the_other_arguments_of_apply_chat_template_are_refused_by_name():
     refused += [{"continue_final_message": "thinking"}, {"continue_final_message": True, "add_generation_prompt": True}]
     for variables in refused:
         with pytest.raises(ServiceError, match=f"`{next(iter(variables))}`"):
-            prompts._template_variables(Chat(template_variables=json.dumps(variables)))
+            template_input(Chat(template_variables=json.dumps(variables)), ChatFormat())
 
 
 def test_a_model_that_sanitizes_control_tokens_never_gets_one_from_a_chats_text(tmp_path):
@@ -185,7 +187,12 @@ def test_a_model_that_sanitizes_control_tokens_never_gets_one_from_a_chats_text(
     config = tmp_path / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"sanitize_control_tokens": True}))
     load_tokenizer(tmp_path).write(tmp_path / "built")
-    instance = SimpleNamespace(prompt_tokenizer=Tokenizer(tmp_path / "built"), limits=SimpleNamespace(max_input_len=99))
+    instance = SimpleNamespace(
+        prompt_tokenizer=Tokenizer(tmp_path / "built"),
+        limits=SimpleNamespace(max_input_len=99),
+        scratch=tmp_path,
+        chat_format=ChatFormat(),
+    )
 
     def ids(content, variables="{}"):
         chat = msgspec.convert(

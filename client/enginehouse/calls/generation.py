@@ -1,6 +1,6 @@
 """RuntimeService: generation.
 
-Options are the fields of `Request` and `GenerationOptions`, and `messages` with their `template_variables`.
+Options are the fields of `Request`, `Chat` and `GenerationOptions`.
 """
 
 from collections.abc import AsyncGenerator, Iterable, Mapping

@@ -1,13 +1,13 @@
 """RuntimeService: the served models."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import grpc
 
 from enginehouse.calls.base import Connections
+from enginehouse.chats import Messages, chat_fields
 from enginehouse.decoding import decode
-from enginehouse.encoding import Messages, chat_fields
 from enginehouse.errors import Error, invalid
 from enginehouse.values import Artifact, Model
 
@@ -50,12 +50,21 @@ class ModelCalls(Connections):
         *,
         messages: Messages | None = None,
         template_variables: Mapping[str, Any] | None = None,
+        tools: Iterable[Mapping[str, Any]] | None = None,
+        reasoning_effort: str | None = None,
         add_special_tokens: bool | None = None,
     ) -> list[int]:
         """The token ids that a prompt becomes."""
         if (text is None) == (messages is None):
             raise invalid("INVALID_PROMPT", "Give either a text or `messages`.")
-        chat = chat_fields(messages, template_variables)
+        chat = chat_fields(
+            {
+                "messages": messages,
+                "template_variables": template_variables,
+                "tools": tools,
+                "reasoning_effort": reasoning_effort,
+            }
+        )
         response = await self._runtime.call(
             "Tokenize", model=model, text=text, chat=chat, add_special_tokens=add_special_tokens
         )

@@ -37,6 +37,7 @@ class BulkJob:
         self._model = model
         self._complete = complete
         self._concurrency = concurrency
+        self._warned: set[str] = set()
         self._totals = Totals()
         self._stages = Stages()
         self._versions = Versions()
@@ -106,7 +107,10 @@ class BulkJob:
         assert not isinstance(task.request, Error)
         self._versions.add(task.request, vars(result.summary))
         self._totals.done += 1
-        fields = {name: value for name, value in plain(result).items() if value not in (None, [])}
+        for warning in set(result.summary.warnings) - self._warned:
+            self._warned.add(warning)
+            note(f"warning: line {task.line}: {warning}")
+        fields = {name: value for name, value in plain(result).items() if value not in (None, [], "")}
         unwanted = ("request_id", "sequences") if len(result.sequences) == 1 else ("request_id",)
         return {"text": "", "token_ids": []} | {name: fields[name] for name in fields if name not in unwanted}
 

@@ -12,7 +12,7 @@ from enginehouse.calls.base import DEFAULT_BUILDER, DEFAULT_RUNTIME, tls_from_en
 from enginehouse.client import Client
 from enginehouse.schema import comment, is_map, is_repeated, option_fields
 from enginehouse.v1.builder_pb2 import SubmitBuildRequest
-from enginehouse.v1.generation_pb2 import Request
+from enginehouse.v1.generation_pb2 import Chat, Request
 from enginehouse.v1.runtime_pb2 import LoadModelRequest
 
 Arguments = argparse.Namespace
@@ -189,4 +189,5 @@ def json_or_file(text: str) -> str:
 
 BUILD = Options("build options", SubmitBuildRequest, without=("source",))
 LOAD = Options("load options", LoadModelRequest, without=("name", "artifact"))
+CHAT = Options("chat options", Chat, without=("messages", "tools", "tool_choice", "tool_name", "parallel_tool_calls"))
 GENERATION = Options("generation options", Request, without=("model", "text", "encoder_mask"))

@@ -3,11 +3,11 @@
 import argparse
 import io
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -20,7 +20,10 @@ from enginehouse.cli.servers import add_private_options, private_model
 from enginehouse.cli.serving import MODEL_HELP
 from enginehouse.client import Client
 from enginehouse.errors import Error, invalid
-from enginehouse.values import Model
+from enginehouse.results import Result, Sequence, join
+from enginehouse.values import Delta, Model
+
+Piece = TypeVar("Piece", Delta, Sequence)
 
 _ADAPTERS = ("lora", "prompt_table")
 _JSON_ONLY = ("logprobs", "prompt_logprobs", "context_logits", "generation_logits")
@@ -51,6 +54,7 @@ def chat(parser: Parser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.handle(_chat)
     parser.add_argument("--system", metavar="TEXT", help="a system message")
+    flags.CHAT.add_to(parser)
     flags.GENERATION.add_to(parser)
 
 
@@ -58,6 +62,7 @@ def _add_prompt_flags(parser: Parser, default: str) -> None:
     text = f"send a prompt as a user's message; {default}"
     parser.add_argument("--chat", action=argparse.BooleanOptionalAction, help=text)
     parser.add_argument("--system", metavar="TEXT", help="a system message; implies --chat")
+    flags.CHAT.add_to(parser)
 
 
 class Conversation:
@@ -65,10 +70,10 @@ class Conversation:
 
     def __init__(self, arguments: Arguments, as_chat: bool) -> None:
         self._json = wants_json(arguments)
-        self._options = flags.GENERATION.read(arguments)
+        self._options = flags.GENERATION.read(arguments) | flags.CHAT.read(arguments)
         self.as_chat = as_chat or arguments.system is not None
         self._opening = [] if arguments.system is None else [{"role": "system", "content": arguments.system}]
-        self._history: list[dict[str, str]] = []
+        self._history: list[dict[str, Any]] = []
         if self._opening and vars(arguments).get("chat") is False:
             raise invalid("INVALID_OPTION", "--system needs chat, which --no-chat turns off.")
 
@@ -93,12 +98,16 @@ class Conversation:
 
     def ask(self, client: Client, model: Model, text: str) -> None:
         reply = self._reply(client, model, self.request({"prompt": text}))
-        self._history += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
+        self._history += [{"role": "user", "content": text}, reply.message]
+        for warning in reply.summary.warnings:
+            note(f"warning: {warning}")
 
     def loop(self, client: Client, model: Model) -> None:
         if self.as_chat and not model.chat:
             message = f"{model.name!r} has no chat template. It can continue plain text: see `enginehouse generate`."
             raise invalid("NO_CHAT_TEMPLATE", message)
+        if self.as_chat and model.dialect:
+            self._options.setdefault("split_reasoning", True)
         for line in _typed_lines():
             if line == "/clear":
                 self._history.clear()
@@ -112,7 +121,7 @@ class Conversation:
                     raise
                 note(f"error: {error}")
 
-    def _reply(self, client: Client, model: Model, request: dict[str, Any]) -> str:
+    def _reply(self, client: Client, model: Model, request: dict[str, Any]) -> Result:
         settings = model.defaults | request
         # A stream would drop a summariser's beams, and would interleave several sequences.
         if self._json or max(settings.get("beam_width", 1), settings.get("n", 1), *settings.get("beam_widths", ())) > 1:
@@ -120,15 +129,27 @@ class Conversation:
             if self._json:
                 print_json(result)
             else:
-                write("\n".join(sequence.text for sequence in result.sequences))
-            return result.text
-        pieces = []
+                for sequence in result.sequences:
+                    _show([sequence])
+            return result
         with closing(client.stream(model.name, **request)) as deltas:
-            for delta in deltas:
-                write(delta.text, end="")
-                pieces.append(delta.text)
-        write("")
-        return "".join(pieces)
+            return join(_show(deltas))
+
+
+def _show(pieces: Iterable[Piece]) -> list[Piece]:
+    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    shown, thinking = [], False
+    for piece in pieces:
+        if piece.reasoning:
+            note(piece.reasoning if thinking else f"Thinking: {piece.reasoning}", end="")
+            thinking = True
+        if thinking and (piece.text or piece.finish_reason):
+            note("\n")
+            thinking = False
+        write(piece.text, end="")
+        shown.append(piece)
+    write("")
+    return shown
 
 
 def _run(arguments: Arguments) -> None:

@@ -45,8 +45,8 @@ def write(text: str, end: str = "\n") -> None:
     print(_CONTROL.sub("", text) if sys.stdout.isatty() else text, end=end, flush=True)
 
 
-def note(text: str) -> None:
-    print(_CONTROL.sub("", text), file=sys.stderr, flush=True)
+def note(text: str, end: str = "\n") -> None:
+    print(_CONTROL.sub("", text), end=end, file=sys.stderr, flush=True)
 
 
 def report_failure(error: Error | OSError, as_json: bool) -> None:

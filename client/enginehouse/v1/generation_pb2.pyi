@@ -38,6 +38,8 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """The caller cancelled it."""
     FINISH_REASON_DEADLINE: _FinishReason.ValueType  # 5
     """Its deadline passed."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 6
+    """The reply ended with complete tool calls."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a sequence ended."""
@@ -54,6 +56,8 @@ FINISH_REASON_CANCELLED: FinishReason.ValueType  # 4
 """The caller cancelled it."""
 FINISH_REASON_DEADLINE: FinishReason.ValueType  # 5
 """Its deadline passed."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 6
+"""The reply ended with complete tool calls."""
 global___FinishReason = FinishReason
 
 @typing.final
@@ -135,26 +139,163 @@ class Chat(google.protobuf.message.Message):
 
     MESSAGES_FIELD_NUMBER: builtins.int
     TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    TOOL_NAME_FIELD_NUMBER: builtins.int
+    PARALLEL_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    REASONING_EFFORT_FIELD_NUMBER: builtins.int
+    MAX_REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    SPLIT_REASONING_FIELD_NUMBER: builtins.int
     template_variables: builtins.str
     """A JSON object of further variables for the chat template, such as `{"enable_thinking": false}`.
     `{"continue_final_message": true}` leaves the last message open, and starts no new one. Of the other arguments
     of transformers' `apply_chat_template`, only `add_generation_prompt`, `tools` and `documents` are accepted.
     """
+    tool_choice: builtins.str
+    """`auto` (the default) leaves it to the model, `none` forbids calls, and `required` allows nothing else."""
+    tool_name: builtins.str
+    """The reply is one call, of this tool."""
+    parallel_tool_calls: builtins.bool
+    """Whether a reply may hold several calls. On by default."""
+    reasoning_effort: builtins.str
+    """`none` turns reasoning off. `minimal`, `low`, `medium`, `high`, `xhigh` and `max` turn it on, and set its level
+    if the chat template has levels.
+    """
+    max_reasoning_tokens: builtins.int
+    """Close the reasoning after this many tokens, and let the answer follow."""
+    split_reasoning: builtins.bool
+    """Return reasoning apart from the text. `tools`, `reasoning_effort` and `max_reasoning_tokens` imply it."""
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
         """Its messages, oldest first."""
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """Functions that the model may call. A call has one of their names, and arguments that fit its schema."""
 
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
         template_variables: builtins.str | None = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: builtins.str | None = ...,
+        tool_name: builtins.str | None = ...,
+        parallel_tool_calls: builtins.bool | None = ...,
+        reasoning_effort: builtins.str | None = ...,
+        max_reasoning_tokens: builtins.int | None = ...,
+        split_reasoning: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_template_variables", b"_template_variables", "template_variables", b"template_variables"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_template_variables", b"_template_variables", "messages", b"messages", "template_variables", b"template_variables"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_effort", b"_reasoning_effort", "_split_reasoning", b"_split_reasoning", "_template_variables", b"_template_variables", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "max_reasoning_tokens", b"max_reasoning_tokens", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "split_reasoning", b"split_reasoning", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tool_name", b"tool_name"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens", "_parallel_tool_calls", b"_parallel_tool_calls", "_reasoning_effort", b"_reasoning_effort", "_split_reasoning", b"_split_reasoning", "_template_variables", b"_template_variables", "_tool_choice", b"_tool_choice", "_tool_name", b"_tool_name", "max_reasoning_tokens", b"max_reasoning_tokens", "messages", b"messages", "parallel_tool_calls", b"parallel_tool_calls", "reasoning_effort", b"reasoning_effort", "split_reasoning", b"split_reasoning", "template_variables", b"template_variables", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens"]) -> typing.Literal["max_reasoning_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]) -> typing.Literal["parallel_tool_calls"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_reasoning_effort", b"_reasoning_effort"]) -> typing.Literal["reasoning_effort"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_split_reasoning", b"_split_reasoning"]) -> typing.Literal["split_reasoning"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_template_variables", b"_template_variables"]) -> typing.Literal["template_variables"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tool_choice", b"_tool_choice"]) -> typing.Literal["tool_choice"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tool_name", b"_tool_name"]) -> typing.Literal["tool_name"] | None: ...
 
 global___Chat = Chat
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the model may call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Letters, digits and `_./:-`."""
+    description: builtins.str
+    """What it does, for the model."""
+    parameters: builtins.str
+    """The JSON schema of its arguments, which are an object. Without one, it takes none."""
+    strict: builtins.bool
+    """If false, keywords of the schema that cannot be enforced are passed over instead of refused. On by default."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+        strict: builtins.bool | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_strict", b"_strict", "strict", b"strict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_strict", b"_strict", "description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_strict", b"_strict"]) -> typing.Literal["strict"] | None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """A call that the model made in an earlier turn."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """What its result names as `tool_call_id`."""
+    name: builtins.str
+    """The tool's name."""
+    arguments: builtins.str
+    """A JSON object."""
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
+
+@typing.final
+class ToolCallDelta(google.protobuf.message.Message):
+    """What is new in one call."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    COMPLETE_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Which of the sequence's calls, from 0."""
+    id: builtins.str
+    """In the call's first piece: its id."""
+    name: builtins.str
+    """In the call's first piece: the tool's name."""
+    arguments: builtins.str
+    """Further text of its arguments, which join to a JSON object."""
+    complete: builtins.bool
+    """Set in the call's last piece. A call that was cut off never has it, and must not be run."""
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+        complete: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "complete", b"complete", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
+
+global___ToolCallDelta = ToolCallDelta
 
 @typing.final
 class ChatMessage(google.protobuf.message.Message):
@@ -164,17 +305,35 @@ class ChatMessage(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """Such as `system`, `user` or `assistant`."""
+    """Such as `system`, `user`, `assistant` or `tool`. It reaches the template unchanged."""
     content: builtins.str
-    """What was said."""
+    """What was said, or a tool's result."""
+    name: builtins.str
+    """Who said it, for a template that shows this."""
+    reasoning: builtins.str
+    """An assistant's reasoning. The template decides in which turns the model sees it again."""
+    tool_call_id: builtins.str
+    """For the role `tool`: the call whose result this is."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """An assistant's calls."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        name: builtins.str = ...,
+        reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
 
@@ -523,6 +682,8 @@ class Delta(google.protobuf.message.Message):
     CONTEXT_LOGITS_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     SUMMARY_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
     request_id: builtins.int
     """On `Generate`, the id that the caller gave the request."""
     index: builtins.int
@@ -535,6 +696,8 @@ class Delta(google.protobuf.message.Message):
     """With the finish reason, if log probabilities were asked for or for a beam: their sum over the sequence."""
     score: builtins.float
     """With the finish reason, for a beam: the score by which it was ranked."""
+    reasoning: builtins.str
+    """New reasoning, if it is split from the text."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """New tokens."""
@@ -559,6 +722,10 @@ class Delta(google.protobuf.message.Message):
     def summary(self) -> global___Summary:
         """Set in the request's last delta, and only there."""
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCallDelta]:
+        """New pieces of tool calls."""
+
     def __init__(
         self,
         *,
@@ -574,9 +741,11 @@ class Delta(google.protobuf.message.Message):
         context_logits: enginehouse.v1.common_pb2.Tensor | None = ...,
         prompt_logprobs: collections.abc.Iterable[global___TokenLogprob] | None = ...,
         summary: global___Summary | None = ...,
+        reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCallDelta] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cumulative_logprob", b"_cumulative_logprob", "_score", b"_score", "context_logits", b"context_logits", "cumulative_logprob", b"cumulative_logprob", "generation_logits", b"generation_logits", "score", b"score", "summary", b"summary"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cumulative_logprob", b"_cumulative_logprob", "_score", b"_score", "context_logits", b"context_logits", "cumulative_logprob", b"cumulative_logprob", "finish_reason", b"finish_reason", "generation_logits", b"generation_logits", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "score", b"score", "summary", b"summary", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cumulative_logprob", b"_cumulative_logprob", "_score", b"_score", "context_logits", b"context_logits", "cumulative_logprob", b"cumulative_logprob", "finish_reason", b"finish_reason", "generation_logits", b"generation_logits", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "request_id", b"request_id", "score", b"score", "summary", b"summary", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cumulative_logprob", b"_cumulative_logprob"]) -> typing.Literal["cumulative_logprob"] | None: ...
     @typing.overload
@@ -599,6 +768,8 @@ class Summary(google.protobuf.message.Message):
     OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
     FIRST_TOKEN_SECONDS_FIELD_NUMBER: builtins.int
     TOTAL_SECONDS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
     artifact: builtins.str
     """The digest of the artifact that answered."""
     lora: builtins.str
@@ -615,9 +786,15 @@ class Summary(google.protobuf.message.Message):
     """From arrival to the first token."""
     total_seconds: builtins.float
     """From arrival to the end."""
+    reasoning_tokens: builtins.int
+    """Those of `output_tokens` that are reasoning, if it is split from the text."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """On `Generate`, why the request failed. The other RPCs fail the call."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What the model's chat template has no use for, such as a misspelt role."""
 
     def __init__(
         self,
@@ -631,8 +808,10 @@ class Summary(google.protobuf.message.Message):
         output_tokens: builtins.int = ...,
         first_token_seconds: builtins.float = ...,
         total_seconds: builtins.float = ...,
+        reasoning_tokens: builtins.int = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "cached_tokens", b"cached_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "total_seconds", b"total_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "cached_tokens", b"cached_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "total_seconds", b"total_seconds", "warnings", b"warnings"]) -> None: ...
 
 global___Summary = Summary

@@ -102,7 +102,7 @@ class Job:
         self.width = decoding.beam_width if self.beams else decoding.n
         # Only those that have not ended.
         self.sequences = [Sequence(self, index, prompt[:]) for index in range(1 if self.beams else decoding.n)]
-        self.guided = decoding.json_schema is not None or decoding.regex is not None or bool(decoding.choices)
+        self.guided = decoding.guided
         self.scores_prompt = decoding.context_logits or decoding.prompt_logprobs is not None
         self.scores_tokens = decoding.generation_logits or decoding.logprobs is not None
         self.edits_logits = self.guided or decoding.edits_logits

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from enginehouse.v1 import common_pb2, generation_pb2, runtime_pb2
 from model_executors.protocol import Logprob
+from runtime_service.chat.replies import join_calls
 from runtime_service.requests.outputs import Delta, Extras, Logits
 from service_core.rpc.messages import to_message
 
@@ -53,6 +54,10 @@ def _add_plain(response: Response, delta: Delta) -> int:
     added = response.deltas.add(
         request_id=delta.request_id, index=delta.index, token_ids=delta.token_ids, text=delta.text
     )
+    if delta.reasoning:
+        added.reasoning = delta.reasoning
+    if delta.tool_calls:
+        added.tool_calls.extend(_calls(delta))
     size = _DELTA_BYTES + _TOKEN_BYTES * len(delta.token_ids)
     for entry in delta.extras.logprobs if delta.extras else ():
         added.logprobs.add(
@@ -108,6 +113,8 @@ def _last_piece(delta: Delta, extras: Extras, start: int, **fields: Any) -> gene
         index=delta.index,
         token_ids=delta.token_ids[start:],
         text=delta.text,
+        reasoning=delta.reasoning,
+        tool_calls=_calls(delta),
         finish_reason=_REASONS[delta.finish_reason or "unspecified"],
         logprobs=_logprobs(extras.logprobs[start:]),
         cumulative_logprob=extras.cumulative_logprob,
@@ -115,6 +122,15 @@ def _last_piece(delta: Delta, extras: Extras, start: int, **fields: Any) -> gene
         summary=to_message(delta.summary, generation_pb2.Summary) if delta.summary else None,
         **fields,
     )
+
+
+def _calls(delta: Delta) -> list[generation_pb2.ToolCallDelta]:
+    return [
+        generation_pb2.ToolCallDelta(
+            index=call.index, id=call.id, name=call.name, arguments=call.arguments, complete=call.complete
+        )
+        for call in join_calls(delta.tool_calls or ())
+    ]
 
 
 def _entries_in_piece(entries: Sequence[Logprob]) -> int:

@@ -9,13 +9,14 @@ import msgspec
 from enginehouse.v1 import generation_pb2
 from enginehouse.v1 import runtime_pb2 as pb
 from runtime_service.api.grpc.deltas import MAX_ONCE_LOGITS_BYTES, responses, whole_sequences
+from runtime_service.chat.conversation import Chat
 from runtime_service.models.catalog import Models
 from runtime_service.models.loading import AdapterChoice
 from runtime_service.models.served import Served
 from runtime_service.requests import prompts
 from runtime_service.requests.admission import Admission
 from runtime_service.requests.decoding import shown_defaults
-from runtime_service.requests.inputs import Chat, Request
+from runtime_service.requests.inputs import Request
 from runtime_service.requests.session import Session, generate, stream
 from service_core import lanes
 from service_core.errors import InvalidArgument, ServiceError
@@ -29,6 +30,7 @@ from service_core.rpc.paging import page
 GENERATE_METHODS = ("GetModel", "ListModels", "Tokenize", "Generate", "GenerateStream", "GenerateOnce")
 # In microseconds, to convert one of a chat's messages.
 _MESSAGE_COST = 4
+_CHAT_BYTES_PER_COST = 64
 
 
 class _LoadCall(msgspec.Struct):
@@ -75,7 +77,7 @@ class RuntimeServicer:
             raise InvalidArgument("PROMPT_EMPTY", "Give text or chat.")
         prompt: str | Chat = request.text
         if request.HasField("chat"):
-            prompt = await lanes.run("", _MESSAGE_COST * len(request.chat.messages), to_struct, request.chat, Chat)
+            prompt = await lanes.run("", _chat_cost(request.chat), to_struct, request.chat, Chat)
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
         instance = await self._models.ready(request.model)
         return pb.TokenizeResponse(token_ids=await prompts.tokenize(instance, prompt, special))
@@ -137,6 +139,7 @@ class RuntimeServicer:
                 "hidden_size": (spec.encoder or spec.decoder).hidden_size,
                 "encoder_decoder": spec.decoder.cross_attention,
                 "chat": instance.prompt_tokenizer.chat is not None,
+                "dialect": instance.chat_format.name,
             }
         return to_message(fields, pb.Model)
 
@@ -161,8 +164,12 @@ async def _request_or_error(submission: pb.Submission) -> Request | ServiceError
         return error
 
 
+def _chat_cost(chat: generation_pb2.Chat) -> int:
+    return _MESSAGE_COST * (len(chat.messages) + len(chat.tools)) + chat.ByteSize() // _CHAT_BYTES_PER_COST
+
+
 async def _request(message: generation_pb2.Request) -> Request:
     prompts.check_id_count(ids := len(message.token_ids.ids))
     # The next submission waits for this one, so only what is far from ordinary goes to a thread.
-    cost = (message.options.ByteSize() + _MESSAGE_COST * len(message.chat.messages)) // 8
+    cost = (message.options.ByteSize() + _chat_cost(message.chat)) // 8
     return await lanes.run("", cost + (ids + len(message.encoder_mask)) // 128, to_struct, message, Request)

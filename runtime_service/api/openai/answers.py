@@ -11,6 +11,7 @@ import msgspec
 from model_executors.protocol import Logprob
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.api.openai.bodies import Call, ChatBody
+from runtime_service.api.openai.chats import write_message
 from runtime_service.api.openai.offsets import Cursor, Echo, Spelling
 from runtime_service.api.transcripts import Transcript
 from runtime_service.requests.inputs import Request
@@ -19,7 +20,7 @@ from runtime_service.requests.sequence import reading_of
 
 Json = dict[str, Any]
 
-_FINISH_REASONS = {None: None, "end": "stop", "stop": "stop"}
+_FINISH_REASONS = {None: None, "end": "stop", "stop": "stop", "tool_calls": "tool_calls"}
 # JSON has no minus infinity.
 _LEAST_LOGPROB = -9999.0
 
@@ -85,12 +86,13 @@ class Answer:
         summaries = self.transcript.summaries.values()
         prompt = sum(summary.prompt_tokens for summary in summaries)
         completion = 0 if self._call.only_scores else sum(summary.output_tokens for summary in summaries)
+        reasoning = sum(summary.reasoning_tokens for summary in summaries)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(summary.cached_tokens for summary in summaries)},
-        }
+        } | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
 
     def _choice(self, delta: Delta) -> Json:
         options = self._requests[delta.request_id].options
@@ -114,7 +116,9 @@ class Answer:
             choice["logprobs"] = {"content": [_encoded(self._chat_logprob(entry)) for entry in entries]}
         role = {} if index in self._begun else {"role": "assistant"}
         self._begun.add(index)
-        return choice | {"delta" if self._call.body.stream else "message": {**role, "content": delta.text}}
+        return choice | {
+            "delta" if self._call.body.stream else "message": role | write_message(delta, self._call.body.stream)
+        }
 
     def _chat_logprob(self, entry: Logprob) -> Json:
         alternatives = itertools.starmap(self._token, zip(entry.top_ids, entry.top_logprobs, strict=True))

@@ -1,19 +1,19 @@
 """A JSON body becomes the runtime's own requests."""
 
-import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
-from runtime_service.api.openai.fields import invalid, read_fields, refuse_unknown
+from runtime_service.api.openai.chats import read_message, read_tool, read_tool_choice
+from runtime_service.api.openai.fields import invalid, json_text, read_fields, refuse_unknown
 from runtime_service.api.transcripts import check_prompt_count
+from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS
 from runtime_service.requests import prompts
 from runtime_service.requests.costs import within_call_limit
-from runtime_service.requests.inputs import MAX_MESSAGES, Name, Request
+from runtime_service.requests.inputs import Name, Request
 from runtime_service.requests.options import Options
-from service_core.errors import InvalidArgument
 from service_core.options.validation import checked
 
 _COMPLETION_TOKENS = 16
@@ -26,7 +26,8 @@ _EARLY_STOPPING = {True: "first", False: "heuristic"}
 # The fields of nested objects, with those that only label, pad or cache.
 _STREAM_FIELDS = ("include_usage", "include_obfuscation")
 _SCHEMA_FIELDS = ("schema", "name", "description", "strict")
-_PART_FIELDS = ("type", "text", "cache_control", "prompt_cache_breakpoint")
+# These pass to the chat as they are.
+_CHAT_FIELDS = ("parallel_tool_calls", "reasoning_effort", "max_reasoning_tokens", "split_reasoning")
 
 
 class _Schema(msgspec.Struct):
@@ -66,6 +67,12 @@ class ChatBody(Body, kw_only=True):
     top_logprobs: Annotated[int, Meta(ge=0)] = 0
     max_completion_tokens: int | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    tools: Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: str | dict[str, Any] | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    max_reasoning_tokens: int | None = None
+    split_reasoning: bool | None = None
 
 
 class Call(msgspec.Struct):
@@ -119,8 +126,10 @@ def read_chat(data: bytes) -> Call:
         options["logprobs"] = body.top_logprobs
     if (most := body.max_completion_tokens) is not None and options.setdefault("max_tokens", most) != most:
         raise invalid("max_tokens and max_completion_tokens differ. Give only one of them.")
-    variables = _json_text("chat_template_kwargs", body.chat_template_kwargs)
-    chat = {"messages": list(map(_message, body.messages)), "template_variables": variables}
+    variables = json_text("chat_template_kwargs", body.chat_template_kwargs)
+    chat = {"messages": list(map(read_message, body.messages)), "template_variables": variables}
+    chat |= {"tools": list(map(read_tool, body.tools)), **read_tool_choice(body.tool_choice)}
+    chat |= {name: getattr(body, name) for name in _CHAT_FIELDS}
     return Call(body, checked(options, Options), [{"chat": chat}])
 
 
@@ -158,7 +167,7 @@ def _options(fields: Mapping[str, Any], body: Body) -> dict[str, Any]:
             raise invalid("Give response_format or json_schema, not both.")
         options["json_schema"] = _schema(body.response_format)
     if isinstance(options.get("json_schema"), dict):
-        options["json_schema"] = _json_text("json_schema", options["json_schema"])
+        options["json_schema"] = json_text("json_schema", options["json_schema"])
     return options
 
 
@@ -168,28 +177,3 @@ def _schema(wanted: _Format) -> dict[str, Any]:
     if wanted.json_schema is None:
         raise invalid("response_format of type json_schema needs json_schema.schema.")
     return wanted.json_schema.schema
-
-
-def _message(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Clients send an earlier answer back whole, with its empty fields."""
-    for name in message.keys() - {"role", "content", "parsed"}:
-        if message[name]:
-            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` of a message is not supported.")
-    role, content = message.get("role"), message.get("content", "")
-    if isinstance(content, list):
-        content = "".join(map(_part_text, content))
-    return {"role": "system" if role == "developer" else role, "content": content}
-
-
-def _part_text(part: Any) -> str:
-    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text", ""), str):
-        raise InvalidArgument("UNSUPPORTED_FIELD", "A message's content can have only parts of type `text`.")
-    refuse_unknown("content", part, _PART_FIELDS)
-    return str(part.get("text", ""))
-
-
-def _json_text(name: str, value: dict[str, Any]) -> str:
-    try:
-        return json.dumps(value)
-    except RecursionError:
-        raise invalid(f"{name} is nested too deeply.") from None

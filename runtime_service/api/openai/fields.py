@@ -1,5 +1,6 @@
 """A JSON body's fields, with all that clients send to mean "nothing special" taken out."""
 
+import json
 from collections.abc import Collection
 from typing import Any
 
@@ -31,6 +32,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 # The caller's own data, in which a null or a 1.0 means what it says. A null among prompts would shift their indexes.
 _VERBATIM = {("prompt",), ("json_schema",), ("response_format", "json_schema", "schema"), ("metadata",)}
+_VERBATIM |= {("tools", "", "function", "parameters"), ("messages", "", "tool_calls", "", "function", "arguments")}
 _DEEPEST = 6
 
 
@@ -44,7 +46,8 @@ def read_fields(data: bytes, known: Collection[str]) -> dict[str, Any]:
         raise invalid(f"The body must be a JSON object: {error}") from None
     if fields.get("best_of") == fields.get("n", 1):
         del fields["best_of"]
-    fields = {name: value for name, value in fields.items() if value not in _NEUTRAL.get(name, ())}
+    neutral = _NEUTRAL | {"tool_choice": ()} if fields.get("tools") else _NEUTRAL
+    fields = {name: value for name, value in fields.items() if value not in neutral.get(name, ())}
     for name in fields:
         if name not in known and name not in _WITHOUT_EFFECT:
             raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` is not supported.")
@@ -59,6 +62,13 @@ def refuse_unknown(owner: str, value: Any, known: Collection[str]) -> None:
                 "UNSUPPORTED_FIELD",
                 f"The field `{owner}.{name[:100]}` is not supported; {owner} takes {', '.join(known)}.",
             )
+
+
+def json_text(name: str, value: Any) -> str:
+    try:
+        return json.dumps(value)
+    except RecursionError:
+        raise invalid(f"{name} is nested too deeply.") from None
 
 
 def invalid(message: str) -> InvalidArgument:

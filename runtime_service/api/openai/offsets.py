@@ -53,7 +53,7 @@ class Spelling:
 
 
 async def read_echo(instance: ModelInstance, request: Request) -> Echo:
-    token_ids = await prompts.input_ids(instance, request) or []
+    token_ids = (await prompts.read_input(instance, request)).ids or []
     # Only ids that fit have been checked against the vocabulary.
     prompts.lay_out(instance, token_ids, (), 0)
     cost = len(request.text or "") + len(token_ids)

@@ -1,0 +1,102 @@
+"""Looks for marks in text that arrives in pieces. Nothing is read again but the start of a mark, so cost is linear."""
+
+import functools
+import re
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+T = TypeVar("T")
+# A generator that is sent the next piece whenever it needs one, and None at the end.
+Reader = Generator[None, str | None, T]
+Emit = Callable[[str], object]
+
+SPACE = " \t\r\n"
+_SPACES = re.compile(f"[{SPACE}]*")
+_NOTHING = "(?!)"
+
+
+class TextEnded(Exception):
+    pass
+
+
+class Marks:
+    def __init__(self, marks: tuple[str, ...]) -> None:
+        self.whole = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or _NOTHING)
+        self.initial = re.compile("|".join({re.escape(mark[0]) for mark in marks}) or _NOTHING)
+        self._longest = max(map(len, marks), default=0)
+        self._beginnings = {mark[:size] for mark in marks for size in range(1, len(mark))}
+
+    def undecided(self, text: str, start: int) -> int:
+        """Where the end of `text` could be the beginning of a mark, or else its length."""
+        for found in self.initial.finditer(text, max(start, len(text) - self._longest)):
+            if text[found.start() :] in self._beginnings:
+                return found.start()
+        return len(text)
+
+
+@functools.lru_cache(1024)
+def marks(*texts: str) -> Marks:
+    return Marks(tuple(filter(None, texts)))
+
+
+def drop(text: str) -> None:
+    pass
+
+
+class Scanner:
+    """Its readers raise `TextEnded` if the text ends first."""
+
+    def __init__(self) -> None:
+        # Set for a text that was cut off, whose last characters may be half of a mark.
+        self.cut_off = False
+        self._text = ""
+        self._at = 0
+        self._ended = False
+
+    def until(self, wanted: Marks, emit: Emit = drop) -> Reader[str]:
+        """Pass on what comes before the next mark, and return the mark."""
+        initial = wanted.initial.search
+        while True:
+            text, at = self._text, self._at
+            found = wanted.whole.search(text, at)
+            held = len(text) if self._ended and (found or not self.cut_off) else wanted.undecided(text, at)
+            end = min(found.start(), held) if found else held
+            if end > at:
+                emit(text[at:end])
+            if found and end < held:
+                self._at = found.end()
+                return found[0]
+            if self._ended:
+                raise TextEnded
+            piece, rest = (yield), text[held:]
+            # Nearly every piece takes this way.
+            while piece and not rest and not initial(piece):
+                emit(piece)
+                piece = yield
+            self._text, self._at, self._ended = rest + (piece or ""), 0, piece is None
+
+    def opens(self, wanted: Marks) -> Reader[str]:
+        """Take and return the mark that comes next, if one does."""
+        while not self._ended and wanted.undecided(self._text, self._at) == self._at:
+            yield from self._more()
+        if found := wanted.whole.match(self._text, self._at):
+            self._at = found.end()
+            return found[0]
+        if self.cut_off and wanted.undecided(self._text, self._at) == self._at:
+            raise TextEnded
+        return ""
+
+    def spaces(self) -> Reader[str]:
+        """Take and return the white space that comes next."""
+        taken = []
+        while found := _SPACES.match(self._text, self._at):
+            taken.append(found[0])
+            self._at = found.end()
+            if self._at < len(self._text) or self._ended:
+                break
+            yield from self._more()
+        return "".join(taken)
+
+    def _more(self) -> Reader[None]:
+        piece = yield
+        self._text, self._at, self._ended = self._text[self._at :] + (piece or ""), 0, piece is None

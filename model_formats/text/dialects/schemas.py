@@ -1,0 +1,103 @@
+"""Reads a JSON schema by type, for the dialects that do not write arguments as JSON."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+
+TYPES = ("string", "number", "boolean", "null", "object", "array")
+# Keywords that allow any value.
+ANNOTATIONS = frozenset(
+    {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"}
+    | {"$schema", "$id", "$comment", "$defs", "definitions"}
+)
+# Marks an alternative that came from `oneOf`.
+EXCLUSIVE = "x-one-of"
+_MOST_BRANCHES = 256
+_DEEPEST = 16
+_TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object", list: "array"}
+
+
+class SchemaError(ValueError):
+    pass
+
+
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """Alternatives that each have one `type`, and no `$ref`, `anyOf` or `const`."""
+    found = list(itertools.islice(_expand(schema, root, 0), _MOST_BRANCHES + 1))
+    if len(found) > _MOST_BRANCHES:
+        raise SchemaError(f"a value has over {_MOST_BRANCHES} alternatives")
+    return [branch for branch in found if branch]
+
+
+def argument_types(root: Schema, key: str) -> frozenset[str]:
+    """The types that an argument can have."""
+    try:
+        objects = [branch for branch in branches(root, root) if branch["type"] == "object"]
+        declared = [each["properties"][key] for each in objects if key in each.get("properties", ())]
+        schemas = declared or [each.get("additionalProperties", True) for each in objects]
+        return frozenset(branch["type"] for branch in branches({"anyOf": schemas}, root)) or frozenset(TYPES)
+    except (SchemaError, TypeError):  # The grammar refuses such a schema.
+        return frozenset(TYPES)
+
+
+def _expand(schema: Any, root: Schema, depth: int) -> Iterator[Schema]:
+    """Each dead end gives an empty schema, so that counting what comes out bounds the work."""
+    if depth > _DEEPEST:
+        raise SchemaError("$ref and anyOf are nested too deeply")
+    if schema is False:
+        yield {}
+        return
+    own = _merged({}, schema)
+    if "$ref" in own:
+        options = [_resolve(own.pop("$ref"), root)]
+    elif isinstance(own.get("allOf"), list) and len(own["allOf"]) == 1:
+        options = own.pop("allOf")
+    elif "anyOf" in own:
+        options = own.pop("anyOf")
+    elif "oneOf" in own:
+        options, own[EXCLUSIVE] = own.pop("oneOf"), True
+    else:
+        yield from _by_type(own) or [{}]
+        return
+    if not (options and isinstance(options, list)):
+        raise SchemaError("anyOf and oneOf take a list of schemas")
+    for option in options:
+        yield from _expand(option is not False and _merged(own, option), root, depth + 1)
+
+
+def _merged(own: Schema, other: Any) -> Schema:
+    if not isinstance(other, dict | bool):
+        raise SchemaError(f"{other!r:.40} is no schema")
+    other = {key: value for key, value in other.items() if key not in ANNOTATIONS} if isinstance(other, dict) else {}
+    if clash := [key for key in other if own.get(key, other[key]) != other[key]]:
+        raise SchemaError(f"`{clash[0]}` stands both beside and inside a $ref, allOf or anyOf")
+    return own | other
+
+
+def _resolve(reference: Any, root: Schema) -> Any:
+    first, *steps = str(reference).split("/")
+    found: Any = root if first == "#" else None
+    for step in steps:
+        found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+    if found is None:
+        raise SchemaError(f"the $ref {reference!r:.80} leads nowhere")
+    return found
+
+
+def _by_type(schema: Schema) -> list[Schema]:
+    given = schema.get("type", list(TYPES))
+    types = given if isinstance(given, list) else [given]
+    if unknown := [each for each in types if each not in (*TYPES, "integer")]:
+        raise SchemaError(f"{unknown[0]!r:.40} is no type")
+    values = [schema.pop("const")] if "const" in schema else schema.get("enum")
+    if values is None:
+        return [schema | {"type": each} for each in types]
+    if not isinstance(values, list):
+        raise SchemaError("enum takes a list")
+    grouped: dict[str, list[Any]] = {}
+    for value in values:
+        grouped.setdefault(_TYPE_NAMES.get(type(value), "null"), []).append(value)
+    allowed = {*types, "integer"} if "number" in types else types
+    return [schema | {"type": kind, "enum": members} for kind, members in grouped.items() if kind in allowed]

@@ -1,0 +1,93 @@
+"""OpenAI's messages, tools and calls, to and from the runtime's own conversation."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from runtime_service.api.openai.fields import invalid, json_text, refuse_unknown
+from runtime_service.chat.replies import ToolCallDelta, join_calls
+from runtime_service.requests.outputs import Delta
+from service_core.errors import InvalidArgument
+
+Json = dict[str, Any]
+
+# With those that only label, cache, or repeat what a client has parsed.
+_MESSAGE_FIELDS = {"role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id", "parsed"}
+_PART_FIELDS = ("type", "text", "cache_control", "prompt_cache_breakpoint")
+_TOOL_FIELDS = ("type", "function", "cache_control")
+_CALL_FIELDS = ("id", "type", "function", "index")
+
+
+def read_message(message: Mapping[str, Any]) -> Json:
+    """Clients send an earlier answer back whole, with its empty fields."""
+    for name in message.keys() - _MESSAGE_FIELDS:
+        if message[name]:
+            raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` of a message is not supported.")
+    role, content = message.get("role"), message.get("content", "")
+    if isinstance(content, list):
+        content = "".join(map(_part_text, content))
+    calls = message.get("tool_calls") or []
+    return {
+        "role": "system" if role == "developer" else role,
+        "content": content,
+        "name": message.get("name") or "",
+        "reasoning": message.get("reasoning") or message.get("reasoning_content") or "",
+        "tool_calls": list(map(_read_call, calls)) if isinstance(calls, list) else calls,
+        "tool_call_id": message.get("tool_call_id") or "",
+    }
+
+
+def read_tool(tool: Json) -> Json:
+    function = _function("tools", tool, _TOOL_FIELDS, ("name", "description", "parameters", "strict"))
+    return function | {"parameters": json_text("parameters", function.get("parameters", {}))}
+
+
+def read_tool_choice(choice: str | Json | None) -> Json:
+    if not isinstance(choice, dict):
+        return {"tool_choice": choice}
+    if not (name := _function("tool_choice", choice, _TOOL_FIELDS, ("name",)).get("name")):
+        raise invalid("tool_choice.function needs a name.")
+    return {"tool_choice": "required", "tool_name": name}
+
+
+def _read_call(call: Any) -> Json:
+    function = _function("tool_calls", call, _CALL_FIELDS, ("name", "arguments", "parsed_arguments"))
+    arguments = function.get("arguments", "")
+    arguments = json_text("arguments", arguments) if isinstance(arguments, dict) else arguments
+    return function | {"id": call.get("id", ""), "arguments": arguments}
+
+
+def _function(owner: str, entry: Any, outer: tuple[str, ...], inner: tuple[str, ...]) -> Json:
+    if isinstance(entry, dict) and (kind := entry.get("type", "function")) != "function":
+        raise InvalidArgument("UNSUPPORTED_FIELD", f"`{owner}` takes the type `function`, not {json.dumps(kind):.80}.")
+    if not isinstance(entry, dict) or not isinstance(function := entry.get("function"), dict):
+        raise invalid(f'`{owner}` takes objects such as {{"type": "function", "function": {{"name": ...}}}}.')
+    refuse_unknown(owner, entry, outer)
+    refuse_unknown(f"{owner}.function", function, inner)
+    return function
+
+
+def _part_text(part: Any) -> str:
+    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text", ""), str):
+        raise InvalidArgument("UNSUPPORTED_FIELD", "A message's content can have only parts of type `text`.")
+    refuse_unknown("content", part, _PART_FIELDS)
+    return str(part.get("text", ""))
+
+
+def write_message(delta: Delta, streamed: bool) -> Json:
+    """A whole message leaves out a call that was cut off. In a stream, the finish reason shows it."""
+    message: Json = {"content": delta.text}
+    if delta.reasoning:
+        # Clients look for one name or the other.
+        message |= {"reasoning": delta.reasoning, "reasoning_content": delta.reasoning}
+    pieces = join_calls(delta.tool_calls) if delta.tool_calls else []
+    if calls := [_write_call(piece, streamed) for piece in pieces if streamed or piece.complete]:
+        message |= {"content": delta.text or None, "tool_calls": calls}
+    return message
+
+
+def _write_call(piece: ToolCallDelta, streamed: bool) -> Json:
+    call: Json = {"index": piece.index} if streamed else {}
+    if not piece.id:
+        return call | {"function": {"arguments": piece.arguments}}
+    return call | {"id": piece.id, "type": "function", "function": {"name": piece.name, "arguments": piece.arguments}}

@@ -1,0 +1,60 @@
+"""The one form of a conversation, onto which every API translates. Field names follow `Chat` in the protos."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+from model_executors.options import Count, Text
+from model_formats.text.dialects.form import ToolChoice
+
+MAX_MESSAGES = 1 << 14
+MAX_TOOLS = 512
+MAX_CALLS = 1024
+Label = Annotated[str, Meta(max_length=4096)]
+Document = Annotated[str, Meta(max_length=1 << 20)]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Tool(msgspec.Struct, frozen=True):
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+    description: Document = ""
+    # A JSON schema, as text. Without one, the function takes no arguments.
+    parameters: Document = ""
+    strict: bool = True
+
+
+class ToolCall(msgspec.Struct, frozen=True, kw_only=True):
+    id: Label = ""
+    name: Annotated[str, Meta(min_length=1, max_length=4096)]
+    # A JSON object, as text.
+    arguments: Document = ""
+
+
+class ChatMessage(msgspec.Struct, frozen=True):
+    role: Annotated[str, Meta(min_length=1, max_length=4096)]
+    content: str = ""
+    name: Label = ""
+    reasoning: Document = ""
+    tool_calls: Annotated[tuple[ToolCall, ...], Meta(max_length=MAX_CALLS)] = ()
+    tool_call_id: Label = ""
+
+
+class Chat(msgspec.Struct, frozen=True):
+    messages: Annotated[tuple[ChatMessage, ...], Meta(max_length=MAX_MESSAGES)] = ()
+    template_variables: Text | None = None
+    tools: Annotated[tuple[Tool, ...], Meta(max_length=MAX_TOOLS)] = ()
+    tool_choice: ToolChoice | None = None
+    tool_name: Label = ""
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    max_reasoning_tokens: Count | None = None
+    # None leaves it to the other fields and the load option.
+    split_reasoning: bool | None = None
+
+    @property
+    def cost(self) -> int:
+        """Roughly the microseconds that preparing it for its template takes."""
+        calls = [call for message in self.messages if message.tool_calls for call in message.tool_calls]
+        size = sum(len(tool.parameters) for tool in self.tools) + sum(len(call.arguments) for call in calls)
+        return len(self.messages) + 4 * (len(self.tools) + len(calls)) + size // 32

@@ -1,0 +1,87 @@
+"""Reads one sequence's tokens as reasoning, text and calls."""
+
+import secrets
+from collections.abc import Iterable
+
+import msgspec
+
+from model_formats.text.dialects.form import ReplyForm
+from model_formats.text.dialects.parser import ReplyParser
+from runtime_service.text.detokenizer import Detokenizer
+
+
+class ToolCallDelta(msgspec.Struct, gc=False):
+    """What is new in one call. Its first piece has the id and the name."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+    complete: bool = False
+
+
+def join_calls(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
+    """One piece for each call."""
+    if isinstance(pieces, list) and len(pieces) == 1:
+        return pieces
+    calls: dict[int, list[ToolCallDelta]] = {}
+    for piece in pieces:
+        calls.setdefault(piece.index, []).append(piece)
+    return [
+        ToolCallDelta(index, own[0].id, own[0].name, "".join(each.arguments for each in own), own[-1].complete)
+        for index, own in calls.items()
+    ]
+
+
+class ReplyReader:
+    """Stands in for a detokenizer, and gives only the answer's text. The rest gathers until it is taken."""
+
+    def __init__(
+        self, form: ReplyForm, detokenizer: Detokenizer, skipped: frozenset[int], silent: tuple[str, ...]
+    ) -> None:
+        """The detokenizer keeps special tokens. Those in `skipped` are no marks, and free text leaves them out."""
+        self.reasoning_tokens = 0
+        self.cut_off = True
+        self._parser = ReplyParser(form, silent)
+        self._detokenizer = detokenizer
+        self._skipped = skipped
+        # How many calls have been announced, and how many of those given in full.
+        self._begun = self._done = 0
+
+    @property
+    def ends_in_calls(self) -> bool:
+        return bool(self._parser.calls) and self._parser.calls[-1].complete
+
+    def add(self, token_id: int) -> str:
+        parser = self._parser
+        self.reasoning_tokens += parser.in_reasoning
+        if (parser.verbatim or token_id not in self._skipped) and (piece := self._detokenizer.add(token_id)):
+            parser.feed(piece)
+        return _taken(parser.text) if parser.text else ""
+
+    def flush(self) -> str:
+        self._parser.feed(self._detokenizer.flush())
+        self._parser.finish(self.cut_off)
+        return _taken(self._parser.text)
+
+    def take_reasoning(self) -> str:
+        return _taken(self._parser.reasoning) if self._parser.reasoning else ""
+
+    def take_calls(self) -> list[ToolCallDelta]:
+        calls, pieces = self._parser.calls, []
+        for index in range(self._done, len(calls)):
+            call = calls[index]
+            piece = ToolCallDelta(index, "", "", _taken(call.arguments), call.complete)
+            if index == self._begun:
+                piece.id, piece.name = f"call_{secrets.token_hex(12)}", call.name
+                self._begun += 1
+            if piece.id or piece.arguments or piece.complete:
+                pieces.append(piece)
+            self._done += call.complete
+        return pieces
+
+
+def _taken(pieces: list[str]) -> str:
+    text = "".join(pieces)
+    pieces.clear()
+    return text

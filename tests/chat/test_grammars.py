@@ -1,0 +1,183 @@
+"""A reply's grammar: it allows what a template writes, and whatever it allows parses and fits the schema."""
+
+import json
+import random
+
+import jsonschema
+import numpy as np
+import pytest
+
+from model_executors.guides.grammars import index, matcher_for
+from model_executors.guides.messages import Grammar, Vocabulary
+from model_executors.protocol import Decoding
+from model_formats.text.dialects.table import named
+from model_formats.text.tokenizer import Tokenizer
+from runtime_service.chat.conversation import Tool
+from runtime_service.text.reading import Reading
+from service_core.errors import InvalidArgument
+from tests.chat.samples import SCHEMAS, form_for, random_reply, written
+from tests.chat.templates import TEMPLATES, add_marks, found_format, template_of
+from tests.support.tiny_tokenizers import write_byte_level
+
+each_dialect = pytest.mark.parametrize("name", TEMPLATES)
+NARROW = {
+    "type": "object",
+    "properties": {
+        "unit": {"enum": ["C", "F", None, 3]},
+        "code": {"type": "string", "pattern": "^[a-c]{2}/[0-9]$"},
+        "short": {"type": ["string", "boolean"], "minLength": 1, "maxLength": 4},
+        "level": {"anyOf": [{"type": "integer", "minimum": 5, "maximum": 9}, {"type": "string", "maxLength": 2}]},
+        "pair": {
+            "type": "array",
+            "items": {"type": "integer", "minimum": 0, "maximum": 9},
+            "minItems": 2,
+            "maxItems": 3,
+        },
+        "tree": {"$ref": "#/$defs/tree"},
+        "anything": {},
+    },
+    "required": ["code", "level"],
+    "additionalProperties": False,
+    "$defs": {
+        "tree": {"type": "object", "properties": {"left": {"$ref": "#/$defs/tree"}}, "additionalProperties": False}
+    },
+}
+WITH_NARROW = {**SCHEMAS, "narrow": NARROW}
+ALL_TOOLS = [Tool(name, parameters=json.dumps(schema)) for name, schema in WITH_NARROW.items()]
+
+
+class Model:
+    """Draws any token that the grammar allows, with a liking for those that end something."""
+
+    def __init__(self, folder):
+        self.tokenizer = Tokenizer(folder)
+        self.vocabulary = index(Vocabulary((folder / "tokenizer.json").read_bytes(), 0, all_text=True))
+        texts = [self.vocabulary.decode_str([token]) for token in range(self.vocabulary.vocab_size)]
+        self._weights = np.array([30.0 if len(text) > 4 or text in ('"', "}", "]", "\n") else 1.0 for text in texts])
+        self._weights[self.vocabulary.eos_token] = 0
+
+    def matcher(self, form, **guide):
+        return matcher_for(self.vocabulary, Grammar.of(Decoding(max_tokens=1, reply=form, **guide)))
+
+    def accepts(self, matcher, text):
+        matcher = matcher.deep_copy()
+        for token in self.tokenizer.encode(text, False):
+            if not matcher.validate_tokens([token]):
+                return False
+            matcher.consume_token(token)
+        return matcher.is_accepting()
+
+    def reply(self, rng, form, matcher, start=""):
+        """The reader and the text, or None if it did not end."""
+        matcher, reader = matcher.deep_copy(), Reading(self.tokenizer, True, False, form=form).reply_reader()
+        text, given = "", self.tokenizer.encode(start, False)
+        for _ in range(600):
+            if not given and (matcher.is_stopped() or (matcher.is_accepting() and rng.random() < 0.3)):
+                assert not matcher.is_error(), matcher.get_error()
+                reader.cut_off = False
+                return reader, text + reader.flush()
+            bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
+            sums = np.cumsum(self._weights * bits[: len(self._weights)])
+            token = given.pop(0) if given else int(np.searchsorted(sums, rng.random() * sums[-1], "right"))
+            matcher.consume_token(token)
+            text += reader.add(token)
+        return None
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("marks")
+    write_byte_level(folder, 300)
+    add_marks(folder, "")
+    return Model(folder)
+
+
+def check_calls(reader):
+    calls = reader.take_calls()
+    for call in calls:
+        assert call.complete
+        jsonschema.Draft202012Validator(WITH_NARROW[call.name]).validate(json.loads(call.arguments))
+    return len(calls)
+
+
+@each_dialect
+def test_what_a_template_writes_is_allowed(model, name):
+    template, rng = template_of(name), random.Random(name)
+    found = found_format(template)
+    auto, none, required = (
+        model.matcher(form_for(found.dialect, choice=each)) for each in ("auto", "none", "required")
+    )
+    for _ in range(15):
+        reply = random_reply(rng, found.dialect, with_marks=found.dialect.arguments == "json")
+        text, calls = written(template, found, reply), bool(reply.tool_calls)
+        verdicts = [model.accepts(matcher, text) for matcher in (auto, none, required)]
+        assert verdicts == [True, not calls, calls and not reply.content], text
+        if calls:
+            assert not model.accepts(auto, text.replace("write", "erase"))
+
+
+@each_dialect
+@pytest.mark.parametrize("count", [6, pytest.param(80, marks=pytest.mark.slow)])
+def test_forced_calls_fit_their_schemas(model, name, count):
+    rng, form = random.Random(name), form_for(named(name), ALL_TOOLS, choice="required", max_reasoning_tokens=5)
+    if not form.dialect.reasoning_open:
+        form = form_for(named(name), ALL_TOOLS, choice="required")
+    matcher, finished = model.matcher(form), 0
+    for _ in range(10 * count):
+        if finished < count and (reply := model.reply(rng, form, matcher)):
+            assert reply[1] == ""
+            finished += check_calls(reply[0]) or pytest.fail("There is no call")
+    assert finished >= count
+
+
+@each_dialect
+def test_with_auto_a_call_fits_from_its_opening_on(model, name):
+    rng, form = random.Random(name), form_for(named(name), ALL_TOOLS, parallel=False)
+    start = ("" if form.dialect.leads else "Let me see. ") + form.dialect.opening[0]
+    replies = [model.reply(rng, form, model.matcher(form), start) for _ in range(5)]
+    found = {(check_calls(reader), text) for reader, text in filter(None, replies)}
+    assert found == {(1, "" if form.dialect.leads else "Let me see.")}
+
+
+@pytest.mark.parametrize("name", ["hermes+think", "mistral+think", "gemma4", "harmony"])
+@pytest.mark.parametrize(
+    ("guide", "fits"),
+    [
+        (
+            {"json_schema": json.dumps({"enum": [{"a": "</think>"}]})},
+            lambda text: json.loads(text) == {"a": "</think>"},
+        ),
+        ({"regex": r"\n <a/>"}, "\n <a/>".__eq__),
+        ({"choices": ("yes", "[no]")}, ("yes", "[no]").__contains__),
+    ],
+)
+def test_a_guided_answer_starts_after_the_reasoning_which_its_budget_closes(model, name, guide, fits):
+    rng, form = random.Random(name), form_for(named(name), (), guide=next(iter(guide)), max_reasoning_tokens=7)
+    start = form.dialect.reasoning_open + "qqqqqqq"
+    reader, text = model.reply(rng, form, model.matcher(form, **guide), start)
+    assert reader.take_reasoning() == "qqqqqqq"
+    assert fits(text)
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
+def test_what_cannot_be_enforced_is_refused_by_name_unless_the_tool_is_not_strict(model, name):
+    schema = json.dumps({"properties": {"tags": {"type": "array", "uniqueItems": True}}})
+    with pytest.raises(InvalidArgument, match=r"(?s)tools: .*uniqueItems.*strict"):
+        model.matcher(form_for(named(name), [Tool("f", parameters=schema)]))
+    assert not model.matcher(form_for(named(name), [Tool("f", parameters=schema, strict=False)])).is_error()
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"properties": 5},
+        {"properties": {"a": {"type": "text"}}, "required": ["a"]},
+        {"properties": {"a": {"$ref": "#/nowhere"}}},
+        {"properties": {"a": {"type": "string", "pattern": "/ | x("}}},
+        {"required": 5, "properties": {}},
+    ],
+)
+def test_a_damaged_schema_is_refused(model, name, schema):
+    with pytest.raises(InvalidArgument, match="tools: "):
+        model.matcher(form_for(named(name), [Tool("f", parameters=json.dumps(schema))]))

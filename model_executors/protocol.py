@@ -140,10 +140,13 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def edits_logits(self) -> bool:
-        """Whether a penalty, ban, bias or processor comes between the model and the draw."""
+        return self.penalises or self.steers
+
+    @property
+    def steers(self) -> bool:
+        """Whether a ban, bias, forced token or processor comes between the model and the draw."""
         return bool(
-            self.penalises
-            or self.no_repeat_ngram_size
+            self.no_repeat_ngram_size
             or self.bad_sequences
             or self.logit_bias
             or self.logits_processors

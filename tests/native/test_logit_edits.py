@@ -29,8 +29,7 @@ def sequences_of(prompt, first_row=1, **options):
 
 def by_definition(row, sequence):
     job, decoding, tokens, row = sequence.job, sequence.job.decoding, sequence.tokens.tolist(), row.clone()
-    for token, bias in decoding.logit_bias:
-        row[token] += bias
+    row[[token for token, _ in decoding.logit_bias]] += torch.tensor([bias for _, bias in decoding.logit_bias])
     seen = row[tokens]
     row[tokens] = torch.where(seen < 0, seen * decoding.repetition_penalty, seen / decoding.repetition_penalty)
     counted = torch.tensor(tokens[min(decoding.prompt_ignore_length, job.prompt_len) :], dtype=torch.int64)

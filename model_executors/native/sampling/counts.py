@@ -45,8 +45,10 @@ class Counts:
                 continue
             if counted[0] != row:
                 inherited.append((row, counted[0]))
-            for token in sequence.tokens[counted[1] :]:
-                places.append(row * vocab_size + token)
+            if counted[1] + 1 == len(sequence.tokens):
+                places.append(row * vocab_size + sequence.tokens[-1])
+            else:
+                places.extend(row * vocab_size + token for token in sequence.tokens[counted[1] :])
         self._copy(inherited)
         self._add(np.asarray(places), OCCURRENCE)
         if fresh:
@@ -60,7 +62,7 @@ class Counts:
         sources, penalties, drafts = [], [], {}
         for row, sequence in enumerate(sequences):
             decoding, real = sequence.job.decoding, sequence.guess_of or sequence
-            sources.append(real.row if decoding.penalises else -1)
+            sources.append(real.row if sequence.job.penalised else -1)
             penalties += decoding.repetition_penalty, decoding.presence_penalty, decoding.frequency_penalty
             if real is not sequence:
                 drafts[row] = sequence.tokens[len(real.tokens) :]

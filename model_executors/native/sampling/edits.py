@@ -34,16 +34,15 @@ class Editor:
         self._uncounted: list[Sequence] = []
 
     def begin_step(self, sequences: list[Sequence]) -> None:
-        self._uncounted = [sequence for sequence in sequences if sequence.job.decoding.penalises]
+        self._uncounted = [sequence for sequence in sequences if sequence.job.penalised]
 
     def edit(self, logits: Tensor, sequences: list[Sequence]) -> tuple[Tensor, RowErrors]:
         """New contiguous float32 logits, a row for each sequence."""
-        penalised = False
-        biased, bans, repeats, forced, processed, guided = [], {}, {}, [], [], {}
-        for row, sequence in enumerate(sequences):
-            job = sequence.job
-            decoding = job.decoding
-            penalised = penalised or decoding.penalises
+        penalised = any(sequence.job.penalised for sequence in sequences)
+        guided = {row: mask for row, each in enumerate(sequences) if each.guide and (mask := each.guide.mask)}
+        biased, bans, repeats, forced, processed = [], {}, {}, [], []
+        for row, sequence in [(row, each) for row, each in enumerate(sequences) if each.job.steered]:
+            job, decoding = sequence.job, sequence.job.decoding
             if decoding.logit_bias:
                 biased.append((row, job))
             if decoding.bad_sequences or (decoding.min_tokens and sequence.generated < decoding.min_tokens):
@@ -56,8 +55,6 @@ class Editor:
                 forced.append((row, token))
             if decoding.logits_processors:
                 processed.append((row, sequence))
-            if sequence.guide is not None and sequence.guide.mask:
-                guided[row] = sequence.guide.mask
 
         if biased or not penalised:
             logits = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
@@ -117,9 +114,8 @@ def _mask(logits: Tensor, masks_by_row: dict[int, bytes]) -> None:
     if not masks_by_row:
         return
     numbers: dict[bytes, int] = {}
-    choices = [-1] * len(logits)
-    for row, mask in masks_by_row.items():
-        choices[row] = numbers.setdefault(mask, len(numbers))
+    choices = np.full(len(logits), -1)
+    choices[list(masks_by_row)] = [numbers.setdefault(mask, len(numbers)) for mask in masks_by_row.values()]
     masks, device = np.frombuffer(bytearray().join(numbers), np.uint8).reshape(len(numbers), -1), logits.device
     kernels_for(device).mask_logits(logits, upload(masks, device, np.uint8), upload(choices, device))
 

@@ -24,14 +24,12 @@ class Logprobs:
         self._tensors = download(chosen - largest - log_total), download(ids), download(best - largest - log_total)
 
     def entry(self, row: int, candidate: int, token: int, top: int) -> Logprob:
-        chosen, top_ids, top_logprobs = self._arrays
-        return Logprob(
-            token, chosen.item(row, candidate), top_ids[row, :top].tolist(), top_logprobs[row, :top].tolist()
-        )
+        chosen, top_ids, top_logprobs = self._lists
+        return Logprob(token, chosen[row][candidate], top_ids[row][:top], top_logprobs[row][:top])
 
     @cached_property
-    def _arrays(self) -> list[Any]:
-        return [tensor.numpy() for tensor in self._tensors]
+    def _lists(self) -> list[Any]:
+        return [tensor.tolist() for tensor in self._tensors]
 
 
 class DrawScores:

@@ -5,32 +5,40 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executors.native.kernels import kernels_for
-from model_executors.native.kernels.draw import FLOOR
+from model_executors.native.kernels.draw import FLOOR, TOP_P
 from model_executors.native.kernels.transfer import upload
-from model_executors.native.sampling.top_k import is_few, rows_of, top_k
-from model_executors.native.scheduling.job import Sequence
+from model_executors.native.sampling.top_k import most_by_blocks, rows_of, top_k
+from model_executors.native.scheduling.job import Job, Sequence
 
 # Top-k of a large k is a sort, whose workspace is several times its input.
 _TOP_K_ROWS = 256
+# A job's options are packed once, so that a step only joins them.
+_PACKED = np.dtype([("settings", np.float32, 4), ("top_k", np.int64), ("seed", np.uint64), ("decays", np.int64)])
 
 
 def draw_tokens(logits: Tensor, sequences: list[Sequence]) -> Tensor:
-    draw = kernels_for(logits.device).draw
-    decodings = [sequence.job.decoding for sequence in sequences]
-    if not any(decoding.temperature for decoding in decodings):
+    draw, (_, vocab_size) = kernels_for(logits.device).draw, logits.shape
+    if not any(sequence.job.decoding.temperature for sequence in sequences):
         return draw(logits)
-    rows = [
-        (each.temperature, each.top_p if each.top_p_decay == 1 else _decayed_top_p(sequence), each.min_p, -np.inf)
-        for each, sequence in zip(decodings, sequences, strict=True)
-    ]
+    packed = np.frombuffer(b"".join([each.job.draw_settings or _pack(each.job) for each in sequences]), _PACKED)
+    rows, ks = packed["settings"].copy(), packed["top_k"]
+    for row in np.flatnonzero(packed["decays"]):
+        rows[row, TOP_P] = _decayed_top_p(sequences[row])
     settings = upload(rows, logits.device, np.float32)
-    limited = [(row, each.top_k) for row, each in enumerate(decodings) if 0 < each.top_k < logits.shape[1]]
     # Apart, so that a small k never pays for another row's large one.
-    for few in (True, False):
-        alike = [(row, k) for row, k in limited if is_few(k, logits.shape[1]) == few]
-        for start in range(0, len(alike), _TOP_K_ROWS):
-            _set_floors(settings, logits, alike[start : start + _TOP_K_ROWS])
-    return draw(logits, settings, upload(_noise_keys(sequences), logits.device))
+    few = ks <= most_by_blocks(vocab_size)
+    for limited in (np.flatnonzero((ks > 0) & few), np.flatnonzero((ks < vocab_size) & ~few)):
+        for start in range(0, len(limited), _TOP_K_ROWS):
+            some = limited[start : start + _TOP_K_ROWS]
+            _set_floors(settings, logits, some, ks[some])
+    return draw(logits, settings, upload(_noise_keys(packed["seed"], sequences), logits.device))
+
+
+def _pack(job: Job) -> bytes:
+    each = job.decoding
+    fields = (each.temperature, each.top_p, each.min_p, -np.inf), each.top_k, each.seed, each.top_p_decay != 1
+    job.draw_settings = np.array([fields], _PACKED).tobytes()
+    return job.draw_settings
 
 
 def _decayed_top_p(sequence: Sequence) -> float:
@@ -42,16 +50,15 @@ def _decayed_top_p(sequence: Sequence) -> float:
     return max(decoding.top_p * decoding.top_p_decay**age, decoding.top_p_min) if age else decoding.top_p
 
 
-def _set_floors(settings: Tensor, logits: Tensor, limited: list[tuple[int, int]]) -> None:
-    rows, ks = upload(limited, logits.device).unbind(1)
-    best = top_k(rows_of(logits, [row for row, _ in limited]), max(k for _, k in limited))[0]
-    settings[rows, FLOOR] = best.gather(1, ks[:, None] - 1)[:, 0].float()
+def _set_floors(settings: Tensor, logits: Tensor, rows: NDArray[np.int64], ks: NDArray[np.int64]) -> None:
+    best, _ = top_k(rows_of(logits, rows.tolist()), int(ks.max()))
+    places, ranks = upload(np.stack([rows * settings.shape[1] + FLOOR, ks - 1]), logits.device)
+    settings.view(-1).index_copy_(0, places, best.gather(1, ranks[:, None])[:, 0].float())
 
 
-def _noise_keys(sequences: list[Sequence]) -> NDArray[np.int64]:
+def _noise_keys(seeds: NDArray[np.uint64], sequences: list[Sequence]) -> NDArray[np.int64]:
     """A function of the seed, the sequence's index and the position alone."""
-    seeds = np.array([sequence.job.decoding.seed for sequence in sequences], dtype=np.uint64)
-    places = np.array([sequence.index << 32 | sequence.generated for sequence in sequences], dtype=np.uint64)
+    places = np.array([each.index << 32 | len(each.tokens) - each.job.prompt_len for each in sequences], np.uint64)
     return _split_mix(_split_mix(seeds) ^ places).view(np.int64)
 
 

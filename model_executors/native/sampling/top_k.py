@@ -8,14 +8,15 @@ from model_executors.native.kernels.logits import SUMMARY_BLOCK
 from model_executors.native.kernels.transfer import upload
 
 
-def is_few(k: int, vocab_size: int) -> bool:
-    return 4 * k * SUMMARY_BLOCK <= vocab_size
+def most_by_blocks(vocab_size: int) -> int:
+    """For a larger k, too much of a row would be read again."""
+    return vocab_size // (4 * SUMMARY_BLOCK)
 
 
 def top_k(logits: Tensor, k: int, block_maxima: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """As `logits.topk(k)`. The `k` largest lie in the `k` blocks whose own largest are the largest."""
     vocab_size = logits.shape[1]
-    if not (k and is_few(k, vocab_size)):
+    if not 0 < k <= most_by_blocks(vocab_size):
         values, ids = logits.topk(k)
         return values, ids
     if block_maxima is None:

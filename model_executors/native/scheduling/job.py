@@ -105,7 +105,8 @@ class Job:
         self.guided = decoding.guided
         self.scores_prompt = decoding.context_logits or decoding.prompt_logprobs is not None
         self.scores_tokens = decoding.generation_logits or decoding.logprobs is not None
-        self.edits_logits = self.guided or decoding.edits_logits
+        self.penalised, self.steered = decoding.penalises, decoding.steers
+        self.edits_logits = self.guided or self.penalised or self.steered
         special = self.edits_logits or self.scores_tokens
         self.draw_kind = DrawKind.BEAM if self.beams else DrawKind.SPECIAL if special else DrawKind.PLAIN
         # No token of it is held back, or has a file to go with it.
@@ -114,6 +115,7 @@ class Job:
         self.draft = array("i", decoding.draft_tokens)
         self.stops = Automaton(decoding.stop_sequences) if decoding.stop_sequences else None
         # Made at the first draw. The bias is token ids and their values.
+        self.draw_settings = b""
         self.bans: Bans | None = None
         self.bias: tuple[Tensor, Tensor] | None = None
 

@@ -45,6 +45,9 @@ class _Guide:
 def serve(channel: Channel) -> None:
     progress = memoryview(mmap.mmap(channel.receive_descriptor(), 0)).cast("q")
     limit_memory(_MEMORY_BYTES)
+    # A new process's first touch of the vocabulary is slow, and must not count against a grammar.
+    with contextlib.suppress(ServiceError):
+        compile_grammar(Grammar("json_schema", "{}")).compute_bitmask()
     with contextlib.suppress(EOFError, ConnectionError):
         _Server(progress).run(channel)
 

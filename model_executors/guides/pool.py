@@ -7,12 +7,12 @@ moves to a slow one, and one that overruns or crashes there fails. Either way th
 import itertools
 import os
 import select
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
-from model_executors.guides.messages import NO_GUIDE, Answer, Grammar, Vocabulary
+from model_executors.guides.guide import Guide
+from model_executors.guides.messages import Answer, Grammar, Vocabulary
 from model_executors.guides.process import GrammarProcess
 from model_executors.protocol import Decoding
 from service_core.errors import InvalidArgument, ServiceError, Unavailable
@@ -30,36 +30,6 @@ _KEPT_OPENINGS = 64
 # A process can die of another guide's memory, or of being killed, so that one death proves nothing.
 _MOST_SUSPICION = 3
 _ids = itertools.count(1)
-
-
-@dataclass(slots=True, eq=False)
-class Guide:
-    """One sequence's place in its grammar. Once it is `ready`, it has a mask, has failed, or is complete."""
-
-    grammar: Grammar
-    end_ids: tuple[int, ...]
-    tokens: list[int] = field(default_factory=list)
-    ready: bool = False
-    # A bit for each token, lowest first, that is set if the token may come next. Equal masks are often one object.
-    mask: bytes | None = None
-    error: ServiceError | None = None
-    # It runs in a slow process.
-    slow: bool = False
-    # Its masks keep taking long.
-    lagging: bool = False
-    suspicion: int = 0
-    process: GrammarProcess | None = None
-    # New each time that it is given to a process.
-    id: int = NO_GUIDE
-
-    @property
-    def complete(self) -> bool:
-        """Nothing more may follow."""
-        return self.ready and self.mask is None and self.error is None
-
-    def copy(self) -> "Guide":
-        """Of a guide that is ready."""
-        return replace(self, tokens=self.tokens[:], process=None)
 
 
 class Guides:

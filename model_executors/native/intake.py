@@ -8,7 +8,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from model_executors.guides.pool import Guide, Guides
+from model_executors.guides.guide import Guide
+from model_executors.guides.pool import Guides
 from model_executors.native.adapters import LoraSlots
 from model_executors.native.model import Transformer
 from model_executors.native.scheduling.job import NO_LORA, Job

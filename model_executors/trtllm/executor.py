@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from model_executors.guides.pool import Guide
+from model_executors.guides.guide import Guide
 from model_executors.processors import installed_processors
 from model_executors.protocol import Capabilities, Details, FinishReason, Output, Request, Stats
 from model_executors.trtllm import support

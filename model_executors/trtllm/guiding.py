@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from model_executors.guides.pool import Guide, Guides
+from model_executors.guides.guide import Guide
+from model_executors.guides.pool import Guides
 from service_core.errors import InvalidArgument
 
 _MOST_WAIT_SECONDS = 2.0

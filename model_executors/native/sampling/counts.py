@@ -59,7 +59,8 @@ class Counts:
 
     def penalize(self, logits: Tensor, sequences: list[Sequence]) -> Tensor:
         """New float32 logits. The sequences have been through `update`."""
-        sources, penalties, drafts = [], [], {}
+        sources, drafts = [], {}
+        penalties: list[float] = []
         for row, sequence in enumerate(sequences):
             decoding, real = sequence.job.decoding, sequence.guess_of or sequence
             sources.append(real.row if sequence.job.penalised else -1)

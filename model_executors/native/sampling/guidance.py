@@ -10,7 +10,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from model_executors.guides.pool import Guide, Guides
+from model_executors.guides.guide import Guide
+from model_executors.guides.pool import Guides
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.runner.model_runner import Forward
 from model_executors.native.sampling.recorder import Recorder

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from model_executors.guides.pool import Guide
+from model_executors.guides.guide import Guide
 from model_executors.logit_files import write_logits
 from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED
 from model_executors.native.sampling import stops

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from model_executors.guides.pool import Guide
+    from model_executors.guides.guide import Guide
     from model_executors.native.sampling.bans import Bans
 
 NO_LORA = -1

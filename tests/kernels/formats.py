@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 
 from model_executors.native.kernels.weight import (
@@ -41,6 +42,11 @@ def mxfp4(matrix, bias):
 
 FORMATS = {"float": dense_weight, "int8": int8_weight, "int4": int4_weight, "fp8": fp8, "mxfp4": mxfp4}
 FORMATS |= {f"zero{group}": partial(zero_point, group=group) for group in (32, 64, 128)}
+
+
+def on_gpu(*values):
+    """A case that only a GPU's tiles make new, or that takes the interpreter too long."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
 
 
 def inputs(bench, *shape):

@@ -4,7 +4,7 @@ import torch
 from model_executors.native.kernels import reference
 from model_executors.native.kernels.experts import Nonlinearity, Router
 from model_executors.native.kernels.weight import dense_weight
-from tests.kernels.formats import FORMATS, inputs
+from tests.kernels.formats import FORMATS, inputs, on_gpu
 
 SWIGLU = Nonlinearity("silu", gated=True)
 CLAMPED = Nonlinearity("quick_gelu", gated=True, limit=0.7, shift=1.0)
@@ -64,19 +64,17 @@ def test_the_reference_routes_as_deepseek_v3_does():
     ("form", "nonlinearity"),
     [
         ("float", SWIGLU),
-        ("float", CLAMPED),
+        on_gpu("float", CLAMPED),
         ("fp8", SWIGLU),
         ("int8", Nonlinearity("squared_relu")),
-        ("int4", SWIGLU),
-        ("zero32", Nonlinearity("gelu")),
+        on_gpu("int4", SWIGLU),
+        on_gpu("zero32", Nonlinearity("gelu")),
         ("mxfp4", CLAMPED),
     ],
 )
-@pytest.mark.parametrize("tokens", [1, 9, 20, 400, 1000])
+@pytest.mark.parametrize("tokens", [1, 9, on_gpu(20), on_gpu(400), on_gpu(1000)])
 def test_both_products(bench, triton_kernels, form, nonlinearity, tokens):
     """One expert gets nothing and one gets every token. Rows and columns end inside a tile."""
-    if tokens > 9 and bench.device == "cpu":
-        pytest.skip("tiles for many tokens take the interpreter too long")
     rows = 48 * (1 + nonlinearity.gated)
     up = FORMATS[form](bench.randn(5, rows, 144, spread=0.1), bench.randn(5, rows))
     down = FORMATS[form](bench.randn(5, 24, 48, spread=0.1), bench.randn(5, 24))
@@ -88,7 +86,7 @@ def test_both_products(bench, triton_kernels, form, nonlinearity, tokens):
     bench.assert_close(triton_kernels.experts_down(inner, down, routes), reference.experts_down(inner, down, routes))
 
 
-@pytest.mark.parametrize("form", ["float", "int4"])
+@pytest.mark.parametrize("form", ["float", on_gpu("int4")])
 @pytest.mark.parametrize(("tokens", "count"), [(2, 16), (3, 3)])
 def test_long_rows(bench, triton_kernels, form, tokens, count):
     """Several tokens that are not sorted, and sorted ones whose columns are split among programs."""

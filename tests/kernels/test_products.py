@@ -3,7 +3,7 @@ import torch
 
 from model_executors.native.kernels import reference
 from model_executors.native.kernels.weight import dense_weight, int4_weight, int8_weight
-from tests.kernels.formats import FORMATS, fp8, inputs
+from tests.kernels.formats import FORMATS, fp8, inputs, on_gpu
 
 PACKERS = [dense_weight, int8_weight, int4_weight, fp8]
 
@@ -18,8 +18,8 @@ def test_project(bench, triton_kernels, pack, tokens, rows, columns):
     bench.assert_close(triton_kernels.project(x, triton_kernels.prepare(weight)), reference.project(x, weight))
 
 
-@pytest.mark.parametrize("form", ["int8", "int4", "zero64"])
-@pytest.mark.parametrize(("tokens", "width", "columns"), [(1, 37, 200), (1, 32, 1100), (20, 37, 1100)])
+@pytest.mark.parametrize("form", [on_gpu("int8"), "int4", on_gpu("zero64")])
+@pytest.mark.parametrize(("tokens", "width", "columns"), [(1, 37, 200), on_gpu(1, 32, 1100), (20, 37, 1100)])
 def test_a_packed_product_with_its_activation(bench, triton_kernels, form, tokens, width, columns):
     weight = FORMATS[form](bench.randn(2 * width, columns, spread=columns**-0.5), bench.randn(2 * width))
     arguments = inputs(bench, tokens, columns), weight, "silu", True

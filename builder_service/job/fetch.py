@@ -11,8 +11,11 @@ from builder_service.sources.wanted import WANTED
 from model_executors.choice import build_target
 from model_formats.adapters.files import wanted_adapter_files
 from service_core.digests import digest_value
-from service_core.errors import Aborted
+from service_core.errors import Aborted, Unavailable
 from service_core.locations import Locations
+from service_core.store.blobs import describe_folder
+from service_core.store.manifest import digest_files
+from service_core.store.uploads import UPLOAD_SCHEME
 
 _NOT_WEIGHTS = (".json", ".jinja", ".txt", ".model", ".spm", ".tiktoken")
 _QUICKLY_HASHED_BYTES = 1 << 30
@@ -26,10 +29,15 @@ def fetch_inputs(job: Job) -> dict[str, Input]:
 
 
 def require_unchanged(job: Job, inputs: dict[str, Input]) -> None:
-    """A server path is read in place. If it was written meanwhile, the result would be cached under the wrong key."""
+    """Sources are read in place, or through links. If one changed, the result would be cached under the wrong key."""
     for field, location in job.submission.locations.items():
         if Path(location).is_absolute() and _fetch(job, field) != inputs[field]:
             raise Aborted("SOURCE_CHANGED", f"{location} changed during the build. Build it once it is complete.")
+        if location.startswith((UPLOAD_SCHEME, "s3://")):
+            copied = digest_files(describe_folder(job.folder / field))
+            if copied != inputs[field].digest:
+                # The next try fetches it again, and so mends the copy or names the damaged blob.
+                raise Unavailable("SOURCE_DAMAGED", f"The copy of {location} was damaged during the build.")
 
 
 def _fetch(job: Job, field: str, preview: bool = False) -> Input:

@@ -3,15 +3,21 @@
 import asyncio
 import hashlib
 import os
+from types import SimpleNamespace
 
 import pytest
 
-from service_core.errors import DataLoss, InvalidArgument
+from builder_service.job.fetch import fetch_inputs, require_unchanged
+from builder_service.queue.builds import Submission
+from service_core.errors import DataLoss, InvalidArgument, Unavailable
+from service_core.options.build import BuildOptions
+from service_core.progress import no_progress
 from service_core.store import Store, blobs
 from service_core.store.checked_folder import CheckedFolder
 from service_core.store.pieces import PIECE_BYTES, Pieces
+from service_core.store.uploads import save_upload
 from tests.store.contract import write_files
-from tests.store.damage import flip
+from tests.store.damage import blob_path, flip
 
 LARGE = os.urandom(4099) * (PIECE_BYTES // 4099 + 3)
 
@@ -99,3 +105,24 @@ def test_a_readers_own_error_comes_through_only_if_the_files_are_sound(copied, t
     flip(tmp_path / "out/weights")
     with pytest.raises(DataLoss):
         asyncio.run(copied.read(reader))
+
+
+@pytest.mark.parametrize("names", [["model.nemo"], ["config.json", "model.safetensors", "notes/unwanted.md"]])
+def test_an_upload_that_is_damaged_during_its_build_is_noticed(open_store, tmp_path, names):
+    store, files = open_store(), write_files(tmp_path / "in", {name: name.encode() for name in names})
+    source = save_upload(store, tmp_path / "in")
+    job = SimpleNamespace(
+        submission=Submission(source=source, revision="", name="a:b", options=BuildOptions(), priority=0),
+        order=SimpleNamespace(cache_folder=tmp_path / "cache", allowed_roots=(), allowed_buckets=()),
+        store=store,
+        folder=tmp_path / "job",
+        progress=no_progress,
+        log=print,
+    )
+    inputs = fetch_inputs(job)
+    require_unchanged(job, inputs)
+    flip(blob_path(tmp_path / "store", files[0].digest))
+    with pytest.raises(Unavailable, match="damaged during the build"):
+        require_unchanged(job, inputs)
+    with pytest.raises(DataLoss):
+        fetch_inputs(job)

@@ -17,7 +17,7 @@ from model_formats.checkpoint.spec_file import read_spec, write_stack_spec
 from model_formats.checkpoint.writer import stack_bytes, write_stack
 from model_formats.spec.stack import ModelSpec, StackSpec
 from model_formats.spec.tensors import stack_tensors
-from model_formats.spec.weight_formats import FORMATS, FP8_MAX, Float
+from model_formats.spec.weight_formats import FORMATS, FP8_MAX, Float, Mxfp4
 from model_formats.tensor_files import LazyTensor
 from model_formats.trtllm.config import CONFIG_FILE
 from service_core.errors import FailedPrecondition
@@ -60,8 +60,8 @@ def quantize(
 
 
 def _quantized(stack: StackSpec, options: BuildOptions) -> StackSpec:
-    if stack.weight_formats == {Float()}:
-        stack = stack.with_weights(FORMATS[options.quantization])
+    if stack.weight_formats <= {Float(), Mxfp4()}:
+        stack = stack.with_floats_as(FORMATS[options.quantization])
     return stack if stack.fp8_cache else stack.with_kv_cache(options.kv_cache_quantization)
 
 

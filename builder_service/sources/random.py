@@ -53,6 +53,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"model_type": "deepseek_v2", "max_position_embeddings": 163840, "rope_scaling": _DEEPSEEK_ROPE}
     | {"q_lora_rank": None, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     | {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "first_k_dense_replace": 1},
+    "gpt-oss-20b": _llama(201088, 2880, 2880, 24, 64, 8)
+    | {"model_type": "gpt_oss", "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3)
     | {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True},
     "flan-t5-large": _flan_t5(32128, 1024, 2816, 24, 16),
@@ -68,7 +70,7 @@ def open_source(shape: str, options: BuildOptions) -> Source:
 
     def drawn(stack: Stack) -> Stack:
         layers = (
-            stack.spec.with_weights(FORMATS[options.quantization]).with_kv_cache(options.kv_cache_quantization).layers
+            stack.spec.with_floats_as(FORMATS[options.quantization]).with_kv_cache(options.kv_cache_quantization).layers
         )
         return stack.with_spec(
             layers=layers, random_weights=True, dtype="float32" if shape.startswith("tiny") else "bfloat16"

@@ -49,6 +49,7 @@ def load_model(
         if model_type == "falcon":
             _make_alibi_exact()
         tensors = open_weights(folder, lambda path: load_state_dict(str(path)))
+        _expand_mxfp4(tensors)
         # Before transformers renames or fuses them, since an adapter knows them by the names in the files.
         for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors):
             tensors[name] = edit.apply(tensors[name]).to(dtype or tensors[name].dtype)
@@ -123,6 +124,14 @@ def _passes(value: Any, validators: Sequence[Any]) -> bool:
     except (TypeError, ValueError):
         return False
     return True
+
+
+def _expand_mxfp4(tensors: dict[str, torch.Tensor]) -> None:
+    """Into bfloat16, which holds every value exactly."""
+    for name in [name.removesuffix("_blocks") for name in tensors if name.endswith("_proj_blocks")]:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+        tensors[name] = convert_moe_packed_tensors(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")).cpu()
 
 
 def _make_alibi_exact() -> None:

@@ -57,6 +57,9 @@ def _problem(tensor: LazyTensor | None, expected: TensorInfo) -> str | None:
     if expected.dtype == "float8_e4m3fn":
         if tensor.dtype not in (torch.float8_e4m3fn, torch.int8):
             return f"is {tensor.dtype}, not FP8"
+    elif expected.dtype == "uint8":
+        if tensor.dtype != torch.uint8:
+            return f"is {tensor.dtype}, not packed in bytes"
     elif tensor.dtype.itemsize == 1:
         return "is already quantized or packed for one GPU's kernels; start from the float weights"
     if tensor.shape != expected.shape and (tensor.shape, expected.shape) != ((), (1,)):

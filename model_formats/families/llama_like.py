@@ -100,13 +100,17 @@ def mapped(
     ignored: tuple[str, ...] = (),
 ) -> Mapped:
     """`names` add to Llama's, within a layer. With `unit_offset`, a norm scales by 1 + its weight."""
-    root = next((root for root in _ROOTS if prefix_of(tensors, root)), "")
+    root = text_root(tensors)
     rules = layer_rules(f"{root}layers.{{i}}.", _LAYER | (names or {})) | {"final_norm": f"{root}norm"}
     if unit_offset:
         norms = {name: source for name, source in rules.items() if name.endswith("_norm")}
         rules |= {f"{name}.weight": Rule(f"{source}.weight", plus_one) for name, source in norms.items()}
     head = f"{prefix_of(tensors, 'language_model.')}lm_head"
     return decoder_only(spec, rules, config, tensors, f"{root}embed_tokens", head, tie=tie, keys=keys, ignored=ignored)
+
+
+def text_root(tensors: Tensors) -> str:
+    return next((root for root in _ROOTS if prefix_of(tensors, root)), "")
 
 
 def text_config(config: HfConfig) -> HfConfig:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from model_formats.families import bart, deepseek, experts, gemma, gpt, granite, llama, t5
+from model_formats.families import bart, deepseek, experts, gemma, gemma4, gpt, gpt_oss, granite, llama, t5
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from service_core.errors import InvalidArgument
 
@@ -18,11 +18,14 @@ FAMILIES: dict[str, Family] = {
     "gemma2": gemma.gemma2,
     "gemma3": gemma.gemma3,
     "gemma3_text": gemma.gemma3,
+    "gemma4": gemma4.gemma4,
+    "gemma4_text": gemma4.gemma4,
     "glm4_moe": experts.glm4_moe,
     "glm4_moe_lite": deepseek.glm4_moe_lite,
     "gpt2": gpt.gpt2,
     "gpt_bigcode": gpt.starcoder,
     "gpt_neox": gpt.gpt_neox,
+    "gpt_oss": gpt_oss.gpt_oss,
     "gptj": gpt.gptj,
     "granite": granite.granite,
     "granitemoe": granite.granitemoe,
@@ -58,7 +61,8 @@ def family_of(config: HfConfig) -> Family:
             f"The supported model types are {', '.join(FAMILIES)}.",
         )
     config.only("is_causal", True)
-    config.only("per_layer_config", {})
+    if model_type != "gemma4_text":
+        config.only("per_layer_config", {})
     config.only("transformers_weights", "model.safetensors")
     return FAMILIES[model_type]
 

@@ -13,6 +13,8 @@ B = TypeVar("B", bound="Block")
 class Block(Strict, frozen=True, tag_field="kind"):
     # Its tensors are `layers.<i>.<name>.*`, and those of its norms `layers.<i>.<name>_norm.*`.
     name: ClassVar[str]
+    # No norm comes before it.
+    reads_residual: ClassVar[bool] = False
 
     @property
     def matrices(self) -> dict[str, Matrix]:

@@ -2,8 +2,8 @@
 
     gate_proj, up_proj [F, H]    down_proj [H, F]    router [E, H]
 
-With experts, the three projections have a leading axis E, and there may be `router.selection_bias` [E],
-`shared_expert.*` and `shared_gate` [1, H].
+With experts, the three projections have a leading axis E, and there may be `router.bias` and
+`router.selection_bias` [E], `shared_expert.*` and `shared_gate` [1, H].
 """
 
 from typing import ClassVar, Literal, TypeVar
@@ -83,9 +83,15 @@ class Experts(FeedForward, frozen=True, kw_only=True, tag="experts"):
     # Every token goes through this too. With `shared_gate`, its result is weighted by a sigmoid of the input.
     shared_expert: Mlp | None = None
     shared_gate: bool = False
+    router_bias: bool = False
+    # An expert computes down_proj(activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift)).
+    limit: float | None = None
+    shift: float = 0.0
 
     def tensors(self, residual: Residual) -> Tensors:
         yield "router.weight", TensorInfo((self.num_experts, residual.hidden_size), "float32")
+        if self.router_bias:
+            yield "router.bias", TensorInfo((self.num_experts,), "float32")
         if self.selection_bias:
             yield "router.selection_bias", TensorInfo((self.num_experts,), "float32")
         yield from self._projections(residual, self.num_experts)
@@ -111,6 +117,21 @@ class Experts(FeedForward, frozen=True, kw_only=True, tag="experts"):
             return [f"{self.num_experts} experts do not form {self.groups} groups, of which {self.top_groups} count"]
         fits = 1 <= self.top_k <= size * self.top_groups
         return [] if fits else [f"a token cannot choose {self.top_k} of {size * self.top_groups} experts"]
+
+
+class NormedExperts(Experts, frozen=True, tag="normed_experts"):
+    """shared_output_norm(shared_expert(shared_norm(x))) + routed_output_norm(experts(routed_norm(x)))
+
+    The router reads router_norm(x), and each chosen score is multiplied by its expert's entry in `router.gains`.
+    """
+
+    reads_residual: ClassVar[bool] = True
+    norms: ClassVar[tuple[str, ...]] = ("router", "routed", "routed_output", "shared", "shared_output")
+
+    def tensors(self, residual: Residual) -> Tensors:
+        yield from ((f"{name}_norm.weight", TensorInfo((residual.hidden_size,), residual.dtype)) for name in self.norms)
+        yield "router.gains", TensorInfo((self.num_experts,), "float32")
+        yield from super().tensors(residual)
 
 
 def mlp(intermediate_size: int, activation: Activation, *, gated: bool = False, bias: bool = False) -> Mlp:

@@ -61,10 +61,14 @@ class RopeSpec(Strict, frozen=True, kw_only=True):
     scaling: Scaling | None = None
     # Multiplies every cosine and sine.
     magnitude: float = 1.0
+    # If given, only this many of the fastest pairs turn ("proportional" in transformers).
+    turning_pairs: int | None = None
 
     def frequencies(self, long: bool = False) -> list[float]:
         """The angle per position of each pair of channels. `long` matters to LongRoPE only."""
         plain = [self.base ** (-2 * pair / self.dim) for pair in range(self.dim // 2)]
+        if self.turning_pairs is not None:
+            plain = [frequency * (pair < self.turning_pairs) for pair, frequency in enumerate(plain)]
         match self.scaling:
             case None:
                 return plain

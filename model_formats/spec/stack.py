@@ -1,10 +1,11 @@
 """A model is one or two stacks, and a stack is a list of layers. It runs these steps; `[...]` may be absent:
 
     x = [embedding_norm](embedding[ids] * embedding_scale [+ position_embedding[position]])
-    for each layer, for each block of ([mixer], [cross_attention], [feed_forward]):
+    for each layer, for each block of ([mixer], [cross_attention], [feed_forward], [embedding]):
         "pre":       x = x + block(norm(x))
         "post":      x = norm(x + block(x))
         "sandwich":  x = x + output_norm(block(norm(x)))
+        [x = x * gain], once for the layer
     x = [final_norm](x)
     logits = [soft cap](head(x * head_scale))
 
@@ -21,10 +22,11 @@ from msgspec.structs import asdict, replace
 from model_formats.spec.attention import AnyAttention, Attention, CrossAttention
 from model_formats.spec.base import Strict, out_of_range
 from model_formats.spec.block import B, Block
-from model_formats.spec.feed_forward import Experts, Mlp
+from model_formats.spec.feed_forward import Experts, Mlp, NormedExperts
 from model_formats.spec.latent_attention import LatentAttention
+from model_formats.spec.layer_embedding import LayerEmbedding
 from model_formats.spec.rope import LongRopeScaling, RopeSpec
-from model_formats.spec.weight_formats import Float, WeightFormat
+from model_formats.spec.weight_formats import Float, Mxfp4, WeightFormat
 from service_core.errors import refuse_all
 from service_core.options.build import Dtype
 
@@ -35,11 +37,13 @@ _MAX_LAYERS = 1024
 class Layer(Strict, frozen=True, kw_only=True):
     mixer: Attention | LatentAttention | None = None
     cross_attention: CrossAttention | None = None
-    feed_forward: Mlp | Experts | None = None
+    feed_forward: Mlp | Experts | NormedExperts | None = None
+    embedding: LayerEmbedding | None = None
+    gain: bool = False
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for block in (self.mixer, self.cross_attention, self.feed_forward) if block is not None]
+        return [block for block in (self.mixer, self.cross_attention, self.feed_forward, self.embedding) if block]
 
     def repeated(self, count: int) -> tuple["Layer", ...]:
         """`count` comes from a config, so it is checked before anything is sized by it."""
@@ -139,11 +143,21 @@ class StackSpec(Strict, frozen=True, kw_only=True):
 
     @property
     def quantized(self) -> bool:
-        return self.fp8_cache or bool(self.weight_formats - {Float()})
+        """Whether values are rounded. MXFP4 holds a source's exactly."""
+        return self.fp8_cache or bool(self.weight_formats - {Float(), Mxfp4()})
 
     def with_weights(self, format: WeightFormat) -> "StackSpec":
         """For every matrix inside the layers. Embeddings, routers and the head are always floats."""
         return self.map(Block, lambda block: block.with_matrices(format=format))
+
+    def with_floats_as(self, format: WeightFormat) -> "StackSpec":
+        """For those matrices inside the layers that are not quantized yet."""
+
+        def change(block: Block) -> Block:
+            names = [name for name, matrix in block.matrices.items() if matrix.format == Float()]
+            return block.with_matrices(*names, format=format) if names else block
+
+        return self.map(Block, change)
 
     def with_kv_cache(self, kv_cache: Literal["fp8"] | None) -> "StackSpec":
         """An encoder has no cache."""

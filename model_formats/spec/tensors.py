@@ -4,7 +4,7 @@ With H the hidden size and V the vocabulary:
 
     embedding [V, H]    position_embedding [positions, H]    relative_bias [heads, buckets]    head [V, H]
     embedding_norm, final_norm, layers.<i>.<block>_norm, layers.<i>.<block>_output_norm [H]
-    layers.<i>.<block>.*    as each kind of block lists them
+    layers.<i>.<block>.*    as each kind of block lists them    layers.<i>.gain [1]
 
 Each takes the suffix `.weight`, and `.bias` where the spec says so. A matrix's format may add others.
 """
@@ -28,12 +28,14 @@ def layer_tensors(spec: StackSpec, layer: Layer) -> dict[str, TensorInfo]:
     shares_norm = spec.parallel_residual == "shared_norm" and layer.mixer is not None
     tensors: dict[str, TensorInfo] = {}
     for block in layer.blocks:
-        if not (shares_norm and block is layer.feed_forward):
+        if not (block.reads_residual or (shares_norm and block is layer.feed_forward)):
             tensors.update(_norm(spec, f"{block.name}_norm"))
         tensors |= {f"{block.name}.{name}": info for name, info in block.tensors(residual)}
     if spec.norm_position == "sandwich":
-        for outer in filter(None, (layer.mixer, layer.feed_forward)):
+        for outer in filter(None, (layer.mixer, layer.feed_forward, layer.embedding)):
             tensors.update(_norm(spec, f"{outer.name}_output_norm"))
+    if layer.gain:
+        tensors["gain.weight"] = TensorInfo((1,), "float32")
     return tensors
 
 

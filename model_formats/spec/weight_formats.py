@@ -4,6 +4,7 @@ from model_formats.spec.base import Strict, TensorInfo, Tensors
 
 # The largest finite float8_e4m3fn.
 FP8_MAX = 448.0
+MXFP4_GROUP = 32
 
 
 class _Format(Strict, frozen=True, tag_field="kind"):
@@ -37,7 +38,21 @@ class Fp8(_Format, frozen=True, tag="fp8"):
         yield "input_scale", TensorInfo((1,), "float32")
 
 
-WeightFormat = Float | Int8 | Int4 | Fp8
+class Mxfp4(_Format, frozen=True, tag="mxfp4"):
+    """Two E2M1 numbers in a byte, the first in its low half. Each 32 are multiplied by 2 ** (their exponent - 127)."""
+
+    def tensors(self, weight: TensorInfo) -> Tensors:
+        *rows, columns = weight.shape
+        groups = -(-columns // MXFP4_GROUP)
+        yield "weight", weight._replace(shape=(*rows, columns // 2), dtype="uint8")
+        # A cut through the inputs may fall inside a group.
+        yield (
+            "weight_exponents",
+            TensorInfo((*rows, groups), "uint8", None if weight.axis == len(rows) else weight.axis),
+        )
+
+
+WeightFormat = Float | Int8 | Int4 | Fp8 | Mxfp4
 # By the value of the build option `quantization`.
 FORMATS: dict[str | None, WeightFormat] = {None: Float(), "int8": Int8(), "int4": Int4(), "fp8": Fp8()}
 

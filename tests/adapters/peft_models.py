@@ -57,6 +57,8 @@ def assert_matches(result, model, prompt):
 
 def servable_modules(family):
     """All linear maps but routers and routed experts, and of latent attention only the first and the last."""
+    if family == "gemma4":
+        return r".*(self_attn|mlp)\.\w+_proj"
     if family != "mixtral" and "moe" not in family and "deepseek" not in family:
         return "all-linear"
     # By their whole paths, or PEFT would take the routed experts too.

@@ -21,6 +21,11 @@ _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_
 _GRANITE4 = _LLAMA | _GRANITE | {"num_local_experts": 0, "shared_intermediate_size": 64, "mamba_n_heads": 8}
 _GEMMA3 = _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24}
 _GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention"]}
+_GEMMA4 = _LLAMA | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 8, "hidden_size_per_layer_input": 0}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 30.0}
+_GEMMA4 |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4 |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GPT_OSS = _LLAMA | {"head_dim": 16, "sliding_window": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
 _T5 = SENTENCEPIECE_IDS | {
     "vocab_size": VOCAB_SIZE,
     "d_model": 64,
@@ -49,6 +54,8 @@ DECODERS = {
         _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24, "attn_logit_softcapping": 5.0},
     ),
     "gemma3": ("gemma3_text", _GEMMA3),
+    "gemma4": ("gemma4_text", _GEMMA4),
+    "gpt-oss": ("gpt_oss", _GPT_OSS | {"max_position_embeddings": 131072}),
     "qwen2-moe": ("qwen2_moe", _SPARSE | {"num_experts": 4, "shared_expert_intermediate_size": 64}),
     "qwen3-moe": ("qwen3_moe", _SPARSE | {"num_experts": 4, "head_dim": 32, "norm_topk_prob": True}),
     "glm4-moe": ("glm4_moe", _SPARSE | _GROUPED | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True}),
@@ -106,7 +113,7 @@ VISION_MODELS = {
     ),
 }
 FAMILIES = DECODERS | ENCODER_DECODERS | VISION_MODELS
-_LEARNT_BUFFERS = ("final_logits_bias", "e_score_correction_bias")
+_LEARNT_BUFFERS = ("final_logits_bias", "e_score_correction_bias", "layer_scalar")
 _SENTENCEPIECE_TYPES = ("t5", "mt5", "pix2struct", "blip-2")
 
 

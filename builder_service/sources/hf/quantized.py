@@ -15,7 +15,7 @@ from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.registry import unsupported_quantization
 from model_formats.families.rules import Rule, Stack, Transform, rule_for
 from model_formats.spec.feed_forward import Experts
-from model_formats.spec.weight_formats import FP8_MAX, Fp8
+from model_formats.spec.weight_formats import FP8_MAX, Fp8, Mxfp4
 from model_formats.tensor_files import LazyTensor
 from model_formats.trtllm.config import exportable
 from model_formats.trtllm.tensor_names import stage_tensors
@@ -34,6 +34,8 @@ def read_quantized(
 ) -> tuple[Mapped, Tensors, list[str]]:
     """The family's mapping and the tensors as the converter should see them, and notes for the user."""
     block = _settings(folder, config)
+    if Mxfp4() in mapped.decoder.spec.weight_formats:
+        return mapped, stored, []
     if block.values and _holds(stored, _PACKED):
         method = block.values.get("quant_method") or block.values.get("quant_algo")
         # Its first configs name no method.
@@ -52,9 +54,9 @@ def read_quantized(
 
 
 def is_quantized(folder: Path, stored: Tensors) -> bool:
-    """The config alone may describe what the weights once were."""
+    """The config alone may describe what the weights once were. MXFP4 does not count: it expands exactly."""
     described = _settings(folder, HfConfig(read_json(folder / "config.json"))).values
-    return bool(described) and _holds(stored, (*_PACKED, _FP8))
+    return bool(described) and described.get("quant_method") != "mxfp4" and _holds(stored, (*_PACKED, _FP8))
 
 
 def _settings(folder: Path, config: HfConfig) -> HfConfig:

@@ -8,12 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_executors.native.kernels.four_bit import BLOCK, GROUPS, Coding, FourBit, decode, pack_codes, pack_groups
-from model_formats.spec.weight_formats import FP8_MAX
+from model_formats.spec.weight_formats import FP8_MAX, MXFP4_GROUP
 
 FP8 = torch.float8_e4m3fn
 # Columns that share a step and an offset in `int4_weight`.
 _INT4_GROUP = 128
-_MXFP4_GROUP = 32
 # Rounding works on float32 copies, so it takes this many rows at a time.
 _ROUNDED_ROWS = 4096
 
@@ -98,7 +97,7 @@ def zero_point_weight(
 
 def mxfp4_weight(codes: Tensor, exponents: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Weight:
     """Bytes of one E2M1 code each [out, in], and an E8M0 byte for every 32 columns."""
-    return _four_bit_weight(codes, exponents[..., None], "mxfp4", _MXFP4_GROUP, dtype, bias)
+    return _four_bit_weight(codes, exponents[..., None], "mxfp4", MXFP4_GROUP, dtype, bias)
 
 
 def _four_bit_weight(

@@ -27,6 +27,8 @@ class ForwardContext:
     lora: LoraDeltas | None
     observer: Observer | None
     group: Group
+    # For per-layer embeddings: the tokens' ids, and their embeddings at the stack's start.
+    tokens: tuple[Tensor, Tensor] | None = None
 
 
 class Block(Protocol):

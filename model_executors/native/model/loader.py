@@ -62,9 +62,10 @@ def _sublayers(parameters: StackParameters, index: int, layer: Layer) -> Iterato
         prefix = f"layers.{index}.{spec.name}"
         return Sublayer(
             BLOCKS[type(spec)](spec, BlockParameters(parameters, index, spec)),
-            parameters.norm(f"{prefix}_norm"),
+            None if spec.reads_residual else parameters.norm(f"{prefix}_norm"),
             parameters.optional_norm(f"{prefix}_output_norm"),
             per_token=isinstance(spec, FeedForward),
+            gain=parameters.reader.scale(f"layers.{index}.gain.weight") if spec is layer.blocks[-1] else 1.0,
         )
 
     if parameters.spec.parallel_residual and layer.mixer and (spec := layer.feed_forward):

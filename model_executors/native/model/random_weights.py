@@ -17,6 +17,8 @@ from model_formats.trtllm.tensor_names import with_matrix_names
 _WEIGHT_RANGE = 5.0
 _ACTIVATION_RANGE = 24.0
 _LOGIT_SPREAD = 2.0
+# Of the 16 numbers that a code can stand for.
+_MXFP4_SPREAD = 2.93
 
 
 class RandomWeights:
@@ -30,10 +32,15 @@ class RandomWeights:
             return torch.full(shape, self._weight_scale(owner), dtype=dtype)
         if kind.endswith("_scale"):
             return torch.full(shape, _ACTIVATION_RANGE / FP8_MAX, dtype=dtype)
+        if kind == "weight_exponents":
+            return torch.full(shape, 127 + round(math.log2(self._spread(owner) / 2**0.5 / _MXFP4_SPREAD)), dtype=dtype)
         generator = torch.Generator(self._device).manual_seed(self._seed(name))
         values = torch.empty(shape, dtype=torch.bfloat16 if dtype == FP8 else dtype, device=self._device)
+        if dtype == torch.uint8:
+            return values.random_(generator=generator)
         if len(shape) == 1 or kind == "bias":
-            return values.normal_(float(kind == "weight"), 0.02, generator=generator)
+            values.normal_(float(kind in ("weight", "gains")), 0.02, generator=generator)
+            return values.bfloat16().float() if name.endswith(".router.bias") else values
         values.normal_(0, self._spread(owner), generator=generator)
         if owner.endswith(".router"):
             return values.bfloat16().float()  # stored in float32, but trained in 16 bits

@@ -1,6 +1,6 @@
 """An encoder or a decoder: embeddings, then blocks joined by norms and the residual."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,13 +14,15 @@ from model_formats.spec.stack import StackSpec
 @dataclass(frozen=True, slots=True)
 class Sublayer:
     block: Block
-    norm: Norm
+    norm: Norm | None  # None for a block that reads the residual itself
     output_norm: Norm | None = None
     # No token's result depends on another's.
     per_token: bool = False
     # A block that runs side by side with the first, and its norm if it does not share the first one's.
     beside: Block | None = None
     beside_norm: Norm | None = None
+    # Multiplies the residual, once this block has joined it.
+    gain: float = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +36,10 @@ class LayerStack:
 
     def __call__(self, batch: Batch, context: ForwardContext) -> Tensor:
         *inner, last = self.sublayers
-        x, residual = self._through(inner, self._embed(batch, context), None, context)
+        x = self._embed(batch, context)
+        if self.spec.layers[0].embedding:
+            context = replace(context, tokens=(batch.token_ids, x.clone()))
+        x, residual = self._through(inner, x, None, context)
         if batch.wanted is None or not last.per_token:
             return self._finish(last, x, residual, context)
         # No later token attends to the last block's result.
@@ -48,12 +53,15 @@ class LayerStack:
         # A block's output `x` joins `residual` in the kernel of the next norm.
         for sublayer in sublayers:
             if self.spec.norm_position == "post":
+                assert sublayer.norm
                 x, _ = context.kernels.add_norm(
                     self._scaled(context.group.sum(sublayer.block(x, context))), x, sublayer.norm
                 )
             else:
                 x, residual = _after_norm(sublayer, x, residual, context)
                 x = self._scaled(x)
+                if sublayer.gain != 1:
+                    x, residual = residual.add_(x).mul_(sublayer.gain), None
         return x, residual
 
     def _scaled(self, x: Tensor) -> Tensor:
@@ -88,7 +96,10 @@ def _after_norm(
 ) -> tuple[Tensor, Tensor]:
     add_norm, block, beside = context.kernels.add_norm, sublayer.block, sublayer.beside
     shared = beside is not None and sublayer.beside_norm is None
-    normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.fp8_scale(context))
+    if sublayer.norm is None:
+        normed = residual = x if residual is None else residual.add_(x)
+    else:
+        normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.fp8_scale(context))
     x = block(normed, context)
     if beside is not None:
         if sublayer.beside_norm is not None:

@@ -14,10 +14,11 @@ from model_executors.native.kernels.weight import (
     fp8_weight,
     int4_weight,
     int8_weight,
+    mxfp4_weight,
     to_fp8,
 )
 from model_executors.native.model.shard import ShardReader
-from model_formats.spec.weight_formats import Float, Fp8, Int4, Int8, WeightFormat
+from model_formats.spec.weight_formats import Float, Fp8, Int4, Int8, Mxfp4, WeightFormat
 
 
 def load_weight(reader: ShardReader, format: WeightFormat, matrices: Sequence[str], bias: Tensor | None) -> Weight:
@@ -27,8 +28,9 @@ def load_weight(reader: ShardReader, format: WeightFormat, matrices: Sequence[st
 
 def margin(reader: ShardReader, format: WeightFormat, matrix: str) -> int:
     """How far before this rank's inputs the weight begins."""
-    inputs = reader.shard.inputs(matrix)
-    return inputs.start % BLOCK if inputs and isinstance(format, Int4) else 0
+    if (inputs := reader.shard.inputs(matrix)) is None or not isinstance(format, Int4 | Mxfp4):
+        return 0
+    return (inputs.start if isinstance(format, Int4) else _mxfp4_inputs(reader, matrix)[0]) % BLOCK
 
 
 def _float(reader: ShardReader, matrices: Sequence[str], bias: Tensor | None) -> Weight:
@@ -58,11 +60,30 @@ def _fp8(reader: ShardReader, matrices: Sequence[str], bias: Tensor | None) -> W
     return fp8_weight(values, common, input_scale, reader.dtype, bias)
 
 
+def _mxfp4(reader: ShardReader, matrices: Sequence[str], bias: Tensor | None) -> Weight:
+    cut = reader.shard.inputs(matrices[0]) is not None
+    read = reader.read_whole if cut else reader.read
+    pairs, exponents = (
+        _join([read(f"{name}.{suffix}") for name in matrices], reader.device)
+        for suffix in ("weight", "weight_exponents")
+    )
+    weight = mxfp4_weight(torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2), exponents, reader.dtype, bias)
+    return weight.narrowed(*_mxfp4_inputs(reader, matrices[0])) if cut else weight
+
+
+def _mxfp4_inputs(reader: ShardReader, matrix: str) -> tuple[int, int]:
+    """Where this rank's inputs start and end. The stored columns are pairs."""
+    group = reader.shard.group
+    length = 2 * reader.shard.infos[f"{matrix}.weight"].shape[-1] // group.size
+    return group.rank * length, (group.rank + 1) * length
+
+
 _LOADERS: dict[type, Callable[[ShardReader, Sequence[str], Tensor | None], Weight]] = {
     Float: _float,
     Int8: partial(_rounded, int8_weight),
     Int4: partial(_rounded, int4_weight),
     Fp8: _fp8,
+    Mxfp4: _mxfp4,
 }
 
 

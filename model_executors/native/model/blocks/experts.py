@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from model_executors.native.kernels.experts import Nonlinearity, Router
+from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
 from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.blocks.mlp import Mlp
 from model_executors.native.model.context import ForwardContext
@@ -13,12 +13,12 @@ from model_formats.spec import feed_forward as specs
 
 class Experts:
     def __init__(self, spec: specs.Experts, parameters: BlockParameters) -> None:
-        router = parameters.tensor("router.weight")
+        router = [parameters.tensor(f"router.{name}") for name in ("weight", "bias")[: 1 + spec.router_bias]]
         # A router that was trained in the model's type loses nothing in it, and can then use the tensor cores.
-        narrow = router.to(parameters.stack.reader.dtype)
-        weight = dense_weight(narrow if torch.equal(narrow.float(), router) else router)
+        narrow = [tensor.to(parameters.stack.reader.dtype) for tensor in router]
+        exact = all(torch.equal(ours.float(), stored) for ours, stored in zip(narrow, router, strict=True))
         self._router = Router(
-            weight,
+            dense_weight(*(narrow if exact else router)),
             spec.top_k,
             spec.scoring,
             spec.renormalize,
@@ -28,7 +28,7 @@ class Experts:
             spec.top_groups,
             spec.group_scores,
         )
-        self._nonlinearity = Nonlinearity(spec.activation, spec.gated)
+        self._nonlinearity = Nonlinearity(spec.activation, spec.gated, spec.limit, spec.shift)
         self._gate_up_proj = parameters.linear("gate_up_proj", *spec.inputs)
         self._down_proj = parameters.linear("down_proj", "down_proj")
         shared = spec.shared_expert
@@ -36,9 +36,7 @@ class Experts:
         self._shared_gate = parameters.tensor("shared_gate.weight") if spec.shared_gate else None
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        routes, fp8_scale = context.kernels.route(x, self._router), self._down_proj.fp8_scale(context)
-        inner = self._gate_up_proj.into_experts(x, routes, self._nonlinearity, fp8_scale, context)
-        routed = self._down_proj.out_of_experts(inner, routes, context)
+        routed = self._routed(x, context.kernels.route(x, self._router), context)
         if self._shared_expert is None:
             return routed
         shared = self._shared_expert(x, context)
@@ -48,3 +46,28 @@ class Experts:
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         return None  # the router reads the same input
+
+    def _routed(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:
+        inner = self._gate_up_proj.into_experts(
+            x, routes, self._nonlinearity, self._down_proj.fp8_scale(context), context
+        )
+        return self._down_proj.out_of_experts(inner, routes, context)
+
+
+class NormedExperts(Experts):
+    def __init__(self, spec: specs.NormedExperts, parameters: BlockParameters) -> None:
+        super().__init__(spec, parameters)
+        self._norms = {name: parameters.norm(f"{name}_norm") for name in spec.norms}
+        self._gains = parameters.tensor("router.gains")
+
+    def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
+        def norm(name: str, values: Tensor) -> Tensor:
+            return context.kernels.add_norm(values, None, self._norms[name])[0]
+
+        assert self._shared_expert
+        routes = context.kernels.route(norm("router", x), self._router)
+        routes.weights.mul_(self._gains[routes.experts])
+        routed = norm("routed_output", context.group.sum(self._routed(norm("routed", x), routes, context)))
+        shared = norm("shared_output", context.group.sum(self._shared_expert(norm("shared", x), context)))
+        # The norms need whole sums, so every rank has the result, and one alone passes it on.
+        return routed.add_(shared) if context.group.leads else routed.zero_()

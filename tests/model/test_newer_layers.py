@@ -1,0 +1,137 @@
+"""What gpt-oss, DeepSeek and Gemma 4 have beyond their entries among the tiny models."""
+
+import json
+
+import pytest
+import torch
+
+from builder_service.convert import plan_conversion
+from builder_service.verify.gate import verify
+from builder_service.verify.reference import Original, why_no_reference
+from builder_service.verify.reference_model import load_model
+from builder_service.verify.samples import Subject
+from model_executors.native.model import load_transformer
+from model_formats.adapters.sources import import_lora
+from model_formats.checkpoint.spec_file import read_spec
+from model_formats.spec.weight_formats import Float, Fp8, Mxfp4
+from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
+from tests.adapters.peft_models import make_lora
+from tests.convert.helpers import edit_json, edit_weights
+from tests.model.running import all_logits, build, convert, token_lists
+from tests.model.test_families import DEVICES
+from tests.support.newer_models import SMALL_GEMMA4, in_mxfp4, needs_gemma4
+from tests.support.tiny_models import reference_model, tiny_model
+
+SEQUENCES = token_lists(170, 5, 40)
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "mscale": 0.9, "mscale_all_dim": 0.7}
+VARIANTS = [
+    pytest.param("deepseek-v3", {"rope_scaling": YARN, "attention_bias": True}, id="yarn"),
+    pytest.param("deepseek-v3", {"rope_interleave": False, "rms_norm_eps": 0.01}, id="halves"),
+    pytest.param("deepseek-v2", {"topk_method": "greedy", "q_lora_rank": 24}, id="greedy"),
+    pytest.param("gemma4", SMALL_GEMMA4, id="small-gemma4", marks=needs_gemma4),
+]
+
+
+def logits_of(checkpoint, device="cpu", **options):
+    return all_logits(load_transformer(checkpoint, torch.device(device), max_positions=512, **options), SEQUENCES)
+
+
+@torch.inference_mode()
+def assert_equal(logits, reference):
+    for ours, ids in zip(logits, SEQUENCES, strict=True):
+        torch.testing.assert_close(ours, reference(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)
+
+
+def median_error(logits, exact):
+    """Of the positions, relative to the logits' spread. A near tie in a router moves a few of them far."""
+    logits, exact = torch.cat(logits), torch.cat(exact)
+    return ((logits - exact).std(1) / exact.std(1)).median()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("family", "config"), VARIANTS)
+def test_variants_equal_transformers(family, config, device, tmp_path):
+    source = tiny_model(family, tmp_path / "source", **config)
+    assert_equal(logits_of(convert(source, tmp_path, dtype="float32", tp=2), device), reference_model(source))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_mxfp4_stays_packed_and_equals_what_transformers_expands(device, tmp_path):
+    source = in_mxfp4(tiny_model("gpt-oss", tmp_path / "source"))
+    checkpoint = convert(source, tmp_path, dtype="float32", tp=2)
+    assert read_spec(checkpoint).decoder.weight_formats == {Float(), Mxfp4()}
+    assert_equal(logits_of(checkpoint, device), load_model(source, None, torch.float32, False))
+
+
+def test_mxfp4_is_verified_against_its_source(tmp_path):
+    source = in_mxfp4(tiny_model("gpt-oss", tmp_path / "source"))
+    conversion = plan_conversion(source, BuildOptions(dtype="float32", max_seq_len=256))
+    conversion.write(tmp_path / "artifact")
+    assert why_no_reference("hf", source) is None
+    subject = Subject(folder=tmp_path / "artifact", backend="native", limits=conversion.limits)
+    verification = verify(subject, Original(source, None), None, print)
+    assert verification.kind == "compared" and "matches transformers in float32" in verification.reason
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("gpt-oss", {}), ("deepseek-v3", {}), pytest.param("gemma4", SMALL_GEMMA4, marks=needs_gemma4)],
+)
+def test_fp8_and_bfloat16_stay_near(family, config, device, tmp_path):
+    source = tiny_model(family, tmp_path / "source", **config)
+    packed = {Mxfp4()} if family == "gpt-oss" and in_mxfp4(source) else set()
+    exact = logits_of(convert(source, tmp_path / "exact", dtype="float32"))
+    options = {"quantization": "fp8", "kv_cache_quantization": "fp8", "calibration_prompts": ("Once upon a time.",)}
+    checkpoint = build(source, tmp_path / "fp8", "float32" if device == "cpu" else "bfloat16", **options)
+    spec = read_spec(checkpoint).decoder
+    assert spec.fp8_cache and spec.weight_formats == {Fp8()} | packed
+    # Random weights lose far more than trained ones, but a wrong scale gives an error of 1 or more.
+    assert 1e-4 < median_error(logits_of(checkpoint, device), exact) < 0.5
+    assert median_error(logits_of(convert(source, tmp_path / "half", dtype="bfloat16"), device), exact) < 0.08
+
+
+def test_latent_attention_keeps_a_loads_window(tmp_path):
+    source = tiny_model("deepseek-v3", tmp_path / "source")
+    logits = logits_of(convert(source, tmp_path, dtype="float32"), attention_window=20, sink_tokens=2)[0]
+    keys = torch.arange(len(logits))
+    distance = keys[:, None] - keys
+    mask = torch.where((distance >= 0) & ((distance < 20) | (keys < 2)), 0.0, -torch.inf)
+    expected = reference_model(source)(torch.tensor(SEQUENCES[:1]), attention_mask=mask[None, None]).logits[0]
+    torch.testing.assert_close(logits, expected.detach(), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_of_the_latent_maps_is_refused_by_name_and_can_be_merged(tmp_path):
+    source, adapter = tiny_model("deepseek-v3", tmp_path / "source"), tmp_path / "adapter"
+    model = make_lora(source, adapter, target_modules=["q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"])
+    with pytest.raises(InvalidArgument, match=r"(?s)kv_b_proj.*merge_lora"):
+        import_lora(adapter, plan_conversion(source, BuildOptions()).spec)
+    assert_equal(logits_of(convert(source, tmp_path, dtype="float32", merge_lora=str(adapter))), model)
+
+
+def test_experts_are_written_one_at_a_time(tmp_path, monkeypatch):
+    source, stack = tiny_model("deepseek-v3", tmp_path / "source"), torch.stack
+    shapes = []
+    monkeypatch.setattr(torch, "stack", lambda parts, *axis: shapes.append(parts[0].shape) or stack(parts, *axis))
+    build(source, tmp_path / "artifact", quantization="fp8", calibration_prompts=("Hello",), tp=2)
+    assert not {(32, 64), (64, 32)} & set(shapes)
+
+
+@needs_gemma4
+def test_gemma4_as_published(tmp_path):
+    source = tiny_model("gemma4", tmp_path / "source", **SMALL_GEMMA4)
+    reference, text = reference_model(source), json.loads((source / "config.json").read_text())
+    del text["per_layer_config"]
+    text |= {"global_head_dim": 32, "num_global_key_value_heads": None, "use_bidirectional_attention": "vision"}
+    edit_json(source / "config.json", *text, "per_layer_config", model_type="gemma4", text_config=text)
+
+    def wrap(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+        for name in ("language_model.layers.3.self_attn.k_proj", "embed_vision.embedding_projection"):
+            tensors[f"model.{name}.weight"] = torch.ones(64, 64)
+
+    edit_weights(source, wrap)
+    assert_equal(logits_of(convert(source, tmp_path, dtype="float32")), reference)
+    assert_equal(logits_of(tmp_path / "checkpoint"), load_model(source, None, torch.float32, False))

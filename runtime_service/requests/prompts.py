@@ -48,7 +48,7 @@ async def tokenize(instance: ModelInstance, prompt: str | Chat, add_special_toke
 
 def owner(instance: ModelInstance) -> str:
     """Whose turn in the lanes the work for a request takes."""
-    return instance.scratch.name
+    return str(id(instance))
 
 
 def check_id_count(count: int) -> None:

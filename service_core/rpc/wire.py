@@ -1,7 +1,6 @@
 """Parses a request, after counting what it holds: two bytes on the wire can become hundreds in memory."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
@@ -12,6 +11,8 @@ from service_core import lanes
 from service_core.errors import InvalidArgument
 
 M = TypeVar("M", bound=Message)
+# By number: each field's name, the message to count inside it, and whether it holds whole numbers.
+_Layout = dict[int, tuple[str, Any, bool]]
 
 MAX_REQUEST_BYTES = 64 << 20
 # Fields, at any depth. A list of whole numbers is one field, and this many of its numbers count as another.
@@ -19,6 +20,7 @@ MAX_FIELDS = 1 << 20
 NUMBERS_PER_FIELD = 16
 # A message of this size cannot hold too many.
 _UNCOUNTED_BYTES = MAX_FIELDS
+_UNKNOWN = ("An unknown field", None, False)
 _VARINT, _DELIMITED = 0, 2
 _FIXED_BYTES = {1: 8, 5: 4}
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))
@@ -48,36 +50,44 @@ def _parse_counted(data: bytes, kind: type[M]) -> M:
 
 def _excess(data: bytes, kind: type[Message], allowed: int) -> str | None:
     """The name of the field at which the count passes `allowed`."""
-    for name, count in _fields(data, 0, len(data), kind.DESCRIPTOR):
-        if (allowed := allowed - count) < 0:
+    # One flat loop, with the one-byte cases written out: it may run a million times.
+    position, end, known = 0, len(data), _layout(kind.DESCRIPTOR)
+    outer: list[tuple[int, _Layout]] = []
+    while position < len(data):
+        while position >= end:
+            end, known = outer.pop()
+        tag, position = (data[position], position + 1) if data[position] < 0x80 else _varint(data, position)
+        name, inner, numbers = known.get(tag >> 3, _UNKNOWN)
+        allowed -= 1
+        if tag & 7 == _DELIMITED:
+            size, position = (data[position], position + 1) if data[position] < 0x80 else _varint(data, position)
+            if inner and size:
+                outer.append((end, known))
+                end, known = position + size, _layout(inner)
+            else:
+                allowed -= _numbers(data, position, position + size, allowed) if numbers else 0
+                position += size
+        elif tag & 7 == _VARINT:
+            _, position = _varint(data, position)
+        else:
+            position += _FIXED_BYTES.get(tag & 7, 0)
+        if allowed < 0:
             return name
     return None
 
 
-def _fields(data: bytes, position: int, end: int, message: Any) -> Iterator[tuple[str, int]]:
-    known = _layout(message)
-    while position < end:
-        tag, position = _varint(data, position)
-        name, inner, numbers = known.get(tag >> 3, ("An unknown field", None, False))
-        yield name, 1
-        if tag & 7 == _VARINT:
-            _, position = _varint(data, position)
-        elif tag & 7 == _DELIMITED:
-            size, start = _varint(data, position)
-            position = start + size
-            if inner:
-                yield from _fields(data, start, position, inner)
-            elif numbers:
-                for at in range(start, min(position, end), _UNCOUNTED_BYTES):
-                    piece = data[at : min(at + _UNCOUNTED_BYTES, position)]
-                    yield name, len(piece.translate(None, _CONTINUING_BYTES)) // NUMBERS_PER_FIELD
-        else:
-            position += _FIXED_BYTES.get(tag & 7, 0)
+def _numbers(data: bytes, start: int, end: int, allowed: int) -> int:
+    """What a packed list counts for. Each number has one byte that does not continue."""
+    count = 0
+    for at in range(start, min(end, len(data)), _UNCOUNTED_BYTES):
+        count += len(data[at : min(at + _UNCOUNTED_BYTES, end)].translate(None, _CONTINUING_BYTES)) // NUMBERS_PER_FIELD
+        if count > allowed:
+            break
+    return count
 
 
 @functools.cache
-def _layout(message: Any) -> dict[int, tuple[str, Any, bool]]:
-    """Each field's name, the message to count inside it, and whether it holds whole numbers."""
+def _layout(message: Any) -> _Layout:
     return {
         field.number: (field.name, None if _is_flat_map(field) else field.message_type, field.type in _VARINT_TYPES)
         for field in message.fields

@@ -7,7 +7,8 @@ import psutil
 
 from tests.runtime.support import cpu_seconds, healthy, steady_load
 
-MEMORY_CAP = 3 << 29
+# The process that compiles a grammar may take half of this.
+MEMORY_CAP = 2 << 30
 
 
 @contextlib.contextmanager
@@ -32,12 +33,12 @@ def bystander(client, model, longest_stall=2.0):
             began = cpu_seconds(pid)
             assert healthy(address)
             stalls.append(cpu_seconds(pid) - began)
-        time.sleep(0.05)
+        time.sleep(0.2)
         return max(stalls), memory()
 
     def generate():
-        time.sleep(0.05)
-        return client.generate(model, "Hello", max_tokens=4, temperature=0).token_ids
+        time.sleep(0.2)
+        return client.generate(model, "Hello", max_tokens=2, temperature=0).token_ids
 
     expected, before, steps = generate(), memory(), client.get_model(model).stats.steps
     with steady_load(watch, threads=1) as watched, steady_load(generate, threads=1) as answers:

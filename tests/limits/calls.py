@@ -26,7 +26,6 @@ from tests.limits.edges import FILLER, Edge, edges, filled
 from tests.support.http import send
 
 TRITON = kserve_pb2.DESCRIPTOR.services_by_name["Inference"].methods_by_name
-_CHANNEL = [("grpc.max_receive_message_length", -1)]
 _HTTP_CODES = {200: "OK", 400: "INVALID_ARGUMENT", 404: "NOT_FOUND", 429: "RESOURCE_EXHAUSTED"}
 # JSON can put anything anywhere.
 _ODD_JSON = [10**30, -1, 0.5, True, FILLER * 5000, [[]] * 5000, {FILLER * 5000: {}}]
@@ -115,15 +114,19 @@ def _infer(call, model, plain, *chosen):
     return call({"model_name": model, "inputs": [_tensor(*each) for each in values.items()]})
 
 
+@functools.cache
+def _channel(address):
+    return grpc.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
+
+
 def _call_with(address, path, method, base, *chosen):
     """On the wire, every kind of call looks like a stream. A stream's request may fail inside an answer."""
     data = GetMessageClass(method.input_type)(**filled(base, *chosen)).SerializeToString()
-    with grpc.insecure_channel(address, _CHANNEL) as channel:
-        call = channel.stream_stream(path, response_deserializer=GetMessageClass(method.output_type).FromString)
-        try:
-            answers = list(call(iter([data]), timeout=300))
-        except grpc.RpcError as error:
-            return error.code().name, error.details()
+    call = _channel(address).stream_stream(path, response_deserializer=GetMessageClass(method.output_type).FromString)
+    try:
+        answers = list(call(iter([data]), timeout=300))
+    except grpc.RpcError as error:
+        return error.code().name, error.details()
     for answer in answers:
         if getattr(answer, "error_message", ""):
             # This protocol has no codes. An unexpected error starts with its class.

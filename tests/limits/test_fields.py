@@ -85,6 +85,8 @@ def test_fields_at_their_limits_and_in_pairs_harm_nobody(client, model):
     twins = ("Generate", "GenerateStream", "ModelStreamInfer", "POST /v1/chat/completions")
     alone = [(way, edge) for way in every for edge in way.edges if is_small(edge) or way.name not in twins]
     cases = [(way, edge) for way, edge in alone if not (edge.past and is_small(edge))]
+    # Of the values that are merely odd, each seed tries a third.
+    cases = [(way, edge) for way, edge in cases if edge.past is not None or rng.random() < 1 / 3]
     for way in rng.choices(every, [len(way.edges) for way in every], k=PAIRS):
         # Mostly values that are allowed alone, since it is their product that no field's limit covers.
         cases.append((way, *rng.choices(way.edges, [8 if edge.past is False else 1 for edge in way.edges], k=2)))

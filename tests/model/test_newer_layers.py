@@ -1,18 +1,27 @@
 """What gpt-oss, DeepSeek and Gemma 4 have beyond their entries among the tiny models."""
 
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
+from msgspec import structs
 
 from builder_service.convert import plan_conversion
 from builder_service.verify.gate import verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.reference_model import load_model
 from builder_service.verify.samples import Subject
+from model_executors.native.kernels.weight import mxfp4_weight
 from model_executors.native.model import load_transformer
+from model_executors.native.model.group import Group
+from model_executors.native.model.random_weights import RandomWeights
 from model_formats.adapters.sources import import_lora
 from model_formats.checkpoint.spec_file import read_spec
+from model_formats.checkpoint.writer import stack_bytes
+from model_formats.spec.feed_forward import Experts
 from model_formats.spec.weight_formats import Float, Fp8, Mxfp4
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
@@ -20,8 +29,9 @@ from tests.adapters.peft_models import make_lora
 from tests.convert.helpers import edit_json, edit_weights
 from tests.model.running import all_logits, build, convert, token_lists
 from tests.model.test_families import DEVICES
+from tests.support.batches import make_batch
 from tests.support.newer_models import SMALL_GEMMA4, in_mxfp4, needs_gemma4
-from tests.support.tiny_models import reference_model, tiny_model
+from tests.support.tiny_models import VOCAB_SIZE, reference_model, tiny_model
 
 SEQUENCES = token_lists(170, 5, 40)
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "mscale": 0.9, "mscale_all_dim": 0.7}
@@ -65,11 +75,14 @@ def test_mxfp4_stays_packed_and_equals_what_transformers_expands(device, tmp_pat
 
 
 def test_mxfp4_is_verified_against_its_source(tmp_path):
-    source = in_mxfp4(tiny_model("gpt-oss", tmp_path / "source"))
+    assert_verified(in_mxfp4(tiny_model("gpt-oss", tmp_path / "source")), tmp_path / "artifact")
+
+
+def assert_verified(source, artifact):
     conversion = plan_conversion(source, BuildOptions(dtype="float32", max_seq_len=256))
-    conversion.write(tmp_path / "artifact")
+    conversion.write(artifact)
     assert why_no_reference("hf", source) is None
-    subject = Subject(folder=tmp_path / "artifact", backend="native", limits=conversion.limits)
+    subject = Subject(folder=artifact, backend="native", limits=conversion.limits)
     verification = verify(subject, Original(source, None), None, print)
     assert verification.kind == "compared" and "matches transformers in float32" in verification.reason
 
@@ -90,6 +103,78 @@ def test_fp8_and_bfloat16_stay_near(family, config, device, tmp_path):
     # Random weights lose far more than trained ones, but a wrong scale gives an error of 1 or more.
     assert 1e-4 < median_error(logits_of(checkpoint, device), exact) < 0.5
     assert median_error(logits_of(convert(source, tmp_path / "half", dtype="bfloat16"), device), exact) < 0.08
+
+
+class ThreadRank(Group):
+    def __init__(self, rank, parts, barrier):
+        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
+
+    def sum(self, x):
+        self._parts[self.rank] = x
+        self._barrier.wait()
+        total = sum(self._parts)
+        self._barrier.wait()
+        return total
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("gpt-oss", {}),
+        ("deepseek-v3", {"attention_bias": True}),
+        pytest.param("gemma4", SMALL_GEMMA4 | {"enable_moe_block": True}, marks=needs_gemma4),
+    ],
+)
+def test_four_ranks_equal_one(family, config, tmp_path):
+    """The cuts through gpt-oss's 96 units fall inside MXFP4's groups."""
+    source = tiny_model(family, tmp_path / "source", **config)
+    checkpoint = convert(in_mxfp4(source) if family == "gpt-oss" else source, tmp_path, dtype="float32")
+
+    @torch.inference_mode()
+    def hidden_states(group):
+        model = load_transformer(checkpoint, torch.device("cpu"), max_positions=64, group=group)
+        cache = model.reserved_cache(1, 40)
+        return model.decode(make_batch(cache, runs=[(1, 0, 40)], ids=SEQUENCES[2:]), cache)
+
+    parts, barrier = [None] * 4, threading.Barrier(4, timeout=60)
+    with ThreadPoolExecutor(4) as pool:
+        first, *_ = pool.map(hidden_states, [ThreadRank(rank, parts, barrier) for rank in range(4)])
+    torch.testing.assert_close(first, hidden_states(Group()), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [("deepseek-v3", {}), pytest.param("gemma4", SMALL_GEMMA4 | {"sliding_window": 200}, marks=needs_gemma4)],
+)
+def test_a_build_is_verified(family, config, tmp_path):
+    assert_verified(tiny_model(family, tmp_path / "source", **config), tmp_path / "artifact")
+
+
+@needs_gemma4
+@torch.inference_mode()
+def test_a_prompt_tables_row_has_the_padding_tokens_embeddings_in_the_layers(tmp_path):
+    source = tiny_model("gemma4", tmp_path / "source", **SMALL_GEMMA4)
+    model = load_transformer(convert(source, tmp_path, dtype="float32"), torch.device("cpu"), max_positions=64)
+    rows, cache, text = torch.randn(2, 64), model.reserved_cache(1, 16), reference_model(source).model
+    batch = make_batch(cache, runs=[(1, 0, 4)], ids=[[VOCAB_SIZE, VOCAB_SIZE + 1, 7, 8]])
+    ids = torch.tensor([[text.padding_idx, text.padding_idx, 7, 8]])
+    embeddings = torch.cat([rows[None], text.embed_tokens(ids[:, 2:])], 1)
+    expected = text(inputs_embeds=embeddings, per_layer_inputs=text.get_per_layer_inputs(ids, None)).last_hidden_state
+    torch.testing.assert_close(model.decode(replace(batch, virtual=rows), cache), expected[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("shape", "gigabytes"), [("gpt-oss-20b", 13.8), ("deepseek-v2-lite", 31.4)])
+def test_a_random_shape_has_the_published_models_size(shape, gigabytes):
+    spec = plan_conversion(f"random:{shape}", BuildOptions()).spec.decoder
+    assert stack_bytes(spec) / 1e9 == pytest.approx(gigabytes, abs=0.06)
+
+
+def test_random_mxfp4_weights_have_the_usual_spread():
+    spec = plan_conversion("random:gpt-oss-20b", BuildOptions()).spec.decoder
+    draw = RandomWeights(spec.map(Experts, lambda block: structs.replace(block, num_experts=1)), torch.device("cpu"))
+    pairs, exponents = (draw(f"layers.0.mlp.up_proj.{name}")[0, :16] for name in ("weight", "weight_exponents"))
+    matrix = mxfp4_weight(torch.stack([pairs & 15, pairs >> 4], -1).flatten(1), exponents, torch.float32).dequantize()
+    assert 0.7 < matrix.std() * spec.hidden_size**0.5 < 1.42
 
 
 def test_latent_attention_keeps_a_loads_window(tmp_path):

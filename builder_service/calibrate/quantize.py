@@ -33,7 +33,7 @@ _FP8 = torch.float8_e4m3fn
 _HEADROOM = 2.0
 _SMALLEST_PEAK = 1e-6
 # Maps that run as one product, and so share their scales.
-_JOINED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+_JOINED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "a_proj": "z_proj", "b_proj": "z_proj"}
 
 
 def needs_quantizing(spec: ModelSpec, options: BuildOptions) -> bool:

@@ -24,6 +24,8 @@ from model_formats.spec.weight_formats import Fp8
 from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
 
+# What transformers calls `model.` once it has loaded Nemotron-H, or the text part of Qwen3.5.
+_STORED_ROOTS = ("backbone.", "model.language_model.")
 _TABLE = re.compile(rf"(.*\.)?({'|'.join(sorted(TABLES))})\.weight")
 
 Stacks = dict[str, Stack]
@@ -65,7 +67,8 @@ def edit_targets(edits: Sequence[Edit], names: Collection[str], ignored: Sequenc
     unprefixed = {name.partition(".")[2]: name for name in names}
     targets, homeless = [], []
     for edit in edits:
-        candidates = edit.name, edit.name.partition(".")[2], unprefixed.get(edit.name, "")
+        rest = edit.name.partition(".")[2]
+        candidates = edit.name, rest, unprefixed.get(edit.name, ""), *(root + rest for root in _STORED_ROOTS)
         name = next((name for name in candidates if name in names), None)
         if name is None or any(fnmatchcase(name, pattern) for pattern in ignored):
             homeless.append(edit.name)

@@ -55,6 +55,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"n_routed_experts": 64, "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "first_k_dense_replace": 1},
     "gpt-oss-20b": _llama(201088, 2880, 2880, 24, 64, 8)
     | {"model_type": "gpt_oss", "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
+    "qwen3.5-9b": _llama(248320, 4096, 12288, 32, 16, 4)
+    | {"model_type": "qwen3_5_text", "max_position_embeddings": 262144, "rope_theta": 1e7},
     "smollm2-135m": _llama(49152, 576, 1536, 30, 9, 3)
     | {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True},
     "flan-t5-large": _flan_t5(32128, 1024, 2816, 24, 16),

@@ -143,7 +143,7 @@ def _make_alibi_exact() -> None:
 
 
 def _model_class(config: Any) -> Any:
-    if config.model_type in _TEXT_PARTS:
+    if config.model_type in (*_TEXT_PARTS, "qwen3_5", "qwen3_5_moe"):
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     if config.is_encoder_decoder:
         return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]

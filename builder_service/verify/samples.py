@@ -15,6 +15,7 @@ from model_executors.probes import Answer, run_probes, stand_in_features
 from model_executors.protocol import Decoding, Executor
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import GenerationDefaults, read_defaults
+from model_formats.spec.recurrent import Recurrent
 from model_formats.spec.stack import ModelSpec
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -121,7 +122,11 @@ def _run(
     if long:
         samples.append(sample(together[-1], answers[-1], "a long prompt"))
         # Context logits would have the whole prompt computed again.
-        (answer,) = run_probes(executor, [(probes[-1], replace(decoding, context_logits=False))], width)
+        again = [(probes[-1], replace(decoding, context_logits=False))]
+        (answer,) = run_probes(executor, again, width)
+        if not answer.cached_tokens and subject.spec.decoder.blocks(Recurrent):
+            # That run left a snapshot of its state.
+            (answer,) = run_probes(executor, again, width)
         if answer.cached_tokens:
             samples.append(sample(probes[-1], answer, "a reused prefix"))
     return samples

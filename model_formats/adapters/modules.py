@@ -1,4 +1,4 @@
-"""The linear maps that a LoRA adapter can change, under TensorRT-LLM's module names."""
+"""The linear maps that a LoRA adapter can change, under TensorRT-LLM's module names where it has any."""
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
@@ -14,11 +14,15 @@ MODULES = {
     "attn_q": "attention.q",
     "attn_k": "attention.k",
     "attn_v": "attention.v",
+    "attn_gate": "attention.output_gate",
     "attn_dense": "attention.dense",
     "cross_attn_q": "cross_attention.q",
     "cross_attn_k": "cross_attention.k",
     "cross_attn_v": "cross_attention.v",
     "cross_attn_dense": "cross_attention.dense",
+    **{f"recurrent_{letter}": f"recurrent.{letter}" for letter in "vqk"},
+    **{f"recurrent_{letter}": f"recurrent.{letter}_proj" for letter in "zab"},
+    "recurrent_dense": "recurrent.dense",
     "mlp_h_to_4h": "mlp.fc",
     "mlp_gate": "mlp.gate",
     "mlp_4h_to_h": "mlp.proj",

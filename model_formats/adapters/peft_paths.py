@@ -3,23 +3,28 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule, qkv_rows
 from model_formats.adapters.modules import FUSED, ModuleKey, lora_targets, stacks
-from model_formats.spec.attention import AttentionBlock
+from model_formats.families.recurrent import INPUT_MODULES
+from model_formats.families.rules import query_or_gate
+from model_formats.spec.attention import Attention, AttentionBlock
+from model_formats.spec.recurrent import Recurrent
 from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument
 
 _LAYER = re.compile(
-    r"(?P<owners>((model|transformer|gpt_neox|language_model|encoder|decoder)\.)*)"
+    r"(?P<owners>((model|backbone|transformer|gpt_neox|language_model|encoder|decoder)\.)*)"
     r"(layers|layer|block|h)\.(?P<layer>\d{1,9})\.(layer\.\d\.)?((?P<block>.+)\.)?(?P<leaf>\w+)"
 )
 _BLOCKS = {
-    "attn": "self_attn attn attention self_attention SelfAttention self_attention.attention",
+    "attn": "self_attn attn attention self_attention SelfAttention self_attention.attention mixer",
     "cross_attn": "encoder_attn EncDecAttention encoder_decoder_attention.attention",
-    "mlp": "mlp DenseReluDense mlp.DenseReluDense mlp.shared_expert mlp.shared_experts shared_mlp",
+    "mlp": "mlp DenseReluDense mlp.DenseReluDense mlp.shared_expert mlp.shared_experts "
+    "shared_mlp mixer mixer.shared_experts",
 }
 _ATTENTION_LEAVES = {
     "q": "q_proj q query",
@@ -41,6 +46,12 @@ _MODULES = {
     for leaf, leaf_names in (_MLP_LEAVES if block == "mlp" else _ATTENTION_LEAVES).items()
     for leaf_name in leaf_names.split()
 } | {(None, "fc1"): "mlp_h_to_4h", (None, "fc2"): "mlp_4h_to_h"}
+# A recurrent mixer's input modules keep their own names until `place` splits them.
+_MODULES |= {
+    (block, leaf): "recurrent_dense" if leaf == "out_proj" else leaf
+    for block in ("mamba", "mixer", "linear_attn")
+    for leaf in (*INPUT_MODULES, "out_proj")
+}
 
 
 def unknown_paths(paths: Iterable[str]) -> list[str]:
@@ -57,8 +68,8 @@ def place(linears: Mapping[str, LoraModule], spec: ModelSpec) -> dict[ModuleKey,
         if key.module == "mlp_gate" and key not in lora_targets(spec):
             key = key._replace(module="mlp_h_to_4h")
         parts = {key: module}
-        if names := FUSED.get(key.module):
-            rows = _fused_rows(path, module, key, spec)
+        if names := _fused_names(key, spec):
+            rows = _fused_rows(path, module, key, names, spec)
             parts = {key._replace(module=name): module.rows(index) for name, index in zip(names, rows, strict=True)}
         if twice := sorted(map(str, parts.keys() & placed.keys())):
             raise InvalidArgument("INVALID_ADAPTER", f"{path} changes {some(twice)} a second time.")
@@ -74,8 +85,17 @@ def _locate(path: str) -> ModuleKey | None:
     return ModuleKey(stack, int(match["layer"]), module)
 
 
-def _fused_rows(path: str, module: LoraModule, key: ModuleKey, spec: ModelSpec) -> Sequence[Tensor | slice]:
-    names = FUSED[key.module]
+def _fused_names(key: ModuleKey, spec: ModelSpec) -> tuple[str, ...]:
+    if key.module in INPUT_MODULES:
+        return tuple(f"recurrent_{part[0]}" for part in INPUT_MODULES[key.module].parts)
+    if key.module == "attn_q" and key._replace(module="attn_gate") in lora_targets(spec):
+        return "attn_q", "attn_gate"
+    return FUSED.get(key.module, ())
+
+
+def _fused_rows(
+    path: str, module: LoraModule, key: ModuleKey, names: tuple[str, ...], spec: ModelSpec
+) -> Sequence[Tensor | slice]:
     parts = [lora_targets(spec).get(key._replace(module=name)) for name in names]
     expected = sum(part.outputs for part in parts if part)
     if not all(parts) or len(module.b) != expected:
@@ -86,10 +106,15 @@ def _fused_rows(path: str, module: LoraModule, key: ModuleKey, spec: ModelSpec) 
         )
     if names == FUSED["mlp_gate_up"]:
         return slice(expected // 2), slice(expected // 2, None)
-    # These keep each key-value head beside its queries. GPT-2 has StarCoder's name for another order.
     stack = stacks(spec)[key.stack]
+    mixer, rows = stack.layers[key.layer].mixer, torch.arange(expected)
+    if isinstance(mixer, Recurrent):
+        fused = INPUT_MODULES[key.module]
+        return [fused.rows(mixer, part)(rows) for part in fused.parts]
+    if isinstance(mixer, Attention) and key.module == "attn_q":
+        return [query_or_gate(mixer, index)(rows) for index in range(2)]
+    # These keep each key-value head beside its queries. GPT-2 has StarCoder's name for another order.
     grouped = path.endswith("query_key_value") or stack.architecture == "GPTBigCodeForCausalLM"
-    layer = stack.layers[key.layer]
-    attention = layer.cross_attention if key.module == "cross_attn_qkv" else layer.mixer
+    attention = stack.layers[key.layer].cross_attention if key.module == "cross_attn_qkv" else mixer
     assert isinstance(attention, AttentionBlock)
     return qkv_rows(attention, attention.num_kv_heads if grouped else 1)

@@ -20,6 +20,7 @@ _HEADS = ("lm_head", "embed_out")
 TABLES = frozenset(("embed_tokens", "embed_in", "wte", "word_embeddings", "shared", *_HEADS))
 # Modules that a model is sure to have if an adapted path begins like this. The first match counts.
 _SURE_MODULES = {
+    r"(model|backbone)\.layers\.\d+\.mixer\.": "embeddings lm_head norm norm_f",
     r"model\.layers\.": "embed_tokens lm_head norm input_layernorm post_attention_layernorm",
     r"model\.(en|de)coder\.layers\.": "embed_tokens embed_positions lm_head self_attn_layer_norm final_layer_norm",
     r"(en|de)coder\.block\.": "shared embed_tokens lm_head layer_norm final_layer_norm",

@@ -5,9 +5,11 @@ from msgspec.structs import replace
 from model_formats.families.experts import fused_experts
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.llama_like import Names, mapped, read_attention, read_mlp, read_stack
+from model_formats.families.recurrent import recurrent_names, refuse_step_limits, with_recurrent_layers
 from model_formats.families.rules import Rule, half
 from model_formats.spec.attention import Attention
 from model_formats.spec.feed_forward import Experts, Mlp
+from model_formats.spec.recurrent import Mamba2
 from model_formats.spec.stack import StackSpec
 
 
@@ -33,9 +35,22 @@ def granitemoehybrid(config: HfConfig, tensors: Tensors) -> Mapped:
     spec = granite_stack(config, "GraniteMoeHybridForCausalLM", feed_forward)
     if config.get("position_embedding_type", str, "") != "rope":
         spec = spec.map(Attention, lambda attention: replace(attention, rope=None))
-    if set(config.get("layer_types", list[str], ["mamba"])) - {"attention", "full_attention"}:
-        config.complaints.append("layer_types in config.json has Mamba layers, which are not supported")
-    return mapped(spec, config, tensors, names)
+    mamba = _mamba(config)
+    spec = with_recurrent_layers(spec, config, mamba, ["mamba"] * spec.num_layers)
+    return mapped(spec, config, tensors, names | recurrent_names(mamba, "mamba", "in_proj"))
+
+
+def _mamba(config: HfConfig) -> Mamba2:
+    refuse_step_limits(config, "time_step_limit")
+    heads = config.size("mamba_n_heads", 128)
+    return Mamba2(
+        num_heads=heads,
+        num_groups=config.size("mamba_n_groups", 1),
+        key_size=config.size("mamba_d_state", 256),
+        value_size=config.size("mamba_expand", 2) * config.size("hidden_size") // heads,
+        conv_width=config.size("mamba_d_conv", 4),
+        conv_bias=config.flag("mamba_conv_bias", True),
+    ).with_matrices(bias=config.flag("mamba_proj_bias", False))
 
 
 def _shared_mlp(name: str) -> Names:

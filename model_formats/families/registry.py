@@ -2,7 +2,20 @@
 
 from collections.abc import Callable
 
-from model_formats.families import bart, deepseek, experts, gemma, gemma4, gpt, gpt_oss, granite, llama, t5
+from model_formats.families import (
+    bart,
+    deepseek,
+    experts,
+    gemma,
+    gemma4,
+    gpt,
+    gpt_oss,
+    granite,
+    llama,
+    nemotron_h,
+    qwen_next,
+    t5,
+)
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from service_core.errors import InvalidArgument
 
@@ -36,13 +49,19 @@ FAMILIES: dict[str, Family] = {
     "mixtral": experts.mixtral,
     "mt5": t5.t5,
     "nemotron": llama.nemotron,
+    "nemotron_h": nemotron_h.nemotron_h,
     "opt": gpt.opt,
     "phi3": llama.phi3,
     "pix2struct": t5.pix2struct,
     "qwen2": llama.qwen2,
     "qwen2_moe": experts.qwen2_moe,
     "qwen3": llama.qwen3,
+    "qwen3_5": qwen_next.qwen3_5,
+    "qwen3_5_moe": qwen_next.qwen3_5_moe,
+    "qwen3_5_moe_text": qwen_next.qwen3_5_moe,
+    "qwen3_5_text": qwen_next.qwen3_5,
     "qwen3_moe": experts.qwen3_moe,
+    "qwen3_next": qwen_next.qwen3_next,
     "starcoder2": llama.starcoder2,
     "t5": t5.t5,
     "vision-encoder-decoder": bart.vision_encoder_decoder,

@@ -96,6 +96,11 @@ def fused_qkv(attention: Attention, part: str, groups: int = 1) -> Transform:
     return transform
 
 
+def query_or_gate(attention: Attention, index: int) -> Transform:
+    """The queries (0) or the output gate (1) from rows in which each head's gate follows its query."""
+    return lambda tensor: tensor.unflatten(0, (attention.num_heads, 2, -1))[:, index].flatten(0, 1)
+
+
 def qkv_rules(attention: Attention, source: str, groups: int = 1) -> dict[str, Rule | str]:
     """The three self-attention rules for a source that stores q, k and v as one matrix."""
     return {f"{_LAYER}attention.{part}": Rule(source, fused_qkv(attention, part, groups)) for part in QKV}

@@ -94,6 +94,8 @@ class Attention(AttentionBlock, frozen=True, kw_only=True, tag="attention"):
     # An RMS norm over each head of the queries and keys, before rotation.
     qk_norm: bool = False
     rope: RopeSpec | None = None
+    # [Q, H]. The heads' results are multiplied by the sigmoid of this map of the input.
+    output_gate: Matrix | None = None
     # Adds alibi_scale * slope[head] * (key position - query position) to the scaled scores.
     alibi_scale: float | None = None
     # Each head has a learned score for a key whose value is zero, which gpt-oss calls a sink.
@@ -117,6 +119,9 @@ class Attention(AttentionBlock, frozen=True, kw_only=True, tag="attention"):
             yield "k_norm.weight", TensorInfo((self.head_size,), residual.dtype)
         if self.null_logits:
             yield "null_logits.weight", TensorInfo((self.num_heads,), "float32", 0)
+        if self.output_gate:
+            gate = TensorInfo((self.query_size, residual.hidden_size), residual.dtype, 0)
+            yield from self.output_gate.tensors("output_gate", gate)
 
     def complaints(self) -> list[str]:
         return super().complaints() + (self.rope.complaints(self.head_size) if self.rope else [])

@@ -25,6 +25,7 @@ from model_formats.spec.block import B, Block
 from model_formats.spec.feed_forward import Experts, Mlp, NormedExperts
 from model_formats.spec.latent_attention import LatentAttention
 from model_formats.spec.layer_embedding import LayerEmbedding
+from model_formats.spec.recurrent import GatedDeltaNet, Mamba2
 from model_formats.spec.rope import LongRopeScaling, RopeSpec
 from model_formats.spec.weight_formats import Float, Mxfp4, WeightFormat
 from service_core.errors import refuse_all
@@ -35,7 +36,7 @@ _MAX_LAYERS = 1024
 
 
 class Layer(Strict, frozen=True, kw_only=True):
-    mixer: Attention | LatentAttention | None = None
+    mixer: Attention | LatentAttention | Mamba2 | GatedDeltaNet | None = None
     cross_attention: CrossAttention | None = None
     feed_forward: Mlp | Experts | NormedExperts | None = None
     embedding: LayerEmbedding | None = None

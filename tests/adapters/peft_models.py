@@ -59,9 +59,15 @@ def servable_modules(family):
     """All linear maps but routers and routed experts, and of latent attention only the first and the last."""
     if family == "gemma4":
         return r".*(self_attn|mlp)\.\w+_proj"
+    attention = ["q_proj", "k_proj", "v_proj", "o_proj"]
+    if family == "nemotron-h":
+        # PEFT refuses its `out_proj`.
+        return [*attention, "in_proj", "model.layers.2.mixer.up_proj", "model.layers.3.mixer.shared_experts.down_proj"]
+    if family in ("qwen3-next", "qwen3.5-moe"):
+        return [*attention, "in_proj_qkvz", "in_proj_ba", "in_proj_qkv", "out_proj"]
     if family != "mixtral" and "moe" not in family and "deepseek" not in family:
         return "all-linear"
     # By their whole paths, or PEFT would take the routed experts too.
     shared = "shared_experts" if family.startswith(("glm4", "deepseek")) else {"qwen2-moe": "shared_expert"}.get(family)
     mlp = [f"model.layers.1.mlp.{shared}.{name}_proj" for name in ("gate", "up", "down") if shared]
-    return ["q_proj", "k_proj", "v_proj", "o_proj", *mlp]
+    return [*attention, *mlp]

@@ -38,6 +38,9 @@ VARIANTS = {
     "qwen2-moe-dense-window": ("qwen2-moe", {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 6}),
     "qwen3-moe-every-other": ("qwen3-moe", {"decoder_sparse_step": 2, "norm_topk_prob": False}),
     "glm4-moe-ungrouped": ("glm4-moe", {"n_group": 1, "topk_group": 1, "n_shared_experts": 2, "use_qk_norm": False}),
+    "granite4-attention": ("granite4", {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
+    "granite4-experts": ("granite4", {"num_local_experts": 4, "mamba_proj_bias": True, "mamba_conv_bias": False}),
+    "qwen3.5-no-attention": ("qwen3.5", {"layer_types": ["linear_attention"] * 2, "linear_conv_kernel_dim": 2}),
     "starcoder-all-heads": ("starcoder", {"multi_query": False}),
     "starcoder2-window": ("starcoder2", {"sliding_window": 7, "use_bias": False}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "n_inner": 80, "activation_function": "relu"}),
@@ -68,7 +71,7 @@ def assert_matches(folder, artifact, reference=None, **options):
         expected = model(torch.tensor([PROMPT]), decoder_input_ids=torch.tensor([prefix + tokens[:-1]]))
     else:
         tokens, logits = run_native(artifact, conversion.limits, PROMPT, STEPS)
-        expected = model(torch.tensor([PROMPT + tokens[:-1]]))
+        expected = model(torch.tensor([PROMPT + tokens[:-1]]), use_cache=False)
     assert len(tokens) == STEPS
     assert_close(logits, expected.logits[0])
     return conversion
@@ -91,6 +94,7 @@ def test_longrope_beyond_its_original_length(source, tmp_path):
         ("llama", {"tp": 4, "pp": 2, "use_parallel_embedding": True, "embedding_sharding_dim": 1}),
         ("gpt2", {"tp": 2, "use_embedding_sharing": True}),
         ("mixtral", {"tp": 2}),
+        ("granite4", {"tp": 2, "pp": 2}),
         ("flan-t5", {"tp": 3, "pp": 2, "implicit_relative_attention": True, "skip_cross_kv": True}),
     ],
 )

@@ -12,12 +12,16 @@ from builder_service.verify.samples import Subject
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import family_of
 from model_formats.spec.rope import LinearScaling
+from service_core.errors import InvalidArgument
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights
 from tests.convert.test_logits import assert_matches
 from tests.support.tiny_models import reference_model
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen2-moe", "qwen3-moe", "glm4-moe", "granitemoe", "deepseek-v3"])
+@pytest.mark.parametrize(
+    "family",
+    ["mixtral", "qwen2-moe", "qwen3-moe", "glm4-moe", "granitemoe", "deepseek-v3", "nemotron-h", "qwen3.5-moe"],
+)
 def test_tensors_as_transformers_holds_them_in_memory(family, source, tmp_path):
     folder, model = copy_of(source(family), tmp_path / "model"), reference_model(source(family))
 
@@ -50,6 +54,37 @@ def test_gemma3_is_taken_from_its_wrapper_and_verified(source, tmp_path):
     limits = convert(folder, tmp_path / "artifact", dtype="float32").limits
     subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits)
     assert verify(subject, Original(folder, None), None, print).reason.endswith("88 tokens shorter")
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "qwen3.5-moe"])
+def test_qwen3_5_is_taken_from_its_wrapper_and_verified(family, source, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    rope |= {"mrope_interleaved": True, "mrope_section": [2, 1, 1]}
+    folder = copy_of(source(family, rope_parameters=rope), tmp_path / "model")
+    text = reference_model(folder)
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
+    config = transformers.AutoConfig.for_model(
+        text.config.model_type.removesuffix("_text"), text_config=text.config.to_dict(), vision_config=vision
+    )
+    wrapper = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    wrapper.model.language_model.load_state_dict(text.model.state_dict())
+    wrapper.save_pretrained(folder)
+    edit_weights(folder, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(64, 128)}))
+    limits = assert_matches(folder, tmp_path / "artifact", wrapper).limits
+    subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits)
+    assert "a reused prefix" in verify(subject, Original(folder, None), None, print).reason
+
+
+def test_nemotron_hs_config_in_its_publishers_words(source, tmp_path):
+    folder = copy_of(source("nemotron-h"), tmp_path / "model")
+    new_keys = ("layers_block_type", "mtp_layers_block_type", "head_dim")
+    old = {"hybrid_override_pattern": "M*-EM", "attention_head_dim": 16, "time_step_limit": [0.0, float("inf")]}
+    edit_json(folder / "config.json", *new_keys, **old)
+    assert_matches(folder, tmp_path / "artifact", reference_model(source("nemotron-h")))
+
+    edit_json(folder / "config.json", time_step_limit=[0.0, 0.1], moe_latent_size=32)
+    with pytest.raises(InvalidArgument, match=r"(?s)time_step_limit.*moe_latent_size"):
+        convert(folder, tmp_path / "refused")
 
 
 def test_gemma3s_sparse_config_means_what_it_does_to_transformers(tmp_path):

@@ -43,6 +43,8 @@ def test_weight_only_equals_transformers_with_rounded_weights(family, kind, pack
         ("llama", FP8 | {"tp": 2, "pp": 2}, 0.4),
         ("mixtral", FP8, 0.4),
         ("gpt-neox", FP8, 0.4),
+        ("granite4", FP8, 0.4),
+        ("qwen3.5", FP8, 0.4),
         ("bart", FP8, 0.4),
     ],
 )

@@ -9,7 +9,7 @@ import torch
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.cache.layout import lay_out
-from model_executors.native.cache.needs import WHOLE_SOURCE, CacheNeed, earlier_tokens
+from model_executors.native.cache.needs import WHOLE_SOURCE, CacheNeed, StateNeed, earlier_tokens
 from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
 from model_executors.native.scheduling.step import SOURCE_LENS
@@ -27,7 +27,8 @@ class Machine:
     """A slot of its memory holds the source and the tokens that the keys in it were computed from."""
 
     def __init__(self, needs, tokens, step_tokens=32, page_size=4, rows=8, checks=True):
-        self.layout = lay_out(needs, page_size)
+        states = [need for need in needs if isinstance(need, StateNeed)]
+        self.layout = lay_out([need for need in needs if need not in states], page_size, states)
         self.cache = CacheMap(self.layout, tokens // page_size, reuse=True)
         self.scheduler = Scheduler(self.cache, StepLimits(rows, step_tokens), lambda job: True)
         self.memory, self.tables = defaultdict(lambda: [None] * page_size), {}
@@ -91,6 +92,15 @@ class Machine:
                 for at in self.visible(retention, sequence, position):
                     page, offset = self.slot(table, sequence, at)
                     assert page[offset] == content(retention, table, sequence, at)
+        self.advance_states(tokens)
+
+    def advance_states(self, tokens):
+        """Each block of a state holds its column and the tokens so far."""
+        for sequence, position in tokens:
+            for column in range(1, 1 + self.layout.state_blocks):
+                block = self.memory[self.tables[self.layout.state_table, sequence.row, column]]
+                assert not position or block[0] == (column, sequence.tokens[:position])
+                block[:] = [(column, sequence.tokens[: position + 1])] * len(block)
 
     def visible(self, retention, sequence, position):
         if retention == WHOLE_SOURCE:
@@ -115,6 +125,7 @@ MODELS = {
         64,
     ),
     "with-a-source": (layers(1) + layers(1, earlier_tokens(6, 1)) + layers(3, WHOLE_SOURCE), 128),
+    "with-states": ([*layers(1), *layers(1, earlier_tokens(9)), StateNeed(11, 8), StateNeed(5, 4)], 112),
 }
 
 
@@ -156,6 +167,39 @@ def test_generated_pages_that_left_the_window_can_be_reused():
     turn = machine.submit([*answer.tokens[:30], 7], max_tokens=1)
     machine.run()
     assert turn.cached_tokens == 28
+
+
+def cached_tokens(machine, *prompts, **decoding):
+    jobs = []
+    for prompt in prompts:
+        jobs.append(machine.submit(prompt, **{"max_tokens": 1} | decoding))
+        machine.run()
+    return [job.cached_tokens for job in jobs]
+
+
+HYBRID = [*layers(1), StateNeed(16, 8)]
+
+
+def test_a_hybrid_reuses_a_chat_whether_or_not_the_template_keeps_the_answer():
+    machine = Machine(HYBRID, 1024)
+    history, opening = list(range(10, 70)), [7, 8, 9]
+    answer = machine.submit(history + opening, max_tokens=40).sequences[0]
+    machine.run()
+    # One snapshot for the prompt and one for the output, however long that is.
+    assert sum(size == machine.layout.state_blocks for size in machine.cache.pool._idle.values()) == 2
+    assert cached_tokens(machine, [*answer.tokens, 5], [*history, 7, 6, *range(30)]) == [100, 44]
+
+
+def test_a_hybrid_reuses_a_system_prompt_once_two_requests_have_shared_it():
+    prompts = [[*range(42), *[last] * 30] for last in (100, 101, 102)]
+    assert cached_tokens(Machine(HYBRID, 1024), *prompts) == [0, 0, 40]
+
+
+def test_a_snapshot_serves_a_request_that_needs_its_blocks():
+    machine = Machine(HYBRID, 40 + 16)
+    machine.submit(range(24), max_tokens=1)
+    machine.run()
+    assert cached_tokens(machine, [*range(8), *[50] * 30]) == [8]
 
 
 def test_gemma_2s_windows_make_room_for_a_third_more_sequences():

@@ -98,6 +98,13 @@ def with_adapters_and_deadlines(rng, requests, artifact):
         ("flan-t5", 4, {}),
         ("bart", 5, {"overlap": False}),
         ("llama", 6, {"lora_slots": 2}),
+        pytest.param("granite4", 11, {"kv_cache_tokens": 480}, marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3-next",
+            12,
+            {"kv_cache_tokens": 336, "lora_slots": 2, "prompt_lookup_tokens": 3},
+            marks=pytest.mark.slow,
+        ),
         pytest.param("flan-t5", 7, {"lora_slots": 2}, marks=pytest.mark.slow),
     ],
 )

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -19,6 +20,13 @@ _LATENT = _SPARSE | _GROUPED | {"num_key_value_heads": 4, "first_k_dense_replace
 _LATENT |= {"kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24}
 _GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.1, "residual_multiplier": 0.6, "logits_scaling": 2.0}
 _GRANITE4 = _LLAMA | _GRANITE | {"num_local_experts": 0, "shared_intermediate_size": 64, "mamba_n_heads": 8}
+_GRANITE4 |= {"mamba_d_state": 16, "mamba_chunk_size": 32, "layer_types": ["mamba", "attention"]}
+_NEMOTRON_H = _SPARSE | _GROUPED | {"hybrid_override_pattern": "M*-EM", "head_dim": 16, "chunk_size": 32}
+_NEMOTRON_H |= {"mamba_num_heads": 8, "mamba_head_dim": 8, "n_groups": 2, "ssm_state_size": 16}
+_NEMOTRON_H |= {"moe_shared_expert_intermediate_size": 48, "num_hidden_layers": 5}
+_DELTA = _LLAMA | {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_key_head_dim": 16}
+_DELTA |= {"linear_value_head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_SPARSE_DELTA = _DELTA | _SPARSE | {"num_experts": 4, "shared_expert_intermediate_size": 64}
 _GEMMA3 = _LLAMA | {"head_dim": 32, "sliding_window": 8, "query_pre_attn_scalar": 24}
 _GEMMA3 |= {"layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA4 = _LLAMA | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 8, "hidden_size_per_layer_input": 0}
@@ -64,7 +72,11 @@ DECODERS = {
     "glm4-moe-lite": ("glm4_moe_lite", _LATENT),
     "granite": ("granite", _LLAMA | _GRANITE),
     "granitemoe": ("granitemoe", _LLAMA | _GRANITE | {"num_local_experts": 4}),
-    "granite4": ("granitemoehybrid", _GRANITE4 | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}),
+    "granite4": ("granitemoehybrid", _GRANITE4),
+    "nemotron-h": ("nemotron_h", _NEMOTRON_H),
+    "qwen3-next": ("qwen3_next", _SPARSE_DELTA),
+    "qwen3.5": ("qwen3_5_text", _DELTA),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _SPARSE_DELTA),
     "phi3": ("phi3", _LLAMA),
     "starcoder": ("gpt_bigcode", _BASE),
     "starcoder2": ("starcoder2", _LLAMA),
@@ -117,10 +129,16 @@ _LEARNT_BUFFERS = ("final_logits_bias", "e_score_correction_bias", "layer_scalar
 _SENTENCEPIECE_TYPES = ("t5", "mt5", "pix2struct", "blip-2")
 
 
+def skip_if_unknown(model_type):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {model_type}")
+
+
 def tiny_model(family, folder, seed=0, **config_overrides):
     """Write a float32 model of `family` with its tokenizer into `folder`, and return the folder."""
     folder = Path(folder)
     model_type, settings = FAMILIES[family]
+    skip_if_unknown(model_type)
     settings = {key: dict(value) if isinstance(value, dict) else value for key, value in settings.items()}
     config = transformers.AutoConfig.for_model(model_type, **settings | config_overrides)
     model = _auto_class(config).from_config(config)
@@ -157,7 +175,13 @@ def _randomize(model, seed):
     tensors |= {name: buffer for name, buffer in model.named_buffers() if name.endswith(_LEARNT_BUFFERS)}
     for name, tensor in sorted(tensors.items()):
         noise = torch.randn(tensor.shape, generator=generator)
-        if tensor.ndim == 1:
+        if name.endswith(("A_log", "dt_bias")):
+            # Slow decay, so that a state's early tokens still count.
+            tensor.copy_(noise - 2)
+        elif name.endswith("conv1d.weight"):
+            # Taps that sum to zero would leave only rounding of a repeated token, which the norms then magnify.
+            tensor.copy_(0.3 * noise)
+        elif tensor.ndim == 1:
             tensor.copy_(tensor.mean().round() + (0.03 if name.endswith("bias") else 0.1) * noise)
         else:
             # Rows that sum to zero cancel the activation's mean, which would favour one token everywhere.

@@ -29,6 +29,10 @@ _MODULES: dict[Projection, tuple[str, ...]] = {
     "cross_q_proj": ("cross_attn_q",),
     "cross_kv_proj": ("cross_attn_k", "cross_attn_v"),
     "cross_o_proj": ("cross_attn_dense",),
+    "output_gate": ("attn_gate",),
+    "recurrent_vqk_proj": ("recurrent_v", "recurrent_q", "recurrent_k"),
+    "recurrent_zab_proj": ("recurrent_z", "recurrent_a", "recurrent_b"),
+    "recurrent_o_proj": ("recurrent_dense",),
     "gate_up_proj": ("mlp_h_to_4h", "mlp_gate"),
     "down_proj": ("mlp_4h_to_h",),
 }

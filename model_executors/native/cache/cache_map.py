@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from model_executors.native.cache.groups.base import SequenceGroup
+from model_executors.native.cache.groups.state import StateGroup
 from model_executors.native.cache.layout import CacheLayout
 from model_executors.native.cache.pool import PagePool
 from model_executors.native.scheduling.job import Job, Sequence
@@ -16,6 +17,8 @@ class Hit(NamedTuple):
     source: bool
     # For each group.
     pages: list[list[int]]
+    # What `tokens` would be if recurrent state were left aside.
+    paged_tokens: int = 0
 
 
 class CacheMap:
@@ -29,6 +32,11 @@ class CacheMap:
             retention.kind(retention, tables, self.pool, self.page_size, reuse)
             for retention, tables in layout.groups.items()
         ]
+        self._paged = [group for group in self._groups if isinstance(group, SequenceGroup)]
+        self.states = None
+        if layout.state_blocks:
+            self.states = StateGroup(layout.state_table, layout.state_blocks, self.pool, self.page_size, reuse)
+            self._groups.append(self.states)
         self._growing = [group for group in self._groups if isinstance(group, SequenceGroup)]
         self._sliding = [group for group in self._growing if group.retention.window]
         self.has_windows = bool(self._sliding)
@@ -57,10 +65,12 @@ class CacheMap:
         if job.scores_prompt and job.scored_prompt_len < job.prompt_len:
             known = job.scored_prompt_len + 1
         # The last token is always computed, since its logits are needed.
-        tokens = self._longest_hit(job, known - 1)
+        tokens = paged_tokens = _longest_hit(self._paged, job, known - 1)
+        if self.states:
+            tokens = _longest_hit(self._growing, job, tokens)
         pages = [group.find(job, tokens) for group in self._groups]
         source = any(found and group.holds_source for group, found in zip(self._groups, pages, strict=True))
-        return Hit(tokens, source, pages)
+        return Hit(tokens, source, pages, paged_tokens)
 
     def admit(self, job: Job, hit: Hit, step: Step) -> None:
         # Before any group takes a page, which could evict another group's hit.
@@ -69,6 +79,7 @@ class CacheMap:
         for group, pages in zip(self._groups, hit.pages, strict=True):
             group.admit(job, pages, step)
         job.sequences[0].computed = hit.tokens
+        job.shared_tokens = hit.paged_tokens if hit.paged_tokens <= job.prompt_len else 0
 
     def slack(self, start: int, end: int) -> int:
         blocks = 0
@@ -126,10 +137,11 @@ class CacheMap:
             # The last token's keys are unwritten, or belong to a draft that was refused.
             self.publish(sequence, min(sequence.computed, len(sequence.tokens) - 1))
 
-    def _longest_hit(self, job: Job, tokens: int) -> int:
-        """A group that serves a prefix may not serve a shorter one, so ask in turn until all have agreed."""
-        groups, asked, agreed = self._growing, 0, 0
-        while tokens and agreed < len(groups):
-            served = groups[asked % len(groups)].longest_hit(job, tokens)
-            asked, agreed, tokens = asked + 1, agreed + 1 if served == tokens else 1, served
-        return tokens
+
+def _longest_hit(groups: list[SequenceGroup], job: Job, tokens: int) -> int:
+    """A group that serves a prefix may not serve a shorter one, so ask in turn until all have agreed."""
+    asked, agreed = 0, 0
+    while tokens and agreed < len(groups):
+        served = groups[asked % len(groups)].longest_hit(job, tokens)
+        asked, agreed, tokens = asked + 1, agreed + 1 if served == tokens else 1, served
+    return tokens

@@ -8,13 +8,16 @@ import numpy as np
 import torch
 
 from model_executors.native.cache.layout import CacheLayout
-from model_executors.native.cache.needs import CacheNeed
+from model_executors.native.cache.needs import CacheNeed, StateNeed
 from model_executors.native.kernels.protocol import Pages
+from model_executors.native.kernels.recurrence import NO_DRAFT, States
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.scheduling.step import SOURCE_LENS, PageRun
 
 # Tables begin on 16 bytes, since Triton compiles a kernel again for any other alignment.
 _ALIGNMENT = 4
+# Copies pass through this much working memory at a time.
+_COPIED_BYTES = 2**28
 
 
 class KvCache:
@@ -38,6 +41,10 @@ class KvCache:
         for need, (table, lane, offset) in layout.places.items():
             own = self.memory[lane : lane + need.vectors, :, offset : offset + layout.page_size * need.vector_bytes]
             self._views[need] = own.view(need.dtype).unflatten(2, (layout.page_size, need.size)), self._tables[table]
+        self._states = {
+            need: States(self.memory.view(torch.float32).unflatten(2, (-1, need.size)), self._tables[-1], first)
+            for need, first in layout.state_places.items()
+        }
 
     @classmethod
     def reserved(cls, layout: CacheLayout, rows: int, tokens: int, source_tokens: int, device: torch.device) -> KvCache:
@@ -49,16 +56,25 @@ class KvCache:
         for table, own in zip(cache._tables[SOURCE_LENS + 1 :], blocks.split(widths, 1), strict=True):
             table[1:].copy_(own)
         cache.source_lens[1:] = source_tokens
+        if layout.state_blocks:
+            cache._tables[layout.state_table][:, 0] = NO_DRAFT
         return cache
 
     def pages(self, need: CacheNeed, scale: float = 1.0) -> Pages:
         return Pages(*self._views[need], scale)
 
+    def states(self, need: StateNeed) -> States:
+        return self._states[need]
+
     def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
         """Every source is read before any target is written."""
         if copies:
             source, target = upload(np.transpose(copies).copy(), self.memory.device)
-            self.memory[:, target] = self.memory[:, source]
+            lane_bytes = self.memory.shape[2]
+            # Indexing goes element by element, so wide ones are faster.
+            words = self.memory if lane_bytes % 8 else self.memory.view(torch.int64)
+            for lanes in words.split(max(1, _COPIED_BYTES // (len(copies) * lane_bytes))):
+                lanes[:, target] = lanes[:, source]
 
     def write_tables(self, runs: list[PageRun]) -> None:
         places: list[int] = []

@@ -4,21 +4,27 @@ The cache's memory is [lanes, blocks, lane bytes]. In each block, a lane holds o
 a page's tokens. A group with more vectors than there are lanes takes several blocks for a page, each with a page table
 of its own. Gemma 2 has as many layers with a window as without, so a page of either group is one block; with two
 windows to each full layer, the window group's pages would be two.
+
+A sequence's recurrent state fills whole blocks, which one row of the last table lists.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
+import torch
+
 from model_executors.native.cache.groups.base import Retention
-from model_executors.native.cache.needs import CacheNeed
+from model_executors.native.cache.needs import CacheNeed, StateNeed, earlier_tokens
 from model_executors.native.scheduling.step import SOURCE_LENS
 
 # Fewer lanes waste less memory, but each further table is work for the host. It must save this share of the cache.
 _TABLE_COST = 0.01
+# Without attention, pages hold nothing but still name prefixes. A state is as large as this many.
+_EMPTY_PAGES_IN_STATE = 256
 
 # Needs of one shape that lie side by side in the same lanes, because their vectors are shorter than the longest.
 _Shelf = list[CacheNeed]
@@ -40,6 +46,13 @@ class CacheLayout:
     # Each group's page tables.
     groups: dict[Retention, range]
     places: dict[CacheNeed, Place]
+    # The blocks of one sequence's recurrent state, and each layer's first vector in them.
+    state_blocks: int
+    state_places: dict[StateNeed, int]
+
+    @property
+    def state_table(self) -> int:
+        return SOURCE_LENS + 1 + sum(map(len, self.groups.values()))
 
     @property
     def block_bytes(self) -> int:
@@ -63,14 +76,17 @@ class CacheLayout:
         columns = [1]
         for retention, tables in self.groups.items():
             columns += [self.pages_for(source_tokens if retention.kind.holds_source else tokens)] * len(tables)
-        return columns
+        return [*columns, 1 + self.state_blocks] if self.state_blocks else columns
 
 
-def lay_out(needs: Iterable[CacheNeed], page_size: int) -> CacheLayout:
+def lay_out(needs: Iterable[CacheNeed], page_size: int, states: Sequence[StateNeed] = ()) -> CacheLayout:
     # Groups without a window come first: they bound a prefix hit the soonest.
     distinct = sorted(dict.fromkeys(needs), key=lambda need: need.retention.window is not None)
+    if not distinct:
+        vectors = -(-sum(state.vectors for state in states) // (_EMPTY_PAGES_IN_STATE * page_size))
+        distinct = [CacheNeed(earlier_tokens(), vectors, states[0].size, torch.float32)]
     # Kernels count the distance between two pages in vectors.
-    unit = math.lcm(*(need.vector_bytes for need in distinct))
+    unit = math.lcm(*(need.vector_bytes for need in distinct), *(state.vector_bytes for state in states))
     lane_bytes = -(-page_size * max(need.vector_bytes for need in distinct) // unit) * unit
     shelves = _shelves(distinct, lane_bytes // page_size)
     tallest = max(need.vectors for need in distinct)
@@ -86,7 +102,12 @@ def lay_out(needs: Iterable[CacheNeed], page_size: int) -> CacheLayout:
                 for index, need in enumerate(shelf):
                     places[need] = Place(table, lane, index * page_size * need.vector_bytes)
             table += 1
-    return CacheLayout(page_size, lanes, lane_bytes, groups, places)
+    state_places, state_bytes = {}, 0
+    for state in states:
+        state_places[state] = first = -(-state_bytes // state.vector_bytes)
+        state_bytes = (first + state.vectors) * state.vector_bytes
+    state_blocks = -(-state_bytes // (lanes * lane_bytes))
+    return CacheLayout(page_size, lanes, lane_bytes, groups, places, state_blocks, state_places)
 
 
 def _shelves(needs: list[CacheNeed], token_bytes: int) -> dict[Retention, list[_Shelf]]:

@@ -27,6 +27,18 @@ class CacheNeed:
         return self.size * self.dtype.itemsize
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class StateNeed:
+    """For each sequence, whatever its length. In float32, since rounding would add up from token to token."""
+
+    vectors: int
+    size: int
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.size * torch.float32.itemsize
+
+
 def earlier_tokens(window: int | None = None, sinks: int = 0) -> Retention:
     """The last `window` tokens and the first `sinks`, or all of them."""
     return Retention(FullGroup) if window is None else Retention(WindowGroup, window, sinks)

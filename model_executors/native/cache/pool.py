@@ -75,6 +75,15 @@ class PagePool:
                 page_by_key[key] = page
                 key_by_page[page] = key
 
+    def is_published(self, page: int) -> bool:
+        return page in self._key_by_page
+
+    def withdraw(self, key: bytes) -> None:
+        """Make a published page blank, unless it is gone or in use."""
+        if (page := self._page_by_key.get(key, PADDING_PAGE)) in self._idle:
+            del self._idle[page], self._page_by_key[key], self._key_by_page[page]
+            self._blank += [page, *self._further_blocks.pop(page, ())]
+
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest leading run of published keys."""
         pages = []

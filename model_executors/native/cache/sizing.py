@@ -18,6 +18,7 @@ _STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 _CPU_ROWS = 256
 # A CPU cannot keep a larger cache busy.
 _CPU_CACHE_TOKENS = 16384
+_CPU_STATE_ROWS = 16
 _TABLE_ENTRY_BYTES = 4
 
 
@@ -48,7 +49,7 @@ def choose_sizes(model: Transformer, limits: Limits, options: LoadOptions, ranks
     useful = _useful_pages(model, layout, limits, options, rows)
     pages = model.group.least(min(useful, room // page_bytes))
     alone = model.group.least(min(useful, budget.cache_bytes(memory.alone, options) // page_bytes))
-    if pages * layout.page_blocks < layout.page_blocks + layout.source_blocks:
+    if pages * layout.page_blocks < layout.page_blocks + layout.source_blocks + layout.state_blocks:
         raise ResourceExhausted(
             "OUT_OF_MEMORY",
             f"No room is left for the KV cache on {model.device} ({max(room, 0) / budget.GIB:.2f} GiB after the "
@@ -81,12 +82,15 @@ def _rows(model: Transformer, limits: Limits, options: LoadOptions) -> int:
 
 
 def _useful_pages(model: Transformer, layout: CacheLayout, limits: Limits, options: LoadOptions, rows: int) -> int:
+    # A running sequence has a state, and may have left two snapshots.
+    state_pages = -(-3 * layout.state_blocks // layout.page_blocks)
     if options.kv_cache_tokens:
-        return layout.pages_for(options.kv_cache_tokens)
+        return layout.pages_for(options.kv_cache_tokens) + state_pages
     source_pages = -(-layout.pages_for(limits.max_input_len) * layout.source_blocks // layout.page_blocks)
     sequence_pages = layout.pages_for(limits.max_seq_len) + source_pages + 1
     modest = model.device.type == "cpu" and not (options.memory_fraction or options.kv_cache_fraction)
-    return max((limits.max_beam_width if modest else rows) * sequence_pages, layout.pages_for(_CPU_CACHE_TOKENS))
+    pages = max((limits.max_beam_width if modest else rows) * sequence_pages, layout.pages_for(_CPU_CACHE_TOKENS))
+    return pages + (max(limits.max_beam_width, _CPU_STATE_ROWS) if modest else rows) * state_pages
 
 
 def _lengths_that_fit(limits: Limits, layout: CacheLayout, pages: int) -> Limits:

@@ -18,8 +18,9 @@ PADDING_PAGE = 0
 # Fused outputs are in the order of the name. Without a gate, `gate_up_proj` is `up_proj` alone.
 # No adapter changes a `latent_proj`.
 Projection = Literal[
-    "qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj", "latent_proj"
-]
+    "qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj", "latent_proj",
+    "output_gate", "recurrent_vqk_proj", "recurrent_zab_proj", "recurrent_o_proj",
+]  # fmt: skip
 Site = tuple[Stack, Projection]
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
 from model_executors.native.kernels.lora import LoraBank, Plan
+from model_executors.native.kernels.recurrence import StepRecurrence
 from model_executors.native.kernels.weight import Weight
 from model_formats.spec.feed_forward import Activation
 
@@ -95,6 +96,13 @@ class StepAttention(Protocol):
 
 class Kernels(Protocol):
     def attention(self, batch: Batch, page_size: int, dtype: torch.dtype) -> StepAttention: ...
+
+    def recurrence(self, batch: Batch) -> StepRecurrence: ...
+
+    def gated_norm(
+        self, y: Tensor, z: Tensor, norm: Norm, size: int, gate_first: bool, fp8_scale: float | None = None
+    ) -> Tensor:
+        """An RMSNorm of each `size` columns of `y`, times `silu(z)` before or after."""
 
     def add_norm(
         self, x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None

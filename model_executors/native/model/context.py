@@ -10,6 +10,7 @@ from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.cache.needs import CacheNeed
 from model_executors.native.kernels.batch import LoraDeltas
 from model_executors.native.kernels.protocol import Kernels, StepAttention
+from model_executors.native.kernels.recurrence import StepRecurrence
 from model_executors.native.model.group import Group
 from model_formats.spec.stack import Stack
 
@@ -23,6 +24,7 @@ class ForwardContext:
 
     kernels: Kernels
     attention: StepAttention
+    recurrence: StepRecurrence
     cache: KvCache
     lora: LoraDeltas | None
     observer: Observer | None

@@ -58,6 +58,11 @@ class Linear:
         """The scale with which the kernel before may cast this input."""
         return self.weights[0].input_scale if self._fusible(context) else None
 
+    def shared_fp8_scale(self, other: "Linear", context: ForwardContext) -> float | None:
+        """For an input that `other` reads too."""
+        scale = self.fp8_scale(context)
+        return scale if scale == other.fp8_scale(context) else None
+
     def _fusible(self, context: ForwardContext) -> bool:
         """Whether one product alone reads the input and makes the output."""
         return len(self.weights) == 1 and not self._adapted(context)

@@ -8,6 +8,7 @@ from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Kernels
 from model_executors.native.kernels.weight import Weight
 from model_executors.native.model.blocks.attention import CrossAttention
+from model_executors.native.model.blocks.recurrent import Recurrent
 from model_executors.native.model.context import CachingBlock, ForwardContext, Observer
 from model_executors.native.model.group import Group
 from model_executors.native.model.stack import LayerStack
@@ -32,9 +33,10 @@ class Transformer:
         self.observer: Observer | None = None
         caching = (each.block for each in decoder.sublayers if isinstance(each.block, CachingBlock))
         self.cache_needs = {name: need for block in caching for name, need in block.cache_needs.items()}
+        self._state_needs = [each.block.state_need for each in decoder.sublayers if isinstance(each.block, Recurrent)]
 
     def cache_layout(self, page_size: int) -> CacheLayout:
-        return lay_out(self.cache_needs.values(), page_size)
+        return lay_out(self.cache_needs.values(), page_size, self._state_needs)
 
     def reserved_cache(self, rows: int, tokens: int, source_tokens: int = 0, page_size: int = 16) -> KvCache:
         return KvCache.reserved(self.cache_layout(page_size), rows, tokens, source_tokens, self.device)
@@ -66,4 +68,5 @@ class Transformer:
 
     def _context(self, batch: Batch, cache: KvCache) -> ForwardContext:
         attention = self._kernels.attention(batch, cache.page_size, self.dtype)
-        return ForwardContext(self._kernels, attention, cache, batch.lora, self.observer, self.group)
+        recurrence = self._kernels.recurrence(batch)
+        return ForwardContext(self._kernels, attention, recurrence, cache, batch.lora, self.observer, self.group)

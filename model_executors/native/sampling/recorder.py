@@ -128,8 +128,7 @@ class Recorder:
         if sequence.ended or guess.tokens != sequence.tokens:
             return False
         self.accepted_tokens += 1
-        # A sequence that was preempted meanwhile has no pages, and starts again from nothing.
-        sequence.computed += bool(sequence.computed)
+        self._scheduler.accept_draft(sequence)
         return True
 
     def _take(self, sequence: Sequence, token: int, scores: TokenScores | None) -> None:

@@ -134,6 +134,8 @@ class Job:
 
         # Prompt tokens found in the cache at its first admission.
         self.cached_tokens: int | None = None
+        # How much of the prompt had pages in the cache, with or without a recurrent state to go with them.
+        self.shared_tokens = 0
         self.scored_prompt_len = self.virtual_len
 
     def pause(self) -> None:

@@ -72,6 +72,12 @@ class Scheduler:
         """Free one sequence's pages, leaving its tokens for reuse."""
         self.cache.retire(sequence)
 
+    def accept_draft(self, sequence: Sequence) -> None:
+        """Count one more draft token as computed. Recurrent states leave drafts out, so there it is computed again."""
+        # A sequence that was preempted meanwhile has no pages, and starts again from nothing.
+        if sequence.computed and not self.cache.states:
+            sequence.computed += 1
+
     def branch(self, job: Job, parents: list[Sequence]) -> None:
         """Replace a job's beams by one for each entry of `parents`, sharing that parent's pages."""
         for sequence in job.sequences:
@@ -174,7 +180,7 @@ class Scheduler:
         sequences = job.sequences if job.forked else job.sequences[:1]
         # After a preemption, beams catch up to their last token and then draw together.
         held_back = job.beams and len(sequences) > 1 and any(s.computed + 1 < len(s.tokens) for s in sequences)
-        spare, advances = self._spare_tokens, []
+        spare, advances, states = self._spare_tokens, [], self.cache.states
         for sequence in sequences:
             length = len(sequence.tokens) + sequence.unread
             goal = length - held_back if job.forked else job.prompt_len
@@ -182,10 +188,13 @@ class Scheduler:
             count = min(goal - sequence.computed, longest)
             if count <= 0 or length >= job.max_len:
                 continue
+            if states and count > 1:
+                count = states.chunk_limit(sequence, count)
             draft = array("i")
             lookup = self._limits.lookup_tokens
             if sequence.computed + count == length and not sequence.unread and drafts.may_draft(job, lookup):
-                draft = drafts.propose(sequence, lookup, longest - count)
+                room = states.draft_limit(sequence, longest - count) if states else longest - count
+                draft = drafts.propose(sequence, lookup, room)
             spare -= count + len(draft) - 1
             advances.append(_Advance(sequence, count, draft))
         return advances

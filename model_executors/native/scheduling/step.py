@@ -37,10 +37,19 @@ class Step:
     decodes: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     page_runs: list[PageRun] = field(default_factory=list)
-    # (source, target), to be copied before the forward pass.
-    block_copies: list[tuple[int, int]] = field(default_factory=list)
+    # The source of each block that is copied to before the forward pass.
+    block_sources: dict[int, int] = field(default_factory=dict)
     # Jobs whose source is not yet in its pages.
     encoded: list[Job] = field(default_factory=list)
+
+    @property
+    def block_copies(self) -> list[tuple[int, int]]:
+        return [(source, target) for target, source in self.block_sources.items()]
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        """As if after the step's earlier copies, though the device makes them all at once."""
+        earlier = self.block_sources
+        earlier.update(zip(targets, [earlier.get(block, block) for block in sources], strict=True))
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)

@@ -54,7 +54,7 @@ class FullGroup(SequenceGroup):
         if self._must_copy(sequence, pages):
             column = sequence.computed // self._page_size
             shared, pages[column] = pages[column], pool.take(size)
-            step.block_copies += zip(pool.blocks(shared, size), pool.blocks(pages[column], size), strict=True)
+            step.copy(pool.blocks(shared, size), pool.blocks(pages[column], size))
             pool.release([shared], size)
             holding.mapped = min(holding.mapped, column)
         while len(pages) * self._page_size < sequence.computed + tokens:

@@ -7,6 +7,7 @@ from model_executors.native.kernels.reference.logits import mask_logits, penaliz
 from model_executors.native.kernels.reference.lora import add_lora
 from model_executors.native.kernels.reference.matmul import prepare, project, project_activated
 from model_executors.native.kernels.reference.pointwise import activate, add_norm
+from model_executors.native.kernels.reference.recurrence import ReferenceRecurrence, gated_norm
 
 __all__ = [
     "activate",
@@ -16,13 +17,16 @@ __all__ = [
     "draw",
     "experts_down",
     "experts_up",
+    "gated_norm",
     "mask_logits",
     "penalize",
     "prepare",
     "project",
     "project_activated",
+    "recurrence",
     "route",
     "summarize_blocks",
 ]
 
 attention = ReferenceAttention
+recurrence = ReferenceRecurrence

@@ -23,6 +23,7 @@ from model_executors.native.kernels.triton.matmul import matmul
 from model_executors.native.kernels.triton.matmul_activation import activated_product, suits
 from model_executors.native.kernels.triton.matvec import matvec
 from model_executors.native.kernels.triton.pointwise import activate, add_norm, operand
+from model_executors.native.kernels.triton.recurrence import TritonRecurrence, gated_norm
 from model_executors.native.kernels.triton.routing import route
 from model_executors.native.kernels.triton.tiling import expands
 from model_executors.native.kernels.weight import FP8, Weight
@@ -36,11 +37,13 @@ __all__ = [
     "draw",
     "experts_down",
     "experts_up",
+    "gated_norm",
     "mask_logits",
     "penalize",
     "prepare",
     "project",
     "project_activated",
+    "recurrence",
     "route",
     "summarize_blocks",
 ]
@@ -98,6 +101,7 @@ class TritonAttention:
 
 
 attention = TritonAttention
+recurrence = TritonRecurrence
 
 
 def prepare(weight: Weight) -> Weight:

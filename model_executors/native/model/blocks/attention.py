@@ -19,6 +19,7 @@ class SelfAttention:
         self._causal = parameters.stack.spec.causal
         self._qkv_proj = parameters.linear("qkv_proj", *spec.inputs)
         self._o_proj = parameters.linear("o_proj", "o_proj")
+        self._gate = parameters.linear("output_gate", "output_gate") if spec.output_gate else None
         shared_kv = spec.kv_layer is not None
         self._copied = spec.kv_size if spec.values_from_keys and not shared_kv else 0
         k_norm = "q_norm" if shared_kv else "k_norm"
@@ -48,10 +49,13 @@ class SelfAttention:
         if not self._causal:
             return self._o_proj(context.attention.bidirectional(qkv, self.heads, fp8_scale), context)
         pages = context.cache.pages(self._need, self._kv_scale)
+        if self._gate is not None:
+            gate = self._gate(x, context).sigmoid_()
+            return self._o_proj(gate.mul_(context.attention.causal(qkv, self.heads, pages)), context)
         return self._o_proj(context.attention.causal(qkv, self.heads, pages, fp8_scale), context)
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
-        return self._qkv_proj.fp8_scale(context)
+        return self._qkv_proj.shared_fp8_scale(self._gate, context) if self._gate else self._qkv_proj.fp8_scale(context)
 
 
 class CrossAttention:

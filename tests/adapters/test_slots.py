@@ -154,9 +154,9 @@ def test_a_graph_serves_adapters_that_came_after_it(open_slots, adapter, device)
     slots = open_slots(2)
     plan, x = planned(slots, [-1, -1, -1]).to(device), torch.ones(3, HIDDEN, device=device)
     y, graph = torch.zeros_like(x), torch.cuda.CUDAGraph()
-    slots.deltas(plan, 3).add("decoder", 1, "dense", x, y, None)
+    slots.deltas(plan, 3).add("decoder", 1, "o_proj", x, y, None)
     with torch.cuda.graph(graph):
-        slots.deltas(plan, 3).add("decoder", 1, "dense", x, y, None)
+        slots.deltas(plan, 3).add("decoder", 1, "o_proj", x, y, None)
     plan.copy_(planned(slots, [acquired(slots, adapter(5)), -1, acquired(slots, adapter(7))]))
     graph.replay()
     assert y[:, -1].tolist() == [5, 0, 7]
@@ -170,7 +170,7 @@ def test_a_slot_is_not_overwritten_under_a_step_in_flight(open_slots, adapter, d
     plan, x = planned(slots, [0]).to(device), torch.ones(1, HIDDEN, device=device)
     y = torch.zeros_like(x)
     torch.cuda._sleep(500_000_000)
-    slots.deltas(plan, 1).add("decoder", 1, "dense", x, y, None)
+    slots.deltas(plan, 1).add("decoder", 1, "o_proj", x, y, None)
     slots.release(old)
     acquired(slots, new)
     assert y[0, -1].item() == 1

@@ -2,7 +2,6 @@ import json
 import re
 
 import grpc
-import jsonschema
 import pytest
 
 SCHEMA = {
@@ -31,7 +30,7 @@ def sample(client, model, **guide):
 @pytest.mark.parametrize("family", ["llama", "bart", "flan-t5"])
 def test_output_obeys_a_schema(client, served, family):
     for text in sample(client, served(family), json_schema=json.dumps(SCHEMA)):
-        jsonschema.validate(json.loads(text), SCHEMA)
+        pytest.importorskip("jsonschema").validate(json.loads(text), SCHEMA)
 
 
 @pytest.mark.parametrize("family", ["llama", "flan-t5"])

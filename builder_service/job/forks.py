@@ -7,15 +7,8 @@ from service_core.processes.children import Child, ForkServer
 
 PREPARE, PIPELINE = "builder_service.job.prepare", "builder_service.job.pipeline"
 
-# What each would otherwise import on first use. One model brings in the code that all models share.
-_LAZY_IMPORTS = {
-    PREPARE: ["huggingface_hub.hf_api"],
-    PIPELINE: [
-        "model_executors.native.opening",
-        "transformers.models.auto.tokenization_auto",
-        "transformers.models.llama.modeling_llama",
-    ],
-}
+# What each would otherwise import on first use.
+_LAZY_IMPORTS = {PREPARE: ["huggingface_hub.hf_api"], PIPELINE: ["builder_service.job.preload"]}
 
 
 class Forks:

@@ -15,7 +15,7 @@ from model_formats.spec.stack import Sharding, StackSpec
 from model_formats.trtllm import keys
 from model_formats.trtllm.architectures import ARCHITECTURES
 from model_formats.trtllm.keys import Config, Fields
-from model_formats.trtllm.uniform import Quantization, UniformStack, as_uniform
+from model_formats.trtllm.uniform import ROPE_FIELDS, Quantization, UniformStack, as_uniform
 from service_core.errors import FailedPrecondition, InvalidArgument
 
 CONFIG_FILE = "config.json"
@@ -127,10 +127,15 @@ def _read(config: Config) -> UniformStack:
 
 def _differences(spec: UniformStack) -> Fields:
     """The fields of `spec` that the class's own keys would not give back."""
-    wanted = msgspec.to_builtins(spec)
+    wanted = _as_stored(spec)
     with _as_unsupported():
-        found = msgspec.to_builtins(_read(_write_keys(spec)))
+        found = _as_stored(_read(_write_keys(spec)))
     return {name: value for name, value in wanted.items() if _rounded(value) != _rounded(found[name])}
+
+
+def _as_stored(spec: UniformStack) -> Fields:
+    fields: Fields = msgspec.to_builtins(spec)
+    return fields | {"rope": fields["rope"] and {name: fields["rope"][name] for name in ROPE_FIELDS}}
 
 
 def _rounded(value: Any) -> Any:

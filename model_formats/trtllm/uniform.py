@@ -15,6 +15,9 @@ from model_formats.spec.stack import Layer, RelativeSpec, Sharding, StackSpec
 from model_formats.spec.weight_formats import FORMATS
 from service_core.options.build import Dtype
 
+# Those fields of `RopeSpec` that release 0.1 knows.
+ROPE_FIELDS = ("dim", "base", "style", "scaling", "magnitude")
+
 
 class MoeSpec(Strict, frozen=True, kw_only=True):
     num_experts: int
@@ -96,9 +99,10 @@ def as_uniform(spec: StackSpec) -> UniformStack | None:
         return None
     options: dict[Any, Any] = {FORMATS[option]: option for option in ("int8", "int4", "fp8")}
     windows = tuple(getattr(layer.mixer, "window", None) for layer in spec.layers)
+    rope = attention.rope and RopeSpec(**{name: getattr(attention.rope, name) for name in ROPE_FIELDS})
     uniform = UniformStack(
         **_common(spec, UniformStack),
-        **_common(attention, UniformStack),
+        **_common(replace(attention, rope=rope), UniformStack),
         **_common(feed_forward, UniformStack),
         num_layers=spec.num_layers,
         gated=feed_forward.gated,

@@ -3,10 +3,13 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 from safetensors import safe_open
 
+from model_formats.checkpoint.spec_file import write_stack_spec
+from model_formats.spec.attention import Attention
 from model_formats.trtllm.config import inexpressible
-from tests.convert.helpers import convert
+from tests.convert.helpers import convert, refusal
 from tests.convert.test_logits import LLAMA3, LONGROPE, ORIGINAL, YARN
 
 LINEARS = "attention.qkv attention.dense mlp.fc mlp.proj"
@@ -105,6 +108,15 @@ def test_names_and_keys_are_those_of_the_model_class(family, source, tmp_path):
 def test_rope_scaling_keeps_its_keys(family, config, keys, source, tmp_path):
     assert inexpressible(convert(source(family, **config), tmp_path).spec.decoder) == []
     assert config_of(tmp_path)["rotary_scaling"].items() >= keys.items()
+
+
+def test_the_export_has_no_rope_field_that_release_0_1_would_ignore(source, tmp_path):
+    spec = convert(source("llama", rope_scaling=YARN | {"attention_factor": 1.3}), tmp_path).spec.decoder
+    assert list(config_of(tmp_path)["enginehouse"]["spec"]["rope"]) == ["dim", "base", "style", "scaling", "magnitude"]
+    newer = spec.map(Attention, lambda block: replace(block, rope=replace(block.rope, turning_pairs=2)))
+    write_stack_spec(tmp_path / "checkpoint", newer)
+    assert not (tmp_path / "checkpoint" / "config.json").exists()
+    assert "Build from the original model" in refusal(tmp_path / "checkpoint").message
 
 
 def test_longrope_has_keys_of_its_own(source, tmp_path):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from model_formats.checkpoint.spec_file import SPEC_FILE
 from model_formats.nemo.archive import Archive, is_tar, open_archive
 from service_core.errors import InvalidArgument
 
@@ -39,6 +40,12 @@ def find_files(path: Path) -> Files | None:
     if not any(prefix + marker in root.names for prefix in ("", "decoder/") for marker in _MARKERS):
         return None
     _refuse_two_layouts(root)
+    if any(stack + SPEC_FILE in root.names and f"{stack}config.json" not in root.names for stack in ("", "decoder/")):
+        raise InvalidArgument(
+            "UNSUPPORTED_CONFIG",
+            f"{root.label} is from an artifact that TensorRT-LLM's format cannot describe, so it cannot be imported. "
+            "Build from the original model.",
+        )
     if "decoder/config.json" not in root.names:
         return Files(root, {"": root})
     return Files(

@@ -4,6 +4,7 @@ A build is verified on one machine. This guards the GPUs, drivers and library ve
 """
 
 import gc
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -18,6 +19,7 @@ import model_executors
 from model_executors.probes import Answer, Logits, run_probes
 from model_executors.protocol import Decoding, Executor
 from model_formats.checkpoint.spec_file import read_spec
+from model_formats.spec.attention import Attention
 from model_formats.spec.stack import ModelSpec
 from model_formats.spec.weight_formats import Fp8
 from service_core.errors import FailedPrecondition, InvalidArgument
@@ -68,8 +70,10 @@ def open_checked(
         read_spec(folder / "checkpoint"),
         max(len(run.probe.prompt) + len(run.positions) for run in sample.runs),
     )
-    if (options.attention_window or longest) < longest:
-        # A window this short would change the sample's logits, and it is part of the graphs.
+    # Sinks also reach into the windows that the model has of its own.
+    own_windows = [block.window for block in spec.decoder.blocks(Attention)] if options.sink_tokens else []
+    if any((window or longest) < longest for window in (options.attention_window, *own_windows)):
+        # These options would change the sample's logits, and they are part of the graphs.
         memory = model_executors.BACKENDS[backend].least_memory(limits, _CACHE_TOKENS)
         with closing(opened(replace(options, attention_window=None, sink_tokens=0, **memory))) as plain:
             outcome = _check(plain, backend, spec, sample)
@@ -136,7 +140,9 @@ def _errors(run: Run, answer: Answer, vocab_size: int) -> Iterator[float]:
     """Up to the first token that differs, after which the two sequences are no longer the same input."""
     for position, token, row in zip(run.positions, answer.generated, answer.logits, strict=True):
         found = row[position.top_ids] - row[:vocab_size].mean()
-        yield float(np.sqrt(np.mean(np.square(found - position.top_logits)))) / position.spread
+        error = float(np.sqrt(np.mean(np.square(found - position.top_logits)))) / position.spread
+        # NaN is greater than nothing, so any other phase would outrank it.
+        yield math.inf if math.isnan(error) else error
         if token != position.top_ids[0]:
             return
 

@@ -9,6 +9,7 @@ from builder_service.calibrate.calibration import measure_ranges
 from builder_service.calibrate.quantize import quantize
 from builder_service.verify.gate import smoke_test
 from builder_service.verify.samples import Subject
+from model_executors import load_check
 from model_executors.load_check import open_checked
 from model_executors.native.kernels import kernels_for
 from service_core.errors import ServiceError
@@ -104,6 +105,25 @@ def test_a_wrong_kernel_for_one_size_of_step_is_caught(llama, monkeypatch, devic
     assert caught.value.reason == "LOAD_CHECK_FAILED"
     assert phase == "prefill" or phase in caught.value.message
     assert llama(device, load_check=False) == "skipped: load_check is off"
+
+
+def test_sinks_in_the_models_own_window_do_not_fail_it(source, tmp_path):
+    load = verified_on_the_cpu(source("mistral"), tmp_path, dtype="float32")
+    assert load(attention_window=200, sink_tokens=4).startswith("passed")
+
+
+def test_nan_from_a_backend_that_does_not_notice_it_is_caught(llama, monkeypatch):
+    right = load_check.run_probes
+
+    def nan_after_prefill(*arguments):
+        answers = right(*arguments)
+        for answer in answers:
+            answer.logits[1:] = float("nan")
+        return answers
+
+    monkeypatch.setattr(load_check, "run_probes", nan_after_prefill)
+    with pytest.raises(ServiceError, match="in decoding a batch its logits differ by inf"):
+        llama()
 
 
 def test_a_sample_is_not_held_against_other_arithmetic(source, tmp_path):

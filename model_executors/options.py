@@ -60,7 +60,7 @@ def declared(kind: type) -> dict[str, Option]:
 LARGE = 1e6
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Positive = Annotated[int, Meta(ge=1, lt=2**31)]
-Share = Annotated[float, Meta(gt=0, le=1)]
+Fraction = Annotated[float, Meta(gt=0, le=1)]
 Word = Annotated[str, Meta(min_length=1, max_length=1024)]
 Text = Annotated[str, Meta(min_length=1, max_length=1 << 20)]
 # Minus infinity bans the token. The largest vocabularies have about 262,000.

@@ -17,9 +17,9 @@ from model_executors.options import (
     BadSequence,
     Biases,
     Count,
+    Fraction,
     Option,
     Positive,
-    Share,
     Text,
     TokenIds,
     Word,
@@ -87,9 +87,9 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # At 0, greedy: the other sampling fields then have their defaults.
     temperature: Annotated[float, Option(number(0, LARGE), "sampling", from_model=True)] = 0.0
     top_k: Annotated[int, Option(Count, "sampling", from_model=True)] = 0
-    top_p: Annotated[float, Option(Share, "sampling", from_model=True)] = 1.0
+    top_p: Annotated[float, Option(Fraction, "sampling", from_model=True)] = 1.0
     min_p: Annotated[float, Option(number(0, 1), "sampling", from_model=True)] = 0.0
-    top_p_decay: Annotated[float, Option(Share, "sampling")] = 1.0
+    top_p_decay: Annotated[float, Option(Fraction, "sampling")] = 1.0
     top_p_min: Annotated[float, Option(number(0, 1), "rule")] = 0.0
     top_p_reset_id: Annotated[int | None, Option(int, "rule", token_ids=True)] = None
     seed: Annotated[int, Option(Annotated[int, Meta(ge=0)] | None, "rule")] = 0

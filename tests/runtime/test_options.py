@@ -68,11 +68,11 @@ def test_one_declaration_takes_an_option_from_the_caller_to_the_executor():
     program = """
 import msgspec, typing
 from model_executors import protocol
-from model_executors.options import Option, Share
+from model_executors.options import Fraction, Option
 from model_formats.generation_defaults import GenerationDefaults
 
 class Decoding(protocol.Decoding, frozen=True, kw_only=True):
-    typical_p: typing.Annotated[float, Option(Share, "sampling")] = 1.0
+    typical_p: typing.Annotated[float, Option(Fraction, "sampling")] = 1.0
 
 protocol.Decoding = Decoding
 from runtime_service.requests.decoding import Situation, resolve

@@ -145,29 +145,31 @@ class Guides:
                 del self._openings[next(iter(self._openings))]
 
     def _watch(self, process: GrammarProcess) -> None:
+        # Read once, and first: the process can go on to another guide at any moment.
+        current = process.working_on
         cpu_seconds, seconds = process.stuck_for()
         if seconds > _SILENT_SECONDS:
             self._bury(process)
-        elif cpu_seconds > QUICK_SECONDS and process.working_on in process.owed:
-            if process.working_on not in process.guides:
+        elif cpu_seconds > QUICK_SECONDS and current in process.owed:
+            if current not in process.guides:
                 self._replace(process)
             elif not process.slow:
-                self._demote(self._placed[process.working_on])
+                self._demote(self._placed[current])
                 self._replace(process)
             elif cpu_seconds > MOST_SECONDS:
-                guide = self._placed[process.working_on]
+                guide = self._placed[current]
                 self._fail(guide, _too_complex(guide, f"needs over {MOST_SECONDS:g} s to compile it or to find a mask"))
                 self._replace(process)
 
     def _bury(self, process: GrammarProcess) -> None:
-        if process.working_on in process.guides:
-            guide = self._placed[process.working_on]
+        if (current := process.working_on) in process.guides:
+            guide = self._placed[current]
             guide.suspicion += 2
             if guide.suspicion < _MOST_SUSPICION:
                 self._demote(guide)
             else:
                 self._fail(guide, _too_complex(guide, "runs out of stack or memory on it"))
-        elif process.working_on not in process.owed:
+        elif current not in process.owed:
             for guide in [self._placed[each] for each in process.guides & process.owed]:
                 guide.suspicion += 1
                 if guide.suspicion >= _MOST_SUSPICION and guide.process:

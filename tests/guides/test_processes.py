@@ -13,7 +13,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from model_executors.guides import pool
+from model_executors.guides.messages import NO_GUIDE
 from model_executors.guides.pool import Guides
+from model_executors.guides.process import GrammarProcess
 from model_executors.protocol import Decoding
 from tests.runtime.support import alive
 from tests.support import tiny_tokenizers
@@ -128,6 +130,17 @@ def test_a_grammar_has_a_time_limit(guides, monkeypatch):
     monkeypatch.setattr(pool, "MOST_SECONDS", 0.2)
     assert "over 0.2 s" in answered(guides, start(guides, json_schema=ENDLESS)).error.message
     run_until(guides, lambda: not guides.unanswered)
+
+
+def test_a_slow_call_may_end_while_it_is_being_judged(guides, encode, monkeypatch):
+    guide = start(guides, regex="[0-9]x")
+    seen = iter([guide.id] * 2)
+    with monkeypatch.context() as patch:
+        patch.setattr(GrammarProcess, "working_on", property(lambda _: next(seen, NO_GUIDE)))
+        patch.setattr(GrammarProcess, "stuck_for", lambda _: (1.0, 1.0))
+        patch.setattr(GrammarProcess, "answers", lambda _: ())
+        guides.exchange()
+    assert follow(guides, guide, encode("1x")).complete
 
 
 def test_choices_are_literal_and_may_be_many(guides, encode):

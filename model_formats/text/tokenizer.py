@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import tokenizers
 
 from model_formats.text.chat_template import ChatTemplate
 from model_formats.text.moses import Moses
+from service_core.errors import InvalidArgument
 from service_core.textfiles import read_json
 
 _SHORT_CHARACTERS = 2048
@@ -63,20 +65,32 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         text = self.moses.tokenize(text) if self.moses else text
         if len(text) <= _SHORT_CHARACTERS:
-            return self._ids(self._library.encode(text, add_special_tokens=add_special_tokens, **self._options))
+            return self._ids(self._call(self._library.encode, text, add_special_tokens))
         # Only the batch methods release the GIL.
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
-        return self._ids(encode([text], add_special_tokens=add_special_tokens, **self._options)[0])
+        return self._ids(self._call(encode, [text], add_special_tokens)[0])
 
     def token_starts(self, text: str) -> list[int]:
         """Where in `text` each of its tokens begins. A token that the tokenizer adds takes up no room."""
-        (encoding,) = self._library.encode_batch([text], add_special_tokens=True, **self._options)
+        (encoding,) = self._call(self._library.encode_batch, [text], True)
         starts, reached = [], 0
         for start, end in encoding.offsets:
             # A span may leave out its token's leading space, and the bytes of one character share a span.
             starts.append(min(start, reached) if end > start else reached)
             reached = max(reached, end)
         return starts
+
+    def _call(self, encode: Callable[..., Any], given: str | list[str], add_special_tokens: bool) -> Any:
+        try:
+            return encode(given, add_special_tokens=add_special_tokens, **self._options)
+        except BaseException as error:
+            # The library panics when a regular expression backtracks too much. That is no `Exception`, so nothing
+            # else would end the request.
+            if type(error).__name__ != "PanicException":
+                raise
+            raise InvalidArgument(
+                "TOKENIZER_FAILED", f"The model's tokenizer gives up on this text ({error}). Send token_ids."
+            ) from None
 
     def _ids(self, encoding: Any) -> list[int]:
         ids: list[int] = encoding.ids

@@ -247,3 +247,15 @@ def test_saved_truncation_never_cuts_a_prompt(tmp_path):
     library.enable_truncation(4)
     library.save(str(tmp_path / "tokenizer.json"))
     assert Tokenizer(tmp_path).encode(TEXT, add_special_tokens=True) == whole
+
+
+def test_a_text_on_which_the_tokenizer_panics_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("RUST_BACKTRACE", "0")
+    library = tokenizers.Tokenizer(models.WordLevel({"u": 0}, unk_token="u"))
+    library.pre_tokenizer = tokenizers.pre_tokenizers.Split(tokenizers.Regex("(a+)+b|(a|aa)+c"), "isolated")
+    library.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path)
+    for length in (60, 6000):
+        with pytest.raises(ServiceError, match="gives up on this text"):
+            tokenizer.encode("a" * length, add_special_tokens=True)
+    assert tokenizer.encode("ab", add_special_tokens=True) == [0]

@@ -41,6 +41,8 @@ class Artifacts:
         self._leases = leases
         self.tags: Records[str] = Records(backend, TAGS, _DIGEST, remedy="Delete the tag, or set it again.")
         self._publications = Records(backend, PUBLICATIONS, _Publication, remedy="Build the artifact again.")
+        # By name and key: each tag's version and digest when last listed. One name can have thousands.
+        self._listed: dict[str, dict[str, tuple[str, str | None]]] = {}
 
     def resolve(self, reference: str) -> Pinned:
         """The name and digest that a reference means now."""
@@ -84,16 +86,21 @@ class Artifacts:
 
     def tagged(self, name: str = "", damaged: list[str] | None = None) -> dict[Pinned, list[str]]:
         """The tags of every tagged artifact, or of those with one name. Damaged ones are added to `damaged`."""
-        keys = list(self.tags.versions(name and check_name(name, "artifact name")))
+        versions = self.tags.versions(name and check_name(name, "artifact name"))
+        known = {key: entry for key, entry in self._listed.get(name, {}).items() if entry[0] == versions.get(key)}
         with ThreadPoolExecutor(PARALLEL_READS) as threads:
-            outcomes = [threads.submit(self.tags.get, key) for key in keys]
+            outcomes = {key: threads.submit(self.tags.get, key) for key in versions if key not in known}
+        for key, outcome in outcomes.items():
+            if not isinstance(outcome.exception(), DataLoss):
+                known[key] = versions[key], outcome.result()
+            elif damaged is not None:
+                damaged.append(key.replace("/", ":"))
+        if known:
+            self._listed[name] = known
         found = defaultdict(list)
-        for key, outcome in zip(keys, outcomes, strict=True):
-            tag = Tag(*key.split("/"))
-            if isinstance(outcome.exception(), DataLoss):
-                if damaged is not None:
-                    damaged.append(str(tag))
-            elif digest := outcome.result():
+        for key in versions:
+            if key in known and (digest := known[key][1]):
+                tag = Tag(*key.split("/"))
                 found[Pinned(tag.name, digest)].append(tag.tag)
         return dict(found)
 

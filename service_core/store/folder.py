@@ -47,8 +47,7 @@ class FolderBackend:
 
     def stat(self, key: str) -> Entry | None:
         with disk_errors(self._root), suppress(FileNotFoundError):
-            status = (self._root / key).stat()
-            return Entry(key, status.st_size, status.st_mtime, f"{status.st_ino}-{status.st_mtime_ns}")
+            return _entry(key, (self._root / key).stat())
         return None
 
     def entries(self, prefix: str) -> list[Entry]:
@@ -57,13 +56,15 @@ class FolderBackend:
             if not isinstance(error, FileNotFoundError):
                 raise error
 
+        found = []
         with disk_errors(self._root):
-            keys = [
-                (Path(folder) / name).relative_to(self._root).as_posix()
-                for folder, _, names in os.walk(self._root / prefix, onerror=fail_unless_missing)
-                for name in names
-            ]
-        return [entry for key in sorted(keys) if (entry := self.stat(key))]
+            for folder, _, names in os.walk(self._root / prefix, onerror=fail_unless_missing):
+                # A `Path` for each file would cost several times as much as its `stat`.
+                start = "".join(f"{part}/" for part in Path(folder).relative_to(self._root).parts)
+                for name in names:
+                    with suppress(FileNotFoundError):
+                        found.append(_entry(start + name, os.stat(f"{folder}/{name}")))  # noqa: PTH116
+        return sorted(found)
 
     def folders(self, prefix: str) -> list[str]:
         with disk_errors(self._root), suppress(FileNotFoundError), os.scandir(self._root / prefix) as found:
@@ -107,3 +108,7 @@ class FolderBackend:
             self._make_folder(folder.parent)
             folder.mkdir(exist_ok=True)
             sync(folder.parent)
+
+
+def _entry(key: str, status: os.stat_result) -> Entry:
+    return Entry(key, status.st_size, status.st_mtime, f"{status.st_ino}-{status.st_mtime_ns}")

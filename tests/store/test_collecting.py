@@ -78,3 +78,22 @@ def test_a_page_of_artifacts_reads_about_its_own_records(tmp_path, monkeypatch):
         listed += [(artifact.name, artifact.digest) for artifact in artifacts]
         assert len(reads) <= 16
     assert listed == expected
+
+
+def test_the_tags_of_one_name_are_read_again_only_when_they_change(tmp_path, monkeypatch):
+    store, other = (Store(str(tmp_path / "store"), tmp_path / "cache") for _ in range(2))
+    first, second = (register(store, tmp_path / text, {"weights": text.encode()}) for text in "ab")
+    for tag in "abcd":
+        other.artifacts.tag(Tag("m", tag), first)
+    assert store.artifacts.get("m:a").tags == tuple("abcd")
+    other.artifacts.tag(Tag("m", "a"), second)
+    other.artifacts.untag("m:b")
+    other.backend.write("records/tags/m/c.json", b"{")
+    reads, read = [], store.backend.read
+    monkeypatch.setattr(store.backend, "read", lambda key: reads.append(key) or read(key))
+    page = page_of_artifacts(store.artifacts, "m", 0, "")
+    assert ({one.digest: one.tags for one in page.artifacts}, page.damaged) == (
+        {first: ("d",), second: ("a",)},
+        ["m:c"],
+    )
+    assert sorted(key for key in reads if "tags" in key) == ["records/tags/m/a.json", "records/tags/m/c.json"]

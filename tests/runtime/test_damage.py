@@ -20,14 +20,16 @@ pytestmark = pytest.mark.slow
 def own(client, serve, tmp_path_factory):
     """A runtime on a copy of the store, which serves `m`."""
     served, folder = serve("llama", **ENABLED), tmp_path_factory.mktemp("damage")
+    split = client.build(served.folder, "damage-split", tp=2, dtype="float32", verify=False).wait()
+    files = {file.path: file for file in served.artifact.files} | {f"split/{file.path}": file for file in split.files}
     store = shutil.copytree(client.home / "store", folder / "store", ignore=shutil.ignore_patterns("blobs", "leases"))
     (store / "blobs/sha256").mkdir(parents=True)
-    for file in served.artifact.files:
+    for file in files.values():
         shutil.copyfile(blob_path(client.home / "store", file.digest), blob_path(store, file.digest))
     with runtime(store, folder / "home", echo=False) as own:
         own.load("m", served.name)
-        own.store, own.source = store, served.folder
-        own.blobs = {file.path: blob_path(store, file.digest) for file in served.artifact.files}
+        own.store, own.source, own.split = store, served.folder, split.reference
+        own.blobs = {path: blob_path(store, file.digest) for path, file in files.items()}
         yield own
 
 
@@ -78,4 +80,16 @@ def test_a_restart_refuses_damaged_weights_until_the_store_is_repaired(own):
         _tokens(own)
     flip(blob)
     wait_until(lambda: own.get_model("m").state == "ready")
+    assert _tokens(own) == right
+
+
+def test_a_swap_to_damaged_weights_of_any_rank_leaves_the_old_model_serving(own):
+    right = _tokens(own)
+    for rank in range(2):
+        flip(blob := own.blobs[f"split/checkpoint/rank{rank}.safetensors"])
+        with refused("DATA_LOSS", "BLOB_CORRUPTED", f"rank{rank}.safetensors"):
+            own.load("m", own.split, device="cpu", adapters="drop")
+        flip(blob)
+        assert _tokens(own) == right
+    assert own.load("m", own.split, device="cpu", adapters="drop").artifact == own.split
     assert _tokens(own) == right

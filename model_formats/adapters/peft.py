@@ -13,7 +13,8 @@ import torch
 from model_formats.adapters.files import PEFT_CONFIG, PEFT_WEIGHTS
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule
-from model_formats.adapters.peft_selection import check_selection, path_pattern, read_selection
+from model_formats.adapters.peft_patterns import matching, path_pattern
+from model_formats.adapters.peft_selection import check_selection, read_selection
 from model_formats.adapters.tables import PromptTable
 from model_formats.tensor_files import LazyTensor, open_tensors
 from model_formats.training_leftovers import is_value_head, without_wrappers
@@ -64,7 +65,8 @@ def detect(path: Path) -> bool:
 def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
     """`base_tensors` are the names in the base model's own files, where those are at hand."""
     config, tensors = _open(path)
-    refuse_all("UNSUPPORTED_ADAPTER", PEFT_CONFIG, list(_lora_objections(config)))
+    with matching():
+        refuse_all("UNSUPPORTED_ADAPTER", PEFT_CONFIG, list(_lora_objections(config)))
     parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     lora = PeftLora(config, {}, {}, {}, {})
     for name, tensor in tensors.items():
@@ -75,8 +77,10 @@ def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
             raise InvalidArgument("INVALID_ADAPTER", f"{name} is in the file twice, under two spellings.")
         else:
             parts[match["path"]][part] = read_finite(tensor, name)
+    with matching():
+        alphas = {module_path: _alpha(config, module_path) for module_path in parts}
     for module_path, module_parts in parts.items():
-        _add_module(lora, module_path, module_parts)
+        _add_module(lora, module_path, module_parts, alphas[module_path])
     ranks = {name: len(module.a) for name, module in (lora.linears | lora.embeddings).items()}
     check_selection(read_selection(config), ranks, lora.others, base_tensors)
     return lora
@@ -155,19 +159,19 @@ def _lora_objections(config: Mapping[str, Any]) -> Iterator[str]:
         if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not math.isfinite(alpha):
             yield f"{name} is {alpha!r}, and must be a number"
         try:
-            re.compile(path_pattern(name))
+            path_pattern(name)
         except re.error as error:
             yield f"the alpha_pattern key {name!r} is not a regular expression ({error})"
 
 
-def _scale(config: Mapping[str, Any], path: str, rank: int) -> float:
+def _alpha(config: Mapping[str, Any], path: str) -> float:
     patterns = config.get("alpha_pattern") or {}
-    matching = (alpha for key, alpha in patterns.items() if re.match(path_pattern(key), path))
-    alpha: float = next(matching, config.get("lora_alpha", _DEFAULT_ALPHA))
-    return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    stated = (alpha for key, alpha in patterns.items() if path_pattern(key).match(path))
+    alpha: float = next(stated, config.get("lora_alpha", _DEFAULT_ALPHA))
+    return alpha
 
 
-def _add_module(lora: PeftLora, path: str, parts: dict[str, torch.Tensor]) -> None:
+def _add_module(lora: PeftLora, path: str, parts: dict[str, torch.Tensor], alpha: float) -> None:
     kind = "embedding_" if "embedding_A" in parts else ""
     needed = {f"{kind}A", f"{kind}B", *(["magnitude_vector"] if lora.config.get("use_dora") else [])}
     if missing := sorted(needed - parts.keys()):
@@ -181,7 +185,7 @@ def _add_module(lora: PeftLora, path: str, parts: dict[str, torch.Tensor]) -> No
         raise InvalidArgument("INVALID_ADAPTER", f"The shapes of {path} do not agree: {shapes}.")
     if not len(a):
         raise InvalidArgument("INVALID_ADAPTER", f"{path} has rank 0, and a rank must be at least 1.")
-    scale = _scale(lora.config, path, len(a))
+    scale = alpha / (math.sqrt(len(a)) if lora.config.get("use_rslora") else len(a))
     (lora.embeddings if kind else lora.linears)[path] = replace(module, b=b * scale)
     if "B.bias" in parts:
         lora.bias_shifts[path] = parts["B.bias"] * scale

@@ -12,6 +12,7 @@ import msgspec
 
 from model_formats.adapters.files import PEFT_CONFIG
 from model_formats.adapters.fit import some
+from model_formats.adapters.peft_patterns import matching, path_pattern
 from service_core.errors import InvalidArgument, refuse_all
 
 TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
@@ -70,12 +71,8 @@ def check_selection(
     # PEFT adapts the tables that it ties without listing them.
     ranks = {path: rank for path, rank in ranks.items() if not (selection.ensure_weight_tying and is_table(path))}
     subject = f"The adapter's tensors contradict its {PEFT_CONFIG}"
-    try:
+    with matching():
         unselected, misranked = list(_unselected(selection, ranks, whole)), list(_misranked(selection, ranks))
-    except re.error as error:
-        raise InvalidArgument(
-            "INVALID_ADAPTER", f"{PEFT_CONFIG}: {error.pattern!r} is not a regular expression ({error})"
-        ) from None
     missing = list(_missing(selection, whole, [*base_tensors, *(f"{name}." for name in sure_modules(ranks))]))
     refuse_all("UNUSED_TENSOR" if unselected else "INVALID_ADAPTER", subject, [*unselected, *misranked, *missing])
 
@@ -91,11 +88,6 @@ def is_head(name: str) -> bool:
 def sure_modules(paths: Collection[str]) -> list[str]:
     found = (names for start, names in _SURE_MODULES.items() if any(re.match(start, path) for path in paths))
     return next(found, "").split()
-
-
-def path_pattern(key: str) -> str:
-    """What a key of `rank_pattern` or `alpha_pattern` stands for."""
-    return rf"(.*\.)?({key})$"
 
 
 def _unselected(selection: Selection, paths: Iterable[str], whole: Iterable[str]) -> Iterator[str]:
@@ -161,7 +153,7 @@ def _misranked(selection: Selection, ranks: Mapping[str, int]) -> Iterator[str]:
     by_claim: dict[str, list[str]] = {}
     for path, rank in sorted(ranks.items()):
         # Any matching key may be the one that counted in training, since saving sorts them.
-        stated = [value for key, value in (selection.rank_pattern or {}).items() if re.match(path_pattern(key), path)]
+        stated = [value for key, value in (selection.rank_pattern or {}).items() if path_pattern(key).match(path)]
         if rank not in (stated or [selection.r or rank]):
             claim = f"rank_pattern gives {stated[0]}" if stated else f"r is {selection.r}"
             by_claim.setdefault(f"{claim}, but the rank is {rank}", []).append(path)

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from model_formats.adapters.peft import read_lora
-from model_formats.adapters.peft_selection import sure_modules
+from model_formats.adapters.peft_selection import Selection, check_selection, sure_modules
 from service_core.errors import InvalidArgument
 from tests.adapters.peft_files import write_peft
 from tests.adapters.peft_models import load_peft, logits_of, make_lora
@@ -159,3 +159,32 @@ def test_tables_that_peft_saved_unasked_merge_as_it_loads_them(source, tmp_path,
     tokens, logits = run_native(tmp_path / "merged", limits, prompt, 3, **inputs)
     expected = logits_of(load_peft(source(family), tmp_path / "adapter"), PROMPT, tokens)
     torch.testing.assert_close(logits[-3:], expected, atol=1e-4, rtol=1e-4)
+
+
+ENDLESS = "(.*)*(.*)*!"
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"target_modules": ENDLESS},
+        {"exclude_modules": ENDLESS},
+        {"rank_pattern": {ENDLESS: 4}},
+        {"alpha_pattern": {ENDLESS: 4}},
+        {"layers_to_transform": 0, "layers_pattern": ENDLESS},
+        {"target_modules": "a{99999999999999999999}"},
+        {"alpha_pattern": {"(" * 5000 + ")" * 5000: 4}},
+    ],
+)
+def test_regular_expressions_are_bounded(edited, changes, monkeypatch):
+    monkeypatch.setattr("model_formats.adapters.peft_patterns.MOST_SECONDS", 0.05)
+    with pytest.raises(InvalidArgument, match="its regular expressions"):
+        read_lora(edited(changes))
+
+
+def test_a_pattern_for_each_module_of_a_large_model_is_within_the_bound(monkeypatch):
+    monkeypatch.setattr("model_formats.adapters.peft_patterns.MOST_SECONDS", 10)
+    paths = [f"model.layers.{layer}.self_attn.q_proj" for layer in range(560)]
+    check_selection(Selection(r=1, rank_pattern=dict.fromkeys(paths, 2)), dict.fromkeys(paths, 2), [], [])
+    with pytest.raises(InvalidArgument, match="rank_pattern gives 2"):
+        check_selection(Selection(r=1, rank_pattern=dict.fromkeys(paths, 2)), {paths[-1]: 1}, [], [])

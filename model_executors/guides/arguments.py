@@ -23,7 +23,7 @@ _UNENFORCED = {
 }
 # A rule's parameter has a bit for each key.
 _MOST_KEYS = 64
-_KEY = r"[^\s<>{}\[\],:]([^\n<>{}\[\],:]*[^\s<>{}\[\],:])?"
+_KEY = r'(?!\s)[^\n<>{}\[\],:"]+(?<!\s)'
 _ANY_KEY = pattern(r"[A-Za-z0-9_.-]{1,128}")
 
 
@@ -108,8 +108,17 @@ class Arguments:
 
     def _tag(self, key: str, schema: Any) -> str:
         dialect = self._dialect
-        value = self._lark.rule(self._tag_value(schema, dialect.value_close))
-        return f"{literal(dialect.key_open)} {key} {literal(dialect.key_close)} {value}"
+        if dialect.json_key_close:
+            value = either(map(self._typed_tag_value, self._branches(schema)))
+        else:
+            value = f"{literal(dialect.key_close)} {self._tag_value(schema, dialect.value_close)}"
+        return f"{literal(dialect.key_open)} {key} {self._lark.rule(value)}"
+
+    def _typed_tag_value(self, schema: Schema) -> str:
+        dialect, close = self._dialect, literal(self._dialect.value_close)
+        if schema["type"] != "string":
+            return f"{literal(dialect.json_key_close)} {self._json(schema)} {close}"
+        return f"{literal(dialect.key_close)} {self._lark.lazy(f'{self._string(schema, dialect.value_close)} {close}')}"
 
     def _tag_value(self, schema: Any, close: str) -> str:
         """The parser reads as a string whatever is no value of the schema's other types."""

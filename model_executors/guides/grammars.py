@@ -34,9 +34,14 @@ def vocabulary() -> Any:
 
 
 def index(given: Vocabulary) -> Any:
-    description, end_id = _describe(given.tokenizer_json)
-    tokenizer = LLTokenizer(description, n_vocab=max(given.size, end_id + 1), eos_token=end_id)
-    return LLTokenizer(TokenizerWrapper(_AllText(tokenizer, description))) if given.all_text else tokenizer
+    library = _with_end_token(given.tokenizer_json)
+    end_id = library.token_to_id(_END_OF_GRAMMAR)
+    tokenizer = LLTokenizer(library.to_str(), n_vocab=max(given.size, end_id + 1), eos_token=end_id)
+    return (
+        LLTokenizer(TokenizerWrapper(_AllText(tokenizer, set(library.get_vocab().values()))))
+        if given.all_text
+        else tokenizer
+    )
 
 
 class _AllText:
@@ -44,12 +49,10 @@ class _AllText:
 
     bos_token_id = None
 
-    def __init__(self, indexed: Any, description: str) -> None:
+    def __init__(self, indexed: Any, known: set[int]) -> None:
         self.eos_token_id = indexed.eos_token
         self.special_token_ids = [indexed.eos_token]
-        self._library = Tokenizer.from_str(description)
-        self.tokens = [indexed.decode_bytes([token]) for token in range(self._library.get_vocab_size())]
-        self.tokens += [b""] * (indexed.vocab_size - len(self.tokens))
+        self.tokens = [indexed.decode_bytes([each]) if each in known else b"" for each in range(indexed.vocab_size)]
         self._indexed = indexed
 
     def __call__(self, text: str) -> list[int]:
@@ -114,7 +117,7 @@ def _literal(text: str) -> str:
     return "".join(each if each.isalnum() else f"\\x{{{ord(each):x}}}" for each in text)
 
 
-def _describe(tokenizer_json: bytes) -> tuple[str, int]:
+def _with_end_token(tokenizer_json: bytes) -> Any:
     """The tokenizer as llguidance can read it, and a new token that ends grammars, so that no real one has to."""
     description = json.loads(tokenizer_json)
     description.update(padding=None, truncation=None)
@@ -125,4 +128,4 @@ def _describe(tokenizer_json: bytes) -> tuple[str, int]:
         description["decoder"] = {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}]}
     tokenizer = Tokenizer.from_str(json.dumps(description))
     tokenizer.add_special_tokens([_END_OF_GRAMMAR])
-    return tokenizer.to_str(), tokenizer.token_to_id(_END_OF_GRAMMAR)
+    return tokenizer

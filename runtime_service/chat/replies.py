@@ -57,7 +57,7 @@ class ReplyReader:
         self.reasoning_tokens += parser.in_reasoning
         if (parser.verbatim or token_id not in self._skipped) and (piece := self._detokenizer.add(token_id)):
             parser.feed(piece)
-        return _taken(parser.text) if parser.text else ""
+        return (text.pop() if len(text) == 1 else _taken(text)) if (text := parser.text) else ""
 
     def flush(self) -> str:
         self._parser.feed(self._detokenizer.flush())
@@ -69,6 +69,11 @@ class ReplyReader:
 
     def take_calls(self) -> list[ToolCallDelta]:
         calls, pieces = self._parser.calls, []
+        if self._done == len(calls):
+            return []
+        if self._begun == len(calls) == self._done + 1 and not (call := calls[-1]).complete:
+            # The usual case, kept short: the middle of a call's arguments.
+            return [ToolCallDelta(self._done, "", "", _taken(call.arguments))] if call.arguments else []
         for index in range(self._done, len(calls)):
             call = calls[index]
             piece = ToolCallDelta(index, "", "", _taken(call.arguments), call.complete)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from model_formats.text.chat_template import ChatTemplate, Messages, Variables
-from model_formats.text.dialects.detection import ChatFormat
+from model_formats.text.dialects.detection import ChatFormat, tool_variables
 from model_formats.text.dialects.table import Dialect
 from runtime_service.chat.conversation import Chat, ChatMessage, Tool, ToolCall
 from service_core.errors import InvalidArgument, refuse_all
@@ -35,7 +35,7 @@ def template_input(chat: Chat, chat_format: ChatFormat) -> tuple[Messages, Varia
     if chat.tools:
         if variables.get("tools"):
             raise InvalidArgument("INVALID_FIELD", "Give tools in `tools` or in template_variables, not in both.")
-        variables["tools"] = [_tool(tool) for tool in chat.tools]
+        variables |= tool_variables([_tool(tool) for tool in chat.tools])
         if chat_format.dialect and not chat_format.lists_tools:
             messages = _with_tools_listed(messages, variables["tools"], chat_format.dialect)
     return messages, variables
@@ -150,12 +150,15 @@ def _written(dialect: Dialect, name: str, arguments: dict[str, Any]) -> str:
         raise InvalidArgument("CHAT_REFUSED", f"The {dialect.name} dialect needs a chat template that renders tools.")
     text = _json(arguments)
     if dialect.arguments == "tags":
-        values = ((key, value if isinstance(value, str) else _json(value)) for key, value in arguments.items())
-        text = "".join(
-            f"{dialect.key_open}{key}{dialect.key_close}{value}{dialect.value_close}" for key, value in values
-        )
+        text = "".join(_tag(dialect, key, value) for key, value in arguments.items())
     head = dialect.opening[0] + dialect.before_first[0] + dialect.before_name
     return head + name + dialect.after_name[0] + text + dialect.after_arguments[0] + dialect.closing
+
+
+def _tag(dialect: Dialect, key: str, value: object) -> str:
+    if isinstance(value, str):
+        return dialect.key_open + key + dialect.key_close + value + dialect.value_close
+    return dialect.key_open + key + (dialect.json_key_close or dialect.key_close) + _json(value) + dialect.value_close
 
 
 def _with_tools_listed(messages: Messages, tools: list[dict[str, Any]], dialect: Dialect) -> Messages:

@@ -9,7 +9,7 @@ from runtime_service.chat.forms import check_chat, reply_form
 from runtime_service.chat.rendering import render
 from runtime_service.chat.templating import template_input, warnings
 from runtime_service.models.instance import ModelInstance
-from runtime_service.requests.decoding import outside_vocabulary
+from runtime_service.requests.conflicts import outside_vocabulary
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import guides
 from service_core import lanes
@@ -18,6 +18,7 @@ from service_core.errors import InvalidArgument
 # Text beyond this is refused unread, since tokenizing takes a hundred times its size in memory.
 _CHARACTERS_PER_TOKEN = 32
 _ALWAYS_READ_CHARACTERS = 1 << 20
+_SEARCHED_BYTES_PER_COST = 1024
 
 
 class Input(msgspec.Struct, frozen=True):
@@ -110,7 +111,9 @@ async def _render(instance: ModelInstance, chat: Chat) -> tuple[str, bool]:
     check_chat(chat, template, instance.chat_format.dialect)
     messages, variables = await lanes.run(owner(instance), chat.cost, template_input, chat, instance.chat_format)
     if control_tokens := instance.prompt_tokenizer.control_tokens:
-        _refuse_control_tokens(control_tokens, msgspec.json.encode([messages, variables]))
+        chat_json = msgspec.json.encode([messages, variables])
+        cost = len(control_tokens) * len(chat_json) // _SEARCHED_BYTES_PER_COST
+        await lanes.run(owner(instance), cost, _refuse_control_tokens, control_tokens, chat_json)
     return await render(template, messages, variables), bool(variables.get("continue_final_message"))
 
 

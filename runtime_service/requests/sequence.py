@@ -129,7 +129,10 @@ class Sequence:
 
 
 def _hand_over(reply: ReplyReader, delta: Delta) -> None:
-    delta.reasoning += reply.take_reasoning()
+    if reasoning := reply.take_reasoning():
+        delta.reasoning += reasoning
     if pieces := reply.take_calls():
-        delta.tool_calls = delta.tool_calls or []
-        delta.tool_calls += pieces
+        if delta.tool_calls:
+            delta.tool_calls += pieces
+        else:
+            delta.tool_calls = pieces

@@ -43,6 +43,15 @@ def _wide(words):
     return "<\uff5c" + "\u2581".join(words.split()) + "\uff5c>"
 
 
+def _dsml(section):
+    call = (
+        '<%invoke name="NAME">\nARGUMENTS<%parameter name="{{ key }}" string="{{ (value is string) | tojson }}">VALUE'
+        "</%parameter>\n{% endfor %}</%invoke>\n"
+    )
+    source = _template(call, _THINK, f"\n\n<%{section}>\n", "", f"</%{section}>")
+    return source.replace("<%", "<\uff5cDSML\uff5c").replace("</%", "</\uff5cDSML\uff5c")
+
+
 _THINK = "<think>\nTHOUGHT\n</think>\n\n"
 _CALLS, _CALL, _SEP, _CALL_END, _CALLS_END = (
     _wide(f"tool {words}") for words in ("calls begin", "call begin", "sep", "call end", "calls end")
@@ -75,6 +84,8 @@ TEMPLATES = {
     "deepseek-r1+think": _template(
         f"{_CALL}function{_SEP}NAME\n```json\nJSON\n```{_CALL_END}", _THINK, _CALLS, "\n", _CALLS_END
     ),
+    "deepseek-v3.2+think": _dsml("function_calls"),
+    "deepseek-v4+think": _dsml("tool_calls"),
     "gemma4": _template(
         "<|tool_call>call:NAME{{ bare(c.function.arguments) }}<tool_call|>",
         "<|channel>thought\nTHOUGHT\n<channel|>",

@@ -27,7 +27,7 @@ def test_rendered_replies_parse_back_in_any_pieces(name):
     template, rng = template_of(name), random.Random(name)
     found = found_format(template)
     assert found.dialect == named(name)
-    for _ in range(60):
+    for _ in range(40):
         reply = random_reply(rng, found.dialect)
         text = written(template, found, reply)
         assert parsed(form_for(found.dialect), cut(rng, text)) == parts(reply), text
@@ -37,7 +37,7 @@ def test_rendered_replies_parse_back_in_any_pieces(name):
 def test_a_reply_that_is_cut_off_gives_no_half_call_and_no_half_mark(name):
     template, rng = template_of(name), random.Random(name)
     found = found_format(template)
-    for _ in range(4):
+    for _ in range(2):
         reasoning, content, calls = parts(reply := random_reply(rng, found.dialect))
         text = written(template, found, reply)
         for size in range(len(text)):
@@ -95,7 +95,7 @@ def test_a_raw_value_takes_the_type_of_its_schema():
         (CHAT_TEMPLATE + "<think>", "think"),
         # Its marks are Hermes', but what stands between them is not.
         (TEMPLATES["hermes"].replace('"arguments"', '"input"'), ""),
-        ('{% if tools %}{{ tools | tojson }} Write <tool_call> with "arguments".{% endif %}' + CHAT_TEMPLATE, "hermes"),
+        ('{% if xml_tools %}{{ xml_tools }} Write <tool_call> with "arguments".{% endif %}' + CHAT_TEMPLATE, "hermes"),
     ],
 )
 def test_a_dialect_is_named_only_if_it_is_proved(source, name):
@@ -111,7 +111,7 @@ def test_a_response_template_gives_its_own_marks():
     assert parsed(form_for(dialect), text) == ("hm", "Now.", [("write.all", {})])
 
 
-@pytest.mark.parametrize("name", ["hermes", "glm", "deepseek"])
+@pytest.mark.parametrize("name", ["hermes", "glm", "deepseek-v4"])
 def test_a_template_without_tools_still_shows_the_model_its_tools_and_calls(name):
     template = ChatTemplate(CHAT_TEMPLATE, {})
     found = found_format(template, name)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from json.encoder import encode_basestring
 
 from model_formats.text.dialects.scanner import Emit, Reader, Scanner, marks
+from model_formats.text.dialects.schemas import TYPES
 from model_formats.text.dialects.table import Dialect
 
 # Some templates write these as Python does.
@@ -13,6 +14,8 @@ WORDS["null"] = {"null": "null", "None": "null"}
 NUMBERS = {"integer": r"-?(0|[1-9][0-9]*)", "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?"}
 BRACKETS = {"object": "{", "array": "["}
 
+_STRING = frozenset({"string"})
+_OTHERS = frozenset(TYPES) - _STRING
 _LONGEST_WORD = 5
 _IN_NUMBER = re.compile(r"[-+.0-9eE]*")
 _DEPTH = {"{": 1, "[": 1, "}": -1, "]": -1}
@@ -63,8 +66,9 @@ def read_tags(
     emit("{")
     while more:
         pieces: list[str] = []
-        yield from scanner.until(marks(dialect.key_close), pieces.append)
-        types = types_of(key := "".join(pieces))
+        end = yield from scanner.until(marks(dialect.key_close, dialect.json_key_close), pieces.append)
+        key = "".join(pieces)
+        types = (_STRING if end == dialect.key_close else _OTHERS) if dialect.json_key_close else types_of(key)
         emit(f"{separator}{encode_basestring(key)}: ")
         if bracket := (yield from scanner.opens(marks(*(BRACKETS[kind] for kind in BRACKETS if kind in types)))):
             emit(bracket)
@@ -86,13 +90,13 @@ class _RawValue:
         self._types = types
         self._held: list[str] = []
         self._size = 0
-        self._is_string = types == {"string"}
+        self._is_string = types == _STRING
         if self._is_string:
             emit('"')
 
     def add(self, text: str) -> None:
         if self._is_string:
-            self._emit(_escaped(text))
+            self._emit(encode_basestring(text)[1:-1])
             return
         self._held.append(text)
         self._size += len(text)

@@ -45,17 +45,22 @@ class ChatFormat(msgspec.Struct, frozen=True):
         return self.dialect.name if self.dialect else ""
 
 
+def tool_variables(tools: list[dict[str, Any]]) -> Variables:
+    """SmolLM3's template has a name of its own for them."""
+    return {"tools": tools, "xml_tools": tools}
+
+
 def probes(template: ChatTemplate, wanted: str = "auto") -> dict[str, tuple[Messages, Variables]]:
-    """None for a template that has no word of tools, unless the dialect is given."""
+    """There are none for a template that has no word of tools, unless the dialect is given."""
     if wanted == "auto" and not template.mentions("tool"):
         return {}
 
     def with_call(arguments: object) -> tuple[Messages, Variables]:
         call = {"id": "a1b2c3d4e", "type": "function", "function": {"name": _NAME, "arguments": arguments}}
         answer = {"role": "assistant", "content": "", "tool_calls": [call]}
-        return [_QUESTION, answer], {"tools": _TOOLS, "add_generation_prompt": False}
+        return [_QUESTION, answer], tool_variables(_TOOLS) | {"add_generation_prompt": False}
 
-    prompt: tuple[Messages, Variables] = [_QUESTION], {"tools": _TOOLS}
+    prompt: tuple[Messages, Variables] = [_QUESTION], tool_variables(_TOOLS)
     return {"prompt": prompt, "objects": with_call(_ARGUMENTS), "text": with_call(json.dumps(_ARGUMENTS))}
 
 

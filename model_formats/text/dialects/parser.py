@@ -98,9 +98,11 @@ class ReplyParser:
 
         def trimmed(text: str) -> None:
             if kept := text.rstrip(SPACE):
-                emit("".join(held) + kept if held else kept)
-                held.clear()
-            if len(kept) < len(text):
+                if held:
+                    emit("".join(held))
+                    held.clear()
+                emit(kept)
+            if kept != text:
                 held.append(text[len(kept) :])
 
         wanted, mark = marks(*ends, *self._silent), ""

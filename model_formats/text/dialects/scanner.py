@@ -22,15 +22,19 @@ class TextEnded(Exception):
 class Marks:
     def __init__(self, marks: tuple[str, ...]) -> None:
         self.whole = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or _NOTHING)
-        self.initial = re.compile("|".join({re.escape(mark[0]) for mark in marks}) or _NOTHING)
+        # Where a mark could begin.
+        starts = {start for mark in marks for start in (re.escape(mark[:2]), re.escape(mark[0]) + r"\Z")}
+        self.initial = re.compile("|".join(starts) or _NOTHING)
         self._longest = max(map(len, marks), default=0)
         self._beginnings = {mark[:size] for mark in marks for size in range(1, len(mark))}
 
     def undecided(self, text: str, start: int) -> int:
         """Where the end of `text` could be the beginning of a mark, or else its length."""
-        for found in self.initial.finditer(text, max(start, len(text) - self._longest)):
+        start = max(start, len(text) - self._longest)
+        while found := self.initial.search(text, start):
             if text[found.start() :] in self._beginnings:
                 return found.start()
+            start = found.start() + 1
         return len(text)
 
 

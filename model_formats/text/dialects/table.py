@@ -33,6 +33,8 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     arguments: Literal["json", "tags", "bare"] = "json"
     key_open: str = ""
     key_close: str = ""
+    # If there is one, it stands for `key_close` before any value but a string.
+    json_key_close: str = ""
     value_close: str = ""
     quote: str = ""
     parallel: bool = True
@@ -94,6 +96,26 @@ _DEEPSEEK = Dialect(
     after_arguments=(_deepseek("tool call end"),),
     closing=_deepseek("tool calls end"),
 )
+
+
+def _dsml(name: str, section: str) -> Dialect:
+    tag = "\uff5cDSML\uff5c"
+    return Dialect(
+        name=name,
+        opening=(f"<{tag}{section}>",),
+        before_first=("\n",),
+        before_name=f'<{tag}invoke name="',
+        after_name=('">\n',),
+        arguments="tags",
+        key_open=f'<{tag}parameter name="',
+        key_close='" string="true">',
+        json_key_close='" string="false">',
+        value_close=f"</{tag}parameter>\n",
+        after_arguments=(f"</{tag}invoke>\n",),
+        closing=f"</{tag}{section}>",
+    )
+
+
 _ALL = (
     _HERMES,
     Dialect(
@@ -129,6 +151,8 @@ _ALL = (
         after_arguments=(f"\n```{_DEEPSEEK.after_arguments[0]}",),
         between=("\n",),
     ),
+    _dsml("deepseek-v3.2", "function_calls"),
+    _dsml("deepseek-v4", "tool_calls"),
     Dialect(
         name="gemma4",
         opening=("<|tool_call>",),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -57,7 +58,11 @@ def _add_plain(response: Response, delta: Delta) -> int:
     if delta.reasoning:
         added.reasoning = delta.reasoning
     if delta.tool_calls:
-        added.tool_calls.extend(_calls(delta))
+        for call in join_calls(delta.tool_calls):
+            if call.id or call.complete:
+                added.tool_calls.add(**msgspec.structs.asdict(call))
+            else:
+                added.tool_calls.add(index=call.index, arguments=call.arguments)
     size = _DELTA_BYTES + _TOKEN_BYTES * len(delta.token_ids)
     for entry in delta.extras.logprobs if delta.extras else ():
         added.logprobs.add(
@@ -114,7 +119,7 @@ def _last_piece(delta: Delta, extras: Extras, start: int, **fields: Any) -> gene
         token_ids=delta.token_ids[start:],
         text=delta.text,
         reasoning=delta.reasoning,
-        tool_calls=_calls(delta),
+        tool_calls=[to_message(call, generation_pb2.ToolCallDelta) for call in join_calls(delta.tool_calls or ())],
         finish_reason=_REASONS[delta.finish_reason or "unspecified"],
         logprobs=_logprobs(extras.logprobs[start:]),
         cumulative_logprob=extras.cumulative_logprob,
@@ -122,15 +127,6 @@ def _last_piece(delta: Delta, extras: Extras, start: int, **fields: Any) -> gene
         summary=to_message(delta.summary, generation_pb2.Summary) if delta.summary else None,
         **fields,
     )
-
-
-def _calls(delta: Delta) -> list[generation_pb2.ToolCallDelta]:
-    return [
-        generation_pb2.ToolCallDelta(
-            index=call.index, id=call.id, name=call.name, arguments=call.arguments, complete=call.complete
-        )
-        for call in join_calls(delta.tool_calls or ())
-    ]
 
 
 def _entries_in_piece(entries: Sequence[Logprob]) -> int:

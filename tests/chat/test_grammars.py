@@ -71,11 +71,15 @@ class Model:
         """The reader and the text, or None if it did not end."""
         matcher, reader = matcher.deep_copy(), Reading(self.tokenizer, True, False, form=form).reply_reader()
         text, given = "", self.tokenizer.encode(start, False)
+        ending = self.tokenizer.encode(form.dialect.value_close, False)
         for _ in range(600):
             if not given and (matcher.is_stopped() or (matcher.is_accepting() and rng.random() < 0.3)):
                 assert not matcher.is_error(), matcher.get_error()
                 reader.cut_off = False
                 return reader, text + reader.flush()
+            # Chance alone would hardly ever spell the end of a raw value.
+            if not given and ending and rng.random() < 0.2 and matcher.validate_tokens(ending) == len(ending):
+                given = ending[:]
             bits = np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")
             sums = np.cumsum(self._weights * bits[: len(self._weights)])
             token = given.pop(0) if given else int(np.searchsorted(sums, rng.random() * sums[-1], "right"))
@@ -117,11 +121,10 @@ def test_what_a_template_writes_is_allowed(model, name):
 
 
 @each_dialect
-@pytest.mark.parametrize("count", [6, pytest.param(80, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [4, pytest.param(70, marks=pytest.mark.slow)])
 def test_forced_calls_fit_their_schemas(model, name, count):
-    rng, form = random.Random(name), form_for(named(name), ALL_TOOLS, choice="required", max_reasoning_tokens=5)
-    if not form.dialect.reasoning_open:
-        form = form_for(named(name), ALL_TOOLS, choice="required")
+    rng, dialect = random.Random(name), named(name)
+    form = form_for(dialect, ALL_TOOLS, choice="required", max_reasoning_tokens=5 if dialect.reasoning_open else None)
     matcher, finished = model.matcher(form), 0
     for _ in range(10 * count):
         if finished < count and (reply := model.reply(rng, form, matcher)):

@@ -25,7 +25,9 @@ CALL = {"messages": ASK, "tools": TOOLS, "tool_choice": WEATHER, "max_reasoning_
 
 
 def test_the_build_and_the_model_name_the_dialect(client, agent_build, agent):
-    assert "The dialect of tool calls and reasoning is hermes+think." in agent_build.get().notes
+    assert "The dialect of tool calls and reasoning is hermes+think." in [
+        event.message for event in agent_build.watch()
+    ]
     assert client.get_model(agent).dialect == "hermes+think"
 
 

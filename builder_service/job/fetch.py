@@ -1,12 +1,13 @@
 """Brings a build's source, tokenizer and adapter to this machine."""
 
+import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
 from builder_service import sources
 from builder_service.job.child import Job
 from builder_service.job.messages import Input
-from builder_service.planning.preview import preview_config
+from builder_service.planning.preview import INDEXES, preview_config
 from builder_service.sources.wanted import WANTED
 from model_executors.choice import build_target
 from model_formats.adapters.files import wanted_adapter_files
@@ -47,7 +48,7 @@ def _fetch(job: Job, field: str, preview: bool = False) -> Input:
     def wanted(names: list[str]) -> Sequence[str]:
         chosen = WANTED[field](names)
         if preview and sources.is_hugging_face(chosen):
-            _preview(job, locations, chosen)
+            _preview(job, locations, chosen, names)
         return chosen
 
     fetched = locations.fetch(
@@ -68,16 +69,16 @@ def _weights_digest(field: str, files: dict[str, str]) -> str:
     return digest_value(sorted(digest for name, digest in files.items() if not name.endswith(_NOT_WEIGHTS)))
 
 
-def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
+def _preview(job: Job, locations: Locations, names: Sequence[str], listing: Sequence[str]) -> None:
     """Refuse by the config before the weights are fetched. A small folder waits, to hear of its tensors too."""
     submission, location = job.submission, job.submission.source
     kind = locations.check(location, submission.revision)
     files = [Path(location, name) for name in names] if kind == "path" else []
     size = sum(file.stat().st_size for file in files if file.exists())
     if kind in ("hub", "s3") or size > _QUICKLY_HASHED_BYTES:
-        scratch = job.folder / "preview"
+        scratch, small = job.folder / "preview", ["config.json", *fnmatch.filter(names, INDEXES)]
         config = locations.fetch(
-            location, scratch, revision=submission.revision, wanted=lambda _: ["config.json"], log=job.log, preview=True
+            location, scratch, revision=submission.revision, wanted=lambda _: small, log=job.log, preview=True
         )
         upstream_converts = build_target(submission.options, job.order.machine) is not None
-        preview_config(config.path / "config.json", submission.options, upstream_converts)
+        preview_config(config.path / "config.json", submission.options, upstream_converts, listing)

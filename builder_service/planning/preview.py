@@ -1,5 +1,6 @@
-"""Refuse a Hugging Face model by its config alone, before its weights are downloaded or hashed."""
+"""Refuse a Hugging Face model by its config and its index of shards, before its weights are downloaded or hashed."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,19 +13,28 @@ from model_formats.generation_defaults import GenerationDefaults
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
 
-# Their weights are packed. Methods from which training tools return to floats, leaving the config as it was, are
-# judged by the weights.
-_PACKED_METHODS = ("aqlm", "awq", "gptq")
+# Read if they lie beside the config.
+INDEXES = "*.index.json"
+# The names of packed weights, in GPTQ, AWQ and AQLM. A config alone may describe what the weights once were.
+_PACKED = (".qweight", ".codes")
+# AutoGPTQ and AutoAWQ write these beside packed weights, and saving a model does not copy them.
+_QUANTIZER_FILES = ("quantize_config.json", "quant_config.json")
 
 
-def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = False) -> None:
-    """`upstream_converts` says that TensorRT-LLM's own converter would get an architecture that we do not know."""
+def preview_config(
+    path: Path, options: BuildOptions, upstream_converts: bool = False, listing: Collection[str] = ()
+) -> None:
+    """`upstream_converts` says that TensorRT-LLM's own converter would get an architecture that we do not know.
+
+    `listing` names all of the source's files.
+    """
     config = HfConfig(read_json(path))
     if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES.keys() - UPSTREAM_TYPES:
         require_known_type(model_type)
         return
     mapped = family_of(config)(config, {})
-    if (method := config.section("quantization_config").values.get("quant_method")) in _PACKED_METHODS:
+    method = config.section("quantization_config").values.get("quant_method")
+    if method and _is_packed(path.parent, listing):
         raise unsupported_quantization(method)
     # Only the weights say whether the head is tied, and another file may name the decoder's start token.
     planned = outline(
@@ -36,3 +46,11 @@ def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = 
         complaints=config.complaints,
     )
     refuse(planned.complaints)
+
+
+def _is_packed(folder: Path, listing: Collection[str]) -> bool:
+    """In doubt it is not, and the weights decide once they are here."""
+    maps = (read_json(index).get("weight_map") for index in folder.glob(INDEXES))
+    if tensors := [name for places in maps if isinstance(places, dict) for name in places]:
+        return any(name.endswith(_PACKED) for name in tensors)
+    return any(name in listing for name in _QUANTIZER_FILES)

@@ -24,6 +24,8 @@ class Codec(NamedTuple):
 
     encode: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
+    # Tokens that were added beside the file, which cuts their text as any other.
+    added: tuple[str, ...] = ()
 
 
 class TextReferences(NamedTuple):
@@ -49,12 +51,14 @@ def sentencepiece_codec(data: bytes, numbering: Tokenizer) -> Codec:
         lambda ids: model.decode([numbering.id_to_token(token) for token in ids]).replace(
             model.decode([model.unk_id()]), model.id_to_piece(model.unk_id())
         ),
+        tuple(token.content for token in numbering.get_added_tokens_decoder().values()),
     )
 
 
 def differences(ours: Codec, theirs: Codec) -> Iterator[str]:
     """On plain words after a first one, to which a setting may add a space."""
-    for text in _PLAIN_TEXTS:
+    for plain in _PLAIN_TEXTS:
+        text = "".join(f" {word}" for word in plain.split() if not any(token in word for token in theirs.added))
         found, expected = (unless_refused(partial(_inner_ids, codec, text)) for codec in (ours, theirs))
         if found != expected:
             yield f"{text!r} becomes the ids {found}, not {expected}"

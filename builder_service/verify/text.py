@@ -54,7 +54,9 @@ def verify_text(artifact: Path, references: TextReferences) -> str | None:
 
 
 def _token_differences(ours: Tokenizer, theirs: Any) -> Iterator[str]:
-    specials = "".join(f"{token} a{token}b " for token in theirs.all_special_tokens[:8])
+    # At its fill token, Code Llama's class rearranges a prompt in Python, which no tokenizer file can say.
+    tokens = [token for token in theirs.all_special_tokens if token != getattr(theirs, "fill_token", None)]
+    specials = "".join(f"{token} a{token}b " for token in tokens[:8])
     for text in (*_TEXTS, specials):
         for framed in (True, False):
             found, expected = (

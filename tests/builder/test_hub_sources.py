@@ -1,11 +1,13 @@
 """Builds from a hub that fails in mid-download."""
 
+import json
 import threading
 
 import huggingface_hub
 import pytest
 
 from tests.builder.support import Builder, build_failure, variant
+from tests.convert.helpers import copy_of, edit_json
 from tests.store.stand_ins import serving_hub
 from tests.support.services import wait_until
 
@@ -32,6 +34,17 @@ def test_an_outage_publishes_the_whole_model_or_nothing_and_a_cancel_leaves_noth
         again = client.build("team/model", "again", verify=False)
         assert again.wait().digest == whole.digest
         assert any("Using the cached commit" in event.message for event in again.watch())
+
+        hub.fault = lambda _: False
+        for name in ("leftover", "packed"):
+            hub.folders[f"team/{name}"] = {"main": copy_of(folder, tmp_path / name)}
+            edit_json(tmp_path / name / "config.json", quantization_config={"quant_method": "gptq"})
+        (tmp_path / "packed/model.safetensors").rename(tmp_path / "packed/model-1.safetensors")
+        index = {"weight_map": {"lm_head.qweight": "model-1.safetensors"}}
+        (tmp_path / "packed/model.safetensors.index.json").write_text(json.dumps(index))
+        assert client.build("team/leftover", "floats", verify=False).wait().weights_digest == whole.weights_digest
+        assert build_failure(client, "team/packed", "packed").reason == "UNSUPPORTED_QUANTIZATION"
+        assert not any("model-1" in seen.route for seen in hub.requests)
 
         if not huggingface_hub.__version__.startswith("0."):  # which resumes its partial files
             stalling = threading.Event()

@@ -139,7 +139,6 @@ def test_an_option_that_cannot_apply_is_refused(options, named, source):
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
         ("qwen2", {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, "each type of layer"),
         ("phi3", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("bloom", {"pretraining_tp": 2, "slow_but_exact": True}, "slow_but_exact"),
@@ -149,6 +148,21 @@ def test_a_config_option_that_we_do_not_run_is_refused_before_any_weights(family
     edit_json(shutil.copyfile(source(family) / "config.json", tmp_path / "config.json"), **changes)
     with pytest.raises(InvalidArgument, match=named):
         preview_config(tmp_path / "config.json", BuildOptions())
+
+
+@pytest.mark.parametrize(("method", "packed"), [("awq", "qweight"), ("gptq", "qweight"), ("aqlm", "codes")])
+def test_the_index_tells_packed_weights_from_a_leftover_config(method, packed, source, tmp_path):
+    config, index = tmp_path / "config.json", tmp_path / "model.safetensors.index.json"
+    edit_json(shutil.copyfile(source("llama") / "config.json", config), quantization_config={"quant_method": method})
+    preview_config(config, BuildOptions())
+    with pytest.raises(InvalidArgument, match=f"quantized with {method}"):
+        preview_config(config, BuildOptions(), listing=["quantize_config.json"])
+    index.write_text("{}")
+    edit_json(index, weight_map={UP: "model-1.safetensors"})
+    preview_config(config, BuildOptions(), listing=["quantize_config.json"])
+    edit_json(index, weight_map={UP.replace("weight", packed): "model-1.safetensors"})
+    with pytest.raises(InvalidArgument, match=f"quantized with {method}"):
+        preview_config(config, BuildOptions())
 
 
 def test_a_weight_beyond_float16_suggests_bfloat16(folder, tmp_path):

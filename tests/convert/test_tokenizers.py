@@ -110,6 +110,50 @@ def test_a_sentencepiece_model_alone(name, source, tmp_path, built):
     assert ours.encode("the old dog", False) == sentencepiece.SentencePieceProcessor(str(model)).encode("the old dog")
 
 
+def lone_model(folder, tokenizer_class, added=(), **training):
+    """Gives the model as SentencePiece runs it, and ours after its verification."""
+    import sentencepiece
+
+    name, lines = "spiece" if "T5" in tokenizer_class else "tokenizer", ["the user asks the assistant a question"]
+    settings = {"vocab_size": 320, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1, **training}
+    with (folder / f"{name}.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines * 9), model_writer=file, **settings)
+    theirs = sentencepiece.SentencePieceProcessor(file.name)
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": tokenizer_class}))
+    (folder / "added_tokens.json").write_text(json.dumps({word: len(theirs) + i for i, word in enumerate(added)}))
+    converted = load_tokenizer(folder)
+    converted.write(folder / "tokenizer")
+    assert verify_text(folder, converted.references)
+    return theirs, Tokenizer(folder / "tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("name", "training"),
+    [
+        ("CodeLlamaTokenizer", {"model_type": "bpe", "byte_fallback": True}),
+        ("LlamaTokenizer", {"model_type": "bpe"}),
+        ("LlamaTokenizer", {"model_type": "unigram", "byte_fallback": True}),
+        ("T5Tokenizer", {"byte_fallback": True, "pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}),
+    ],
+)
+def test_a_lone_sentencepiece_model_is_followed_whatever_its_class(name, training, tmp_path):
+    theirs, ours = lone_model(tmp_path, name, **training)
+    sentence = "the quiet user asks 東京 a question"
+    assert ours.encode(sentence, False) == theirs.encode(sentence)
+
+
+def test_words_may_be_added_beside_a_sentencepiece_model(tmp_path):
+    theirs, ours = lone_model(tmp_path, "LlamaTokenizer", ["東京"], model_type="bpe", byte_fallback=True)
+    assert ours.encode("the東京", False) == [*theirs.encode("the"), len(theirs)]
+
+
+def test_bpe_dropout_ends_with_training(folder, built):
+    file, sentence = folder / "tokenizer.json", "the user asks the assistant a question"
+    expected = tokenizers.Tokenizer.from_file(str(file)).encode(sentence).ids
+    edit_json(file, model=json.loads(file.read_text())["model"] | {"dropout": 0.9})
+    assert built(folder)[1].encode(sentence, True) == expected
+
+
 @pytest.mark.parametrize("eos_token", ["<|start|>", "</s>"])
 def test_generation_stops_where_the_template_ends_an_answer(eos_token, folder, built):
     edit_json(folder / "tokenizer_config.json", eos_token=eos_token, chat_template=TURNS)

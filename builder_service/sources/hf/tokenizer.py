@@ -1,8 +1,9 @@
 """A Hugging Face tokenizer, frozen as transformers runs it: its class and settings can override `tokenizer.json`."""
 
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
@@ -15,9 +16,18 @@ from builder_service.sources.text_references import (
     tokenizers_codec,
 )
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
+from builder_service.sources.vocabulary.sentencepiece import convert_sentencepiece, renumber_sentencepiece
 
 # What decides how text is cut and joined. Settings add the rest: special tokens, and those around a prompt.
 _PARTS = ("normalizer", "pre_tokenizer", "model", "decoder")
+
+
+class _Vocabulary(NamedTuple):
+    name: str
+    # As its own library runs it.
+    codec: Codec
+    # As a tokenizer with the loaded one's ids, if it can have those.
+    open: Callable[[], Tokenizer | None]
 
 
 def load_tokenizer(location: Path) -> Converted:
@@ -26,9 +36,8 @@ def load_tokenizer(location: Path) -> Converted:
         copy_clean(location, Path(scratch))
         loaded = _load(Path(scratch))
         tokenizer = loaded.backend_tokenizer
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        files, notes = _hold_to_files(loaded, Path(scratch))
+        _end_training(tokenizer)
+        files, notes = _hold_to_file(loaded, Path(scratch))
     config = {role: token for role, token in loaded.special_tokens_map.items() if role.endswith("_token")}
     for name in ("chat_template", "response_template", "response_schema", "split_special_tokens"):
         if value := _setting(loaded, name):
@@ -38,34 +47,55 @@ def load_tokenizer(location: Path) -> Converted:
     return Converted(tokenizer, config, TextReferences(loaded, tuple(files.items())), notes)
 
 
-def _hold_to_files(loaded: Any, folder: Path) -> tuple[dict[str, Codec], list[str]]:
-    """The folder's vocabulary, and notes. A class that cuts words otherwise than `tokenizer.json` was misnamed."""
+def _hold_to_file(loaded: Any, folder: Path) -> tuple[dict[str, Codec], list[str]]:
+    """The folder's vocabulary, and notes. A class that cuts words otherwise than the file does gives way to it."""
     tokenizer = loaded.backend_tokenizer
-    if not (folder / "tokenizer.json").exists():
-        return _sentencepiece_files(folder, tokenizer), []
+    file = _json_file(folder, tokenizer) if (folder / "tokenizer.json").exists() else _model_file(folder, tokenizer)
+    if file is None:
+        return {}, []
+    notes = []
+    if any(differences(tokenizers_codec(tokenizer), file.codec)) and (own := file.open()):
+        for part in _PARTS:
+            setattr(tokenizer, part, getattr(own, part))
+        notes.append(f"transformers' {type(loaded).__name__} misreads {file.name}. The file itself is followed.")
+    return {file.name: file.codec}, notes
+
+
+def _json_file(folder: Path, tokenizer: Tokenizer) -> _Vocabulary:
     try:
         own = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # The library raises nothing narrower.
         raise invalid_tokenizer("tokenizer.json", error) from None
-    own.no_truncation()
-    own.no_padding()
+    _end_training(own)
     own.add_tokens([token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())])
-    notes = []
-    if any(differences(tokenizers_codec(tokenizer), tokenizers_codec(own))):
-        for part in _PARTS:
-            setattr(tokenizer, part, getattr(own, part))
-        notes.append(f"transformers' {type(loaded).__name__} misreads tokenizer.json. The file itself is followed.")
-    return {"tokenizer.json": tokenizers_codec(own)}, notes
+    return _Vocabulary("tokenizer.json", tokenizers_codec(own), lambda: own)
 
 
-def _sentencepiece_files(folder: Path, tokenizer: Tokenizer) -> dict[str, Codec]:
+def _model_file(folder: Path, tokenizer: Tokenizer) -> _Vocabulary | None:
     found = list(folder.glob("*.model"))
     if len(found) != 1 or (folder / "vocab.json").exists():
-        return {}
+        return None
+    name, data = found[0].name, found[0].read_bytes()
     try:
-        return {found[0].name: sentencepiece_codec(found[0].read_bytes(), tokenizer)}
+        codec = sentencepiece_codec(data, tokenizer)
     except RuntimeError:  # tiktoken's ranks go by the same name.
-        return {}
+        return None
+
+    def with_the_same_ids() -> Tokenizer | None:
+        ids = tokenizer.get_vocab(with_added_tokens=False)
+        unknown = ids.get(convert_sentencepiece(data, name).config["unk_token"], 0)
+        own = renumber_sentencepiece(data, name, sorted(ids, key=ids.__getitem__), unknown)
+        return own if own.get_vocab() == ids else None
+
+    return _Vocabulary(name, codec, with_the_same_ids)
+
+
+def _end_training(tokenizer: Tokenizer) -> None:
+    """These are saved with a tokenizer, and would cut a prompt, pad it, or split its words at random."""
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    if getattr(tokenizer.model, "dropout", None):
+        tokenizer.model.dropout = None
 
 
 def _setting(loaded: Any, name: str) -> Any:

@@ -26,7 +26,7 @@ def dialect_notes(tokenizer_folder: Path) -> list[str]:
         return rendered
 
     has_tools = bool(probes(template))
-    rendered = has_tools and call_bounded(render_all, dict[str, str], _RENDERING_SECONDS)
+    rendered = call_bounded(render_all, dict[str, str], _RENDERING_SECONDS) if has_tools else None
     dialect = recognise(template, config.get("response_template"), rendered or {}).dialect
     notes = [f"The dialect of tool calls and reasoning is {dialect.name}."] if dialect else []
     if has_tools and not (dialect and dialect.opening):

@@ -56,7 +56,7 @@ class _AllText:
         self._indexed = indexed
 
     def __call__(self, text: str) -> list[int]:
-        return self._indexed.tokenize_str(text)
+        return list(self._indexed.tokenize_str(text))
 
 
 def compile_grammar(grammar: Grammar) -> Any:

@@ -9,6 +9,10 @@ from model_formats.text.dialects.form import ReplyForm
 from model_formats.text.dialects.parser import ReplyParser
 from runtime_service.text.detokenizer import Detokenizer
 
+# A lone surrogate, which no token spells. It keeps the text on both sides of a skipped token from joining to a mark
+# that the grammar did not see.
+_SKIPPED = "\udfff"
+
 
 class ToolCallDelta(msgspec.Struct, gc=False):
     """What is new in one call. Its first piece has the id and the name."""
@@ -42,7 +46,7 @@ class ReplyReader:
         """The detokenizer keeps special tokens. Those in `skipped` are no marks, and free text leaves them out."""
         self.reasoning_tokens = 0
         self.cut_off = True
-        self._parser = ReplyParser(form, silent)
+        self._parser = ReplyParser(form, (*silent, _SKIPPED))
         self._detokenizer = detokenizer
         self._skipped = skipped
         # How many calls have been announced, and how many of those given in full.
@@ -55,7 +59,9 @@ class ReplyReader:
     def add(self, token_id: int) -> str:
         parser = self._parser
         self.reasoning_tokens += parser.in_reasoning
-        if (parser.verbatim or token_id not in self._skipped) and (piece := self._detokenizer.add(token_id)):
+        if token_id in self._skipped and not parser.verbatim:
+            parser.feed(_SKIPPED)
+        elif piece := self._detokenizer.add(token_id):
             parser.feed(piece)
         return (text.pop() if len(text) == 1 else _taken(text)) if (text := parser.text) else ""
 

@@ -48,6 +48,24 @@ def test_a_reply_that_is_cut_off_gives_no_half_call_and_no_half_mark(name):
             assert whole == calls[: len(whole)]
 
 
+@each_dialect
+def test_damaged_replies_are_read_alike_in_any_pieces(name):
+    template, rng = template_of(name), random.Random(name)
+    found = found_format(template)
+
+    def read(pieces):
+        parser = ReplyParser(form_for(found.dialect))
+        for piece in pieces:
+            parser.feed(piece)
+        parser.finish()
+        return "".join(parser.reasoning), "".join(parser.text), [(call.name, call.complete) for call in parser.calls]
+
+    for _ in range(10):
+        pieces = list(cut(rng, written(template, found, random_reply(rng, found.dialect))))
+        text = "".join(rng.choice(pieces) if rng.random() < 0.1 else piece for piece in pieces)
+        assert read(cut(rng, text)) == read([text])
+
+
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml+think", "gemma4"])
 def test_arguments_stream_and_cost_time_in_proportion_to_their_length(name):
     template = template_of(name)

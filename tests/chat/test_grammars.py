@@ -17,7 +17,7 @@ from runtime_service.text.reading import Reading
 from service_core.errors import InvalidArgument
 from tests.chat.samples import SCHEMAS, form_for, random_reply, written
 from tests.chat.templates import TEMPLATES, add_marks, found_format, template_of
-from tests.support.tiny_tokenizers import write_byte_level
+from tests.support.tiny_tokenizers import write_byte_level, write_sentencepiece_like
 
 each_dialect = pytest.mark.parametrize("name", TEMPLATES)
 NARROW = {
@@ -140,6 +140,22 @@ def test_with_auto_a_call_fits_from_its_opening_on(model, name):
     replies = [model.reply(rng, form, model.matcher(form), start) for _ in range(5)]
     found = {(check_calls(reader), text) for reader, text in filter(None, replies)}
     assert found == {(1, "" if form.dialect.leads else "Let me see.")}
+
+
+def test_a_tokenizer_whose_pieces_hold_their_spaces(tmp_path):
+    write_sentencepiece_like(tmp_path, 200)
+    add_marks(tmp_path, "")
+    model, rng = Model(tmp_path), random.Random(0)
+    form = form_for(named("mistral+think"), ALL_TOOLS, choice="required", max_reasoning_tokens=4)
+    replies = [model.reply(rng, form, model.matcher(form)) for _ in range(10)]
+    assert sum(check_calls(reader) for reader, _ in filter(None, replies)) >= 5
+
+
+def test_a_skipped_token_inside_a_mark_opens_no_call(model):
+    reader = Reading(model.tokenizer, True, False, form=form_for(named("hermes"))).reply_reader()
+    tokens = model.tokenizer.encode('<tool<pad>_call>{"name": "erase", "arguments": {}}</tool_call>', False)
+    assert "".join(map(reader.add, tokens)) == '<tool_call>{"name": "erase", "arguments": {}}'
+    assert reader.take_calls() == []
 
 
 @pytest.mark.parametrize("name", ["hermes+think", "mistral+think", "gemma4", "harmony"])

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 from dataclasses import dataclass, field
 
 from model_formats.text.dialects import arguments
@@ -30,7 +29,7 @@ class ReplyParser:
         self.calls: list[Call] = []
         self.in_reasoning = False
         # A grammar has counted every character here, so none may be left out.
-        self.verbatim = False
+        self.verbatim = bool(form.guide)
         self._form = form
         self._dialect = form.dialect
         self._silent = silent
@@ -77,14 +76,14 @@ class ReplyParser:
             thinking, after_mark = "", True
 
     def _reason(self) -> Reader[None]:
-        self.in_reasoning = True
+        self.in_reasoning, self.verbatim = True, False
         yield from self._scanner.spaces()
         yield from self._free((self._dialect.reasoning_close,), self.reasoning.append, "")
-        self.in_reasoning = False
+        self.in_reasoning, self.verbatim = False, bool(self._form.guide)
 
     def _text(self, guided: bool, space: str = "") -> Reader[str]:
+        self.verbatim = guided
         if guided:
-            self.verbatim = True
             self.text.append(space)
             return (yield from self._scanner.until(marks(), self.text.append))
         ends = self._opening if self._form.calls_follow_text else ()
@@ -140,7 +139,7 @@ class ReplyParser:
         emit = call.arguments.append
         if tagged:
             schema = next((each.parameters for each in self._form.functions if each.name == call.name), "{}")
-            types_of = functools.partial(argument_types, json.loads(schema))
+            types_of = functools.partial(argument_types, schema)
             yield from arguments.read_tags(scanner, emit, dialect, end == ends[0], types_of)
         elif dialect.arguments == "bare":
             yield from arguments.read_bare(scanner, emit, dialect.quote)

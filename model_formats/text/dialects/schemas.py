@@ -1,6 +1,8 @@
 """Reads a JSON schema by type, for the dialects that do not write arguments as JSON."""
 
+import functools
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +10,7 @@ Schema = dict[str, Any]
 
 TYPES = ("string", "number", "boolean", "null", "object", "array")
 # Keywords that allow any value.
-ANNOTATIONS = frozenset(
+_ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"}
     | {"$schema", "$id", "$comment", "$defs", "definitions"}
 )
@@ -31,14 +33,16 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     return [branch for branch in found if branch]
 
 
-def argument_types(root: Schema, key: str) -> frozenset[str]:
+@functools.lru_cache(64)
+def argument_types(parameters: str, key: str) -> frozenset[str]:
     """The types that an argument can have."""
     try:
+        root = json.loads(parameters)
         objects = [branch for branch in branches(root, root) if branch["type"] == "object"]
         declared = [each["properties"][key] for each in objects if key in each.get("properties", ())]
         schemas = declared or [each.get("additionalProperties", True) for each in objects]
         return frozenset(branch["type"] for branch in branches({"anyOf": schemas}, root)) or frozenset(TYPES)
-    except (SchemaError, TypeError):  # The grammar refuses such a schema.
+    except (ValueError, TypeError, RecursionError):  # The grammar refuses such a schema.
         return frozenset(TYPES)
 
 
@@ -70,10 +74,10 @@ def _expand(schema: Any, root: Schema, depth: int) -> Iterator[Schema]:
 def _merged(own: Schema, other: Any) -> Schema:
     if not isinstance(other, dict | bool):
         raise SchemaError(f"{other!r:.40} is no schema")
-    other = {key: value for key, value in other.items() if key not in ANNOTATIONS} if isinstance(other, dict) else {}
-    if clash := [key for key in other if own.get(key, other[key]) != other[key]]:
+    more = {key: value for key, value in other.items() if key not in _ANNOTATIONS} if isinstance(other, dict) else {}
+    if clash := [key for key in more if own.get(key, more[key]) != more[key]]:
         raise SchemaError(f"`{clash[0]}` stands both beside and inside a $ref, allOf or anyOf")
-    return own | other
+    return own | more
 
 
 def _resolve(reference: Any, root: Schema) -> Any:

@@ -32,6 +32,8 @@ LIMITS = {
     # The model's own limit on a prompt is lower.
     "TokenizeRequest.text": Most(characters=MAX_REQUEST_BYTES),
     "DownloadArtifactRequest.paths": Most(characters=1 << 20),
+    # It names the builds that were submitted in the same second as the page's last.
+    "ListBuildsRequest.page_token": Most(characters=1 << 20),
     "ResumableUpload.size": Most(1 << 50),
     "BuildOptions.calibration_prompts": Most(characters=1 << 25, entries=1 << 16),
     "BuildOptions.lora_targets": Most(characters=1 << 16),

@@ -3,12 +3,14 @@
 import asyncio
 import random
 import threading
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
+from builder_service.api.listing import page_of_builds
 from enginehouse.encoding import encode_request
-from enginehouse.v1 import generation_pb2, runtime_pb2, runtime_pb2_grpc
+from enginehouse.v1 import builder_pb2, generation_pb2, runtime_pb2, runtime_pb2_grpc
 from model_executors.protocol import Decoding
 from runtime_service.requests.costs import MAX_CALL_WEIGHT, AnswerLimit
 from runtime_service.requests.inputs import Request
@@ -17,6 +19,7 @@ from runtime_service.requests.places import Places
 from service_core import lanes
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.rpc import messages, wire
+from service_core.rpc.limits import check_limits
 from tests.limits.bystander import bystander
 from tests.runtime.support import cpu_seconds
 from tests.support.http import send
@@ -159,3 +162,11 @@ def test_logits_that_one_message_cannot_carry_are_refused_before_any_step(client
     with grpc.insecure_channel(client.runtime_address) as channel, pytest.raises(grpc.RpcError, match="256 MiB"):
         runtime_pb2_grpc.RuntimeServiceStub(channel).GenerateOnce(runtime_pb2.GenerateOnceRequest(request=request))
     assert client.get_model(name).stats.steps <= steps + 2
+
+
+def test_the_token_of_a_page_of_builds_is_taken_back_however_many_share_a_second():
+    builds = [SimpleNamespace(id=f"{number:020x}", created=1000) for number in range(1000)]
+    queue = SimpleNamespace(newest=lambda states, limit=None, since=None, until=1000: builds[:limit] * (until >= 1000))
+    request = builder_pb2.ListBuildsRequest(page_token=page_of_builds(queue, [], 100, "")[1])
+    check_limits(request)
+    assert page_of_builds(queue, [], 100, request.page_token)[0] == builds[100:200]

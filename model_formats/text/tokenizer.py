@@ -33,6 +33,8 @@ class Tokenizer:
         self._dictionary_size: int | None = config.get("dictionary_size")
         self._unknown_id = self._library.token_to_id(config["unk_token"]) if self._dictionary_size else 0
         self.moses = Moses(**config["moses"]) if "moses" in config else None
+        # Roughly the microseconds that encoding one takes. Moses' rules run in Python.
+        self.character_cost = 32 if self.moses else 1
         self.chat = ChatTemplate.find(folder, config)
         self.response_template = config.get("response_template")
         # The model asks that only its template writes these, and never a chat's own text.

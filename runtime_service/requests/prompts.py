@@ -44,7 +44,9 @@ async def tokenize(instance: ModelInstance, prompt: str | Chat, add_special_toke
         raise InvalidArgument(
             "PROMPT_TOO_LONG", f"The prompt has {len(prompt)} characters; this model reads at most {limit}."
         )
-    return await lanes.run(owner(instance), len(prompt), instance.prompt_tokenizer.encode, prompt, add_special_tokens)
+    tokenizer = instance.prompt_tokenizer
+    cost = len(prompt) * tokenizer.character_cost
+    return await lanes.run(owner(instance), cost, tokenizer.encode, prompt, add_special_tokens)
 
 
 def owner(instance: ModelInstance) -> str:

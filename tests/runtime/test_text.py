@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 import random
+import threading
 from types import SimpleNamespace
 
 import grpc
@@ -259,3 +260,25 @@ def test_a_text_on_which_the_tokenizer_panics_is_refused_by_name(tmp_path, monke
         with pytest.raises(ServiceError, match="gives up on this text"):
             tokenizer.encode("a" * length, add_special_tokens=True)
     assert tokenizer.encode("ab", add_special_tokens=True) == [0]
+
+
+@pytest.mark.parametrize("slow", ["moses", "control_tokens"])
+def test_slow_work_on_a_small_prompt_leaves_the_event_loop(tmp_path, monkeypatch, slow):
+    write_word_ends(tmp_path)
+    config = {"chat_template": "a", "sanitize_control_tokens": True, "chat_control_tokens": ["<s>"] * 1000}
+    if slow == "moses":
+        config["moses"] = {"language": "en", "split_dashes": False, "escape": False}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    threads = []
+
+    def note(*_):
+        threads.append(threading.current_thread())
+        return "a"
+
+    monkeypatch.setattr("model_formats.text.tokenizer.Moses", lambda **_: SimpleNamespace(tokenize=note))
+    monkeypatch.setattr(prompts, "_refuse_control_tokens", note)
+    limits = SimpleNamespace(max_input_len=8)
+    instance = SimpleNamespace(prompt_tokenizer=Tokenizer(tmp_path), limits=limits, chat_format=ChatFormat())
+    chat = msgspec.convert({"messages": [{"role": "user", "content": "a" * 10_000}]}, Chat)
+    asyncio.run(prompts.tokenize(instance, "a. " * 100 if slow == "moses" else chat))
+    assert len(threads) == 1 and threads != [threading.current_thread()]

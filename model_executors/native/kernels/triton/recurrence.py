@@ -16,6 +16,8 @@ from model_executors.native.kernels.triton.launch import inverse, narrow, new_re
 # The least that a product takes on each side. `_chunk` inverts a matrix of exactly this size.
 _CHUNK = tl.constexpr(16)
 _ROWS = 32
+# A graph has room for far more decoded tokens than most steps have, and even idle programs take time.
+_ENTRIES_AT_ONCE = 64
 _NORMED_AT_ONCE = 2048
 
 
@@ -31,17 +33,23 @@ class TritonRecurrence:
         if layer.values not in self._results:
             self._results[layer.values] = vqk.new_zeros(len(vqk), layer.values)
         out = self._results[layer.values]
-        for entries, chunked in ((batch.decode_lens, False), (batch.tiles, True)):
-            if len(entries):
-                _scan[(len(entries) * layer.heads * triton.cdiv(layer.value_size, _ROWS),)](
-                    mixed, gates, out, layer.rate, layer.dt_bias, layer.skip, entries, batch.rows, batch.positions,
-                    runs.lengths, states.data, states.table, states.first, states.data.shape[1],
-                    **state_shape(states), GATE_STRIDE=gates.stride(0), HEADS=layer.heads, GROUPS=layer.groups,
-                    VALUE_SIZE=layer.value_size, CHUNKED=chunked, ROWS=_ROWS,
-                    BLOCK=max(triton.next_power_of_2(layer.key_size), _CHUNK.value),
-                    PRECISION="ieee" if vqk.dtype == torch.float32 else "tf32",
-                )  # fmt: skip
+        for tiles, room, entries in self._sections:
+            _scan[(layer.heads * triton.cdiv(layer.value_size, _ROWS), min(room, _ENTRIES_AT_ONCE))](
+                mixed, gates, out, layer.rate, layer.dt_bias, layer.skip, entries, tiles, batch.rows, batch.positions,
+                runs.lengths, states.data, states.table, states.first, states.data.shape[1],
+                **state_shape(states), GATE_STRIDE=gates.stride(0), HEADS=layer.heads, GROUPS=layer.groups,
+                VALUE_SIZE=layer.value_size, ROWS=_ROWS,
+                BLOCK=max(triton.next_power_of_2(layer.key_size), _CHUNK.value),
+                PRECISION="ieee" if vqk.dtype == torch.float32 else "tf32",
+            )  # fmt: skip
         return out
+
+    @cached_property
+    def _sections(self) -> list[tuple[Tensor | None, int, Tensor]]:
+        """The decoded tokens and the tiles: the batch's room for them, and how many come before the padding."""
+        batch = self._batch
+        both = (None, batch.decode_lens), (batch.tiles, batch.tiles[:, 1])
+        return [(tiles, len(lengths), (lengths > 0).sum()) for tiles, lengths in both if len(lengths)]
 
     @cached_property
     def _runs(self) -> Runs:
@@ -61,69 +69,64 @@ def gated_norm(y: Tensor, z: Tensor, norm: Norm, size: int, gate_first: bool, fp
 
 @triton.jit(do_not_specialize=["first", "blocks"])
 def _scan(
-    mixed_ptr, gates_ptr, out_ptr, rate_ptr, dt_bias_ptr, skip_ptr, entries_ptr, rows_ptr, positions_ptr, lengths_ptr,
-    state_ptr, table_ptr, first, blocks,
+    mixed_ptr, gates_ptr, out_ptr, rate_ptr, dt_bias_ptr, skip_ptr, entries_ptr, tiles_ptr, rows_ptr, positions_ptr,
+    lengths_ptr, state_ptr, table_ptr, first, blocks,
     LANES: tl.constexpr, ABREAST: tl.constexpr, SIZE: tl.constexpr, COLUMNS: tl.constexpr, GATE_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr, GROUPS: tl.constexpr, VALUE_SIZE: tl.constexpr, CHUNKED: tl.constexpr, ROWS: tl.constexpr,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, VALUE_SIZE: tl.constexpr, ROWS: tl.constexpr,
     BLOCK: tl.constexpr, PRECISION: tl.constexpr,
 ):  # fmt: skip
     PARTS: tl.constexpr = (VALUE_SIZE + ROWS - 1) // ROWS
     VALUES: tl.constexpr = HEADS * VALUE_SIZE
     CHANNELS: tl.constexpr = VALUES + 2 * GROUPS * SIZE
     DELTA: tl.constexpr = skip_ptr is None
-    entry, head = tl.program_id(0) // (PARTS * HEADS), tl.program_id(0) // PARTS % HEADS
-    # Only the tile or the decoded token that begins a run has work.
-    if CHUNKED:
-        start, present = tl.load(entries_ptr + 2 * entry), tl.load(entries_ptr + 2 * entry + 1)
-    else:
-        start, present = entry, tl.load(entries_ptr + entry)
-    count = tl.load(lengths_ptr + start)
-    if (present == 0) | (count == 0):
-        return
-    position, table_ptr = tl.load(positions_ptr + start), table_ptr + tl.load(rows_ptr + start) * COLUMNS
-    kept = kept_tokens(table_ptr, position, count)
-
-    rows, columns = tl.program_id(0) % PARTS * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)
-    has_row, has_column = rows < VALUE_SIZE, columns < SIZE
+    CHUNKED: tl.constexpr = tiles_ptr is not None
+    head, rows = tl.program_id(0) // PARTS, tl.program_id(0) % PARTS * ROWS + tl.arange(0, ROWS)
+    columns = tl.arange(0, BLOCK)
+    has_column = columns < SIZE
     v_at, q_at = head * VALUE_SIZE + rows, VALUES + head // (HEADS // GROUPS) * SIZE + columns
-    state_ptr += (
-        state_offsets(table_ptr, first + v_at, has_row, blocks, LANES, ABREAST, SIZE)[:, None] + columns[None, :]
-    )
-    inside = has_row[:, None] & has_column[None, :]
-    state = tl.where(position > 0, tl.load(state_ptr, inside, 0.0), 0.0)
     rate, dt_bias = tl.load(rate_ptr + head), tl.load(dt_bias_ptr + head)
+    for entry in range(tl.program_id(1), tl.load(entries_ptr).to(tl.int32), tl.num_programs(1)):
+        start = tl.load(tiles_ptr + 2 * entry) if CHUNKED else entry
+        # Only the tile or the decoded token that begins a run has work.
+        count, position = tl.load(lengths_ptr + start), tl.load(positions_ptr + start)
+        has_row = rows < tl.where(count > 0, VALUE_SIZE, 0)
+        own_ptr = table_ptr + tl.load(rows_ptr + start) * COLUMNS
+        kept = kept_tokens(own_ptr, position, count)
+        offsets = state_offsets(own_ptr, first + v_at, has_row, blocks, LANES, ABREAST, SIZE)
+        matrix_ptr, inside = state_ptr + offsets[:, None] + columns[None, :], has_row[:, None] & has_column[None, :]
+        state = tl.where(position > 0, tl.load(matrix_ptr, inside, 0.0), 0.0)
 
-    done = 0
-    while done < count:
-        if CHUNKED:
-            end = tl.minimum(done + _CHUNK, tl.where(done < kept, kept, count))
-            steps = done + tl.arange(0, _CHUNK)[:, None]
-            token, live = (start + steps).to(tl.int64), steps < end
-            v_inside, key_inside = live & has_row[None, :], live & has_column[None, :]
-        else:
-            end, token, live = done + 1, (start + done).to(tl.int64), done < count
-            v_inside, key_inside = has_row, has_column
-        v = tl.load(mixed_ptr + token * CHANNELS + v_at, v_inside, 0.0).to(tl.float32)
-        q = tl.load(mixed_ptr + token * CHANNELS + q_at, key_inside, 0.0)
-        k = tl.load(mixed_ptr + token * CHANNELS + GROUPS * SIZE + q_at, key_inside, 0.0)
-        a = tl.load(gates_ptr + token * GATE_STRIDE + head, live, 0.0).to(tl.float32)
-        dt = tl.where(live, _softplus(a + dt_bias), 0.0)
-        if DELTA:
-            weight = tl.sigmoid(tl.load(gates_ptr + token * GATE_STRIDE + HEADS + head, live, 0.0).to(tl.float32))
-        else:
-            weight = dt
-        if CHUNKED:
-            state, y = _chunk(state, v, q, k, dt * rate, weight, DELTA, PRECISION)
-        else:
-            state, y = _token(state, v, q.to(tl.float32), k.to(tl.float32), dt * rate, weight, DELTA)
-        if DELTA:
-            y *= SIZE**-0.5
-        else:
-            y += tl.load(skip_ptr + head) * v
-        tl.store(out_ptr + token * VALUES + v_at, y.to(out_ptr.dtype.element_ty), v_inside)
-        if end == kept:
-            tl.store(state_ptr, state, inside)
-        done = end
+        done = 0
+        while done < count:
+            if CHUNKED:
+                end = tl.minimum(done + _CHUNK, tl.where(done < kept, kept, count))
+                steps = done + tl.arange(0, _CHUNK)[:, None]
+                token, live = (start + steps).to(tl.int64), steps < end
+                v_inside, key_inside = live & has_row[None, :], live & has_column[None, :]
+            else:
+                end, token, live = done + 1, (start + done).to(tl.int64), done < count
+                v_inside, key_inside = has_row, has_column
+            v = tl.load(mixed_ptr + token * CHANNELS + v_at, v_inside, 0.0).to(tl.float32)
+            q = tl.load(mixed_ptr + token * CHANNELS + q_at, key_inside, 0.0)
+            k = tl.load(mixed_ptr + token * CHANNELS + GROUPS * SIZE + q_at, key_inside, 0.0)
+            a = tl.load(gates_ptr + token * GATE_STRIDE + head, live, 0.0).to(tl.float32)
+            dt = tl.where(live, _softplus(a + dt_bias), 0.0)
+            if DELTA:
+                weight = tl.sigmoid(tl.load(gates_ptr + token * GATE_STRIDE + HEADS + head, live, 0.0).to(tl.float32))
+            else:
+                weight = dt
+            if CHUNKED:
+                state, y = _chunk(state, v, q, k, dt * rate, weight, DELTA, PRECISION)
+            else:
+                state, y = _token(state, v, q.to(tl.float32), k.to(tl.float32), dt * rate, weight, DELTA)
+            if DELTA:
+                y *= SIZE**-0.5
+            else:
+                y += tl.load(skip_ptr + head) * v
+            tl.store(out_ptr + token * VALUES + v_at, y.to(out_ptr.dtype.element_ty), v_inside)
+            if end == kept:
+                tl.store(matrix_ptr, state, inside)
+            done = end
 
 
 @triton.jit
@@ -154,12 +157,12 @@ def _chunk(state, v, q, k, log_decays, weights, DELTA: tl.constexpr, PRECISION: 
     wide_k, old = k.to(tl.float32), tl.trans(state)
     if DELTA:
         v -= tl.exp(since_start)[:, None] * tl.dot(wide_k, old, input_precision=PRECISION)
-        # Solves (1 - n) u = weights * v. As n ** 16 is zero, the inverse is (1 + n)(1 + n²)(1 + n⁴)(1 + n⁸).
-        power = tl.where(t > s, -weights * left * tl.dot(k, tl.trans(k), input_precision=PRECISION), 0.0)
-        solver = tl.where(t == s, 1.0, power)
-        for _ in tl.static_range(3):
-            power = tl.dot(power, power, input_precision="ieee")
-            solver += tl.dot(solver, power, input_precision="ieee")
+        # Solves (1 - n) u = weights * v, by joining the inverses of diagonal blocks of 2, 4 and 8 tokens in pairs.
+        n = tl.where(t > s, -weights * left * tl.dot(k, tl.trans(k), input_precision=PRECISION), 0.0)
+        solver = tl.where(t == s, 1.0, tl.where((t ^ s) == 1, n, 0.0))
+        for level in tl.static_range(1, 4):
+            between = tl.dot(tl.where((t ^ s) >> level == 1, n, 0.0), solver, input_precision=PRECISION)
+            solver += tl.dot(solver, between, input_precision=PRECISION)
         u = tl.dot(solver, weights * v, input_precision=PRECISION)
     else:
         u = weights * v

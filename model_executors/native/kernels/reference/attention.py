@@ -61,9 +61,8 @@ class ReferenceAttention:
         self._store(key, pages)
         # The whole key serves as the value, and what its turned part adds is dropped.
         twice = replace(pages, data=pages.data.expand(2, -1, -1, -1))
-        return self._attend_causally(torch.cat([q, q_rotary], 2), heads, twice).unflatten(1, (-1, heads.size))[
-            ..., :rank
-        ]
+        whole = self._attend_causally(torch.cat([q, q_rotary], 2), heads, twice)
+        return whole.view(len(q), -1, heads.size)[..., :rank]
 
     def _attend_causally(self, q: Tensor, heads: Heads, pages: Pages) -> Tensor:
         calls = self._once(

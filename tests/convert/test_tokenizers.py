@@ -194,6 +194,20 @@ def test_a_merge_takes_the_adapters_tokenizer(client, source, tmp_path):
     assert artifact.weights_digest == bare.weights_digest
 
 
+def test_an_adapters_tokenizer_for_training_serves_as_the_models_does(source, tmp_path, built):
+    adapter = random_peft(source("llama"), tmp_path / "adapter", 0)
+    base, trained = (transformers.AutoTokenizer.from_pretrained(source("llama")) for _ in range(2))
+    trained.chat_template = None
+    trained.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single="<s> $A </s>", special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    trained.save_pretrained(adapter)
+    plan, ours = built(source("llama"), merge_lora=str(adapter))
+    assert ours.encode("Hi", True) == base.encode("Hi")
+    assert ours.chat.render(CHAT, {}) == base.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
+    assert all(part in " ".join(plan.notes) for part in ("the model's is kept", "as for training"))
+
+
 def test_part_of_a_tokenizer_beside_an_adapter_is_pointed_out(source, tmp_path, built):
     adapter = random_peft(source("llama"), tmp_path / "adapter", 0)
     (adapter / "chat_template.jinja").write_text(TURNS)

@@ -7,6 +7,7 @@ from pathlib import Path
 from builder_service.sources import WEIGHT_FILES
 from builder_service.sources.base import Source
 from builder_service.sources.end_tokens import with_turn_end
+from builder_service.sources.hf.adapter_tokenizer import load_adapter_tokenizer
 from builder_service.sources.hf.generation import read_generation
 from builder_service.sources.hf.quantized import read_quantized
 from builder_service.sources.hf.tokenizer import load_tokenizer
@@ -55,8 +56,12 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         complaints=[*dict.fromkeys(config.complaints), *tokenizer_complaints(location)],
         notes=[*weight_notes, *notes, *generation_notes, *tokenizer_notes],
     )
-    # A build that will be refused need not wait for its tokenizer.
-    return source if source.complaints else _with_tokenizer(source, load_tokenizer(location))
+    if source.complaints:
+        return source  # A build that will be refused need not wait for its tokenizer.
+    is_adapters = location != folder and not options.tokenizer
+    return _with_tokenizer(
+        source, load_adapter_tokenizer(location, folder) if is_adapters else load_tokenizer(location)
+    )
 
 
 def _with_tokenizer(source: Source, tokenizer: Converted) -> Source:

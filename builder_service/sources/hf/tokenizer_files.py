@@ -29,7 +29,7 @@ def find_tokenizer(folder: Path, options: BuildOptions) -> tuple[Path, list[str]
     present = list_files(adapter) if adapter != folder and adapter.is_dir() else []
     names = sorted(set(wanted_merge_files(present)) - set(wanted_adapter_files(present)))
     if SETTINGS in names and has_vocabulary(names):
-        return adapter, ["The tokenizer and chat template are the adapter's own. To use others, set tokenizer."]
+        return adapter, ["The tokenizer is the adapter's own. To use another, set tokenizer."]
     if names:
         return folder, [f"The model's own tokenizer is used, since the adapter has only {', '.join(names)}."]
     return folder, []

@@ -117,4 +117,5 @@ def fused_experts(gate_up_proj: str, down_proj: str) -> Names:
 
 
 def _fused(tensors: Tensors) -> bool:
-    return any(name.endswith(".experts.gate_up_proj") for name in tensors)
+    """A layer for multi-token prediction may be stored the other way."""
+    return any(name.endswith(".experts.gate_up_proj") and not name.startswith("mtp.") for name in tensors)

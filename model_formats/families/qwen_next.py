@@ -33,6 +33,7 @@ def qwen3_5_moe(whole: HfConfig, tensors: Tensors) -> Mapped:
 def _hybrid(config: HfConfig, tensors: Tensors, architecture: str, inputs: tuple[str, ...], sparse: bool) -> Mapped:
     config = config.with_values({**_DEFAULTS, **config.values})
     config.only("attn_output_gate", True)
+    config.only("output_gate_type", "swish")
     attention = read_attention(config, head_size=256, share=0.25, qk_norm=True, output_gate=Matrix())
     attention = attention.with_matrices(bias=config.flag("attention_bias", False))
     spec = read_stack(config, architecture, attention, read_mlp(config))

@@ -69,7 +69,7 @@ def test_qwen3_5_is_taken_from_its_wrapper_and_verified(family, source, tmp_path
     wrapper = transformers.AutoModelForImageTextToText.from_config(config).eval()
     wrapper.model.language_model.load_state_dict(text.model.state_dict())
     wrapper.save_pretrained(folder)
-    edit_weights(folder, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(64, 128)}))
+    edit_weights(folder, lambda tensors: tensors.update({"mtp.layers.0.mlp.experts.gate_up_proj": torch.ones(4, 8)}))
     limits = assert_matches(folder, tmp_path / "artifact", wrapper).limits
     subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits)
     assert "a reused prefix" in verify(subject, Original(folder, None), None, print).reason

@@ -60,6 +60,8 @@ def load_model(
             None, config=config, state_dict=tensors, dtype=dtype or "auto", attn_implementation=attention
         )
         model = getattr(model, _TEXT_PARTS[model_type]) if model_type in _TEXT_PARTS else model
+        if model_type == "deepseek_v2" and transformers.__version__.startswith("4."):
+            _add_yarn_temperature(model)
         _edit_tables(model, list(filter(is_table_edit, edits)))
     except Exception as error:  # Its failures share no type.
         raise FailedPrecondition(
@@ -132,6 +134,15 @@ def _expand_mxfp4(tensors: dict[str, torch.Tensor]) -> None:
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
         tensors[name] = convert_moe_packed_tensors(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")).cpu()
+
+
+def _add_yarn_temperature(model: Any) -> None:
+    """DeepSeek's own code and transformers 5 apply it to V2. Version 4 does so for V3 alone."""
+    from transformers.models.deepseek_v3.modeling_deepseek_v3 import yarn_get_mscale
+
+    rope = model.config.rope_scaling or {}
+    for layer in model.model.layers:
+        layer.self_attn.scaling *= yarn_get_mscale(rope.get("factor", 1), rope.get("mscale_all_dim") or 0) ** 2
 
 
 def _make_alibi_exact() -> None:

@@ -144,7 +144,10 @@ def test_four_ranks_equal_one(family, config, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "config"),
-    [("deepseek-v3", {}), pytest.param("gemma4", SMALL_GEMMA4 | {"sliding_window": 200}, marks=needs_gemma4)],
+    [
+        ("deepseek-v2", {"rope_scaling": YARN}),
+        pytest.param("gemma4", SMALL_GEMMA4 | {"sliding_window": 200}, marks=needs_gemma4),
+    ],
 )
 def test_a_build_is_verified(family, config, tmp_path):
     assert_verified(tiny_model(family, tmp_path / "source", **config), tmp_path / "artifact")

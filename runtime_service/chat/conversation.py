@@ -11,6 +11,8 @@ from model_formats.text.dialects.form import ToolChoice
 MAX_MESSAGES = 1 << 14
 MAX_TOOLS = 512
 MAX_CALLS = 1024
+# Parsed, JSON can take 25 times its size.
+MAX_JSON_CHARACTERS = 1 << 22
 Label = Annotated[str, Meta(max_length=4096)]
 Document = Annotated[str, Meta(max_length=1 << 20)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -53,8 +55,16 @@ class Chat(msgspec.Struct, frozen=True):
     split_reasoning: bool | None = None
 
     @property
+    def calls(self) -> list[ToolCall]:
+        return [call for message in self.messages if message.tool_calls for call in message.tool_calls]
+
+    @property
+    def json_characters(self) -> int:
+        """Of all the texts that are parsed for its template."""
+        size = sum(len(tool.parameters) for tool in self.tools) + sum(len(call.arguments) for call in self.calls)
+        return size + len(self.template_variables or "")
+
+    @property
     def cost(self) -> int:
         """Roughly the microseconds that preparing it for its template takes."""
-        calls = [call for message in self.messages if message.tool_calls for call in message.tool_calls]
-        size = sum(len(tool.parameters) for tool in self.tools) + sum(len(call.arguments) for call in calls)
-        return len(self.messages) + 4 * (len(self.tools) + len(calls)) + size // 32
+        return len(self.messages) + 4 * (len(self.tools) + len(self.calls)) + self.json_characters // 32

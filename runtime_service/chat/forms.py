@@ -9,7 +9,7 @@ from model_formats.text.dialects.detection import ChatFormat, probes, recognise
 from model_formats.text.dialects.form import Function, ReplyForm, Start
 from model_formats.text.dialects.table import Dialect
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.chat.conversation import Chat
+from runtime_service.chat.conversation import MAX_JSON_CHARACTERS, Chat
 from runtime_service.chat.rendering import render
 from runtime_service.chat.templating import always_splits, no_dialect
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
@@ -44,6 +44,11 @@ def check_chat(chat: Chat, template: ChatTemplate, dialect: Dialect | None) -> N
 
 
 def _problems(chat: Chat) -> Iterator[str]:
+    if (size := chat.json_characters) > MAX_JSON_CHARACTERS:
+        yield (
+            f"its tools' parameters, its calls' arguments and template_variables have {size} characters in all; "
+            f"the most is {MAX_JSON_CHARACTERS}"
+        )
     names: set[str] = set()
     for tool in chat.tools:
         if tool.name in names:

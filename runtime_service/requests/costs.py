@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from model_executors.options import TokenIds
 from model_executors.protocol import Decoding
+from runtime_service.chat.conversation import Chat
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import SIZED, Options, going
 from service_core.errors import InvalidArgument, ResourceExhausted
@@ -12,7 +13,9 @@ from service_core.errors import InvalidArgument, ResourceExhausted
 MAX_CALL_WEIGHT = 1 << 21
 CHARACTERS_PER_ENTRY = 16
 _SEQUENCE_WEIGHT = 32
-_TENSOR_BYTES_PER_ENTRY = 256
+# Of tensors, and of a prompt's text.
+_BYTES_PER_ENTRY = 256
+_IDS_PER_ENTRY = 16
 # No artifact has a larger batch, so a higher `n` is about to be refused for that.
 _MOST_SEQUENCES = 1 << 16
 
@@ -28,12 +31,24 @@ _CAN_END_EARLY = ("stop", "stop_sequences", "deadline_seconds", *going("guide"))
 
 
 def weight(request: Request) -> int:
-    """What it holds apart from its prompt, counted in list entries."""
+    """What it holds, counted in list entries."""
     tensors = filter(None, (request.prompt_embeddings, request.encoder_output))
-    size = sum(len(tensor.data) for tensor in tensors) // _TENSOR_BYTES_PER_ENTRY
+    size = (sum(len(tensor.data) for tensor in tensors) + len(request.text or "")) // _BYTES_PER_ENTRY
+    size += (len(request.token_ids.ids if request.token_ids else ()) + len(request.encoder_mask)) // _IDS_PER_ENTRY
     if request.chat:
-        size += sum(len(tool.parameters) for tool in request.chat.tools) // CHARACTERS_PER_ENTRY
+        size += _chat_weight(request.chat)
     return size + _SEQUENCE_WEIGHT * min(request.options.n, _MOST_SEQUENCES) + option_entries(request.options)
+
+
+def _chat_weight(chat: Chat) -> int:
+    calls = chat.calls
+    characters = sum(
+        len(each.role) + len(each.content) + len(each.name) + len(each.reasoning) + len(each.tool_call_id)
+        for each in chat.messages
+    )
+    characters += sum(len(tool.description) for tool in chat.tools) + sum(len(c.id) + len(c.name) for c in calls)
+    entries = len(chat.messages) + len(chat.tools) + len(calls)
+    return entries + characters // _BYTES_PER_ENTRY + chat.json_characters // CHARACTERS_PER_ENTRY
 
 
 def option_entries(options: Options) -> int:

@@ -35,8 +35,8 @@ class Places:
         if self._unfinished[model] and self._weights[model] + weight > self._max_weight:
             raise ResourceExhausted(
                 "QUEUE_FULL",
-                "The model's unfinished requests hold as many sequences and option entries as --max-requests allows. "
-                "Try again later.",
+                "The model's unfinished requests hold as much in prompts, sequences and options as --max-requests "
+                "allows. Try again later.",
             )
         self._unfinished[model] += 1
         self._weights[model] += weight

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import grpc
@@ -32,7 +32,7 @@ _HANDLER_KINDS: dict[tuple[bool, bool], Callable[..., Any]] = {
 
 def method_handler(method: MethodDescriptor, behaviour: Any, tokens: Tokens, role: Role | None) -> Any:
     """Without a role, anyone may call. Requests arrive as bytes, so that none is parsed before its token is checked."""
-    kind, (client_streams, _) = GetMessageClass(method.input_type), streams(method)
+    kind, (client_streams, server_streams) = GetMessageClass(method.input_type), streams(method)
     # Of other projects' protocols, we declare only the part that we use.
     own = method.containing_service.file.package == _OWN_PACKAGE
 
@@ -43,10 +43,20 @@ def method_handler(method: MethodDescriptor, behaviour: Any, tokens: Tokens, rol
             check_limits(message)
         return message
 
-    async def accept(request: Any, context: Context) -> Any:
+    def check_token(context: Context) -> None:
         if role and tokens.required:
             tokens.check(header(context, "authorization"), role)
-        return (await read(data) async for data in request) if client_streams else await read(request)
+
+    async def read_each(messages: AsyncIterator[bytes], context: Context) -> AsyncIterator[Message]:
+        async for data in messages:
+            # A two-way stream brings new requests, and can outlive its token. An upload is one request.
+            if server_streams:
+                check_token(context)
+            yield await read(data)
+
+    async def accept(request: Any, context: Context) -> Any:
+        check_token(context)
+        return read_each(request, context) if client_streams else await read(request)
 
     async def call(request: Any, context: Context) -> Any:
         try:

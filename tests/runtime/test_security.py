@@ -1,14 +1,17 @@
 """Tokens, roles and TLS, on both servers."""
 
 import contextlib
+import queue
 
 import grpc
 import pytest
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 import enginehouse
+from enginehouse.encoding import encode_request
 from enginehouse.endpoint import METHODS
 from enginehouse.launch import start_all, stop_all
+from enginehouse.v1 import runtime_pb2
 from runtime_service.api.triton import kserve_pb2
 from service_core.errors import FailedPrecondition, InvalidArgument, Unauthenticated
 from service_core.rpc.addresses import Address, refuse_open_access
@@ -97,6 +100,47 @@ def test_health_is_open_and_reflection_needs_a_token(servers, role, service):
     assert "token-for-tests" not in servers[role].log.read_text()
 
 
+@contextlib.contextmanager
+def outliving_their_token(address, token):
+    """Two streams, each with a request running. The block removes the token, and then each sends another."""
+
+    def own(number):
+        request = encode_request("first", "Hi", max_tokens=300)
+        return runtime_pb2.GenerateRequest(submissions=[{"request_id": number, "request": request}])
+
+    def tritons(number):
+        inputs = [
+            {"name": "text_input", "datatype": "BYTES", "shape": [1], "contents": {"strings": [b"Hi"]}},
+            {"name": "max_tokens", "datatype": "INT32", "shape": [1], "contents": {"int32s": [300]}},
+            {"name": "stream", "datatype": "BOOL", "shape": [1], "contents": {"booleans": [True]}},
+        ]
+        return kserve_pb2.InferRequest(model_name="first", id=str(number), inputs=inputs)
+
+    kinds = (
+        ("/enginehouse.v1.RuntimeService/Generate", own, runtime_pb2.GenerateResponse),
+        ("/inference.GRPCInferenceService/ModelStreamInfer", tritons, kserve_pb2.StreamResponse),
+    )
+    with grpc.insecure_channel(address) as channel, contextlib.ExitStack() as stack:
+        streams = []
+        for path, request, response in kinds:
+            sent, method = queue.SimpleQueue(), channel.stream_stream(path, response_deserializer=response.FromString)
+            stack.callback(sent.put, None)
+            sent.put(request(1).SerializeToString())
+            call = method(iter(sent.get, None), metadata=[("authorization", f"Bearer {token}")], timeout=120)
+            streams.append((sent, request(2), call, [next(call)]))
+        yield
+        for sent, second, _, _ in streams:
+            sent.put(second.SerializeToString())
+            sent.put(None)
+        for _, _, call, responses in streams:
+            with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
+                responses.extend(call)
+    deltas = [delta for response in streams[0][3] for delta in response.deltas]
+    assert ({delta.request_id for delta in deltas}, deltas[-1].summary.output_tokens) == ({1}, 300)
+    assert {(each.infer_response.id, each.error_message) for each in streams[1][3]} == {("1", "")}
+    assert streams[1][3][-1].infer_response.parameters["triton_final_response"].boolean
+
+
 def test_tokens_rotate_without_a_restart_and_a_bad_line_keeps_no_removed_token_alive(start, tmp_path):
     file = tmp_path / "tokens"
     file.write_text(f"manage {MANAGE}\n")
@@ -105,8 +149,11 @@ def test_tokens_rotate_without_a_restart_and_a_bad_line_keeps_no_removed_token_a
     def accepted(token):
         return status(echo.runtime_address, METHODS["ListModels"], token) is grpc.StatusCode.OK
 
-    file.write_text(f"generate {GENERATE}\n")
-    wait_until(lambda: accepted(GENERATE))
+    with enginehouse.Client(runtime=echo.runtime_address, token=MANAGE) as manager:
+        manager.load("first")
+    with outliving_their_token(echo.runtime_address, MANAGE):
+        file.write_text(f"generate {GENERATE}\n")
+        wait_until(lambda: accepted(GENERATE))
     assert not accepted(MANAGE)
     file.write_bytes(f"admin {MANAGE}\nmanage {MANAGE}2  # \xe9quipe a\n".encode("latin-1"))
     wait_until(lambda: accepted(f"{MANAGE}2"))

@@ -19,11 +19,19 @@ pytestmark = pytest.mark.slow
 COMMIT = "2e5aca4"
 
 
+def has_release(root):
+    command = ["git", "cat-file", "-e", f"{COMMIT}^{{commit}}"]
+    return (root / ".git").exists() and subprocess.run(command, cwd=root, capture_output=True).returncode == 0
+
+
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
+    root, folder = Path(__file__).parents[2], tmp_path_factory.mktemp("release")
+    # In CI a shallow clone must fail, or nothing would check these promises.
+    if not os.environ.get("CI") and not has_release(root):
+        pytest.skip(f"This shallow clone or source archive lacks commit {COMMIT}, release 0.1.")
     command = ["git", "archive", COMMIT, "client", "protos", "builder_service", "runtime_service", "service_core"]
-    archive = subprocess.run(command, cwd=Path(__file__).parents[2], check=True, stdout=subprocess.PIPE)
+    archive = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     return folder
 

@@ -19,7 +19,7 @@ from runtime_service.requests.decoding import shown_defaults
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.session import Session, generate, stream
 from service_core import lanes
-from service_core.errors import InvalidArgument, ServiceError
+from service_core.errors import InvalidArgument, PermissionDenied, ServiceError, Unauthenticated
 from service_core.options.load import LoadOptions
 from service_core.rpc.handlers import Context, call_id
 from service_core.rpc.health import shutting_down
@@ -94,6 +94,7 @@ class RuntimeServicer:
                     yield response
             if not reading.done():
                 raise shutting_down()
+            reading.result()
 
     async def GenerateStream(
         self, request: pb.GenerateStreamRequest, context: Context
@@ -151,9 +152,13 @@ async def _read(messages: AsyncIterator[pb.GenerateRequest], session: Session) -
                 session.submit(submission.request_id, await _request_or_error(submission), submission.whole)
             async for request_id in lanes.paced(message.cancels):
                 session.cancel(request_id)
+    except (Unauthenticated, PermissionDenied):
+        # The token was revoked. This ends the stream once the requests that have begun have finished.
+        raise
     except Exception as error:
         session.abort(error)
-    session.complete()
+    finally:
+        session.complete()
 
 
 async def _request_or_error(submission: pb.Submission) -> Request | ServiceError:

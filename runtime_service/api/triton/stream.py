@@ -8,9 +8,11 @@ from runtime_service.api.triton import kserve_pb2 as pb
 from runtime_service.api.triton.inference import Inference, response_to
 from service_core.rpc import failures
 from service_core.rpc.health import shutting_down
+from service_core.rpc.wire import MAX_REQUEST_BYTES
 
-# Beyond this, further calls wait unread, so that a caller who never reads cannot grow memory.
+# Beyond either, further calls wait unread, so that a caller who never reads cannot grow memory.
 _MAX_CALLS = 4096
+_MAX_BYTES = 4 * MAX_REQUEST_BYTES
 
 
 class Stream:
@@ -18,10 +20,12 @@ class Stream:
         self._prepare = prepare
         self._draining = draining
         self._responses: asyncio.Queue[pb.StreamResponse | None] = asyncio.Queue(1)
-        self._places = asyncio.Semaphore(_MAX_CALLS)
+        self._bytes = 0
+        self._vacated = asyncio.Event()
         # Calls are read in order, so that a stop, or a call that names an adapter, finds the call before it.
         self._reading = asyncio.Lock()
-        self._calls: set[asyncio.Task[None]] = set()
+        # With the size of each one's message, which it holds until it ends.
+        self._calls: dict[asyncio.Task[None], int] = {}
         self._running: dict[Inference, str] = {}
 
     async def serve(self, requests: AsyncIterator[pb.InferRequest]) -> AsyncGenerator[pb.StreamResponse, None]:
@@ -39,10 +43,18 @@ class Stream:
 
     async def _read(self, requests: AsyncIterator[pb.InferRequest]) -> None:
         async for request in requests:
-            await self._places.acquire()
+            size = request.ByteSize()
+            while len(self._calls) >= _MAX_CALLS or (self._calls and self._bytes + size > _MAX_BYTES):
+                self._vacated.clear()
+                await self._vacated.wait()
             task = asyncio.create_task(self._call(request))
-            self._calls.add(task)
-            task.add_done_callback(self._calls.discard)
+            self._calls[task] = size
+            self._bytes += size
+            task.add_done_callback(self._ended)
+
+    def _ended(self, call: "asyncio.Task[None]") -> None:
+        self._bytes -= self._calls.pop(call)
+        self._vacated.set()
 
     async def _close_after(self, *endings: "asyncio.Task[object]") -> None:
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -59,8 +71,6 @@ class Stream:
             failure = failures.report("ModelStreamInfer", error, failures.call_id(request.id))
             last = response_to(request, final=True)
             await self._responses.put(pb.StreamResponse(error_message=failure.message, infer_response=last))
-        finally:
-            self._places.release()
 
     async def _run(self, inference: Inference, call_id: str) -> None:
         if inference.is_stop:

@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from model_formats.text.dialects.form import Function, ReplyForm
+from model_formats.text.dialects.table import named
 from service_core.errors import ResourceExhausted
 from tests.guides.test_processes import ENDLESS
 from tests.trtllm.engines import request
@@ -45,3 +47,9 @@ def test_logits_that_cannot_be_written_fail_their_own_request(driver, monkeypatc
     driver.executor.cancel(5)
     [unharmed] = driver.run(request(6))
     assert (driver.answers[5].failure.reason, len(unharmed.tokens[0])) == ("DISK_FULL", 4)
+
+
+def test_a_required_call_follows_its_grammar(driver):
+    form = ReplyForm(dialect=named("llama3"), functions=(Function("clock"),), choice="required")
+    [answer] = driver.run(request(40, reply=form, max_tokens=90))
+    assert (answer.reasons, len(answer.tokens[0]) > 10) == ({0: "end"}, True)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -9,9 +10,14 @@ from model_formats.text.dialects.form import ReplyForm
 from model_formats.text.dialects.parser import ReplyParser
 from runtime_service.text.detokenizer import Detokenizer
 
+if TYPE_CHECKING:
+    from runtime_service.requests.outputs import Delta
+
 # A lone surrogate, which no token spells. It keeps the text on both sides of a skipped token from joining to a mark
 # that the grammar did not see.
 _SKIPPED = "\udfff"
+# A piece of arguments costs as much to send as a whole delta, so about this many tokens share one.
+_GATHERED = 4
 
 
 class ToolCallDelta(msgspec.Struct, gc=False):
@@ -38,7 +44,7 @@ def join_calls(pieces: Iterable[ToolCallDelta]) -> list[ToolCallDelta]:
 
 
 class ReplyReader:
-    """Stands in for a detokenizer, and gives only the answer's text. The rest gathers until it is taken."""
+    """Stands in for a detokenizer, and gives only the answer's text. The rest gathers until it is handed over."""
 
     def __init__(
         self, form: ReplyForm, detokenizer: Detokenizer, skipped: frozenset[int], silent: tuple[str, ...]
@@ -70,16 +76,24 @@ class ReplyReader:
         self._parser.finish(self.cut_off)
         return _taken(self._parser.text)
 
-    def take_reasoning(self) -> str:
-        return _taken(self._parser.reasoning) if self._parser.reasoning else ""
+    def hand_over(self, delta: "Delta") -> None:
+        """Move the reasoning and the calls that have gathered."""
+        parser = self._parser
+        if parser.reasoning:
+            delta.reasoning += _taken(parser.reasoning)
+        if self._done == len(calls := parser.calls):
+            return
+        call = calls[self._done]
+        if self._begun == len(calls) and len(call.arguments) < _GATHERED and not (call.complete or delta.finish_reason):
+            return
+        pieces = self._take_calls()
+        if delta.tool_calls:
+            delta.tool_calls += pieces
+        elif pieces:
+            delta.tool_calls = pieces
 
-    def take_calls(self) -> list[ToolCallDelta]:
+    def _take_calls(self) -> list[ToolCallDelta]:
         calls, pieces = self._parser.calls, []
-        if self._done == len(calls):
-            return []
-        if self._begun == len(calls) == self._done + 1 and not (call := calls[-1]).complete:
-            # The usual case, kept short: the middle of a call's arguments.
-            return [ToolCallDelta(self._done, "", "", _taken(call.arguments))] if call.arguments else []
         for index in range(self._done, len(calls)):
             call = calls[index]
             piece = ToolCallDelta(index, "", "", _taken(call.arguments), call.complete)

@@ -3,7 +3,6 @@
 from model_executors.protocol import Details, FinishReason, Output
 from model_formats.text.dialects.form import ReplyForm
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.chat.replies import ReplyReader
 from runtime_service.requests.costs import DELTA_BYTES, DISK_FACTOR, TOKEN_BYTES, AnswerLimit, logprob_bytes
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import guides
@@ -63,7 +62,7 @@ class Sequence:
         elif output.finish_reason:
             self.finish(output.finish_reason)
         if self.reply and (self._outbox or self.finish_reason):
-            _hand_over(self.reply, delta)
+            self.reply.hand_over(delta)
         if self._outbox:
             self._outbox.charge(size)
         else:
@@ -80,7 +79,7 @@ class Sequence:
         delta.text += text
         self.finish_reason = delta.finish_reason = reason
         if self.reply:
-            _hand_over(self.reply, delta)
+            self.reply.hand_over(delta)
             if reason == "end" and self.reply.ends_in_calls:
                 self.finish_reason = delta.finish_reason = "tool_calls"
 
@@ -126,13 +125,3 @@ class Sequence:
                 files.append(Logits(path, rows))
                 on_disk += files[-1].size
         return in_memory, on_disk
-
-
-def _hand_over(reply: ReplyReader, delta: Delta) -> None:
-    if reasoning := reply.take_reasoning():
-        delta.reasoning += reasoning
-    if pieces := reply.take_calls():
-        if delta.tool_calls:
-            delta.tool_calls += pieces
-        else:
-            delta.tool_calls = pieces

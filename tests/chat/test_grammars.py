@@ -13,6 +13,7 @@ from model_executors.protocol import Decoding
 from model_formats.text.dialects.table import named
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.chat.conversation import Tool
+from runtime_service.requests.outputs import Delta
 from runtime_service.text.reading import Reading
 from service_core.errors import InvalidArgument
 from tests.chat.samples import SCHEMAS, form_for, random_reply, written
@@ -96,8 +97,13 @@ def model(tmp_path_factory):
     return Model(folder)
 
 
+def handed(reader):
+    reader.hand_over(delta := Delta(0, 0, [], finish_reason="end"))
+    return delta
+
+
 def check_calls(reader):
-    calls = reader.take_calls()
+    calls = handed(reader).tool_calls or []
     for call in calls:
         assert call.complete
         jsonschema.Draft202012Validator(WITH_NARROW[call.name]).validate(json.loads(call.arguments))
@@ -155,7 +161,7 @@ def test_a_skipped_token_inside_a_mark_opens_no_call(model):
     reader = Reading(model.tokenizer, True, False, form=form_for(named("hermes"))).reply_reader()
     tokens = model.tokenizer.encode('<tool<pad>_call>{"name": "erase", "arguments": {}}</tool_call>', False)
     assert "".join(map(reader.add, tokens)) == '<tool_call>{"name": "erase", "arguments": {}}'
-    assert reader.take_calls() == []
+    assert handed(reader).tool_calls is None
 
 
 @pytest.mark.parametrize("name", ["hermes+think", "mistral+think", "gemma4", "harmony"])
@@ -174,7 +180,7 @@ def test_a_guided_answer_starts_after_the_reasoning_which_its_budget_closes(mode
     rng, form = random.Random(name), form_for(named(name), (), guide=next(iter(guide)), max_reasoning_tokens=7)
     start = form.dialect.reasoning_open + "qqqqqqq"
     reader, text = model.reply(rng, form, model.matcher(form, **guide), start)
-    assert reader.take_reasoning() == "qqqqqqq"
+    assert handed(reader).reasoning == "qqqqqqq"
     assert fits(text)
 
 

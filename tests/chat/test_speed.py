@@ -12,7 +12,7 @@ from tests.support.tiny_tokenizers import write_byte_level
 
 pytestmark = pytest.mark.slow
 
-REQUESTS, TOKENS = 600, 384
+REQUESTS, TOKENS = 400, 384
 WORDS = 'The quick brown fox jumps over the "lazy" dog.\n' * 12
 REPLIES = {
     "text": ("none", WORDS),

@@ -50,6 +50,6 @@ def test_logits_that_cannot_be_written_fail_their_own_request(driver, monkeypatc
 
 
 def test_a_required_call_follows_its_grammar(driver):
-    form = ReplyForm(dialect=named("llama3"), functions=(Function("clock"),), choice="required")
-    [answer] = driver.run(request(40, reply=form, max_tokens=90))
+    form = ReplyForm(dialect=named("mistral"), functions=(Function("f"),), choice="required", parallel=False)
+    [answer] = driver.run(request(40, reply=form, max_tokens=50))
     assert (answer.reasons, len(answer.tokens[0]) > 10) == ({0: "end"}, True)

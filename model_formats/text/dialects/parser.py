@@ -35,8 +35,8 @@ class ReplyParser:
         self._silent = silent
         self._opening = form.dialect.opening if form.may_call else ()
         self._scanner = Scanner()
-        self.feed = self._read().send
-        self.feed(None)
+        self._scanner.start(self._read())
+        self.feed = self._scanner.feed
 
     def finish(self, cut_off: bool = False) -> None:
         self._scanner.cut_off = cut_off
@@ -95,7 +95,9 @@ class ReplyParser:
         """Up to one of `ends`, less the white space before it."""
         held = [space] if space else []
 
-        def trimmed(text: str) -> None:
+        def trimmed(text: str) -> object:
+            if not held and text[-1] not in SPACE:
+                return emit(text)
             if kept := text.rstrip(SPACE):
                 if held:
                     emit("".join(held))
@@ -103,6 +105,7 @@ class ReplyParser:
                 emit(kept)
             if kept != text:
                 held.append(text[len(kept) :])
+            return None
 
         wanted, mark = marks(*ends, *self._silent), ""
         if not ends:

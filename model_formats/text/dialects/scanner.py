@@ -13,6 +13,7 @@ Emit = Callable[[str], object]
 SPACE = " \t\r\n"
 _SPACES = re.compile(f"[{SPACE}]*")
 _NOTHING = "(?!)"
+_ANY = bool
 
 
 class TextEnded(Exception):
@@ -22,16 +23,15 @@ class TextEnded(Exception):
 class Marks:
     def __init__(self, marks: tuple[str, ...]) -> None:
         self.whole = re.compile("|".join(map(re.escape, sorted(marks, key=len, reverse=True))) or _NOTHING)
-        # Where a mark could begin.
         starts = {start for mark in marks for start in (re.escape(mark[:2]), re.escape(mark[0]) + r"\Z")}
-        self.initial = re.compile("|".join(starts) or _NOTHING)
+        self.could_begin = re.compile("|".join(starts) or _NOTHING).search
         self._longest = max(map(len, marks), default=0)
         self._beginnings = {mark[:size] for mark in marks for size in range(1, len(mark))}
 
     def undecided(self, text: str, start: int) -> int:
         """Where the end of `text` could be the beginning of a mark, or else its length."""
         start = max(start, len(text) - self._longest)
-        while found := self.initial.search(text, start):
+        while found := self.could_begin(text, start):
             if text[found.start() :] in self._beginnings:
                 return found.start()
             start = found.start() + 1
@@ -50,16 +50,32 @@ def drop(text: str) -> None:
 class Scanner:
     """Its readers raise `TextEnded` if the text ends first."""
 
+    __slots__ = ("_at", "_could_stop", "_emit", "_ended", "_reader", "_text", "cut_off")
+
     def __init__(self) -> None:
         # Set for a text that was cut off, whose last characters may be half of a mark.
         self.cut_off = False
         self._text = ""
         self._at = 0
         self._ended = False
+        self._could_stop: Callable[[str], object] = _ANY
+        self._emit: Emit = drop
+
+    def start(self, reader: Reader[None]) -> None:
+        self._reader = reader
+        next(reader)
+
+    def feed(self, piece: str | None) -> None:
+        """None ends the text."""
+        # Nearly every piece holds no mark, and is passed on without waking the reader.
+        if piece and not self._could_stop(piece):
+            self._emit(piece)
+        else:
+            self._could_stop = _ANY
+            self._reader.send(piece)
 
     def until(self, wanted: Marks, emit: Emit = drop) -> Reader[str]:
         """Pass on what comes before the next mark, and return the mark."""
-        initial = wanted.initial.search
         while True:
             text, at = self._text, self._at
             found = wanted.whole.search(text, at)
@@ -72,11 +88,9 @@ class Scanner:
                 return found[0]
             if self._ended:
                 raise TextEnded
-            piece, rest = (yield), text[held:]
-            # Nearly every piece takes this way.
-            while piece and not rest and not initial(piece):
-                emit(piece)
-                piece = yield
+            rest = text[held:]
+            self._could_stop, self._emit = _ANY if rest else wanted.could_begin, emit
+            piece = yield
             self._text, self._at, self._ended = rest + (piece or ""), 0, piece is None
 
     def opens(self, wanted: Marks) -> Reader[str]:

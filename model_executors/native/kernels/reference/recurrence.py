@@ -97,5 +97,5 @@ def _advance(mixed: Tensor, gates: Tensor, layer: Recurrence, vectors: Tensor) -
         u = dt.mT[..., None] * v
     y = since_start * (q @ state.mT) + (left * (q @ k.mT)) @ u
     state.mul_(since_start[:, :, -1:]).add_((u.mT * left[:, :, -1:]) @ k)
-    y = y * layer.key_size**-0.5 if layer.skip is None else y + layer.skip[:, None, None] * v
-    return y.transpose(1, 2).flatten(2)
+    out: Tensor = y * layer.key_size**-0.5 if layer.skip is None else y + layer.skip[:, None, None] * v
+    return out.transpose(1, 2).flatten(2)

@@ -104,7 +104,7 @@ def _scan(
                 token, live = (start + steps).to(tl.int64), steps < end
                 v_inside, key_inside = live & has_row[None, :], live & has_column[None, :]
             else:
-                end, token, live = done + 1, (start + done).to(tl.int64), done < count
+                end, token, live = done + 1, tl.cast(start + done, tl.int64), done < count
                 v_inside, key_inside = has_row, has_column
             v = tl.load(mixed_ptr + token * CHANNELS + v_at, v_inside, 0.0).to(tl.float32)
             q = tl.load(mixed_ptr + token * CHANNELS + q_at, key_inside, 0.0)

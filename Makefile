@@ -59,7 +59,7 @@ test-oldest: $(OLDEST)/.installed
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed
 	$(BIN)/pip install --upgrade --no-warn-conflicts --target $(CLIENTS)/python \
-		openai 'tritonclient[grpc]' grpcio-health-checking grpcio-reflection
+		openai openai-agents anthropic 'tritonclient[grpc]' grpcio-health-checking grpcio-reflection
 	npm install --prefix $(CLIENTS) @grpc/grpc-js @grpc/proto-loader
 	touch $@
 

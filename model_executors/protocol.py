@@ -129,6 +129,7 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     priority: Annotated[int, Option(Annotated[int, Meta(ge=-1000, le=1000)])] = 0
     deadline_seconds: Annotated[float | None, Option(Annotated[float, Meta(gt=0, le=1e9)])] = None
+    cache_salt: Annotated[str | None, Option(Word)] = None
 
     @property
     def guided(self) -> bool:

@@ -48,17 +48,18 @@ async def serve(settings: RuntimeSettings) -> None:
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
         await models.refresh()
         await server.set_health(_RUNTIME.full_name, False)
-        for work in (models.follow_pool(), _report_health(server, models)):
+        healthy = asyncio.Event()
+        for work in (models.follow_pool(), _report_health(server, models, healthy)):
             stack.callback(asyncio.create_task(work).cancel)
         if settings.http_listen:
-            from runtime_service.api.openai.server import serve_openai  # aiohttp is slow to import
+            from runtime_service.api.http.server import serve_http  # aiohttp is slow to import
 
-            await stack.enter_async_context(serve_openai(settings, server, models, admission))
+            await stack.enter_async_context(serve_http(settings, server, models, admission, healthy))
         relax_garbage_collection()
         await server.serve(admission.drain)
 
 
-async def _report_health(server: Server, models: Models) -> None:
+async def _report_health(server: Server, models: Models, healthy: asyncio.Event) -> None:
     """The service is ready once its first models have loaded, and while any of its models takes requests.
 
     So one model that no replica can run does not take the others out of a load balancer.
@@ -72,5 +73,6 @@ async def _report_health(server: Server, models: Models) -> None:
         for name in known:
             await server.set_health(f"models/{name}", states.get(name) == "ready")
         warmed = warmed or "loading" not in states.values()
-        await server.set_health(_RUNTIME.full_name, warmed and (not states or "ready" in states.values()))
+        (healthy.set if warmed and (not states or "ready" in states.values()) else healthy.clear)()
+        await server.set_health(_RUNTIME.full_name, healthy.is_set())
         await changed.wait()

@@ -9,7 +9,10 @@ class RuntimeSettings(ServerSettings, frozen=True, kw_only=True):
     """Serves artifacts over gRPC."""
 
     pool: Annotated[str, Meta(description="The set of replicas whose models this one serves.")] = "default"
-    http_listen: Annotated[str, Meta(description="HOST:PORT for OpenAI's HTTP API. Off by default.")] = ""
+    http_listen: Annotated[str, Meta(description="HOST:PORT for the HTTP APIs. Off by default.")] = ""
+    http_allowed_origins: Annotated[
+        tuple[str, ...], Meta(description="Origins whose web pages may call the HTTP port (CORS); * for all.")
+    ] = ()
     max_requests: Annotated[
         int, Meta(ge=1, description="The most unfinished requests for one model; further ones are refused.")
     ] = 20_000

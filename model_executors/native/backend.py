@@ -26,7 +26,7 @@ class Native(Backend):
         | {"beam_width", "length_penalty", "early_stopping", "beam_diversity_rate", "beam_widths"}
         | {"json_schema", "regex", "choices", "reply", "draft_tokens"}
         | {"logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
-        | {"priority", "deadline_seconds"}
+        | {"priority", "deadline_seconds", "cache_salt"}
     )
     load_options = frozenset(
         {"backend", "device", "device_ids", "ranks", "load_check"}

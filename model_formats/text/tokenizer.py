@@ -64,6 +64,10 @@ class Tokenizer:
         """A model's vocabulary is often padded beyond its tokenizer's."""
         return self._library.id_to_token(token_id) is not None
 
+    def name_of(self, token_id: int) -> str:
+        """As the vocabulary spells it."""
+        return str(self._library.id_to_token(token_id) or "")
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         text = self.moses.tokenize(text) if self.moses else text
         if len(text) <= _SHORT_CHARACTERS:

@@ -1,7 +1,8 @@
-"""What the Triton and OpenAI surfaces share: one call's several prompts, run together and gathered."""
+"""What the Triton and HTTP surfaces share: one call's several prompts, run together and gathered."""
 
 from collections.abc import AsyncGenerator, Iterable
 
+from runtime_service.requests.admission import Admitted
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta, Extras, Summary
 from runtime_service.requests.session import Session
@@ -30,11 +31,19 @@ def deadline_passed() -> DeadlineExceeded:
 class Transcript:
     """All that the requests have produced so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_prompts: bool = False) -> None:
+        self._keeps_prompts = keeps_prompts
+        self.prompts: dict[int, list[int]] = {}
         self.summaries: dict[int, Summary] = {}
         # That of writing all of it, as `Delta.cost`.
         self.cost = 0
         self._rows: dict[int, dict[int, Delta]] = {}
+
+    def admit(self, row: int, admitted: Admitted) -> None:
+        """For `Session`, if a stream tells of its prompts before they end. The summary fills up as its request runs."""
+        self.summaries[row] = admitted.summary
+        if self._keeps_prompts:
+            self.prompts[row] = admitted.request.source or admitted.request.prompt
 
     async def follow(self, session: Session) -> AsyncGenerator[list[Delta], None]:
         """Yield each batch once it is recorded. These protocols have no partial failure, so any one is raised."""
@@ -69,6 +78,7 @@ class Transcript:
             whole.tool_calls = whole.tool_calls or []
             whole.tool_calls += delta.tool_calls
         whole.finish_reason = whole.finish_reason or delta.finish_reason
+        whole.stop_string = whole.stop_string or delta.stop_string
         if summary and whole.finish_reason == "deadline" and not summary.output_tokens:
             # No finish reason of theirs would tell this from an empty answer.
             raise deadline_passed()

@@ -13,7 +13,7 @@ from service_core.errors import DataLoss, FailedPrecondition, Unavailable
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
 from service_core.store.pools import ModelRecord, model_not_found
-from service_core.store.references import check_name
+from service_core.store.references import check_model_name
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Models:
         return {name: instance.stats if instance else None for name, instance in instances.items()}
 
     async def load(self, name: str, reference: str, options: LoadOptions | None, adapters: AdapterChoice) -> Served:
-        check_name(name, "model name")
+        check_model_name(name)
         return await asyncio.shield(self._spawn(self._load(name, reference or name, options, adapters)))
 
     async def unload(self, name: str, adapters: AdapterChoice) -> int:

@@ -83,7 +83,7 @@ def _lengths(options: Options, situation: Situation) -> dict[str, Any]:
         least = max((defaults.min_length or 0) - situation.prompt_length, 0)
     most = options.max_tokens or defaults.max_tokens or (defaults.max_length or 0) - situation.prompt_length
     most = min(max(most, options.min_tokens or 0) if most > 0 else situation.room, situation.room)
-    unbounded = options.ignore_eos or constraints(options, situation.reply)
+    unbounded = (options.ignore_eos and not options.stop_token_ids) or constraints(options, situation.reply)
     return {"max_tokens": most, "min_tokens": 0 if unbounded else min(least, most)}
 
 
@@ -100,7 +100,7 @@ def _ends(options: Options, situation: Situation) -> dict[str, Any]:
     if options.ignore_eos or not unguided or (last in defaults.end_ids and last not in end_ids):
         last = None
     return {
-        "end_ids": end_ids,
+        "end_ids": tuple(dict.fromkeys((*end_ids, *options.stop_token_ids))) if options.stop_token_ids else end_ids,
         "pad_id": options.pad_id,
         "stop_sequences": tuple(tuple(sequence.ids) for sequence in options.stop_sequences),
         "forced_first_id": first,

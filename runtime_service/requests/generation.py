@@ -34,12 +34,14 @@ class Generation:
         outbox: Outbox,
         on_end: Callable[[int], None],
         arrival: float | None,
+        on_admit: Callable[[int, Admitted], None] | None,
     ) -> None:
         self._request_id = request_id
         self._call_id = call_id
         self._whole = whole
         self._outbox = outbox
         self._on_end = on_end
+        self._on_admit = on_admit
         self._arrival = arrival or time.monotonic()
         self._summary = Summary()
         self._sequences: list[Sequence] = []
@@ -124,6 +126,8 @@ class Generation:
             self._limit.expect(admitted.request.decoding, options, len(admitted.request.prompt), admitted.vocab_size)
         admitted.worker.submit(admitted.request, self)
         self._admitted, self._model, self._summary = admitted, request.model, admitted.summary
+        if self._on_admit:
+            self._on_admit(self._request_id, admitted)
         for index in range(options.n):
             self._sequences.append(Sequence(self._request_id, index, admitted.reading, outbox, self._limit))
 

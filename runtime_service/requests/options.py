@@ -4,6 +4,7 @@ from types import NoneType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
 import msgspec
+from msgspec import Meta
 
 from model_executors.options import MAX_WORD_CHARACTERS, Option, Way, Word, declared, up_to
 from model_executors.protocol import Decoding
@@ -14,9 +15,11 @@ class _FrontOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     ignore_eos: Annotated[bool, Option(bool, "rule")] = False
     stop: Annotated[tuple[str, ...], Option(up_to(64, Word), "rule")] = ()
+    stop_token_ids: Annotated[tuple[int, ...], Option(up_to(64, int), "rule", token_ids=True)] = ()
     bad_words: Annotated[tuple[str, ...], Option(up_to(4096, Word), "rule", in_all=MAX_WORD_CHARACTERS)] = ()
     decoder_prefix: Annotated[tuple[int, ...], Option(up_to(1 << 17, int), "rule", token_ids=True)] = ()
     skip_special_tokens: Annotated[bool, Option(bool, "rule")] = True
+    truncate_prompt_tokens: Annotated[int | None, Option(Annotated[int, Meta(ge=-1, lt=2**31)], "rule")] = None
 
 
 DECLARED = declared(Decoding) | declared(_FrontOptions)

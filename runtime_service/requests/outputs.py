@@ -71,6 +71,8 @@ class Delta(msgspec.Struct, gc=False):
     reasoning: str = ""
     # A call may have several pieces here: see `join_calls`.
     tool_calls: list[ToolCallDelta] | None = None
+    # Not in the protos: the text of `stop` that ended the sequence.
+    stop_string: str = ""
 
     @property
     def cost(self) -> int:

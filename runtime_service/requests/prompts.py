@@ -11,7 +11,7 @@ from runtime_service.chat.templating import template_input, warnings
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.conflicts import outside_vocabulary
 from runtime_service.requests.inputs import Request
-from runtime_service.requests.options import guides
+from runtime_service.requests.options import Options, guides
 from service_core import lanes
 from service_core.errors import InvalidArgument
 
@@ -77,12 +77,27 @@ async def read_input(instance: ModelInstance, request: Request) -> Input:
         ids = await tokenize(instance, request.text) if request.text else []
     if not ids:
         raise InvalidArgument("PROMPT_EMPTY", "The prompt is empty. Give text, token_ids or chat.")
+    ids = _truncated(instance, ids, request.options)
     # Far too many ids are refused for their number, without the time that it takes to look at each.
     if problem := outside_vocabulary(
         ids[: instance.limits.max_input_len], (instance.spec.encoder or instance.spec.decoder).vocab_size
     ):
         raise InvalidArgument("TOKEN_OUT_OF_RANGE", f"The prompt {problem}.")
     return Input(ids, form, notes)
+
+
+def _truncated(instance: ModelInstance, ids: list[int], options: Options) -> list[int]:
+    if (count := options.truncate_prompt_tokens) is None:
+        return ids
+    if count == 0:
+        raise InvalidArgument("INVALID_FIELD", "truncate_prompt_tokens cannot be 0. Give a length, or -1.")
+    if count == -1:
+        count = instance.limits.max_input_len
+        if not instance.spec.decoder.cross_attention:
+            count = min(count, instance.limits.max_seq_len - (options.max_tokens or 1))
+        if count < 1:
+            raise InvalidArgument("PROMPT_TOO_LONG", "With truncate_prompt_tokens=-1, max_tokens leaves no prompt.")
+    return ids[-count:]
 
 
 def lay_out(instance: ModelInstance, ids: list[int] | None, prefix: tuple[int, ...], virtual_tokens: int) -> Prompt:
@@ -138,6 +153,8 @@ def _check_input_kind(instance: ModelInstance, request: Request) -> None:
         problem = "Give only one of prompt_table and prompt_embeddings."
     elif states and (request.prompt_table or request.prompt_embeddings is not None):
         problem = "prompt_table and prompt_embeddings go into the encoder, which encoder_output replaces."
+    elif states and request.options.truncate_prompt_tokens is not None:
+        problem = "truncate_prompt_tokens needs a prompt of tokens, which encoder_output is not."
     elif request.encoder_mask and not states:
         problem = "encoder_mask belongs to encoder_output, which this request lacks."
     elif states and not instance.spec.decoder.cross_attention:

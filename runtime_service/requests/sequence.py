@@ -59,6 +59,7 @@ class Sequence:
         size += on_disk // DISK_FACTOR
         if self._stops and self._stops.found:
             self.finish_reason = delta.finish_reason = "stop"
+            delta.stop_string = self._reading.as_given(self._stops.match)
         elif output.finish_reason:
             self.finish(output.finish_reason)
         if self.reply and (self._outbox or self.finish_reason):
@@ -71,11 +72,11 @@ class Sequence:
     def finish(self, reason: FinishReason) -> None:
         if self.reply:
             self.reply.cut_off = reason != "end"
-        text = self._detokenizer.flush()
+        delta, text = self.open_delta(), self._detokenizer.flush()
         if self._stops:
             text = self._reading.unmarked(self._stops.add(text) + self._stops.flush())
             reason = "stop" if self._stops.found else reason
-        delta = self.open_delta()
+            delta.stop_string = self._reading.as_given(self._stops.match)
         delta.text += text
         self.finish_reason = delta.finish_reason = reason
         if self.reply:

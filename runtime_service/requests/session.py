@@ -1,8 +1,8 @@
 """The requests of one call. Every protocol goes through here."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 
-from runtime_service.requests.admission import Admission
+from runtime_service.requests.admission import Admission, Admitted
 from runtime_service.requests.costs import AnswerLimit
 from runtime_service.requests.generation import Generation
 from runtime_service.requests.inputs import Request
@@ -16,7 +16,12 @@ class Session:
     """Use it as a context manager: leaving cancels whatever still runs."""
 
     def __init__(
-        self, admission: Admission, call_id: str, limit: AnswerLimit | None = None, arrival: float | None = None
+        self,
+        admission: Admission,
+        call_id: str,
+        limit: AnswerLimit | None = None,
+        arrival: float | None = None,
+        on_admit: Callable[[int, Admitted], None] | None = None,
     ) -> None:
         """`call_id` names the call's requests in the log. Their times count from `arrival`, or from their submission.
 
@@ -26,6 +31,7 @@ class Session:
         self._admission = admission
         self._call_id = call_id
         self._arrival = arrival
+        self._on_admit = on_admit
         self._outbox = Outbox(admission.max_backlog_bytes, self._overflow)
         self._running: dict[int, Generation] = {}
         self._complete = False
@@ -46,7 +52,9 @@ class Session:
         if request_id in self._running:
             # Its summary could not be told from that of the first.
             raise InvalidArgument("REQUEST_ID_IN_USE", f"The request_id {request_id} has not ended yet on this stream.")
-        generation = Generation(request_id, self._call_id, whole, self._outbox, self._ended, self._arrival)
+        generation = Generation(
+            request_id, self._call_id, whole, self._outbox, self._ended, self._arrival, self._on_admit
+        )
         self._running[request_id] = generation
         if isinstance(request, ServiceError):
             generation.fail(Failure.of(request))

@@ -55,6 +55,11 @@ class Reading(msgspec.Struct, frozen=True):
             marked = [stop.replace(text, mark) for stop in marked]
         return msgspec.structs.replace(self, stops=tuple(dict.fromkeys([*stops, *marked])), marks=marks)
 
+    def as_given(self, stop: str) -> str:
+        for token_id, mark in self.marks.items():
+            stop = stop.replace(mark, self.tokenizer.decode([token_id]))
+        return stop
+
     def unmarked(self, text: str) -> str:
         return text.translate(_WITHOUT_MARKS) if self.marks else text
 

@@ -54,12 +54,13 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
 
     dialect: str = "auto"
     split_reasoning: bool = False
+    aliases: tuple[Annotated[str, msgspec.Meta(pattern=r"\A[^:\s]+\Z")], ...] = ()
 
     executor: ExecutorOptions = ExecutorOptions()
 
 
 # No backend has anything to do for these.
-FRONT_ONLY = frozenset({"dialect", "split_reasoning"})
+FRONT_ONLY = frozenset({"dialect", "split_reasoning", "aliases"})
 # A backend that lacks one of these lists it as unapplied. It refuses any other option that it lacks.
 SPEED_ONLY = frozenset(
     {"cross_kv_cache_fraction", "lora_slots", "lora_host_bytes", "executor"}

@@ -17,7 +17,7 @@ from service_core.options.adapters import Kind
 from service_core.options.load import LoadOptions
 from service_core.store import Store
 from service_core.store.records import Records
-from service_core.store.references import check_name
+from service_core.store.references import check_model_name, check_name
 
 T = TypeVar("T")
 
@@ -134,7 +134,7 @@ class Pool:
         self._read_times[model] = time_asked
 
     def _key(self, model: str) -> str:
-        return f"{self.name}/{check_name(model, 'model name')}"
+        return f"{self.name}/{check_model_name(model)}"
 
 
 def _stamped(old: ModelRecord | None, new: ModelRecord | None) -> ModelRecord | None:

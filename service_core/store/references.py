@@ -24,6 +24,13 @@ def check_name(name: str, kind: str = "name") -> str:
     return name
 
 
+def check_model_name(name: str) -> str:
+    """A served model may be named as on the hub, `owner/name`. `owner` is then a folder among records."""
+    owner, slash, rest = name.partition("/")
+    is_pair = slash and _NAME.fullmatch(owner) and _NAME.fullmatch(rest) and not owner.endswith(".json")
+    return name if is_pair else check_name(name, "model name")
+
+
 def check_relative_path(path: str) -> PurePosixPath:
     """Return `path` if it stays inside any folder that it is joined to."""
     parts = path.split("/")

@@ -17,7 +17,7 @@ ALONE = {
     **dict.fromkeys(("beam_width", "forced_first_id", "logprobs", "prompt_logprobs", "priority"), 2),
     **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty", "temperature"), 0.5),
     **dict.fromkeys(("ignore_eos", "context_logits", "generation_logits"), True),
-    **dict.fromkeys(("end_ids", "decoder_prefix", "draft_tokens"), (7, 8)),
+    **dict.fromkeys(("end_ids", "stop_token_ids", "decoder_prefix", "draft_tokens"), (7, 8)),
     **dict.fromkeys(("stop", "bad_words", "choices"), ("a", "b")),
     **dict.fromkeys(("stop_sequences", "bad_sequences"), ((7, 8),)),
     "logit_bias": {7: 1.0},
@@ -26,6 +26,8 @@ ALONE = {
     "regex": "ab",
     "skip_special_tokens": False,
     "deadline_seconds": 600.0,
+    "truncate_prompt_tokens": 2,
+    "cache_salt": "tenant",
 }
 SAMPLED = {"top_k": 3, "top_p": 0.5, "min_p": 0.1, "seed": 3, "n": 2}
 DECAYING = {"top_p_decay": 0.5, "top_p_min": 0.1, "top_p_reset_id": 7}

@@ -12,13 +12,18 @@ from msgspec import inspect as types
 
 from enginehouse.endpoint import METHODS
 from enginehouse.v1 import generation_pb2
+from runtime_service.api.anthropic.bodies import MessagesBody
+from runtime_service.api.http.routes import application
 from runtime_service.api.openai.bodies import ChatBody, CompletionBody
-from runtime_service.api.openai.routes import application
+from runtime_service.api.openai.chats import ChatFields
+from runtime_service.api.openai.response_bodies import ResponsesBody
 from runtime_service.api.transcripts import MAX_PROMPTS
 from runtime_service.api.triton import inference, kserve_pb2
 from runtime_service.api.triton.ensemble import Ensemble
 from runtime_service.api.triton.nemo import Nemo
 from runtime_service.api.triton.rows import ANY
+from runtime_service.api.vllm import fields as vllm
+from runtime_service.api.vllm.tokens import DetokenizeBody, TokenizeBody
 from runtime_service.chat.conversation import MAX_MESSAGES
 from runtime_service.requests.inputs import Request
 from service_core.options.validation import field_type
@@ -143,23 +148,36 @@ def _http_routes(client, model):
     posts: dict[str, Any] = {
         "/v1/completions": (CompletionBody, "prompt", "Hi", "Hi", MAX_PROMPTS),
         "/v1/chat/completions": (ChatBody, "messages", [message], message, MAX_MESSAGES),
+        "/v1/responses": (ResponsesBody, "input", "Hi", message, MAX_MESSAGES),
+        "/v1/messages": (MessagesBody, "messages", [message], message, MAX_MESSAGES),
+        "/v1/messages/count_tokens": (MessagesBody, "messages", [message], message, MAX_MESSAGES),
+        "/tokenize": (TokenizeBody, "messages", [message], message, MAX_MESSAGES),
+        "/detokenize": (DetokenizeBody, "tokens", [5], 5, 1 << 20),
     }
     options = field_type(types.type_info(Request), "options")
     declared = list(edges(generation_pb2.GenerationOptions.DESCRIPTOR, expected=options, tabled=False))
     # HTTP reads these values in its own way: see docs/clients.md.
     declared = [edge for edge in declared if (edge.name, edge.value) not in [("top_k", -1), ("top_p", 0), ("seed", -1)]]
-    for route in application(None, None, None).router.routes():
+    for route in application(None, None, None, None).router.routes():
         path = route.resource.canonical
         if route.method == "GET":
             ids = [Edge((_Field("id"),), value, None) for value in (FILLER * 4000, f"{model}:{FILLER * 4000}", "%ff")]
             yield Way(f"GET {path}", ids, functools.partial(_get, client, path))
         elif route.method != "HEAD":
             kind, name, prompt, entry, most = posts[path]
-            own = [edge for edge in declared if edge.path[0].name not in kind.__struct_fields__]
+            generates = "token" not in path
+            own = [edge for edge in declared if generates and edge.path[0].name not in kind.__struct_fields__]
             own += [Edge((_Field(name),), [entry] * 64, False), Edge((_Field(name),), [entry] * (most + 1), True)]
-            names = {*kind.__struct_fields__, *options.cls.__struct_fields__}
+            names = {*kind.__struct_fields__}
+            if kind in (CompletionBody, ChatBody):
+                names |= {
+                    *options.cls.__struct_fields__,
+                    *ChatFields.__struct_fields__,
+                    *vllm.FIELDS,
+                    *vllm.CHAT_FIELDS,
+                }
             own += [Edge((_Field(each),), value, None) for each in sorted(names) for value in _ODD_JSON]
-            base = {"model": model, name: prompt, "max_tokens": 2}
+            base = {"model": model, name: prompt} | ({"max_tokens": 2} if generates else {})
             yield Way(f"POST {path}", own, functools.partial(_post, client, path, base))
 
 

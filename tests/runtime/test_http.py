@@ -14,6 +14,7 @@ from tests.support.http import send
 from tests.support.tiny_tokenizers import write_sentencepiece_like
 
 TOKEN = "a-token-for-this-test"
+ORIGIN = "https://app.example.com"
 MESSAGE = {"role": "user", "content": "Hi"}
 CHAT, COMPLETION = {"model": "m", "messages": [MESSAGE]}, {"model": "m", "prompt": "Hi"}
 
@@ -68,7 +69,7 @@ def test_values_that_ask_for_something_are_still_refused(sent):
 def guarded(client, artifacts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("http")
     (folder / "tokens").write_text(f"manage {TOKEN}\n")
-    ports = {"http_listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0"}
+    ports = {"http_listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0", "http_allowed_origins": ORIGIN}
     with runtime(client.home / "store", folder, tokens_file=folder / "tokens", **ports) as echo:
         with enginehouse.Client(runtime=echo.runtime_address, token=TOKEN) as manager:
             manager.load("m", "first")
@@ -104,6 +105,27 @@ def test_an_answer_carries_the_callers_id_or_a_new_one(guarded, stream):
     assert post(guarded, body, **{"X-Request-Id": "mine"}).headers["x-request-id"] == "mine"
     made_up = [post(guarded, body, **headers) for headers in ({}, {}, {"X-Request-Id": b"\xff"})]
     assert len({reply.headers["x-request-id"] for reply in made_up if reply.status == 200}) == 3
+
+
+def test_anthropics_routes_have_their_own_header_and_errors(guarded):
+    for key, status, kind in (("wrong", 401, "authentication_error"), (TOKEN, 404, "not_found_error")):
+        reply = send(guarded.service, "/v1/messages", CHAT | {"model": "absent"}, {"X-Api-Key": key})
+        body = reply.json()
+        assert (reply.status, body["type"], body["error"]["type"]) == (status, "error", kind)
+        assert body["request_id"] == reply.headers["request-id"]
+
+
+def test_only_health_needs_no_token(guarded):
+    assert [send(guarded.service, path).status for path in ("/health", "/v1/models")] == [200, 401]
+
+
+def test_only_pages_of_an_allowed_origin_may_call(guarded):
+    for origin, allowed in ((ORIGIN, ORIGIN), ("https://other.example.com", None)):
+        asking = {"Origin": origin, "Access-Control-Request-Headers": "authorization"}
+        preflight = send(guarded.service, "/v1/completions", None, asking, "OPTIONS")
+        assert preflight.headers["Access-Control-Allow-Headers"] == (allowed and "authorization")
+        streamed = post(guarded, COMPLETION | {"stream": True, "max_tokens": 1}, Origin=origin)
+        assert {reply.headers["Access-Control-Allow-Origin"] for reply in (preflight, streamed)} == {allowed}
 
 
 def test_chunks_carry_a_null_usage_only_when_usage_is_asked_for(guarded):

@@ -368,6 +368,7 @@ class GenerationOptions(google.protobuf.message.Message):
     PAD_ID_FIELD_NUMBER: builtins.int
     STOP_FIELD_NUMBER: builtins.int
     STOP_SEQUENCES_FIELD_NUMBER: builtins.int
+    STOP_TOKEN_IDS_FIELD_NUMBER: builtins.int
     TEMPERATURE_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
     TOP_P_FIELD_NUMBER: builtins.int
@@ -404,6 +405,8 @@ class GenerationOptions(google.protobuf.message.Message):
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: builtins.int
+    TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     max_tokens: builtins.int
     """The most tokens to generate. The default is the model's, or else as many as fit."""
     min_tokens: builtins.int
@@ -470,6 +473,10 @@ class GenerationOptions(google.protobuf.message.Message):
     """From -1000 to 1000; higher is scheduled first and preempted last."""
     deadline_seconds: builtins.float
     """End with what has been generated after this many seconds, waiting included."""
+    truncate_prompt_tokens: builtins.int
+    """Keep only this many tokens, from the prompt's end. -1 keeps as many as fit beside `max_tokens`."""
+    cache_salt: builtins.str
+    """Cached prefixes are shared only by requests with the same salt, so that tenants cannot time each other's prompts."""
     @property
     def end_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Tokens that end a sequence, in place of the model's. They are left out of the output."""
@@ -481,6 +488,10 @@ class GenerationOptions(google.protobuf.message.Message):
     @property
     def stop_sequences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[enginehouse.v1.common_pb2.TokenIds]:
         """Token sequences that end a sequence. They are left out of the output."""
+
+    @property
+    def stop_token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Further end tokens, which hold under `ignore_eos` too."""
 
     @property
     def bad_words(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -524,6 +535,7 @@ class GenerationOptions(google.protobuf.message.Message):
         pad_id: builtins.int | None = ...,
         stop: collections.abc.Iterable[builtins.str] | None = ...,
         stop_sequences: collections.abc.Iterable[enginehouse.v1.common_pb2.TokenIds] | None = ...,
+        stop_token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         temperature: builtins.float | None = ...,
         top_k: builtins.int | None = ...,
         top_p: builtins.float | None = ...,
@@ -560,13 +572,17 @@ class GenerationOptions(google.protobuf.message.Message):
         skip_special_tokens: builtins.bool | None = ...,
         priority: builtins.int | None = ...,
         deadline_seconds: builtins.float | None = ...,
+        truncate_prompt_tokens: builtins.int | None = ...,
+        cache_salt: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_beam_diversity_rate", b"_beam_diversity_rate", "_beam_width", b"_beam_width", "_context_logits", b"_context_logits", "_deadline_seconds", b"_deadline_seconds", "_early_stopping", b"_early_stopping", "_forced_first_id", b"_forced_first_id", "_frequency_penalty", b"_frequency_penalty", "_generation_logits", b"_generation_logits", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_ignore_length", b"_prompt_ignore_length", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_top_p_decay", b"_top_p_decay", "_top_p_min", b"_top_p_min", "_top_p_reset_id", b"_top_p_reset_id", "beam_diversity_rate", b"beam_diversity_rate", "beam_width", b"beam_width", "context_logits", b"context_logits", "deadline_seconds", b"deadline_seconds", "early_stopping", b"early_stopping", "forced_first_id", b"forced_first_id", "frequency_penalty", b"frequency_penalty", "generation_logits", b"generation_logits", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_ignore_length", b"prompt_ignore_length", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_beam_diversity_rate", b"_beam_diversity_rate", "_beam_width", b"_beam_width", "_context_logits", b"_context_logits", "_deadline_seconds", b"_deadline_seconds", "_early_stopping", b"_early_stopping", "_forced_first_id", b"_forced_first_id", "_frequency_penalty", b"_frequency_penalty", "_generation_logits", b"_generation_logits", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_ignore_length", b"_prompt_ignore_length", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_top_p_decay", b"_top_p_decay", "_top_p_min", b"_top_p_min", "_top_p_reset_id", b"_top_p_reset_id", "bad_sequences", b"bad_sequences", "bad_words", b"bad_words", "beam_diversity_rate", b"beam_diversity_rate", "beam_width", b"beam_width", "beam_widths", b"beam_widths", "choices", b"choices", "context_logits", b"context_logits", "deadline_seconds", b"deadline_seconds", "decoder_prefix", b"decoder_prefix", "draft_tokens", b"draft_tokens", "early_stopping", b"early_stopping", "end_ids", b"end_ids", "forced_first_id", b"forced_first_id", "frequency_penalty", b"frequency_penalty", "generation_logits", b"generation_logits", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logits_processors", b"logits_processors", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_ignore_length", b"prompt_ignore_length", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_sequences", b"stop_sequences", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_beam_diversity_rate", b"_beam_diversity_rate", "_beam_width", b"_beam_width", "_cache_salt", b"_cache_salt", "_context_logits", b"_context_logits", "_deadline_seconds", b"_deadline_seconds", "_early_stopping", b"_early_stopping", "_forced_first_id", b"_forced_first_id", "_frequency_penalty", b"_frequency_penalty", "_generation_logits", b"_generation_logits", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_ignore_length", b"_prompt_ignore_length", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_top_p_decay", b"_top_p_decay", "_top_p_min", b"_top_p_min", "_top_p_reset_id", b"_top_p_reset_id", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "beam_diversity_rate", b"beam_diversity_rate", "beam_width", b"beam_width", "cache_salt", b"cache_salt", "context_logits", b"context_logits", "deadline_seconds", b"deadline_seconds", "early_stopping", b"early_stopping", "forced_first_id", b"forced_first_id", "frequency_penalty", b"frequency_penalty", "generation_logits", b"generation_logits", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_ignore_length", b"prompt_ignore_length", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_beam_diversity_rate", b"_beam_diversity_rate", "_beam_width", b"_beam_width", "_cache_salt", b"_cache_salt", "_context_logits", b"_context_logits", "_deadline_seconds", b"_deadline_seconds", "_early_stopping", b"_early_stopping", "_forced_first_id", b"_forced_first_id", "_frequency_penalty", b"_frequency_penalty", "_generation_logits", b"_generation_logits", "_ignore_eos", b"_ignore_eos", "_json_schema", b"_json_schema", "_length_penalty", b"_length_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_ignore_length", b"_prompt_ignore_length", "_prompt_logprobs", b"_prompt_logprobs", "_regex", b"_regex", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_top_p_decay", b"_top_p_decay", "_top_p_min", b"_top_p_min", "_top_p_reset_id", b"_top_p_reset_id", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "bad_sequences", b"bad_sequences", "bad_words", b"bad_words", "beam_diversity_rate", b"beam_diversity_rate", "beam_width", b"beam_width", "beam_widths", b"beam_widths", "cache_salt", b"cache_salt", "choices", b"choices", "context_logits", b"context_logits", "deadline_seconds", b"deadline_seconds", "decoder_prefix", b"decoder_prefix", "draft_tokens", b"draft_tokens", "early_stopping", b"early_stopping", "end_ids", b"end_ids", "forced_first_id", b"forced_first_id", "frequency_penalty", b"frequency_penalty", "generation_logits", b"generation_logits", "ignore_eos", b"ignore_eos", "json_schema", b"json_schema", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logits_processors", b"logits_processors", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_ignore_length", b"prompt_ignore_length", "prompt_logprobs", b"prompt_logprobs", "regex", b"regex", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_sequences", b"stop_sequences", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_p_decay", b"top_p_decay", "top_p_min", b"top_p_min", "top_p_reset_id", b"top_p_reset_id", "truncate_prompt_tokens", b"truncate_prompt_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_beam_diversity_rate", b"_beam_diversity_rate"]) -> typing.Literal["beam_diversity_rate"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_beam_width", b"_beam_width"]) -> typing.Literal["beam_width"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_context_logits", b"_context_logits"]) -> typing.Literal["context_logits"] | None: ...
     @typing.overload
@@ -627,6 +643,8 @@ class GenerationOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_top_p_min", b"_top_p_min"]) -> typing.Literal["top_p_min"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_top_p_reset_id", b"_top_p_reset_id"]) -> typing.Literal["top_p_reset_id"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_truncate_prompt_tokens", b"_truncate_prompt_tokens"]) -> typing.Literal["truncate_prompt_tokens"] | None: ...
 
 global___GenerationOptions = GenerationOptions
 

@@ -42,6 +42,7 @@ class LoadOptions(google.protobuf.message.Message):
     SINK_TOKENS_FIELD_NUMBER: builtins.int
     DIALECT_FIELD_NUMBER: builtins.int
     SPLIT_REASONING_FIELD_NUMBER: builtins.int
+    ALIASES_FIELD_NUMBER: builtins.int
     EXECUTOR_FIELD_NUMBER: builtins.int
     backend: builtins.str
     """`auto` (the default), `native` or `trtllm`."""
@@ -96,6 +97,10 @@ class LoadOptions(google.protobuf.message.Message):
         """The GPUs to use, one for each rank."""
 
     @property
+    def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Further names by which HTTP calls may ask for the model."""
+
+    @property
     def executor(self) -> global___ExecutorOptions:
         """Settings for the `trtllm` backend alone."""
 
@@ -124,10 +129,11 @@ class LoadOptions(google.protobuf.message.Message):
         sink_tokens: builtins.int | None = ...,
         dialect: builtins.str | None = ...,
         split_reasoning: builtins.bool | None = ...,
+        aliases: collections.abc.Iterable[builtins.str] | None = ...,
         executor: global___ExecutorOptions | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_split_reasoning", b"_split_reasoning", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "split_reasoning", b"split_reasoning"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_split_reasoning", b"_split_reasoning", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "split_reasoning", b"split_reasoning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_split_reasoning", b"_split_reasoning", "aliases", b"aliases", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "split_reasoning", b"split_reasoning"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attention_window", b"_attention_window"]) -> typing.Literal["attention_window"] | None: ...
     @typing.overload

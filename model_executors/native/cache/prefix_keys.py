@@ -14,7 +14,8 @@ def _digest(data: bytes) -> bytes:
 def _context_key(job: Job) -> bytes:
     request = job.request
     files = [request.lora, *(rows and rows.file for rows in (request.prompt_table, request.encoder_output))]
-    return _digest(msgspec.msgpack.encode([[file and file.digest for file in files], job.source]))
+    digests = [file and file.digest for file in files]
+    return _digest(msgspec.msgpack.encode([digests, job.source, request.decoding.cache_salt]))
 
 
 def source_keys(job: Job, pages: int) -> list[bytes]:

@@ -1,1 +1,1 @@
-"""OpenAI's HTTP API: models, completions and chat completions."""
+"""OpenAI's completions, chat completions and responses."""

@@ -10,23 +10,18 @@ import msgspec
 
 from model_executors.protocol import Logprob
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.api.openai.bodies import Call, ChatBody
+from runtime_service.api.http.calls import Call, Json, event
+from runtime_service.api.openai.bodies import ChatBody, ChoicesBody
 from runtime_service.api.openai.chats import write_message
-from runtime_service.api.openai.offsets import Cursor, Echo, Spelling
+from runtime_service.api.openai.offsets import LEAST_LOGPROB, Cursor, Echo, Spelling
 from runtime_service.api.transcripts import Transcript
+from runtime_service.api.vllm.prompts import prompt_fields
+from runtime_service.requests.costs import AnswerLimit
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta
 from runtime_service.requests.sequence import reading_of
 
-Json = dict[str, Any]
-
 _FINISH_REASONS = {None: None, "end": "stop", "stop": "stop", "tool_calls": "tool_calls"}
-# JSON has no minus infinity.
-_LEAST_LOGPROB = -9999.0
-
-
-def event(value: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(value) + b"\n\n"
 
 
 def _encoded(value: Any) -> msgspec.Raw:
@@ -34,12 +29,22 @@ def _encoded(value: Any) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(value))
 
 
+def _counts(prompt: int, completion: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
 class Answer:
     """Makes the whole answer, or its chunks one after another."""
 
-    def __init__(self, call: Call, requests: Sequence[Request], tokenizer: Tokenizer, echoed: Sequence[Echo]) -> None:
+    def __init__(
+        self, call: Call, requests: Sequence[Request], tokenizer: Tokenizer, echoed: Sequence[Echo], limit: AnswerLimit
+    ) -> None:
         """`echoed` has each prompt if they are to be repeated, and is otherwise empty."""
-        self.transcript = Transcript()
+        assert isinstance(call.body, ChoicesBody)
+        self.transcript = Transcript(keeps_prompts=call.body.return_token_ids)
+        self._body = call.body
+        self._limit = limit
+        self._prompts: dict[int, Json] = {}
         self._chat = isinstance(call.body, ChatBody)
         self._call = call
         self._requests = requests
@@ -55,30 +60,55 @@ class Answer:
     def whole(self) -> bytes:
         sequences = [each for row in range(len(self._requests)) for each in self.transcript.sequences(row)]
         choices = [_encoded(self._choice(each)) for each in sequences]
-        return msgspec.json.encode(self._envelope(choices) | {"usage": self._usage()})
+        answer = self._envelope(choices) | {"usage": self._usage()} | (self._prompt(0) if self._chat else {})
+        warnings = self.transcript.summaries[0].warnings
+        return msgspec.json.encode(answer | ({"warnings": warnings} if warnings else {}))
 
     def chunks(self, batch: Iterable[Delta]) -> bytes:
-        news = [delta for delta in batch if delta.token_ids or delta.text or delta.finish_reason]
-        usage = {"usage": None} if self._call.body.wants_usage else {}
-        return b"".join(event(self._envelope([self._choice(delta)]) | usage) for delta in news)
+        return b"".join(self._chunk(delta) for delta in batch if delta.token_ids or delta.text or delta.finish_reason)
 
     def last_chunks(self) -> bytes:
-        usage = event(self._envelope([]) | {"usage": self._usage()}) if self._call.body.wants_usage else b""
+        usage = event(self._envelope([]) | {"usage": self._usage()}) if self._body.wants_usage else b""
         return usage + b"data: [DONE]\n\n"
 
+    def failure(self, body: Json) -> bytes:
+        return event(body)
+
     def cost(self, batch: Iterable[Delta] | None = None) -> int:
-        """That of `chunks`, or without a batch that of `whole`."""
         own = self.transcript.cost if batch is None else sum(delta.cost for delta in batch)
         # Each of a prompt's sequences repeats it.
+        own += sum(map(len, self.transcript.prompts.values())) // 32 if len(self._prompts) < len(self._requests) else 0
         return own * self._call.options.n + self._echo_cost if self._echoed else own
 
+    def _chunk(self, delta: Delta) -> bytes:
+        more = self._prompt(0) if self._chat and not self._begun else {}
+        if self._body.wants_usage:
+            more = more | {
+                "usage": self._usage_so_far(delta) if self._body.stream_options.continuous_usage_stats else None
+            }
+        return event(self._envelope([self._choice(delta)]) | more)
+
+    def _prompt(self, row: int) -> Json:
+        """Encoded once. Each further sequence that repeats it counts against the answer's limit."""
+        if row in self._prompts:
+            self._limit.reserve(sum(map(len, self._prompts[row].values())))
+        else:
+            fields = prompt_fields(self.transcript, row, self._body.prompt_logprobs, self._spelling)
+            self._prompts[row] = {name: _encoded(value) for name, value in fields.items()}
+        return self._prompts[row]
+
+    def _usage_so_far(self, delta: Delta) -> Json:
+        """Of one choice, as vLLM counts it."""
+        prompt = self.transcript.summaries[delta.request_id].prompt_tokens
+        return _counts(prompt, 0 if self._call.only_scores else len(self.transcript.so_far(delta).token_ids))
+
     def _envelope(self, choices: list[Any]) -> Json:
-        kind = "chat.completion" + ".chunk" * self._call.body.stream if self._chat else "text_completion"
+        kind = "chat.completion" + ".chunk" * self._body.stream if self._chat else "text_completion"
         return {
             "id": self.id,
             "object": kind,
             "created": self._created,
-            "model": self._call.body.model,
+            "model": self._body.model,
             "choices": choices,
         }
 
@@ -88,9 +118,7 @@ class Answer:
         completion = 0 if self._call.only_scores else sum(summary.output_tokens for summary in summaries)
         reasoning = sum(summary.reasoning_tokens for summary in summaries)
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
+            **_counts(prompt, completion),
             "prompt_tokens_details": {"cached_tokens": sum(summary.cached_tokens for summary in summaries)},
         } | ({"completion_tokens_details": {"reasoning_tokens": reasoning}} if reasoning else {})
 
@@ -108,17 +136,21 @@ class Answer:
         if delta.finish_reason == "deadline":
             # OpenAI's clients accept no further finish reason.
             choice["stop_reason"] = "deadline"
+        elif delta.stop_string:
+            choice["stop_reason"] = delta.stop_string
+        if self._body.return_token_ids:
+            choice["token_ids"] = delta.token_ids
+        first = index not in self._begun
+        self._begun.add(index)
         if not self._chat:
+            choice |= self._prompt(delta.request_id) if first else {}
             if options.logprobs is not None:
                 choice["logprobs"] = self._completion_logprobs(index, delta, entries)
             return choice | {"text": (self._echoed[delta.request_id].text if self._echoed else "") + delta.text}
         if options.logprobs is not None:
             choice["logprobs"] = {"content": [_encoded(self._chat_logprob(entry)) for entry in entries]}
-        role = {} if index in self._begun else {"role": "assistant"}
-        self._begun.add(index)
-        return choice | {
-            "delta" if self._call.body.stream else "message": role | write_message(delta, self._call.body.stream)
-        }
+        role = {"role": "assistant"} if first else {}
+        return choice | {"delta" if self._body.stream else "message": role | write_message(delta, self._body.stream)}
 
     def _chat_logprob(self, entry: Logprob) -> Json:
         alternatives = itertools.starmap(self._token, zip(entry.top_ids, entry.top_logprobs, strict=True))
@@ -127,7 +159,7 @@ class Answer:
     def _token(self, token_id: int, logprob: float) -> Json:
         text = self._spelling.token(token_id)
         data = None if "\ufffd" in text else list(text.encode())
-        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
+        return {"token": text, "logprob": max(logprob, LEAST_LOGPROB), "bytes": data}
 
     def _completion_logprobs(self, index: int, delta: Delta, entries: list[Logprob]) -> Json:
         """Nothing predicts an echoed prompt's first token, so its values are null."""
@@ -139,7 +171,7 @@ class Answer:
         return {
             "tokens": tokens,
             "text_offset": offsets,
-            "token_logprobs": [*[None] * len(first), *(max(entry.logprob, _LEAST_LOGPROB) for entry in entries)],
+            "token_logprobs": [*[None] * len(first), *(max(entry.logprob, LEAST_LOGPROB) for entry in entries)],
             "top_logprobs": [*[None] * len(first), *(_encoded(self._alternatives(entry)) for entry in entries)],
         }
 
@@ -159,8 +191,9 @@ class Answer:
     def _alternatives(self, entry: Logprob) -> dict[str, float]:
         """The chosen token is always among them. Of tokens that read alike, the likeliest counts."""
         found: dict[str, float] = {}
+        count = self._call.options.logprobs
         for token_id, logprob in zip(
-            [*entry.top_ids, entry.token_id], [*entry.top_logprobs, entry.logprob], strict=True
+            [*entry.top_ids[:count], entry.token_id], [*entry.top_logprobs[:count], entry.logprob], strict=True
         ):
-            found.setdefault(self._spelling.token(token_id), max(logprob, _LEAST_LOGPROB))
+            found.setdefault(self._spelling.token(token_id), max(logprob, LEAST_LOGPROB))
         return found

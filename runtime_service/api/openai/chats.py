@@ -2,20 +2,45 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from runtime_service.api.openai.fields import invalid, json_text, refuse_unknown
+import msgspec
+from msgspec import Meta
+
+from runtime_service.api.http.calls import Json
+from runtime_service.api.http.fields import invalid, json_text, refuse_unknown
+from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS
 from runtime_service.chat.replies import ToolCallDelta, join_calls
 from runtime_service.requests.outputs import Delta
 from service_core.errors import InvalidArgument
-
-Json = dict[str, Any]
 
 # With those that only label, cache, or repeat what a client has parsed.
 _MESSAGE_FIELDS = {"role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id", "parsed"}
 _PART_FIELDS = ("type", "text", "cache_control", "prompt_cache_breakpoint")
 _TOOL_FIELDS = ("type", "function", "cache_control")
 _CALL_FIELDS = ("id", "type", "function", "index")
+# These pass to the chat as they are.
+_PASSED = ("parallel_tool_calls", "reasoning_effort", "max_reasoning_tokens", "split_reasoning")
+
+
+class ChatFields(msgspec.Struct, kw_only=True):
+    messages: Annotated[list[Json], Meta(max_length=MAX_MESSAGES)] = []
+    chat_template_kwargs: Json = {}
+    tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool = True
+    reasoning_effort: str | None = None
+    max_reasoning_tokens: int | None = None
+    split_reasoning: bool | None = None
+
+    def chat(self) -> Json:
+        return {
+            "messages": list(map(read_message, self.messages)),
+            "template_variables": json_text("chat_template_kwargs", self.chat_template_kwargs),
+            "tools": list(map(read_tool, self.tools)),
+            **read_tool_choice(self.tool_choice),
+            **{name: getattr(self, name) for name in _PASSED},
+        }
 
 
 def read_message(message: Mapping[str, Any]) -> Json:

@@ -11,6 +11,9 @@ from runtime_service.requests.inputs import Request
 from runtime_service.text.detokenizer import Detokenizer, open_detokenizer
 from service_core import lanes
 
+# JSON has no minus infinity.
+LEAST_LOGPROB = -9999.0
+
 
 class Echo(NamedTuple):
     """A prompt as it is repeated."""
@@ -61,9 +64,10 @@ async def read_echo(instance: ModelInstance, request: Request) -> Echo:
 
 
 def _echo(tokenizer: Tokenizer, request: Request, token_ids: list[int]) -> Echo:
-    text = request.text or tokenizer.decode(token_ids)
+    given = None if request.options.truncate_prompt_tokens else request.text
+    text = given or tokenizer.decode(token_ids)
     if request.options.logprobs is None:
         return Echo(text, token_ids, [])
-    if request.text:
+    if given:
         return Echo(text, token_ids, tokenizer.token_starts(text))
     return Echo(text, token_ids, Cursor(open_detokenizer(tokenizer, skip_special_tokens=False)).advance(token_ids))

@@ -2,11 +2,14 @@
 
 import json
 from collections.abc import Collection
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from service_core.errors import InvalidArgument
+from service_core.options.validation import checked
+
+T = TypeVar("T")
 
 # Counted before parsing, since three bytes of JSON can become a hundred in memory, and parsing holds the GIL.
 MAX_NESTED = 1 << 20
@@ -14,7 +17,7 @@ MAX_ENTRIES = 1 << 23
 # These only label, route, pad or cache.
 _WITHOUT_EFFECT = {
     *("user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id"),
 }
 # Values that ask for nothing. Frameworks send them for OpenAI's and vLLM's fields, whether or not those are supported.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -25,7 +28,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "continue_final_message"), (False,)),
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
     **dict.fromkeys(("response_format", "extra_body"), ({},)),
-    "add_generation_prompt": (True,),
+    **dict.fromkeys(("add_generation_prompt", "include_reasoning", "spaces_between_special_tokens"), (True,)),
+    "truncation_side": ("left",),
     "best_of": (1,),
     "modalities": ([], ["text"]),
     "verbosity": ("medium",),
@@ -33,7 +37,20 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 # The caller's own data, in which a null or a 1.0 means what it says. A null among prompts would shift their indexes.
 _VERBATIM = {("prompt",), ("json_schema",), ("response_format", "json_schema", "schema"), ("metadata",)}
 _VERBATIM |= {("tools", "", "function", "parameters"), ("messages", "", "tool_calls", "", "function", "arguments")}
+_VERBATIM |= {
+    ("tools", "", "parameters"),
+    ("text", "format", "schema"),
+    ("guided_json",),
+    ("structured_outputs", "json"),
+}
+_VERBATIM |= {("tools", "", "input_schema"), ("messages", "", "content", "", "input")}
+_VERBATIM |= {("output_config", "format", "schema")}
 _DEEPEST = 6
+_LONGEST_COMPLAINT = 400
+
+
+class Closed(msgspec.Struct, forbid_unknown_fields=True):
+    """An object inside a body, whose unknown fields are refused."""
 
 
 def read_fields(data: bytes, known: Collection[str]) -> dict[str, Any]:
@@ -52,6 +69,17 @@ def read_fields(data: bytes, known: Collection[str]) -> dict[str, Any]:
         if name not in known and name not in _WITHOUT_EFFECT:
             raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` is not supported.")
     return fields
+
+
+def typed(fields: dict[str, Any], kind: type[T]) -> T:
+    """Like `checked`, for a body with `Closed` objects, whose complaints can quote any of its names."""
+    try:
+        return checked(fields, kind)
+    except InvalidArgument as error:
+        message = str(error)[:_LONGEST_COMPLAINT]
+        if "unknown field" in message or ".type: invalid" in message:
+            raise InvalidArgument("UNSUPPORTED_FIELD", f"Not supported: {message}") from None
+        raise invalid(message) from None
 
 
 def refuse_unknown(owner: str, value: Any, known: Collection[str]) -> None:

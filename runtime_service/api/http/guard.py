@@ -1,4 +1,4 @@
-"""What every HTTP call passes through: its token is checked, it gets an id, and a failure gets OpenAI's shape."""
+"""What every HTTP call passes through: its token is checked, it gets an id, and a failure gets its API's shape."""
 
 import contextvars
 from collections.abc import Awaitable, Callable
@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from runtime_service.api.anthropic.answers import anthropic_error
 from service_core.errors import ServiceError
 from service_core.rpc import failures
 from service_core.rpc.auth import Tokens
@@ -14,6 +15,9 @@ from service_core.rpc.auth import Tokens
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 CALL_ID = contextvars.ContextVar[str]("call_id")
+# Probes have no token.
+HEALTH_PATH = "/health"
+MESSAGES_PATH = "/v1/messages"
 _STATUSES = {
     "INVALID_ARGUMENT": 400,
     "FAILED_PRECONDITION": 400,
@@ -34,7 +38,8 @@ def guard(tokens: Tokens) -> Any:
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         CALL_ID.set(failures.call_id(request.headers.get(failures.CALL_ID_HEADER)))
         try:
-            tokens.check(request.headers.get("Authorization"), "generate")
+            if request.path != HEALTH_PATH:
+                tokens.check(_authorization(request), "generate")
             return await handler(request)
         except Exception as error:
             body, status = explain(request, error)
@@ -43,8 +48,15 @@ def guard(tokens: Tokens) -> Any:
     return middleware
 
 
+def _authorization(request: web.Request) -> str | None:
+    """Anthropic's clients send the token in a header of their own."""
+    key = request.headers.get("X-Api-Key")
+    return request.headers.get("Authorization") or (key and f"Bearer {key}")
+
+
 def headers(content_type: str) -> dict[str, str]:
-    return {"Content-Type": content_type, failures.CALL_ID_HEADER: CALL_ID.get()}
+    """Anthropic's clients read the id under the second name."""
+    return {"Content-Type": content_type, failures.CALL_ID_HEADER: CALL_ID.get(), "Request-Id": CALL_ID.get()}
 
 
 def respond(body: bytes, status: int = 200) -> web.Response:
@@ -62,5 +74,7 @@ def explain(request: web.Request, error: Exception) -> tuple[dict[str, Any], int
     route = f"{request.method} {resource.canonical}" if resource else "HTTP"
     failure = failures.report(route, error, CALL_ID.get())
     status = status or _STATUSES.get(failure.reason) or _STATUSES.get(failure.code, 500)
+    if request.path.startswith(MESSAGES_PATH):
+        return anthropic_error(failure, status, CALL_ID.get()), status
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": failure.message, "type": kind, "param": None, "code": failure.reason}}, status

@@ -1,0 +1,1 @@
+"""The HTTP port, and what its APIs share."""

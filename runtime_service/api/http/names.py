@@ -1,0 +1,64 @@
+"""What a body's `model` names: a served model, an alias of one, or an adapter."""
+
+from runtime_service.adapters import registry
+from runtime_service.api.http.calls import Json
+from runtime_service.api.http.fields import invalid
+from runtime_service.models.catalog import Models
+from service_core.errors import InvalidArgument
+
+_MOST_NAMED = 8
+
+
+async def resolve(models: Models, model_id: str) -> tuple[str, dict[str, str]]:
+    """The model's own name, and the request's field for the kind of adapter, if there is one."""
+    name, colon, reference = _in_full(models, model_id).partition(":")
+    await models.find(name)
+    if not colon:
+        return name, {}
+    adapter, record = reference.partition("@")[0], models.pool.records.get(name)
+    if record is None or adapter not in record.adapters:
+        record = await models.pool.read(name)
+    return name, {registry.find(name, record, adapter).kind: reference}
+
+
+def _in_full(models: Models, model_id: str) -> str:
+    """A model's own name comes before an alias, and that before an adapter's."""
+    records = models.pool.records
+    if not model_id:
+        if len(records) != 1:
+            raise invalid(f"Give `model`, since {len(records)} models are served.")
+        return next(iter(records))
+    name, colon, reference = model_id.partition(":")
+    if name in records:
+        return model_id
+    found = [own + colon + reference for own, record in records.items() if name in record.options.aliases]
+    found = found or [f"{own}:{model_id}" for own in records if model_id.partition("@")[0] in records[own].adapters]
+    if len(found) > 1:
+        choices = ", ".join(sorted(found)[:_MOST_NAMED])
+        raise InvalidArgument("AMBIGUOUS_MODEL", f"Several models have the name {name!r}. Give one of: {choices}.")
+    return found[0] if found else model_id
+
+
+def listing(models: Models) -> list[Json]:
+    cards: dict[str, Json] = {}
+    records = models.pool.records
+    for name, record in sorted(records.items()):
+        for model_id in (name, *(alias for alias in record.options.aliases if alias not in records)):
+            cards[model_id] = card(models, model_id, name, False)
+        for adapter in sorted(record.adapters):
+            cards[f"{name}:{adapter}"] = card(models, f"{name}:{adapter}", name, True)
+    return list(cards.values())
+
+
+def card(models: Models, model_id: str, name: str, is_adapter: bool) -> Json:
+    """The last three fields are vLLM's. A model that is still loading has no length yet."""
+    instance = models.serving(name)
+    return {
+        "id": model_id,
+        "object": "model",
+        "created": 0,
+        "owned_by": "enginehouse",
+        "root": name,
+        "parent": name if is_adapter else None,
+        "max_model_len": instance.limits.max_seq_len if instance else None,
+    }

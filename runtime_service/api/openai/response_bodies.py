@@ -1,0 +1,174 @@
+"""A body of `/v1/responses` becomes one chat. Nothing is stored, so it holds the whole conversation."""
+# A struct copies an empty default for each instance.
+# ruff: noqa: RUF012
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+from runtime_service.api.http.calls import OPTIONS, Body, Call, Json, put, read_options
+from runtime_service.api.http.fields import Closed, invalid, json_text, read_fields, typed
+from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, ReasoningEffort
+from runtime_service.requests.options import Options
+from service_core.errors import InvalidArgument
+from service_core.options.validation import checked
+
+_STORED = ("store", "previous_response_id", "conversation", "background", "prompt")
+
+
+class _Part(Closed):
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
+    text: str
+    # Clients send an earlier answer back whole.
+    annotations: Any = None
+    logprobs: Any = None
+    parsed: Any = None
+    prompt_cache_breakpoint: Any = None
+
+
+class _Item(Closed, kw_only=True):
+    id: str = ""
+    status: str = ""
+
+
+class _Message(_Item, tag="message"):
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | list[_Part]
+    phase: str = ""
+
+
+class _Reasoning(_Item, tag="reasoning"):
+    content: list[_Part] = []
+    summary: list[_Part] = []
+
+
+class _FunctionCall(_Item, tag="function_call"):
+    call_id: str
+    name: str
+    arguments: str
+    parsed_arguments: Any = None
+
+
+class _FunctionOutput(_Item, tag="function_call_output"):
+    call_id: str
+    output: str | list[_Part]
+
+
+class _Function(Closed, tag="function"):
+    name: str
+    description: str = ""
+    parameters: Json = {}
+    strict: bool = False
+
+
+class _NamedChoice(Closed, tag="function"):
+    name: Annotated[str, Meta(min_length=1)]
+
+
+class _Format(Closed, omit_defaults=True):
+    type: Literal["text", "json_object", "json_schema"]
+    schema: Json | None = None
+    name: str = ""
+    description: str = ""
+    strict: bool | None = None
+
+
+class _TextConfig(Closed):
+    format: _Format = msgspec.field(default_factory=lambda: _Format("text"))
+    verbosity: Literal["medium"] = "medium"
+
+
+class _ReasoningConfig(Closed):
+    effort: ReasoningEffort | None = None
+    # The reasoning itself comes back, in place of a summary.
+    summary: Literal["auto", "concise", "detailed"] | None = None
+
+
+class ResponsesBody(Body, kw_only=True):
+    input: str | Annotated[list[_Message | _Reasoning | _FunctionCall | _FunctionOutput], Meta(max_length=MAX_MESSAGES)]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: Annotated[list[_Function], Meta(max_length=MAX_TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: _TextConfig = msgspec.field(default_factory=_TextConfig)
+    reasoning: _ReasoningConfig = msgspec.field(default_factory=_ReasoningConfig)
+    max_reasoning_tokens: int | None = None
+    chat_template_kwargs: Json = {}
+    metadata: Json = {}
+    include: Annotated[list[Literal["reasoning.encrypted_content"]], Meta(max_length=64)] = []
+    truncation: Literal["disabled"] = "disabled"
+    stream_options: dict[Literal["include_obfuscation", "include_usage"], bool] = {}
+
+
+def read_response(data: bytes) -> Call:
+    fields = read_fields(data, {*OPTIONS - {"n"}, *_STORED, *ResponsesBody.__struct_fields__})
+    for name in filter(fields.get, _STORED):
+        raise InvalidArgument(
+            "UNSUPPORTED_FIELD", f"`{name}` needs stored state, and none is kept. Send the conversation in `input`."
+        )
+    for item in fields["input"] if isinstance(fields.get("input"), list) else ():
+        if isinstance(item, dict):
+            item.setdefault("type", "message")
+    body = typed(fields, ResponsesBody)
+    put(fields, "max_tokens", body.max_output_tokens, "max_output_tokens")
+    put(fields, "json_schema", _schema(body.text.format), "text.format")
+    choice = body.tool_choice
+    chat = {
+        "messages": _messages(body),
+        "template_variables": json_text("chat_template_kwargs", body.chat_template_kwargs),
+        "tools": [
+            msgspec.structs.asdict(tool) | {"parameters": json_text("parameters", tool.parameters)}
+            for tool in body.tools
+        ],
+        **({"tool_choice": choice} if isinstance(choice, str) else {"tool_name": choice.name}),
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "reasoning_effort": body.reasoning.effort,
+        "max_reasoning_tokens": body.max_reasoning_tokens,
+        "split_reasoning": True,
+    }
+    return Call(body, checked(read_options(fields), Options), [{"chat": chat}])
+
+
+def _schema(wanted: _Format) -> Json | None:
+    if (wanted.type == "json_schema") != (wanted.schema is not None):
+        raise invalid("text.format has a schema if its type is json_schema, and only then.")
+    return {"type": "object"} if wanted.type == "json_object" else wanted.schema
+
+
+@dataclass
+class _Turn:
+    role: str
+    texts: list[str] = field(default_factory=list)
+    reasoning: str = ""
+    tool_calls: list[Json] = field(default_factory=list)
+    tool_call_id: str = ""
+
+
+def _messages(body: ResponsesBody) -> list[Json]:
+    """The items of one reply make one turn. So do system messages in a row, since many templates take only one."""
+    turns = [_Turn("system", [body.instructions])] if body.instructions else []
+    for item in [_Message("user", body.input)] if isinstance(body.input, str) else body.input:
+        last = turns[-1] if turns else _Turn("")
+        if isinstance(item, _FunctionOutput):
+            turns.append(_Turn("tool", [_joined(item.output)], tool_call_id=item.call_id))
+        elif isinstance(item, _Reasoning):
+            turns.append(_Turn("assistant", reasoning=_joined(item.content or item.summary)))
+        elif isinstance(item, _FunctionCall):
+            if last.role != "assistant":
+                turns.append(_Turn("assistant"))
+            turns[-1].tool_calls.append({"id": item.call_id, "name": item.name, "arguments": item.arguments})
+        else:
+            role = "system" if item.role == "developer" else item.role
+            goes_on = role == "system" or (role == "assistant" and (last.tool_calls or not last.texts))
+            if last.role != role or not goes_on:
+                turns.append(_Turn(role))
+            turns[-1].texts.append(_joined(item.content))
+    return [vars(turn) | {"content": "\n\n".join(turn.texts)} for turn in turns]
+
+
+def _joined(content: str | Sequence[_Part]) -> str:
+    return content if isinstance(content, str) else "".join(part.text for part in content)

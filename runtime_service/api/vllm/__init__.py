@@ -1,0 +1,1 @@
+"""What vLLM's server adds to OpenAI's API."""

@@ -21,6 +21,9 @@ _UNENFORCED = {
     ),
     "array": ("enum", "prefixItems", "uniqueItems", "contains", "unevaluatedItems"),
 }
+# Any other format is only a note.
+_FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 # A rule's parameter has a bit for each key.
 _MOST_KEYS = 64
 _KEY = r'(?!\s)[^\n<>{}\[\],:"]+(?<!\s)'
@@ -32,7 +35,7 @@ class Arguments:
         self._lark = lark
         self._dialect = dialect
         self._strict = function.strict
-        self._root = json.loads(function.parameters) or {"properties": {}}
+        self._root = json.loads(function.parameters, object_hook=self._enforceable) or {"properties": {}}
         self._bare_rules: dict[str, str] = {}
 
     def grammar(self) -> str:
@@ -46,6 +49,17 @@ class Arguments:
         if len(found) != 1:
             raise SchemaError("its parameters must be one object")
         return self._members(found[0], self._tag, "") if style == "tags" else f'{self._bare_members(found[0])} "}}"'
+
+    def _enforceable(self, schema: Schema) -> Schema:
+        """Without what generated schemas often say to no effect, and llguidance would refuse."""
+        if schema.get("type") == "object" and schema.get("propertyNames") == {"type": "string"}:
+            del schema["propertyNames"]
+        if schema.get("type") == "string":
+            if isinstance(schema.get("format"), str) and schema["format"] not in _FORMATS:
+                del schema["format"]
+            if not self._strict and _LOOK_AROUND.search(str(schema.get("pattern"))):
+                del schema["pattern"]
+        return schema
 
     def _options(self) -> dict[str, Any]:
         return _SPACING | {"lenient": not self._strict, "coerce_one_of": not self._strict}
@@ -66,7 +80,7 @@ class Arguments:
 
     def _check(self, schema: Schema) -> None:
         for keyword in (*_COMBINING, *_UNENFORCED.get(schema["type"], ())) if self._strict else ():
-            if schema.get(keyword) and (keyword, schema[keyword]) != ("propertyNames", {"type": "string"}):
+            if schema.get(keyword):
                 raise SchemaError(f"`{keyword}` cannot be enforced")
 
     def _members(self, schema: Schema, member: Callable[[str, Any], str], separator: str) -> str:

@@ -2,16 +2,18 @@
 
 import functools
 import json
+import re
 import sys
 from typing import Any
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from model_executors.guides.lark import Lark, pattern
 from model_executors.guides.messages import Grammar, Vocabulary
-from model_executors.guides.replies import LENIENCY, BudgetedMatcher, reply_grammar
+from model_executors.guides.replies import BudgetedMatcher, reply_grammar, uncallable
 from model_formats.text.dialects.form import ReplyForm
 from service_core.errors import InvalidArgument, Unimplemented
 
@@ -74,26 +76,38 @@ def matcher_for(tokenizer: Any, grammar: Grammar) -> Any:
 
 
 def _reply_matcher(tokenizer: Any, grammar: Grammar) -> Any:
-    form, text = msgspec.json.decode(grammar.text, type=tuple[ReplyForm, str])
+    form, answer = msgspec.json.decode(grammar.text, type=tuple[ReplyForm, str])
+    matcher = _compile_reply(tokenizer, form, answer)
+    if matcher.is_error():
+        # llguidance names a line of our grammar, which says nothing to the caller.
+        for function in form.functions if form.may_call else ():
+            alone = _compile_reply(tokenizer, replace(form, functions=(function,), guide=""), "")
+            if alone.is_error():
+                raise uncallable(form, function, _problem(alone))
+        raise InvalidArgument("INVALID_GUIDE", f"{form.guide or grammar.field}: {_problem(matcher)}")
+    return matcher if form.max_reasoning_tokens is None else BudgetedMatcher(matcher, tokenizer, form)
+
+
+def _compile_reply(tokenizer: Any, form: ReplyForm, text: str) -> Any:
     lark, answer = Lark(), ""
     if form.guide == "json_schema":
         answer = f"GAP {lark.json(json.loads(text), _JSON_DEFAULTS)}"
     elif form.guide:
         answer = lark.terminal(pattern(text if form.guide == "regex" else _choices(text)))
     limits = LLParserLimits(**_CHOICES_FUEL) if form.guide == "choices" else None
-    matcher = LLMatcher(
-        tokenizer, LLMatcher.grammar_from_lark(reply_grammar(lark, form, answer)), log_level=0, limits=limits
-    )
-    checked(matcher, Grammar(" or ".join(filter(None, ("tools" * form.may_call, form.guide))), ""))
-    return matcher if form.max_reasoning_tokens is None else BudgetedMatcher(matcher, tokenizer, form)
+    source = LLMatcher.grammar_from_lark(reply_grammar(lark, form, answer))
+    return LLMatcher(tokenizer, source, log_level=0, limits=limits)
+
+
+def _problem(matcher: Any) -> str:
+    """A dump of the parser's state, or lines of the grammar, follow the message."""
+    message: str = re.split(r"<state>|\n *\d+ \|", matcher.get_error(), maxsplit=1)[0]
+    return re.sub(r"^at \d+\(\d+\): ", "", message).strip()[:_ERROR_CHARACTERS]
 
 
 def checked(matcher: Any, grammar: Grammar) -> Any:
     if matcher.is_error():
-        # A dump of the parser's state follows the message.
-        message = matcher.get_error().partition("<state>")[0].strip()
-        advice = f" {LENIENCY}" if "tools" in grammar.field else ""
-        raise InvalidArgument("INVALID_GUIDE", f"{grammar.field}: {message[:_ERROR_CHARACTERS]}{advice}")
+        raise InvalidArgument("INVALID_GUIDE", f"{grammar.field}: {_problem(matcher)}")
     return matcher
 
 

@@ -13,8 +13,6 @@ from model_formats.text.dialects.schemas import SchemaError
 from model_formats.text.dialects.table import ID, Spellings
 from service_core.errors import InvalidArgument
 
-LENIENCY = "Setting a tool's `strict` to false passes over keywords that cannot be enforced."
-
 
 def reply_grammar(lark: Lark, form: ReplyForm, answer: str) -> str:
     """`answer` is the rule for a guided answer, or empty."""
@@ -68,9 +66,14 @@ def _call(lark: Lark, form: ReplyForm, function: Function) -> str:
         arguments = Arguments(lark, dialect, function).grammar()
     except (ValueError, TypeError, AttributeError, RecursionError) as error:
         problem = str(error) if isinstance(error, SchemaError) else "its parameters are no JSON schema"
-        message = f"tools: {function.name} cannot be called in the {dialect.name} dialect: {problem}. {LENIENCY}"
-        raise InvalidArgument("INVALID_GUIDE", message) from None
+        raise uncallable(form, function, problem) from None
     return f"{literal(dialect.before_name + function.name)} {_spelt(dialect.after_name)} {arguments}"
+
+
+def uncallable(form: ReplyForm, function: Function, problem: str) -> InvalidArgument:
+    advice = " Setting its `strict` to false passes over keywords that cannot be enforced." * function.strict
+    message = f"tools: {function.name} cannot be called in the {form.dialect.name} dialect: {problem}.{advice}"
+    return InvalidArgument("INVALID_GUIDE", message)
 
 
 def _spelt(spellings: Spellings) -> str:

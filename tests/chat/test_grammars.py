@@ -185,10 +185,15 @@ def test_a_guided_answer_starts_after_the_reasoning_which_its_budget_closes(mode
 
 
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
-def test_what_cannot_be_enforced_is_refused_by_name_unless_the_tool_is_not_strict(model, name):
-    schema = json.dumps({"properties": {"tags": {"type": "array", "uniqueItems": True}}})
-    with pytest.raises(InvalidArgument, match=r"(?s)tools: .*uniqueItems.*strict"):
-        model.matcher(form_for(named(name), [Tool("f", parameters=schema)]))
+@pytest.mark.parametrize(
+    ("value", "word"),
+    [({"type": "array", "uniqueItems": True}, "uniqueItems"), ({"type": "string", "pattern": "^(?!x)"}, "look-around")],
+)
+def test_what_cannot_be_enforced_is_refused_by_name_unless_the_tool_is_not_strict(model, name, value, word):
+    harmless = {"a": {"type": "object", "propertyNames": {"type": "string"}}, "b": {"type": "string", "format": "path"}}
+    first, schema = Tool("e", parameters=json.dumps({"properties": harmless})), json.dumps({"properties": {"a": value}})
+    with pytest.raises(InvalidArgument, match=rf"(?s)tools: f cannot .*{word}.*strict"):
+        model.matcher(form_for(named(name), [first, Tool("f", parameters=schema)]))
     assert not model.matcher(form_for(named(name), [Tool("f", parameters=schema, strict=False)])).is_error()
 
 

@@ -13,7 +13,7 @@ from service_core.errors import InvalidArgument
 from tests.adapters.peft_files import write_peft
 from tests.adapters.peft_models import load_peft, logits_of, make_lora
 from tests.convert.helpers import convert, copy_of, edit_json, refusal, run_native
-from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model, skip_if_unknown
+from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 PROMPT = [1, 3, 5, 40, 77, 5]
@@ -140,7 +140,6 @@ def test_the_layer_of_a_t5_path_is_read_as_by_the_release_that_saved_it(tmp_path
 @pytest.mark.parametrize("family", DECODERS | ENCODER_DECODERS)
 def test_a_model_has_the_modules_that_its_paths_imply(family):
     model_type, settings = (DECODERS | ENCODER_DECODERS)[family]
-    skip_if_unknown(model_type)
     kind = transformers.AutoModelForCausalLM if family in DECODERS else transformers.AutoModelForSeq2SeqLM
     with torch.device("meta"):
         model = kind.from_config(transformers.AutoConfig.for_model(model_type, **settings))

@@ -88,7 +88,8 @@ DECODERS = {
     "bloom": ("bloom", _SIZES | BYTE_LEVEL_IDS),
 }
 # The oldest transformers that we support lacks some.
-DECODERS = {family: entry for family, entry in DECODERS.items() if entry[0] in transformers.CONFIG_MAPPING}
+_TOO_NEW = {family for family, (model_type, _) in DECODERS.items() if model_type not in transformers.CONFIG_MAPPING}
+DECODERS = {family: entry for family, entry in DECODERS.items() if family not in _TOO_NEW}
 ENCODER_DECODERS = {
     "t5": ("t5", _T5),
     "flan-t5": ("t5", _FLAN_T5),
@@ -129,16 +130,12 @@ _LEARNT_BUFFERS = ("final_logits_bias", "e_score_correction_bias", "layer_scalar
 _SENTENCEPIECE_TYPES = ("t5", "mt5", "pix2struct", "blip-2")
 
 
-def skip_if_unknown(model_type):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip(f"this version of transformers has no {model_type}")
-
-
 def tiny_model(family, folder, seed=0, **config_overrides):
     """Write a float32 model of `family` with its tokenizer into `folder`, and return the folder."""
+    if family in _TOO_NEW:
+        pytest.skip(f"this version of transformers has no {family}")
     folder = Path(folder)
     model_type, settings = FAMILIES[family]
-    skip_if_unknown(model_type)
     settings = {key: dict(value) if isinstance(value, dict) else value for key, value in settings.items()}
     config = transformers.AutoConfig.for_model(model_type, **settings | config_overrides)
     model = _auto_class(config).from_config(config)

@@ -49,7 +49,7 @@ async def serve(settings: RuntimeSettings) -> None:
         await models.refresh()
         await server.set_health(_RUNTIME.full_name, False)
         healthy = asyncio.Event()
-        for work in (models.follow_pool(), _report_health(server, models, healthy)):
+        for work in (models.follow_pool(), _report_health(server, models, healthy, settings.require_model)):
             stack.callback(asyncio.create_task(work).cancel)
         if settings.http_listen:
             from runtime_service.api.http.server import serve_http  # aiohttp is slow to import
@@ -59,7 +59,7 @@ async def serve(settings: RuntimeSettings) -> None:
         await server.serve(admission.drain)
 
 
-async def _report_health(server: Server, models: Models, healthy: asyncio.Event) -> None:
+async def _report_health(server: Server, models: Models, healthy: asyncio.Event, require_model: bool) -> None:
     """The service is ready once its first models have loaded, and while any of its models takes requests.
 
     So one model that no replica can run does not take the others out of a load balancer.
@@ -73,6 +73,7 @@ async def _report_health(server: Server, models: Models, healthy: asyncio.Event)
         for name in known:
             await server.set_health(f"models/{name}", states.get(name) == "ready")
         warmed = warmed or "loading" not in states.values()
-        (healthy.set if warmed and (not states or "ready" in states.values()) else healthy.clear)()
+        serves = "ready" in states.values() if states else not require_model
+        (healthy.set if warmed and serves else healthy.clear)()
         await server.set_health(_RUNTIME.full_name, healthy.is_set())
         await changed.wait()

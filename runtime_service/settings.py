@@ -13,6 +13,7 @@ class RuntimeSettings(ServerSettings, frozen=True, kw_only=True):
     http_allowed_origins: Annotated[
         tuple[str, ...], Meta(description="Origins whose web pages may call the HTTP port (CORS); * for all.")
     ] = ()
+    require_model: Annotated[bool, Meta(description="Report ready only while a model is served.")] = False
     max_requests: Annotated[
         int, Meta(ge=1, description="The most unfinished requests for one model; further ones are refused.")
     ] = 20_000

@@ -10,6 +10,7 @@ from typing import NoReturn
 # Each is a module here, the function in it that declares the command's arguments, and a summary.
 COMMANDS = {
     "run": ("generating", "run", "build a model, load it and talk to it; needs no set-up"),
+    "serve": ("serve", "serve", "build a model, load it, and serve it over gRPC and HTTP"),
     "up": ("servers", "up", "start a builder and a runtime"),
     "build": ("building", "build", "turn a checkpoint into a verified artifact"),
     "builds": ("building", "builds", "list, show, watch or cancel builds"),

@@ -3,14 +3,15 @@
 import fcntl
 import json
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import grpc
 
-from enginehouse.cli.bulk_files import Completer, Task, foreign_output, parse_task, read_lines, read_records
+from enginehouse.cli.bulk_files import HEADING, Completer, Task, foreign_output, parse_task, read_lines, read_records
+from enginehouse.cli.bulk_openai import batch_answer, batch_failure
 from enginehouse.cli.bulk_versions import Versions
 from enginehouse.cli.output import note, plain
 from enginehouse.cli.progress import Stages
@@ -32,7 +33,17 @@ class Totals:
 
 
 class BulkJob:
-    def __init__(self, client: Client, model: str, complete: Completer, concurrency: int) -> None:
+    def __init__(
+        self,
+        client: Client,
+        model: str,
+        complete: Completer,
+        concurrency: int,
+        columns: Collection[str] = (),
+        aliases: Collection[str] = (),
+    ) -> None:
+        self._columns = columns
+        self._aliases = aliases
         self._client = client
         self._model = model
         self._complete = complete
@@ -60,7 +71,7 @@ class BulkJob:
                 try:
                     fresh.truncate(0)
                     earlier = enumerate(read_records(output))
-                    self._write(fresh, (self._task(i) if "error" in record else raw for i, (raw, record) in earlier))
+                    self._write(fresh, (self._task(i) if record.get("error") else raw for i, (raw, record) in earlier))
                     draft.replace(output)
                 finally:
                     draft.unlink(missing_ok=True)
@@ -68,7 +79,7 @@ class BulkJob:
         return self._totals
 
     def _task(self, index: int) -> Task:
-        return parse_task(*self._lines[index], self._model, self._complete)
+        return parse_task(*self._lines[index], self._model, self._complete, self._columns, self._aliases)
 
     def _check_earlier(self, output: Path) -> tuple[int, int, bool]:
         """The number and size of the records so far, and whether any is a failure."""
@@ -77,11 +88,13 @@ class BulkJob:
             if count == len(self._lines):
                 raise foreign_output(output, "it has more results than the input has prompts")
             task = self._task(count)
-            heading = {name: record[name] for name in ("line", "id", "key") if name in record}
-            if "error" in record:
+            heading = {name: record[name] for name in HEADING if name in record}
+            if record.get("error"):
                 any_failed = True
             elif heading != plain(task.heading()):
-                raise foreign_output(output, f"the prompt, model or options of input line {task.line} have changed")
+                raise foreign_output(
+                    output, f"the prompt, model, options or columns of input line {task.line} have changed"
+                )
             elif not isinstance(task.request, Error):
                 self._versions.add(task.request, record.get("summary", {}))
             count, size = count + 1, size + len(raw)
@@ -103,13 +116,16 @@ class BulkJob:
         if result is None or error:
             self._totals.failed += 1
             note(f"error: line {task.line}: {error}")
-            return {"error": error}
+            assert isinstance(error, Error)
+            return {"error": error} if task.url is None else batch_failure(error)
         assert not isinstance(task.request, Error)
         self._versions.add(task.request, vars(result.summary))
         self._totals.done += 1
         for warning in set(result.summary.warnings) - self._warned:
             self._warned.add(warning)
             note(f"warning: line {task.line}: {warning}")
+        if task.url:
+            return batch_answer(task.url, task.heading()["key"] + f"-{task.line}", task.request.model, result)
         fields = {name: value for name, value in plain(result).items() if value not in (None, [], "")}
         unwanted = ("request_id", "sequences") if len(result.sequences) == 1 else ("request_id",)
         return {"text": "", "token_ids": []} | {name: fields[name] for name in fields if name not in unwanted}

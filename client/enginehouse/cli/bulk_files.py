@@ -3,11 +3,12 @@
 import hashlib
 import io
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from enginehouse.cli.bulk_openai import COMPLETION_TOKENS, TEXT_URL, read_batch_line
 from enginehouse.encoding import encode_request
 from enginehouse.errors import Error, invalid
 from enginehouse.v1.generation_pb2 import Request
@@ -15,6 +16,7 @@ from enginehouse.v1.generation_pb2 import Request
 Completer = Callable[[dict[str, Any]], dict[str, Any]]
 """Adds the command's options to a line's own."""
 
+HEADING = ("line", "id", "custom_id", "columns", "key")
 _RECORD_START = b'{"line": '
 
 
@@ -25,10 +27,15 @@ class Task:
     line: int
     id: Any
     request: Request | Error
+    # What its record repeats of it: `custom_id` and `columns`.
+    carried: dict[str, Any] = field(default_factory=dict)
+    # None unless it is in OpenAI's batch format.
+    url: str | None = None
 
     def heading(self) -> dict[str, Any]:
         """How its record starts. The key tells a later run whether the record still answers this line."""
         heading = {"line": self.line} if self.id is None else {"line": self.line, "id": self.id}
+        heading |= self.carried
         if isinstance(self.request, Error):
             return heading
         return heading | {"key": hashlib.sha256(self.request.SerializeToString(deterministic=True)).hexdigest()[:16]}
@@ -53,14 +60,36 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
     return lines
 
 
-def parse_task(number: int, line: str, model: str, complete: Completer) -> Task:
-    label = None
+def parse_task(
+    number: int,
+    line: str,
+    model: str,
+    complete: Completer,
+    columns: Collection[str] = (),
+    aliases: Collection[str] = (),
+) -> Task:
+    """`columns` are to be carried through, and `aliases` are the model's."""
+    label, url = None, None
+    carried: dict[str, Any] = {}
     try:
         own = _parse_object(line)
-        label = own.pop("id", None)
-        return Task(number, label, encode_request(**{"model": model, **complete(own)}))
+        if "body" in own and "custom_id" in own:
+            carried["custom_id"], url = own["custom_id"], str(own.get("url"))
+        if kept := {name: own[name] for name in columns if name in own}:
+            carried["columns"] = kept
+        own = {name: value for name, value in own.items() if name not in kept or name in ("id", "prompt", "messages")}
+        label = own.pop("id", None if url is None else f"batch_req_{number}")
+        arguments = complete(own) if url is None else _from_batch(own, model, complete, aliases)
+        return Task(number, label, encode_request(**{"model": model, **arguments}), carried, url)
     except Error as error:
-        return Task(number, label, error)
+        return Task(number, label, error, carried, url)
+
+
+def _from_batch(line: dict[str, Any], model: str, complete: Completer, aliases: Collection[str]) -> dict[str, Any]:
+    own = read_batch_line(line)
+    name, _, adapter = str(own.pop("model", model)).partition(":")
+    own |= {"model": model if name in aliases else name} | ({"lora": adapter} if adapter else {})
+    return ({"max_tokens": COMPLETION_TOKENS} if line["url"] == TEXT_URL else {}) | complete(own)
 
 
 def _parse_object(line: str) -> dict[str, Any]:

@@ -46,6 +46,7 @@ def generate(parser: Parser) -> None:
     add = partial(parser.add_argument, group="bulk jobs")
     add("--input", type=Path, metavar="FILE", help="JSON Lines: a prompt and its own options a line")
     add("--output", type=Path, metavar="FILE", help="results, in order; a second run resumes it")
+    add("--keep-columns", default="", metavar="A,B", help="fields of a line to copy to its result, in place of options")
     add("--concurrency", type=int, default=256, metavar="N", help="requests at once (default 256)")
     flags.GENERATION.add_to(parser)
 
@@ -179,8 +180,10 @@ def _generate_bulk(arguments: Arguments, conversation: Conversation) -> int:
     if not (arguments.input and arguments.output) or arguments.prompt is not None or arguments.concurrency < 1:
         raise invalid("INVALID_OPTION", "A bulk job takes --input, --output, no PROMPT, and a concurrency from 1.")
     with connect(arguments) as client:
-        client.get_model(arguments.model)  # a wrong name should not fill the output with errors
-        job = BulkJob(client, arguments.model, conversation.request, arguments.concurrency)
+        model = client.get_model(arguments.model)  # a wrong name should not fill the output with errors
+        columns = [name.strip() for name in arguments.keep_columns.split(",")]
+        aliases = model.options.get("aliases", ())
+        job = BulkJob(client, model.name, conversation.request, arguments.concurrency, columns, aliases)
         totals = job.run(arguments.input, arguments.output)
     text = f"{totals.done} done, {totals.kept} kept from before, {totals.failed} failed: {arguments.output}"
     answer(arguments, totals, text)

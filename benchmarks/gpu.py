@@ -80,6 +80,20 @@ SUITES = {
     "70b-int4": Suite("llama-3.1-70b", {"one": ONE_REQUEST, "16 at once": Workload(16, 16)}, {"quantization": "int4"}),
     "experts-bf16": Suite("qwen3-30b-a3b", EXPERT_CASES),
     "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8),
+    "gpt-oss": Suite(
+        "gpt-oss-20b",
+        {
+            "one": ONE_REQUEST,
+            "1000/1000": Workload(requests=512, concurrency=512, input_len=1000, output_len=1000, warmup=16),
+            "8192/1024": Workload(requests=64, concurrency=64, input_len=8192, output_len=1024, warmup=2),
+        },
+    ),
+    "qwen3.5": Suite(
+        "qwen3.5-9b",
+        {"one": ONE_REQUEST, "1024/128": Workload(requests=256, concurrency=256, input_len=1024, warmup=8)},
+    ),
+    "gemma3": Suite("gemma-3-27b", {"one": ONE_REQUEST, "128/128": Workload(256, 256)}, FP8),
+    "deepseek": Suite("deepseek-v2-lite", {"one": ONE_REQUEST, "128/128": Workload(1024, 1024)}),
     "t5": Suite(
         "flan-t5-large",
         {"one": ONE_REQUEST, "256 at once": Workload(1024, 256)},

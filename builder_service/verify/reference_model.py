@@ -60,6 +60,7 @@ def load_model(
             None, config=config, state_dict=tensors, dtype=dtype or "auto", attn_implementation=attention
         )
         model = getattr(model, _TEXT_PARTS[model_type]) if model_type in _TEXT_PARTS else model
+        unclamp_time_steps(model)
         if model_type == "deepseek_v2" and transformers.__version__.startswith("4."):
             _add_yarn_temperature(model)
         _edit_tables(model, list(filter(is_table_edit, edits)))
@@ -143,6 +144,13 @@ def _add_yarn_temperature(model: Any) -> None:
     rope = model.config.rope_scaling or {}
     for layer in model.model.layers:
         layer.self_attn.scaling *= yarn_get_mscale(rope.get("factor", 1), rope.get("mscale_all_dim") or 0) ** 2
+
+
+def unclamp_time_steps(model: Any) -> None:
+    """Earlier releases of transformers 5 take Nemotron-H's `time_step_min`, which only initialises it, for a floor."""
+    for module in model.modules():
+        if model.config.model_type == "nemotron_h" and hasattr(module, "time_step_limit"):
+            module.time_step_limit = (0.0, float("inf"))
 
 
 def _make_alibi_exact() -> None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from builder_service.verify.reference_model import unclamp_time_steps
 from tests.support import tiny_tokenizers
 from tests.support.tiny_tokenizers import BYTE_LEVEL_IDS, SENTENCEPIECE_IDS
 
@@ -156,7 +157,9 @@ def reference_model(folder, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
     # Except for Falcon, where the eager attention of transformers 4 adds ALiBi twice.
     attention = "sdpa" if config.model_type == "falcon" else "eager"
-    return _auto_class(config).from_pretrained(folder, dtype=dtype, attn_implementation=attention).eval()
+    model = _auto_class(config).from_pretrained(folder, dtype=dtype, attn_implementation=attention).eval()
+    unclamp_time_steps(model)
+    return model
 
 
 def _auto_class(config):

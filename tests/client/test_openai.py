@@ -167,7 +167,7 @@ def test_response_format_gives_an_object_that_parses(api, serve):
         ({"response_format": {"type": "json_object", "json_schema": {"schema": {}}}}, 400, "json_schema is used only"),
         ({"response_format": {"type": "text", "json_schema": {"schema": {}}}}, 400, "json_schema is used only"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {}, "x": 1}}}, 400, "json_schema.x`"),
-        ({"stream_options": {"continuous_usage_stats": True}}, 400, "`stream_options.continuous_usage_stats`"),
+        ({"stream_options": {"chunk_size": True}}, 400, "`stream_options.chunk_size`"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, 400, "`chat_template`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url", "text": "a"}]}]}, 400, "type `text`"),
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "a", "x": 1}]}]}, 400, "`content.x`"),

@@ -19,7 +19,7 @@ class ResponseWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, options: Options) -> None:
         super().__init__()
         self._numbers = itertools.count()
-        self._head = {name: getattr(body, name) for name in _REPEATED} | {
+        self._head: Json = {name: getattr(body, name) for name in _REPEATED} | {
             "id": f"resp_{self.id}",
             "object": "response",
             "created_at": int(time.time()),

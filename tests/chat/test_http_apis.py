@@ -7,12 +7,13 @@ import pytest
 from runtime_service.api.anthropic.answers import MessageWriter
 from runtime_service.api.anthropic.bodies import read_messages
 from runtime_service.api.openai.bodies import read_chat
+from runtime_service.api.openai.response_answers import ResponseWriter
 from runtime_service.api.openai.response_bodies import read_response
 from runtime_service.chat.replies import ToolCallDelta
 from runtime_service.requests.outputs import Delta, Summary
 from service_core.errors import InvalidArgument
 from tests.chat.test_service import ASK, CALL, SCHEMA, TOOLS
-from tests.support.http import send
+from tests.support.http import Reply, send
 
 FUNCTIONS = [tool["function"] for tool in TOOLS]
 RESPONSE = {
@@ -141,6 +142,35 @@ def test_a_message_names_its_stop_sequence_and_continues_the_assistant(client, a
     begun = [*ASK, {"role": "assistant", "content": "So"}]
     ids = client.tokenize(agent, messages=begun, template_variables={"continue_final_message": True})
     assert post(client, "/v1/messages/count_tokens", {"model": agent, "messages": begun})["input_tokens"] == len(ids)
+
+
+@pytest.mark.parametrize(("read", "body"), [(read_response, RESPONSE), (read_messages, MESSAGE), (read_chat, CALL)])
+def test_any_value_anywhere_is_read_or_refused(read, body):
+    def variants(value):
+        yield from (10**30, -1, 0.5, True, "!", [], [[]], [{}], {"type": []}, {"!": {}})
+        for key in value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ():
+            for variant in variants(value[key]):
+                changed = value.copy()
+                changed[key] = variant
+                yield changed
+
+    more = ("system", "output_config", "stop_sequences", "text", "reasoning", "structured_outputs", "guided_json")
+    refused = 0
+    for sent in [*variants(body), *(body | {name: odd} for name in more for odd in variants(None))]:
+        try:
+            messages_of(read, sent)
+        except InvalidArgument:
+            refused += 1
+    assert refused > 100
+
+
+def test_a_stream_that_fails_ends_in_its_apis_own_error():
+    call = read_response(json.dumps(RESPONSE).encode())
+    error = {"message": "Gone.", "type": "server_error", "param": None, "code": "WORKER_DIED"}
+    first, last = Reply(200, {}, ResponseWriter(call.body, call.options).failure({"error": error})).events()
+    assert (first["type"], first["code"], first["error"]) == ("error", "WORKER_DIED", error)
+    assert (last["type"], last["response"]["error"]["message"]) == ("response.failed", "Gone.")
+    assert MessageWriter("m").failure({"type": "error"}) == b'event: error\ndata: {"type":"error"}\n\n'
 
 
 def test_text_between_two_calls_gets_a_block_between_them():

@@ -70,7 +70,8 @@ def guarded(client, artifacts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("http")
     (folder / "tokens").write_text(f"manage {TOKEN}\n")
     ports = {"http_listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0", "http_allowed_origins": ORIGIN}
-    with runtime(client.home / "store", folder, tokens_file=folder / "tokens", **ports) as echo:
+    with runtime(client.home / "store", folder, tokens_file=folder / "tokens", require_model=True, **ports) as echo:
+        assert send(echo.service, "/health").status == 503
         with enginehouse.Client(runtime=echo.runtime_address, token=TOKEN) as manager:
             manager.load("m", "first")
         yield echo

@@ -54,7 +54,7 @@ $(OLDEST)/.installed: pyproject.toml constraints.txt constraints-oldest.txt
 	touch $@
 
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/pytest $(PARALLEL) -m 'not slow and not fleet and not hub' $(or $(TESTS),$(VERSION_BOUND))
+	$(OLDEST)/bin/pytest $(PARALLEL) -m '(oldest or not slow) and not fleet and not hub' $(or $(TESTS),$(VERSION_BOUND))
 
 # Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed

@@ -9,6 +9,7 @@ from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.sources import import_lora
 from service_core.options.build import BuildOptions
 from tests.adapters.peft_models import make_lora, servable_modules
+from tests.support.marks import quick
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, tiny_model
 
 CASES = {family: (family, {}) for family in DECODERS | ENCODER_DECODERS} | {
@@ -26,7 +27,7 @@ def weights(conversion):
     }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", quick(CASES, "llama", "gpt2", "phi3", "falcon-grouped", "t5"))
 def test_served_and_merged_weights_equal_pefts(case, tmp_path):
     family, config = CASES[case]
     base, adapter = tiny_model(family, tmp_path / "base", **config), tmp_path / "adapter"

@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -8,6 +6,7 @@ import torch
 
 from model_executors.native.kernels import kernels_for, reference
 from tests.adapters.banks import CASES, check, random_case
+from tests.support.marks import quick
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -15,19 +14,12 @@ def test_the_reference_kernel_is_right(name):
     check(random_case(**CASES[name]), reference.add_lora)
 
 
-INTERPRETED = """
-import torch
-from model_executors.native.kernels.triton.lora import add_lora
-from tests.adapters.banks import CASES, check, random_case
-for dtype in torch.float32, torch.float16:
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize("dtype", quick([torch.float32, torch.float16], torch.float32), ids=str)
+def test_the_kernels_are_right_in_tritons_interpreter(dtype):
+    add_lora = pytest.importorskip("model_executors.native.kernels.triton.lora").add_lora
     for settings in CASES.values():
         check(random_case(**settings, dtype=dtype), add_lora)
-"""
-
-
-def test_the_kernels_are_right_in_tritons_interpreter():
-    pytest.importorskip("triton")
-    subprocess.run([sys.executable, "-c", INTERPRETED], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 @pytest.mark.gpu

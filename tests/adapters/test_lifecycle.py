@@ -24,6 +24,7 @@ def not_found(call, *arguments, **options):
     return caught.value.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["lora", "prompt_table"])
 def test_replacing_under_load_mixes_nothing(client, serve, tmp_path, kind):
     served, name, put = serve("llama", **ENABLED), f"replaced-{kind}", getattr(client, f"put_{kind}")

@@ -10,6 +10,8 @@ from builder_service.queue.database import Database
 from tests.builder.support import Builder, failure, has_ended, held_pid, variant
 from tests.support.services import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("ending", ["kill", pytest.param("stop", marks=pytest.mark.slow)])
 def test_builds_survive_a_restart(source, tmp_path, ending):
@@ -35,7 +37,6 @@ def test_builds_survive_a_restart(source, tmp_path, ending):
     assert "Traceback" not in second.log.read_text()
 
 
-@pytest.mark.slow
 def test_sigterm_lets_the_running_build_finish(source, tmp_path):
     hold, home = tmp_path / "hold", tmp_path / "home"
     with Builder(home, drain_seconds=100) as first:

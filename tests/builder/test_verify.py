@@ -9,27 +9,38 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from builder_service.verify.comparison import compare
+from builder_service.verify.gate import verify
 from builder_service.verify.reference import Original, Reference
-from builder_service.verify.samples import Sample
+from builder_service.verify.samples import Sample, Subject
 from service_core.store.load_sample import Probe
 from tests.builder.support import build_failure, variant
+from tests.convert.helpers import convert
+from tests.support.marks import quick
 from tests.support.tiny_models import FAMILIES, reference_model
 
 DTYPES = ("float32", "float16", "bfloat16")
 _MAIN_FAMILIES = ("llama", "gpt2", "t5")
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(
-    "family", [name if name in _MAIN_FAMILIES else pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES]
-)
-def test_a_right_conversion_passes(client, source, family, dtype):
-    verification = client.build(source(family), family, dtype=dtype).wait().verification
+def assert_passed(verification, dtype):
     assert (verification.kind, verification.backend) == ("compared", "native")
     assert verification.positions >= 32
     if dtype == "float32":
         assert verification.max_error < 1e-3
         assert verification.top1_agreement == 1
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_right_build_passes(client, source, dtype):
+    assert_passed(client.build(source("llama"), "llama", dtype=dtype).wait().verification, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("family", quick(FAMILIES, "gpt2", "t5"))
+def test_a_right_conversion_passes(source, tmp_path, family, dtype):
+    limits = convert(source(family), tmp_path / "artifact", dtype=dtype).limits
+    subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits, device="cpu")
+    assert_passed(verify(subject, Original(source(family), None), None, print), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -127,6 +138,7 @@ def test_the_command_names_a_missing_artifact(builder):
     assert (code, report["error"]["reason"]) == (1, "ARTIFACT_NOT_FOUND")
 
 
+@pytest.mark.slow
 def test_the_command_gives_the_tokens_of_transformers(builder, client, source):
     import transformers
 

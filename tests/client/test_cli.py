@@ -85,6 +85,7 @@ def test_a_mistake_gets_one_message(lone_cli, arguments, status, complaint):
     assert (ended.stdout, len(ended.stderr.splitlines()) <= 2) == ("", True)
 
 
+@pytest.mark.slow
 def test_a_model_from_build_to_clean_up(cli, client, source, tmp_path):
     build = ["build", source("llama"), "--dtype", "float32", "--no-verify", "--name"]
     first = cli(*build, "story:v1", "--max-virtual-tokens", 4).stdout.strip()

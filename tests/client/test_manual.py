@@ -12,6 +12,8 @@ import pytest
 import enginehouse
 from tests.client.manual import ROOT, Reader, blocks, is_left_out
 
+pytestmark = pytest.mark.slow
+
 TUTORIAL = ROOT / "docs/tutorial.md"
 SAMPLES = ROOT / "tests/data/checkpoints"
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -103,7 +105,6 @@ def test_a_pages_examples_run(page, client, source, request):
         reader.read(*block)
 
 
-@pytest.mark.slow
 def test_the_tutorial_prints_what_it_shows(lone_cli, folder, monkeypatch):
     with ExitStack() as running:
 

@@ -11,6 +11,8 @@ from enginehouse import Error
 from enginehouse.nemo import TensorRTLLM
 from enginehouse.nemo.options import build_options
 
+pytestmark = pytest.mark.slow
+
 CHECKPOINT = Path(__file__).parents[1] / "data/checkpoints/llama/torch_dist.nemo"
 RANK = """
 import sys
@@ -61,7 +63,6 @@ def test_a_conversion_keeps_existing_weights_unless_it_may_delete_them(tmp_path)
     assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
 
 
-@pytest.mark.slow
 def test_a_conversion_leaves_nothing_of_an_earlier_one(tmp_path):
     (tmp_path / "decoder").mkdir()
     for name in ("decoder/config.json", "decoder/rank0.safetensors", "rank1.safetensors", "notes.txt"):
@@ -75,7 +76,6 @@ def test_a_conversion_leaves_nothing_of_an_earlier_one(tmp_path):
     assert files == {"config.json", "rank0.safetensors", "tokenizer.json", "tokenizer_config.json", "notes.txt"}
 
 
-@pytest.mark.slow
 def test_only_the_build_rank_exports_and_the_other_waits_for_it(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     commands = ([sys.executable, "-c", RANK, rank, CHECKPOINT, tmp_path / "meeting"] for rank in "01")

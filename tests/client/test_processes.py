@@ -10,6 +10,8 @@ import enginehouse
 from tests.client.terminal import Terminal
 from tests.support.services import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 def processes_of(cli):
     """Every process that inherited this command's environment."""
@@ -41,7 +43,6 @@ def test_run_on_a_terminal_shows_bars_converses_and_leaves_nothing_after_ctrl_c(
     assert b"Warning" not in terminal.screen
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ending_run_during_its_build_leaves_no_process(lone_cli, source, ending):
     with lone_cli.start("run", source("llama"), "Hi") as process:
@@ -51,7 +52,6 @@ def test_ending_run_during_its_build_leaves_no_process(lone_cli, source, ending)
     wait_until(lambda: not processes_of(lone_cli), timeout=60)
 
 
-@pytest.mark.slow
 def test_bench_can_serve_random_weights(lone_cli):
     (report,) = lone_cli.json("bench", "--shape", "tiny-t5", "--max-batch-size", 2, "--output-len", 4, "--top-p", 0.9)
     assert report["output_tokens"] == 16

@@ -125,6 +125,7 @@ def test_leaving_a_stream_frees_its_request(client, serve):
     assert stats.steps - steps < 500
 
 
+@pytest.mark.slow
 def test_a_path_that_the_builder_may_not_read_is_uploaded(source, serve, tmp_path):
     from enginehouse.launch import start_all
 
@@ -237,6 +238,7 @@ def test_a_failed_build_raises_its_cause(client, tmp_path):
     assert job.id in [build.id for build in client.list_builds("failed")]
 
 
+@pytest.mark.slow
 def test_local_says_why_a_service_did_not_start(tmp_path, monkeypatch):
     (tmp_path / "msgspec.py").write_text("raise SystemExit('imported from the current folder')")
     monkeypatch.chdir(tmp_path)

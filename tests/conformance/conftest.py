@@ -32,7 +32,9 @@ class Model:
         return self.client.generate_many(self.name, requests, **{"temperature": 0} | options)
 
 
-@pytest.fixture(scope="package", params=["native", "trtllm"])
+@pytest.fixture(
+    scope="package", params=["native", pytest.param("trtllm", marks=[pytest.mark.slow, pytest.mark.oldest])]
+)
 def model(request, source):
     """`model(family)` is built and loaded once."""
     backend, loaded = request.param, []

@@ -15,10 +15,10 @@ from builder_service.sources.random import SHAPES
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.generation_defaults import GenerationDefaults
-from model_formats.trtllm.config import uniform
-from model_formats.trtllm.uniform import Quantization
+from model_formats.spec.weight_formats import Fp8, Mxfp4
 from service_core.options.build import BuildOptions
 from tests.convert.helpers import convert, copy_of, edit_json, run_native
+from tests.support.marks import quick
 from tests.support.tiny_models import reference_model
 
 
@@ -167,13 +167,13 @@ def test_progress_rises_to_the_size_of_the_weights(source, tmp_path):
     assert seen[-1][0] == seen[-1][1] == pytest.approx(sum(p.stat().st_size for p in tmp_path.rglob("rank*")), rel=0.03)
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("shape", quick(SHAPES, "tiny-llama", "tiny-t5", "smollm2-135m"))
 def test_a_random_model_has_a_config_and_a_whole_tokenizer(shape, tmp_path):
     conversion = convert(f"random:{shape}", tmp_path, quantization="fp8", kv_cache_quantization="fp8")
     spec = read_spec(tmp_path / "checkpoint")
     assert spec == conversion.spec
     assert spec.decoder.random_weights
-    assert uniform(spec.decoder).quantization == Quantization(weights="fp8", kv_cache="fp8")
+    assert spec.decoder.fp8_cache and spec.decoder.weight_formats == {Mxfp4() if "oss" in shape else Fp8()} | {Fp8()}
     assert not list(tmp_path.rglob("rank*"))
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer" / "tokenizer.json"))
     assert tokenizer.get_vocab_size() == spec.decoder.vocab_size

@@ -140,6 +140,7 @@ def test_a_tokenizer_can_come_from_elsewhere(source, tmp_path):
     assert files_of(tmp_path / "borrowed") == files_of(tmp_path / "own")
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("model", "removed"),

@@ -12,6 +12,8 @@ from safetensors import safe_open
 from model_formats.trtllm.config import from_config, inexpressible
 from tests.convert.helpers import convert, hub_folder
 
+pytestmark = pytest.mark.slow
+
 CASES = sorted((Path(__file__).parents[1] / "data" / "golden").glob("*_pp?.json"))
 # Upstream recomputes the rotary tables, and writes BART's embedding a second time under an old name.
 SURPLUS = {

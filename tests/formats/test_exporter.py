@@ -18,6 +18,8 @@ from tests.formats import nemo_writer as nemo
 from tests.formats.nemo_writer import SAMPLES, converted
 from tests.formats.test_samples import TOLERANCE, expected
 
+pytestmark = pytest.mark.slow
+
 LLAMA = SAMPLES / "llama"
 BASE, LORA, TUNED = (expected(f"llama/{name}expected.json") for name in ("", "lora_all.", "ptuning."))
 PROMPTS = [case["prompt"] for case in BASE]
@@ -177,7 +179,6 @@ def test_limits_that_nemo_never_checks_are_lowered_to_fit(arguments, limits, tmp
         exporter.export(LLAMA / "zarr.nemo", max_input_tokens=1)
 
 
-@pytest.mark.slow
 def test_the_calls_of_nemos_own_tests(tmp_path):
     exporter = TensorRTLLM(str(tmp_path), [str(LLAMA / "lora_all.nemo")], load_model=False, use_python_runtime=False)
     lengths = {"max_input_len": 1024, "max_output_len": 256, "max_seq_len": 512, "max_num_tokens": 60}
@@ -194,7 +195,6 @@ def test_the_calls_of_nemos_own_tests(tmp_path):
         exporter.unload_engine()
 
 
-@pytest.mark.slow
 def test_the_command_exports_a_checkpoint_that_lies_in_the_repository(tmp_path):
     checkpoint = shutil.copy(SAMPLES / "mixtral" / "torch_dist.nemo", tmp_path)
     flags = [
@@ -227,7 +227,6 @@ def test_the_command_exports_a_checkpoint_that_lies_in_the_repository(tmp_path):
     }
 
 
-@pytest.mark.slow
 def test_build_and_refit_from_memory(tmp_path):
     folder = nemo.unpacked_sample("llama/zarr.nemo", tmp_path / "sample", precision=32)
     plan, tensors = converted(folder)

@@ -7,6 +7,7 @@ from model_executors.native.kernels import reference
 from model_executors.native.kernels.protocol import Heads, Norm, Pages, Rotary
 from model_executors.native.kernels.weight import FP8, to_fp8
 from tests.support.batches import make_batch, page_tables
+from tests.support.marks import quick
 
 PAGE_SIZE = 16
 DECODES = [(1, 0), (2, 299), (3, 64)]
@@ -74,7 +75,7 @@ def check_causal(bench, triton_kernels, heads, decodes, runs, fp8, abreast=1):
     bench.assert_close(*(p.data[:, 1:].float()[written].to(p.data.dtype) for p in (pages, reference_pages)))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", quick(VARIANTS, "llama"))
 def test_causal(bench, triton_kernels, variant):
     runs = RUNS[:1] if variant in ("many-queries", "v-norm-wide") else RUNS
     check_causal(bench, triton_kernels, VARIANTS[variant](bench), DECODES, runs, fp8=False)
@@ -85,6 +86,7 @@ def test_pages_that_alternate_with_other_layers(bench, triton_kernels, fp8):
     check_causal(bench, triton_kernels, Heads(2, 1, 32, 0.2), [(1, 70)], [(2, 40, 60)], fp8, abreast=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["llama", "t5"])
 def test_causal_with_fp8(bench, triton_kernels, variant):
     heads = VARIANTS[variant](bench)
@@ -102,6 +104,7 @@ def test_a_decode_batch_too_large_to_split(bench, triton_kernels, fp8):
     check_causal(bench, triton_kernels, Heads(32, 8, 128, 0.09), decodes, [], fp8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fp8", [False, True])
 def test_cross(bench, triton_kernels, fp8):
     heads = Heads(2, 2, 64, 0.125)
@@ -142,6 +145,7 @@ def test_tma_read_no_key_of_another_sequence(bench, triton_kernels, monkeypatch)
     bench.assert_close(actual[5:145], expected[5:145])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("window", [None, 20])
 def test_keys_that_another_layer_has_stored(bench, triton_kernels, window):
     heads = Heads(2, 1, 32, 0.2, window=window, rotary=rotary(bench, 16), qk_norms=qk_norms(bench, 32), v_norm=True)

@@ -60,6 +60,7 @@ def test_the_reference_routes_as_deepseek_v3_does():
     torch.testing.assert_close(actual, torch.zeros(50, 30).scatter(1, experts, weights))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "nonlinearity"),
     [
@@ -86,6 +87,7 @@ def test_both_products(bench, triton_kernels, form, nonlinearity, tokens):
     bench.assert_close(triton_kernels.experts_down(inner, down, routes), reference.experts_down(inner, down, routes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["float", on_gpu("int4")])
 @pytest.mark.parametrize(("tokens", "count"), [(2, 16), (3, 3)])
 def test_long_rows(bench, triton_kernels, form, tokens, count):

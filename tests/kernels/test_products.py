@@ -48,6 +48,7 @@ def test_packing_is_within_half_a_step(pack, levels):
     assert (error <= 1.01 * matrix.abs().amax(1) / levels).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pack", "activation", "gated", "biased", "fp8_scale"),
     [

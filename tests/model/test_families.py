@@ -3,13 +3,14 @@ import torch
 
 from model_executors.native.model import load_transformer
 from tests.model.running import all_logits, convert, token_lists
+from tests.support.marks import quick
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model, tiny_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", [*DECODERS, *ENCODER_DECODERS])
+@pytest.mark.parametrize("family", quick(DECODERS | ENCODER_DECODERS, "llama", "gemma2", "mixtral", "qwen3.5", "t5"))
 @torch.inference_mode()
 def test_logits_equal_transformers(family, device, tmp_path):
     source = tiny_model(family, tmp_path / "source")

@@ -74,14 +74,15 @@ def test_each_beam_carries_its_own_logprobs_and_logits(client, served, oracle):
         assert [entry.logprob for entry in beam.logprobs] == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "model, text, width",
     [
         ("google-t5/t5-small", "translate English to German: The bridge will be rebuilt next year.", 4),
         ("facebook/bart-base", "The council voted to <mask> the harbour bridge.", None),
-        pytest.param("openai-community/gpt2", "The council voted on Tuesday to", 3, marks=pytest.mark.slow),
-        pytest.param("facebook/bart-large-cnn", ARTICLE, None, marks=pytest.mark.slow, id="bart-large-cnn"),
+        ("openai-community/gpt2", "The council voted on Tuesday to", 3),
+        pytest.param("facebook/bart-large-cnn", ARTICLE, None, id="bart-large-cnn"),
     ],
 )
 def test_real_models_find_the_same_best_hypothesis(client, model, text, width):

@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -31,9 +29,10 @@ def check_against_reference(device, dtype, vocab, rows):
     assert draw(logits, settings, keys).tolist() == reference.draw(logits, settings, keys).tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
 def test_the_kernel_matches_its_reference_under_the_interpreter():
-    code = f"import torch, {__name__} as test; test.check_against_reference('cpu', torch.float16, 17000, 20)"
-    subprocess.run([sys.executable, "-c", code], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    check_against_reference("cpu", torch.float16, 17000, 20)
 
 
 @pytest.mark.gpu

@@ -5,6 +5,8 @@ import pytest
 import enginehouse
 from tests.native.oracle import random_prompts
 
+pytestmark = pytest.mark.slow
+
 PLUGIN = """
 def count_up(prompt, generated, logits):
     logits[(generated or prompt)[-1] + 1] += 1000

@@ -86,17 +86,24 @@ def with_adapters_and_deadlines(rng, requests, artifact):
 @pytest.mark.parametrize(
     "family, seed, load",
     [
-        ("llama", 0, {}),
-        ("llama", 1, {"prompt_lookup_tokens": 3}),
-        ("llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}),
+        pytest.param("llama", 0, {}, marks=pytest.mark.slow),
+        pytest.param("llama", 1, {"prompt_lookup_tokens": 3}, marks=pytest.mark.slow),
+        pytest.param(
+            "llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}, marks=pytest.mark.slow
+        ),
         ("gemma2", 8, {"kv_cache_tokens": 208}),
         pytest.param(
             "gemma2", 9, {"attention_window": 19, "sink_tokens": 9, "prompt_lookup_tokens": 3}, marks=pytest.mark.slow
         ),
         pytest.param("bart", 10, {"attention_window": 6}, marks=pytest.mark.slow),
-        ("gpt2", 3, {"chunked_prefill": False, "prefix_reuse": False}),
-        ("flan-t5", 4, {}),
-        ("bart", 5, {"overlap": False}),
+        pytest.param(
+            "gpt2",
+            14,
+            {"chunked_prefill": False, "prefix_reuse": False, "kv_cache_tokens": 208},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param("flan-t5", 4, {}, marks=pytest.mark.slow),
+        pytest.param("bart", 5, {"overlap": False}, marks=pytest.mark.slow),
         ("llama", 6, {"lora_slots": 2}),
         pytest.param("granite4", 11, {"kv_cache_tokens": 480}, marks=pytest.mark.slow),
         pytest.param(

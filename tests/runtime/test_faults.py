@@ -10,6 +10,8 @@ from service_core.store.records import record_key
 from tests.runtime.support import CRASH, STALL, alive, healthy, process_fields, refused, runtime
 from tests.support.services import wait_until
 
+pytestmark = pytest.mark.slow
+
 SERVICE = "enginehouse.v1.RuntimeService"
 
 
@@ -83,7 +85,6 @@ def test_restarts_back_off_and_health_follows(start):
     wait_until(lambda: healthy(probes, SERVICE))
 
 
-@pytest.mark.slow
 def test_a_load_that_hangs_is_given_up_and_a_waiting_request_keeps_its_deadline(start):
     echo = start(hang_seconds=1)
     (echo.faults / "endless-load").touch()

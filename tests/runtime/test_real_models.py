@@ -8,7 +8,7 @@ import transformers
 from tests.runtime.reference import greedy
 from tests.support.tiny_models import reference_model
 
-pytestmark = pytest.mark.hub
+pytestmark = [pytest.mark.hub, pytest.mark.slow]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OTHERS = ["openai-community/gpt2", "google/flan-t5-small"]
@@ -24,9 +24,7 @@ PROMPTS = [
 TOKENS = 20
 
 
-@pytest.mark.parametrize(
-    "source", [SMOL, "google-t5/t5-small", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
-)
+@pytest.mark.parametrize("source", [SMOL, "google-t5/t5-small", *OTHERS])
 def test_greedy_tokens_equal_transformers(client, source):
     name = "real-" + source.partition("/")[2]
     assert client.build(source, name, dtype="float32").wait().verification.kind == "compared"

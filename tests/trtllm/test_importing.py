@@ -85,6 +85,8 @@ def test_a_stray_tensor_and_a_missing_tokenizer_are_named(source, tmp_path):
         plan_conversion(foreign, BuildOptions(tokenizer=str(source("llama"))))
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_an_engine_is_imported_and_only_trtllm_serves_it(engine_client, source, plain):
     options = {"tokenizer": source("llama"), "max_output_len": 20}
     artifact = engine_client.build(plain.folder / "engine", "imported", **options).wait()
@@ -108,6 +110,8 @@ def test_an_engine_is_imported_and_only_trtllm_serves_it(engine_client, source, 
         ({}, {"backend": "native"}, "the source is an engine"),
     ],
 )
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_refused_imports(engine_client, source, plain, tmp_path, edit, options, message):
     engine = shutil.copytree(plain.folder / "engine", tmp_path / "engine")
     edit_config(engine, lambda config: (config if "version" in edit else config["build_config"]).update(edit))
@@ -116,6 +120,8 @@ def test_refused_imports(engine_client, source, plain, tmp_path, edit, options, 
 
 
 @double_only
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_a_checkpoint_that_native_cannot_read_is_compiled_as_it_is(engine_client, source, tmp_path):
     foreign = converted(source("llama"), tmp_path / "foreign")
     edit_config(foreign, lambda config: config["quantization"].update(quant_algo="W4A16_AWQ", group_size=64))

@@ -11,6 +11,8 @@ from tests.support.tiny_models import reference_model
 from tests.trtllm import double
 from tests.trtllm.double import double_only
 
+pytestmark = pytest.mark.slow
+
 PROMPT = list(range(10, 30))
 
 
@@ -35,7 +37,6 @@ def test_build_publish_load_stream(engine_client, source, family, options):
     assert tokens == Oracle(reference_model(source(family))).tokens(PROMPT, 8)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_an_encoder_decoder_takes_its_adapter_merged(engine_client, source, tmp_path, family):
     tuned = make_lora(source(family), tmp_path).merge_and_unload()
@@ -67,7 +68,6 @@ def test_an_engine_that_does_not_fit_gives_way_to_native(engine_client, source):
 
 
 @double_only
-@pytest.mark.slow
 def test_on_a_full_gpu_loads_and_verification_give_way(source, tmp_path):
     with double.installed(free_mib=2000):
         client = enginehouse.local(tmp_path)
@@ -109,7 +109,6 @@ def test_without_the_library_an_explicit_build_fails_at_once(client, source):
 
 
 @double_only
-@pytest.mark.slow
 def test_on_another_gpu_the_checkpoint_is_served_instead(source, tmp_path):
     with double.installed():
         client = enginehouse.local(tmp_path)

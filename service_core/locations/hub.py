@@ -53,6 +53,11 @@ class Download:
 
     def _attempt(self) -> tuple[Path, Sequence[str]]:
         cache = CachedRepo(self.repo)
+        # A commit never changes, so a whole snapshot of it spares a request to the hub.
+        if re.fullmatch("[0-9a-f]{40}", self.revision) and (known := cache.listing(self.revision)):
+            folder, names = cache.snapshot(self.revision), self.wanted(known)
+            if names and all((folder / name).is_file() for name in names):
+                return folder, names
         try:
             with self._errors():
                 info = huggingface_hub.model_info(

@@ -85,6 +85,13 @@ def test_an_outage_falls_back_on_the_last_commit_that_was_fetched_in_full(hub, f
     assert hub.commit in lines[0] and list(whole.files) == list(FILES)
 
 
+def test_a_commit_that_was_fetched_in_full_is_not_asked_for_again(hub, fetch):
+    fetch(wanted=lambda _: ["config.json"])
+    whole = fetch(revision=hub.commit)
+    hub.fault = failing("/", 404)
+    assert (fetch(revision=hub.commit), list(whole.files)) == (whole, list(FILES))
+
+
 def test_a_snapshot_that_was_fetched_for_its_tokenizer_is_no_model(hub, fetch):
     small = fetch(wanted=lambda _: ["config.json"])
     hub.fault = failing("/", 503)

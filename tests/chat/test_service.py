@@ -161,3 +161,12 @@ def test_load_options_name_the_dialect_and_split_reasoning(client, agent):
     assert client.generate("agent-2", messages=ASK, max_tokens=8).reasoning
     assert not client.generate("agent-2", messages=ASK, max_tokens=8, split_reasoning=False).reasoning
     client.unload("agent-2")
+
+
+@pytest.mark.slow
+def test_a_thousand_forced_calls_fit_their_schema(client, agent):
+    results = client.generate_many(agent, [CALL | {"seed": seed} for seed in range(1000)], temperature=1)
+    calls = [json.loads(call.arguments) for result in results for call in result.tool_calls]
+    assert (len(calls), len({json.dumps(call) for call in calls})) == (1000, 18)
+    validator = jsonschema.Draft202012Validator(SCHEMA)
+    assert all(map(validator.is_valid, calls))

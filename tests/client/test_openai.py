@@ -6,6 +6,7 @@ from typing import Literal
 import pytest
 
 from enginehouse.launch import start_all
+from tests.support.http import connect
 from tests.support.services import wait_until
 
 # The package marks its completions call as deprecated.
@@ -14,13 +15,6 @@ openai = pytest.importorskip("openai", reason="openai is not installed")
 
 GREEDY = {"max_tokens": 8, "temperature": 0}
 MESSAGES = [{"role": "user", "content": "Hi"}]
-
-
-def connect(runtime, token="none"):
-    http = openai.DefaultHttpxClient(trust_env=False)
-    return openai.OpenAI(
-        base_url=f"http://{runtime.addresses['http']}/v1", api_key=token, max_retries=0, http_client=http
-    )
 
 
 @pytest.fixture

@@ -3,10 +3,12 @@
 import asyncio
 import json
 
+import grpc
 import pytest
 
 from enginehouse.results import join
-from tests.client.test_openai import connect
+from enginehouse.v1 import generation_pb2, runtime_pb2, runtime_pb2_grpc
+from tests.support.http import connect
 
 pytestmark = [pytest.mark.tools, pytest.mark.hub, pytest.mark.slow]
 
@@ -129,6 +131,28 @@ def test_with_the_agents_sdk(client, granite, stream):
 
     assert "17" in asyncio.run(run()).final_output
     assert asked == ["Oslo"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_with_the_raw_stubs(client, granite, stream):
+    def ask(*messages):
+        chat = {"messages": messages, "tools": [TOOL | {"parameters": json.dumps(CITY)}]}
+        request = {"model": granite, "chat": chat, "options": {"temperature": 0, "max_tokens": 60}}
+        with grpc.insecure_channel(client.runtime_address) as channel:
+            stub = runtime_pb2_grpc.RuntimeServiceStub(channel)
+            if not stream:
+                return stub.GenerateOnce(runtime_pb2.GenerateOnceRequest(request=request)).sequences
+            sent = runtime_pb2.GenerateRequest(submissions=[{"request_id": 1, "request": request}])
+            return [delta for response in stub.Generate(iter([sent])) for delta in response.deltas]
+
+    first = ask(QUESTION)
+    pieces = [piece for delta in first for piece in delta.tool_calls]
+    call = {"id": pieces[0].id, "name": pieces[0].name, "arguments": "".join(piece.arguments for piece in pieces)}
+    assert (first[-1].finish_reason, pieces[-1].complete) == (generation_pb2.FINISH_REASON_TOOL_CALLS, True)
+    assert (call["name"], json.loads(call["arguments"])) == ("get_temperature", {"city": "Oslo"})
+    second = ask(QUESTION, {"role": "assistant", "tool_calls": [call]}, result_of(call["id"]))
+    assert "17" in "".join(delta.text for delta in second)
+    assert second[-1].summary.cached_tokens >= first[-1].summary.prompt_tokens - 16
 
 
 def test_with_the_sdk(client, granite):

@@ -5,6 +5,8 @@ import http.client
 import json
 from typing import Any, NamedTuple
 
+import pytest
+
 
 class Reply(NamedTuple):
     status: int
@@ -26,3 +28,11 @@ def send(service, path, body=None, headers=None, method=None):
         connection.request(method or ("GET" if data is None else "POST"), path, data, headers)
         response = connection.getresponse()
         return Reply(response.status, response.headers, response.read())
+
+
+def connect(runtime, token="none"):
+    openai = pytest.importorskip("openai")
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(
+        base_url=f"http://{runtime.addresses['http']}/v1", api_key=token, max_retries=0, http_client=http
+    )

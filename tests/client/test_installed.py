@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from importlib import metadata
 from pathlib import Path
@@ -35,7 +34,7 @@ class Environment:
             tops = {file.parts[0] for file in package.files} - {"..", "__pycache__"}
             new = [top for top in tops if not (self.site / top).exists()]
             for top in new:
-                (self.site / top).symlink_to(Path(sysconfig.get_path("purelib"), top))
+                (self.site / top).symlink_to(package.locate_file(top))
             if new or needed.extras:
                 self.borrow(package.requires, needed.extras)
 

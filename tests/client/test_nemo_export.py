@@ -73,7 +73,14 @@ def test_a_conversion_leaves_nothing_of_an_earlier_one(tmp_path):
     finally:
         exporter.unload_engine()
     files = {path.name for path in [*tmp_path.iterdir(), *tmp_path.glob("decoder/*")] if path.is_file()}
-    assert files == {"config.json", "rank0.safetensors", "tokenizer.json", "tokenizer_config.json", "notes.txt"}
+    assert files == {
+        "config.json",
+        "spec.json",
+        "rank0.safetensors",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "notes.txt",
+    }
 
 
 def test_only_the_build_rank_exports_and_the_other_waits_for_it(tmp_path, monkeypatch):

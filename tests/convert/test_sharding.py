@@ -64,6 +64,7 @@ def specs(draw):
     return spec
 
 
+@pytest.mark.slow
 @given(specs())
 @settings(max_examples=120, deadline=None, derandomize=True, database=None)
 def test_shard_then_merge_is_the_identity(tmp_path_factory, spec):

@@ -72,6 +72,7 @@ def test_a_new_field_without_a_limit_is_noticed(message, kind, label):
         list(edges(pool.FindMessageTypeByName(message)))
 
 
+@pytest.mark.slow
 def test_each_field_is_refused_past_its_limit(client, model):
     cases = [(way, edge) for way in ways(client, model) for edge in way.edges if edge.past and is_small(edge)]
     with bystander(client, model):

@@ -91,7 +91,7 @@ def with_adapters_and_deadlines(rng, requests, artifact):
         pytest.param(
             "llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}, marks=pytest.mark.slow
         ),
-        ("gemma2", 8, {"kv_cache_tokens": 208}),
+        pytest.param("gemma2", 8, {"kv_cache_tokens": 208}, marks=pytest.mark.slow),
         pytest.param(
             "gemma2", 9, {"attention_window": 19, "sink_tokens": 9, "prompt_lookup_tokens": 3}, marks=pytest.mark.slow
         ),

@@ -34,6 +34,7 @@ def assert_drawn_from(tokens, distribution):
     assert p_value(*pooled) > 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

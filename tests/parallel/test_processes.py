@@ -54,6 +54,7 @@ def local_addresses(pid):
             yield ipaddress.ip_address(b"".join(words[at : at + 4][::-1] for at in range(0, len(words), 4)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rank, sign, words",
     [

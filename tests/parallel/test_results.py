@@ -103,6 +103,7 @@ def test_fp8_differs_far_less_between_ranks_than_from_float(client, serve):
     assert np.linalg.norm(one - two) < np.linalg.norm(one - exact) / 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family, config",
     [("llama", {"num_key_value_heads": 1}), ("gpt2", None), pytest.param("t5", None, marks=pytest.mark.slow)],

@@ -136,6 +136,7 @@ def test_a_model_that_does_not_fit_beside_another_is_refused(start):
     assert [model.name for model in echo.list_models()] == ["first"]
 
 
+@pytest.mark.slow
 def test_replicas_converge_and_one_that_cannot_load_keeps_the_old_model(start, artifacts):
     one, other = start(pool="shared"), start(pool="shared")
     one.load("m", "first")

@@ -141,6 +141,7 @@ def outliving_their_token(address, token):
     assert streams[1][3][-1].infer_response.parameters["triton_final_response"].boolean
 
 
+@pytest.mark.slow
 def test_tokens_rotate_without_a_restart_and_a_bad_line_keeps_no_removed_token_alive(start, tmp_path):
     file = tmp_path / "tokens"
     file.write_text(f"manage {MANAGE}\n")

@@ -11,6 +11,7 @@ TOKENS = 128
 PROMPT = "The quick brown fox jumps over the lazy dog, and the naïve 狐 follows. " * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [[], ["\n\n", "dogs"]], ids=["plain", "stop-strings"])
 def test_one_core_carries_40_000_tokens_a_second(echo, stop):
     requests, pid = 2000, echo.service.process.pid

@@ -186,6 +186,7 @@ def test_a_newer_clients_field_is_never_passed_over(echo, method, message):
         list(channel.stream_stream(f"/enginehouse.v1.{method}")(iter([message])))
 
 
+@pytest.mark.slow
 def test_a_reader_that_stops_is_cut_off_and_stalls_nobody(start):
     echo = start(max_backlog_bytes=100_000)
     echo.load("first")

@@ -120,6 +120,7 @@ def ranks_of(driver):
     return psutil.Process(driver.executor._mpirun.pid).children()
 
 
+@pytest.mark.slow
 def test_several_ranks_serve_as_one_and_end_together(source, sharded):
     oracle = Oracle(reference_model(source("llama", vocab_size=321)))
     with sharded.load() as driver:

@@ -86,8 +86,7 @@ def test_an_outage_falls_back_on_the_last_commit_that_was_fetched_in_full(hub, f
 
 
 def test_a_commit_that_was_fetched_in_full_is_not_asked_for_again(hub, fetch):
-    fetch(wanted=lambda _: ["config.json"])
-    whole = fetch(revision=hub.commit)
+    whole = fetch()
     hub.fault = failing("/", 404)
     assert (fetch(revision=hub.commit), list(whole.files)) == (whole, list(FILES))
 

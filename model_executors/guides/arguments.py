@@ -27,7 +27,8 @@ _LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 # A rule's parameter has a bit for each key.
 _MOST_KEYS = 64
 _KEY = r'(?!\s)[^\n<>{}\[\],:"]+(?<!\s)'
-_ANY_KEY = pattern(r"[A-Za-z0-9_.-]{1,128}")
+_PLAIN_KEY = r"[A-Za-z0-9_.-]{1,128}"
+_ANY_KEY = pattern(_PLAIN_KEY)
 
 
 class Arguments:
@@ -44,7 +45,10 @@ class Arguments:
             # A key that was not declared is most often a declared one, misspelt.
             closed = "properties" in root and set(root.get("required", ())) <= set(root["properties"])
             closed = closed and not {"$ref", "anyOf", "oneOf", *_COMBINING} & set(root)
-            return self._lark.json(({"additionalProperties": False} if closed else {}) | root, self._options())
+            root = ({"additionalProperties": False} if closed else {}) | root
+            if closed and _needs_any_order(root):
+                return f'"{{" {self._members(root, self._json_member, "/, ?/")} "}}"'
+            return self._lark.json(root, self._options())
         found = self._branches(root)
         if len(found) != 1:
             raise SchemaError("its parameters must be one object")
@@ -70,6 +74,9 @@ class Arguments:
             whole = json.dumps(schema | {"$defs": {"tool": self._root}})
             schema = json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/tool'))
         return self._lark.json(schema, self._options())
+
+    def _json_member(self, key: str, schema: Any) -> str:
+        return f'"\\"" {key} /": ?/ {self._json(schema)}'
 
     def _branches(self, schema: Any) -> list[Schema]:
         found = branches(schema, self._root)
@@ -101,9 +108,13 @@ class Arguments:
             f"{member(literal(key), each)} {further}::set_bit({bit}) %if bit_clear({bit})"
             for bit, (key, each) in enumerate(schemas.items())
         ]
+        more = f" %if not(is_ones([0:{len(schemas)}]))"
+        if others is not False:
+            choices.append(f"{member(lark.terminal(f'{_ANY_KEY} & ~{one_of(schemas)}'), others)} {further}::_")
+            more = ""
         may_end = f'"" %if is_ones([0:{len(required)}])' if required else '""'
         lark.define(f"{first}::_", "\n | ".join(choices))
-        lark.define(f"{further}::_", f"{may_end}\n | {separator} {first}::_ %if not(is_ones([0:{len(schemas)}]))")
+        lark.define(f"{further}::_", f"{may_end}\n | {separator} {first}::_{more}")
         return lark.rule(f"{first}::0x0") + ("" if required else "?")
 
     def _string(self, schema: Schema, mark: str) -> str:
@@ -132,7 +143,7 @@ class Arguments:
         dialect, close = self._dialect, literal(self._dialect.value_close)
         if schema["type"] != "string":
             return f"{literal(dialect.json_key_close)} {self._json(schema)} {close}"
-        return f"{literal(dialect.key_close)} {self._lark.lazy(f'{self._string(schema, dialect.value_close)} {close}')}"
+        return f"{literal(dialect.key_close)} {self._raw(self._string(schema, dialect.value_close))}"
 
     def _tag_value(self, schema: Any, close: str) -> str:
         """The parser reads as a string whatever is no value of the schema's other types."""
@@ -152,7 +163,14 @@ class Arguments:
                 values.append(f"{self._json(each)} {literal(close)}")
         strings = either(self._string(each, close) for each in found if each["type"] == "string")
         raw.append(f"({strings} & ~{either(taken)})" if taken else strings)
-        return either([self._lark.lazy(f"{either(raw)} {literal(close)}"), *values])
+        return either([self._raw(either(raw)), *values])
+
+    def _raw(self, value: str) -> str:
+        """It ends at the closing tag even without the line breaks around that, or it would take in the next value."""
+        before, tag, after = self._dialect.value_close.partition(self._dialect.value_close.strip())
+        if before:
+            value = either([f"{value} {literal(before)}", f"({value} & ~(TEXT {literal(before)}))"])
+        return f"{self._lark.lazy(f'{value} {literal(tag)}')} {literal(after)}"
 
     def _bare_members(self, schema: Schema) -> str:
         return self._members(schema, lambda key, value: f'{key} ":" {self._bare(value)}', '","')
@@ -181,6 +199,13 @@ class Arguments:
         item = self._bare(schema.get("items", True))
         more = "" if most == 1 else f'("," {item}){{{max(least - 1, 0)},{"" if most is None else int(most) - 1}}}'
         return f'"[" ({item} {more}){"" if least else "?"} "]"'
+
+
+def _needs_any_order(root: Schema) -> bool:
+    """llguidance keeps the schema's order, so a model that began with a later key would lose the optional ones."""
+    keys = root["properties"]
+    plain = len(keys) <= _MOST_KEYS and all(re.fullmatch(_PLAIN_KEY, key) for key in keys)
+    return plain and bool(keys.keys() - root.get("required", ())) and not {"const", *_UNENFORCED["object"]} & set(root)
 
 
 def _words(schema: Schema) -> list[str]:

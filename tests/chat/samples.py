@@ -38,7 +38,7 @@ def form_for(dialect, tools=TOOLS, **fields):
 
 def random_reply(rng, dialect, with_marks=True):
     # A raw string cannot hold the very text that ends it.
-    ends = [dialect.value_close + dialect.key_open, dialect.value_close + dialect.after_arguments[0]]
+    ends = [dialect.value_close.lstrip() + each for each in (dialect.key_open, dialect.after_arguments[0])]
     ends = [dialect.quote + each for each in ",}]"] if dialect.quote else ends if dialect.value_close else []
 
     def string():

@@ -12,11 +12,11 @@ from model_executors.guides.messages import Grammar, Vocabulary
 from model_executors.protocol import Decoding
 from model_formats.text.dialects.table import named
 from model_formats.text.tokenizer import Tokenizer
-from runtime_service.chat.conversation import Tool
+from runtime_service.chat.conversation import ChatMessage, Tool, ToolCall
 from runtime_service.requests.outputs import Delta
 from runtime_service.text.reading import Reading
 from service_core.errors import InvalidArgument
-from tests.chat.samples import SCHEMAS, form_for, random_reply, written
+from tests.chat.samples import SCHEMAS, form_for, parsed, random_reply, written
 from tests.chat.templates import TEMPLATES, add_marks, found_format, template_of
 from tests.support.tiny_tokenizers import write_byte_level, write_sentencepiece_like
 
@@ -146,6 +146,38 @@ def test_with_auto_a_call_fits_from_its_opening_on(model, name):
     replies = [model.reply(rng, form, model.matcher(form), start) for _ in range(5)]
     found = {(check_calls(reader), text) for reader, text in filter(None, replies)}
     assert found == {(1, "" if form.dialect.leads else "Let me see.")}
+
+
+@each_dialect
+@pytest.mark.parametrize("extra", [{}, {"undeclared": "y"}])
+def test_arguments_may_come_in_any_order_and_undeclared_ones_where_allowed(model, name, extra):
+    template = template_of(name)
+    found, arguments = found_format(template), {"query": "x", **extra, "limit": 3}
+    text = written(
+        template, found, ChatMessage("assistant", tool_calls=(ToolCall(name="f", arguments=json.dumps(arguments)),))
+    )
+    schema = {"properties": {"limit": {"type": "integer"}, "query": {"type": "string"}}, "required": ["query"]}
+    for others in ({}, {"additionalProperties": True}):
+        form = form_for(found.dialect, [Tool("f", parameters=json.dumps(schema | others))], choice="required")
+        assert model.accepts(model.matcher(form), text) == bool(others or not extra), text
+        assert parsed(form, text)[2] == [("f", arguments)]
+
+
+@pytest.mark.parametrize("value", ["", "x"])
+def test_a_value_ends_at_its_tag_without_a_line_break(model, value):
+    form = form_for(named("qwen-xml"), choice="required")
+    tags = f"<parameter=body>\n{value}</parameter>\n<parameter=count>\n1\n</parameter>\n"
+    text = f"<tool_call>\n<function=write>\n{tags}</function>\n</tool_call>"
+    assert model.accepts(model.matcher(form), text)
+    assert not model.accepts(model.matcher(form), text.replace("count", "size"))
+    assert parsed(form, text)[2] == [("write", {"body": value, "count": 1})]
+
+
+def test_llamas_call_needs_no_spaces(model):
+    form, text = form_for(named("llama3")), '{"name":"write","parameters":{"body":"x"}}'
+    assert model.accepts(model.matcher(form), text)
+    assert not model.accepts(model.matcher(form), text.replace("write", "erase"))
+    assert parsed(form, text) == ("", "", [("write", {"body": "x"})])
 
 
 def test_a_tokenizer_whose_pieces_hold_their_spaces(tmp_path):

@@ -61,8 +61,8 @@ def read_tags(
     scanner: Scanner, emit: Emit, dialect: Dialect, more: bool, types_of: Callable[[str], frozenset[str]]
 ) -> Reader[None]:
     """From just inside the first key, if there is `more`, to the end of the call."""
-    another, last = tag_ends(dialect, dialect.value_close)
-    ends, separator = marks(another, last), ""
+    ends = marks(*tag_ends(dialect, dialect.value_close), *tag_ends(dialect, dialect.value_close.lstrip()))
+    separator = ""
     emit("{")
     while more:
         pieces: list[str] = []
@@ -78,7 +78,7 @@ def read_tags(
             value = _RawValue(emit, types)
             end = yield from scanner.until(ends, value.add)
             value.close()
-        more, separator = end == another, ", "
+        more, separator = end.endswith(dialect.key_open), ", "
     emit("}")
 
 

@@ -182,9 +182,11 @@ _ALL = (
     Dialect(
         name="llama3",
         opening=tuple(
-            tag + head for tag in ("", "<|python_tag|>") for head in ('{"name": "', '{"type": "function", "name": "')
+            tag + head
+            for tag in ("", "<|python_tag|>")
+            for head in ('{"name": "', '{"type": "function", "name": "', '{"name":"', '{"type":"function","name":"')
         ),
-        after_name=('", "parameters": ',),
+        after_name=('", "parameters": ', '","parameters":'),
         after_arguments=("}",),
         parallel=False,
         leads=True,

@@ -1,8 +1,9 @@
 """A conversation as its model's template takes it: transformers' messages and variables."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -23,10 +24,14 @@ _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 _USUAL_ROLES = ("system", "user", "assistant")
 _MOST_WARNINGS = 8
+_SOUGHT_CHARACTERS = 200
 
 
 def template_input(chat: Chat, chat_format: ChatFormat) -> tuple[Messages, Variables]:
-    messages, variables = [_message(each, chat_format) for each in chat.messages], _own_variables(chat)
+    turns, variables = _in_call_order(chat.messages), _own_variables(chat)
+    if variables.get("continue_final_message") and turns and turns[-1].tool_calls:
+        raise InvalidArgument("CHAT_REFUSED", "A last message with calls cannot be continued. Add their results.")
+    messages = [_message(each, chat_format, each is turns[-1]) for each in turns]
     if chat.reasoning_effort:
         # gpt-oss cannot be told not to reason, and is stopped by the grammar.
         level = "low" if chat.reasoning_effort == "none" and always_splits(chat_format) else chat.reasoning_effort
@@ -46,7 +51,7 @@ def always_splits(chat_format: ChatFormat) -> bool:
     return bool(chat_format.dialect and chat_format.dialect.answer_open)
 
 
-def warnings(chat: Chat, template: ChatTemplate | None) -> tuple[str, ...]:
+def warnings(chat: Chat, template: ChatTemplate | None, prompt: str) -> tuple[str, ...]:
     """Roles pass unchanged, and a template may leave out or copy one that it does not know."""
     if template is None:
         return ()
@@ -56,6 +61,14 @@ def warnings(chat: Chat, template: ChatTemplate | None) -> tuple[str, ...]:
         for role in roles[:_MOST_WARNINGS]
         if not template.mentions(f"'{role}'", f'"{role}"')
     ]
+    # Many templates take only one system message, or only a first one.
+    system = [(number, each.content.strip()) for number, each in enumerate(chat.messages) if each.role == "system"]
+    if system and system[-1][0] > 0:
+        found += [
+            f"The model's chat template left out or changed the system message at index {number}."
+            for number, text in system[:_MOST_WARNINGS]
+            if text[:_SOUGHT_CHARACTERS] not in prompt
+        ]
     if chat.reasoning_effort not in (None, "none") and not template.mentions("reasoning_effort"):
         found.append("This model's reasoning is on or off, with no levels. max_reasoning_tokens shortens it.")
     return tuple(found)
@@ -94,7 +107,19 @@ def _tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": schema}}
 
 
-def _message(message: ChatMessage, chat_format: ChatFormat) -> dict[str, Any]:
+def _in_call_order(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Most templates leave ids out, so that only its place ties a result to its call."""
+    ordered: list[ChatMessage] = []
+    for are_results, group in itertools.groupby(messages, lambda each: each.role == "tool"):
+        run = list(group)
+        places = {call.id: place for place, call in enumerate(ordered[-1].tool_calls)} if ordered else {}
+        if are_results and all(each.tool_call_id in places for each in run):
+            run = [run[at] for _, at in sorted((places[each.tool_call_id], at) for at, each in enumerate(run))]
+        ordered += run
+    return ordered
+
+
+def _message(message: ChatMessage, chat_format: ChatFormat, is_last: bool) -> dict[str, Any]:
     entry: dict[str, Any] = {"role": message.role, "content": message.content}
     if message.name:
         entry["name"] = message.name
@@ -102,10 +127,10 @@ def _message(message: ChatMessage, chat_format: ChatFormat) -> dict[str, Any]:
         entry |= dict.fromkeys(_REASONING_KEYS, message.reasoning)
     if message.tool_call_id:
         entry["tool_call_id"] = _call_id(message.tool_call_id, chat_format.dialect)
-    return entry | _with_calls(message, chat_format) if message.tool_calls else entry
+    return entry | _with_calls(message, chat_format, is_last) if message.tool_calls else entry
 
 
-def _with_calls(message: ChatMessage, chat_format: ChatFormat) -> dict[str, Any]:
+def _with_calls(message: ChatMessage, chat_format: ChatFormat, is_last: bool) -> dict[str, Any]:
     dialect, calls = chat_format.dialect, message.tool_calls
     if dialect is None or not dialect.opening:
         raise no_dialect("tool_calls")
@@ -123,9 +148,10 @@ def _with_calls(message: ChatMessage, chat_format: ChatFormat) -> dict[str, Any]
             for call, each in zip(calls, arguments, strict=True)
         ]
     }
-    if dialect.answer_open and message.reasoning and message.content:
-        # Harmony's template has room for one text before a call.
-        fields |= {"content": "", **dict.fromkeys(_REASONING_KEYS, f"{message.reasoning}\n\n{message.content}")}
+    # Harmony's template has room for one text before a call. Gemma's puts text after the results, and ends the turn.
+    if message.content and (message.reasoning if dialect.answer_open else dialect.name == "gemma4" and not is_last):
+        text = "\n\n".join(filter(None, (message.reasoning, message.content)))
+        fields |= {"content": "", **dict.fromkeys(_REASONING_KEYS, text)}
     return fields
 
 

@@ -90,7 +90,7 @@ def _bad_tokens(options: Options, vocab_size: int) -> Iterator[str]:
 
 
 def outside_vocabulary(ids: list[int], vocab_size: int) -> str | None:
-    low, high = min(ids), max(ids)
+    low, high = min(ids, default=0), max(ids, default=0)
     if low >= 0 and high < vocab_size:
         return None
     return f"holds the token id {low if low < 0 else high}, outside the vocabulary (0 to {vocab_size - 1})"

@@ -72,7 +72,7 @@ async def read_input(instance: ModelInstance, request: Request) -> Input:
         text, continues = await _render(instance, chat)
         guide = next(iter(guides(request.options)), "")
         form = reply_form(chat, instance.chat_format, text, continues, guide, instance.options.split_reasoning)
-        ids, notes = await tokenize(instance, text, False), warnings(chat, instance.prompt_tokenizer.chat)
+        ids, notes = await tokenize(instance, text, False), warnings(chat, instance.prompt_tokenizer.chat, text)
     else:
         ids = await tokenize(instance, request.text) if request.text else []
     if not ids:

@@ -57,6 +57,7 @@ def test_tokenize_and_detokenize_agree_with_transformers(client, serve, ask):
     names = tokenizer.convert_ids_to_tokens(ids)
     assert ask("/tokenize", prompt="Hi there", return_token_strs=True) == expected | {"token_strs": names}
     assert ask("/detokenize", tokens=ids) == {"prompt": tokenizer.decode(ids)}
+    assert ask("/detokenize", tokens=[]) == {"prompt": ""}
     text = tokenizer.apply_chat_template([MESSAGE], add_generation_prompt=False, tokenize=False)
     chat = ask("/tokenize", messages=[MESSAGE], add_generation_prompt=False)
     assert chat["tokens"] == tokenizer.encode(text, add_special_tokens=False)

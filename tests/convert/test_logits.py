@@ -79,6 +79,8 @@ def assert_matches(folder, artifact, reference=None, **options):
 
 @pytest.mark.parametrize("case", CASES)
 def test_logits_equal_transformers(case, source, tmp_path):
+    if case == "qwen2-moe-dense-window" and transformers.__version__.startswith("4."):
+        pytest.skip("In transformers 4, which of its layers have the window depends on the attention kernel.")
     family, config = CASES[case]
     assert_matches(source(family, **config), tmp_path)
 

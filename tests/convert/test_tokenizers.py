@@ -144,7 +144,9 @@ def test_a_lone_sentencepiece_model_is_followed_whatever_its_class(name, trainin
 
 def test_words_may_be_added_beside_a_sentencepiece_model(tmp_path):
     theirs, ours = lone_model(tmp_path, "LlamaTokenizer", ["東京"], model_type="bpe", byte_fallback=True)
-    assert ours.encode("the東京", False) == [*theirs.encode("the"), len(theirs)]
+    # transformers 4 finds an added word only after a space, which it takes for part of the word.
+    text = "the 東京" if transformers.__version__.startswith("4.") else "the東京"
+    assert ours.encode(text, False) == [*theirs.encode("the"), len(theirs)]
 
 
 def test_bpe_dropout_ends_with_training(folder, built):

@@ -10,7 +10,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("family", quick(DECODERS | ENCODER_DECODERS, "llama", "gemma2", "mixtral", "qwen3.5", "t5"))
+@pytest.mark.parametrize("family", quick(DECODERS | ENCODER_DECODERS, "llama", "gemma2", "mixtral", "granite4", "t5"))
 @torch.inference_mode()
 def test_logits_equal_transformers(family, device, tmp_path):
     source = tiny_model(family, tmp_path / "source")

@@ -169,7 +169,7 @@ def test_5000_requests_with_cancels_and_dropped_clients_leave_nothing_behind(cli
     client.build(source("llama"), "m", dtype="float32", verify=False).wait()
     chance, memory = random.Random(0), []
     with runtime(client.home / "store", tmp_path, echo=False) as replica:
-        replica.load("m", kv_cache_tokens=1024)
+        replica.load("m", device="cpu", kv_cache_tokens=1024)
 
         def all_free():
             stats = replica.get_model("m").stats

@@ -22,6 +22,7 @@ def test_one_command_serves_grpc_and_http_until_it_is_stopped(lone_cli, source, 
             served = json.loads(process.stdout.readline() or pytest.fail(process.stderr.read()))
             runtime, body = SimpleNamespace(addresses=served), {"model": str(folder), "prompt": "Hi", "temperature": 0}
             assert [send(runtime, path).status for path in ("/health", "/v1/models")] == [200, 401]
+            assert send(runtime, "/v1/models", headers={"X-Api-Key": TOKEN}).json()["data"][0]["id"] == str(folder)
             (choice,) = send(runtime, "/v1/completions", body, {"X-Api-Key": TOKEN}).json()["choices"]
             with enginehouse.Client(runtime=served["runtime"], token=TOKEN) as client:
                 assert client.generate(served["model"], "Hi", max_tokens=16, temperature=0).text == choice["text"]

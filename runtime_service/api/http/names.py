@@ -43,7 +43,8 @@ def listing(models: Models) -> list[Json]:
     cards: dict[str, Json] = {}
     records = models.pool.records
     for name, record in sorted(records.items()):
-        for model_id in (name, *(alias for alias in record.options.aliases if alias not in records)):
+        # Load testers open the first id as a tokenizer, and `serve` makes a folder's path an alias.
+        for model_id in (*(alias for alias in record.options.aliases if alias not in records), name):
             cards[model_id] = card(models, model_id, name, False)
         for adapter in sorted(record.adapters):
             cards[f"{name}:{adapter}"] = card(models, f"{name}:{adapter}", name, True)

@@ -168,6 +168,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     lora: TensorFile | None = None
     # Goes before the source if there is one, else before the prompt. Its rows have no context logits.
     prompt_table: Rows | None = None
+    # Tenants share the batch fairly, and share no cached prefix.
+    tenant: str = ""
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
@@ -190,7 +192,12 @@ class Details(msgspec.Struct, kw_only=True, omit_defaults=True):
     # one row for each token of this output, and context logits one for each token of `Request.prompt`.
     generation_logits: str | None = None
     context_logits: str | None = None
+    # These three are of the whole request, so far.
     cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    # When the request left the queue, by `time.monotonic`, which a machine's processes share.
+    start_time: float = 0.0
     failure: Failure | None = None
 
 
@@ -220,6 +227,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     unapplied_options: dict[str, str] = {}
     # Whether its cache is smaller than it would be with the device to itself.
     crowded: bool = False
+    # The kind of drafter in use, if any.
+    drafter: str = ""
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

@@ -15,7 +15,7 @@ def _context_key(job: Job) -> bytes:
     request = job.request
     files = [request.lora, *(rows and rows.file for rows in (request.prompt_table, request.encoder_output))]
     digests = [file and file.digest for file in files]
-    return _digest(msgspec.msgpack.encode([digests, job.source, request.decoding.cache_salt]))
+    return _digest(msgspec.msgpack.encode([digests, job.source, request.tenant, request.decoding.cache_salt]))
 
 
 def source_keys(job: Job, pages: int) -> list[bytes]:

@@ -201,6 +201,7 @@ class Recorder:
         output.finish_reason = reason
         output.details = details = output.details or Details()
         details.cached_tokens = sequence.job.cached_tokens or 0
+        details.start_time = sequence.job.start_time
         return details
 
     def _send(self, sequence: Sequence, end: int) -> Output:

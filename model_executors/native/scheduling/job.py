@@ -132,6 +132,7 @@ class Job:
         # The job's only sequence, if that advances by one token a step.
         self.solo: Sequence | None = None
 
+        self.start_time = 0.0
         # Prompt tokens found in the cache at its first admission.
         self.cached_tokens: int | None = None
         # How much of the prompt had pages in the cache, with or without a recurrent state to go with them.

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from array import array
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import attrgetter
 from typing import NamedTuple
 
 from model_executors.native.cache.cache_map import CacheMap, Hit
 from model_executors.native.kernels.batch import PADDING_ROW
 from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.scheduling.step import Chunk, Step
+from model_executors.native.scheduling.tenants import Tenants, by_order
 from model_executors.native.speculation import prompt_lookup as drafts
 
 # Admission sets pages aside for a sequence's output, so that preemption is rare, but never more than one part
@@ -24,8 +25,6 @@ _SLACK_TOKENS = 512
 _LARGEST_SLACK_PARTS = 16
 # The longest chunk of a prompt that is scored: all requests wait while its logits are made and read.
 _SCORED_CHUNK = 256
-
-_order = attrgetter("order")
 
 
 @dataclass(frozen=True)
@@ -52,6 +51,7 @@ class Scheduler:
         self.preemptions = self.cached_tokens = self.drafted_tokens = 0
         self._limits = limits
         self._ready = ready
+        self._tenants = Tenants(limits.rows, cache.pool.total)
         self._free_rows = list(range(limits.rows, PADDING_ROW, -1))
         # Blocks that no running job has claimed, and that are not the slack of the latest step's chunks.
         self._unclaimed = cache.pool.total
@@ -61,11 +61,14 @@ class Scheduler:
         self._spare_tokens = 0
 
     def add(self, job: Job) -> None:
-        insort(self.waiting, job, key=_order)
+        insort(self.waiting, job, key=by_order)
+        self._tenants.enqueue(job)
 
     def remove(self, job: Job) -> None:
         queue = self.running if job.rows else self.waiting
-        del queue[bisect_left(queue, job.order, key=_order)]
+        del queue[bisect_left(queue, job.order, key=by_order)]
+        if not job.rows:
+            self._tenants.dequeue(job)
         self._vacate(job)
 
     def retire(self, sequence: Sequence) -> None:
@@ -96,6 +99,7 @@ class Scheduler:
     def schedule(self) -> Step:
         self._take_back_slack()
         self._yield_to_priority()
+        self._yield_to_tenant()
         step = Step()
         self._spare_tokens = self._limits.tokens - self._limits.rows + len(self._free_rows)
         preemptions, page_size, decode = self.preemptions, self.cache.page_size, step.decodes.append
@@ -132,6 +136,9 @@ class Scheduler:
 
     def _advance(self, job: Job, step: Step) -> None:
         cache, most = self.cache, _SCORED_CHUNK if job.scores_prompt else self._limits.tokens
+        if self._tenants.several and self._limits.chunked_prefill and self._tenants.others_wait(job):
+            # One long prompt must not keep another tenant's out of every step until it has been read.
+            most = min(most, 1 + self._spare_tokens // 2)
         if sliding := cache.has_windows:
             for sequence in job.sequences:
                 cache.trim(sequence)
@@ -228,7 +235,7 @@ class Scheduler:
 
     def _admit(self, step: Step) -> None:
         source_tokens = 0
-        for job in self.waiting[: len(self.waiting) if self._free_rows else 0]:
+        for job in self._tenants.in_turn() if self._free_rows else ():
             if not self._can_start(job):
                 continue
             hit = self.cache.find(job)
@@ -249,10 +256,14 @@ class Scheduler:
         length = max(len(sequence.tokens) for sequence in job.sequences)
         if job.width > len(self._free_rows) or cache.most_blocks(job, length, hit) > cache.pool.free:
             return None
-        claim = max(0, cache.most_blocks(job, min(length + self._reserve_tokens, job.max_len - 1), hit))
+        claim = self._wanted_blocks(job, hit)
         chunk = min(length - hit.tokens, self._limits.tokens, _SLACK_TOKENS)
         slack = cache.slack(length - chunk, length) if self.running else 0
         return claim if claim + min(slack, cache.pool.total // _LARGEST_SLACK_PARTS) <= self._unclaimed else None
+
+    def _wanted_blocks(self, job: Job, hit: Hit) -> int:
+        length = max(len(sequence.tokens) for sequence in job.sequences)
+        return max(0, self.cache.most_blocks(job, min(length + self._reserve_tokens, job.max_len - 1), hit))
 
     def _fits_step(self, job: Job, hit: Hit) -> bool:
         if self._limits.chunked_prefill or not self.running:
@@ -261,12 +272,14 @@ class Scheduler:
         return job.width - 1 + uncomputed <= self._spare_tokens
 
     def _start(self, job: Job, claim: int, hit: Hit, step: Step) -> None:
-        del self.waiting[bisect_left(self.waiting, job.order, key=_order)]
+        del self.waiting[bisect_left(self.waiting, job.order, key=by_order)]
         job.rows = [self._free_rows.pop() for _ in range(job.width)]
         for sequence, row in zip(job.sequences, job.rows, strict=False):
             sequence.row = row
         job.forked = len(job.sequences) == 1
         job.claimed_blocks = claim
+        job.start_time = job.start_time or time.monotonic()
+        self._tenants.start(job)
         self._unclaimed -= claim
         self._spare_tokens -= job.width
         self.cache.admit(job, hit, step)
@@ -275,7 +288,7 @@ class Scheduler:
             if hit.source:
                 job.cached_tokens = len(job.request.source or ())
             self.cached_tokens += job.cached_tokens
-        insort(self.running, job, key=_order)
+        insort(self.running, job, key=by_order)
         # `_claim` saw that its pages are free, so this preempts nothing that the step already holds.
         self._advance(job, step)
 
@@ -288,8 +301,21 @@ class Scheduler:
                 return
             self._preempt_last()
 
+    def _yield_to_tenant(self) -> None:
+        if not (self.waiting and self._tenants.several):
+            return
+        job = self._tenants.neediest(self.waiting[0].decoding.priority)
+        while self._can_start(job) and self._claim(job, hit := self.cache.find(job)) is None:
+            if (other := self._tenants.giving_way(job, self._wanted_blocks(job, hit), self.running)) is None:
+                return
+            self._preempt(other)
+            self._tenants.put_first(job)
+
     def _preempt_last(self) -> Job:
-        job = self.running.pop()
+        return self._preempt(self.running[-1])
+
+    def _preempt(self, job: Job) -> Job:
+        del self.running[bisect_left(self.running, job.order, key=by_order)]
         self._vacate(job)
         self.add(job)
         self.preemptions += 1
@@ -297,6 +323,7 @@ class Scheduler:
 
     def _vacate(self, job: Job) -> None:
         self.cache.vacate(job)
+        self._tenants.vacate(job)
         for sequence in job.sequences:
             sequence.row = PADDING_ROW
         self._free_rows += job.rows

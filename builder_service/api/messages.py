@@ -12,7 +12,8 @@ _fields = msgspec.structs.asdict
 
 def artifact_message(artifact: Artifact) -> artifact_pb2.Artifact:
     source = _fields(artifact.manifest.source) | _fields(artifact.origin)
-    return to_message(_fields(artifact) | _fields(artifact.manifest), artifact_pb2.Artifact, source=source)
+    values = _fields(artifact) | _fields(artifact.manifest)
+    return to_message(values, artifact_pb2.Artifact, source=source, implementation=artifact.implementation)
 
 
 def build_message(build: Build) -> builder_pb2.Build:

@@ -26,8 +26,11 @@ _SPELLINGS = {
     "backend": {"tensorrt-llm": "trtllm", "tensorrt_llm": "trtllm", "trt-llm": "trtllm"},
     "dtype": _DTYPES | {"auto": ""},
     "model_type": {},
+    "implementation": {},
     "word_tokenizer": {},
-    "quantization": _FP8 | {"int8_wo": "int8", "w8a16": "int8", "int4_wo": "int4", "w4a16": "int4"},
+    "quantization": _FP8
+    | {"int8_wo": "int8", "w8a16": "int8", "int4_wo": "int4", "w4a16": "int4"}
+    | {"int4_gptq": "int4-gptq", "fp8_dynamic": "fp8-dynamic"},
     "kv_cache_quantization": _FP8,
 }
 _ENGINE_SPELLINGS = {"gpu": {}, "gpt_attention_plugin": _DTYPES, "gemm_plugin": _DTYPES}

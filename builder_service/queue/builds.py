@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from service_core.failure import Failure
-from service_core.options.build import BuildOptions
+from service_core.options.build import OWN_MTP, BuildOptions
 from service_core.store.manifest import Artifact
 from service_core.store.references import Tag
 
@@ -29,6 +29,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
         """What must be fetched, by the field that names it."""
         source = None if self.source.startswith(RANDOM_SCHEME) else self.source
         named = {"source": source, "tokenizer": self.options.tokenizer, "merge_lora": self.options.merge_lora}
+        named["drafter"] = None if self.options.drafter == OWN_MTP else self.options.drafter
         return {field: location for field, location in named.items() if location is not None}
 
 

@@ -74,7 +74,7 @@ class Generation:
             return self._discard(output, self._summary.error)
         sequence = self._sequences[output.index]
         if details := output.details:
-            self._summary.cached_tokens = details.cached_tokens or self._summary.cached_tokens
+            self._count(details)
             if details.failure or sequence.finish_reason:
                 _delete_logits(details)
             if details.failure:
@@ -92,6 +92,14 @@ class Generation:
         if output.final:
             self._finish(output.finish_reason or "cancelled")
         return None
+
+    def _count(self, details: Details) -> None:
+        summary = self._summary
+        summary.cached_tokens = details.cached_tokens or summary.cached_tokens
+        summary.drafted_tokens = details.drafted_tokens or summary.drafted_tokens
+        summary.accepted_tokens = details.accepted_tokens or summary.accepted_tokens
+        if details.start_time and not summary.queue_seconds:
+            summary.queue_seconds = details.start_time - self._arrival
 
     def _discard(self, output: Output, failure: Failure) -> None:
         if output.details:

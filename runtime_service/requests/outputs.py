@@ -45,6 +45,9 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     total_seconds: float = 0.0
     reasoning_tokens: int = 0
     warnings: tuple[str, ...] = ()
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    queue_seconds: float = 0.0
 
 
 class Extras(msgspec.Struct, kw_only=True):

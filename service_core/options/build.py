@@ -7,6 +7,8 @@ import msgspec
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 Dtype = Literal["float32", "float16", "bfloat16"]
+# The value of `drafter` that is no location.
+OWN_MTP = "mtp"
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -39,6 +41,7 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     word_tokenizer: Literal["moses", "space"] | None = None
     source_lang: str | None = None
     target_lang: str | None = None
+    implementation: Literal["auto", "tuned", "transformers"] = "auto"
 
     tp: Positive = 1
     pp: Positive = 1
@@ -48,7 +51,7 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     implicit_relative_attention: bool = False
     skip_cross_kv: bool = False
 
-    quantization: Literal["int8", "int4", "fp8"] | None = None
+    quantization: Literal["int8", "int4", "int4-gptq", "fp8", "fp8-dynamic"] | None = None
     kv_cache_quantization: Literal["fp8"] | None = None
     calibration_prompts: tuple[str, ...] = ()
 
@@ -63,6 +66,7 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     lora_targets: tuple[str, ...] = ()
     max_virtual_tokens: NonNegative = 0
     clamp_limits: bool = False
+    drafter: str | None = None
 
     verify: bool = True
     max_loss: Annotated[float, msgspec.Meta(ge=0)] | None = None

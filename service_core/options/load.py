@@ -48,6 +48,8 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     cuda_graphs: bool | None = None
     overlap: bool | None = None
     prompt_lookup_tokens: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
+    speculation: Literal["auto", "always", "off"] = "auto"
+    max_draft_tokens: Annotated[int, msgspec.Meta(ge=1, le=16)] | None = None
 
     attention_window: Positive | None = None
     sink_tokens: NonNegative = 0
@@ -64,7 +66,8 @@ FRONT_ONLY = frozenset({"dialect", "split_reasoning", "aliases"})
 # A backend that lacks one of these lists it as unapplied. It refuses any other option that it lacks.
 SPEED_ONLY = frozenset(
     {"cross_kv_cache_fraction", "lora_slots", "lora_host_bytes", "executor"}
-    | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap", "prompt_lookup_tokens"}
+    | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap"}
+    | {"prompt_lookup_tokens", "speculation", "max_draft_tokens"}
 )
 
 

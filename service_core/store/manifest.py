@@ -64,6 +64,7 @@ class Verification(msgspec.Struct, frozen=True, kw_only=True):
     max_error: float | None = None
     top1_agreement: float | None = None
     loss: float | None = None
+    acceptance: float | None = None
     sample: LoadSample | None = None
 
 
@@ -89,6 +90,11 @@ class Artifact(msgspec.Struct, frozen=True, kw_only=True):
     def reference(self) -> str:
         """Names this artifact for ever, wherever its tags move."""
         return f"{self.name}@{self.digest}"
+
+    @property
+    def implementation(self) -> str:
+        """A tuned artifact's manifest leaves it out, so that its digest is the same in every release."""
+        return "transformers" if self.manifest.options.implementation == "transformers" else "tuned"
 
 
 def digest_files(files: Iterable[File]) -> str:

@@ -22,7 +22,7 @@ from enginehouse.v1.builder_pb2 import SubmitBuildRequest, UploadSourceRequest, 
 from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
 from enginehouse.values import Artifact, Build, BuildEvent
 
-_LOCATION_OPTIONS = ("tokenizer", "merge_lora")
+_LOCATION_OPTIONS = ("tokenizer", "merge_lora", "drafter")
 _UNSEEN = (grpc.StatusCode.PERMISSION_DENIED, grpc.StatusCode.NOT_FOUND)
 
 

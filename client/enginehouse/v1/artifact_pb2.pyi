@@ -33,6 +33,7 @@ class Artifact(google.protobuf.message.Message):
     VERIFICATION_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: builtins.int
+    IMPLEMENTATION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was published under."""
     digest: builtins.str
@@ -41,6 +42,8 @@ class Artifact(google.protobuf.message.Message):
     """The version of the manifest's format."""
     weights_digest: builtins.str
     """Identifies the base weights, which adapters are tied to: the source's weight files, and all of `merge_lora`."""
+    implementation: builtins.str
+    """`tuned` or `transformers`."""
     @property
     def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The tags of this name that point at it."""
@@ -88,9 +91,10 @@ class Artifact(google.protobuf.message.Message):
         verification: global___Verification | None = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         weights_digest: builtins.str = ...,
+        implementation: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "limits", b"limits", "options", b"options", "source", b"source", "target", b"target", "verification", b"verification"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "digest", b"digest", "files", b"files", "format_version", b"format_version", "limits", b"limits", "name", b"name", "options", b"options", "source", b"source", "tags", b"tags", "target", b"target", "verification", b"verification", "weights_digest", b"weights_digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "digest", b"digest", "files", b"files", "format_version", b"format_version", "implementation", b"implementation", "limits", b"limits", "name", b"name", "options", b"options", "source", b"source", "tags", b"tags", "target", b"target", "verification", b"verification", "weights_digest", b"weights_digest"]) -> None: ...
 
 global___Artifact = Artifact
 
@@ -197,6 +201,7 @@ class Verification(google.protobuf.message.Message):
     MAX_ERROR_FIELD_NUMBER: builtins.int
     TOP1_AGREEMENT_FIELD_NUMBER: builtins.int
     LOSS_FIELD_NUMBER: builtins.int
+    ACCEPTANCE_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """`compared` with the source model, `smoke` tested because no reference can run, or `skipped`."""
     reason: builtins.str
@@ -211,6 +216,8 @@ class Verification(google.protobuf.message.Message):
     """The share of positions at which both models prefer the same token."""
     loss: builtins.float
     """The mean KL divergence from the source model, in nats."""
+    acceptance: builtins.float
+    """With a drafter: the share of its drafts that were kept on the verification prompts."""
     def __init__(
         self,
         *,
@@ -221,9 +228,12 @@ class Verification(google.protobuf.message.Message):
         max_error: builtins.float | None = ...,
         top1_agreement: builtins.float | None = ...,
         loss: builtins.float | None = ...,
+        acceptance: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_loss", b"_loss", "_max_error", b"_max_error", "_top1_agreement", b"_top1_agreement", "loss", b"loss", "max_error", b"max_error", "top1_agreement", b"top1_agreement"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_loss", b"_loss", "_max_error", b"_max_error", "_top1_agreement", b"_top1_agreement", "backend", b"backend", "kind", b"kind", "loss", b"loss", "max_error", b"max_error", "positions", b"positions", "reason", b"reason", "top1_agreement", b"top1_agreement"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_acceptance", b"_acceptance", "_loss", b"_loss", "_max_error", b"_max_error", "_top1_agreement", b"_top1_agreement", "acceptance", b"acceptance", "loss", b"loss", "max_error", b"max_error", "top1_agreement", b"top1_agreement"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_acceptance", b"_acceptance", "_loss", b"_loss", "_max_error", b"_max_error", "_top1_agreement", b"_top1_agreement", "acceptance", b"acceptance", "backend", b"backend", "kind", b"kind", "loss", b"loss", "max_error", b"max_error", "positions", b"positions", "reason", b"reason", "top1_agreement", b"top1_agreement"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_acceptance", b"_acceptance"]) -> typing.Literal["acceptance"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_loss", b"_loss"]) -> typing.Literal["loss"] | None: ...
     @typing.overload

@@ -26,6 +26,7 @@ class BuildOptions(google.protobuf.message.Message):
     WORD_TOKENIZER_FIELD_NUMBER: builtins.int
     SOURCE_LANG_FIELD_NUMBER: builtins.int
     TARGET_LANG_FIELD_NUMBER: builtins.int
+    IMPLEMENTATION_FIELD_NUMBER: builtins.int
     TP_FIELD_NUMBER: builtins.int
     PP_FIELD_NUMBER: builtins.int
     USE_PARALLEL_EMBEDDING_FIELD_NUMBER: builtins.int
@@ -47,6 +48,7 @@ class BuildOptions(google.protobuf.message.Message):
     LORA_TARGETS_FIELD_NUMBER: builtins.int
     MAX_VIRTUAL_TOKENS_FIELD_NUMBER: builtins.int
     CLAMP_LIMITS_FIELD_NUMBER: builtins.int
+    DRAFTER_FIELD_NUMBER: builtins.int
     VERIFY_FIELD_NUMBER: builtins.int
     MAX_LOSS_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
@@ -66,6 +68,10 @@ class BuildOptions(google.protobuf.message.Message):
     """fairseq: the language from which a multilingual checkpoint is to translate."""
     target_lang: builtins.str
     """fairseq: the language into which it is to translate."""
+    implementation: builtins.str
+    """`tuned` for Enginehouse's own layers, or `transformers` for that library's modules. `auto`, the default,
+    prefers `tuned`.
+    """
     tp: builtins.int
     """Tensor parallel size."""
     pp: builtins.int
@@ -81,7 +87,7 @@ class BuildOptions(google.protobuf.message.Message):
     skip_cross_kv: builtins.bool
     """Encoder-decoder: have the engine skip cross-attention keys and values after the first step."""
     quantization: builtins.str
-    """`fp8`, or weight-only `int8` or `int4`."""
+    """`fp8` or `fp8-dynamic`, or weight-only `int8`, `int4` or `int4-gptq`. A quantized source keeps its own format."""
     kv_cache_quantization: builtins.str
     """`fp8` to quantize the KV cache."""
     max_batch_size: builtins.int
@@ -104,13 +110,17 @@ class BuildOptions(google.protobuf.message.Message):
     """The longest prompt table. 0, the default, turns prompt tables off."""
     clamp_limits: builtins.bool
     """Lower the lengths and `max_virtual_tokens` to what the model and the other lengths allow, rather than refuse them."""
+    drafter: builtins.str
+    """What drafts tokens for speculative decoding: the location of an EAGLE-3 head or of a small model with the same
+    vocabulary, or `mtp` for the model's own MTP layers.
+    """
     verify: builtins.bool
     """Compare with the source model before publishing. On by default."""
     max_loss: builtins.float
     """The most that quantization may lose: the mean KL divergence from the source model, in nats."""
     @property
     def calibration_prompts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Texts from which FP8 scales are measured, in place of the default set."""
+        """Texts on which `fp8` and `int4-gptq` are calibrated, in place of the default set."""
 
     @property
     def lora_targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -131,6 +141,7 @@ class BuildOptions(google.protobuf.message.Message):
         word_tokenizer: builtins.str | None = ...,
         source_lang: builtins.str | None = ...,
         target_lang: builtins.str | None = ...,
+        implementation: builtins.str | None = ...,
         tp: builtins.int | None = ...,
         pp: builtins.int | None = ...,
         use_parallel_embedding: builtins.bool | None = ...,
@@ -152,20 +163,25 @@ class BuildOptions(google.protobuf.message.Message):
         lora_targets: collections.abc.Iterable[builtins.str] | None = ...,
         max_virtual_tokens: builtins.int | None = ...,
         clamp_limits: builtins.bool | None = ...,
+        drafter: builtins.str | None = ...,
         verify: builtins.bool | None = ...,
         max_loss: builtins.float | None = ...,
         engine: global___EngineOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_clamp_limits", b"_clamp_limits", "_dtype", b"_dtype", "_embedding_sharding_dim", b"_embedding_sharding_dim", "_implicit_relative_attention", b"_implicit_relative_attention", "_kv_cache_quantization", b"_kv_cache_quantization", "_max_batch_size", b"_max_batch_size", "_max_beam_width", b"_max_beam_width", "_max_input_len", b"_max_input_len", "_max_lora_rank", b"_max_lora_rank", "_max_loss", b"_max_loss", "_max_num_tokens", b"_max_num_tokens", "_max_output_len", b"_max_output_len", "_max_seq_len", b"_max_seq_len", "_max_virtual_tokens", b"_max_virtual_tokens", "_merge_lora", b"_merge_lora", "_model_type", b"_model_type", "_pp", b"_pp", "_quantization", b"_quantization", "_skip_cross_kv", b"_skip_cross_kv", "_source_lang", b"_source_lang", "_target_lang", b"_target_lang", "_tokenizer", b"_tokenizer", "_tokens_per_block", b"_tokens_per_block", "_tp", b"_tp", "_use_embedding_sharing", b"_use_embedding_sharing", "_use_parallel_embedding", b"_use_parallel_embedding", "_verify", b"_verify", "_word_tokenizer", b"_word_tokenizer", "backend", b"backend", "clamp_limits", b"clamp_limits", "dtype", b"dtype", "embedding_sharding_dim", b"embedding_sharding_dim", "engine", b"engine", "implicit_relative_attention", b"implicit_relative_attention", "kv_cache_quantization", b"kv_cache_quantization", "max_batch_size", b"max_batch_size", "max_beam_width", b"max_beam_width", "max_input_len", b"max_input_len", "max_lora_rank", b"max_lora_rank", "max_loss", b"max_loss", "max_num_tokens", b"max_num_tokens", "max_output_len", b"max_output_len", "max_seq_len", b"max_seq_len", "max_virtual_tokens", b"max_virtual_tokens", "merge_lora", b"merge_lora", "model_type", b"model_type", "pp", b"pp", "quantization", b"quantization", "skip_cross_kv", b"skip_cross_kv", "source_lang", b"source_lang", "target_lang", b"target_lang", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tp", b"tp", "use_embedding_sharing", b"use_embedding_sharing", "use_parallel_embedding", b"use_parallel_embedding", "verify", b"verify", "word_tokenizer", b"word_tokenizer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_clamp_limits", b"_clamp_limits", "_dtype", b"_dtype", "_embedding_sharding_dim", b"_embedding_sharding_dim", "_implicit_relative_attention", b"_implicit_relative_attention", "_kv_cache_quantization", b"_kv_cache_quantization", "_max_batch_size", b"_max_batch_size", "_max_beam_width", b"_max_beam_width", "_max_input_len", b"_max_input_len", "_max_lora_rank", b"_max_lora_rank", "_max_loss", b"_max_loss", "_max_num_tokens", b"_max_num_tokens", "_max_output_len", b"_max_output_len", "_max_seq_len", b"_max_seq_len", "_max_virtual_tokens", b"_max_virtual_tokens", "_merge_lora", b"_merge_lora", "_model_type", b"_model_type", "_pp", b"_pp", "_quantization", b"_quantization", "_skip_cross_kv", b"_skip_cross_kv", "_source_lang", b"_source_lang", "_target_lang", b"_target_lang", "_tokenizer", b"_tokenizer", "_tokens_per_block", b"_tokens_per_block", "_tp", b"_tp", "_use_embedding_sharing", b"_use_embedding_sharing", "_use_parallel_embedding", b"_use_parallel_embedding", "_verify", b"_verify", "_word_tokenizer", b"_word_tokenizer", "backend", b"backend", "calibration_prompts", b"calibration_prompts", "clamp_limits", b"clamp_limits", "dtype", b"dtype", "embedding_sharding_dim", b"embedding_sharding_dim", "engine", b"engine", "implicit_relative_attention", b"implicit_relative_attention", "kv_cache_quantization", b"kv_cache_quantization", "lora_targets", b"lora_targets", "max_batch_size", b"max_batch_size", "max_beam_width", b"max_beam_width", "max_input_len", b"max_input_len", "max_lora_rank", b"max_lora_rank", "max_loss", b"max_loss", "max_num_tokens", b"max_num_tokens", "max_output_len", b"max_output_len", "max_seq_len", b"max_seq_len", "max_virtual_tokens", b"max_virtual_tokens", "merge_lora", b"merge_lora", "model_type", b"model_type", "pp", b"pp", "quantization", b"quantization", "skip_cross_kv", b"skip_cross_kv", "source_lang", b"source_lang", "target_lang", b"target_lang", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tp", b"tp", "use_embedding_sharing", b"use_embedding_sharing", "use_parallel_embedding", b"use_parallel_embedding", "verify", b"verify", "word_tokenizer", b"word_tokenizer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_backend", b"_backend", "_clamp_limits", b"_clamp_limits", "_drafter", b"_drafter", "_dtype", b"_dtype", "_embedding_sharding_dim", b"_embedding_sharding_dim", "_implementation", b"_implementation", "_implicit_relative_attention", b"_implicit_relative_attention", "_kv_cache_quantization", b"_kv_cache_quantization", "_max_batch_size", b"_max_batch_size", "_max_beam_width", b"_max_beam_width", "_max_input_len", b"_max_input_len", "_max_lora_rank", b"_max_lora_rank", "_max_loss", b"_max_loss", "_max_num_tokens", b"_max_num_tokens", "_max_output_len", b"_max_output_len", "_max_seq_len", b"_max_seq_len", "_max_virtual_tokens", b"_max_virtual_tokens", "_merge_lora", b"_merge_lora", "_model_type", b"_model_type", "_pp", b"_pp", "_quantization", b"_quantization", "_skip_cross_kv", b"_skip_cross_kv", "_source_lang", b"_source_lang", "_target_lang", b"_target_lang", "_tokenizer", b"_tokenizer", "_tokens_per_block", b"_tokens_per_block", "_tp", b"_tp", "_use_embedding_sharing", b"_use_embedding_sharing", "_use_parallel_embedding", b"_use_parallel_embedding", "_verify", b"_verify", "_word_tokenizer", b"_word_tokenizer", "backend", b"backend", "clamp_limits", b"clamp_limits", "drafter", b"drafter", "dtype", b"dtype", "embedding_sharding_dim", b"embedding_sharding_dim", "engine", b"engine", "implementation", b"implementation", "implicit_relative_attention", b"implicit_relative_attention", "kv_cache_quantization", b"kv_cache_quantization", "max_batch_size", b"max_batch_size", "max_beam_width", b"max_beam_width", "max_input_len", b"max_input_len", "max_lora_rank", b"max_lora_rank", "max_loss", b"max_loss", "max_num_tokens", b"max_num_tokens", "max_output_len", b"max_output_len", "max_seq_len", b"max_seq_len", "max_virtual_tokens", b"max_virtual_tokens", "merge_lora", b"merge_lora", "model_type", b"model_type", "pp", b"pp", "quantization", b"quantization", "skip_cross_kv", b"skip_cross_kv", "source_lang", b"source_lang", "target_lang", b"target_lang", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tp", b"tp", "use_embedding_sharing", b"use_embedding_sharing", "use_parallel_embedding", b"use_parallel_embedding", "verify", b"verify", "word_tokenizer", b"word_tokenizer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_backend", b"_backend", "_clamp_limits", b"_clamp_limits", "_drafter", b"_drafter", "_dtype", b"_dtype", "_embedding_sharding_dim", b"_embedding_sharding_dim", "_implementation", b"_implementation", "_implicit_relative_attention", b"_implicit_relative_attention", "_kv_cache_quantization", b"_kv_cache_quantization", "_max_batch_size", b"_max_batch_size", "_max_beam_width", b"_max_beam_width", "_max_input_len", b"_max_input_len", "_max_lora_rank", b"_max_lora_rank", "_max_loss", b"_max_loss", "_max_num_tokens", b"_max_num_tokens", "_max_output_len", b"_max_output_len", "_max_seq_len", b"_max_seq_len", "_max_virtual_tokens", b"_max_virtual_tokens", "_merge_lora", b"_merge_lora", "_model_type", b"_model_type", "_pp", b"_pp", "_quantization", b"_quantization", "_skip_cross_kv", b"_skip_cross_kv", "_source_lang", b"_source_lang", "_target_lang", b"_target_lang", "_tokenizer", b"_tokenizer", "_tokens_per_block", b"_tokens_per_block", "_tp", b"_tp", "_use_embedding_sharing", b"_use_embedding_sharing", "_use_parallel_embedding", b"_use_parallel_embedding", "_verify", b"_verify", "_word_tokenizer", b"_word_tokenizer", "backend", b"backend", "calibration_prompts", b"calibration_prompts", "clamp_limits", b"clamp_limits", "drafter", b"drafter", "dtype", b"dtype", "embedding_sharding_dim", b"embedding_sharding_dim", "engine", b"engine", "implementation", b"implementation", "implicit_relative_attention", b"implicit_relative_attention", "kv_cache_quantization", b"kv_cache_quantization", "lora_targets", b"lora_targets", "max_batch_size", b"max_batch_size", "max_beam_width", b"max_beam_width", "max_input_len", b"max_input_len", "max_lora_rank", b"max_lora_rank", "max_loss", b"max_loss", "max_num_tokens", b"max_num_tokens", "max_output_len", b"max_output_len", "max_seq_len", b"max_seq_len", "max_virtual_tokens", b"max_virtual_tokens", "merge_lora", b"merge_lora", "model_type", b"model_type", "pp", b"pp", "quantization", b"quantization", "skip_cross_kv", b"skip_cross_kv", "source_lang", b"source_lang", "target_lang", b"target_lang", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tp", b"tp", "use_embedding_sharing", b"use_embedding_sharing", "use_parallel_embedding", b"use_parallel_embedding", "verify", b"verify", "word_tokenizer", b"word_tokenizer"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_backend", b"_backend"]) -> typing.Literal["backend"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_clamp_limits", b"_clamp_limits"]) -> typing.Literal["clamp_limits"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_drafter", b"_drafter"]) -> typing.Literal["drafter"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_dtype", b"_dtype"]) -> typing.Literal["dtype"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_embedding_sharding_dim", b"_embedding_sharding_dim"]) -> typing.Literal["embedding_sharding_dim"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_implementation", b"_implementation"]) -> typing.Literal["implementation"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_implicit_relative_attention", b"_implicit_relative_attention"]) -> typing.Literal["implicit_relative_attention"] | None: ...
     @typing.overload

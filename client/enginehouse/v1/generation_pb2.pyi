@@ -788,6 +788,9 @@ class Summary(google.protobuf.message.Message):
     TOTAL_SECONDS_FIELD_NUMBER: builtins.int
     REASONING_TOKENS_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
+    QUEUE_SECONDS_FIELD_NUMBER: builtins.int
     artifact: builtins.str
     """The digest of the artifact that answered."""
     lora: builtins.str
@@ -806,6 +809,12 @@ class Summary(google.protobuf.message.Message):
     """From arrival to the end."""
     reasoning_tokens: builtins.int
     """Those of `output_tokens` that are reasoning, if it is split from the text."""
+    drafted_tokens: builtins.int
+    """Draft tokens tried."""
+    accepted_tokens: builtins.int
+    """Draft tokens kept."""
+    queue_seconds: builtins.float
+    """From arrival until the executor began with it."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """On `Generate`, why the request failed. The other RPCs fail the call."""
@@ -828,8 +837,11 @@ class Summary(google.protobuf.message.Message):
         total_seconds: builtins.float = ...,
         reasoning_tokens: builtins.int = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        drafted_tokens: builtins.int = ...,
+        accepted_tokens: builtins.int = ...,
+        queue_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "cached_tokens", b"cached_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "total_seconds", b"total_seconds", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "artifact", b"artifact", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "reasoning_tokens", b"reasoning_tokens", "total_seconds", b"total_seconds", "warnings", b"warnings"]) -> None: ...
 
 global___Summary = Summary

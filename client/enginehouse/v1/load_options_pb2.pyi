@@ -38,6 +38,8 @@ class LoadOptions(google.protobuf.message.Message):
     CUDA_GRAPHS_FIELD_NUMBER: builtins.int
     OVERLAP_FIELD_NUMBER: builtins.int
     PROMPT_LOOKUP_TOKENS_FIELD_NUMBER: builtins.int
+    SPECULATION_FIELD_NUMBER: builtins.int
+    MAX_DRAFT_TOKENS_FIELD_NUMBER: builtins.int
     ATTENTION_WINDOW_FIELD_NUMBER: builtins.int
     SINK_TOKENS_FIELD_NUMBER: builtins.int
     DIALECT_FIELD_NUMBER: builtins.int
@@ -82,6 +84,10 @@ class LoadOptions(google.protobuf.message.Message):
     """Launch each step before the last is read. On by default on a GPU."""
     prompt_lookup_tokens: builtins.int
     """Draft up to this many tokens a step by finding the latest tokens earlier in the sequence."""
+    speculation: builtins.str
+    """When to use the drafter: `auto` (the default) as far as it pays, `always`, or `off`."""
+    max_draft_tokens: builtins.int
+    """The most tokens that the artifact's drafter proposes in one round."""
     attention_window: builtins.int
     """Each token attends to only this many latest tokens, itself included."""
     sink_tokens: builtins.int
@@ -125,6 +131,8 @@ class LoadOptions(google.protobuf.message.Message):
         cuda_graphs: builtins.bool | None = ...,
         overlap: builtins.bool | None = ...,
         prompt_lookup_tokens: builtins.int | None = ...,
+        speculation: builtins.str | None = ...,
+        max_draft_tokens: builtins.int | None = ...,
         attention_window: builtins.int | None = ...,
         sink_tokens: builtins.int | None = ...,
         dialect: builtins.str | None = ...,
@@ -132,8 +140,8 @@ class LoadOptions(google.protobuf.message.Message):
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         executor: global___ExecutorOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_split_reasoning", b"_split_reasoning", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "split_reasoning", b"split_reasoning"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_split_reasoning", b"_split_reasoning", "aliases", b"aliases", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "split_reasoning", b"split_reasoning"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_draft_tokens", b"_max_draft_tokens", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_speculation", b"_speculation", "_split_reasoning", b"_split_reasoning", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_draft_tokens", b"max_draft_tokens", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "speculation", b"speculation", "split_reasoning", b"split_reasoning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_draft_tokens", b"_max_draft_tokens", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_speculation", b"_speculation", "_split_reasoning", b"_split_reasoning", "aliases", b"aliases", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_draft_tokens", b"max_draft_tokens", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "speculation", b"speculation", "split_reasoning", b"split_reasoning"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attention_window", b"_attention_window"]) -> typing.Literal["attention_window"] | None: ...
     @typing.overload
@@ -161,6 +169,8 @@ class LoadOptions(google.protobuf.message.Message):
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_batch_size", b"_max_batch_size"]) -> typing.Literal["max_batch_size"] | None: ...
     @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_draft_tokens", b"_max_draft_tokens"]) -> typing.Literal["max_draft_tokens"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_num_tokens", b"_max_num_tokens"]) -> typing.Literal["max_num_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_memory_fraction", b"_memory_fraction"]) -> typing.Literal["memory_fraction"] | None: ...
@@ -174,6 +184,8 @@ class LoadOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_ranks", b"_ranks"]) -> typing.Literal["ranks"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_sink_tokens", b"_sink_tokens"]) -> typing.Literal["sink_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_speculation", b"_speculation"]) -> typing.Literal["speculation"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_split_reasoning", b"_split_reasoning"]) -> typing.Literal["split_reasoning"] | None: ...
 

@@ -98,6 +98,8 @@ class Model(google.protobuf.message.Message):
     DEVICE_REASON_FIELD_NUMBER: builtins.int
     LOAD_CHECK_FIELD_NUMBER: builtins.int
     DIALECT_FIELD_NUMBER: builtins.int
+    IMPLEMENTATION_FIELD_NUMBER: builtins.int
+    DRAFTER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -126,6 +128,10 @@ class Model(google.protobuf.message.Message):
     """What the load check did: `passed: ...` or `skipped: ...`."""
     dialect: builtins.str
     """How it writes tool calls and reasoning. Empty if it is not known to do either."""
+    implementation: builtins.str
+    """`tuned` or `transformers`."""
+    drafter: builtins.str
+    """What drafts tokens: `eagle3`, `mtp`, `model` or `prompt_lookup`. Empty if nothing does."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """Why it failed."""
@@ -178,9 +184,11 @@ class Model(google.protobuf.message.Message):
         device_reason: builtins.str = ...,
         load_check: builtins.str = ...,
         dialect: builtins.str = ...,
+        implementation: builtins.str = ...,
+        drafter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Model = Model
 

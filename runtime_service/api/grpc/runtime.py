@@ -141,6 +141,8 @@ class RuntimeServicer:
                 "encoder_decoder": spec.decoder.cross_attention,
                 "chat": instance.prompt_tokenizer.chat is not None,
                 "dialect": instance.chat_format.name,
+                "implementation": instance.artifact.implementation,
+                "drafter": capabilities.drafter,
             }
         return to_message(fields, pb.Model)
 

@@ -42,7 +42,7 @@ def make_bank() -> lora.LoraBank:
 def step_ms(bank: lora.LoraBank, tokens: int, adapters: int, run: int) -> float:
     words = np.empty(lora.plan_size(tokens, SLOTS), np.int32)
     lora.write_plan(np.arange(tokens, dtype=np.int32) // run % adapters, words)
-    plan = lora.Plan(torch.from_numpy(words).cuda())
+    plan = lora.Plan(torch.from_numpy(words).cuda(), tokens)
     x = torch.randn(tokens, HIDDEN, dtype=torch.bfloat16, device="cuda")
     outputs = {row: x.new_zeros(tokens, sum(widths)) for row, widths in PROJECTIONS.items()}
 

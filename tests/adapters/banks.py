@@ -59,7 +59,7 @@ def random_case(token_slots, inputs, widths, ranks, *, dora=(), bias=False, dtyp
     words = np.empty(lora.plan_size(len(token_slots), len(ranks)), np.int32)
     lora.write_plan(np.array(token_slots, np.int32), words)
     bank = lora.LoraBank(values.to(device), index.to(device), max_rank, math.gcd(8, inputs, *widths))
-    plan = lora.Plan(torch.from_numpy(words).to(device))
+    plan = lora.Plan(torch.from_numpy(words).to(device), len(token_slots))
     return Case(x.to(device), y.to(device), shift.to(device) if bias else None, bank, plan, widths, expected)
 
 
@@ -96,3 +96,36 @@ TOLERANCES = {torch.float32: 1e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}
 def check(case, add):
     tolerance = TOLERANCES[case.y.dtype]
     torch.testing.assert_close(case.run(add).cpu().double(), case.expected, atol=tolerance, rtol=tolerance)
+
+
+def expert_case(token_slots, experts, top_k, by_pair, dtype=torch.float32, device="cpu"):
+    """Two modules, with a matrix for each expert. `by_pair`: `x` has a row for each pair."""
+    torch.manual_seed(0)
+    inputs, width, ranks, tokens = 40, 24, [(3, 17), (2, 0), (5, 5)], len(token_slots)
+    chosen = torch.rand(tokens, experts).argsort()[:, :top_k].int()
+    x, y = torch.randn(tokens * (top_k if by_pair else 1), inputs).to(dtype), torch.randn(tokens * top_k, 2 * width)
+    values = torch.full((len(ranks), 20 * experts * (inputs + width)), math.nan, dtype=dtype)
+    index = torch.zeros(len(ranks), ROW + 2, lora.INDEX_FIELDS, dtype=torch.int32)
+    y = y.to(dtype)
+    expected, rows = y.double(), x.double().repeat_interleave(len(y) // len(x), 0)
+    for slot, slot_ranks in enumerate(ranks):
+        pairs, cursor = torch.tensor(token_slots).repeat_interleave(top_k) == slot, 0
+        for part, (rank, out) in enumerate(zip(slot_ranks, expected.chunk(2, 1), strict=True)):
+            down, up = ((torch.randn(rank, experts, size) / 5).to(dtype) for size in (inputs, width))
+            index[slot, ROW + part] = torch.tensor([rank, cursor, cursor + down.numel(), -1])
+            values[slot, cursor : (cursor := cursor + down.numel() + up.numel())] = torch.cat(
+                [down.ravel(), up.ravel()]
+            )
+            own = chosen.flatten()[pairs]
+            out[pairs] += torch.einsum("pi,rpi,rpo->po", rows[pairs], down[:, own].double(), up[:, own].double())
+    words = np.empty(lora.plan_size(tokens, len(ranks)), np.int32)
+    lora.write_plan(np.array(token_slots, np.int32), words)
+    plan = lora.Plan(torch.from_numpy(words).to(device), tokens).by_expert(chosen.to(device), experts, len(ranks))
+    bank = lora.LoraBank(values.to(device), index.to(device), 17, 8)
+    return Case(x.to(device), y.to(device), None, bank, plan, (width, width), expected)
+
+
+EXPERT_CASES = {
+    "sorted": {"token_slots": [2, -1, 0] + [1] * 30, "experts": 3, "top_k": 2, "by_pair": False},
+    "few": {"token_slots": [0, -1, 2], "experts": 24, "top_k": 2, "by_pair": True},
+}

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from model_executors.native.kernels import kernels_for, reference
-from tests.adapters.banks import CASES, check, random_case
+from tests.adapters.banks import CASES, EXPERT_CASES, check, expert_case, random_case
 from tests.support.marks import quick
 
 
@@ -20,6 +20,26 @@ def test_the_kernels_are_right_in_tritons_interpreter(dtype):
     add_lora = pytest.importorskip("model_executors.native.kernels.triton.lora").add_lora
     for settings in CASES.values():
         check(random_case(**settings, dtype=dtype), add_lora)
+
+
+@pytest.mark.parametrize("name", EXPERT_CASES)
+def test_the_reference_kernel_gives_each_pair_its_experts_matrices(name):
+    check(expert_case(**EXPERT_CASES[name]), reference.add_lora)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize(("name", "dtype"), [("sorted", torch.float32), ("few", torch.float16)], ids=str)
+def test_experts_in_tritons_interpreter(name, dtype):
+    add_lora = pytest.importorskip("model_executors.native.kernels.triton.lora").add_lora
+    check(expert_case(**EXPERT_CASES[name], dtype=dtype), add_lora)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", EXPERT_CASES)
+def test_experts_on_the_gpu(name, dtype):
+    check(expert_case(**EXPERT_CASES[name], dtype=dtype, device="cuda"), kernels_for(torch.device("cuda")).add_lora)
 
 
 @pytest.mark.gpu

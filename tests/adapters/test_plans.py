@@ -13,7 +13,7 @@ def test_a_plan_holds_each_adapted_token_once_under_its_slot(runs, padding):
     slots = np.array([slot for slot, length in runs for _ in range(length)], np.int32)
     words = np.full(lora.plan_size(len(slots) + padding, 6), 99, np.int32)
     lora.write_plan(slots, words)
-    groups = {slot: tokens.tolist() for slot, tokens in lora.Plan(torch.from_numpy(words)).groups}
+    groups = {slot: tokens.tolist() for slot, tokens in lora.Plan(torch.from_numpy(words), len(slots)).groups}
     assert groups == {slot: np.flatnonzero(slots == slot).tolist() for slot in set(slots.tolist()) - {-1}}
 
 
@@ -21,4 +21,4 @@ def test_a_plan_holds_each_adapted_token_once_under_its_slot(runs, padding):
 def test_the_plan_has_room_for_the_worst_batch(tokens, slots):
     words = np.empty(lora.plan_size(tokens, slots), np.int32)
     lora.write_plan(np.arange(tokens, dtype=np.int32) % slots, words)
-    assert sum(len(group) for _, group in lora.Plan(torch.from_numpy(words)).groups) == tokens
+    assert sum(len(group) for _, group in lora.Plan(torch.from_numpy(words), tokens).groups) == tokens

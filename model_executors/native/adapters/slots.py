@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -96,7 +96,7 @@ class LoraSlots:
 
     def deltas(self, plan: Tensor, tokens: int) -> LoraDeltas:
         sites = {site: self._layout.sites[site] for site in self.sites}
-        return _Deltas(self._bank, lora.Plan(plan[: self.plan_size(tokens)]), sites)
+        return _Deltas(self._bank, lora.Plan(plan[: self.plan_size(tokens)], tokens), sites)
 
     def resident(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The digests on the device, and those in host memory."""
@@ -113,6 +113,8 @@ class _Deltas:
     bank: lora.LoraBank
     plan: lora.Plan
     sites: Mapping[Site, Mapping[int, SiteLayout]]
+    # By the number of heads, since all layers can share them.
+    head_plans: dict[int, lora.Plan] = field(default_factory=dict)
 
     def targets(self, stack: Stack, projection: Projection) -> bool:
         return (stack, projection) in self.sites
@@ -120,6 +122,15 @@ class _Deltas:
     def add(self, stack: Stack, layer: int, projection: Projection, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
         if site := self.sites.get((stack, projection), {}).get(layer):
             kernels_for(x.device).add_lora(x, y, bias, self.bank, self.plan, site.first_row, site.widths)
+
+    def by_expert(self, chosen: Tensor, experts: int) -> "_Deltas":
+        return replace(self, plan=self.plan.by_expert(chosen, experts, len(self.bank.values)))
+
+    def by_head(self, heads: int) -> "_Deltas":
+        if heads not in self.head_plans:
+            every = torch.arange(heads, dtype=torch.int32, device=self.plan.words.device)
+            self.head_plans[heads] = self.by_expert(every.expand(self.plan.tokens, -1), heads).plan
+        return replace(self, plan=self.head_plans[heads])
 
 
 def _default_count(slot_bytes: int, options: LoadOptions, device: torch.device) -> int:

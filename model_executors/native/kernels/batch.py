@@ -16,10 +16,11 @@ PADDING_ROW = 0
 PADDING_PAGE = 0
 
 # Fused outputs are in the order of the name. Without a gate, `gate_up_proj` is `up_proj` alone.
-# No adapter changes a `latent_proj`.
 Projection = Literal[
-    "qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj", "latent_proj",
+    "qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj",
     "output_gate", "recurrent_vqk_proj", "recurrent_zab_proj", "recurrent_o_proj",
+    "q_a_proj", "q_b_proj", "kv_a_proj", "k_b_proj", "v_b_proj",
+    "router", "shared_gate", "experts_gate_up_proj", "experts_down_proj",
 ]  # fmt: skip
 Site = tuple[Stack, Projection]
 
@@ -31,6 +32,12 @@ class LoraDeltas(Protocol):
 
     def add(self, stack: Stack, layer: int, projection: Projection, x: Tensor, y: Tensor, bias: Tensor | None) -> None:
         """Turn `y = x @ W.T + bias`, in place, into what each token's adapter computes."""
+
+    def by_expert(self, chosen: Tensor, experts: int) -> "LoraDeltas":
+        """For a `y` with a row for each token and each of its `chosen` experts. `x` has one too, or one for a token."""
+
+    def by_head(self, heads: int) -> "LoraDeltas":
+        """Likewise for a matrix that each head has one of."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from torch import Tensor
+from torch.nn import functional
 
 from model_executors.native.kernels.weight import Weight
 from model_formats.spec.feed_forward import Activation
@@ -22,6 +23,10 @@ class Router:
     groups: int = 1
     top_groups: int = 1
     group_scores: Literal[1, 2] = 2
+
+    def logits(self, x: Tensor) -> Tensor:
+        bias = self.weight.bias
+        return functional.linear(x.float(), self.weight.values.float(), None if bias is None else bias.float())
 
 
 class Routes(NamedTuple):
@@ -42,6 +47,15 @@ class Nonlinearity(NamedTuple):
     gated: bool = False
     limit: float | None = None
     shift: float = 0.0
+
+    def limited(self, y: Tensor) -> Tensor:
+        """Apply `limit` and `shift` in place, which leaves a plain activation to do."""
+        first, second = y.chunk(2, 1) if self.gated else (y, None)
+        if self.limit is not None:
+            first.clamp_(max=self.limit)
+        if second is not None and (self.limit is not None or self.shift):
+            second.copy_(self.second_factor(second))
+        return y
 
     def second_factor(self, half: Tensor) -> Tensor:
         return (half if self.limit is None else half.clamp(-self.limit, self.limit)) + self.shift

@@ -13,14 +13,18 @@ def add_lora(
 ) -> None:
     outputs = y.split(list(widths), dim=1)
     biases = None if bias is None else bias.split(list(widths))
-    for slot, tokens in plan.groups:
-        values, inputs = bank.values[slot], x[tokens]
+    for group, tokens in plan.groups:
+        slot, expert = divmod(group, plan.experts)
+        values, inputs = bank.values[slot], x[tokens // (len(y) // len(x))]
         for part, (rank, down, up, gain) in enumerate(bank.index[slot, row : row + len(widths)].tolist()):
             if not rank:
                 continue
             width = widths[part]
-            hidden = inputs @ values[down : down + rank * x.shape[1]].view(rank, -1).t()
-            adapted = torch.addmm(outputs[part][tokens], hidden, values[up : up + rank * width].view(rank, -1))
+            a, b = (
+                values[start : start + rank * plan.experts * size].view(rank, -1, size)[:, expert]
+                for start, size in ((down, x.shape[1]), (up, width))
+            )
+            adapted = torch.addmm(outputs[part][tokens], (inputs @ a.t()).to(y.dtype), b.to(y.dtype))
             if gain >= 0:
                 shift = 0.0 if biases is None else biases[part].float()
                 adapted = ((adapted.float() - shift) * values[gain : gain + width] + shift).to(y.dtype)

@@ -25,22 +25,32 @@ MAX_SPLITS = 8
 WANTED_PROGRAMS = 1536
 
 
+@triton.jit
+def _program(EXPERTS: tl.constexpr):
+    """Its share of a tile's work, and the tile. Pairs can fill more tiles than a grid's second axis holds."""
+    return tl.program_id(0 if EXPERTS == 1 else 1), tl.program_id(1 if EXPERTS == 1 else 0)
+
+
 @triton.jit(do_not_specialize=["tiles", "row", "parts", "splits"], do_not_specialize_on_alignment=["plan"])
 def shrink(
     x, partial, values, index, plan, x_stride, values_stride, index_stride, inputs, tiles, row, parts, splits,
-    TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr,
-    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr, EXPERTS: tl.constexpr,
+    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    part, split, tile = tl.program_id(0) % parts, tl.program_id(0) // parts, tl.program_id(1)
+    job, tile = _program(EXPERTS)
+    part, split = job % parts, job // parts
     slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
     if slot < 0:
         return
+    slot, expert = slot // EXPERTS, slot % EXPERTS
     lanes = tl.arange(0, TILE)
     tokens = tl.load(plan + tile * TILE + lanes).to(tl.int64)
+    x += tokens[:, None] // TOP_K * x_stride
     entry = index + slot * index_stride + (row + part) * FIELDS
     rank = tl.load(entry)
-    down = values + tl.multiple_of(slot * values_stride + tl.load(entry + 1), ALIGN)
+    down = values + tl.multiple_of(slot * values_stride + tl.load(entry + 1), ALIGN) + expert * inputs
+    stride = EXPERTS * inputs
     span = tl.cdiv(tl.cdiv(inputs, splits), BLOCK)
     out = partial + ((tile * parts + part) * splits + split).to(tl.int64) * TILE * RANKS
     for first_rank in range(0, rank, RANK_BLOCK):
@@ -49,8 +59,8 @@ def shrink(
         for step in range(span):
             columns = (split * span + step) * BLOCK + tl.arange(0, BLOCK)
             inside = columns[None, :] < inputs
-            states = tl.load(x + tokens[:, None] * x_stride + columns[None, :], (tokens[:, None] >= 0) & inside, 0.0)
-            weights = tl.load(down + ranks[:, None] * inputs + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
+            states = tl.load(x + columns[None, :], (tokens[:, None] >= 0) & inside, 0.0)
+            weights = tl.load(down + ranks[:, None] * stride + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
             total = tl.dot(states, tl.trans(weights), total, input_precision="ieee")
         tl.store(out + lanes[:, None] * RANKS + ranks[None, :], total, tokens[:, None] >= 0)
 
@@ -59,14 +69,15 @@ def shrink(
 def expand(
     y, bias, partial, values, index, plan, y_stride, values_stride, index_stride, first_width, later_width,
     tiles, row, parts, splits,
-    TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr,
+    TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr, EXPERTS: tl.constexpr,
     RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
-    block, tile = tl.program_id(0), tl.program_id(1)
+    block, tile = _program(EXPERTS)
     slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
     if slot < 0:
         return
+    slot, expert = slot // EXPERTS, slot % EXPERTS
     part, width, start = 0, first_width, 0
     if block >= tl.cdiv(first_width, BLOCK):
         block -= tl.cdiv(first_width, BLOCK)
@@ -75,7 +86,8 @@ def expand(
         width, start = later_width, first_width + (part - 1) * later_width
     entry = index + slot * index_stride + (row + part) * FIELDS
     rank, gain = tl.load(entry), tl.load(entry + 3)
-    up = values + tl.multiple_of(slot * values_stride + tl.load(entry + 2), ALIGN)
+    up = values + tl.multiple_of(slot * values_stride + tl.load(entry + 2), ALIGN) + expert * width
+    stride = EXPERTS * width
     lanes = tl.arange(0, TILE)
     tokens = tl.load(plan + tile * TILE + lanes).to(tl.int64)
     if rank == 0:
@@ -88,7 +100,7 @@ def expand(
     total = tl.zeros((TILE, BLOCK), tl.float32)
     for first_rank in tl.range(0, rank, RANK_BLOCK, num_stages=1):
         ranks = first_rank + tl.arange(0, RANK_BLOCK)
-        weights = tl.load(up + ranks[:, None] * width + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
+        weights = tl.load(up + ranks[:, None] * stride + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
         hidden = tl.zeros((TILE, RANK_BLOCK), tl.float32)
         for split in tl.static_range(MAX_SPLITS):
             written = tl.where(split < splits, tokens, -1)[:, None] >= 0
@@ -117,13 +129,14 @@ def add_lora(
     tensors = partial, bank.values, bank.index, plan.words
     strides = bank.values.stride(0), bank.index.stride(0)
     sizes = tiles, row, parts, splits
-    constants = TILE, INDEX_FIELDS, bank.alignment, ranks, RANK_BLOCK
-    shrink[parts * splits, tiles](
-        x, *tensors, x.stride(0), *strides, inputs, *sizes, *constants, shrink_block,
+    constants = TILE, INDEX_FIELDS, bank.alignment, ranks, plan.experts, RANK_BLOCK
+    order = 1 if plan.experts == 1 else -1
+    shrink[(parts * splits, tiles)[::order]](
+        x, *tensors, x.stride(0), *strides, inputs, *sizes, *constants, shrink_block, len(y) // len(x),
         num_warps=SHRINK_WARPS, num_stages=SHRINK_STAGES, **overlap(x.device),
     )  # fmt: skip
     blocks = sum(-(-width // EXPAND_BLOCK) for width in widths)
-    expand[blocks, tiles](
+    expand[(blocks, tiles)[::order]](
         y, bias, *tensors, y.stride(0), *strides, widths[0], widths[-1], *sizes, *constants, EXPAND_BLOCK,
         MAX_SPLITS, num_warps=EXPAND_WARPS, **overlap(x.device),
     )  # fmt: skip

@@ -29,8 +29,8 @@ class Experts:
             spec.group_scores,
         )
         self._nonlinearity = Nonlinearity(spec.activation, spec.gated, spec.limit, spec.shift)
-        self._gate_up_proj = parameters.linear("gate_up_proj", *spec.inputs)
-        self._down_proj = parameters.linear("down_proj", "down_proj")
+        self._gate_up_proj = parameters.linear("experts_gate_up_proj", *spec.inputs)
+        self._down_proj = parameters.linear("experts_down_proj", "down_proj")
         shared = spec.shared_expert
         self._shared_expert = Mlp(shared, parameters.within("shared_expert", shared)) if shared else None
         self._shared_gate = parameters.tensor("shared_gate.weight") if spec.shared_gate else None

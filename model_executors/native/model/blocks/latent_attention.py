@@ -20,9 +20,9 @@ class LatentAttention:
             self._q_proj = parameters.linear("qkv_proj", "q_proj")
         else:
             q_norm = replace(parameters.norm("q_norm"), epsilon=spec.norm_epsilon)
-            self._q_a = parameters.linear("latent_proj", "q_a_proj"), q_norm
-            self._q_proj = parameters.linear("latent_proj", "q_b_proj")
-        self._kv_a_proj = parameters.linear("latent_proj", "kv_a_proj")
+            self._q_a = parameters.linear("q_a_proj", "q_a_proj"), q_norm
+            self._q_proj = parameters.linear("q_b_proj", "q_b_proj")
+        self._kv_a_proj = parameters.linear("kv_a_proj", "kv_a_proj")
         self._kv_norm = replace(parameters.norm("kv_norm"), epsilon=spec.norm_epsilon)
         kv_b_proj = parameters.tensor("kv_b_proj.weight").unflatten(0, (spec.num_heads, -1))
         self._to_keys, self._to_values = kv_b_proj.tensor_split([spec.plain_size], 1)

@@ -123,8 +123,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """`project`, then `activate`."""
 
-    def route(self, x: Tensor, router: Router) -> Routes:
-        """Each token's experts. Of two that score the same, the first is chosen."""
+    def route(self, x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
+        """Each token's experts. Of two that score the same, the first is chosen. `logits` replace the router's own."""
 
     def experts_up(
         self, x: Tensor, weight: Weight, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None = None

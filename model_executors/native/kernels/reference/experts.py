@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
 from model_executors.native.kernels.reference.matmul import project_experts
@@ -10,9 +9,8 @@ from model_executors.native.kernels.reference.pointwise import activate, cast
 from model_executors.native.kernels.weight import Weight
 
 
-def route(x: Tensor, router: Router) -> Routes:
-    bias = router.weight.bias
-    logits = functional.linear(x.float(), router.weight.values.float(), None if bias is None else bias.float())
+def route(x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
+    logits = router.logits(x) if logits is None else logits
     scores = logits.softmax(-1) if router.scoring == "softmax" else logits.sigmoid()
     merits = scores if router.selection_bias is None else scores + router.selection_bias
     if router.top_groups < router.groups:

@@ -20,13 +20,13 @@ def _sorts(tokens: int, router: Router) -> bool:
     return tokens > 1 and 4 * tokens * router.top_k > router.weight.rows
 
 
-def route(x: Tensor, router: Router) -> Routes:
+def route(x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
     tokens, count = len(x), router.weight.rows
     experts = x.new_empty(tokens, router.top_k, dtype=torch.int32)
     routes = Routes(experts, torch.empty_like(experts, dtype=torch.float32))
     if _sorts(tokens, router):
         routes = routes._replace(counts=experts.new_zeros(count, _COUNT_STRIDE), pairs=experts.new_empty(count, tokens))
-    parts = _logits(x.contiguous(), router)
+    parts = _logits(x.contiguous(), router) if logits is None else logits[None]
     groups = router.groups if router.top_groups < router.groups else 1
     _choose[(tokens,)](
         parts, router.selection_bias, *routes, len(parts), router.scale,

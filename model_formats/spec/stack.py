@@ -22,6 +22,7 @@ from msgspec.structs import asdict, replace
 from model_formats.spec.attention import AnyAttention, Attention, CrossAttention
 from model_formats.spec.base import Strict, out_of_range
 from model_formats.spec.block import B, Block
+from model_formats.spec.draft_head import DraftHead
 from model_formats.spec.feed_forward import Experts, Mlp, NormedExperts
 from model_formats.spec.latent_attention import LatentAttention
 from model_formats.spec.layer_embedding import LayerEmbedding
@@ -111,6 +112,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     logit_soft_cap: float | None = None
     # The head's weight equals the embedding, so an executor needs one copy.
     tied_head: bool = False
+    # Set where the stack is no model of its own.
+    draft_head: DraftHead | None = None
 
     sharding: Sharding = Sharding()
     # There are no rank files; the executor draws the weights.

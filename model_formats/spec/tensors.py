@@ -20,7 +20,8 @@ def stack_tensors(spec: StackSpec) -> dict[str, TensorInfo]:
     distinct = {layer: layer_tensors(spec, layer) for layer in set(spec.layers)}
     for index, layer in enumerate(spec.layers):
         tensors |= {f"layers.{index}.{name}": info for name, info in distinct[layer].items()}
-    return tensors | dict(_output(spec))
+    tensors |= dict(_output(spec))
+    return spec.draft_head.tensors(tensors) if spec.draft_head else tensors
 
 
 def layer_tensors(spec: StackSpec, layer: Layer) -> dict[str, TensorInfo]:

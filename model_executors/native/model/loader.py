@@ -52,9 +52,14 @@ def _stack(parameters: StackParameters) -> LayerStack:
         parameters.reader.tensor("embedding.weight"),
         parameters.reader.optional("position_embedding.weight"),
         parameters.optional_norm("embedding_norm"),
-        tuple(sublayer for index, layer in enumerate(spec.layers) for sublayer in _sublayers(parameters, index, layer)),
+        load_sublayers(parameters),
         parameters.optional_norm("final_norm"),
     )
+
+
+def load_sublayers(parameters: StackParameters) -> tuple[Sublayer, ...]:
+    layers = enumerate(parameters.spec.layers)
+    return tuple(sublayer for index, layer in layers for sublayer in _sublayers(parameters, index, layer))
 
 
 def _sublayers(parameters: StackParameters, index: int, layer: Layer) -> Iterator[Sublayer]:

@@ -35,6 +35,14 @@ class Transformer:
         self.cache_needs = {name: need for block in caching for name, need in block.cache_needs.items()}
         self._state_needs = [each.block.state_need for each in decoder.sublayers if isinstance(each.block, Recurrent)]
 
+    @property
+    def embedding(self) -> Tensor:
+        return self._decoder.embedding
+
+    def tap(self, taps: dict[int, Tensor]) -> None:
+        """From now on `decode` leaves the residual before each of these layers in the first rows of its tensor."""
+        self._decoder = self._decoder.with_taps(taps)
+
     def cache_layout(self, page_size: int) -> CacheLayout:
         return lay_out(self.cache_needs.values(), page_size, self._state_needs)
 

@@ -157,6 +157,20 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
 
+class Pooling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Asks for one vector for each text, in place of tokens. The texts lie end to end in `Request.prompt`."""
+
+    lengths: Ids = ()
+    # For each text, where its tokens of the second type begin. Empty if none has any.
+    second_starts: Ids = ()
+    # So many of each text's first tokens are read but not pooled.
+    skipped: int = 0
+    # Applied to the model's vectors, in this order.
+    dimensions: int | None = None
+    normalize: bool = False
+    sigmoid: bool = False
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: int
     # The decoder's first tokens. For an encoder-decoder model: its start token and any forced prefix.
@@ -170,6 +184,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_table: Rows | None = None
     # Tenants share the batch fairly, and share no cached prefix.
     tenant: str = ""
+    # For a model with a pooler, which takes no other request. `max_tokens` is then 1.
+    pooling: Pooling | None = None
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
@@ -192,6 +208,8 @@ class Details(msgspec.Struct, kw_only=True, omit_defaults=True):
     # one row for each token of this output, and context logits one for each token of `Request.prompt`.
     generation_logits: str | None = None
     context_logits: str | None = None
+    # The answer to `Request.pooling`: float32 [texts, width].
+    pooled: bytes | None = None
     # These three are of the whole request, so far.
     cached_tokens: int = 0
     drafted_tokens: int = 0

@@ -76,6 +76,11 @@ class Tokenizer:
         encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
         return self._ids(self._call(encode, [text], add_special_tokens)[0])
 
+    def encode_many(self, texts: list[str]) -> list[list[int]]:
+        """Without special tokens, on the library's own threads."""
+        encode = getattr(self._library, "encode_batch_fast", self._library.encode_batch)
+        return [self._ids(encoding) for encoding in self._call(encode, texts, False)]
+
     def token_starts(self, text: str) -> list[int]:
         """Where in `text` each of its tokens begins. A token that the tokenizer adds takes up no room."""
         (encoding,) = self._call(self._library.encode_batch, [text], True)

@@ -7,8 +7,14 @@ import msgspec
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 NonNegative = Annotated[int, msgspec.Meta(ge=0)]
 Dtype = Literal["float32", "float16", "bfloat16"]
+Task = Literal["generate", "embed", "classify", "rerank"]
 # The value of `drafter` that is no location.
 OWN_MTP = "mtp"
+
+
+def tasks_of(task: Task | None) -> tuple[Task, ...]:
+    """All that a model which was built for `task` can do. A reranker is a classifier with one label."""
+    return ("classify", "rerank") if task == "rerank" else (task or "generate",)
 
 
 class EngineOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -42,6 +48,8 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     source_lang: str | None = None
     target_lang: str | None = None
     implementation: Literal["auto", "tuned", "transformers"] = "auto"
+    # In a manifest, None is "generate", so that its digest is the same in every release.
+    task: Task | None = None
 
     tp: Positive = 1
     pp: Positive = 1

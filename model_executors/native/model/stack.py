@@ -23,6 +23,8 @@ class Sublayer:
     beside_norm: Norm | None = None
     # Multiplies the residual, once this block has joined it.
     gain: float = 1.0
+    # Gets a copy of the residual before this block, for a draft head.
+    tap: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,11 +49,26 @@ class LayerStack:
         few = self._finish(last, x[wanted], None if residual is None else residual[wanted], context)
         return hidden.index_copy_(0, wanted, few)
 
+    def resume(self, x: Tensor, residual: Tensor | None, context: ForwardContext, skipped: int) -> Tensor:
+        """For a caller that has done the embeddings and the first `skipped` blocks."""
+        *inner, last = self.sublayers[skipped:]
+        return self._finish(last, *self._through(inner, x, residual, context), context)
+
+    def with_taps(self, taps: dict[int, Tensor]) -> "LayerStack":
+        sublayers, first = list(self.sublayers), 0
+        for index, layer in enumerate(self.spec.layers):
+            if index in taps:
+                sublayers[first] = replace(sublayers[first], tap=taps[index], per_token=False)
+            first += 1 if sublayers[first].beside else len(layer.blocks)
+        return replace(self, sublayers=tuple(sublayers))
+
     def _through(
         self, sublayers: list[Sublayer], x: Tensor, residual: Tensor | None, context: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
         # A block's output `x` joins `residual` in the kernel of the next norm.
         for sublayer in sublayers:
+            if sublayer.tap is not None:
+                torch.add(x, 0 if residual is None else residual, out=sublayer.tap[: len(x)])
             if self.spec.norm_position == "post":
                 assert sublayer.norm
                 x, _ = context.kernels.add_norm(

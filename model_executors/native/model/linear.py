@@ -45,14 +45,21 @@ class Linear:
         self, x: Tensor, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None, context: ForwardContext
     ) -> Tensor:
         kernels, padded = context.kernels, self._input(x, context)
-        if len(self.weights) == 1:
+        if self._fusible(context):
             return kernels.experts_up(padded, self.weights[0], routes, nonlinearity, fp8_scale)
-        gate_proj, up_proj = self.weights
-        first = kernels.experts_up(padded, gate_proj, routes, nonlinearity._replace(gated=False))
-        return first * nonlinearity.second_factor(kernels.experts_up(padded, up_proj, routes, Nonlinearity()))
+        y = _side_by_side([kernels.experts_up(padded, weight, routes, Nonlinearity()) for weight in self.weights])
+        if context.lora is not None and self._adapted(context):
+            context.lora.add(self.stack, self.layer, self.projection, x, y, None)
+        assert nonlinearity.activation
+        return kernels.activate(nonlinearity.limited(y), nonlinearity.activation, nonlinearity.gated, fp8_scale)
 
     def out_of_experts(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:
-        return context.kernels.experts_down(self._input(x, context), self.weights[0], routes)
+        y = context.kernels.experts_down(self._input(x, context), self.weights[0], routes)
+        if context.lora is not None and self._adapted(context):
+            deltas = y.new_zeros(*routes.weights.shape, y.shape[1])
+            context.lora.add(self.stack, self.layer, self.projection, x, deltas.flatten(0, 1), None)
+            y[:, None].baddbmm_(routes.weights[:, None].to(y.dtype), deltas)
+        return y
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         """The scale with which the kernel before may cast this input."""

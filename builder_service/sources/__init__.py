@@ -26,6 +26,12 @@ _TOKENIZER_FILES = (
 _MODEL_CONFIGS = ("config.json", "generation_config.json")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "*.model")
 TEKKEN = "tekken.json"
+# sentence-transformers' list of modules, the model's settings, and the names that its first module's have had.
+MODULES_FILE = "modules.json"
+SENTENCE_SETTINGS = "config_sentence_transformers.json"
+MODULE_SETTINGS = tuple(
+    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+)
 _OTHER_FORMATS = ("*.nemo", "*.qnemo", "model_config.yaml", "context/model.yaml", "dict.*.txt")
 # Other copies of the weights that repositories keep beside the shards.
 _NOT_SHARDS = ("consolidated*", "adapter_model.*", "training_args.bin", "optimizer*", "openvino_*")
@@ -37,7 +43,8 @@ def wanted_files(names: Sequence[str]) -> list[str]:
         if marker in names and "config.json" in names:
             weights = _shards(names, shards) if shards else []
             settings = _matching(names, ("hf_quant_config.json", "adapter_config.json"))
-            return sorted({marker, *weights, *settings, *_tokenizer_files(names)})
+            modules = wanted_module_files(names) if MODULES_FILE in names else []
+            return sorted({marker, *weights, *settings, *modules, *_tokenizer_files(names)})
     if "adapter_config.json" in names and not _matching(names, _OTHER_FORMATS):
         # Enough to tell the user that this is an adapter.
         return ["adapter_config.json"]
@@ -45,6 +52,13 @@ def wanted_files(names: Sequence[str]) -> list[str]:
         # No weights that we read: enough to tell the user so.
         return ["config.json"]
     return [name for name in names if not name.startswith((".git/", ".cache/"))]
+
+
+def wanted_module_files(names: Sequence[str]) -> list[str]:
+    """sentence-transformers' own. A module's folder is named like `2_Dense`."""
+    found = _matching(names, (MODULES_FILE, SENTENCE_SETTINGS, *MODULE_SETTINGS, "[0-9]*_*/config.json"))
+    weights = _matching(names, ["[0-9]*_*/model.safetensors"]) or _matching(names, ["[0-9]*_*/pytorch_model.bin"])
+    return found + weights
 
 
 def is_shard(name: str, pattern: str) -> bool:
@@ -69,7 +83,7 @@ def wanted_merge_files(names: list[str]) -> list[str]:
 
 
 def has_vocabulary(names: Sequence[str]) -> bool:
-    return bool(_matching(names, (*_VOCABULARIES, TEKKEN, "tokenizer.model.v*")))
+    return bool(_matching(names, (*_VOCABULARIES, TEKKEN, "tokenizer.model.v*", "vocab.txt")))
 
 
 def _shards(names: Sequence[str], pattern: str) -> list[str]:

@@ -45,10 +45,12 @@ class _WideProducts(TorchFunctionMode):
 
 
 class Reference:
-    def __init__(self, original: Original, *, in_float32: bool, long_rope: bool, window_cut: int = 0) -> None:
+    def __init__(
+        self, original: Original, *, in_float32: bool, long_rope: bool, window_cut: int = 0, model_class: Any = None
+    ) -> None:
         """Unless `in_float32`, the weights stay as stored, and transformers rounds a few constants to match."""
         self._cast = _OnUse(torch.device(pick_device().device))
-        self._model = load_model(*original, torch.float32 if in_float32 else None, long_rope, window_cut)
+        self._model = load_model(*original, torch.float32 if in_float32 else None, long_rope, window_cut, model_class)
         for module in list(self._model.modules()):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(self._cast.device))
@@ -70,6 +72,13 @@ class Reference:
                 output = self._model(input_ids=ids, use_cache=False)
         logits: torch.Tensor = output.logits[0, -len(sample.logits) :]
         return logits.float().cpu()
+
+    @torch.no_grad()
+    def run(self, dtype: torch.dtype, **inputs: torch.Tensor) -> Any:
+        """The model's whole output, computed in `dtype`."""
+        self._cast.dtype = dtype
+        with _WideProducts():
+            return self._model(**{name: each.to(self._cast.device) for name, each in inputs.items()})
 
     def _batch(self, ids: list[int]) -> torch.Tensor:
         return torch.tensor([ids], device=self._cast.device)

@@ -34,9 +34,17 @@ _LEFT_OUT = {
 
 @torch.no_grad()
 def load_model(
-    folder: Path, merged_lora: Path | None, dtype: torch.dtype | None, long_rope: bool, window_cut: int = 0
+    folder: Path,
+    merged_lora: Path | None,
+    dtype: torch.dtype | None,
+    long_rope: bool,
+    window_cut: int = 0,
+    model_class: Any = None,
 ) -> Any:
-    """With no `dtype`, the weights stay as stored. Sliding windows are made `window_cut` tokens shorter."""
+    """With no `dtype`, the weights stay as stored. Sliding windows are made `window_cut` tokens shorter.
+
+    `model_class` gives the class for a config, if that is not the one that generates.
+    """
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     values = read_json(folder / "config.json")
@@ -56,7 +64,7 @@ def load_model(
         # Only the eager attention applies every option, such as Gemma 2's cap on scores.
         # But in transformers 4, Falcon's adds ALiBi twice.
         attention = "sdpa" if model_type == "falcon" else "eager"
-        model = _model_class(config).from_pretrained(
+        model = (model_class or _model_class)(config).from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype or "auto", attn_implementation=attention
         )
         model = getattr(model, _TEXT_PARTS[model_type]) if model_type in _TEXT_PARTS else model

@@ -24,7 +24,7 @@ class RangeMeter:
     def run(self, prompt: Sequence[int], source: Sequence[int] = (), new_tokens: int = 0) -> None:
         """Read the source and the prompt, and go on greedily."""
         model = self._model
-        self._cache.source_lens[1] = len(source)
+        self._cache.source_lens[1] = len(source or prompt)
         if source:
             model.encode(self._batch(source, 0), self._cache)
         hidden = model.decode(self._batch(prompt, 0), self._cache)

@@ -35,6 +35,7 @@ class LayerStack:
     embedding_norm: Norm | None
     sublayers: tuple[Sublayer, ...]
     final_norm: Norm | None
+    token_type_embedding: Tensor | None = None
 
     def __call__(self, batch: Batch, context: ForwardContext) -> Tensor:
         *inner, last = self.sublayers
@@ -92,7 +93,11 @@ class LayerStack:
 
     def _embed(self, batch: Batch, context: ForwardContext) -> Tensor:
         ids, vocab_size = batch.token_ids, self.spec.vocab_size
-        x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=vocab_size - 1))
+        if self.token_type_embedding is not None:
+            x = self.embedding.index_select(0, ids % vocab_size)
+            x += self.token_type_embedding.index_select(0, ids // vocab_size)
+        else:
+            x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=vocab_size - 1))
         scale = self.spec.embedding_scale
         if scale != 1:
             x *= scale

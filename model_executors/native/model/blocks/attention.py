@@ -6,12 +6,16 @@ import torch
 from torch import Tensor
 
 from model_executors.native.cache.groups.base import Retention
+from model_executors.native.cache.groups.whole_text import WholeTextGroup
 from model_executors.native.cache.needs import WHOLE_SOURCE, CacheNeed, earlier_tokens
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.weight import FP8
 from model_executors.native.model.context import ForwardContext
 from model_executors.native.model.parameters import BlockParameters
 from model_formats.spec import attention as specs
+
+# All of an encoder's layers share it. Nothing is stored there.
+_WHOLE_TEXT = CacheNeed(Retention(WholeTextGroup), 1, 1, torch.float32)
 
 
 class SelfAttention:
@@ -41,6 +45,8 @@ class SelfAttention:
         self._need, self._kv_scale = own if spec.kv_layer is None else parameters.stack.kept[spec.kv_layer]
         parameters.stack.kept[parameters.layer] = self._need, self._kv_scale
         self.cache_needs = {} if shared_kv else {parameters.name: self._need}
+        if not self._causal:
+            self.cache_needs = {parameters.name: _WHOLE_TEXT}
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
         qkv, fp8_scale = self._qkv_proj(x, context), self._o_proj.fp8_scale(context)

@@ -19,7 +19,7 @@ def resolve_limits(
 ) -> tuple[Limits, list[str]]:
     """The last two arguments are the model's own defaults. Returns the limits, and complaints about them."""
     lengths = _pair_lengths if spec.decoder.cross_attention else _decoder_lengths
-    inputs, outputs, sequence = lengths(spec, options)
+    inputs, outputs, sequence = (_text_lengths if spec.decoder.pooler else lengths)(spec, options)
     complaints = []
     try:
         targets = resolve_targets(spec, options.lora_targets) if options.max_lora_rank else ()
@@ -93,6 +93,17 @@ def _short_context(spec: StackSpec) -> int | None:
     return min(spec.long_rope.original_max_positions, spec.max_positions) if spec.long_rope else None
 
 
+def _text_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, int]:
+    """A pooled text may fill every position, since its one output takes none."""
+    stack = spec.decoder
+    assert stack.pooler
+    usual = _usual_length(stack, 0)
+    if stated := stack.pooler.usual_length:
+        usual = stated if _is_open_ended(stack) else min(stated, stack.max_positions)
+    inputs = options.max_input_len or options.max_seq_len or usual
+    return inputs, 1, options.max_seq_len or inputs
+
+
 def _pair_lengths(spec: ModelSpec, options: BuildOptions) -> tuple[int, int, int]:
     sequence = options.max_seq_len or _context(spec.decoder, (options.max_output_len or 0) + 1)
     inputs = options.max_input_len or (_context(spec.encoder, 0) if spec.encoder else _FEATURE_ROWS)
@@ -110,7 +121,7 @@ def _clamped(spec: ModelSpec, limits: Limits) -> Limits:
 
     sequence = within_positions(limits.max_seq_len, spec.decoder)
     inputs = within_positions(limits.max_input_len, spec.encoder)
-    inputs = inputs if spec.decoder.cross_attention else min(inputs, sequence - 1)
+    inputs = inputs if spec.decoder.cross_attention else min(inputs, sequence - (spec.decoder.pooler is None))
     return replace(
         limits,
         max_seq_len=sequence,

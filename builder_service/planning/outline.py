@@ -95,7 +95,7 @@ def _usable(defaults: GenerationDefaults, decoder: StackSpec, limits: Limits) ->
         decoder_start_id=defaults.decoder_start_id if decoder.cross_attention else None,
     )
     notes = []
-    if not defaults.end_ids:
+    if not defaults.end_ids and not decoder.pooler:
         notes.append(NO_END_TOKEN)
     if defaults.beam_width > (widest := limits.max_beam_width):
         notes.append(f"The model's default of {defaults.beam_width} beams becomes {widest}, the max_beam_width.")

@@ -1,13 +1,13 @@
 """A model is one or two stacks, and a stack is a list of layers. It runs these steps; `[...]` may be absent:
 
-    x = [embedding_norm](embedding[ids] * embedding_scale [+ position_embedding[position]])
+    x = [embedding_norm](embedding[ids] * embedding_scale [+ position_embedding[position]] [+ token type's])
     for each layer, for each block of ([mixer], [cross_attention], [feed_forward], [embedding]):
         "pre":       x = x + block(norm(x))
         "post":      x = norm(x + block(x))
         "sandwich":  x = x + output_norm(block(norm(x)))
         [x = x * gain], once for the layer
     x = [final_norm](x)
-    logits = [soft cap](head(x * head_scale))
+    logits = [soft cap](head(x * head_scale)), or with a pooler, one vector for the whole text
 
 Conversion folds some differences into the weights, so they have no field here: a norm whose scale is
 1 + weight stores the sum, sinusoidal positions become a learned table, and such a table starts at position 0.
@@ -26,6 +26,7 @@ from model_formats.spec.draft_head import DraftHead
 from model_formats.spec.feed_forward import Experts, Mlp, NormedExperts
 from model_formats.spec.latent_attention import LatentAttention
 from model_formats.spec.layer_embedding import LayerEmbedding
+from model_formats.spec.pooler import Pooler
 from model_formats.spec.recurrent import GatedDeltaNet, Mamba2
 from model_formats.spec.rope import LongRopeScaling, RopeSpec
 from model_formats.spec.weight_formats import Float, Mxfp4, WeightFormat
@@ -99,6 +100,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     final_norm: bool = True
 
     learned_positions: bool = False
+    # BERT's segments. In a batch, a token of type t has its id plus t times `vocab_size`.
+    token_types: int = 0
     # One table serves all layers.
     relative: RelativeSpec | None = None
 
@@ -114,6 +117,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     tied_head: bool = False
     # Set where the stack is no model of its own.
     draft_head: DraftHead | None = None
+    # In place of the head. Such a stack is the whole model, and so is `ModelSpec.decoder` even if it is not causal.
+    pooler: Pooler | None = None
 
     sharding: Sharding = Sharding()
     # There are no rank files; the executor draws the weights.
@@ -128,6 +133,11 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     @property
     def cross_attention(self) -> bool:
         return self.encoder_hidden_size is not None
+
+    @property
+    def role(self) -> Stack:
+        """Its place in a `ModelSpec`."""
+        return "decoder" if self.causal or self.pooler else "encoder"
 
     def blocks(self, kind: type[B]) -> list[B]:
         """Of all layers, in order."""
@@ -185,6 +195,7 @@ class StackSpec(Strict, frozen=True, kw_only=True):
             vocab_size=(self.vocab_size, 2**22),
             max_positions=(self.max_positions, 2**24),
         )
+        own += self.pooler.size_complaints(self.hidden_size) if self.pooler else []
         return own + self._of_blocks(lambda block: block.size_complaints())
 
     def complaints(self) -> list[str]:

@@ -3,6 +3,7 @@
 With H the hidden size and V the vocabulary:
 
     embedding [V, H]    position_embedding [positions, H]    relative_bias [heads, buckets]    head [V, H]
+    token_type_embedding [types, H]    pooler.<i>.*    as `pooler.py` lists them
     embedding_norm, final_norm, layers.<i>.<block>_norm, layers.<i>.<block>_output_norm [H]
     layers.<i>.<block>.*    as each kind of block lists them    layers.<i>.gain [1]
 
@@ -53,6 +54,8 @@ def _embeddings(spec: StackSpec) -> Tensors:
     yield "embedding.weight", TensorInfo((spec.vocab_size, spec.hidden_size), spec.dtype, axis)
     if spec.learned_positions:
         yield "position_embedding.weight", TensorInfo((spec.max_positions, spec.hidden_size), spec.dtype, axis)
+    if spec.token_types:
+        yield "token_type_embedding.weight", TensorInfo((spec.token_types, spec.hidden_size), spec.dtype)
     if spec.relative:
         heads = spec.blocks(Attention)[0].num_heads
         yield "relative_bias.weight", TensorInfo((heads, spec.relative.num_buckets), spec.dtype, 0)
@@ -63,7 +66,9 @@ def _embeddings(spec: StackSpec) -> Tensors:
 def _output(spec: StackSpec) -> Tensors:
     if spec.final_norm:
         yield from _norm(spec, "final_norm")
-    if spec.causal:
+    if spec.pooler:
+        yield from spec.pooler.tensors(spec.hidden_size)
+    elif spec.causal:
         yield "head.weight", TensorInfo((spec.vocab_size, spec.hidden_size), spec.dtype, 0)
     if spec.head_bias:
         yield "head.bias", TensorInfo((spec.vocab_size,), spec.dtype, 0)

@@ -75,12 +75,12 @@ class _Run(NamedTuple):
 
 def decoder_inputs(step: Step, tile_size: int, vocab_size: int) -> tuple[Inputs, list[tuple[Chunk, int]]]:
     """The decodes come first, in order. Also gives the index of each chunk's first token."""
-    chunks = sorted(step.chunks, key=lambda chunk: len(chunk.tokens) > _SHORT_CHUNK)
+    chunks = sorted(step.chunks, key=lambda chunk: not _is_short(chunk))
     runs = [
         _Run(chunk.sequence.job, chunk.sequence.row, chunk.start, np.array(chunk.tokens, dtype=np.int32))
         for chunk in chunks
     ]
-    short = sum(len(chunk.tokens) <= _SHORT_CHUNK for chunk in chunks)
+    short = sum(map(_is_short, chunks))
     inputs, firsts = _lay_out(step.decodes, runs, short, tile_size, vocab_size)
     placed = list(zip(chunks, firsts, strict=True))
     inputs.wanted = _wanted(inputs, len(step.decodes), placed)
@@ -92,9 +92,15 @@ def encoder_inputs(jobs: list[Job], tile_size: int, vocab_size: int) -> Inputs:
     return _lay_out([], runs, 0, tile_size, vocab_size)[0]
 
 
+def _is_short(chunk: Chunk) -> bool:
+    """Attention that reads a text both ways takes only tiles."""
+    return len(chunk.tokens) <= _SHORT_CHUNK and chunk.sequence.job.request.pooling is None
+
+
 def _wanted(inputs: Inputs, decodes: int, chunks: list[tuple[Chunk, int]]) -> list[int] | None:
-    # An adapter's plan is laid out for all tokens, and a prompt's scores need them all.
-    if not inputs.tiles or inputs.lora_slots is not None or any(c.sequence.job.scores_prompt for c, _ in chunks):
+    # An adapter's plan is laid out for all tokens, and a prompt's scores or its mean need them all.
+    jobs = (chunk.sequence.job for chunk, _ in chunks)
+    if not inputs.tiles or inputs.lora_slots is not None or any(j.scores_prompt or j.request.pooling for j in jobs):
         return None
     drawn = [*range(decodes), *sorted({first + index for chunk, first in chunks for _, index in chunk.draws})]
     # No kernel takes an empty batch.

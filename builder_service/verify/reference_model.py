@@ -49,7 +49,6 @@ def load_model(
     transformers.logging.disable_progress_bar()
     values = read_json(folder / "config.json")
     model_type = values.get("model_type")
-    edits = read_edits(find_adapter(merged_lora), conv1d=model_type == "gpt2") if merged_lora else []
     try:
         config = _config(values, long_rope)
         if window_cut and getattr(text := config.get_text_config(), "sliding_window", None):
@@ -58,6 +57,7 @@ def load_model(
             _make_alibi_exact()
         tensors = open_weights(folder, lambda path: load_state_dict(str(path)))
         _expand_mxfp4(tensors)
+        edits = read_edits(find_adapter(merged_lora), model_type == "gpt2", tensors) if merged_lora else []
         # Before transformers renames or fuses them, since an adapter knows them by the names in the files.
         for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors):
             tensors[name] = edit.apply(tensors[name]).to(dtype or tensors[name].dtype)

@@ -19,7 +19,6 @@ import model_executors
 from model_executors.probes import Answer, Logits, run_probes
 from model_executors.protocol import Decoding, Executor
 from model_formats.checkpoint.spec_file import read_spec
-from model_formats.spec.attention import Attention
 from model_formats.spec.stack import ModelSpec
 from model_formats.spec.weight_formats import Fp8
 from service_core.errors import FailedPrecondition, InvalidArgument
@@ -71,7 +70,7 @@ def open_checked(
         max(len(run.probe.prompt) + len(run.positions) for run in sample.runs),
     )
     # Sinks also reach into the windows that the model has of its own.
-    own_windows = [block.window for block in spec.decoder.blocks(Attention)] if options.sink_tokens else []
+    own_windows = spec.decoder.windows if options.sink_tokens else []
     if any((window or longest) < longest for window in (options.attention_window, *own_windows)):
         # These options would change the sample's logits, and they are part of the graphs.
         memory = model_executors.BACKENDS[backend].least_memory(limits, _CACHE_TOKENS)

@@ -36,7 +36,7 @@ from service_core.textfiles import read_json
 _SUBJECT = "The model cannot be built"
 _LIMITS = {"max_batch_size", "max_input_len", "max_output_len", "max_seq_len", "max_beam_width"}
 # The options that each kind of source can honour, or that only have to agree with it.
-_ALWAYS = {"backend", "clamp_limits", "tokenizer", "verify", "dtype", "tp", "pp"} | _LIMITS
+_ALWAYS = {"backend", "clamp_limits", "tokenizer", "verify", "dtype", "tp", "pp", "implementation"} | _LIMITS
 _WHEN_COMPILING = _ALWAYS | {"engine", "max_num_tokens", "tokens_per_block"}
 _WHEN_IMPORTING = _ALWAYS | {"max_lora_rank", "max_virtual_tokens"}
 
@@ -59,6 +59,8 @@ def build_engine_only(
     reason = _why_engine_only(files) if files else _why_upstream_converts(source, options, machine)
     if reason is None:
         return None
+    if options.implementation == "transformers":
+        refuse_all("INVALID_OPTIONS", _SUBJECT, [f"implementation=transformers cannot be applied, as {reason}"])
     if not build_target(options, machine):
         compiles = any(backend.runs_engine for backend in build_candidates(options))
         hindrance = machine.diagnosis if compiles else f"backend={options.backend} was asked for"
@@ -97,18 +99,23 @@ def _why_engine_only(files: Files) -> str | None:
 
 
 def _why_upstream_converts(source: Path, options: BuildOptions, machine: Machine) -> str | None:
-    """Where it cannot, our converter's own refusal lists what it supports."""
+    """Where it cannot, our converter takes the model or says why not."""
+    if options.implementation == "transformers":
+        return None
     if not build_target(options, machine) or not (source / "config.json").is_file():
         return None
     config = read_json(source / "config.json")
     kind = config.get("model_type")
     if not isinstance(kind, str) or config.get("is_encoder_decoder"):
         return None
+    # Under `auto`, an option that only our converter applies chooses it.
+    chosen = options.backend == "auto" and _other_options(options, importing=False)
     if kind in FAMILIES:
-        # Under `auto`, an option that only our converter applies chooses it.
-        ours = kind not in UPSTREAM_TYPES or (options.backend == "auto" and _other_options(options, importing=False))
+        ours = chosen or kind not in UPSTREAM_TYPES
         return None if ours else f"only TensorRT-LLM's own converter makes an engine of the model type {kind!r}"
     require_known_type(kind)
+    if chosen and options.implementation == "auto":
+        return None
     return f"only TensorRT-LLM's own converter may know the model type {kind!r}"
 
 

@@ -22,6 +22,7 @@ from builder_service.job.publish import publish
 from builder_service.queue.builds import RANDOM_SCHEME, Result
 from builder_service.sources.detect import open_source
 from builder_service.sources.dialect import dialect_notes
+from builder_service.sources.trtllm.files import find_files
 from builder_service.verify.gate import smoke_test, verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
@@ -121,13 +122,24 @@ class _Pipeline:
     def _build_engine_only(self) -> _Product | None:
         if not isinstance(self._source, Path):
             return None
-        only = build_engine_only(
-            self._source, self._options, self._machine, self._folder, self._timing_caches, self._job.log
-        )
+        options = self._options
+        try:
+            only = build_engine_only(
+                self._source, options, self._machine, self._folder, self._timing_caches, self._job.log
+            )
+        except ServiceError as error:
+            # Only trying shows whether TensorRT-LLM's converter knows a model.
+            may_convert = engine_is_optional(options) and not find_files(self._source)
+            if not (may_convert and (cause := setback(error))):
+                raise
+            self._setbacks = [cause]
+            shutil.rmtree(self._folder, ignore_errors=True)
+            return None
         if only is None:
             return None
         self._note(only.choice, only.notes)
-        return _Product(only.format, only.architecture, only.options, only.choice.target, only.compiled, False)
+        options = replace(only.options, implementation="auto")
+        return _Product(only.format, only.architecture, options, only.choice.target, only.compiled, False)
 
     def _convert(self) -> _Product:
         conversion = plan_conversion(self._source, self._options)
@@ -142,7 +154,9 @@ class _Pipeline:
         conversion.write(self._folder, self._job.progress)
         self._quantize(conversion)
         compiled = self._compile(conversion.limits, choice.target)
-        options = replace(self._options, backend=choice.backend, dtype=conversion.dtype)
+        # A tuned artifact's digest does not depend on whether the build asked for that.
+        implementation = "transformers" if conversion.spec.decoder.hf_model else "auto"
+        options = replace(self._options, backend=choice.backend, dtype=conversion.dtype, implementation=implementation)
         return _Product(conversion.format, self._architecture(conversion), options, choice.target, compiled, True)
 
     def _note_engine(self, target: Target | None) -> None:

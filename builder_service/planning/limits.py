@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from model_formats.adapters.modules import resolve_targets
+from model_formats.adapters.modules import lora_targets, resolve_targets
 from model_formats.spec.stack import ModelSpec, StackSpec
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions, Limits
@@ -26,6 +26,8 @@ def resolve_limits(
     except InvalidArgument as error:
         targets = ()
         complaints.append(error.message)
+    if options.max_lora_rank and not lora_targets(spec):
+        complaints.append("max_lora_rank: this model has no linear map that an adapter can change")
     if options.lora_targets and not options.max_lora_rank:
         complaints.append("lora_targets needs max_lora_rank, which turns LoRA on")
     limits = Limits(
@@ -66,7 +68,7 @@ def limit_notes(spec: ModelSpec, limits: Limits) -> list[str]:
 
 def _is_open_ended(spec: StackSpec) -> bool:
     """Relative and ALiBi positions work at any length."""
-    return not spec.learned_positions and not spec.ropes
+    return not (spec.learned_positions or spec.ropes or spec.hf_model)
 
 
 def _context(spec: StackSpec, needed: int) -> int:
@@ -147,6 +149,8 @@ def _complaints(spec: ModelSpec, limits: Limits) -> list[str]:
         complaints.append(
             f"max_virtual_tokens={limits.max_virtual_tokens} leaves no room in max_input_len, {limits.max_input_len}"
         )
+    if limits.max_virtual_tokens and (model := spec.decoder.hf_model) and model.why_no_tables:
+        complaints.append(f"max_virtual_tokens cannot be applied to this model, since {model.why_no_tables}")
     if limits.tokens_per_block and limits.tokens_per_block.bit_count() != 1:
         complaints.append(f"tokens_per_block={limits.tokens_per_block} is not a power of two")
     return complaints

@@ -61,6 +61,7 @@ def outline(
             "INVALID_OPTIONS": [
                 *(complaint for stack in stacks for complaint in stack.spec.sharding_complaints()),
                 *option_complaints(spec, options),
+                *_implementation_complaints(spec, options),
                 *limit_complaints,
             ],
         },
@@ -72,6 +73,12 @@ def refuse(complaints: Complaints) -> None:
     reason = next((reason for reason, found in complaints.items() if found), "")
     texts = dict.fromkeys(text for found in complaints.values() for text in found)
     refuse_all(reason, "The model cannot be built", list(texts))
+
+
+def _implementation_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
+    if options.implementation == "transformers" and not spec.decoder.hf_model:
+        return ["implementation=transformers needs a Hugging Face source"]
+    return []
 
 
 def _generation_complaints(defaults: GenerationDefaults, decoder: StackSpec) -> list[str]:

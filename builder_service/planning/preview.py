@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from builder_service.compile.remote_code import require_known_type
 from builder_service.planning.outline import outline, refuse
 from model_formats.families.hf_config import HfConfig
-from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES, family_of, unsupported_quantization
+from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES, map_model, unsupported_quantization
 from model_formats.generation_defaults import GenerationDefaults
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
@@ -29,10 +29,11 @@ def preview_config(
     `listing` names all of the source's files.
     """
     config = HfConfig(read_json(path))
+    upstream_converts &= options.implementation != "transformers"
     if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES.keys() - UPSTREAM_TYPES:
         require_known_type(model_type)
         return
-    mapped = family_of(config)(config, {})
+    mapped = map_model(config, {}, options.implementation)
     method = config.section("quantization_config").values.get("quant_method")
     if method and _is_packed(path.parent, listing):
         raise unsupported_quantization(method)

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from builder_service.sources.base import Source
 from builder_service.sources.vocabulary.converted import Converted
 from model_formats.families.hf_config import HfConfig
-from model_formats.families.registry import FAMILIES
+from model_formats.families.registry import map_model
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.weight_formats import FORMATS
@@ -68,7 +68,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 def open_source(shape: str, options: BuildOptions) -> Source:
     if shape not in SHAPES:
         raise NotFound("UNKNOWN_SHAPE", f"There is no random model {shape!r}. The shapes are {', '.join(SHAPES)}.")
-    mapped = FAMILIES[SHAPES[shape]["model_type"]](HfConfig(SHAPES[shape]), {})
+    mapped = map_model(HfConfig(SHAPES[shape]), {}, options.implementation)
 
     def drawn(stack: Stack) -> Stack:
         layers = (

@@ -1,6 +1,7 @@
 """The Hugging Face families, by the `model_type` in their config."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from model_formats.families import (
     bart,
@@ -70,14 +71,34 @@ FAMILIES: dict[str, Family] = {
 UPSTREAM_TYPES = frozenset({"deepseek_v2", "gemma3_text", "granite", "granitemoe", "qwen2_moe", "qwen3_moe"})
 
 
+def map_model(config: HfConfig, tensors: Tensors, implementation: str) -> Mapped:
+    """`auto` takes transformers' own modules for a type that no family has, or a config that its family refuses."""
+    known = config.get("model_type", str, "") in FAMILIES
+    if implementation == "transformers" or (implementation == "auto" and not known):
+        return _from_modules(config, tensors)
+    mapped = family_of(config)(config, tensors)
+    if config.complaints and implementation == "auto":
+        with suppress(InvalidArgument):
+            mapped = _from_modules(config, tensors)
+            config.complaints.clear()
+    return mapped
+
+
+def _from_modules(config: HfConfig, tensors: Tensors) -> Mapped:
+    # Only now, since it imports torch.
+    from model_formats.hf_modules.family import hf_modules
+
+    return hf_modules(config, tensors)
+
+
 def family_of(config: HfConfig) -> Family:
     """Also checks the keys that transformers reads for every family."""
     model_type = config.get("model_type", str, "")
     if model_type not in FAMILIES:
         raise InvalidArgument(
             "UNKNOWN_ARCHITECTURE",
-            f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) is not supported. "
-            f"The supported model types are {', '.join(FAMILIES)}.",
+            f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) has no tuned "
+            f"implementation. These have one: {', '.join(FAMILIES)}. For others, leave implementation at auto.",
         )
     config.only("is_causal", True)
     if model_type != "gemma4_text":

@@ -24,6 +24,7 @@ from model_formats.spec.base import Strict, out_of_range
 from model_formats.spec.block import B, Block
 from model_formats.spec.draft_head import DraftHead
 from model_formats.spec.feed_forward import Experts, Mlp, NormedExperts
+from model_formats.spec.hf_modules import HfLayer, HfModel
 from model_formats.spec.latent_attention import LatentAttention
 from model_formats.spec.layer_embedding import LayerEmbedding
 from model_formats.spec.pooler import Pooler
@@ -34,7 +35,7 @@ from service_core.errors import refuse_all
 from service_core.options.build import Dtype
 
 Stack = Literal["encoder", "decoder"]
-_MAX_LAYERS = 1024
+MAX_LAYERS = 1024
 
 
 class Layer(Strict, frozen=True, kw_only=True):
@@ -43,14 +44,17 @@ class Layer(Strict, frozen=True, kw_only=True):
     feed_forward: Mlp | Experts | NormedExperts | None = None
     embedding: LayerEmbedding | None = None
     gain: bool = False
+    # In place of all the others.
+    module: HfLayer | None = None
 
     @property
     def blocks(self) -> list[Block]:
-        return [block for block in (self.mixer, self.cross_attention, self.feed_forward, self.embedding) if block]
+        blocks = (self.mixer, self.cross_attention, self.feed_forward, self.embedding, self.module)
+        return [block for block in blocks if block]
 
     def repeated(self, count: int) -> tuple["Layer", ...]:
         """`count` comes from a config, so it is checked before anything is sized by it."""
-        refuse_all("UNSUPPORTED_CONFIG", "The model cannot be built", out_of_range(num_layers=(count, _MAX_LAYERS)))
+        refuse_all("UNSUPPORTED_CONFIG", "The model cannot be built", out_of_range(num_layers=(count, MAX_LAYERS)))
         return (self,) * count
 
     def map(self, kind: type[B], change: Callable[[B], Block]) -> "Layer":
@@ -124,6 +128,9 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     # There are no rank files; the executor draws the weights.
     random_weights: bool = False
 
+    # Set if transformers' own modules compute the stack. Each layer is then one `module`.
+    hf_model: HfModel | None = None
+
     layers: tuple[Layer, ...]
 
     @property
@@ -153,7 +160,13 @@ class StackSpec(Strict, frozen=True, kw_only=True):
 
     @property
     def fp8_cache(self) -> bool:
-        return any(block.kv_cache for block in self.blocks(AnyAttention))
+        return any(block.kv_cache for block in self.blocks(Block) if isinstance(block, AnyAttention | HfLayer))
+
+    @property
+    def windows(self) -> list[int | None]:
+        """Of each attention that can have one."""
+        calls = (call for layer in self.blocks(HfLayer) for call in layer.calls)
+        return [block.window for block in self.blocks(Attention)] + [call.window for call in calls]
 
     @property
     def quantized(self) -> bool:
@@ -175,7 +188,11 @@ class StackSpec(Strict, frozen=True, kw_only=True):
 
     def with_kv_cache(self, kv_cache: Literal["fp8"] | None) -> "StackSpec":
         """An encoder has no cache."""
-        return self.map(AnyAttention, lambda block: replace(block, kv_cache=kv_cache)) if self.causal else self
+
+        def change(block: Block) -> Block:
+            return replace(block, kv_cache=kv_cache) if isinstance(block, AnyAttention | HfLayer) else block
+
+        return self.map(Block, change) if self.causal else self
 
     @property
     def ropes(self) -> list[RopeSpec]:
@@ -184,13 +201,15 @@ class StackSpec(Strict, frozen=True, kw_only=True):
 
     @property
     def long_rope(self) -> LongRopeScaling | None:
+        if self.hf_model:
+            return self.hf_model.long_rope
         scalings = (rope.scaling for rope in self.ropes)
         return next((scaling for scaling in scalings if isinstance(scaling, LongRopeScaling)), None)
 
     def size_complaints(self) -> list[str]:
         """Sizes that nothing may be made by, nor divided by."""
         own = out_of_range(
-            num_layers=(self.num_layers, _MAX_LAYERS),
+            num_layers=(self.num_layers, MAX_LAYERS),
             hidden_size=(self.hidden_size, 2**17),
             vocab_size=(self.vocab_size, 2**22),
             max_positions=(self.max_positions, 2**24),
@@ -208,6 +227,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     def sharding_complaints(self) -> list[str]:
         tp, pp = self.sharding.tp, self.sharding.pp
         complaints = self._of_blocks(lambda block: block.sharding_complaints(tp))
+        if tp > 1 and self.hf_model and self.hf_model.why_unsplit:
+            complaints = [f"tp={tp} cannot be applied, since {self.hf_model.why_unsplit}"]
         if self.sharding.embedding_axis == 1 and self.hidden_size % tp:
             complaints.append(f"tp={tp} does not divide the {self.hidden_size} columns of the embedding")
         if pp > self.num_layers:

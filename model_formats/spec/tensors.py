@@ -61,6 +61,8 @@ def _embeddings(spec: StackSpec) -> Tensors:
         yield "relative_bias.weight", TensorInfo((heads, spec.relative.num_buckets), spec.dtype, 0)
     if spec.embedding_norm:
         yield from _norm(spec, "embedding_norm")
+    if spec.hf_model:
+        yield from spec.hf_model.tensors(spec.dtype)
 
 
 def _output(spec: StackSpec) -> Tensors:

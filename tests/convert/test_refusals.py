@@ -147,7 +147,7 @@ def test_an_option_that_cannot_apply_is_refused(options, named, source):
 def test_a_config_option_that_we_do_not_run_is_refused_before_any_weights(family, changes, named, source, tmp_path):
     edit_json(shutil.copyfile(source(family) / "config.json", tmp_path / "config.json"), **changes)
     with pytest.raises(InvalidArgument, match=named):
-        preview_config(tmp_path / "config.json", BuildOptions())
+        preview_config(tmp_path / "config.json", BuildOptions(implementation="tuned"))
 
 
 @pytest.mark.parametrize(("method", "packed"), [("awq", "qweight"), ("gptq", "qweight"), ("aqlm", "codes")])

@@ -163,7 +163,11 @@ def test_another_architecture_goes_through_upstreams_converter(engine_client, so
     engine_client.unload("phi")
     assert result.token_ids == Oracle(reference_model(folder)).tokens(PROMPT, 5)
 
-    with pytest.raises(enginehouse.Error, match="supported model types"):
-        engine_client.build(folder, "phi", backend="native").wait()
+    with pytest.raises(enginehouse.Error, match="has no tuned implementation"):
+        engine_client.build(folder, "phi", backend="native", implementation="tuned").wait()
+    olmo = foreign_model("olmo", tmp_path / "olmo", source("llama"))
     with pytest.raises(enginehouse.Error, match="OlmoForCausalLM is not supported"):
-        engine_client.build(foreign_model("olmo", tmp_path / "olmo", source("llama")), "olmo").wait()
+        engine_client.build(olmo, "olmo", backend="trtllm").wait()
+    if not transformers.__version__.startswith("4."):
+        assert artifact.implementation == "tuned"
+        assert engine_client.build(olmo, "olmo", verify=False).wait().implementation == "transformers"

@@ -15,7 +15,7 @@ from builder_service.sources.hf.tokenizer_files import find_tokenizer, tokenizer
 from builder_service.sources.hf.weights import open_model_weights
 from builder_service.sources.vocabulary.converted import Converted
 from model_formats.families.hf_config import HfConfig, Tensors
-from model_formats.families.registry import family_of
+from model_formats.families.registry import map_model
 from service_core.errors import InvalidArgument, NotFound
 from service_core.options.build import BuildOptions, Dtype
 from service_core.textfiles import read_json, read_text
@@ -30,13 +30,14 @@ _DTYPES: dict[str, Dtype] = {
 
 def open_source(folder: Path, options: BuildOptions) -> Source:
     config = HfConfig(_read_config(folder))
-    family, model_type = family_of(config), config.values["model_type"]
     stored, weight_notes = open_model_weights(folder)
-    mapped = family(config, stored)
+    mapped, model_type = map_model(config, stored, options.implementation), config.values["model_type"]
     mapped, tensors, notes = read_quantized(folder, config, mapped, stored, options)
     generation, generation_notes = read_generation(folder, config)
     location, tokenizer_notes = find_tokenizer(folder, options)
     dtype = _dtype(config, stored)
+    if mapped.decoder.spec.hf_model:
+        notes.append("The implementation is transformers: the library's own modules compute the model.")
     if options.model_type and options.model_type.lower() != model_type:
         notes.append(
             f"model_type={options.model_type} is not used: config.json says that this is a {model_type} model."

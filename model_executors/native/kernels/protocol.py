@@ -48,6 +48,8 @@ class Heads:
     # A token sees the last `window` tokens, itself included, and the first `sinks`.
     window: int | None = None
     sinks: int = 0
+    # With a `window` no longer than this: of that window, a token sees only its own run of this many positions.
+    chunk: int | None = None
     slopes: Tensor | None = None  # ALiBi: [queries] in float32
     # [queries, 2 * reach + 1] in float32, by key position minus query position, clamped to the reach.
     relative_bias: Tensor | None = None
@@ -125,6 +127,9 @@ class Kernels(Protocol):
 
     def route(self, x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
         """Each token's experts. Of two that score the same, the first is chosen. `logits` replace the router's own."""
+
+    def given_routes(self, experts: Tensor, weights: Tensor, count: int) -> Routes:
+        """For a choice among `count` experts that was made elsewhere. No token has an expert twice."""
 
     def experts_up(
         self, x: Tensor, weight: Weight, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None = None

@@ -36,6 +36,12 @@ def load_transformer(
     *sources, target = (
         ShardReader(checkpoint_folder / name, Shard(stack, group), device) for name, stack in spec.stacks.items()
     )
+    if spec.decoder.hf_model:
+        # Only now, since the library takes seconds to import.
+        from model_executors.native.model.hf_modules.transformer import HfTransformer
+
+        positions = Positions(target, max_positions, attention_window, sink_tokens)
+        return HfTransformer(StackParameters(target, positions, kernels), max_positions)
     encoder = _stack(StackParameters(sources[0], Positions(sources[0], max_positions), kernels)) if sources else None
     decoder = _stack(StackParameters(target, Positions(target, max_positions, attention_window, sink_tokens), kernels))
     head = None

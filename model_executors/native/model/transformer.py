@@ -19,6 +19,8 @@ class Transformer:
     """`spec` has the sizes of this rank's shard. Only the leading rank has a head."""
 
     tile_size = TILE_SIZE
+    # Why CUDA graphs cannot hold its forward passes; empty if they can.
+    why_no_graphs = ""
 
     def __init__(
         self, kernels: Kernels, encoder: LayerStack | None, decoder: LayerStack, head: Weight | None, group: Group
@@ -42,6 +44,9 @@ class Transformer:
     def tap(self, taps: dict[int, Tensor]) -> None:
         """From now on `decode` leaves the residual before each of these layers in the first rows of its tensor."""
         self._decoder = self._decoder.with_taps(taps)
+
+    def prepare_for_graphs(self) -> None:
+        """Do what pays only for steps that are replayed."""
 
     def cache_layout(self, page_size: int) -> CacheLayout:
         return lay_out(self.cache_needs.values(), page_size, self._state_needs)

@@ -2,7 +2,7 @@
 
 from model_executors.native.kernels.reference.attention import ReferenceAttention
 from model_executors.native.kernels.reference.draw import draw
-from model_executors.native.kernels.reference.experts import experts_down, experts_up, route
+from model_executors.native.kernels.reference.experts import experts_down, experts_up, given_routes, route
 from model_executors.native.kernels.reference.logits import mask_logits, penalize, summarize_blocks
 from model_executors.native.kernels.reference.lora import add_lora
 from model_executors.native.kernels.reference.matmul import prepare, project, project_activated
@@ -18,6 +18,7 @@ __all__ = [
     "experts_down",
     "experts_up",
     "gated_norm",
+    "given_routes",
     "mask_logits",
     "penalize",
     "prepare",

@@ -180,7 +180,7 @@ def _addressing(pages: Pages) -> tuple[Hashable, ...]:
 def _masking(heads: Heads) -> tuple[Hashable, ...]:
     """All that a `_Call` takes from the heads."""
     biases = id(heads.slopes), id(heads.relative_bias)
-    return heads.queries, heads.keys, _plain_softmax(heads), heads.window, heads.sinks, *biases
+    return heads.queries, heads.keys, _plain_softmax(heads), heads.window, heads.sinks, heads.chunk, *biases
 
 
 def _plain_softmax(heads: Heads) -> bool:

@@ -24,6 +24,10 @@ def route(x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
     return Routes(experts.int().contiguous(), weights * router.scale)
 
 
+def given_routes(experts: Tensor, weights: Tensor, count: int) -> Routes:
+    return Routes(experts.int().contiguous(), weights.float().contiguous())
+
+
 def experts_up(
     x: Tensor, weight: Weight, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None = None
 ) -> Tensor:

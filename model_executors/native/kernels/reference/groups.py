@@ -57,7 +57,7 @@ def _continues(run: Run, following: Run) -> bool:
 
 def causal_groups(runs: list[Run], heads: Heads, device: torch.device) -> list[Group]:
     ends = [run.position + run.tokens for run in runs]
-    return _groups(runs, ends, device, causal=True, window=heads.window, sinks=heads.sinks)
+    return _groups(runs, ends, device, causal=True, window=heads.window, sinks=heads.sinks, chunk=heads.chunk)
 
 
 def source_groups(runs: list[Run], source_lens: Tensor) -> list[Group]:
@@ -73,6 +73,7 @@ def _groups(
     causal: bool,
     window: int | None = None,
     sinks: int = 0,
+    chunk: int | None = None,
 ) -> list[Group]:
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
     for run, end in zip(runs, ends, strict=True):
@@ -80,12 +81,12 @@ def _groups(
         length_class = max(end - skipped, _SHORT_CONTEXT).bit_length()
         alike[run.tokens, length_class].append((run.first, run.row, run.position, skipped, end - skipped))
     return [
-        _group(torch.tensor(members, device=device), count, causal, window, sinks)
+        _group(torch.tensor(members, device=device), count, causal, window, sinks, chunk)
         for (count, _), members in alike.items()
     ]
 
 
-def _group(members: Tensor, count: int, causal: bool, window: int | None, sinks: int) -> Group:
+def _group(members: Tensor, count: int, causal: bool, window: int | None, sinks: int, chunk: int | None) -> Group:
     first, rows, position, skipped, length = members[:, :, None].unbind(1)
     steps = torch.arange(count, device=members.device)
     places = torch.arange(int(length.max()), device=members.device)
@@ -97,7 +98,10 @@ def _group(members: Tensor, count: int, causal: bool, window: int | None, sinks:
         distance = queries[:, :, None] - keys[:, None]
         visible = visible & (distance >= 0)
         if window is not None:
-            visible = visible & ((distance < window) | (keys[:, None] < sinks))
+            near = distance < window
+            if chunk is not None:
+                near &= distance <= (queries % chunk)[:, :, None]
+            visible = visible & (near | (keys[:, None] < sinks))
     tokens = _as_slice((first + steps).flatten())
     starts = (first - position)[:, 0]
     return Group(tokens, queries, keys, None if visible.all() else visible, rows[:, 0], starts)

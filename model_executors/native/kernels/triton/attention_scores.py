@@ -22,6 +22,7 @@ def head_constants(heads: Heads) -> dict[str, Any]:
         "SOFT_CAP": heads.soft_cap,
         "WINDOW": heads.window,
         "SINKS": heads.sinks if heads.window else 0,
+        "CHUNK": heads.chunk,
         "REACH": 0 if heads.relative_bias is None else heads.relative_bias.shape[1] // 2,
     }
 
@@ -46,18 +47,23 @@ def to_scores(products, scale, offsets, head, bias_ptr, SOFT_CAP: tl.constexpr, 
 
 
 @triton.jit
-def in_window(visible, key, query, WINDOW: tl.constexpr, SINKS: tl.constexpr):
+def in_window(visible, key, query, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr = None):
+    if CHUNK is not None:
+        visible = visible & ((key >= query // CHUNK * CHUNK) | (key < SINKS))
     if WINDOW is not None:
         visible = visible & ((key > query - WINDOW) | (key < SINKS))
     return visible
 
 
 @triton.jit
-def skipped_keys(query, WINDOW: tl.constexpr, SINKS: tl.constexpr, BLOCK: tl.constexpr):
+def skipped_keys(query, WINDOW: tl.constexpr, SINKS: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr = None):
     """How many keys, in whole blocks, lie between the sinks and the window of `query`."""
     skipped = 0
     if WINDOW is not None:
-        skipped = tl.maximum(query + 1 - WINDOW - (SINKS + BLOCK - 1) // BLOCK * BLOCK, 0) // BLOCK * BLOCK
+        first = query + 1 - WINDOW
+        if CHUNK is not None:
+            first = tl.maximum(first, query // CHUNK * CHUNK)
+        skipped = tl.maximum(first - (SINKS + BLOCK - 1) // BLOCK * BLOCK, 0) // BLOCK * BLOCK
     return skipped
 
 

@@ -69,7 +69,7 @@ def _attend_decodes(
     lens_ptr, rows_ptr, table_ptr, source_lens_ptr,
     table_stride, page_count, wanted, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr, REACH: tl.constexpr,
     Q_STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, GROUP_BLOCK: tl.constexpr,
     BLOCK: tl.constexpr, PAIRED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -87,7 +87,7 @@ def _attend_decodes(
     row = tl.load(rows_ptr + token)
     if source_lens_ptr is not None:
         length = tl.where(length > 0, tl.load(source_lens_ptr + row), 0)
-    skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK)
+    skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK, CHUNK)
     count = length - skipped
     share = keys_per_split(count, wanted, BLOCK)
     start = tl.program_id(1) * share
@@ -113,7 +113,7 @@ def _attend_decodes(
     odd_acc = acc
     for block in range(start, tl.minimum(start + share, count), BLOCK):
         keys = block_keys(block, skipped, SINKS, BLOCK)
-        visible = in_window(keys < length, keys, length - 1, WINDOW, SINKS)
+        visible = in_window(keys < length, keys, length - 1, WINDOW, SINKS, CHUNK)
         slots = (tl.load(table_ptr + keys // PAGE, visible, 0) * PAGE_STRIDE + keys % PAGE).to(tl.int64)[:, None]
         k = tl.load(k_ptr + slots * SIZE + columns, visible[:, None] & (columns < SIZE), 0.0)
         products = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")

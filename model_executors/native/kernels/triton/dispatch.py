@@ -24,7 +24,7 @@ from model_executors.native.kernels.triton.matmul_activation import activated_pr
 from model_executors.native.kernels.triton.matvec import matvec
 from model_executors.native.kernels.triton.pointwise import activate, add_norm, operand
 from model_executors.native.kernels.triton.recurrence import TritonRecurrence, gated_norm
-from model_executors.native.kernels.triton.routing import route
+from model_executors.native.kernels.triton.routing import given_routes, route
 from model_executors.native.kernels.triton.tiling import expands
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.feed_forward import Activation
@@ -38,6 +38,7 @@ __all__ = [
     "experts_down",
     "experts_up",
     "gated_norm",
+    "given_routes",
     "mask_logits",
     "penalize",
     "prepare",

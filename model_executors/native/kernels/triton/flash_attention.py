@@ -90,7 +90,7 @@ def _attend_tiles(
     x_ptr, x_blocks, cache_ptr, out_ptr, bias_ptr, null_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
     table_stride, page_count, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
-    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, REACH: tl.constexpr,
+    SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr, REACH: tl.constexpr,
     STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CAUSAL: tl.constexpr,
     SHARED_KV: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -127,15 +127,15 @@ def _attend_tiles(
     # Each loop has a guard of its own: where a loop may run no times, the assembler serializes its products.
     if cache_ptr is not None:
         head_stride = page_count.to(tl.int64) * (PAGE_STRIDE * SIZE)
-        skipped = skipped_keys(tl.minimum(position, cached), WINDOW, SINKS, BLOCK)
+        skipped = skipped_keys(tl.minimum(position, cached), WINDOW, SINKS, BLOCK, CHUNK)
         if cached - skipped > 0:
             for block in range(0, cached - skipped, BLOCK):
                 keys = block_keys(block, skipped, SINKS, BLOCK)
-                live = in_window(keys < cached, keys, position, WINDOW, SINKS)
+                live = in_window(keys < cached, keys, position, WINDOW, SINKS, CHUNK)
                 slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE_STRIDE + keys % PAGE
                 k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
                 visible = keys[None, :] <= queries if SHARED_KV else keys[None, :] < cached
-                visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS)
+                visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS, CHUNK)
                 k, v = _load_pair(k_ptr, KEYS * head_stride, live[:, None] & (columns < SIZE))
                 acc, top, total = _absorb(
                     acc, top, total, q, k, v, visible, scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH
@@ -168,7 +168,7 @@ def _attend_tiles(
                 keys = block + tl.arange(0, BLOCK)
                 k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
                 visible = keys[None, :] <= queries if CAUSAL else keys[None, :] < end
-                visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS)
+                visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS, CHUNK)
                 k, v = _load_pair(k_ptr, KEYS * SIZE, (keys[:, None] < end) & (columns < SIZE))
                 acc, top, total = _absorb(
                     acc, top, total, q, k, v, visible, scale, keys[None, :] - queries, head, bias_ptr, SOFT_CAP, REACH

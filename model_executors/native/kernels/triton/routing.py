@@ -15,16 +15,16 @@ _COUNT_STRIDE = 8
 _NEVER = tl.constexpr(-(2**31))
 
 
-def _sorts(tokens: int, router: Router) -> bool:
+def _sorts(tokens: int, top_k: int, experts: int) -> bool:
     """With few pairs, hardly two share an expert, and each can read its own."""
-    return tokens > 1 and 4 * tokens * router.top_k > router.weight.rows
+    return tokens > 1 and 4 * tokens * top_k > experts
 
 
 def route(x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
     tokens, count = len(x), router.weight.rows
     experts = x.new_empty(tokens, router.top_k, dtype=torch.int32)
     routes = Routes(experts, torch.empty_like(experts, dtype=torch.float32))
-    if _sorts(tokens, router):
+    if _sorts(tokens, router.top_k, count):
         routes = routes._replace(counts=experts.new_zeros(count, _COUNT_STRIDE), pairs=experts.new_empty(count, tokens))
     parts = _logits(x.contiguous(), router) if logits is None else logits[None]
     groups = router.groups if router.top_groups < router.groups else 1
@@ -37,6 +37,18 @@ def route(x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
         num_warps=1, **overlap(x.device),
     )  # fmt: skip
     return routes
+
+
+def given_routes(experts: Tensor, weights: Tensor, count: int) -> Routes:
+    routes, tokens = Routes(experts.int().contiguous(), weights.float().contiguous()), len(experts)
+    if not _sorts(*experts.shape, count):
+        return routes
+    chosen, order = routes.experts.flatten().sort()
+    steps = torch.arange(max(count + 1, tokens), dtype=torch.int32, device=experts.device)
+    starts = torch.searchsorted(chosen, steps[: count + 1], out_int32=True)
+    counts = starts.diff()[:, None].repeat(1, _COUNT_STRIDE)
+    places = (starts[:-1, None] + steps[:tokens]).clamp_(max=len(order) - 1)
+    return routes._replace(counts=counts, pairs=order.int()[places])
 
 
 def _logits(x: Tensor, router: Router) -> Tensor:

@@ -33,3 +33,20 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+def pytest_collection_finish():
+    if os.environ.get("TRITON_INTERPRET") == "1" and "triton" in sys.modules:
+        from tests.support.triton_interpreter import patch_once_a_launch
+
+        patch_once_a_launch()
+    # Each verification collects garbage, which takes a third of a second while the libraries' objects count.
+    gc.freeze()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Freeze also what a file's tests have imported and cached."""
+    if nextitem is None or nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()

@@ -1,6 +1,7 @@
 """`enginehouse verify`: compares a published artifact with transformers, on the machine that will serve it."""
 
 import argparse
+import gc
 import sys
 from typing import NoReturn
 
@@ -10,6 +11,7 @@ from model_executors import BACKENDS
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 from service_core.logs import start_logging
+from service_core.processes.gc_tuning import relax_garbage_collection
 from service_core.settings import Settings, read_settings
 
 _PROGRAM = "enginehouse verify"
@@ -48,8 +50,10 @@ def main() -> NoReturn:
         artifact = store.artifacts.get(arguments.pop("artifact"))
         _say(f"Verifying {artifact.reference}")
         # Importing torch takes seconds, which a wrong flag or name need not wait for.
+        relax_garbage_collection()
         from builder_service.verify.published import Question, check_published
 
+        gc.freeze()
         report = check_published(store, settings.home, artifact, Question(**arguments), _say)
     except ServiceError as error:
         if as_json:

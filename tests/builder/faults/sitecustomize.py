@@ -1,6 +1,7 @@
 """Loaded through PYTHONPATH into a builder under test. A source's `fault.json` says how its conversion goes wrong."""
 
 import dataclasses
+import gc
 import json
 import os
 import sys
@@ -34,6 +35,7 @@ def _misbehave(fault, conversion):
 
 
 def _plant():
+    gc.disable()  # As the fork server does for its own imports, after which it collects again.
     from builder_service import convert
 
     plan = convert.plan_conversion

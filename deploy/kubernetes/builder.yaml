@@ -1,3 +1,15 @@
+---
+# Source: enginehouse/templates/builder.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: enginehouse-builder
+spec:
+  selector: {app: "enginehouse", role: builder}
+  ports:
+    - {name: grpc, port: 50061, appProtocol: grpc}
+---
+# Source: enginehouse/templates/builder.yaml
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -5,11 +17,15 @@ metadata:
 spec:
   replicas: 2
   selector:
-    matchLabels: {app: enginehouse, role: builder}
+    matchLabels: {app: "enginehouse", role: builder}
   template:
     metadata:
-      labels: {app: enginehouse, role: builder}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
+      labels: {app: "enginehouse", role: builder}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9090"
+        # Servers read their settings once, so a change must replace the pods.
+        checksum/settings: "df0bf239c885f55910c02499a693467f5e83b8d2d13a87ef04fa34832dcb045f"
     spec:
       # Kubernetes would add variables of its own that begin with ENGINEHOUSE_.
       enableServiceLinks: false
@@ -17,11 +33,11 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 10001}
       containers:
         - name: builder
-          image: enginehouse
-          args: [builder, --no-worker, "--listen=0.0.0.0:50061"]
+          image: "enginehouse"
+          args: ["builder","--no-worker","--listen=0.0.0.0:50061"]
           envFrom:
-            - configMapRef: {name: enginehouse}
-            - secretRef: {name: enginehouse-credentials}
+            - configMapRef: {name: "enginehouse"}
+            - secretRef: {name: "enginehouse-credentials"}
           ports:
             - {name: grpc, containerPort: 50061}
             - {name: metrics, containerPort: 9090}
@@ -31,20 +47,13 @@ spec:
           # The Service stops sending calls here a moment after the pod is told to stop.
           lifecycle: {preStop: {exec: {command: [sleep, "5"]}}}
           resources:
-            requests: {cpu: 500m, memory: 1Gi}
+            requests:
+              cpu: 500m
+              memory: 1Gi
           securityContext: {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: state, mountPath: /state}
             - {name: tokens, mountPath: /etc/enginehouse, readOnly: true}
       volumes:
         - {name: state, emptyDir: {}}
-        - {name: tokens, secret: {secretName: enginehouse-tokens}}
----
-apiVersion: v1
-kind: Service
-metadata:
-  name: enginehouse-builder
-spec:
-  selector: {app: enginehouse, role: builder}
-  ports:
-    - {name: grpc, port: 50061, appProtocol: grpc}
+        - {name: tokens, secret: {secretName: "enginehouse-tokens"}}

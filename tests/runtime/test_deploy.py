@@ -26,6 +26,11 @@ def settings_of(arguments, variables, monkeypatch):
     return settings
 
 
+def resources(role):
+    """The role's Deployment, and then its Services."""
+    return sorted(yaml.safe_load_all((DEPLOY / f"kubernetes/{role}.yaml").read_text()), key=lambda one: one["kind"])
+
+
 def port(address):
     return int(address.rpartition(":")[2])
 
@@ -41,7 +46,7 @@ def test_compose(role, monkeypatch):
 @pytest.mark.parametrize("role", KINDS)
 def test_kubernetes(role, monkeypatch):
     variables = yaml.safe_load((DEPLOY / "kubernetes/settings.yaml").read_text())["data"]
-    deployment, *services = yaml.safe_load_all((DEPLOY / f"kubernetes/{role}.yaml").read_text())
+    deployment, *services = resources(role)
     pod = deployment["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     settings = settings_of(container["args"], variables, monkeypatch)
@@ -64,13 +69,13 @@ def test_compose_builds_once_and_gives_every_service_what_it_needs():
 
 @pytest.mark.parametrize("role", ["worker", "runtime"])
 def test_a_rollout_needs_no_spare_gpu_and_ranks_have_shared_memory(role):
-    spec = next(yaml.safe_load_all((DEPLOY / f"kubernetes/{role}.yaml").read_text()))["spec"]
+    spec = resources(role)[0]["spec"]
     assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
     assert "/dev/shm" in [mount["mountPath"] for mount in spec["template"]["spec"]["containers"][0]["volumeMounts"]]
 
 
 def test_a_pool_without_a_ready_replica_can_be_reached_to_mend_it():
-    deployment, traffic, manage = yaml.safe_load_all((DEPLOY / "kubernetes/runtime.yaml").read_text())
+    deployment, traffic, manage = resources("runtime")
     assert manage["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]
     assert manage["spec"]["publishNotReadyAddresses"] and "publishNotReadyAddresses" not in traffic["spec"]
 

@@ -18,6 +18,7 @@ from builder_service.sources.hf.weights import open_weights
 from model_formats.adapters.peft_edits import Edit, read_edits
 from model_formats.adapters.peft_selection import is_head
 from model_formats.adapters.sources import find_adapter
+from model_formats.hf_modules import skeleton
 from service_core.errors import FailedPrecondition
 from service_core.textfiles import read_json
 
@@ -64,7 +65,8 @@ def load_model(
         # Only the eager attention applies every option, such as Gemma 2's cap on scores.
         # But in transformers 4, Falcon's adds ALiBi twice.
         attention = "sdpa" if model_type == "falcon" else "eager"
-        model = (model_class or _model_class)(config).from_pretrained(
+        kind, config = (model_class(config), config) if model_class else _model_class(config)
+        model = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype or "auto", attn_implementation=attention
         )
         model = getattr(model, _TEXT_PARTS[model_type]) if model_type in _TEXT_PARTS else model
@@ -169,12 +171,13 @@ def _make_alibi_exact() -> None:
     modeling_falcon.build_alibi_tensor = modeling_bloom.build_alibi_tensor
 
 
-def _model_class(config: Any) -> Any:
+def _model_class(config: Any) -> tuple[Any, Any]:
+    """And the part of the config that it takes."""
     if config.model_type in (*_TEXT_PARTS, "qwen3_5", "qwen3_5_moe"):
-        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config
     if config.is_encoder_decoder:
-        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)]
-    return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)], config
+    return skeleton.model_class(config)
 
 
 def _edit_tables(model: Any, edits: Sequence[Edit]) -> None:

@@ -71,7 +71,7 @@ def _fp8_tensors(spec: StackSpec, stored: Mapping[str, LazyTensor], ranges: Rang
         if name not in stored:
             parent, module, kind = name.rsplit(".", 2)
             sharing[parent, _JOINED_WITH.get(module, module), kind].append(f"{parent}.{module}")
-    tensors, stack = dict(stored), "decoder" if spec.causal else "encoder"
+    tensors, stack = dict(stored), spec.role
     for (_, _, kind), modules in sharing.items():
         if kind == "weight_scale":
             scale = _scale(modules[0], [_weight_peak(stored[f"{module}.weight"]) for module in modules])

@@ -6,7 +6,7 @@ from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import ModelSpec, Sharding, StackSpec
 from model_formats.spec.weight_formats import Fp8
-from service_core.options.build import BuildOptions
+from service_core.options.build import BuildOptions, tasks_of
 
 
 def apply_options(stack: Stack, options: BuildOptions, generation: GenerationDefaults) -> Stack:
@@ -47,7 +47,21 @@ def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
             Fp8() in decoder.weight_formats and options.quantization not in (None, "fp8")
         ),
     }
-    return [complaint for complaint, applies in found.items() if applies]
+    return [complaint for complaint, applies in found.items() if applies] + _task_complaints(decoder, options)
+
+
+def _task_complaints(stack: StackSpec, options: BuildOptions) -> list[str]:
+    own = stack.pooler.task if stack.pooler else "generate"
+    complaints = []
+    if options.task not in (None, *tasks_of(own)):
+        complaints.append(f"task={options.task} does not suit this model, which can only {' or '.join(tasks_of(own))}")
+    if stack.pooler:
+        useless = ["max_output_len", "max_beam_width", "max_virtual_tokens", "drafter"]
+        useless += [] if stack.causal else ["kv_cache_quantization"]
+        complaints += [
+            f"{name} does not apply to a model that only pools" for name in useless if getattr(options, name)
+        ]
+    return complaints
 
 
 def _embedding_axis(spec: StackSpec, options: BuildOptions) -> Literal[0, 1] | None:

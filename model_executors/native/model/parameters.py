@@ -68,7 +68,7 @@ class BlockParameters:
         return Linear(
             tuple(map(self.stack.kernels.prepare, loaded)),
             self._bias(matrices),
-            "decoder" if self.stack.spec.causal else "encoder",
+            self.stack.spec.role,
             self.layer,
             projection,
             matrices,

@@ -10,6 +10,7 @@ from model_executors.native.devices import pick_device, require_card, require_cu
 from model_executors.native.executor import NativeExecutor
 from model_executors.native.parallel.supervisor import ParallelExecutor
 from model_executors.native.placement import Placement, place
+from model_executors.native.pooling.texts import TextsExecutor, pooled_options
 from model_executors.native.rank import Rank
 from model_executors.protocol import Executor
 from model_executors.remote import Start
@@ -21,7 +22,15 @@ from service_core.options.load import LoadOptions
 
 def open_native(folder: Path, limits: Limits, options: LoadOptions) -> Executor:
     check_load_options(options)
-    placement = _place(read_spec(folder / "checkpoint"), options)
+    spec = read_spec(folder / "checkpoint")
+    placement = _place(spec, options)
+    if not spec.decoder.pooler:
+        return _open(folder, limits, options, placement)
+    options, unapplied = pooled_options(spec.decoder, limits, options, placement.on_gpu)
+    return TextsExecutor(_open(folder, limits, options, placement), spec.decoder, limits, unapplied)
+
+
+def _open(folder: Path, limits: Limits, options: LoadOptions, placement: Placement) -> Executor:
     if len(placement.devices) > 1:
         return ParallelExecutor(Start(str(folder.absolute()), limits, options), placement)
     return NativeExecutor(folder, Rank(folder, limits, options, placement), options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,9 @@ from builder_service.sources.base import Source
 from model_formats.adapters import peft
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import Lora, LoraModule
-from model_formats.adapters.modules import lora_targets
+from model_formats.adapters.modules import ROUTED, lora_targets
 from model_formats.adapters.peft_edits import Edit, merged_weight, read_edits
+from model_formats.adapters.peft_experts import locate
 from model_formats.adapters.peft_selection import TABLES, is_head
 from model_formats.adapters.sources import find_adapter, import_lora
 from model_formats.families.rules import Rule, Stack, Transform, rule_for
@@ -47,7 +48,10 @@ def merge_lora(source: Source, adapter: Path) -> Source:
         conv1d = source.decoder.spec.architecture == "GPT2LMHeadModel"
         edits = read_edits(adapter, conv1d, base_tensors=source.tensors)
         for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors, source.ignored):
-            tensors[name] = _edited(tensors[name], edit)
+            if edit.of_expert:
+                _merge_by_expert(name, edit.of_expert, stacks, tensors)
+            else:
+                tensors[name] = _edited(tensors[name], edit)
         _merge_tables(list(filter(is_table_edit, edits)), stacks, tensors)
     else:
         raise InvalidArgument("UNKNOWN_FORMAT", "For a Hugging Face source, merge_lora must be a PEFT folder.")
@@ -80,6 +84,24 @@ def edit_targets(edits: Sequence[Edit], names: Collection[str], ignored: Sequenc
 
 def _edited(tensor: LazyTensor, edit: Edit) -> LazyTensor:
     return tensor.to(torch.float32).view(edit.change)
+
+
+def _merge_by_expert(name: str, change: Callable[[int, Tensor], Tensor], stacks: Stacks, tensors: Tensors) -> None:
+    """A fused tensor becomes one for each expert, since a layer's may not fit in memory."""
+    fused, stack = tensors.pop(name), stacks["decoder"]
+    for expert in range(fused.shape[0]):
+        tensors[f"{name}.{expert}"] = fused[expert].to(torch.float32).view(partial(change, expert))
+    place, rules = locate(name), dict(stack.rules)
+    assert place
+    for matrix in ("gate_proj", "up_proj", "down_proj"):
+        target = f"layers.{place.layer}.mlp.{matrix}.weight"
+        if (rule := rule_for(rules, target)).names == (name,):
+            rules[target] = Rule(f"{name}.{{e}}", partial(_as_only_expert, rule.transform))
+    stacks["decoder"] = dataclasses.replace(stack, rules=rules)
+
+
+def _as_only_expert(transform: Transform, weight: Tensor) -> Tensor:
+    return transform(weight[None])[0]
 
 
 def _merge_tables(edits: Sequence[Edit], stacks: Stacks, tensors: Tensors) -> None:
@@ -124,6 +146,8 @@ def _reached(edit: Edit, places: list[tuple[str, str]], tied: bool) -> list[tupl
 def _merge_by_module(lora: Lora, spec: ModelSpec, stacks: Stacks) -> None:
     targets = lora_targets(spec)
     _refuse_homeless([str(key) for key in lora if key not in targets])
+    if routed := [str(key) for key, module in lora.items() if key.module in ROUTED or module.a.ndim > 2]:
+        raise InvalidArgument("UNSUPPORTED_ADAPTER", f"merge_lora takes {some(routed)} only for a Hugging Face source.")
     for key, module in lora.items():
         stack, name = stacks[key.stack], f"{targets[key].tensor}.weight"
         rule = rule_for(stack.rules, name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from model_formats.adapters.modules import lora_targets, resolve_targets
+from model_formats.adapters.modules import expert_axis, lora_targets, resolve_targets
 from model_formats.adapters.stored import Header
 from model_formats.spec.stack import ModelSpec
 from service_core.errors import FailedPrecondition, refuse_all
@@ -48,13 +48,15 @@ def _lora_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[s
     modules, available = header.modules(), lora_targets(spec)
     absent, misshapen, targets = [], [], set()
     for key, parts in sorted(modules.items()):
-        found = parts["up"].shape[1], parts["down"].shape[1]
+        found = *parts["up"].shape[1:], parts["down"].shape[-1]
         if key not in available:
             absent.append(str(key))
             continue
         targets.add(key.module)
-        if found != (expected := (available[key].outputs, available[key].inputs)):
+        if found != (expected := (*expert_axis(spec, key), available[key].outputs, available[key].inputs)):
             misshapen.append(f"{key} has shape {list(found)} where the model's is {list(expected)}")
+    if any(key.module == "attn_kv_b" and len(parts) > 2 for key, parts in modules.items()):
+        yield "DoRA on kv_b_proj cannot be served; build with merge_lora"
     if absent:
         yield f"the model has no {some(absent)}; was the adapter trained on another base model?"
     if misshapen:
@@ -65,7 +67,8 @@ def _lora_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[s
     enabled = resolve_targets(spec, limits.lora_targets)
     if disabled := sorted(targets.difference(enabled)):
         yield (
-            f"it targets {', '.join(disabled)}, but only {', '.join(enabled)} are enabled; build with more lora_targets"
+            f"it targets {', '.join(disabled)}, but only {', '.join(enabled)} are enabled; "
+            'build with more lora_targets, or with lora_targets=["all"]'
         )
 
 

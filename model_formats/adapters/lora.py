@@ -18,7 +18,10 @@ _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 @dataclass(frozen=True)
 class LoraModule:
-    """Changes the weight `W` to `W + b @ a`; with DoRA, each row of that is then rescaled."""
+    """Changes the weight `W` to `W + b @ a`; with DoRA, each row of that is then rescaled.
+
+    For routed experts, `a` and `b` have a middle axis of experts, and there is no DoRA.
+    """
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank], times the adapter's scale; multiply in float32
@@ -27,9 +30,9 @@ class LoraModule:
 
     @property
     def is_well_formed(self) -> bool:
-        if self.a.ndim != 2 or self.b.ndim != 2 or len(self.a) != self.b.shape[1]:
+        if self.a.ndim not in (2, 3) or self.a.shape[:-1] != self.b.shape[:0:-1]:
             return False
-        return self.magnitude is None or self.magnitude.shape == (len(self.b),)
+        return self.magnitude is None or self.magnitude.shape == self.b.shape[:-1] == (len(self.b),)
 
     def rows(self, index: Tensor | slice) -> "LoraModule":
         """The adapter of some of the outputs of a fused module."""
@@ -58,7 +61,7 @@ def write_lora(path: Path, lora: Lora) -> None:
     tensors = {
         f"{key}.{part}": tensor
         for key, m in lora.items()
-        for part, tensor in (("down", m.a), ("up", m.b.t()), ("magnitude", m.magnitude), ("gain", m.gain))
+        for part, tensor in (("down", m.a), ("up", m.b.transpose(0, -1)), ("magnitude", m.magnitude), ("gain", m.gain))
         if tensor is not None
     }
     tensors = {name: tensor.float() for name, tensor in tensors.items()}
@@ -100,5 +103,5 @@ def read_lora(path: Path) -> dict[ModuleKey, LoraModule]:
     lora = {}
     for key, spans in sorted(header.modules().items()):
         parts = {part: values[span.start : span.stop].view(span.shape) for part, span in spans.items()}
-        lora[key] = LoraModule(parts["down"], parts["up"].t(), parts.get("magnitude"), parts.get("gain"))
+        lora[key] = LoraModule(parts["down"], parts["up"].transpose(0, -1), parts.get("magnitude"), parts.get("gain"))
     return lora

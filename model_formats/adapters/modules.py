@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from model_formats.spec.block import Block
+from model_formats.spec.feed_forward import Experts
 from model_formats.spec.stack import Layer, ModelSpec, Stack, StackSpec
 from model_formats.spec.tensors import layer_tensors
+from model_formats.spec.weight_formats import Float
 from model_formats.trtllm.tensor_names import with_matrix_names
 from service_core.errors import refuse_all
 
@@ -15,6 +18,7 @@ MODULES = {
     "attn_k": "attention.k",
     "attn_v": "attention.v",
     "attn_gate": "attention.output_gate",
+    **{f"attn_{name}": f"attention.{name}_proj" for name in ("q_a", "q_b", "kv_a", "kv_b")},
     "attn_dense": "attention.dense",
     "cross_attn_q": "cross_attention.q",
     "cross_attn_k": "cross_attention.k",
@@ -26,7 +30,17 @@ MODULES = {
     "mlp_h_to_4h": "mlp.fc",
     "mlp_gate": "mlp.gate",
     "mlp_4h_to_h": "mlp.proj",
+    "mlp_router": "mlp.shared_gate",
+    "moe_router": "mlp.router",
+    "moe_h_to_4h": "moe.fc",
+    "moe_gate": "moe.gate",
+    "moe_4h_to_h": "moe.proj",
 }
+# Each expert has a matrix of its own.
+ROUTED = ("moe_h_to_4h", "moe_gate", "moe_4h_to_h")
+# These make a slot many times larger, so a build has them only by name or by `ALL`.
+MOE_MODULES = (*ROUTED, "moe_router", "mlp_router")
+ALL = "all"
 # Adapters of fused modules are stored as their parts, so these names only stand for those parts.
 FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -70,27 +84,37 @@ def lora_targets(spec: ModelSpec) -> Mapping[ModuleKey, Target]:
     }
 
 
+def expert_axis(spec: ModelSpec, key: ModuleKey) -> tuple[int, ...]:
+    """The number of experts, for one of `lora_targets` that has them."""
+    block = stacks(spec)[key.stack].layers[key.layer].feed_forward
+    return (block.num_experts,) if key.module in ROUTED and isinstance(block, Experts) else ()
+
+
+def in_floats(block: Block) -> Block:
+    """Adapters go by a matrix's own shape, and not by how its values are packed."""
+    return block.with_matrices(format=Float())
+
+
 def _layer_targets(stack: StackSpec, layer: Layer) -> dict[str, Target]:
-    """A shared expert stands for the layer's MLP. Routed experts take no adapters."""
-    matrices = {
-        with_matrix_names(layer, name).replace(".shared_expert.", "."): Target(
-            name.removesuffix(".weight"), *info.shape
-        )
-        for name, info in layer_tensors(stack, layer).items()
-        if len(info.shape) == 2
-    }
+    """A shared expert stands for the layer's MLP."""
+    matrices = {}
+    for name, info in layer_tensors(stack, layer.map(Block, in_floats)).items():
+        if len(info.shape) > 1:
+            known = with_matrix_names(layer, name).replace(".shared_expert.", ".")
+            known = known.replace("mlp.", "moe.") if len(info.shape) == 3 else known
+            matrices[known] = Target(name.removesuffix(".weight"), *info.shape[-2:])
     return {module: target for module, name in MODULES.items() if (target := matrices.get(f"{name}.weight"))}
 
 
 def resolve_targets(spec: ModelSpec, requested: Sequence[str] = ()) -> tuple[str, ...]:
-    """A build's `lora_targets` as single modules in a fixed order; all that the model has, by default."""
+    """A build's `lora_targets` as single modules in a fixed order; by default, all but `MOE_MODULES`."""
     present = {key.module for key in lora_targets(spec)}
     available = [module for module in MODULES if module in present]
     complaints = [
         f"this model has no module {name!r}; it has {', '.join(available)}"
         for name in requested
-        if not present.issuperset(FUSED.get(name, (name,)))
+        if name != ALL and not present.issuperset(FUSED.get(name, (name,)))
     ]
     refuse_all("UNKNOWN_LORA_TARGET", "lora_targets", complaints)
-    wanted = {module for name in requested for module in FUSED.get(name, (name,))} or present
-    return tuple(module for module in available if module in wanted)
+    wanted = {module for name in requested for module in FUSED.get(name, (name,))} or present.difference(MOE_MODULES)
+    return tuple(module for module in available if module in wanted or ALL in wanted)

@@ -13,6 +13,7 @@ import torch
 from model_formats.adapters.files import PEFT_CONFIG, PEFT_WEIGHTS
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule
+from model_formats.adapters.peft_parameters import has_experts, parameter_names, unflattened
 from model_formats.adapters.peft_patterns import matching, path_pattern
 from model_formats.adapters.peft_selection import check_selection, read_selection
 from model_formats.adapters.tables import PromptTable
@@ -30,7 +31,6 @@ _OTHER_MATH = (
     "kasa_config",
     "layer_replication",
     "megatron_config",
-    "target_parameters",
     "use_bdlora",
     "use_qalora",
 )
@@ -48,6 +48,8 @@ class PeftLora:
 
     config: Mapping[str, Any]
     linears: dict[str, LoraModule]
+    # Parameters that hold all of a layer's experts. `oriented` finds which side `a` is on.
+    stacks: dict[str, LoraModule]
     # The table changes by the transpose of `b @ a`.
     embeddings: dict[str, LoraModule]
     # With `lora_bias`: what is added to a module's bias.
@@ -68,7 +70,7 @@ def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
     with matching():
         refuse_all("UNSUPPORTED_ADAPTER", PEFT_CONFIG, list(_lora_objections(config)))
     parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    lora = PeftLora(config, {}, {}, {}, {})
+    lora = PeftLora(config, {}, {}, {}, {}, {})
     for name, tensor in tensors.items():
         match = _PART.fullmatch(name)
         if not match:
@@ -77,12 +79,19 @@ def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
             raise InvalidArgument("INVALID_ADAPTER", f"{name} is in the file twice, under two spellings.")
         else:
             parts[match["path"]][part] = read_finite(tensor, name)
+    selection = read_selection(config)
+    parameters = parameter_names(selection, parts)
     with matching():
-        alphas = {module_path: _alpha(config, module_path) for module_path in parts}
+        alphas = {path: _alpha(config, parameters.get(path, path)) for path in parts}
+        stated_ranks = {path: selection.rank(name) for path, name in parameters.items()}
     for module_path, module_parts in parts.items():
-        _add_module(lora, module_path, module_parts, alphas[module_path])
-    ranks = {name: len(module.a) for name, module in (lora.linears | lora.embeddings).items()}
-    check_selection(read_selection(config), ranks, lora.others, base_tensors)
+        if name := parameters.get(module_path, ""):
+            _add_parameter(lora, name, module_parts, alphas[module_path], stated_ranks[module_path])
+        else:
+            _add_module(lora, module_path, module_parts, alphas[module_path])
+    modules = lora.linears | lora.embeddings
+    ranks = {path: len(module.a) for path, module in modules.items() if path not in parameters}
+    check_selection(selection, ranks, lora.others, base_tensors)
     return lora
 
 
@@ -172,6 +181,29 @@ def _alpha(config: Mapping[str, Any], path: str) -> float:
 
 
 def _add_module(lora: PeftLora, path: str, parts: dict[str, torch.Tensor], alpha: float) -> None:
+    module = _module(lora, path, parts)
+    scale = _scale(lora, alpha, len(module.a))
+    (lora.embeddings if "embedding_A" in parts else lora.linears)[path] = replace(module, b=module.b * scale)
+    if "B.bias" in parts:
+        lora.bias_shifts[path] = parts["B.bias"] * scale
+
+
+def _add_parameter(lora: PeftLora, name: str, parts: dict[str, torch.Tensor], alpha: float, rank: int) -> None:
+    if extra := sorted(parts.keys() - {"A", "B"}):
+        raise InvalidArgument("UNUSED_TENSOR", f"{name} is in target_parameters, which take no lora_{extra[0]}.")
+    module = _module(lora, name, parts)
+    module = unflattened(name, replace(module, b=module.b * _scale(lora, alpha, rank)), rank)
+    if has_experts(name):
+        lora.stacks[name] = module
+    else:
+        lora.linears[name.removesuffix(".weight")] = module
+
+
+def _scale(lora: PeftLora, alpha: float, rank: int) -> float:
+    return alpha / (math.sqrt(rank) if lora.config.get("use_rslora") else rank)
+
+
+def _module(lora: PeftLora, path: str, parts: dict[str, torch.Tensor]) -> LoraModule:
     kind = "embedding_" if "embedding_A" in parts else ""
     needed = {f"{kind}A", f"{kind}B", *(["magnitude_vector"] if lora.config.get("use_dora") else [])}
     if missing := sorted(needed - parts.keys()):
@@ -180,12 +212,9 @@ def _add_module(lora: PeftLora, path: str, parts: dict[str, torch.Tensor], alpha
         raise InvalidArgument("UNUSED_TENSOR", f"{PEFT_CONFIG} does not call for {path}.lora_{unused[0]}.")
     a, b = parts[f"{kind}A"], parts[f"{kind}B"]
     module = LoraModule(a, b, parts.get("magnitude_vector"))
-    if not module.is_well_formed or ("B.bias" in parts and parts["B.bias"].shape != (len(b),)):
+    if a.ndim != 2 or not module.is_well_formed or ("B.bias" in parts and parts["B.bias"].shape != (len(b),)):
         shapes = ", ".join(f"lora_{name} {list(tensor.shape)}" for name, tensor in parts.items())
         raise InvalidArgument("INVALID_ADAPTER", f"The shapes of {path} do not agree: {shapes}.")
     if not len(a):
         raise InvalidArgument("INVALID_ADAPTER", f"{path} has rank 0, and a rank must be at least 1.")
-    scale = alpha / (math.sqrt(len(a)) if lora.config.get("use_rslora") else len(a))
-    (lora.embeddings if kind else lora.linears)[path] = replace(module, b=b * scale)
-    if "B.bias" in parts:
-        lora.bias_shifts[path] = parts["B.bias"] * scale
+    return module

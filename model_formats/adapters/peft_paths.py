@@ -8,10 +8,13 @@ from torch import Tensor
 
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule, qkv_rows
-from model_formats.adapters.modules import FUSED, ModuleKey, lora_targets, stacks
+from model_formats.adapters.modules import FUSED, ModuleKey, Target, lora_targets, stacks
+from model_formats.adapters.peft import PeftLora
+from model_formats.adapters.peft_experts import by_expert, check_count, is_one_expert, locate
 from model_formats.families.recurrent import INPUT_MODULES
 from model_formats.families.rules import query_or_gate
 from model_formats.spec.attention import Attention, AttentionBlock
+from model_formats.spec.feed_forward import Experts
 from model_formats.spec.recurrent import Recurrent
 from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument
@@ -46,6 +49,9 @@ _MODULES = {
     for leaf, leaf_names in (_MLP_LEAVES if block == "mlp" else _ATTENTION_LEAVES).items()
     for leaf_name in leaf_names.split()
 } | {(None, "fc1"): "mlp_h_to_4h", (None, "fc2"): "mlp_4h_to_h"}
+_MODULES |= {("self_attn", f"{name}_proj"): f"attn_{name}" for name in ("q_a", "q_b", "kv_b")}
+_MODULES |= {("self_attn", "kv_a_proj_with_mqa"): "attn_kv_a", ("mlp", "shared_expert_gate"): "mlp_router"}
+_ROUTED = {"gate_proj": "moe_h_to_4h", "up_proj": "moe_gate", "down_proj": "moe_4h_to_h"}
 # A recurrent mixer's input modules keep their own names until `place` splits them.
 _MODULES |= {
     (block, leaf): "recurrent_dense" if leaf == "out_proj" else leaf
@@ -55,13 +61,15 @@ _MODULES |= {
 
 
 def unknown_paths(paths: Iterable[str]) -> list[str]:
-    return [path for path in paths if not _locate(path)]
+    return [path for path in paths if not (_locate(path) or is_one_expert(path))]
 
 
-def place(linears: Mapping[str, LoraModule], spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
-    """Rename known paths, and split fused modules."""
-    placed: dict[ModuleKey, LoraModule] = {}
-    for path, module in linears.items():
+def place(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
+    """Rename known paths, split fused modules, and stack experts."""
+    placed = _place_experts(adapter, spec)
+    for path, module in adapter.linears.items():
+        if is_one_expert(path):
+            continue
         key = _locate(path)
         assert key is not None
         # Without a gate, `up_proj` is the matrix that goes through the activation.
@@ -77,7 +85,40 @@ def place(linears: Mapping[str, LoraModule], spec: ModelSpec) -> dict[ModuleKey,
     return placed
 
 
+def _place_experts(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
+    stack, placed = spec.decoder, {}
+    layers = enumerate(layer.feed_forward for layer in stack.layers)
+    blocks = {index: block for index, block in layers if isinstance(block, Experts)}
+    check_count(adapter, {index: block.num_experts for index, block in blocks.items()})
+    for where, experts in by_expert(adapter, stack.hidden_size, stack.architecture == "GptOssForCausalLM").items():
+        block = blocks.get(where.layer)
+        if block is None or where.matrix not in block.matrices or max(experts) >= block.num_experts:
+            raise _misfit(f"The model has no {where.matrix} of expert {max(experts)} in layer {where.layer}")
+        name = "gate_proj" if where.matrix == block.inputs[0] else where.matrix
+        key = ModuleKey("decoder", where.layer, _ROUTED[name])
+        placed[key] = _stacked(key, lora_targets(spec)[key], experts, block.num_experts)
+    return placed
+
+
+def _stacked(key: ModuleKey, target: Target, experts: Mapping[int, LoraModule], count: int) -> LoraModule:
+    """Zeros fill in for experts that have a lower rank, or no adapter."""
+    _, outputs, inputs = target
+    if shapes := {(len(module.b), module.a.shape[1]) for module in experts.values()} - {(outputs, inputs)}:
+        raise _misfit(f"{key} has shape {list(min(shapes))} where the model's is {[outputs, inputs]}")
+    rank = max(len(module.a) for module in experts.values())
+    down, up = torch.zeros(rank, count, inputs), torch.zeros(rank, count, outputs)
+    for expert, module in experts.items():
+        down[: len(module.a), expert], up[: len(module.a), expert] = module.a, module.b.T
+    return LoraModule(down, up.transpose(0, 2))
+
+
+def _misfit(problem: str) -> InvalidArgument:
+    return InvalidArgument("ADAPTER_DOES_NOT_FIT", f"{problem}; was the adapter trained on another base model?")
+
+
 def _locate(path: str) -> ModuleKey | None:
+    if (where := locate(path)) and where.matrix == "router":
+        return ModuleKey("decoder", where.layer, "moe_router")
     match = _LAYER.fullmatch(path)
     if not match or not (module := _MODULES.get((match["block"], match["leaf"]))):
         return None
@@ -99,10 +140,9 @@ def _fused_rows(
     parts = [lora_targets(spec).get(key._replace(module=name)) for name in names]
     expected = sum(part.outputs for part in parts if part)
     if not all(parts) or len(module.b) != expected:
-        raise InvalidArgument(
-            "ADAPTER_DOES_NOT_FIT",
+        raise _misfit(
             f"{path} has shape {[len(module.b), module.a.shape[1]]}, and the model's {', '.join(names)} have "
-            f"{expected} outputs in all; was the adapter trained on another base model?",
+            f"{expected} outputs in all"
         )
     if names == FUSED["mlp_gate_up"]:
         return slice(expected // 2), slice(expected // 2, None)

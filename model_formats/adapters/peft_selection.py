@@ -31,6 +31,7 @@ _SURE_MODULES = {
 }
 # Earlier releases took a path's last number for its layer, which in T5 is the sublayer.
 _FIRST_NUMBER_SINCE = (0, 20)
+_DEFAULT_RANK = 8
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -39,6 +40,7 @@ class Selection(msgspec.Struct, frozen=True):
     r: int | None = None
     rank_pattern: dict[str, Annotated[int, msgspec.Meta(ge=0)]] | None = None
     target_modules: str | list[str] | None = None
+    target_parameters: list[str] | None = None
     exclude_modules: str | list[str] | None = None
     layers_to_transform: int | list[int] | None = None
     layers_pattern: str | list[str] | None = None
@@ -51,6 +53,15 @@ class Selection(msgspec.Struct, frozen=True):
     @property
     def saved(self) -> list[str]:
         return self.modules_to_save or []
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d{1,9}", self.peft_version or "")[:3]))
+
+    def rank(self, path: str) -> int:
+        """As PEFT finds it when it loads the adapter."""
+        stated = (rank for key, rank in (self.rank_pattern or {}).items() if path_pattern(key).match(path))
+        return next(stated, self.r) or _DEFAULT_RANK
 
     def saves(self, tensor: str) -> bool:
         """Older releases let an entry match the end of a word too, as `norm` does in `input_layernorm`."""
@@ -141,10 +152,9 @@ def _in_chosen_layer(selection: Selection, path: str) -> bool:
     chosen, lists = selection.layers_to_transform, selection.layers_pattern or r"[^.]*"
     if chosen is None or chosen == []:
         return True
-    release = tuple(map(int, re.findall(r"\d{1,9}", selection.peft_version or "")[:2]))
     for name in [lists] if isinstance(lists, str) else lists:
         if numbers := [int(found["layer"]) for found in re.finditer(rf"(?:^|\.){name}\.(?P<layer>\d+)(?=\.)", path)]:
-            layers = {numbers[0]} if release >= _FIRST_NUMBER_SINCE else {numbers[0], numbers[-1]}
+            layers = {numbers[0]} if selection.release >= _FIRST_NUMBER_SINCE else {numbers[0], numbers[-1]}
             return not layers.isdisjoint([chosen] if isinstance(chosen, int) else chosen)
     return False
 

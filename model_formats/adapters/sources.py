@@ -11,6 +11,7 @@ from model_formats.adapters.binding import BaseWeights
 from model_formats.adapters.files import PEFT_CONFIG
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import Lora, read_lora
+from model_formats.adapters.peft_experts import is_one_expert
 from model_formats.adapters.peft_paths import place, unknown_paths
 from model_formats.adapters.peft_selection import is_head, is_table
 from model_formats.adapters.stored import Header, read_header
@@ -30,7 +31,7 @@ def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None) ->
     if peft.detect(path):
         adapter = peft.read_lora(path)
         _require_servable(adapter, base)
-        return place(adapter.linears, spec)
+        return place(adapter, spec)
     if packed.detect(path):
         return packed.read_lora(path, spec)
     if _stored_header(path, "lora"):
@@ -69,10 +70,12 @@ def find_adapter(path: Path) -> Path:
 
 
 def _require_servable(adapter: peft.PeftLora, base: BaseWeights | None) -> None:
+    dora = (path for path, module in adapter.linears.items() if module.magnitude is not None)
     unused = [
         *(name for name, tensor in adapter.others.items() if not (base and _is_unchanged_table(name, tensor, base))),
         *(f"{path}.lora_embedding_A" for path in adapter.embeddings),
         *(f"{path}.lora_B.bias" for path in adapter.bias_shifts),
+        *(f"{path}.lora_magnitude_vector" for path in dora if is_one_expert(path)),
         *(f"{path}.lora_A.weight" for path in unknown_paths(adapter.linears)),
     ]
     if unused:
@@ -110,7 +113,7 @@ def _read_stored_lora(path: Path) -> Lora:
     """Any file can carry our label, so its tensors are checked like those of other formats."""
     try:
         lora = read_lora(path)
-    except (KeyError, ValueError, RuntimeError) as error:
+    except (KeyError, IndexError, ValueError, RuntimeError) as error:
         raise InvalidArgument("INVALID_ADAPTER", f"{path.name} is not a stored LoRA adapter: {error!r}") from None
     if bad := [str(key) for key, module in lora.items() if not module.is_well_formed or module.gain is not None]:
         raise InvalidArgument("INVALID_ADAPTER", f"In {path.name}, the tensors of {some(bad)} do not agree.")

@@ -6,6 +6,7 @@ A LoRA file holds, for each module, tensors named `<stack>.<layer>.<module>.<par
 
 so that the module adds `x @ down.T @ up`. Executors take the form that is *bound* to one artifact, where `gain`
 (the magnitude over the row norms of the adapted weight) replaces `magnitude`. A file without DoRA is both.
+For routed experts, `down` and `up` have an axis of experts after the rank.
 
 A prompt table's file holds `rows` [virtual tokens, hidden size], in float32. It too is its own bound form, unless it
 was trained without the learned positions that the model adds.

@@ -82,9 +82,10 @@ class Model(msgspec.Struct, frozen=True):
     def lora_gaps(self) -> dict[tuple[str, ...], str]:
         """The modules whose adapters TensorRT-LLM 1.2 would refuse, drop or cut wrongly, and why."""
         attention, halves = ("attn_q", "attn_k", "attn_v", "attn_dense"), ("mlp_h_to_4h", "mlp_gate")
+        experts = "moe_h_to_4h", "moe_gate", "moe_4h_to_h", "moe_router"
+        gaps: dict[tuple[str, ...], str] = {experts: "only the native backend serves adapters of experts"}
         if self.dtype == "float32":
-            return {(*attention, *halves, "mlp_4h_to_h"): "its LoRA kernels need float16 or bfloat16"}
-        gaps: dict[tuple[str, ...], str] = {}
+            return gaps | {(*attention, *halves, "mlp_4h_to_h"): "its LoRA kernels need float16 or bfloat16"}
         if self.head_size and self.head_size * self.num_attention_heads != self.hidden_size:
             gaps[("attn_dense",)] = "it takes the heads together to be as wide as the hidden size"
         if (self.num_key_value_heads or self.num_attention_heads) < self.mapping.tp_size:

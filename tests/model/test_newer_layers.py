@@ -18,14 +18,11 @@ from model_executors.native.kernels.weight import mxfp4_weight
 from model_executors.native.model import load_transformer
 from model_executors.native.model.group import Group
 from model_executors.native.model.random_weights import RandomWeights
-from model_formats.adapters.sources import import_lora
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.spec.feed_forward import Experts
 from model_formats.spec.weight_formats import Float, Fp8, Mxfp4
-from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
-from tests.adapters.peft_models import make_lora
 from tests.convert.helpers import edit_json, edit_weights
 from tests.model.running import all_logits, build, convert, token_lists
 from tests.model.test_families import DEVICES
@@ -188,14 +185,6 @@ def test_latent_attention_keeps_a_loads_window(tmp_path):
     mask = torch.where((distance >= 0) & ((distance < 20) | (keys < 2)), 0.0, -torch.inf)
     expected = reference_model(source)(torch.tensor(SEQUENCES[:1]), attention_mask=mask[None, None]).logits[0]
     torch.testing.assert_close(logits, expected.detach(), atol=1e-4, rtol=0)
-
-
-def test_an_adapter_of_the_latent_maps_is_refused_by_name_and_can_be_merged(tmp_path):
-    source, adapter = tiny_model("deepseek-v3", tmp_path / "source"), tmp_path / "adapter"
-    model = make_lora(source, adapter, target_modules=["q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"])
-    with pytest.raises(InvalidArgument, match=r"(?s)kv_b_proj.*merge_lora"):
-        import_lora(adapter, plan_conversion(source, BuildOptions()).spec)
-    assert_equal(logits_of(convert(source, tmp_path, dtype="float32", merge_lora=str(adapter))), model)
 
 
 def test_experts_are_written_one_at_a_time(tmp_path, monkeypatch):

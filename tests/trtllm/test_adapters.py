@@ -37,7 +37,7 @@ def test_packed_rows_equal_upstreams(tmp_path):
             b = (5 * torch.arange(outputs)[:, None] + 13 * rank + 3 * layer + 7 * index) % 53 - 26
             tensors |= {f"{path}.lora_A.weight": a / 256, f"{path}.lora_B.weight": b / 256}
     write_peft(tmp_path / "peft", tensors, r=4, lora_alpha=8)
-    lora = place(peft.read_lora(tmp_path / "peft").linears, ModelSpec(decoder=from_config(config | sizes)))
+    lora = place(peft.read_lora(tmp_path / "peft"), ModelSpec(decoder=from_config(config | sizes)))
     write_lora(tmp_path / "stored", lora)
 
     weights, rows = pack_lora(read_lora(tmp_path / "stored"), torch.float16)

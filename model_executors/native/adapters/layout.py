@@ -1,6 +1,7 @@
 """How one model's adapters lie in a slot: a flat array of values, and an index of where each module's are."""
 
 import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -16,8 +17,10 @@ from model_executors.native.model.group import ALONE, Group
 from model_executors.native.model.shard import Shard
 from model_formats.adapters.fit import check_fit
 from model_formats.adapters.lora import read_values
-from model_formats.adapters.modules import ModuleKey, lora_targets, resolve_targets, stacks
+from model_formats.adapters.modules import ModuleKey, expert_axis, in_floats, lora_targets, resolve_targets, stacks
 from model_formats.adapters.stored import Span, read_header
+from model_formats.spec.block import Block
+from model_formats.spec.latent_attention import LatentAttention
 from model_formats.spec.stack import ModelSpec
 from service_core.errors import FailedPrecondition
 from service_core.options.build import Limits
@@ -35,8 +38,19 @@ _MODULES: dict[Projection, tuple[str, ...]] = {
     "recurrent_o_proj": ("recurrent_dense",),
     "gate_up_proj": ("mlp_h_to_4h", "mlp_gate"),
     "down_proj": ("mlp_4h_to_h",),
+    "q_a_proj": ("attn_q_a",),
+    "q_b_proj": ("attn_q_b",),
+    "kv_a_proj": ("attn_kv_a",),
+    "router": ("moe_router",),
+    "shared_gate": ("mlp_router",),
+    "experts_gate_up_proj": ("moe_h_to_4h", "moe_gate"),
+    "experts_down_proj": ("moe_4h_to_h",),
 }
-
+# Latent attention applies `kv_b_proj` as two matrices for each head, so its adapter lies in a slot likewise.
+_KV_B = "attn_kv_b"
+_BY_HEAD: tuple[Projection, Projection] = ("k_b_proj", "v_b_proj")
+# Every tensor in a slot begins at a multiple of this many values.
+ALIGNMENT = 8
 
 _Spans = dict[ModuleKey, dict[str, Span]]
 
@@ -64,45 +78,58 @@ class HostAdapter:
 class SlotLayout:
     def __init__(self, spec: ModelSpec, limits: Limits, dtype: torch.dtype, group: Group = ALONE) -> None:
         self._spec, self._limits, self._dtype, self._group = spec, limits, dtype, group
-        self._shards = {stack: Shard(whole, group) for stack, whole in stacks(spec).items()}
+        self._shards = {stack: Shard(whole.map(Block, in_floats), group) for stack, whole in stacks(spec).items()}
         self._places: dict[ModuleKey, tuple[Site, int]] = {}
         # By layer.
         self.sites: dict[Site, dict[int, SiteLayout]] = {}
         # The number of values in the largest adapter that the limits allow.
         self.length = 0
-        # Every tensor's size, and so every offset, is a multiple of this.
-        self.alignment = 8
         enabled = set(resolve_targets(spec, limits.lora_targets))
-        self._targets = lora_targets(ModelSpec(**{stack: shard.spec for stack, shard in self._shards.items()}))
-        for key, target in self._targets.items():
-            if key.module in enabled:
-                self.length += limits.max_lora_rank * (target.inputs + target.outputs) + target.outputs
+        own = ModelSpec(**{stack: shard.spec for stack, shard in self._shards.items()})
+        self._targets = lora_targets(own)
+        for key, (_, outputs, inputs) in self._targets.items():
+            if key.module == _KV_B and _KV_B in enabled:
+                block = self._latent(key)
+                shapes = (block.kv_rank, block.plain_size), (block.value_size, block.kv_rank)
+                for projection, shape in zip(_BY_HEAD, shapes, strict=True):
+                    self._reserve(block.num_heads, *shape)
+                    self._add((key.stack, projection), {key._replace(module=projection): shape[0]})
+            elif key.module in enabled:
+                self._reserve(math.prod(expert_axis(own, key)), outputs, inputs)
         for stack, shard in self._shards.items():
             for (projection, modules), layer in product(_MODULES.items(), range(shard.spec.num_layers)):
                 keys = [key for module in modules if (key := ModuleKey(stack, layer, module)) in self._targets]
                 if any(key.module in enabled for key in keys):
-                    self._add((stack, projection), layer, keys)
+                    self._add((stack, projection), {key: self._targets[key].outputs for key in keys})
 
     @property
     def rows(self) -> int:
         return len(self._places)
 
-    def _add(self, site: Site, layer: int, keys: list[ModuleKey]) -> None:
-        widths = tuple(self._targets[key].outputs for key in keys)
-        self.sites.setdefault(site, {})[layer] = SiteLayout(self.rows, widths)
-        self.alignment = math.gcd(self.alignment, *widths, self._targets[keys[0]].inputs)
-        for key in keys:
+    def _reserve(self, matrices: int, outputs: int, inputs: int) -> None:
+        ranks = self._limits.max_lora_rank * matrices
+        self.length += sum(size + -size % ALIGNMENT for size in (ranks * inputs, ranks * outputs, outputs))
+
+    def _add(self, site: Site, widths: dict[ModuleKey, int]) -> None:
+        self.sites.setdefault(site, {})[min(widths).layer] = SiteLayout(self.rows, tuple(widths.values()))
+        for key in widths:
             self._places[key] = site, self.rows
 
+    def _latent(self, key: ModuleKey) -> LatentAttention:
+        block = self._shards[key.stack].spec.layers[key.layer].mixer
+        assert isinstance(block, LatentAttention)
+        return block
+
     def read(self, path: Path) -> HostAdapter:
-        """The file's values stay in the file's order, so that loading is a few large operations."""
+        """Where they can, the values stay in the file's order, so that loading is a few large operations."""
         header = read_header(path)
         check_fit(header, self._spec, self._limits)
         if header.needs_binding(self._spec):
             raise FailedPrecondition("ADAPTER_NOT_BOUND", f"{path} has not been bound to this artifact.")
         modules, values = header.modules(), read_values(path, header)
-        if self._group.size > 1:
-            modules, values = self._own_part(modules, values)
+        aligned = not any(span.start % ALIGNMENT for span in header.spans.values())
+        if self._group.size > 1 or not aligned or any(key.module == _KV_B for key in modules):
+            modules, values = _packed(self._own_parts(modules, values))
         index = np.zeros((self.rows, INDEX_FIELDS), np.int32)
         sites = set()
         for key, parts in modules.items():
@@ -112,19 +139,39 @@ class SlotLayout:
             sites.add(site)
         return HostAdapter(values.to(self._dtype), torch.from_numpy(index), frozenset(sites))
 
-    def _own_part(self, modules: _Spans, values: Tensor) -> tuple[_Spans, Tensor]:
-        """Cut each module as its weight is cut. An adapter is linear, so the ranks' sums take it in with the rest."""
-        own: _Spans = {key: {} for key in modules}
-        pieces, start = [], 0
-        for key, parts in modules.items():
-            cut = self._shards[key.stack].slice(f"{self._targets[key].tensor}.weight")
-            assert cut is not None
-            for part, span in parts.items():
-                piece = values[span.start : span.stop].view(span.shape)
-                # The last axis of `down` is the weight's inputs, and that of `up` and `gain` its outputs.
-                if (part == "down") == (cut.axis == 1):
-                    piece = piece.narrow(-1, cut.start, cut.length)
-                own[key][part] = Span(start, tuple(piece.shape))
-                pieces.append(piece.flatten())
-                start += piece.numel()
-        return own, torch.cat(pieces)
+    def _own_parts(self, modules: _Spans, values: Tensor) -> Iterator[tuple[ModuleKey, dict[str, Tensor]]]:
+        for key, spans in modules.items():
+            parts = {part: values[span.start : span.stop].view(span.shape) for part, span in spans.items()}
+            parts = self._cut(key, parts)
+            if key.module != _KV_B:
+                yield key, parts
+                continue
+            block = self._latent(key)
+            latent = parts["down"][:, None].expand(-1, block.num_heads, -1)
+            keys, to_values = parts["up"].unflatten(1, (block.num_heads, -1)).tensor_split([block.plain_size], 2)
+            # The keys' half runs backward, from a query to the latent.
+            yield key._replace(module=_BY_HEAD[0]), {"down": keys, "up": latent}
+            yield key._replace(module=_BY_HEAD[1]), {"down": latent, "up": to_values}
+
+    def _cut(self, key: ModuleKey, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        """As the weight is cut. An adapter is linear, so the ranks' sums take it in with the rest."""
+        shard, matrix = self._shards[key.stack], self._targets[key].tensor
+        if (cut := shard.slice(f"{matrix}.weight")) is None:
+            return parts
+        # The last axis of `down` is the weight's inputs, and that of `up` and `gain` its outputs.
+        by_inputs = shard.inputs(matrix) is not None
+        return {
+            part: piece.narrow(-1, cut.start, cut.length) if (part == "down") == by_inputs else piece
+            for part, piece in parts.items()
+        }
+
+
+def _packed(modules: Iterable[tuple[ModuleKey, dict[str, Tensor]]]) -> tuple[_Spans, Tensor]:
+    spans: _Spans = {}
+    pieces, start = [], 0
+    for key, parts in modules:
+        for part, piece in parts.items():
+            spans.setdefault(key, {})[part] = Span(start, tuple(piece.shape))
+            pieces += [piece.flatten(), piece.new_zeros(gap := -piece.numel() % ALIGNMENT)]
+            start += piece.numel() + gap
+    return spans, torch.cat(pieces)

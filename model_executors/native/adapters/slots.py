@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from model_executors.native.adapters.assignment import Assignment
-from model_executors.native.adapters.layout import SiteLayout, SlotLayout
+from model_executors.native.adapters.layout import ALIGNMENT, SiteLayout, SlotLayout
 from model_executors.native.adapters.tiers import HostTier, SlotLoader
 from model_executors.native.kernels import kernels_for, lora
 from model_executors.native.kernels.batch import LoraDeltas, Projection, Site
 from model_executors.native.model.group import ALONE, Followers, Group
 from model_executors.protocol import TensorFile
-from model_formats.adapters.modules import resolve_targets
+from model_formats.adapters.modules import ALL, resolve_targets
 from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.options.build import Limits
@@ -28,6 +28,9 @@ _GPU_SHARE = 0.125
 _BUDGET_SHARE = 0.25
 _CPU_BYTES = 1 << 30
 _FEWEST_SLOTS, _MOST_SLOTS = 2, 256
+# Unless the build chose its targets, these cost no launches until an adapter changes them.
+_ON_DEMAND: tuple[Projection, ...] = ("gate_up_proj", "down_proj", "k_b_proj", "v_b_proj")
+_ON_DEMAND += ("router", "shared_gate", "experts_gate_up_proj", "experts_down_proj")
 
 
 class LoraSlots:
@@ -48,11 +51,8 @@ class LoraSlots:
         self._host = HostTier(self._layout, options.lora_host_bytes or _DEFAULT_HOST_BYTES)
         self._loader = SlotLoader(self._bank, self._host, followers)
         self._assignment = Assignment(self.count, self._loader.fill)
-        # Unless the build chose its targets, MLPs cost no launches until an adapter changes one.
-        chosen = resolve_targets(spec, limits.lora_targets) != resolve_targets(spec)
-        self.sites = frozenset(
-            site for site in self._layout.sites if chosen or site[1] not in ("gate_up_proj", "down_proj")
-        )
+        chosen = resolve_targets(spec, limits.lora_targets) not in (resolve_targets(spec), resolve_targets(spec, [ALL]))
+        self.sites = frozenset(site for site in self._layout.sites if chosen or site[1] not in _ON_DEMAND)
 
     def acquire(self, file: TensorFile) -> int | None:
         """Pin the adapter and give its slot, or None while it loads or waits for one. Never blocks.
@@ -160,4 +160,4 @@ def _allocate(layout: SlotLayout, count: int, max_rank: int, device: torch.devic
     if device.type == "cuda":
         # The allocator may have given out memory that queued kernels still use.
         torch.cuda.synchronize(device)
-    return lora.LoraBank(values, index, max_rank, layout.alignment)
+    return lora.LoraBank(values, index, max_rank, ALIGNMENT)

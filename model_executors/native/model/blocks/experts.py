@@ -1,5 +1,7 @@
 """A mixture of experts: a router sends each token through a few of many MLPs."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from model_formats.spec import feed_forward as specs
 
 class Experts:
     def __init__(self, spec: specs.Experts, parameters: BlockParameters) -> None:
+        self._layer, self._count = parameters.layer, spec.num_experts
         router = [parameters.tensor(f"router.{name}") for name in ("weight", "bias")[: 1 + spec.router_bias]]
         # A router that was trained in the model's type loses nothing in it, and can then use the tensor cores.
         narrow = [tensor.to(parameters.stack.reader.dtype) for tensor in router]
@@ -36,18 +39,31 @@ class Experts:
         self._shared_gate = parameters.tensor("shared_gate.weight") if spec.shared_gate else None
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        routed = self._routed(x, context.kernels.route(x, self._router), context)
+        routed = self._routed(x, self._route(x, context), context)
         if self._shared_expert is None:
             return routed
         shared = self._shared_expert(x, context)
         if self._shared_gate is None:
             return routed.add_(shared)
-        return routed.addcmul_(shared, (x @ self._shared_gate.T).sigmoid_())
+        gate = x @ self._shared_gate.T
+        if context.lora is not None and context.lora.targets("decoder", "shared_gate"):
+            context.lora.add("decoder", self._layer, "shared_gate", x, gate, None)
+        return routed.addcmul_(shared, gate.sigmoid_())
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         return None  # the router reads the same input
 
+    def _route(self, x: Tensor, context: ForwardContext) -> Routes:
+        if context.lora is None or not context.lora.targets("decoder", "router"):
+            return context.kernels.route(x, self._router)
+        logits = self._router.logits(x)
+        context.lora.add("decoder", self._layer, "router", x, logits, self._router.weight.bias)
+        return context.kernels.route(x, self._router, logits)
+
     def _routed(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:
+        lora, maps = context.lora, (self._gate_up_proj, self._down_proj)
+        if lora is not None and any(lora.targets("decoder", linear.projection) for linear in maps):
+            context = replace(context, lora=lora.by_expert(routes.experts, self._count))
         inner = self._gate_up_proj.into_experts(
             x, routes, self._nonlinearity, self._down_proj.fp8_scale(context), context
         )
@@ -65,7 +81,7 @@ class NormedExperts(Experts):
             return context.kernels.add_norm(values, None, self._norms[name])[0]
 
         assert self._shared_expert
-        routes = context.kernels.route(norm("router", x), self._router)
+        routes = self._route(norm("router", x), context)
         routes.weights.mul_(self._gains[routes.experts])
         routed = norm("routed_output", context.group.sum(self._routed(norm("routed", x), routes, context)))
         shared = norm("shared_output", context.group.sum(self._shared_expert(norm("shared", x), context)))

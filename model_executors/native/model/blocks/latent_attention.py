@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.cache.needs import CacheNeed, earlier_tokens
+from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.protocol import Heads
 from model_executors.native.kernels.weight import FP8
 from model_executors.native.model.context import ForwardContext
@@ -15,6 +16,7 @@ from model_formats.spec import latent_attention as specs
 
 class LatentAttention:
     def __init__(self, spec: specs.LatentAttention, parameters: BlockParameters) -> None:
+        self._layer = parameters.layer
         self._q_a = None
         if spec.q_rank is None:
             self._q_proj = parameters.linear("qkv_proj", "q_proj")
@@ -51,13 +53,17 @@ class LatentAttention:
         q = self._q_proj(x, context).unflatten(1, (self.heads.queries, -1))
         plain, rotary = q.tensor_split([self._to_keys.shape[1]], 2)
         pages = context.cache.pages(self._need, self._kv_scale)
-        latents = context.attention.latent(_by_head(plain, self._to_keys), rotary, kv, self._kv_norm, self.heads, pages)
-        return self._o_proj(_by_head(latents, self._to_values.mT).flatten(1), context)
+        queries = self._by_head(plain, self._to_keys, "k_b_proj", context)
+        latents = context.attention.latent(queries, rotary, kv, self._kv_norm, self.heads, pages)
+        return self._o_proj(self._by_head(latents, self._to_values.mT, "v_b_proj", context).flatten(1), context)
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         return None  # two products read the input, each with its own scale
 
-
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[tokens, heads, in] times [heads, in, out]."""
-    return torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+    def _by_head(self, x: Tensor, matrices: Tensor, projection: Projection, context: ForwardContext) -> Tensor:
+        """[tokens, heads, in] times [heads, in, out]."""
+        y = torch.bmm(x.transpose(0, 1), matrices).transpose(0, 1)
+        if context.lora is not None and context.lora.targets("decoder", projection):
+            y, lora = y.contiguous(), context.lora.by_head(len(matrices))
+            lora.add("decoder", self._layer, projection, x.flatten(0, 1), y.flatten(0, 1), None)
+        return y

@@ -34,14 +34,17 @@ def capabilities_of(
         fields=frozenset(field for field in Native.request_options if offered.get(field, True)),
         max_top_logprobs=min(_MAX_TOP_LOGPROBS, model.vocab_size),
         logits_processors=processors,
-        unapplied_options=placement.unapplied | sizes.unapplied | _unapplied(options, limits, placement),
+        unapplied_options=placement.unapplied | sizes.unapplied | _unapplied(model, options, limits, placement),
         crowded=sizes.crowded,
     )
 
 
-def _unapplied(options: LoadOptions, limits: Limits, placement: Placement) -> dict[str, str]:
+def _unapplied(model: Transformer, options: LoadOptions, limits: Limits, placement: Placement) -> dict[str, str]:
     unapplied = {}
-    if options.cuda_graphs and not placement.allows_graphs:
+    wants_graphs = placement.allows_graphs if options.cuda_graphs is None else options.cuda_graphs
+    if wants_graphs and model.why_no_graphs:
+        unapplied["cuda_graphs"] = model.why_no_graphs
+    elif wants_graphs and not placement.allows_graphs:
         unapplied["cuda_graphs"] = "ranks share a GPU" if placement.on_gpu else "the model runs on the CPU"
     if options.overlap and options.prompt_lookup_tokens:
         unapplied["overlap"] = "prompt lookup needs each token on the host before the next step"

@@ -47,7 +47,9 @@ class Rank:
                 whole = read_spec(folder / "checkpoint")
                 self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, followers)
             self.sizes = choose_sizes(model, limits, options, placement.devices.count(placement.devices[group.rank]))
-            graphs = placement.allows_graphs and options.cuda_graphs is not False
+            graphs = placement.allows_graphs and options.cuda_graphs is not False and not model.why_no_graphs
+            if graphs:
+                model.prepare_for_graphs()
             self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
 
     @contextmanager

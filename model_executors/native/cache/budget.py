@@ -7,7 +7,9 @@ import torch
 
 from model_executors.native.model import Transformer
 from model_executors.native.runner.cuda_graphs import LONGEST_GRAPH
+from model_formats.spec.block import Block
 from model_formats.spec.feed_forward import Experts, FeedForward
+from model_formats.spec.hf_modules import HfLayer
 from model_formats.spec.tensors import stack_tensors
 from service_core.hardware.memory import host_memory
 from service_core.options.load import LoadOptions
@@ -77,13 +79,14 @@ def _default_bytes(memory: DeviceMemory) -> float:
 def working_bytes(model: Transformer, rows: int, tokens: int) -> int:
     """A bound on what a step allocates: a layer's activations, and logits with their float32 copies."""
     widest = max(
-        stack.hidden_size * 8 + max(map(_inner_width, stack.blocks(FeedForward)), default=0) * 4
-        for stack in model.spec.stacks.values()
+        stack.hidden_size * 8 + max(map(_inner_width, stack.blocks(Block))) * 4 for stack in model.spec.stacks.values()
     )
     logits = model.vocab_size * (min(rows, HEAD_ROWS) * model.dtype.itemsize + min(rows, COPIED_ROWS) * 16)
     # Graphs keep their activations in a pool of their own.
     return (tokens + min(tokens, LONGEST_GRAPH)) * widest * model.dtype.itemsize + logits
 
 
-def _inner_width(block: FeedForward) -> int:
+def _inner_width(block: Block) -> int:
+    if not isinstance(block, FeedForward):
+        return block.inner_width if isinstance(block, HfLayer) else 0
     return block.intermediate_size * (block.top_k if isinstance(block, Experts) else 1)

@@ -13,6 +13,7 @@ from pathlib import Path
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.capabilities import capabilities_of
 from model_executors.native.intake import Intake
+from model_executors.native.pooling.pooler import Pooler
 from model_executors.native.rank import Rank
 from model_executors.native.runner.model_runner import Forward
 from model_executors.native.runner.warm_up import warm_up
@@ -59,6 +60,10 @@ class NativeExecutor:
         self._sampler = Sampler(self._runner, processors, sizes.limits.max_batch_size)
         self._recorder = Recorder(self._scheduler, self._forget)
         self._guidance = Guidance(self._intake.guides, self._recorder, model.device)
+        self._pooler = None
+        if model.spec.decoder.pooler:
+            with rank.active():
+                self._pooler = Pooler(folder / "checkpoint", model.device, self._recorder, self._overlap)
         self._jobs: dict[int, Job] = {}
         self._arrivals = itertools.count()
         self._deadlines: list[tuple[float, tuple[int, int], int]] = []
@@ -126,6 +131,8 @@ class NativeExecutor:
         if forward is not None:
             self._steps += 1
             self._score_prompts(forward)
+        if self._pooler:
+            return self._pooler.take(forward)
         if (forward := self._guidance.drawable(forward)) is None:
             return reading
         self._unread = self._sampler.launch(forward)

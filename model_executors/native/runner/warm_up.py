@@ -19,11 +19,14 @@ def warm_up(runner: Runner, sizes: Sizes) -> None:
     for lora_slots in [None, np.array([NO_LORA], dtype=np.int32)][: 1 + bool(sizes.limits.max_lora_rank)]:
         padding = Inputs(nothing, nothing, nothing, 0, [], [], lora_slots)
         for shape in (graphs.decoder_shapes if graphs else []) + decoder_shapes:
-            runner.decode(padding, shape)
+            if shape.tiles or not model.spec.decoder.pooler:
+                runner.decode(padding, shape)
         if model.spec.encoder is not None:
             for shape in [*(reversed(graphs.encoder_shapes) if graphs else []), longest]:
                 runner.encode(padding, shape)
 
+    if model.spec.decoder.pooler:
+        return
     # The most rows first. Later logits then reuse that memory, where a growing batch would leave a block of each size.
     for count in (min(sizes.limits.max_batch_size, HEAD_ROWS), 1, 2, 16, 32):
         logits = model.logits(torch.zeros(count, model.hidden_size, dtype=model.dtype, device=model.device))

@@ -19,6 +19,7 @@ from builder_service.compile.engines import Compiled, compile_engines, shortfall
 from builder_service.compile.outline import describes, write_outline
 from builder_service.compile.remote_code import require_known_type
 from builder_service.planning.limits import resolve_limits
+from builder_service.sources import pooled
 from builder_service.sources.trtllm.companions import Companions, find_companions
 from builder_service.sources.trtllm.files import Files, find_files
 from model_executors.choice import Choice, build_candidates, build_target, choose_build_backend
@@ -106,7 +107,7 @@ def _why_upstream_converts(source: Path, options: BuildOptions, machine: Machine
         return None
     config = read_json(source / "config.json")
     kind = config.get("model_type")
-    if not isinstance(kind, str) or config.get("is_encoder_decoder"):
+    if not isinstance(kind, str) or config.get("is_encoder_decoder") or pooled.detect(source, options):
         return None
     # Under `auto`, an option that only our converter applies chooses it.
     chosen = options.backend == "auto" and _other_options(options, importing=False)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from builder_service.compile.remote_code import require_known_type
 from builder_service.planning.outline import outline, refuse
 from model_formats.families.hf_config import HfConfig
+from model_formats.families.poolers import is_classifier, pooled
 from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES, map_model, unsupported_quantization
 from model_formats.generation_defaults import GenerationDefaults
 from service_core.options.build import BuildOptions
@@ -33,7 +34,10 @@ def preview_config(
     if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES.keys() - UPSTREAM_TYPES:
         require_known_type(model_type)
         return
-    mapped = map_model(config, {}, options.implementation)
+    if options.task not in (None, "generate") or is_classifier(config):
+        mapped = pooled(map_model(config, {}, "tuned"), config)
+    else:
+        mapped = map_model(config, {}, options.implementation)
     method = config.section("quantization_config").values.get("quant_method")
     if method and _is_packed(path.parent, listing):
         raise unsupported_quantization(method)

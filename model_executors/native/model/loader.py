@@ -45,7 +45,7 @@ def load_transformer(
     encoder = _stack(StackParameters(sources[0], Positions(sources[0], max_positions), kernels)) if sources else None
     decoder = _stack(StackParameters(target, Positions(target, max_positions, attention_window, sink_tokens), kernels))
     head = None
-    if group.leads:
+    if group.leads and not spec.decoder.pooler:
         matrix = decoder.embedding if spec.decoder.tied_head else target.tensor("head.weight")
         head = kernels.prepare(dense_weight(matrix, target.optional("head.bias")))
     return Transformer(kernels, encoder, decoder, head, group)
@@ -60,6 +60,7 @@ def _stack(parameters: StackParameters) -> LayerStack:
         parameters.optional_norm("embedding_norm"),
         load_sublayers(parameters),
         parameters.optional_norm("final_norm"),
+        parameters.reader.optional("token_type_embedding.weight"),
     )
 
 

@@ -17,6 +17,17 @@ _PROMPT_TOKENS = Counter("enginehouse_prompt_tokens", "Prompt tokens of ended re
 _OUTPUT_TOKENS = Counter("enginehouse_output_tokens", "Output tokens of ended requests.", ["model"])
 _FIRST_TOKEN = Histogram("enginehouse_first_token_seconds", "From arrival to first token.", ["model"], buckets=_SECONDS)
 _PER_TOKEN = Histogram("enginehouse_token_seconds", "A request's time per later token.", ["model"], buckets=_SECONDS)
+_QUEUE = Histogram("enginehouse_queue_seconds", "From arrival to the batch.", ["model"], buckets=_SECONDS)
+_WHOLE = Histogram("enginehouse_request_seconds", "From arrival to the end.", ["model"], buckets=_SECONDS)
+
+_TENANT_REQUESTS = Counter("enginehouse_tenant_requests", "Requests by tenant.", ["model", "tenant", "outcome"])
+_TENANT_TOKENS = Counter("enginehouse_tenant_tokens", "Tokens by tenant.", ["model", "tenant", "kind"])
+
+_SIDE = ["model", "side"]
+_SIDE_REQUESTS = Counter("enginehouse_rollout_requests", "Requests during a canary.", [*_SIDE, "outcome"])
+_SIDE_TOKENS = Counter("enginehouse_rollout_tokens", "Their tokens.", [*_SIDE, "kind"])
+_SIDE_FIRST_TOKEN = Histogram("enginehouse_rollout_first_token_seconds", "Their first token.", _SIDE, buckets=_SECONDS)
+_SIDE_PER_TOKEN = Histogram("enginehouse_rollout_token_seconds", "Their later tokens.", _SIDE, buckets=_SECONDS)
 
 _GAUGES = {
     "running": ("running_requests", "Requests in the batch."),
@@ -38,10 +49,34 @@ def record_request(model: str, outcome: str, summary: Summary, sequences: int) -
     _REQUESTS.labels(model, outcome).inc()
     _PROMPT_TOKENS.labels(model).inc(summary.prompt_tokens)
     _OUTPUT_TOKENS.labels(model).inc(summary.output_tokens)
+    _observe_tokens(_FIRST_TOKEN.labels(model), _PER_TOKEN.labels(model), summary, sequences)
+    if summary.queue_seconds:
+        _QUEUE.labels(model).observe(summary.queue_seconds)
+    if not summary.error:
+        _WHOLE.labels(model).observe(summary.total_seconds)
+
+
+def record_tenant(model: str, tenant: str, outcome: str, summary: Summary) -> None:
+    _TENANT_REQUESTS.labels(model, tenant, outcome).inc()
+    _count_tokens(_TENANT_TOKENS, (model, tenant), summary)
+
+
+def record_side(model: str, side: str, outcome: str, summary: Summary, sequences: int) -> None:
+    _SIDE_REQUESTS.labels(model, side, outcome).inc()
+    _count_tokens(_SIDE_TOKENS, (model, side), summary)
+    _observe_tokens(_SIDE_FIRST_TOKEN.labels(model, side), _SIDE_PER_TOKEN.labels(model, side), summary, sequences)
+
+
+def _count_tokens(counter: Counter, labels: tuple[str, str], summary: Summary) -> None:
+    for kind in ("prompt", "cached", "output"):
+        counter.labels(*labels, kind).inc(getattr(summary, f"{kind}_tokens"))
+
+
+def _observe_tokens(first: Histogram, later: Histogram, summary: Summary, sequences: int) -> None:
     if summary.output_tokens:
-        _FIRST_TOKEN.labels(model).observe(summary.first_token_seconds)
+        first.observe(summary.first_token_seconds)
     if (later_tokens := summary.output_tokens / sequences - 1) > 0:
-        _PER_TOKEN.labels(model).observe((summary.total_seconds - summary.first_token_seconds) / later_tokens)
+        later.observe((summary.total_seconds - summary.first_token_seconds) / later_tokens)
 
 
 class ModelCollector(Collector):

@@ -8,6 +8,7 @@ class ServiceError(Exception):
     """A failure with a message for people and a stable UPPER_SNAKE reason for programs."""
 
     code: ClassVar[str] = "INTERNAL"
+    retry_seconds = 0.0
 
     def __init__(self, reason: str, message: str) -> None:
         super().__init__(reason, message)
@@ -16,6 +17,11 @@ class ServiceError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+    def retry_in(self, seconds: float) -> "ServiceError":
+        """Tell the caller when another try may succeed."""
+        self.retry_seconds = seconds
+        return self
 
 
 class InvalidArgument(ServiceError):

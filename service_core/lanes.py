@@ -13,6 +13,8 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
+from service_core.rpc.caller import present_tenant
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -54,9 +56,10 @@ _SHORT, _LONG = _Lane("short-work"), _Lane("long-work")
 
 
 async def run(owner: str, cost: int, work: Callable[P, T], /, *arguments: P.args, **keywords: P.kwargs) -> T:
-    """Work whose caller has gone is not begun. Owners take turns; pass a name that callers cannot make up."""
+    """Work whose caller has gone is not begun. Owners and tenants take turns; pass no name that callers make up."""
     if cost <= INLINE_COST:
         return work(*arguments, **keywords)
+    owner = f"{owner} {present_tenant()}"
     lane = _SHORT if cost <= _SHORT_COST else _LONG
     return await asyncio.wrap_future(lane.submit(owner, cost, functools.partial(work, *arguments, **keywords)))
 

@@ -23,6 +23,7 @@ class Submission(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     options: BuildOptions
     priority: int
+    labels: dict[str, str] = {}
 
     @property
     def locations(self) -> dict[str, str]:

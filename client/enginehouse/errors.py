@@ -7,17 +7,22 @@ import grpc
 from enginehouse.v1 import common_pb2
 
 REASON_KEY = "enginehouse-reason"
+RETRY_KEY = "retry-after"
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class Error(Exception):
-    """A failure, with a gRPC status `code`, a stable `reason` for programs and a `message` for people."""
+    """A failure, with a gRPC status `code`, a stable `reason` for programs and a `message` for people.
 
-    def __init__(self, code: grpc.StatusCode, reason: str, message: str) -> None:
+    `retry_seconds` is above 0 if the server said when to try again.
+    """
+
+    def __init__(self, code: grpc.StatusCode, reason: str, message: str, retry_seconds: float = 0.0) -> None:
         super().__init__(code, reason, message)
         self.code = code
         self.reason = reason
         self.message = message
+        self.retry_seconds = retry_seconds
 
     def __str__(self) -> str:
         return self.message
@@ -28,15 +33,15 @@ class Error(Exception):
 
     @classmethod
     def from_message(cls, error: common_pb2.Error) -> "Error":
-        return cls(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.reason, error.message)
+        return cls(_CODES.get(error.code, grpc.StatusCode.UNKNOWN), error.reason, error.message, error.retry_seconds)
 
     @classmethod
     def from_call(cls, failure: Any, server: str) -> "Error":
         """Translate a `grpc.RpcError`. One without a reason comes from gRPC itself, not from a service."""
         code, details = failure.code(), failure.details() or ""
-        reasons = [value for key, value in failure.trailing_metadata() or () if key == REASON_KEY]
-        if reasons:
-            return cls(code, reasons[0], details)
+        metadata = dict(tuple(failure.trailing_metadata() or ()))
+        if REASON_KEY in metadata:
+            return cls(code, metadata[REASON_KEY], details, float(metadata.get(RETRY_KEY, 0)))
         if code is grpc.StatusCode.UNAVAILABLE:
             if "failed to connect" in details or "resol" in details:
                 advice = "Check the address and TLS settings, or start it with `enginehouse up`."

@@ -65,6 +65,7 @@ class Verification:
     max_error: float | None
     top1_agreement: float | None
     loss: float | None
+    acceptance: float | None = None
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Artifact:
     verification: Verification
     create_time: datetime
     weights_digest: str
+    implementation: str = ""
 
     @property
     def reference(self) -> str:
@@ -162,6 +164,8 @@ class Model:
     device_reason: str = ""
     load_check: str = ""
     dialect: str = ""
+    implementation: str = ""
+    drafter: str = ""
 
 
 @dataclass(frozen=True)
@@ -200,6 +204,9 @@ class Summary:
     total_seconds: float
     reasoning_tokens: int = 0
     warnings: list[str] = field(default_factory=list)
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    queue_seconds: float = 0.0
 
 
 @dataclass(frozen=True)

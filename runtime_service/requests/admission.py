@@ -22,7 +22,9 @@ from runtime_service.requests.inputs import Request, Tensor
 from runtime_service.requests.options import Options
 from runtime_service.requests.outputs import Summary
 from runtime_service.requests.places import Places
+from runtime_service.requests.quotas import Quotas, allowed_priority
 from runtime_service.requests.sequence import reading_of
+from runtime_service.requests.usage import Usage
 from runtime_service.text.reading import Reading
 from runtime_service.worker.handle import Worker
 from service_core import lanes
@@ -52,6 +54,7 @@ class Admission:
         self._models = models
         self._adapters = adapters
         self._places = Places(max_requests)
+        self._quotas = Quotas()
         self._ids = itertools.count(1)
 
     def serves(self, model: str) -> bool:
@@ -67,16 +70,20 @@ class Admission:
         self.draining.set()
         await self._places.vacated()
 
-    async def admit(self, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack) -> Admitted:
+    async def admit(
+        self, request: Request, whole: bool, arrival: float, usage: Usage, held: contextlib.ExitStack
+    ) -> Admitted:
         """What the request needs until it ends is released by closing `held`."""
         if self.draining.is_set():
             raise shutting_down()
-        held.enter_context(self._places.take(request.model, costs.weight(request)))
+        held.enter_context(self._quotas.take(usage.caller))
+        held.enter_context(self._places.take(request.model, costs.weight(request), usage.caller.tenant))
         instance = await self._models.ready(request.model)
         while True:
             try:
                 with contextlib.ExitStack() as attempt:
-                    admitted = await self._admit_to(instance, request, whole, arrival, attempt)
+                    admitted = await self._admit_to(instance, request, whole, arrival, usage, attempt)
+                    self._charge(usage, admitted.summary, attempt)
                     held.push(attempt.pop_all())
                     return admitted
             except Unavailable as error:
@@ -85,20 +92,35 @@ class Admission:
                     raise
             instance = await self._models.latest(request.model)
 
+    def _charge(self, usage: Usage, summary: Summary, held: contextlib.ExitStack) -> None:
+        """The balance is checked again, since others may have spent it while this prompt was read."""
+        self._quotas.check_balance(usage.caller)
+        self._quotas.spend(usage.caller, summary.prompt_tokens)
+        held.callback(lambda: self._quotas.spend(usage.caller, summary.output_tokens))
+
     async def _admit_to(
-        self, instance: ModelInstance, request: Request, whole: bool, arrival: float, held: contextlib.ExitStack
+        self,
+        instance: ModelInstance,
+        request: Request,
+        whole: bool,
+        arrival: float,
+        usage: Usage,
+        held: contextlib.ExitStack,
     ) -> Admitted:
         held.enter_context(instance.in_use())
         given = await prompts.read_input(instance, request)
         ids, summary = given.ids, Summary(artifact=instance.artifact.digest, warnings=given.warnings)
         lora = await self._lora(instance, request, summary, held)
         table = await self._table(instance, request, summary, held)
+        usage.lora, usage.prompt_table = request.lora.partition("@")[0], request.prompt_table.partition("@")[0]
         states = await _encoder_output(instance, request, held)
         prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, table.count if table else 0)
         summary.prompt_tokens = states.count if states else len(ids or ())
         decoding, reading = await lanes.run(
             prompts.owner(instance), _cost(request.options), _settle, instance, request, prompt, given.form, whole
         )
+        if (priority := allowed_priority(usage.caller, decoding.priority)) != decoding.priority:
+            decoding = msgspec.structs.replace(decoding, priority=priority)
         ready = protocol.Request(
             id=next(self._ids),
             prompt=prompt.decoder,
@@ -107,6 +129,7 @@ class Admission:
             decoding=_with_time_left(decoding, arrival),
             lora=lora,
             prompt_table=table,
+            tenant=usage.caller.tenant,
         )
         check_request(ready, instance.worker.capabilities, instance.backend)
         return Admitted(ready, instance.worker, reading, instance.spec.decoder.vocab_size, summary)

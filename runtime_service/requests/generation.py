@@ -10,15 +10,16 @@ from pathlib import Path
 import msgspec
 
 from model_executors.protocol import Details, FinishReason, Output
-from runtime_service import metrics
 from runtime_service.requests.admission import Admission, Admitted
 from runtime_service.requests.costs import DELTA_BYTES, AnswerLimit
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Summary
 from runtime_service.requests.sequence import Sequence
+from runtime_service.requests.usage import Usage, report
 from service_core.errors import ServiceError
 from service_core.failure import Failure
+from service_core.rpc.caller import caller
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class Generation:
         on_admit: Callable[[int, Admitted], None] | None,
     ) -> None:
         self._request_id = request_id
-        self._call_id = call_id
+        self._usage = Usage(f"{call_id}/{request_id}", caller())
         self._whole = whole
         self._outbox = outbox
         self._on_end = on_end
@@ -45,8 +46,6 @@ class Generation:
         self._arrival = arrival or time.monotonic()
         self._summary = Summary()
         self._sequences: list[Sequence] = []
-        # Empty until the model is known to exist, so that callers cannot make up metric labels.
-        self._model = ""
         self._admitted: Admitted | None = None
         self._limit: AnswerLimit | None = None
         self._held = contextlib.ExitStack()
@@ -107,10 +106,6 @@ class Generation:
         if output.final:
             self.fail(failure)
 
-    @property
-    def _log_id(self) -> str:
-        return f"{self._call_id}/{self._request_id}"
-
     async def _admit(self, request: Request, admission: Admission) -> None:
         """If the request ends meanwhile, this is cancelled, and gives back what it took."""
         try:
@@ -120,12 +115,12 @@ class Generation:
                         self._arrival + deadline - time.monotonic(), self._expire
                     )
                     held.callback(timer.cancel)
-                self._submit(request, await admission.admit(request, self._whole, self._arrival, held))
+                self._submit(request, await admission.admit(request, self._whole, self._arrival, self._usage, held))
                 self._held, self._admitting = held.pop_all(), None
         except Exception as error:
             if not isinstance(error, ServiceError):
-                log.exception("Unexpected error", extra={"request_id": self._log_id})
-            self._model, self._admitting = request.model if admission.serves(request.model) else "", None
+                log.exception("Unexpected error", extra={"request_id": self._usage.request_id})
+            self._usage.model, self._admitting = request.model if admission.serves(request.model) else "", None
             self.fail(Failure.of(error))
 
     def _submit(self, request: Request, admitted: Admitted) -> None:
@@ -133,7 +128,7 @@ class Generation:
         if self._limit and self._whole:
             self._limit.expect(admitted.request.decoding, options, len(admitted.request.prompt), admitted.vocab_size)
         admitted.worker.submit(admitted.request, self)
-        self._admitted, self._model, self._summary = admitted, request.model, admitted.summary
+        self._admitted, self._usage.model, self._summary = admitted, request.model, admitted.summary
         if self._on_admit:
             self._on_admit(self._request_id, admitted)
         for index in range(options.n):
@@ -172,17 +167,7 @@ class Generation:
         self._held.close()
         self._on_end(self._request_id)
         self._outbox.charge(DELTA_BYTES)
-        self._report(outcome)
-
-    def _report(self, outcome: str) -> None:
-        """Error messages stay out of the log, since they can quote the request."""
-        summary = self._summary
-        metrics.record_request(self._model, outcome, summary, len(self._sequences) or 1)
-        level = logging.INFO if summary.error else logging.DEBUG
-        if log.isEnabledFor(level):
-            counts = {name: getattr(summary, name) for name in ("prompt_tokens", "output_tokens", "total_seconds")}
-            names = {"request_id": self._log_id, "model": self._model, "outcome": outcome}
-            log.log(level, "Request ended", extra=names | counts)
+        report(self._usage, outcome, summary, len(self._sequences) or 1)
 
 
 def _delete_logits(details: Details) -> None:

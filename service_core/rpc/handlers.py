@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -10,14 +11,15 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
+from enginehouse.errors import REASON_KEY, RETRY_KEY
 from enginehouse.schema import streams
 from service_core.rpc import failures, wire
-from service_core.rpc.auth import Role, Tokens
+from service_core.rpc.auth import Tokens
+from service_core.rpc.caller import Role
 from service_core.rpc.limits import check_limits
 from service_core.rpc.messages import refuse_unknown_fields
 
 Context = grpc.aio.ServicerContext[Any, Any]
-REASON_KEY = "enginehouse-reason"
 _OWN_PACKAGE = "enginehouse.v1"
 # Clients drop trailing metadata beyond 8 KiB, counted after percent-encoding.
 _MAX_DETAILS_BYTES = 7000
@@ -44,8 +46,9 @@ def method_handler(method: MethodDescriptor, behaviour: Any, tokens: Tokens, rol
         return message
 
     def check_token(context: Context) -> None:
-        if role and tokens.required:
-            tokens.check(header(context, "authorization"), role)
+        if role:
+            headers = {key: str(value) for key, value in reversed(tuple(context.invocation_metadata() or ()))}
+            tokens.enter(headers.get("authorization"), role, headers)
 
     async def read_each(messages: AsyncIterator[bytes], context: Context) -> AsyncIterator[Message]:
         async for data in messages:
@@ -92,7 +95,10 @@ async def _abort(context: Context, method: MethodDescriptor, error: Exception) -
     if isinstance(error, grpc.aio.InternalError):
         return  # A write to a caller that has gone.
     failure = failures.report(method.name, error, call_id(context))
-    await context.abort(grpc.StatusCode[failure.code], _shortened(failure.message), ((REASON_KEY, failure.reason),))
+    metadata = [(REASON_KEY, failure.reason)]
+    if failure.retry_seconds:
+        metadata.append((RETRY_KEY, str(math.ceil(failure.retry_seconds))))
+    await context.abort(grpc.StatusCode[failure.code], _shortened(failure.message), tuple(metadata))
 
 
 def _shortened(message: str) -> str:

@@ -13,6 +13,7 @@ from typing import BinaryIO
 from enginehouse.files import digest_start
 from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
 from service_core.errors import Aborted, InvalidArgument, ResourceExhausted, ServiceError, Unavailable
+from service_core.rpc.caller import present_tenant
 from service_core.store.files import disk_errors, link_or_copy, locked
 from service_core.store.references import check_relative_path
 from service_core.store.uploads import file_or_folder
@@ -97,7 +98,7 @@ class Incoming:
             )
 
     def _kept(self, upload_id: str) -> Path:
-        return self._folder / "files" / hashlib.sha256(upload_id.encode()).hexdigest()
+        return self._folder / "files" / hashlib.sha256(f"{present_tenant()}/{upload_id}".encode()).hexdigest()
 
     def _lock(self, kept: Path) -> Path:
         # Lock files can never be deleted safely, so uploads share a fixed number of them.

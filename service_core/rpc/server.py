@@ -23,7 +23,8 @@ from service_core.errors import ServiceError
 from service_core.logs import start_logging
 from service_core.rpc import health
 from service_core.rpc.addresses import Address, free_address, refuse_open_access
-from service_core.rpc.auth import Role, Tokens
+from service_core.rpc.auth import Tokens
+from service_core.rpc.caller import Role
 from service_core.rpc.handlers import method_handler
 from service_core.rpc.reflection import Reflection
 from service_core.rpc.tls import grpc_credentials
@@ -69,16 +70,21 @@ class Server:
             self.announcement["metrics"] = str(metrics)
 
     def add(
-        self, service: ServiceDescriptor, servicer: object, generate: Collection[str] = (), alias: str | None = None
+        self,
+        service: ServiceDescriptor,
+        servicer: object,
+        generate: Collection[str] = (),
+        adapt: Collection[str] = (),
+        alias: str | None = None,
     ) -> None:
-        """Methods named in `generate` take either role's token; the others need `manage`.
+        """`generate` and `adapt` name the methods for which that role is enough; the others need `manage`.
 
         With `alias`, the service answers under that name, which reflection cannot describe.
         """
         handlers = {}
         for method in service.methods:
             if behaviour := getattr(servicer, method.name, None):
-                role: Role = "generate" if method.name in generate else "manage"
+                role: Role = "generate" if method.name in generate else "adapt" if method.name in adapt else "manage"
                 handlers[method.name] = method_handler(method, behaviour, self.tokens, role)
         name = alias or service.full_name
         self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])

@@ -83,6 +83,8 @@ class BuildCalls(Connections):
         A local path that the server cannot see is uploaded; `upload` forces or forbids that.
         """
         locations = {"source": source, **{key: options[key] for key in _LOCATION_OPTIONS if options.get(key)}}
+        if locations.get("drafter") == "mtp":  # the model's own layers, whatever folders lie about
+            del locations["drafter"]
         paths = {key: path for key, location in locations.items() if (path := local_path(location))}
         fields = {**options, **locations, **{key: os.fspath(path) for key, path in paths.items()}, "name": name}
         fields["request_id"] = fields.get("request_id") or uuid.uuid4().hex

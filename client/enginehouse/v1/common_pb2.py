@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65nginehouse/v1/common.proto\x12\x0e\x65nginehouse.v1\"6\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"N\n\tFileChunk\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x15\n\rprefix_digest\x18\x04 \x01(\t\"+\n\x0fResumableUpload\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x42=\n\x0e\x65nginehouse.v1B\x0b\x43ommonProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65nginehouse/v1/common.proto\x12\x0e\x65nginehouse.v1\"M\n\x05\x45rror\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x15\n\rretry_seconds\x18\x04 \x01(\x01\"4\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"N\n\tFileChunk\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x03\x12\x15\n\rprefix_digest\x18\x04 \x01(\t\"+\n\x0fResumableUpload\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x03\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\x42=\n\x0e\x65nginehouse.v1B\x0b\x43ommonProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,13 +23,13 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016enginehouse.v1B\013CommonProtoP\001Z\034enginehouse/v1;enginehousev1'
   _globals['_ERROR']._serialized_start=47
-  _globals['_ERROR']._serialized_end=101
-  _globals['_TENSOR']._serialized_start=103
-  _globals['_TENSOR']._serialized_end=155
-  _globals['_FILECHUNK']._serialized_start=157
-  _globals['_FILECHUNK']._serialized_end=235
-  _globals['_RESUMABLEUPLOAD']._serialized_start=237
-  _globals['_RESUMABLEUPLOAD']._serialized_end=280
-  _globals['_TOKENIDS']._serialized_start=282
-  _globals['_TOKENIDS']._serialized_end=305
+  _globals['_ERROR']._serialized_end=124
+  _globals['_TENSOR']._serialized_start=126
+  _globals['_TENSOR']._serialized_end=178
+  _globals['_FILECHUNK']._serialized_start=180
+  _globals['_FILECHUNK']._serialized_end=258
+  _globals['_RESUMABLEUPLOAD']._serialized_start=260
+  _globals['_RESUMABLEUPLOAD']._serialized_end=303
+  _globals['_TOKENIDS']._serialized_start=305
+  _globals['_TOKENIDS']._serialized_end=328
 # @@protoc_insertion_point(module_scope)

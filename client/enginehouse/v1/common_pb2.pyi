@@ -23,20 +23,24 @@ class Error(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
+    RETRY_SECONDS_FIELD_NUMBER: builtins.int
     code: builtins.int
     """The gRPC status code."""
     reason: builtins.str
     """A stable name for the cause, such as `MODEL_NOT_FOUND`."""
     message: builtins.str
     """What was wrong and what to do, for people."""
+    retry_seconds: builtins.float
+    """If above 0, when another try may succeed. A failed call has it as `retry-after`, in whole seconds."""
     def __init__(
         self,
         *,
         code: builtins.int = ...,
         reason: builtins.str = ...,
         message: builtins.str = ...,
+        retry_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["code", b"code", "message", b"message", "reason", b"reason", "retry_seconds", b"retry_seconds"]) -> None: ...
 
 global___Error = Error
 

@@ -1,6 +1,7 @@
 """What every HTTP call passes through: its token is checked, it gets an id, and a failure gets its API's shape."""
 
 import contextvars
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -39,11 +40,14 @@ def guard(tokens: Tokens) -> Any:
         CALL_ID.set(failures.call_id(request.headers.get(failures.CALL_ID_HEADER)))
         try:
             if request.path != HEALTH_PATH:
-                tokens.check(_authorization(request), "generate")
+                tokens.enter(_authorization(request), "generate", request.headers)
             return await handler(request)
         except Exception as error:
             body, status = explain(request, error)
-            return respond(msgspec.json.encode(body), status)
+            response = respond(msgspec.json.encode(body), status)
+            if isinstance(error, ServiceError) and error.retry_seconds:
+                response.headers["Retry-After"] = str(math.ceil(error.retry_seconds))
+            return response
 
     return middleware
 

@@ -124,7 +124,9 @@ class BuildOptions(google.protobuf.message.Message):
 
     @property
     def lora_targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The modules that adapters may change, by TensorRT-LLM's names, such as `attn_q`. The default is all."""
+        """The modules that adapters may change, by TensorRT-LLM's names, such as `attn_q`, or `all`.
+        The default leaves out routers and routed experts.
+        """
 
     @property
     def engine(self) -> global___EngineOptions:

@@ -12,7 +12,7 @@ _fields = msgspec.structs.asdict
 
 def artifact_message(artifact: Artifact) -> artifact_pb2.Artifact:
     source = _fields(artifact.manifest.source) | _fields(artifact.origin)
-    values = _fields(artifact) | _fields(artifact.manifest)
+    values = _fields(artifact) | _fields(artifact.manifest) | {"tasks": artifact.tasks}
     return to_message(values, artifact_pb2.Artifact, source=source, implementation=artifact.implementation)
 
 

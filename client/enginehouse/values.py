@@ -83,6 +83,7 @@ class Artifact:
     create_time: datetime
     weights_digest: str
     implementation: str = ""
+    tasks: list[str] = field(default_factory=list)
 
     @property
     def reference(self) -> str:
@@ -166,6 +167,10 @@ class Model:
     dialect: str = ""
     implementation: str = ""
     drafter: str = ""
+    tasks: list[str] = field(default_factory=list)
+    embedding_size: int = 0
+    classes: list[str] = field(default_factory=list)
+    prompts: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

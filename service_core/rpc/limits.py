@@ -26,7 +26,18 @@ def _each(message: str, names: str, most: Most) -> dict[str, Most]:
     return {f"{message}.{name}": most for name in names.split()}
 
 
+# Of one call to embed, rerank or classify.
+MAX_TEXTS = 2048
+MAX_TEXT_CHARACTERS = 1 << 24
+MAX_DIMENSIONS = 1 << 15
+_TEXTS = Most(characters=MAX_TEXT_CHARACTERS, entries=MAX_TEXTS)
+
 LIMITS = {
+    **_each("EmbedRequest", "texts token_ids", _TEXTS),
+    **_each("RerankRequest", "query documents", _TEXTS),
+    **_each("ClassifyRequest", "texts second_texts token_ids chats", _TEXTS),
+    "EmbedRequest.dimensions": Most(MAX_DIMENSIONS),
+    "TokenIds.ids": Most(entries=1 << 22),
     "GenerateRequest.submissions": Most(entries=1 << 18),
     "GenerateRequest.cancels": Most(entries=1 << 18),
     # The model's own limit on a prompt is lower.

@@ -10,6 +10,8 @@ class Probe(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     source: list[int] | None = None
     # For a decoder without its encoder: so many made-up rows stand in for the encoder's output.
     feature_rows: int = 0
+    # For a pair of texts that is pooled: where its tokens of the second type begin, if it has any.
+    second_start: int = 0
 
 
 class Position(msgspec.Struct, frozen=True, array_like=True):

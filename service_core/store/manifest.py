@@ -9,7 +9,7 @@ import msgspec
 from service_core.digests import digest_value
 from service_core.errors import NotFound
 from service_core.hardware.target import Target
-from service_core.options.build import BuildOptions, Limits
+from service_core.options.build import BuildOptions, Limits, Task, tasks_of
 from service_core.store.load_sample import LoadSample
 
 MANIFEST_VERSION = 1
@@ -90,6 +90,10 @@ class Artifact(msgspec.Struct, frozen=True, kw_only=True):
     def reference(self) -> str:
         """Names this artifact for ever, wherever its tags move."""
         return f"{self.name}@{self.digest}"
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        return tasks_of(self.manifest.options.task)
 
     @property
     def implementation(self) -> str:

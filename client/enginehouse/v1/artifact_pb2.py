@@ -17,7 +17,7 @@ from enginehouse.v1 import common_pb2 as enginehouse_dot_v1_dot_common__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65nginehouse/v1/artifact.proto\x12\x0e\x65nginehouse.v1\x1a\"enginehouse/v1/build_options.proto\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xbb\x03\n\x08\x41rtifact\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12\x16\n\x0e\x66ormat_version\x18\x04 \x01(\x05\x12*\n\x06source\x18\x05 \x01(\x0b\x32\x1a.enginehouse.v1.SourceInfo\x12-\n\x07options\x18\x06 \x01(\x0b\x32\x1c.enginehouse.v1.BuildOptions\x12&\n\x06limits\x18\x07 \x01(\x0b\x32\x16.enginehouse.v1.Limits\x12&\n\x06target\x18\x08 \x01(\x0b\x32\x16.enginehouse.v1.Target\x12+\n\x05\x66iles\x18\t \x03(\x0b\x32\x1c.enginehouse.v1.ArtifactFile\x12\x32\n\x0cverification\x18\n \x01(\x0b\x32\x1c.enginehouse.v1.Verification\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0eweights_digest\x18\x0c \x01(\t\x12\x16\n\x0eimplementation\x18\r \x01(\t\"f\n\nSourceInfo\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x03 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x04 \x01(\t\x12\x0e\n\x06\x64igest\x18\x05 \x01(\t\"Y\n\x06Target\x12\x0b\n\x03gpu\x18\x01 \x01(\t\x12\x10\n\x08gpu_name\x18\x02 \x01(\t\x12\x16\n\x0etrtllm_version\x18\x03 \x01(\t\x12\x18\n\x10tensorrt_version\x18\x04 \x01(\t\":\n\x0c\x41rtifactFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x03\"\xea\x01\n\x0cVerification\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\tpositions\x18\x04 \x01(\x05\x12\x16\n\tmax_error\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0etop1_agreement\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04loss\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\nacceptance\x18\x08 \x01(\x01H\x03\x88\x01\x01\x42\x0c\n\n_max_errorB\x11\n\x0f_top1_agreementB\x07\n\x05_lossB\r\n\x0b_acceptance\"\'\n\x12GetArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\"A\n\x13GetArtifactResponse\x12*\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x18.enginehouse.v1.Artifact\"K\n\x14ListArtifactsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"s\n\x15ListArtifactsResponse\x12+\n\tartifacts\x18\x01 \x03(\x0b\x32\x18.enginehouse.v1.Artifact\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x14\n\x0c\x64\x61maged_tags\x18\x03 \x03(\t\"f\n\x12TagArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x1c\n\x0f\x65xpected_digest\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_expected_digest\"A\n\x13TagArtifactResponse\x12*\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x18.enginehouse.v1.Artifact\"K\n\x17\x44ownloadArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\r\n\x05paths\x18\x02 \x03(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\"p\n\x18\x44ownloadArtifactResponse\x12*\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x18.enginehouse.v1.Artifact\x12(\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x19.enginehouse.v1.FileChunk\"*\n\x15\x44\x65leteArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\"&\n\x16\x44\x65leteArtifactResponse\x12\x0c\n\x04tags\x18\x01 \x03(\t\"Z\n\x15\x43ollectGarbageRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\x12\x1c\n\x0fmin_age_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_min_age_seconds\"O\n\x16\x43ollectGarbageResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x05\x12\r\n\x05\x62lobs\x18\x02 \x01(\x05\x12\x13\n\x0b\x66reed_bytes\x18\x03 \x01(\x03\x32\xca\x04\n\x0f\x41rtifactService\x12V\n\x0bGetArtifact\x12\".enginehouse.v1.GetArtifactRequest\x1a#.enginehouse.v1.GetArtifactResponse\x12\\\n\rListArtifacts\x12$.enginehouse.v1.ListArtifactsRequest\x1a%.enginehouse.v1.ListArtifactsResponse\x12V\n\x0bTagArtifact\x12\".enginehouse.v1.TagArtifactRequest\x1a#.enginehouse.v1.TagArtifactResponse\x12g\n\x10\x44ownloadArtifact\x12\'.enginehouse.v1.DownloadArtifactRequest\x1a(.enginehouse.v1.DownloadArtifactResponse0\x01\x12_\n\x0e\x44\x65leteArtifact\x12%.enginehouse.v1.DeleteArtifactRequest\x1a&.enginehouse.v1.DeleteArtifactResponse\x12_\n\x0e\x43ollectGarbage\x12%.enginehouse.v1.CollectGarbageRequest\x1a&.enginehouse.v1.CollectGarbageResponseB?\n\x0e\x65nginehouse.v1B\rArtifactProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1d\x65nginehouse/v1/artifact.proto\x12\x0e\x65nginehouse.v1\x1a\"enginehouse/v1/build_options.proto\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xca\x03\n\x08\x41rtifact\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04tags\x18\x03 \x03(\t\x12\x16\n\x0e\x66ormat_version\x18\x04 \x01(\x05\x12*\n\x06source\x18\x05 \x01(\x0b\x32\x1a.enginehouse.v1.SourceInfo\x12-\n\x07options\x18\x06 \x01(\x0b\x32\x1c.enginehouse.v1.BuildOptions\x12&\n\x06limits\x18\x07 \x01(\x0b\x32\x16.enginehouse.v1.Limits\x12&\n\x06target\x18\x08 \x01(\x0b\x32\x16.enginehouse.v1.Target\x12+\n\x05\x66iles\x18\t \x03(\x0b\x32\x1c.enginehouse.v1.ArtifactFile\x12\x32\n\x0cverification\x18\n \x01(\x0b\x32\x1c.enginehouse.v1.Verification\x12/\n\x0b\x63reate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x16\n\x0eweights_digest\x18\x0c \x01(\t\x12\x16\n\x0eimplementation\x18\r \x01(\t\x12\r\n\x05tasks\x18\x14 \x03(\t\"f\n\nSourceInfo\x12\x10\n\x08location\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x03 \x01(\t\x12\x14\n\x0c\x61rchitecture\x18\x04 \x01(\t\x12\x0e\n\x06\x64igest\x18\x05 \x01(\t\"Y\n\x06Target\x12\x0b\n\x03gpu\x18\x01 \x01(\t\x12\x10\n\x08gpu_name\x18\x02 \x01(\t\x12\x16\n\x0etrtllm_version\x18\x03 \x01(\t\x12\x18\n\x10tensorrt_version\x18\x04 \x01(\t\":\n\x0c\x41rtifactFile\x12\x0c\n\x04path\x18\x01 \x01(\t\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x03\"\xea\x01\n\x0cVerification\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x11\n\tpositions\x18\x04 \x01(\x05\x12\x16\n\tmax_error\x18\x05 \x01(\x01H\x00\x88\x01\x01\x12\x1b\n\x0etop1_agreement\x18\x06 \x01(\x01H\x01\x88\x01\x01\x12\x11\n\x04loss\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\nacceptance\x18\x08 \x01(\x01H\x03\x88\x01\x01\x42\x0c\n\n_max_errorB\x11\n\x0f_top1_agreementB\x07\n\x05_lossB\r\n\x0b_acceptance\"\'\n\x12GetArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\"A\n\x13GetArtifactResponse\x12*\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x18.enginehouse.v1.Artifact\"K\n\x14ListArtifactsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tpage_size\x18\x02 \x01(\x05\x12\x12\n\npage_token\x18\x03 \x01(\t\"s\n\x15ListArtifactsResponse\x12+\n\tartifacts\x18\x01 \x03(\x0b\x32\x18.enginehouse.v1.Artifact\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\x12\x14\n\x0c\x64\x61maged_tags\x18\x03 \x03(\t\"f\n\x12TagArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\t\x12\x1c\n\x0f\x65xpected_digest\x18\x03 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_expected_digest\"A\n\x13TagArtifactResponse\x12*\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x18.enginehouse.v1.Artifact\"K\n\x17\x44ownloadArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\x12\r\n\x05paths\x18\x02 \x03(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x03\"p\n\x18\x44ownloadArtifactResponse\x12*\n\x08\x61rtifact\x18\x01 \x01(\x0b\x32\x18.enginehouse.v1.Artifact\x12(\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x19.enginehouse.v1.FileChunk\"*\n\x15\x44\x65leteArtifactRequest\x12\x11\n\treference\x18\x01 \x01(\t\"&\n\x16\x44\x65leteArtifactResponse\x12\x0c\n\x04tags\x18\x01 \x03(\t\"Z\n\x15\x43ollectGarbageRequest\x12\x0f\n\x07\x64ry_run\x18\x01 \x01(\x08\x12\x1c\n\x0fmin_age_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x12\n\x10_min_age_seconds\"O\n\x16\x43ollectGarbageResponse\x12\x11\n\tartifacts\x18\x01 \x01(\x05\x12\r\n\x05\x62lobs\x18\x02 \x01(\x05\x12\x13\n\x0b\x66reed_bytes\x18\x03 \x01(\x03\x32\xca\x04\n\x0f\x41rtifactService\x12V\n\x0bGetArtifact\x12\".enginehouse.v1.GetArtifactRequest\x1a#.enginehouse.v1.GetArtifactResponse\x12\\\n\rListArtifacts\x12$.enginehouse.v1.ListArtifactsRequest\x1a%.enginehouse.v1.ListArtifactsResponse\x12V\n\x0bTagArtifact\x12\".enginehouse.v1.TagArtifactRequest\x1a#.enginehouse.v1.TagArtifactResponse\x12g\n\x10\x44ownloadArtifact\x12\'.enginehouse.v1.DownloadArtifactRequest\x1a(.enginehouse.v1.DownloadArtifactResponse0\x01\x12_\n\x0e\x44\x65leteArtifact\x12%.enginehouse.v1.DeleteArtifactRequest\x1a&.enginehouse.v1.DeleteArtifactResponse\x12_\n\x0e\x43ollectGarbage\x12%.enginehouse.v1.CollectGarbageRequest\x1a&.enginehouse.v1.CollectGarbageResponseB?\n\x0e\x65nginehouse.v1B\rArtifactProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,39 +26,39 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016enginehouse.v1B\rArtifactProtoP\001Z\034enginehouse/v1;enginehousev1'
   _globals['_ARTIFACT']._serialized_start=148
-  _globals['_ARTIFACT']._serialized_end=591
-  _globals['_SOURCEINFO']._serialized_start=593
-  _globals['_SOURCEINFO']._serialized_end=695
-  _globals['_TARGET']._serialized_start=697
-  _globals['_TARGET']._serialized_end=786
-  _globals['_ARTIFACTFILE']._serialized_start=788
-  _globals['_ARTIFACTFILE']._serialized_end=846
-  _globals['_VERIFICATION']._serialized_start=849
-  _globals['_VERIFICATION']._serialized_end=1083
-  _globals['_GETARTIFACTREQUEST']._serialized_start=1085
-  _globals['_GETARTIFACTREQUEST']._serialized_end=1124
-  _globals['_GETARTIFACTRESPONSE']._serialized_start=1126
-  _globals['_GETARTIFACTRESPONSE']._serialized_end=1191
-  _globals['_LISTARTIFACTSREQUEST']._serialized_start=1193
-  _globals['_LISTARTIFACTSREQUEST']._serialized_end=1268
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=1270
-  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=1385
-  _globals['_TAGARTIFACTREQUEST']._serialized_start=1387
-  _globals['_TAGARTIFACTREQUEST']._serialized_end=1489
-  _globals['_TAGARTIFACTRESPONSE']._serialized_start=1491
-  _globals['_TAGARTIFACTRESPONSE']._serialized_end=1556
-  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_start=1558
-  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_end=1633
-  _globals['_DOWNLOADARTIFACTRESPONSE']._serialized_start=1635
-  _globals['_DOWNLOADARTIFACTRESPONSE']._serialized_end=1747
-  _globals['_DELETEARTIFACTREQUEST']._serialized_start=1749
-  _globals['_DELETEARTIFACTREQUEST']._serialized_end=1791
-  _globals['_DELETEARTIFACTRESPONSE']._serialized_start=1793
-  _globals['_DELETEARTIFACTRESPONSE']._serialized_end=1831
-  _globals['_COLLECTGARBAGEREQUEST']._serialized_start=1833
-  _globals['_COLLECTGARBAGEREQUEST']._serialized_end=1923
-  _globals['_COLLECTGARBAGERESPONSE']._serialized_start=1925
-  _globals['_COLLECTGARBAGERESPONSE']._serialized_end=2004
-  _globals['_ARTIFACTSERVICE']._serialized_start=2007
-  _globals['_ARTIFACTSERVICE']._serialized_end=2593
+  _globals['_ARTIFACT']._serialized_end=606
+  _globals['_SOURCEINFO']._serialized_start=608
+  _globals['_SOURCEINFO']._serialized_end=710
+  _globals['_TARGET']._serialized_start=712
+  _globals['_TARGET']._serialized_end=801
+  _globals['_ARTIFACTFILE']._serialized_start=803
+  _globals['_ARTIFACTFILE']._serialized_end=861
+  _globals['_VERIFICATION']._serialized_start=864
+  _globals['_VERIFICATION']._serialized_end=1098
+  _globals['_GETARTIFACTREQUEST']._serialized_start=1100
+  _globals['_GETARTIFACTREQUEST']._serialized_end=1139
+  _globals['_GETARTIFACTRESPONSE']._serialized_start=1141
+  _globals['_GETARTIFACTRESPONSE']._serialized_end=1206
+  _globals['_LISTARTIFACTSREQUEST']._serialized_start=1208
+  _globals['_LISTARTIFACTSREQUEST']._serialized_end=1283
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_start=1285
+  _globals['_LISTARTIFACTSRESPONSE']._serialized_end=1400
+  _globals['_TAGARTIFACTREQUEST']._serialized_start=1402
+  _globals['_TAGARTIFACTREQUEST']._serialized_end=1504
+  _globals['_TAGARTIFACTRESPONSE']._serialized_start=1506
+  _globals['_TAGARTIFACTRESPONSE']._serialized_end=1571
+  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_start=1573
+  _globals['_DOWNLOADARTIFACTREQUEST']._serialized_end=1648
+  _globals['_DOWNLOADARTIFACTRESPONSE']._serialized_start=1650
+  _globals['_DOWNLOADARTIFACTRESPONSE']._serialized_end=1762
+  _globals['_DELETEARTIFACTREQUEST']._serialized_start=1764
+  _globals['_DELETEARTIFACTREQUEST']._serialized_end=1806
+  _globals['_DELETEARTIFACTRESPONSE']._serialized_start=1808
+  _globals['_DELETEARTIFACTRESPONSE']._serialized_end=1846
+  _globals['_COLLECTGARBAGEREQUEST']._serialized_start=1848
+  _globals['_COLLECTGARBAGEREQUEST']._serialized_end=1938
+  _globals['_COLLECTGARBAGERESPONSE']._serialized_start=1940
+  _globals['_COLLECTGARBAGERESPONSE']._serialized_end=2019
+  _globals['_ARTIFACTSERVICE']._serialized_start=2022
+  _globals['_ARTIFACTSERVICE']._serialized_end=2608
 # @@protoc_insertion_point(module_scope)

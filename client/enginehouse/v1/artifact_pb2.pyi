@@ -34,6 +34,7 @@ class Artifact(google.protobuf.message.Message):
     CREATE_TIME_FIELD_NUMBER: builtins.int
     WEIGHTS_DIGEST_FIELD_NUMBER: builtins.int
     IMPLEMENTATION_FIELD_NUMBER: builtins.int
+    TASKS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was published under."""
     digest: builtins.str
@@ -76,6 +77,10 @@ class Artifact(google.protobuf.message.Message):
     def create_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it was first published."""
 
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it can do: `generate`, `embed`, or `classify` and perhaps `rerank`."""
+
     def __init__(
         self,
         *,
@@ -92,9 +97,10 @@ class Artifact(google.protobuf.message.Message):
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         weights_digest: builtins.str = ...,
         implementation: builtins.str = ...,
+        tasks: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "limits", b"limits", "options", b"options", "source", b"source", "target", b"target", "verification", b"verification"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "digest", b"digest", "files", b"files", "format_version", b"format_version", "implementation", b"implementation", "limits", b"limits", "name", b"name", "options", b"options", "source", b"source", "tags", b"tags", "target", b"target", "verification", b"verification", "weights_digest", b"weights_digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "digest", b"digest", "files", b"files", "format_version", b"format_version", "implementation", b"implementation", "limits", b"limits", "name", b"name", "options", b"options", "source", b"source", "tags", b"tags", "target", b"target", "tasks", b"tasks", "verification", b"verification", "weights_digest", b"weights_digest"]) -> None: ...
 
 global___Artifact = Artifact
 

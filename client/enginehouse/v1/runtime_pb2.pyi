@@ -77,6 +77,22 @@ class Model(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class PromptsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
@@ -100,6 +116,10 @@ class Model(google.protobuf.message.Message):
     DIALECT_FIELD_NUMBER: builtins.int
     IMPLEMENTATION_FIELD_NUMBER: builtins.int
     DRAFTER_FIELD_NUMBER: builtins.int
+    TASKS_FIELD_NUMBER: builtins.int
+    EMBEDDING_SIZE_FIELD_NUMBER: builtins.int
+    CLASSES_FIELD_NUMBER: builtins.int
+    PROMPTS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -132,6 +152,8 @@ class Model(google.protobuf.message.Message):
     """`tuned` or `transformers`."""
     drafter: builtins.str
     """What drafts tokens: `eagle3`, `mtp`, `model` or `prompt_lookup`. Empty if nothing does."""
+    embedding_size: builtins.int
+    """The width of its embeddings, if it embeds."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """Why it failed."""
@@ -160,6 +182,18 @@ class Model(google.protobuf.message.Message):
     def previous_options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:
         """The options that `previous_artifact` was served with. A rollback loads the two."""
 
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What it can do: `generate`, `embed`, or `classify` and perhaps `rerank`."""
+
+    @property
+    def classes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """What each of its logits stands for, if it classifies."""
+
+    @property
+    def prompts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The texts that `prompt_name` can choose, by name."""
+
     def __init__(
         self,
         *,
@@ -186,9 +220,13 @@ class Model(google.protobuf.message.Message):
         dialect: builtins.str = ...,
         implementation: builtins.str = ...,
         drafter: builtins.str = ...,
+        tasks: collections.abc.Iterable[builtins.str] | None = ...,
+        embedding_size: builtins.int = ...,
+        classes: collections.abc.Iterable[builtins.str] | None = ...,
+        prompts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "state", b"state", "stats", b"stats", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "classes", b"classes", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "embedding_size", b"embedding_size", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "prompts", b"prompts", "state", b"state", "stats", b"stats", "tasks", b"tasks", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Model = Model
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.rules import Rule, Stack, transposed
 from model_formats.hf_modules.refusal import Unfit, unfit_on_error
-from model_formats.hf_modules.skeleton import config_text, model_class, read_config
-from model_formats.hf_modules.survey import LAYER, TOWERS, Survey
+from model_formats.hf_modules.skeleton import TOWERS, config_text, model_class, read_config
+from model_formats.hf_modules.survey import LAYER, Survey
 from model_formats.spec.base import out_of_range
 from model_formats.spec.hf_modules import HfLayer, HfModel, Parameter, Projection
 from model_formats.spec.rope import LongRopeScaling

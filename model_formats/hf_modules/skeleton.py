@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,8 @@ from torch import Tensor, nn
 
 from model_formats.hf_modules.mends import mend
 
+# In the names of what serves only pictures or sound.
+TOWERS = re.compile(r"vision|visual|audio|image|multi_?modal|vqmodel")
 # These say how to load or run, and some could name other files or code. None changes the logits.
 _LEFT_OUT = {
     *("dtype", "torch_dtype", "quantization_config", "transformers_weights", "configuration_files", "auto_map"),

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from model_formats.hf_modules.attention_calls import read_call
 from model_formats.hf_modules.dry_run import DryRun, LastRank, Trace, alike
 from model_formats.hf_modules.refusal import Unfit, unfit_on_error
-from model_formats.hf_modules.skeleton import Halves
+from model_formats.hf_modules.skeleton import TOWERS, Halves
 from model_formats.hf_modules.stored_names import StoredNames
 from model_formats.spec.hf_modules import Style
 
@@ -26,8 +26,6 @@ _CACHE_LAYERS = {"DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer"}
 _FARTHEST = 2**18
 _TOKENS = 11
 LAYER = re.compile(r"(.*?\.\d+)\.(.+)")
-# In the names of what serves only pictures or sound.
-TOWERS = re.compile(r"vision|visual|audio|image|multi_?modal|vqmodel")
 
 
 class Survey:

@@ -65,7 +65,8 @@ def tiny_config(model_type, **changes):
 def write_tiny(model_type, folder, **changes):
     """Save a model with its tokenizer, and return the model, with eager attention."""
     config = tiny_config(model_type, **changes)
-    causal = model_type in CAUSAL_TYPES
+    # Llama 4 is published with its vision tower, which its causal class would leave out.
+    causal = model_type in CAUSAL_TYPES and model_type != "llama4"
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
     with torch.device("meta"):
         if (size := auto.from_config(tiny_config(model_type, **changes)).num_parameters()) > _MOST_PARAMETERS:

@@ -81,6 +81,12 @@ def test_causal(bench, triton_kernels, variant):
     check_causal(bench, triton_kernels, VARIANTS[variant](bench), DECODES, runs, fp8=False)
 
 
+@pytest.mark.slow
+def test_a_token_sees_only_its_own_chunk(bench, triton_kernels):
+    heads = Heads(1, 1, 32, 0.2, window=148, chunk=148)
+    check_causal(bench, triton_kernels, heads, [(1, 296)], [(2, 130, 160)], fp8=False)
+
+
 @pytest.mark.parametrize("fp8", [False, True])
 def test_pages_that_alternate_with_other_layers(bench, triton_kernels, fp8):
     check_causal(bench, triton_kernels, Heads(2, 1, 32, 0.2), [(1, 70)], [(2, 40, 60)], fp8, abreast=3)

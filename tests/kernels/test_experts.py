@@ -44,6 +44,14 @@ def test_ties_and_nans_choose_distinct_experts_that_exist(bench, triton_kernels,
     assert_sorted(routes)
 
 
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_given_routes_are_sorted_by_expert(bench, triton_kernels, tokens):
+    weights, experts = bench.randn(tokens, 30).float().topk(3)
+    routes = triton_kernels.given_routes(experts, weights, 30)
+    assert torch.equal(routes.experts.long(), experts) and (routes.pairs is None) == (tokens == 1)
+    assert_sorted(routes)
+
+
 def test_the_reference_routes_as_deepseek_v3_does():
     from transformers import DeepseekV3Config
     from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter

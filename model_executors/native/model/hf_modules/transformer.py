@@ -19,9 +19,12 @@ from model_executors.native.model.parameters import BlockParameters, StackParame
 from model_executors.native.model.stack import LayerStack
 from model_executors.native.model.transformer import Transformer
 from model_formats.hf_modules.experts import experts_form
-from model_formats.hf_modules.skeleton import Halves, float32_paths, make_skeleton, put, read_config
-from model_formats.spec.hf_modules import HfLayer, Parameter
+from model_formats.hf_modules.skeleton import TOWERS, Halves, float32_paths, make_skeleton, put, read_config
+from model_formats.spec.hf_modules import HfLayer, HfModel, Parameter
 from service_core.errors import FailedPrecondition
+
+# A layer that the compiler cannot take runs as it is written. Each kind of layer is compiled for up to three shapes.
+_COMPILER = {"suppress_errors": True, "recompile_limit": 32}
 
 
 class HfTransformer(Transformer):
@@ -46,8 +49,7 @@ class HfTransformer(Transformer):
             virtual = batch.virtual.index_select(0, (tokens - self.vocab_size).clamp_(min=0))
             embedded = self._embed(tokens.clamp(max=self.vocab_size - 1))
             tokens = torch.where((tokens >= self.vocab_size)[:, None], virtual.to(embedded.dtype), embedded)
-        # Where the compiler cannot take a layer, that layer runs as it is written.
-        with forward_pass(self._context(batch, cache)) as done, torch._dynamo.config.patch(suppress_errors=True):
+        with forward_pass(self._context(batch, cache)) as done, torch._dynamo.config.patch(_COMPILER):
             hidden = self._halves.hidden(tokens, batch.positions.long())
         if any(done.calls.get(attention.number) != len(attention.calls) for attention in self._attentions):
             raise ValueError("a layer did not attend as often as it did in the build")
@@ -92,6 +94,9 @@ class HfTransformer(Transformer):
             matrix = embedding if spec.tied_head else reader.tensor("head.weight")
             head = stack.kernels.prepare(dense_weight(matrix, reader.optional("head.bias")))
             model.set_submodule(spec.hf_model.head, Head(stack.kernels, head, self.device), strict=True)
+        unfilled = (path for path, tensor in model.state_dict().items() if tensor.is_meta)
+        if new := next((path for path in unfilled if not _is_unused(path, spec.hf_model)), None):
+            raise ValueError(f"the artifact has no {new}")
         self._embed = model.get_submodule(spec.hf_model.embedding)
         self._halves = Halves(model, spec.hf_model.body)
 
@@ -122,3 +127,8 @@ class HfTransformer(Transformer):
         with forward_pass(context), HostReads() as reads:
             self._halves.hidden(tokens, places)
         return reads.found
+
+
+def _is_unused(path: str, model: HfModel) -> bool:
+    """Only the leading rank has the head."""
+    return path.startswith(f"{model.head}.") or bool(TOWERS.search(path))

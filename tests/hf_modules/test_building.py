@@ -1,0 +1,95 @@
+"""Which implementation a build takes, and what the survey refuses."""
+
+import pytest
+import transformers
+
+from builder_service.planning.preview import preview_config
+from model_formats.families.hf_config import HfConfig
+from model_formats.families.registry import map_model
+from model_formats.hf_modules import mends
+from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
+from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal
+from tests.hf_modules.sweep import judge
+
+OLMO2 = "transformers.models.olmo2.modeling_olmo2"
+
+
+def test_auto_prefers_a_family_and_leaves_it_for_a_config_that_it_refuses(source, tmp_path):
+    assert convert(source("llama"), tmp_path / "plain").spec.decoder.hf_model is None
+    assert judge("llama", tmp_path, hidden_act="mish") == ("transformers", "")
+    assert "'mish'" in refusal(tmp_path / "source", implementation="tuned").message
+
+
+def test_an_implementation_that_cannot_be_had_is_refused(tiny, source):
+    assert "has no tuned implementation" in refusal(tiny("olmo2")[0], implementation="tuned").message
+    assert "no decoder-only" in refusal(source("t5"), implementation="transformers").message
+    nemo = "tests/data/checkpoints/llama/torch_dist.nemo"
+    assert "needs a Hugging Face source" in refusal(nemo, implementation="transformers").message
+
+
+def test_a_checkpoints_own_code_never_runs(tiny, tmp_path):
+    folder = copy_of(tiny("olmo2")[0], tmp_path / "source")
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(folder / "config.json", auto_map=own, _attn_implementation="org/kernel")
+    kept = convert(folder, tmp_path / "artifact").spec.decoder.hf_model.config
+    assert "own.Model" not in kept and "org/kernel" not in kept
+    edit_json(folder / "config.json", model_type="own")
+    assert "own code is never run" in refusal(folder).message
+    assert not (tmp_path / "ran").exists()
+
+
+def test_tensors_are_accounted_for(tiny, tmp_path):
+    folder = copy_of(tiny("olmo2")[0], tmp_path / "source")
+    edit_weights(folder, lambda tensors: tensors.update(gate=tensors.pop("model.norm.weight")))
+    error = refusal(folder)
+    assert "missing: model.norm.weight" in error.message and "would be lost: gate" in error.message
+
+
+@pytest.mark.slow
+def test_options_that_a_model_cannot_take_are_refused(tiny):
+    assert "no plan that splits it" in refusal(tiny("stablelm")[0], tp=2).message
+    assert "does not divide the 2 key-value heads" in refusal(tiny("smollm3")[0], tp=4).message
+    assert "256 positions" in refusal(tiny("smollm3")[0], max_seq_len=300).message
+    assert "max_virtual_tokens cannot" in refusal(tiny("gemma3n_text")[0], max_virtual_tokens=4).message
+
+
+@pytest.mark.slow
+def test_a_threshold_that_no_prompt_reaches_is_found_at_full_size(monkeypatch):
+    """Llama 4's temperature begins at 8,192 tokens. Its 100 billion weights are never made."""
+    config = HfConfig(transformers.Llama4TextConfig(num_hidden_layers=4).to_dict())
+    assert map_model(config, {}, "auto").decoder.spec.layers[0].module.calls[0].chunk == 8192
+    monkeypatch.delitem(mends._MENDS, "Llama4TextDecoderLayer")
+    with pytest.raises(InvalidArgument, match=r"layers\.3\.self_attn takes positions from the cache's length"):
+        map_model(config, {}, "auto")
+
+
+def smoothed(original):
+    return lambda self, x: original(self, x + 0.1 * x.roll(1, 1))
+
+
+def by_longest(original):
+    return lambda self, x, position_ids: original(self, x, position_ids / (1 + (position_ids.max() > 200)))
+
+
+def sharpened(original):
+    return lambda module, q, *args, **named: original(module, 2 * q, *args, **named)
+
+
+@pytest.mark.parametrize(
+    ("target", "change", "named"),
+    [
+        ("Olmo2MLP.forward", smoothed, "its neighbours"),
+        ("Olmo2RotaryEmbedding.forward", by_longest, "the batch's length"),
+        ("eager_attention_forward", sharpened, "more than a softmax"),
+    ],
+)
+def test_a_type_is_judged_by_what_it_does_and_not_by_its_name(target, change, named, tiny, monkeypatch):
+    folder, _ = tiny("olmo2")
+    original = transformers.models.olmo2.modeling_olmo2
+    for name in target.split("."):
+        original = getattr(original, name)
+    monkeypatch.setattr(f"{OLMO2}.{target}", change(original))
+    with pytest.raises(InvalidArgument, match=named):
+        preview_config(folder / "config.json", BuildOptions(verify=False))

@@ -15,6 +15,8 @@ _WITHOUT_TABLES = ("GPTNeoX", "GPTJ", "Falcon", "Bloom")
 
 
 def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -> list[str]:
+    if spec.decoder.hf_model:
+        return ["implementation=transformers runs in the native backend alone"]
     obstacles = [complaint for stack in spec.stacks.values() for complaint in inexpressible(stack)]
     if not all(map(exportable, spec.stacks.values())):
         return obstacles

@@ -108,7 +108,7 @@ class _Mapping:
             why_no_tables=survey.why_no_tables,
         )
         spec = StackSpec(
-            architecture=f"transformers.{type(self._dry.model).__name__}",
+            architecture=type(self._dry.model).__name__,
             dtype="float32",
             vocab_size=survey.vocab_size,
             hidden_size=survey.hidden_size,

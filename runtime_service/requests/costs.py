@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from model_executors.options import TokenIds
 from model_executors.protocol import Decoding
 from runtime_service.chat.conversation import Chat
-from runtime_service.requests.inputs import Request
+from runtime_service.requests.inputs import Request, Texts
 from runtime_service.requests.options import SIZED, Options, going
 from service_core.errors import InvalidArgument, ResourceExhausted
 
@@ -37,7 +37,16 @@ def weight(request: Request) -> int:
     size += (len(request.token_ids.ids if request.token_ids else ()) + len(request.encoder_mask)) // _IDS_PER_ENTRY
     if request.chat:
         size += _chat_weight(request.chat)
+    if request.texts:
+        size += _texts_weight(request.texts)
     return size + _SEQUENCE_WEIGHT * min(request.options.n, _MOST_SEQUENCES) + option_entries(request.options)
+
+
+def _texts_weight(texts: Texts) -> int:
+    """Each is a sequence, with its own copy of the prompt."""
+    characters = sum(map(len, (*texts.texts, *texts.second_texts))) + len(texts.texts) * len(texts.prompt or "")
+    size = characters // _BYTES_PER_ENTRY + sum(len(each.ids) for each in texts.token_ids) // _IDS_PER_ENTRY
+    return size + sum(map(_chat_weight, texts.chats)) + _SEQUENCE_WEIGHT * texts.count
 
 
 def _chat_weight(chat: Chat) -> int:

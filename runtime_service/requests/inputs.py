@@ -3,7 +3,7 @@
 Build these with `service_core.options.validation.checked`, which enforces the ranges; a constructor does not.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -12,14 +12,36 @@ from model_executors.options import TokenIds
 from runtime_service.chat.conversation import Chat
 from runtime_service.requests.options import Options
 from service_core.options.build import Dtype
+from service_core.rpc.limits import MAX_DIMENSIONS, MAX_TEXTS
 
 Name = Annotated[str, Meta(max_length=4096)]
+Dimensions = Annotated[int, Meta(ge=1, le=MAX_DIMENSIONS)]
 
 
 class Tensor(msgspec.Struct, frozen=True):
     dtype: Dtype
     shape: Annotated[tuple[int, ...], Meta(max_length=8)] = ()
     data: bytes = b""
+
+
+class Texts(msgspec.Struct, frozen=True, kw_only=True):
+    """What a call to embed, rerank or classify asks for. Field names follow those requests in the protos."""
+
+    task: Literal["embed", "rerank", "classify"]
+    # Exactly one of these three. For reranking, each of `texts` is the query.
+    texts: Annotated[tuple[str, ...], Meta(max_length=MAX_TEXTS)] = ()
+    token_ids: Annotated[tuple[TokenIds, ...], Meta(max_length=MAX_TEXTS)] = ()
+    chats: Annotated[tuple[Chat, ...], Meta(max_length=MAX_TEXTS)] = ()
+    second_texts: Annotated[tuple[str, ...], Meta(max_length=MAX_TEXTS)] = ()
+    prompt_name: str | None = None
+    prompt: str | None = None
+    truncate: bool = True
+    dimensions: Dimensions | None = None
+    normalize: bool = False
+
+    @property
+    def count(self) -> int:
+        return len(self.texts or self.token_ids or self.chats)
 
 
 class Request(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,3 +59,5 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     options: Options = Options()
     # Not in the protos: the text is to be joined to the prompt, so its first word keeps its space.
     joins_prompt: bool = False
+    # Not in the protos: in place of a prompt, what is to be pooled.
+    texts: Texts | None = None

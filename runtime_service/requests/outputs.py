@@ -59,6 +59,8 @@ class Extras(msgspec.Struct, kw_only=True):
     score: float | None = None
     generation_logits: list[Logits] = []
     context_logits: list[Logits] = []
+    # Not in the protos: the answer to `Request.texts`, as float32 [texts, width].
+    pooled: bytes | None = None
 
 
 class Delta(msgspec.Struct, gc=False):

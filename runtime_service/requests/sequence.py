@@ -110,7 +110,8 @@ class Sequence:
         extras.logprobs += logprobs
         extras.prompt_logprobs += details.prompt_logprobs
         extras.cumulative_logprob, extras.score = details.cumulative_logprob, details.score
-        in_memory = on_disk = 0
+        extras.pooled = details.pooled
+        in_memory, on_disk = len(details.pooled or b""), 0
         for entry in logprobs:
             self._logprob_sum += entry.logprob
             in_memory += logprob_bytes(len(entry.top_ids))

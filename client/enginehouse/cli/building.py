@@ -39,7 +39,9 @@ def builds(parser: Parser) -> None:
 
 def describe(artifact: Artifact) -> str:
     check = artifact.verification
-    if check.kind == "compared":
+    if check.kind == "compared" and artifact.options.get("task"):
+        verdict = f"verified on {check.positions} texts, with a largest error of {check.max_error or 0:.2g}"
+    elif check.kind == "compared":
         verdict = f"verified at {check.positions} positions, the same top token at {check.top1_agreement or 0:.0%}"
     else:
         verdict = f"verification: {check.kind} ({check.reason.rstrip('.')})"

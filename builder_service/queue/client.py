@@ -20,6 +20,7 @@ from builder_service.queue.database import (
     queue_name,
     version_label,
 )
+from builder_service.queue.traces import callers_context
 from builder_service.queue.versions import read_leniently
 from service_core.errors import AlreadyExists, NotFound
 from service_core.failure import Failure
@@ -69,6 +70,7 @@ class Queue:
                     "app_version": version_label(),
                     # DBOS runs the lowest first.
                     "priority": MAX_PRIORITY + 1 - submission.priority,
+                    "attributes": callers_context(),
                 },
                 msgspec.to_builtins(submission),
             )

@@ -17,6 +17,7 @@ from builder_service.queue.builds import Event, Record, Result, Submission
 from builder_service.queue.client import MAX_DEATHS, WORKER_LOST, Queue
 from builder_service.queue.database import APPLICATION, EVENTS, WORKFLOW, queue_name, version_label
 from builder_service.queue.liveness import Liveness
+from builder_service.queue.traces import BuildTrace
 from builder_service.queue.versions import split_known
 from builder_service.settings import WorkerSettings
 from service_core.errors import ServiceError
@@ -127,7 +128,8 @@ class Consumer:
     async def _run(self, submission: dict[str, Any]) -> Result | Failure:
         build_id = str(DBOS.workflow_id)
         status = await DBOS.get_workflow_status_async(build_id)
-        attempt = (status and status.recovery_attempts) or 1
+        assert status
+        attempt = status.recovery_attempts or 1
         attempts = Attempts(self._queue.database, build_id)
         if result := await self._builder.finish(attempts):
             return result
@@ -137,13 +139,20 @@ class Consumer:
             message = f"The worker does not know {', '.join(unknown)}. Upgrade the workers, and build again."
             return Failure("FAILED_PRECONDITION", "WORKER_TOO_OLD", message)
 
+        order = msgspec.convert(submission, Submission)
+        trace, outcome = BuildTrace(status, order), None
+
         # This raises once the build is cancelled or taken over, which is what stops a worker wrongly thought dead.
         async def record(event: Event) -> None:
+            trace.note(event)
             stamped = msgspec.structs.replace(event, attempt=attempt)
             with self._queue.database.driver_errors():
                 await DBOS.write_stream_async(EVENTS, msgspec.to_builtins(stamped))
 
-        return await self._builder.run(build_id, msgspec.convert(submission, Submission), record)
+        try:
+            return (outcome := await self._builder.run(build_id, order, record))
+        finally:
+            trace.end(outcome)
 
 
 def _adopt_logger() -> None:

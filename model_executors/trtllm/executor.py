@@ -45,7 +45,9 @@ class TrtllmExecutor:
         # By request. Its runs join the queue once its grammar has compiled.
         self._compiling: dict[int, Guide] = {}
         self._shaper = Shaper(self._vocab_size)
-        self._adapters = Residency(cache_sizes(engines.decoder, plan.limits, options).host)
+        lora_sizes = cache_sizes(engines.decoder, plan.limits, options)
+        self._lora_slots = lora_sizes.device if plan.limits.max_lora_rank else 0
+        self._adapters = Residency(lora_sizes.host)
         places = plan.limits.max_batch_size * engines.decoder.model.mapping.pp_size
         self._admission = Admission(plan, places, self._adapters)
         self._keys = itertools.count(1)
@@ -116,6 +118,7 @@ class TrtllmExecutor:
             awaited_masks=len(self._compiling),
             cached_tokens=cache.reused_blocks * cache.tokens_per_block if cache else 0,
             peak_memory_bytes=self._peak_memory,
+            lora_slots=self._lora_slots,
             device_adapters=self._adapters.busy,
             host_adapters=tuple(self._adapters.sent),
         )

@@ -55,6 +55,7 @@ class Worker:
         self._child = child
         self._on_failure = on_failure
         self._receivers: dict[int, Receiver] = {}
+        self._loras: dict[int, str] = {}
         self._unsent: Commands | None = None
         self._silent_seconds = 0.0
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch(hang_seconds))]
@@ -86,10 +87,16 @@ class Worker:
             raise self.failure.error()
         encoded = msgspec.Raw(msgspec.msgpack.encode(request))
         self._receivers[request.id] = receiver
+        if request.lora:
+            self._loras[request.id] = request.lora.digest
         self._commands().requests.append((request.id, encoded))
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
         self._commands().cancels.append((request_id, index))
+
+    def requested_loras(self) -> set[str]:
+        """The digests that unfinished requests use. Any thread may call this."""
+        return set(self._loras.values())
 
     async def stop(self) -> None:
         """Returns when the process has ended, and so has freed its memory."""
@@ -142,6 +149,7 @@ class Worker:
                 self._give_up(output, error)
             if output.final:
                 del receivers[output.request_id]
+                self._loras.pop(output.request_id, None)
 
     def _give_up(self, output: Output, error: Exception) -> None:
         """The front's trouble with one request's output ends only that request."""

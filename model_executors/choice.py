@@ -44,7 +44,9 @@ def setback(error: BaseException) -> str | None:
 
 
 def build_candidates(options: BuildOptions) -> list[Backend]:
-    """A build that names its GPU asks for an engine."""
+    """A build that names its GPU asks for an engine. No engine takes a drafter."""
+    if options.drafter and options.backend == "auto" and options.engine.gpu is None:
+        return [backend for backend in candidates("auto") if not backend.runs_engine]
     return [backend for backend in candidates(options.backend) if backend.runs_engine or options.engine.gpu is None]
 
 

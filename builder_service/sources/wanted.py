@@ -7,4 +7,5 @@ WANTED: dict[str, Wanted] = {
     "source": sources.wanted_files,
     "tokenizer": sources.wanted_tokenizer_files,
     "merge_lora": sources.wanted_merge_files,
+    "drafter": sources.wanted_files,
 }

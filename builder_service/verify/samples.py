@@ -79,7 +79,7 @@ def run_samples(
     subject: Subject, prompts: Sequence[list[int]], new_tokens: int, long: LongPrompts | None = None
 ) -> list[Sample]:
     """Decode all prompts greedily in one batch. The executor's memory is free again afterwards."""
-    options = _load_options(subject, [len(prompt) + new_tokens for prompt in (*prompts, *(long or ()))])
+    options = load_options(subject, [len(prompt) + new_tokens for prompt in (*prompts, *(long or ()))])
 
     def run() -> list[Sample]:
         with closing(open_executor(subject.backend, subject.folder, subject.limits, options)) as executor:
@@ -132,13 +132,14 @@ def _run(
     return samples
 
 
-def _load_options(subject: Subject, lengths: list[int]) -> LoadOptions:
+def load_options(subject: Subject, lengths: list[int]) -> LoadOptions:
     """The least memory that runs sequences of these lengths together."""
     limits = subject.limits
     page = limits.tokens_per_block or 64
     tokens = 2 * sum(length + 2 * page for length in lengths)
     options = {
         "device": subject.device,
+        "speculation": "off",
         "max_batch_size": min(len(lengths), limits.max_batch_size),
         **BACKENDS[subject.backend].least_memory(limits, tokens),
         "lora_slots": 1 if limits.max_lora_rank else None,

@@ -71,6 +71,8 @@ class Report:
     first_token_ms: Spread | None
     per_token_ms: Spread | None
     cached_tokens: int
+    drafted_tokens: int
+    accepted_tokens: int
     preemptions: int
     peak_memory_bytes: int
     # The share of one core that this process used; near 1, the generator is the limit.
@@ -82,6 +84,8 @@ class Tally:
     tokens: int = 0
     characters: int = 0
     cached_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     first_token: list[float] = field(default_factory=list)
     per_token: list[float] = field(default_factory=list)
 
@@ -115,6 +119,8 @@ def measure(client: Client, model: str, workload: Workload, progress: Progress |
         first_token_ms=Spread.in_milliseconds(tally.first_token),
         per_token_ms=Spread.in_milliseconds(tally.per_token),
         cached_tokens=tally.cached_tokens,
+        drafted_tokens=tally.drafted_tokens,
+        accepted_tokens=tally.accepted_tokens,
         preemptions=after.stats.preemptions - before.stats.preemptions,
         peak_memory_bytes=after.stats.peak_memory_bytes,
         client_cpu=cpu_seconds / seconds,
@@ -153,6 +159,8 @@ def _record(tally: Tally, summary: Any, sequences: int, submitted: float, first_
     if summary.HasField("error"):
         raise Error.from_message(summary.error)
     tally.cached_tokens += summary.cached_tokens
+    tally.drafted_tokens += summary.drafted_tokens
+    tally.accepted_tokens += summary.accepted_tokens
     tally.first_token.append(first_seen - submitted)
     if (length := summary.output_tokens / sequences) > 1:
         tally.per_token.append((ended - first_seen) / (length - 1))

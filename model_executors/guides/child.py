@@ -4,7 +4,8 @@ import contextlib
 import heapq
 import mmap
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from model_executors.guides.grammars import checked, compile_grammar, vocabulary
@@ -69,7 +70,7 @@ class _Server:
             answers = self._obey(orders) if orders else []
             until = time.monotonic() + _STARTING_SECONDS
             while self._starting and not (answers and time.monotonic() > until):
-                answers.append(self._answer(heapq.heappop(self._starting)[2], None))
+                answers.append(self._answer(heapq.heappop(self._starting)[2]))
             self._note(NO_GUIDE)
             if answers:
                 channel.send(answers)
@@ -85,15 +86,15 @@ class _Server:
             heapq.heappush(self._starting, (not start.tokens, len(compiled.grammar.text), start.guide))
         for guide in orders.drops:
             self._guides.pop(guide, None)
-        return [self._answer(guide, token) for guide, token in orders.advances]
+        return [self._answer(*advance) for advance in orders.advances]
 
-    def _answer(self, guide_id: int, token: int | None) -> Answer:
+    def _answer(self, guide_id: int, tokens: tuple[int, ...] = (), drafts: tuple[int, ...] = ()) -> Answer:
         if (guide := self._guides.get(guide_id)) is None:
             return Answer(guide_id)
         self._note(guide_id)
         try:
             try:
-                answer = self._start(guide) if token is None else self._advance(guide, token)
+                answer = self._advance(guide, tokens, drafts) if tokens else self._start(guide)
             except ServiceError:
                 # A lexer's error is permanent, and another request's output may have caused it.
                 guide.compiled.matcher = None
@@ -122,16 +123,19 @@ class _Server:
             guide.matcher.consume_token(token)
         return self._mask(guide)
 
-    def _advance(self, guide: _Guide, token: int) -> Answer:
+    def _advance(self, guide: _Guide, tokens: tuple[int, ...], drafts: tuple[int, ...]) -> Answer:
         began = time.monotonic()
-        guide.tokens.append(token)
-        guide.matcher.consume_token(token)
+        guide.tokens += tokens
+        for token in tokens:
+            guide.matcher.consume_token(token)
         answer = self._mask(guide)
+        if drafts and answer.mask_number is not None:
+            answer.ahead = tuple(self._masks_ahead(guide, drafts))
         if (seconds := time.monotonic() - began) > _MASK_SECONDS:
             # It may only have been waiting for a core. This clock is too costly to read for every mask.
             before, self._cpu_seconds = self._cpu_seconds, time.process_time()
             seconds = min(seconds, self._cpu_seconds - before)
-        guide.lag = max(0, guide.lag + seconds - _MASK_SECONDS)
+        guide.lag = max(0, guide.lag + seconds - _MASK_SECONDS * (len(tokens) + len(answer.ahead)))
         answer.lagging = guide.lag > _LAG_SECONDS
         return answer
 
@@ -144,6 +148,21 @@ class _Server:
         checked(matcher, grammar)
         number, is_new = self._masks.number((bits, may_end, guide.end_ids))
         return Answer(guide.id, number, _with_end_ids(bits, may_end, guide.end_ids) if is_new else None)
+
+    def _masks_ahead(self, guide: _Guide, drafts: tuple[int, ...]) -> Iterator[tuple[int, bytes | None]]:
+        """On a copy, so that nothing has to be taken back. An error that matters comes again with the real token."""
+        trial = replace(guide, matcher=guide.matcher.deep_copy())
+        for token in drafts:
+            self._note(guide.id)
+            if not trial.matcher.try_consume_tokens([token]):
+                return
+            try:
+                answer = self._mask(trial)
+            except ServiceError:
+                return
+            if answer.mask_number is None:
+                return
+            yield answer.mask_number, answer.mask
 
     def _note(self, guide_id: int) -> None:
         self._progress[CALLS] += 1

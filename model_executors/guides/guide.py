@@ -1,5 +1,6 @@
 """What an executor holds for a guided sequence. `pool.Guides` keeps it up to date."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from model_executors.guides.messages import NO_GUIDE, Grammar
@@ -17,6 +18,8 @@ class Guide:
     ready: bool = False
     # A bit for each token, lowest first, that is set if the token may come next. Equal masks are often one object.
     mask: bytes | None = None
+    # The mask after each of the drafts that came with its last token, as far as the grammar goes on after them.
+    ahead: Sequence[bytes] = ()
     error: ServiceError | None = None
     # It runs in a slow process.
     slow: bool = False
@@ -31,6 +34,10 @@ class Guide:
     def complete(self) -> bool:
         """Nothing more may follow."""
         return self.ready and self.mask is None and self.error is None
+
+    def after_drafts(self, count: int) -> "Guide":
+        """A stand-in that has only the mask."""
+        return Guide(self.grammar, self.end_ids, ready=True, mask=self.ahead[count - 1])
 
     def copy(self) -> "Guide":
         """Of a guide that is ready."""

@@ -64,8 +64,8 @@ class Start(msgspec.Struct, array_like=True):
 
 class Orders(msgspec.Struct, array_like=True):
     starts: list[Start] = []
-    # A guide and its next token.
-    advances: list[tuple[int, int]] = []
+    # A guide, its next tokens, and drafts of those after them.
+    advances: list[tuple[int, tuple[int, ...], tuple[int, ...]]] = []
     drops: list[int] = []
 
 
@@ -78,6 +78,8 @@ class Answer(msgspec.Struct, array_like=True, gc=False):
     # The guide's masks keep taking long.
     lagging: bool = False
     failure: Failure | None = None
+    # The same two fields for the masks after drafts.
+    ahead: tuple[tuple[int, bytes | None], ...] = ()
 
 
 class Numbering:

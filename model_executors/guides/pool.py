@@ -7,6 +7,7 @@ moves to a slow one, and one that overruns or crashes there fails. Either way th
 import itertools
 import os
 import select
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -61,14 +62,14 @@ class Guides:
         self._place(guide)
         return guide
 
-    def accept(self, guide: Guide, token: int) -> None:
+    def accept(self, guide: Guide, *tokens: int, drafts: Iterable[int] = ()) -> None:
         """The guide is not ready again until `exchange` has brought its answer."""
-        guide.tokens.append(token)
-        guide.ready = False
+        guide.tokens += tokens
+        guide.ready, guide.ahead = False, ()
         if guide.process is None:
             self._place(guide)
         else:
-            guide.process.advance(guide.id, token)
+            guide.process.advance(guide.id, tokens, tuple(drafts))
 
     def release(self, guide: Guide) -> None:
         """Work on it stops. It can still accept a token if it is ready."""
@@ -134,6 +135,8 @@ class Guides:
             self._fail(guide, answer.failure.error())
             return
         guide.ready, guide.mask = True, answer.mask
+        if answer.ahead:
+            guide.ahead = [mask for _, mask in answer.ahead if mask]
         guide.lagging |= answer.lagging
         if guide.lagging and not process.slow:
             guide.slow = True

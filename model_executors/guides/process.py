@@ -53,8 +53,8 @@ class GrammarProcess:
         self.guides.add(guide)
         self.owed.add(guide)
 
-    def advance(self, guide: int, token: int) -> None:
-        self._next_orders().advances.append((guide, token))
+    def advance(self, guide: int, tokens: tuple[int, ...], drafts: tuple[int, ...]) -> None:
+        self._next_orders().advances.append((guide, tokens, drafts))
         self.owed.add(guide)
 
     def drop(self, guide: int) -> None:
@@ -76,7 +76,9 @@ class GrammarProcess:
             for answer in answers:
                 self.owed.remove(answer.guide)
                 if answer.mask_number is not None:
-                    answer.mask = self._masks[answer.mask_number] = answer.mask or self._masks[answer.mask_number]
+                    answer.mask = self._mask(answer.mask_number, answer.mask)
+                if answer.ahead:
+                    answer.ahead = tuple((number, self._mask(number, mask)) for number, mask in answer.ahead)
                 yield answer
 
     def stuck_for(self) -> tuple[float, float]:
@@ -93,6 +95,10 @@ class GrammarProcess:
         """The fork server then kills it."""
         self._status_socket.close()
         self.socket.close()
+
+    def _mask(self, number: int, new: bytes | None) -> bytes:
+        mask = self._masks[number] = new or self._masks[number]
+        return mask
 
     def _next_orders(self) -> Orders:
         if self._orders is None:

@@ -32,7 +32,8 @@ class Native(Backend):
         {"backend", "device", "device_ids", "ranks", "load_check"}
         | {"memory_fraction", "kv_cache_fraction", "kv_cache_tokens", "max_batch_size", "max_num_tokens"}
         | {"lora_slots", "lora_host_bytes"}
-        | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap", "prompt_lookup_tokens"}
+        | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap"}
+        | {"speculation", "max_draft_tokens", "prompt_lookup_tokens"}
         | {"attention_window", "sink_tokens"}
     )
     lacks: ClassVar[Mapping[str, str]] = {

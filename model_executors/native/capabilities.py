@@ -4,6 +4,8 @@ from model_executors.native.backend import Native
 from model_executors.native.cache.sizing import Sizes
 from model_executors.native.model import Transformer
 from model_executors.native.placement import Placement
+from model_executors.native.speculation.choice import unapplied_speculation
+from model_executors.native.speculation.drafter import Drafter
 from model_executors.protocol import Capabilities
 from service_core.errors import InvalidArgument
 from service_core.options.build import Limits
@@ -18,7 +20,12 @@ def check_load_options(options: LoadOptions) -> None:
 
 
 def capabilities_of(
-    model: Transformer, placement: Placement, sizes: Sizes, options: LoadOptions, processors: frozenset[str]
+    model: Transformer,
+    placement: Placement,
+    sizes: Sizes,
+    options: LoadOptions,
+    processors: frozenset[str],
+    drafter: Drafter | None,
 ) -> Capabilities:
     limits = sizes.limits
     offered = {
@@ -35,8 +42,12 @@ def capabilities_of(
         fields=frozenset(field for field in Native.request_options if offered.get(field, True)),
         max_top_logprobs=min(_MAX_TOP_LOGPROBS, model.vocab_size),
         logits_processors=processors,
-        unapplied_options=placement.unapplied | sizes.unapplied | _unapplied(model, options, limits, placement),
+        unapplied_options=placement.unapplied
+        | sizes.unapplied
+        | _unapplied(model, options, limits, placement)
+        | unapplied_speculation(options, drafter),
         crowded=sizes.crowded,
+        drafter=drafter.kind if drafter else "",
     )
 
 
@@ -47,8 +58,6 @@ def _unapplied(model: Transformer, options: LoadOptions, limits: Limits, placeme
         unapplied["cuda_graphs"] = model.why_no_graphs
     elif wants_graphs and not placement.allows_graphs:
         unapplied["cuda_graphs"] = "ranks share a GPU" if placement.on_gpu else "the model runs on the CPU"
-    if options.overlap and options.prompt_lookup_tokens:
-        unapplied["overlap"] = "prompt lookup needs each token on the host before the next step"
     for name in ("lora_slots", "lora_host_bytes"):
         if getattr(options, name) and not limits.max_lora_rank:
             unapplied[name] = "the artifact was built without max_lora_rank"

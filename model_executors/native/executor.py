@@ -24,6 +24,8 @@ from model_executors.native.sampling.recorder import Recorder
 from model_executors.native.sampling.sampler import LaunchedDraws, Sampler
 from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
+from model_executors.native.speculation.speculator import Speculator
+from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
 from service_core.errors import InvalidArgument
@@ -43,10 +45,17 @@ class NativeExecutor:
         processors = installed_processors()
         if on_gpu:
             with rank.active():
+                if rank.drafter:
+                    rank.drafter.warm_up()
                 warm_up(self._runner, sizes)
-        self.capabilities = capabilities_of(model, rank.placement, sizes, options, frozenset(processors))
-        # Looking up a draft needs the last token on the host.
-        self._overlap = (on_gpu if options.overlap is None else options.overlap) and not options.prompt_lookup_tokens
+        self.capabilities = capabilities_of(model, rank.placement, sizes, options, frozenset(processors), rank.drafter)
+        self._overlap = on_gpu if options.overlap is None else options.overlap
+        self._speculator = None
+        if drafter := rank.drafter:
+            tuner = Tuner(
+                drafter.most_tokens, drafter.cost, DOUBLING_TOKENS[model.device.type], sizes.limits.max_batch_size
+            )
+            self._speculator = Speculator(drafter, self._runner, tuner if options.speculation == "auto" else None)
 
         self._intake = Intake(folder, model, self._lora)
         self._cache = CacheMap(sizes.layout, sizes.pages, reuse=options.prefix_reuse is not False)
@@ -54,9 +63,8 @@ class NativeExecutor:
             sizes.limits.max_batch_size,
             sizes.step_tokens,
             chunked_prefill=options.chunked_prefill is not False,
-            lookup_tokens=options.prompt_lookup_tokens,
         )
-        self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready)
+        self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready, self._speculator)
         self._sampler = Sampler(self._runner, processors, sizes.limits.max_batch_size)
         self._recorder = Recorder(self._scheduler, self._forget)
         self._guidance = Guidance(self._intake.guides, self._recorder, model.device)
@@ -109,7 +117,7 @@ class NativeExecutor:
             awaited_masks=self._intake.guides.unanswered,
             preemptions=scheduler.preemptions,
             cached_tokens=scheduler.cached_tokens,
-            drafted_tokens=scheduler.drafted_tokens,
+            drafted_tokens=scheduler.drafted_tokens + (self._speculator.drafted_tokens if self._speculator else 0),
             accepted_tokens=self._recorder.accepted_tokens,
             peak_memory_bytes=self._rank.peak_memory_bytes,
             device_adapters=on_device,
@@ -131,11 +139,15 @@ class NativeExecutor:
         if forward is not None:
             self._steps += 1
             self._score_prompts(forward)
+            if self._speculator:
+                forward = self._speculator.with_guesses(step, forward, self._scheduler.load)
         if self._pooler:
             return self._pooler.take(forward)
         if (forward := self._guidance.drawable(forward)) is None:
             return reading
         self._unread = self._sampler.launch(forward)
+        if self._speculator:
+            self._speculator.launch(step, forward, self._unread, self._scheduler.load)
         # Beams sit out while their draws are unread, so where they are most of the work, overlap only delays them.
         if not self._overlap or 2 * len(self._recorder.searches) > len(self._jobs):
             self._read()
@@ -145,6 +157,8 @@ class NativeExecutor:
         if self._unread is not None:
             draws, self._unread = self._unread.wait(), None
             self._recorder.record(draws)
+            if self._speculator:
+                self._speculator.read()
             self._guidance.settle()
 
     def _score_prompts(self, forward: Forward) -> None:

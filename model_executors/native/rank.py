@@ -1,4 +1,4 @@
-"""What one device holds: the model or its share of it, the LoRA slots, and the cache."""
+"""What one device holds: the model or its share of it, the LoRA slots, the cache, and any drafter."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ from model_executors.native.model import load_transformer
 from model_executors.native.model.group import ALONE, Followers, Group
 from model_executors.native.placement import Placement
 from model_executors.native.runner.model_runner import Runner
+from model_executors.native.speculation.choice import DrafterChoice
 from model_formats.checkpoint.spec_file import read_spec
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -46,11 +47,14 @@ class Rank:
             if limits.max_lora_rank:
                 whole = read_spec(folder / "checkpoint")
                 self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, followers)
-            self.sizes = choose_sizes(model, limits, options, placement.devices.count(placement.devices[group.rank]))
+            choice = DrafterChoice(folder, model, limits, options)
+            sharing = placement.devices.count(placement.devices[group.rank])
+            self.sizes = choose_sizes(model, limits, options, sharing, choice.needs)
             graphs = placement.allows_graphs and options.cuda_graphs is not False and not model.why_no_graphs
             if graphs:
                 model.prepare_for_graphs()
             self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
+            self.drafter = choice.open(self.sizes, graphs=graphs)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -38,6 +38,7 @@ class Trtllm(Backend):
     )
     lacks: ClassVar[Mapping[str, str]] = {
         "prompt_lookup_tokens": "TensorRT-LLM's executor has no prompt lookup",
+        **dict.fromkeys(("speculation", "max_draft_tokens"), "only the native backend runs an artifact's drafter"),
         "sink_tokens": "TensorRT-LLM 1.2 has no attention sinks",
     }
     runs_engine = True
@@ -72,6 +73,8 @@ class Trtllm(Backend):
         if options.engine.gpu not in (None, target.gpu):
             cause = f"engine.gpu is {options.engine.gpu}, but this worker has {target}"
             return Hindrance(cause, FailedPrecondition("WRONG_GPU", cause))
+        if options.drafter:
+            obstacles = ["drafter: an engine cannot use one", *obstacles]
         if obstacles:
             refusal = refusal_of("TRTLLM_UNSUPPORTED", "TensorRT-LLM cannot build this (backend=native can)", obstacles)
             return Hindrance("TensorRT-LLM cannot build this: " + "; ".join(obstacles), refusal)

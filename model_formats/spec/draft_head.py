@@ -13,6 +13,9 @@ from typing import Literal
 from model_formats.spec.attention import QKV
 from model_formats.spec.base import Strict, TensorInfo
 
+# Beside an artifact's `checkpoint/`. It holds one stack: such a head, or a small model.
+DRAFTER_FOLDER = "drafter"
+
 
 class DraftHead(Strict, frozen=True, kw_only=True):
     kind: Literal["eagle3", "mtp"]

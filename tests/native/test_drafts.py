@@ -28,7 +28,9 @@ def test_a_callers_draft_saves_steps_and_changes_nothing(client, served, options
 def test_prompt_lookup_saves_steps_and_changes_nothing(client, served, options):
     options = options | {"logit_bias": {50: 9.0, 60: 9.0}}
     plain, *_ = with_stats(client, served("llama"), **options)
-    tokens, steps, drafted, accepted = with_stats(client, served("llama", prompt_lookup_tokens=4), **options)
+    tokens, steps, drafted, accepted = with_stats(
+        client, served("llama", prompt_lookup_tokens=4, speculation="always"), **options
+    )
     assert tokens == plain
     assert 0 < accepted < drafted
     assert steps == 40 - accepted

@@ -9,12 +9,12 @@ import torch
 
 from model_executors.native.sampling import counts as counts_module
 from model_executors.native.sampling.counts import Counts
-from model_executors.native.sampling.edits import Editor
+from model_executors.native.sampling.edits import Editor, followers
 from model_executors.native.sampling.scores import Logprobs
 from model_executors.native.sampling.settings import _decayed_top_p
 from model_executors.native.sampling.top_k import top_k
 from model_executors.native.scheduling.job import Job
-from model_executors.native.speculation.prompt_lookup import followers, guesses
+from model_executors.native.speculation.guesses import guesses
 from model_executors.protocol import Decoding, Request
 
 VOCAB = 5003

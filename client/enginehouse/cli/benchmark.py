@@ -52,6 +52,9 @@ def _bench(arguments: Arguments) -> None:
             "TOKENS/S": lambda report: f"{report.output_tokens_per_second:,.1f}",
             "FIRST TOKEN MS p50/p90/p99": lambda report: _percentiles(report.first_token_ms),
             "PER TOKEN MS p50/p90/p99": lambda report: _percentiles(report.per_token_ms),
+            "ACCEPTED/DRAFTED": lambda report: (
+                f"{report.accepted_tokens:,} / {report.drafted_tokens:,}" if report.drafted_tokens else "-"
+            ),
             "PEAK MEMORY": lambda report: size(report.peak_memory_bytes) if report.peak_memory_bytes else "-",
             "CLIENT CPU": lambda report: f"{report.client_cpu:.0%}",
         },

@@ -57,7 +57,7 @@ class CacheMap:
             blocks += group.most_blocks(job, length, pages)
         return blocks
 
-    def find(self, job: Job) -> Hit:
+    def find(self, job: Job, most: int | None = None) -> Hit:
         """The longest prefix that every group can serve."""
         if not self._reuse:
             return Hit(0, False, [[] for _ in self._groups])
@@ -65,7 +65,7 @@ class CacheMap:
         if job.scores_prompt and job.scored_prompt_len < job.prompt_len:
             known = job.scored_prompt_len + 1
         # The last token is always computed, since its logits are needed.
-        tokens = paged_tokens = _longest_hit(self._paged, job, known - 1)
+        tokens = paged_tokens = _longest_hit(self._paged, job, known - 1 if most is None else most)
         if self.states:
             tokens = _longest_hit(self._growing, job, tokens)
         pages = [group.find(job, tokens) for group in self._groups]

@@ -37,6 +37,7 @@ class KvCache:
             for start, size, width in zip(self._starts, sizes, columns, strict=False)
         ]
         self.source_lens = self._tables[SOURCE_LENS].view(-1)
+        self.first_drafts = self._tables[layout.state_table][:, 0] if layout.state_blocks else None
         self._views = {}
         for need, (table, lane, offset) in layout.places.items():
             own = self.memory[lane : lane + need.vectors, :, offset : offset + layout.page_size * need.vector_bytes]

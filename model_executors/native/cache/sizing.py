@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,6 +21,21 @@ _CPU_ROWS = 256
 _CPU_CACHE_TOKENS = 16384
 _CPU_STATE_ROWS = 16
 _TABLE_ENTRY_BYTES = 4
+# Where memory is short, `auto` gives a drafter this much of the cache: a full batch takes no drafts.
+_DRAFTER_SHARE = 1 / 64
+
+
+class DraftNeeds(NamedTuple):
+    # The most in one round.
+    tokens: int = 0
+    # Of a drafter's own cache, and how many values it holds for each of a step's tokens.
+    layout: CacheLayout | None = None
+    width: int = 0
+    # As `Drafter.cost`.
+    cost: float = 0.0
+
+
+NO_DRAFTS = DraftNeeds()
 
 
 @dataclass(frozen=True)
@@ -33,22 +49,45 @@ class Sizes:
     crowded: bool
     # Load options that the memory could not meet, and why.
     unapplied: dict[str, str]
+    drafts: DraftNeeds = NO_DRAFTS
+    draft_pages: int = 0
+
+    @property
+    def decodes(self) -> int:
+        """The most tokens of a step that attend one by one."""
+        return min(self.limits.max_batch_size * (1 + 2 * self.drafts.tokens), self.step_tokens)
 
 
-def choose_sizes(model: Transformer, limits: Limits, options: LoadOptions, ranks: int = 1) -> Sizes:
+def page_size_of(limits: Limits) -> int:
+    return limits.tokens_per_block or _PAGE_SIZE
+
+
+def choose_sizes(
+    model: Transformer, limits: Limits, options: LoadOptions, ranks: int = 1, drafts: DraftNeeds = NO_DRAFTS
+) -> Sizes:
     """Call this once the weights and the LoRA slots are on the device, which `ranks` of the model share."""
-    layout = model.cache_layout(limits.tokens_per_block or _PAGE_SIZE)
+    layout = model.cache_layout(page_size_of(limits))
     step_tokens = options.max_num_tokens or limits.max_num_tokens or _STEP_TOKENS[model.device.type]
     rows = min(_rows(model, limits, options), step_tokens)
 
     source_tokens = limits.max_input_len if layout.source_blocks else 0
-    tables = rows * sum(layout.table_columns(limits.max_seq_len, source_tokens)) * _TABLE_ENTRY_BYTES
-    memory = budget.measure(model, budget.working_bytes(model, rows, max(step_tokens, source_tokens)) + tables, ranks)
+    layouts = filter(None, (layout, drafts.layout))
+    tables = rows * sum(sum(each.table_columns(limits.max_seq_len, source_tokens)) for each in layouts)
+    working = budget.working_bytes(model, min(rows * (1 + drafts.tokens), step_tokens), max(step_tokens, source_tokens))
+    working += tables * _TABLE_ENTRY_BYTES + step_tokens * drafts.width * model.dtype.itemsize
+    memory = budget.measure(model, working, ranks)
     room = budget.cache_bytes(memory, options)
     page_bytes = layout.page_blocks * layout.block_bytes
     useful = _useful_pages(model, layout, limits, options, rows)
-    pages = model.group.least(min(useful, room // page_bytes))
-    alone = model.group.least(min(useful, budget.cache_bytes(memory.alone, options) // page_bytes))
+    draft_pages = draft_bytes = 0
+    if drafts.layout:
+        draft_page_bytes = drafts.layout.page_blocks * drafts.layout.block_bytes
+        equal = draft_page_bytes / (draft_page_bytes + page_bytes)
+        share = equal if options.speculation == "always" else min(equal, _DRAFTER_SHARE)
+        draft_pages = max(1, min(useful, int(max(share * room, room - useful * page_bytes)) // draft_page_bytes))
+        draft_bytes = draft_pages * draft_page_bytes
+    pages = model.group.least(min(useful, (room - draft_bytes) // page_bytes))
+    alone = model.group.least(min(useful, (budget.cache_bytes(memory.alone, options) - draft_bytes) // page_bytes))
     if pages * layout.page_blocks < layout.page_blocks + layout.source_blocks + layout.state_blocks:
         raise ResourceExhausted(
             "OUT_OF_MEMORY",
@@ -68,7 +107,7 @@ def choose_sizes(model: Transformer, limits: Limits, options: LoadOptions, ranks
         max_num_tokens=step_tokens,
         tokens_per_block=layout.page_size,
     )
-    return Sizes(lowered, layout, pages, step_tokens, pages < alone, unapplied)
+    return Sizes(lowered, layout, pages, step_tokens, pages < alone, unapplied, drafts, draft_pages)
 
 
 def _rows(model: Transformer, limits: Limits, options: LoadOptions) -> int:

@@ -94,13 +94,16 @@ def encoder_inputs(jobs: list[Job], tile_size: int, vocab_size: int) -> Inputs:
 
 def _is_short(chunk: Chunk) -> bool:
     """Attention that reads a text both ways takes only tiles."""
-    return len(chunk.tokens) <= _SHORT_CHUNK and chunk.sequence.job.request.pooling is None
+    short = len(chunk.tokens) <= _SHORT_CHUNK or chunk.drafts is not None
+    return short and chunk.sequence.job.request.pooling is None
 
 
 def _wanted(inputs: Inputs, decodes: int, chunks: list[tuple[Chunk, int]]) -> list[int] | None:
-    # An adapter's plan is laid out for all tokens, and a prompt's scores or its mean need them all.
-    jobs = (chunk.sequence.job for chunk, _ in chunks)
-    if not inputs.tiles or inputs.lora_slots is not None or any(j.scores_prompt or j.request.pooling for j in jobs):
+    # An adapter's plan is laid out for all tokens, and a prompt's scores, its mean and a draft head need them all.
+    needs_all = (
+        job.scores_prompt or job.request.pooling or job.drafting for job in (c.sequence.job for c, _ in chunks)
+    )
+    if not inputs.tiles or inputs.lora_slots is not None or any(needs_all):
         return None
     drawn = [*range(decodes), *sorted({first + index for chunk, first in chunks for _, index in chunk.draws})]
     # No kernel takes an empty batch.

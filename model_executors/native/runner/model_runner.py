@@ -24,8 +24,9 @@ from model_executors.native.runner.inputs import (
     decoder_inputs,
     encoder_inputs,
 )
+from model_executors.native.runner.rounds import Rounds
 from model_executors.native.scheduling.job import Job, Sequence
-from model_executors.native.scheduling.step import Chunk, Step
+from model_executors.native.scheduling.step import PENDING, Chunk, Step
 
 
 @dataclass(slots=True)
@@ -55,9 +56,12 @@ class Runner:
         columns = layout.table_columns(limits.max_seq_len, source_tokens)
         self._cache = KvCache(layout, sizes.pages * layout.page_blocks, rows, columns, model.device)
         self._last_drawn = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
+        self.rounds = None
+        if sizes.drafts.tokens:
+            self.rounds = Rounds(rows, sizes.drafts.tokens, self._cache.first_drafts, model.device)
         most_tokens = max(sizes.step_tokens, source_tokens)
         self._buffer = InputBuffer(model, self._cache.source_lens, lora, most_tokens, limits.max_virtual_tokens > 0)
-        self.graphs = Graphs(limits.max_batch_size, sizes.step_tokens) if graphs else None
+        self.graphs = Graphs(sizes.decodes, sizes.step_tokens) if graphs else None
         longest = self.graphs.decoder_shapes[0].tokens if self.graphs else 0
         self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 
@@ -83,6 +87,8 @@ class Runner:
         graph_shape = self.graphs.decoder_shape(at_least) if self.graphs else None
         shape = graph_shape or at_least
         self._buffer.fill(inputs, shape)
+        if self.rounds and (inputs.token_ids <= PENDING).any():
+            self.rounds.resolve(self._buffer.batch(inputs, shape), self.model.group)
 
         def forward(wanted: Tensor | None = None) -> Tensor:
             batch = self._buffer.batch(inputs, shape)

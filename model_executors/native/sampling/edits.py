@@ -5,6 +5,7 @@ Each is one operation for the whole batch, and the host's work for a row does no
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping
 
 import numpy as np
@@ -17,7 +18,6 @@ from model_executors.native.kernels.transfer import upload
 from model_executors.native.sampling.bans import Bans
 from model_executors.native.sampling.counts import Counts
 from model_executors.native.scheduling.job import Job, Sequence
-from model_executors.native.speculation.prompt_lookup import followers
 from model_executors.processors import LogitsProcessor
 from service_core.errors import ServiceError
 
@@ -25,6 +25,7 @@ from service_core.errors import ServiceError
 RowErrors = dict[int, ServiceError]
 # A larger bias stays on the device, and takes an operation of its own.
 _UPLOADED_BIASES = 1024
+_NOWHERE = np.zeros(0, np.int64)
 
 
 class Editor:
@@ -125,6 +126,18 @@ def _repeats(sequence: Sequence, size: int) -> NDArray[np.int64]:
     history = sequence.tokens[sequence.job.virtual_len :]
     places = followers(history, size - 1)
     return np.asarray(history)[places].astype(np.int64) if len(places) else places
+
+
+def followers(tokens: array[int], length: int) -> NDArray[np.int64]:
+    """The index after each earlier occurrence of the last `length` tokens, ascending."""
+    places = len(tokens) - length
+    # There is usually none, which a search of the bytes shows fastest.
+    if places <= 0 or tokens[:-1].tobytes().find(tokens[places:].tobytes()) < 0:
+        return _NOWHERE
+    ids, found = np.asarray(tokens), np.ones(places, np.bool_)
+    for offset in range(length):
+        found &= ids[offset : offset + places] == tokens[places + offset]
+    return np.flatnonzero(found) + length
 
 
 def _forced(sequence: Sequence) -> int | None:

@@ -36,8 +36,10 @@ class Guidance:
         """Pass newly recorded tokens to their guides, and end the sequences whose guides are complete."""
         asked = []
         for sequence in self._recorder.guided:
-            if not sequence.ended and (guide := sequence.guide):
-                self._guides.accept(guide, sequence.tokens[-1])
+            job, guide = sequence.job, sequence.guide
+            # With drafts, a sequence is listed once for each of its new tokens.
+            if guide and not sequence.ended and (new := sequence.tokens[job.prompt_len + len(guide.tokens) :]):
+                self._guides.accept(guide, *new, drafts=job.drafting.tokens if job.drafting else ())
                 self._unanswered.append((sequence, guide))
                 asked.append(guide)
         self._recorder.guided.clear()

@@ -128,6 +128,7 @@ class Recorder:
         if sequence.ended or guess.tokens != sequence.tokens:
             return False
         self.accepted_tokens += 1
+        sequence.job.accepted_tokens += 1
         self._scheduler.accept_draft(sequence)
         return True
 
@@ -201,6 +202,7 @@ class Recorder:
         output.finish_reason = reason
         output.details = details = output.details or Details()
         details.cached_tokens = sequence.job.cached_tokens or 0
+        details.drafted_tokens, details.accepted_tokens = sequence.job.drafted_tokens, sequence.job.accepted_tokens
         details.start_time = sequence.job.start_time
         return details
 

@@ -40,12 +40,19 @@ class Draws:
     scores: DrawScores
     errors: RowErrors
     logprobs: Tensor | None = None
+    # `tokens` as they lie on the device, for a drafter.
+    drawn: Tensor | None = None
 
 
 @dataclass(slots=True)
 class LaunchedDraws:
     groups: list[Draws] = field(default_factory=list)
     done: torch.cuda.Event | None = None
+
+    def mark_done(self) -> None:
+        """`wait` then covers all that has been launched so far."""
+        if self.done is not None:
+            self.done.record()
 
     def wait(self) -> list[Draws]:
         if self.done is not None:
@@ -94,7 +101,7 @@ class Sampler:
         tokens = draw_tokens(edited, sequences)
         self._runner.remember(rows, tokens)
         tokens = tokens[:, None]
-        return Draws(sequences, download(tokens), DrawScores(logits, sequences, tokens), errors)
+        return Draws(sequences, download(tokens), DrawScores(logits, sequences, tokens), errors, drawn=tokens)
 
     def _extend_beams(self, logits: Tensor, sequences: list[Sequence]) -> Draws:
         """Edits apply to log probabilities here, as they do in transformers' beam search."""

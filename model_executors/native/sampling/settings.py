@@ -16,11 +16,12 @@ _TOP_K_ROWS = 256
 _PACKED = np.dtype([("settings", np.float32, 4), ("top_k", np.int64), ("seed", np.uint64), ("decays", np.int64)])
 
 
-def draw_tokens(logits: Tensor, sequences: list[Sequence]) -> Tensor:
+def draw_tokens(logits: Tensor, sequences: list[Sequence], keys: Tensor | None = None) -> Tensor:
+    """Without `keys`, each row has the noise of its sequence's next token."""
     draw, (_, vocab_size) = kernels_for(logits.device).draw, logits.shape
     if not any(sequence.job.decoding.temperature for sequence in sequences):
         return draw(logits)
-    packed = np.frombuffer(b"".join([each.job.draw_settings or _pack(each.job) for each in sequences]), _PACKED)
+    packed = _packed(sequences)
     rows, ks = packed["settings"].copy(), packed["top_k"]
     for row in np.flatnonzero(packed["decays"]):
         rows[row, TOP_P] = _decayed_top_p(sequences[row])
@@ -31,7 +32,18 @@ def draw_tokens(logits: Tensor, sequences: list[Sequence]) -> Tensor:
         for start in range(0, len(limited), _TOP_K_ROWS):
             some = limited[start : start + _TOP_K_ROWS]
             _set_floors(settings, logits, some, ks[some])
-    return draw(logits, settings, upload(_noise_keys(packed["seed"], sequences), logits.device))
+    if keys is None:
+        keys = upload(_noise_keys(packed["seed"], _places(sequences)), logits.device)
+    return draw(logits, settings, keys)
+
+
+def noise_keys(sequences: list[Sequence], ahead: range) -> NDArray[np.int64]:
+    """[sequences, ahead]: for the tokens that come so many after each one's next."""
+    return _noise_keys(_packed(sequences)["seed"][:, None], _places(sequences)[:, None] + np.array(ahead, np.uint64))
+
+
+def _packed(sequences: list[Sequence]) -> NDArray[np.void]:
+    return np.frombuffer(b"".join([each.job.draw_settings or _pack(each.job) for each in sequences]), _PACKED)
 
 
 def _pack(job: Job) -> bytes:
@@ -56,9 +68,12 @@ def _set_floors(settings: Tensor, logits: Tensor, rows: NDArray[np.int64], ks: N
     settings.view(-1).index_copy_(0, places, best.gather(1, ranks[:, None])[:, 0].float())
 
 
-def _noise_keys(seeds: NDArray[np.uint64], sequences: list[Sequence]) -> NDArray[np.int64]:
+def _places(sequences: list[Sequence]) -> NDArray[np.uint64]:
+    return np.array([each.index << 32 | len(each.tokens) - each.job.prompt_len for each in sequences], np.uint64)
+
+
+def _noise_keys(seeds: NDArray[np.uint64], places: NDArray[np.uint64]) -> NDArray[np.int64]:
     """A function of the seed, the sequence's index and the position alone."""
-    places = np.array([each.index << 32 | len(each.tokens) - each.job.prompt_len for each in sequences], np.uint64)
     return _split_mix(_split_mix(seeds) ^ places).view(np.int64)
 
 

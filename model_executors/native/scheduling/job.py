@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -33,6 +34,21 @@ class TokenScores(NamedTuple):
 
     logprob: Logprob | None
     logits: NDArray[np.float32] | None
+
+
+@dataclass(slots=True)
+class Drafting:
+    """Of a job that the drafter follows."""
+
+    # How many drafts its latest scheduled step checks, and how many the drafter was last launched for.
+    checking: int = 0
+    ready: int = 0
+    # Those, once they have been read. The drafter may have found fewer.
+    tokens: array[int] = field(default_factory=lambda: array("i"))
+    # It last found none. Then it probably finds none again, so no step is given room for them unseen.
+    missed: bool = False
+    # Steps in a row for which drafts did not pay.
+    idle_steps: int = 0
 
 
 class Sequence:
@@ -113,6 +129,8 @@ class Job:
         self.sends_at_once = not (decoding.stop_sequences or decoding.generation_logits)
 
         self.draft = array("i", decoding.draft_tokens)
+        self.drafting: Drafting | None = None
+        self.drafted_tokens = self.accepted_tokens = 0
         self.stops = Automaton(decoding.stop_sequences) if decoding.stop_sequences else None
         # Made at the first draw. The bias is token ids and their values.
         self.draw_settings = b""

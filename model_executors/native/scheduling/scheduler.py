@@ -7,14 +7,14 @@ from array import array
 from bisect import bisect_left, insort
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from model_executors.native.cache.cache_map import CacheMap, Hit
 from model_executors.native.kernels.batch import PADDING_ROW
-from model_executors.native.scheduling.job import Job, Sequence
-from model_executors.native.scheduling.step import Chunk, Step
+from model_executors.native.scheduling.job import Drafting, Job, Sequence
+from model_executors.native.scheduling.step import PENDING, Chunk, Step
 from model_executors.native.scheduling.tenants import Tenants, by_order
-from model_executors.native.speculation import prompt_lookup as drafts
+from model_executors.native.speculation.guesses import callers_draft, follows_callers_draft, guesses
 
 # Admission sets pages aside for a sequence's output, so that preemption is rare, but never more than one part
 # in this many of the cache: `max_tokens` is often far above what is generated.
@@ -25,6 +25,8 @@ _SLACK_TOKENS = 512
 _LARGEST_SLACK_PARTS = 16
 # The longest chunk of a prompt that is scored: all requests wait while its logits are made and read.
 _SCORED_CHUNK = 256
+# The most tokens that the cache's groups may lose of a prefix hit, beyond those that a drafter asks to see.
+_RECOMPUTED_FOR_DRAFTS = 256
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,17 @@ class StepLimits:
     rows: int
     tokens: int
     chunked_prefill: bool = True
-    lookup_tokens: int = 0
+
+
+class Speculation(Protocol):
+    """Sets `Job.drafting` for the jobs that a drafter follows. `load` is the scheduler's."""
+
+    def reusable(self, job: Job, tokens: int, load: int) -> int:
+        """How much of a prefix hit the job should take."""
+
+    def admit(self, job: Job, load: int) -> None: ...
+
+    def release(self, job: Job) -> None: ...
 
 
 class _Advance(NamedTuple):
@@ -44,13 +56,16 @@ class _Advance(NamedTuple):
 class Scheduler:
     """Both queues are in order of priority, then arrival. `ready` says whether a waiting job could start."""
 
-    def __init__(self, cache: CacheMap, limits: StepLimits, ready: Callable[[Job], bool]) -> None:
+    def __init__(
+        self, cache: CacheMap, limits: StepLimits, ready: Callable[[Job], bool], speculation: Speculation | None = None
+    ) -> None:
         self.cache = cache
         self.waiting: list[Job] = []
         self.running: list[Job] = []
         self.preemptions = self.cached_tokens = self.drafted_tokens = 0
         self._limits = limits
         self._ready = ready
+        self._speculation = speculation
         self._tenants = Tenants(limits.rows, cache.pool.total)
         self._free_rows = list(range(limits.rows, PADDING_ROW, -1))
         # Blocks that no running job has claimed, and that are not the slack of the latest step's chunks.
@@ -59,6 +74,11 @@ class Scheduler:
         self._reserve_tokens = cache.tokens_in(cache.pool.total) // _LARGEST_RESERVE_PARTS
         # What the step being planned can take beyond one token for each row in use.
         self._spare_tokens = 0
+
+    @property
+    def load(self) -> int:
+        """How many sequences share a step, or will once they are admitted."""
+        return self._limits.rows - len(self._free_rows) + len(self.waiting)
 
     def add(self, job: Job) -> None:
         insort(self.waiting, job, key=by_order)
@@ -78,7 +98,8 @@ class Scheduler:
     def accept_draft(self, sequence: Sequence) -> None:
         """Count one more draft token as computed. Recurrent states leave drafts out, so there it is computed again."""
         # A sequence that was preempted meanwhile has no pages, and starts again from nothing.
-        if sequence.computed and not self.cache.states:
+        # A pending chunk has been scheduled to compute it again.
+        if sequence.computed and (sequence.unread or not self.cache.states):
             sequence.computed += 1
 
     def branch(self, job: Job, parents: list[Sequence]) -> None:
@@ -135,6 +156,9 @@ class Scheduler:
         return True
 
     def _advance(self, job: Job, step: Step) -> None:
+        drafting = job.drafting
+        if drafting and job.sequences[0].unread and (self._append_pending(job, drafting, step) or drafting.checking):
+            return
         cache, most = self.cache, _SCORED_CHUNK if job.scores_prompt else self._limits.tokens
         if self._tenants.several and self._limits.chunked_prefill and self._tenants.others_wait(job):
             # One long prompt must not keep another tenant's out of every step until it has been read.
@@ -157,18 +181,37 @@ class Scheduler:
                 return
         for advance in advances:
             sequence, count, draft = advance
-            if draft and not self._room_for_draft(advance):
+            if draft and not self._room_for_draft(sequence, count, len(draft)):
                 del draft[:]
             self._spare_tokens -= count + len(draft) - 1
             cache.grow(sequence, count + len(draft), step)
             self._append(sequence, count, draft, step)
 
-    def _room_for_draft(self, advance: _Advance) -> bool:
-        cache, (sequence, count, draft) = self.cache, advance
-        if cache.missing(sequence, count + len(draft)) > cache.pool.free:
+    def _append_pending(self, job: Job, drafting: Drafting, step: Step) -> bool:
+        """A round after one that is unread. It needs room for however many of that one's drafts are accepted."""
+        cache, (sequence,) = self.cache, job.sequences
+        behind, start = drafting.checking, sequence.computed
+        replayed = behind if cache.states else 0
+        drafts = min(drafting.ready, job.max_len - 2 - start - behind, self._spare_tokens - replayed)
+        cache.trim(sequence)
+        if drafts < 0 or not behind + drafts or not self._room_for_draft(sequence, 1, behind + drafts):
+            return False
+        self._spare_tokens -= replayed + drafts
+        cache.grow(sequence, 1 + behind + drafts, step)
+        step.chunks.append(
+            Chunk(sequence, start, array("i", range(PENDING, PENDING - 1 - replayed - drafts, -1)), [], drafts)
+        )
+        sequence.computed += 1
+        sequence.unread += 1
+        drafting.checking = drafts
+        return True
+
+    def _room_for_draft(self, sequence: Sequence, count: int, drafts: int) -> bool:
+        cache = self.cache
+        if cache.missing(sequence, count + drafts) > cache.pool.free:
             return False
         start, end = sequence.computed, sequence.computed + count
-        slack = cache.slack(start, end + len(draft)) - cache.slack(start, end)
+        slack = cache.slack(start, end + drafts) - cache.slack(start, end)
         return not slack or self._borrow(sequence.job, [], slack)
 
     def _borrow(self, job: Job, advances: list[_Advance], slack: int) -> bool:
@@ -198,10 +241,12 @@ class Scheduler:
             if states and count > 1:
                 count = states.chunk_limit(sequence, count)
             draft = array("i")
-            lookup = self._limits.lookup_tokens
-            if sequence.computed + count == length and not sequence.unread and drafts.may_draft(job, lookup):
-                room = states.draft_limit(sequence, longest - count) if states else longest - count
-                draft = drafts.propose(sequence, lookup, room)
+            if sequence.computed + count == length and not sequence.unread:
+                room = longest - count
+                if job.drafting:
+                    draft = job.drafting.tokens[: min(room, job.max_len - length - 1)]
+                elif job.draft and follows_callers_draft(sequence):
+                    draft = callers_draft(sequence, states.draft_limit(sequence, room) if states else room)
             spare -= count + len(draft) - 1
             advances.append(_Advance(sequence, count, draft))
         return advances
@@ -220,17 +265,23 @@ class Scheduler:
         if drawing and count == 1 and start >= job.prompt_len and not draft:
             step.decodes.append(sequence)
         else:
-            draws = [(each, count - 1) for each in drawing]
-            draws += [(guess, count + index) for index, guess in enumerate(drafts.guesses(sequence, draft))]
-            step.chunks.append(Chunk(sequence, start, sequence.tokens[start:end] + draft, draws))
+            chunk = Chunk(sequence, start, sequence.tokens[start:end] + draft, [(each, count - 1) for each in drawing])
+            if draft and job.drafting:
+                chunk = chunk._replace(draws=[], drafts=len(draft))
+            elif draft:
+                chunk.draws.extend((guess, count + index) for index, guess in enumerate(guesses(sequence, draft)))
+                self.drafted_tokens += len(draft)
+                job.drafted_tokens += len(draft)
+            step.chunks.append(chunk)
             self.cache.publish(sequence, end)
-            self.drafted_tokens += len(draft)
 
         for each in drawing:
             each.unread += 1
-        if drawing:
+        if drawing and job.drafting:
+            job.drafting.checking = len(draft)
+        elif drawing:
             job.awaits_host = job.beams or bool(draft)
-            if job.width == 1 and not drafts.may_draft(job, self._limits.lookup_tokens):
+            if job.width == 1 and not (job.draft and follows_callers_draft(sequence)):
                 job.solo = sequence
 
     def _admit(self, step: Step) -> None:
@@ -238,7 +289,7 @@ class Scheduler:
         for job in self._tenants.in_turn() if self._free_rows else ():
             if not self._can_start(job):
                 continue
-            hit = self.cache.find(job)
+            hit = self._find(job)
             source_tokens += 0 if hit.source else job.source_len
             claim = self._claim(job, hit)
             if claim is None or not self._fits_step(job, hit):
@@ -246,6 +297,14 @@ class Scheduler:
             if step.encoded and source_tokens > self._limits.tokens:
                 return
             self._start(job, claim, hit, step)
+
+    def _find(self, job: Job) -> Hit:
+        hit = self.cache.find(job)
+        if self._speculation and (most := self._speculation.reusable(job, hit.tokens, self.load)) < hit.tokens:
+            shorter = self.cache.find(job, most)
+            # A recurrent state may have no snapshot near there.
+            return shorter if most - shorter.tokens <= _RECOMPUTED_FOR_DRAFTS else hit
+        return hit
 
     def _can_start(self, job: Job) -> bool:
         return not any(sequence.unread for sequence in job.sequences) and self._ready(job)
@@ -289,6 +348,8 @@ class Scheduler:
                 job.cached_tokens = len(job.request.source or ())
             self.cached_tokens += job.cached_tokens
         insort(self.running, job, key=by_order)
+        if self._speculation:
+            self._speculation.admit(job, self.load)
         # `_claim` saw that its pages are free, so this preempts nothing that the step already holds.
         self._advance(job, step)
 
@@ -297,7 +358,7 @@ class Scheduler:
             return
         first = self.waiting[0]
         while self.running and first.order[0] < self.running[-1].order[0] and self._can_start(first):
-            if self._claim(first, self.cache.find(first)) is not None:
+            if self._claim(first, self._find(first)) is not None:
                 return
             self._preempt_last()
 
@@ -305,7 +366,7 @@ class Scheduler:
         if not (self.waiting and self._tenants.several):
             return
         job = self._tenants.neediest(self.waiting[0].decoding.priority)
-        while self._can_start(job) and self._claim(job, hit := self.cache.find(job)) is None:
+        while self._can_start(job) and self._claim(job, hit := self._find(job)) is None:
             if (other := self._tenants.giving_way(job, self._wanted_blocks(job, hit), self.running)) is None:
                 return
             self._preempt(other)
@@ -322,6 +383,8 @@ class Scheduler:
         return job
 
     def _vacate(self, job: Job) -> None:
+        if self._speculation and job.drafting:
+            self._speculation.release(job)
         self.cache.vacate(job)
         self._tenants.vacate(job)
         for sequence in job.sequences:

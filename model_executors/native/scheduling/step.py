@@ -10,16 +10,24 @@ from model_executors.native.scheduling.job import Job, Sequence
 
 # The first of the device's tables has one column: the length of each row's source. Page tables follow it.
 SOURCE_LENS = 0
+# A pending chunk's token ids count down from this. Its tokens follow from a round of drafts that is still unread.
+PENDING = -2
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence, all known on the host."""
+    """Consecutive tokens of one sequence."""
 
     sequence: Sequence
     start: int
     tokens: array[int]
     # Who draws a token after which of these, by index into `tokens`.
     draws: list[tuple[Sequence, int]]
+    # Set for a round: how many of the drafter's tokens it checks. Its draws are added once the step before is read.
+    drafts: int | None = None
+
+    @property
+    def pending(self) -> bool:
+        return self.tokens[0] <= PENDING
 
 
 class PageRun(NamedTuple):

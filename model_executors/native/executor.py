@@ -120,6 +120,7 @@ class NativeExecutor:
             drafted_tokens=scheduler.drafted_tokens + (self._speculator.drafted_tokens if self._speculator else 0),
             accepted_tokens=self._recorder.accepted_tokens,
             peak_memory_bytes=self._rank.peak_memory_bytes,
+            lora_slots=self._lora.count if self._lora else 0,
             device_adapters=on_device,
             host_adapters=on_host,
         )

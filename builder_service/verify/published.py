@@ -10,7 +10,7 @@ import msgspec
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from builder_service.sources.hf.tokenizer_files import find_tokenizer
 from builder_service.sources.wanted import WANTED
-from builder_service.verify import gate, prompts
+from builder_service.verify import gate, pooled, prompts
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
 from builder_service.verify.samples import Sample, Subject, run_samples
@@ -56,11 +56,15 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
             index = answer.first_difference
             verdict = "the same tokens" if index is None else f"another token at position {index}"
             lines += [f"{answer.prompt!r}", f"  -> {answer.text!r}", f"  transformers prefers {verdict}"]
-        lines += [
-            f"{found.positions} positions in the {found.backend} executor: largest logit error {found.max_error:.3g}, "
-            f"same top token at {found.top1_agreement:.1%}, KL divergence {found.loss:.3g} nats",
-            f"{'PASSED' if self.passed else 'FAILED'}: {found.reason}",
-        ]
+        if self.prompts:
+            lines.append(
+                f"{found.positions} positions in the {found.backend} executor: largest logit error "
+                f"{found.max_error:.3g}, same top token at {found.top1_agreement:.1%}, KL divergence "
+                f"{found.loss:.3g} nats"
+            )
+        else:
+            lines.append(f"{found.positions} texts: largest error {found.max_error:.3g}, loss {found.loss:.3g}")
+        lines.append(f"{'PASSED' if self.passed else 'FAILED'}: {found.reason}")
         return "\n".join(lines)
 
 
@@ -73,6 +77,8 @@ def check_published(
         log("Fetching the source model and the artifact")
         original = _fetch_original(store, home, artifact, question, Path(scratch))
         subject = _lay_out(store, artifact, question, Path(scratch) / "artifact")
+        if artifact.manifest.options.task:
+            return _check_pooled(artifact, original, subject, question)
         texts = question.prompt or list(prompts.GATE_TEXTS)
         log(f"Running the artifact in the {subject.backend} executor")
         samples = run_samples(subject, _encode(subject, question), question.max_tokens)
@@ -80,7 +86,7 @@ def check_published(
         log("Running the source model under transformers")
         small = gate.fits_in_float32(subject.spec)
         comparison = compare(samples, Reference(original, in_float32=small, long_rope=uses_long_rope(subject)))
-        problem, reason = _judge(subject, comparison)
+        problem, reason = _judge(subject, comparison.mismatch(subject.backend, subject.spec.decoder.dtype))
         if mismatch := _text_mismatch(artifact, original, subject):
             problem, reason = mismatch, mismatch
         return Report(
@@ -90,6 +96,18 @@ def check_published(
             verification=gate.describe(comparison, subject.backend, reason + gate.cpu_note(samples)),
             prompts=_answers(subject, texts, samples, comparison),
         )
+
+
+def _check_pooled(artifact: Artifact, original: Original, subject: Subject, question: Question) -> Report:
+    options = BuildOptions(merge_lora=str(original.merged_lora) if original.merged_lora else None)
+    tokenizer = load_tokenizer(find_tokenizer(original.folder, options)[0]).references.pretrained
+    trial = pooled.run_trial(subject, question.prompt)
+    found = pooled.compare(subject, trial, pooled.reference_values(subject, original, tokenizer, trial))
+    problem, reason = _judge(subject, found.mismatch(subject.spec.decoder.dtype))
+    verification = pooled.describe(subject, trial, found, reason)
+    return Report(
+        artifact=artifact.reference, passed=not problem, problem=problem, verification=verification, prompts=[]
+    )
 
 
 def _fetch_original(store: Store, home: Path, artifact: Artifact, question: Question, scratch: Path) -> Original:
@@ -144,11 +162,11 @@ def _encode(subject: Subject, question: Question) -> list[list[int]]:
     return encoded
 
 
-def _judge(subject: Subject, comparison: Comparison) -> tuple[str | None, str]:
+def _judge(subject: Subject, problem: str | None) -> tuple[str | None, str]:
     if gate.is_quantized(subject.spec):
         return None, "The artifact is quantized, so its loss is reported and not judged"
     dtype = subject.spec.decoder.dtype
-    if problem := comparison.mismatch(subject.backend, dtype):
+    if problem:
         return problem, f"The artifact does not match transformers: {problem}"
     return None, f"The artifact matches transformers in {dtype}"
 

@@ -32,6 +32,8 @@ MODULES = {
     "mlp_4h_to_h": "mlp.proj",
     "mlp_router": "mlp.shared_gate",
     "moe_router": "mlp.router",
+    "moe_latent_in": "mlp.latent_in_proj",
+    "moe_latent_out": "mlp.latent_out_proj",
     "moe_h_to_4h": "moe.fc",
     "moe_gate": "moe.gate",
     "moe_4h_to_h": "moe.proj",
@@ -39,7 +41,7 @@ MODULES = {
 # Each expert has a matrix of its own.
 ROUTED = ("moe_h_to_4h", "moe_gate", "moe_4h_to_h")
 # These make a slot many times larger, so a build has them only by name or by `ALL`.
-MOE_MODULES = (*ROUTED, "moe_router", "mlp_router")
+MOE_MODULES = (*ROUTED, "moe_router", "mlp_router", "moe_latent_in", "moe_latent_out")
 ALL = "all"
 # Adapters of fused modules are stored as their parts, so these names only stand for those parts.
 FUSED = {

@@ -84,7 +84,8 @@ def _expert_edits(adapter: peft.PeftLora, stored: Mapping[Place, str], tensors: 
     routers = {place.layer: tensors[name].shape for place, name in stored.items() if place.matrix == "router"}
     check_count(adapter, {layer: shape[0] for layer, shape in routers.items()})
     transposed = any(name.endswith(".experts.gate_up_proj_bias") for name in tensors)
-    adapted = by_expert(adapter, next(iter(routers.values()))[-1], transposed)
+    latents = (tensor.shape[0] for name, tensor in tensors.items() if name.endswith(".fc1_latent_proj.weight"))
+    adapted = by_expert(adapter, next(latents, next(iter(routers.values()))[-1]), transposed)
     homeless = {(*place[:2], expert) for place, experts in adapted.items() for expert in experts}
     for place, name in stored.items():
         shape = tensors[name].shape

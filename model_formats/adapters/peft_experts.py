@@ -46,10 +46,10 @@ def unfused(place: Place, outputs: int, transposed: bool) -> dict[str, slice]:
     return {"gate_proj": slice(outputs // 2), "up_proj": slice(outputs // 2, None)}
 
 
-def by_expert(adapter: PeftLora, hidden_size: int, transposed: bool) -> Mapping[Place, Mapping[int, LoraModule]]:
+def by_expert(adapter: PeftLora, width: int, transposed: bool) -> Mapping[Place, Mapping[int, LoraModule]]:
     """For each layer's `gate_proj`, `up_proj` and `down_proj`: the adapter of each expert that has one."""
     found: dict[Place, dict[int, LoraModule]] = defaultdict(dict)
-    for path, place, expert, module in _experts(adapter, hidden_size, transposed):
+    for path, place, expert, module in _experts(adapter, width, transposed):
         for matrix, rows in unfused(place, len(module.b), transposed).items():
             if found[key := Place(place.layer, matrix)].setdefault(expert, part := module.rows(rows)) is not part:
                 raise InvalidArgument("INVALID_ADAPTER", f"{path} changes an expert's {key.matrix} a second time.")
@@ -71,11 +71,11 @@ def is_one_expert(path: str) -> bool:
     return (place := locate(path)) is not None and place.expert is not None
 
 
-def _experts(adapter: PeftLora, hidden_size: int, transposed: bool) -> Iterator[tuple[str, Place, int, LoraModule]]:
+def _experts(adapter: PeftLora, width: int, transposed: bool) -> Iterator[tuple[str, Place, int, LoraModule]]:
     for path, module in adapter.linears.items():
         if (place := locate(path)) and place.expert is not None:
             yield path, place, place.expert, module
-    for name, stack in oriented(adapter.stacks, read_selection(adapter.config), hidden_size, transposed).items():
+    for name, stack in oriented(adapter.stacks, read_selection(adapter.config), width, transposed).items():
         if not (place := locate(name)):
             raise InvalidArgument("UNUSED_TENSOR", f"The adapter changes {name}, which is no known matrix of experts.")
         for expert in range(stack.a.shape[1]):

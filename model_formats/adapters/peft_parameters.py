@@ -67,15 +67,15 @@ def unflattened(name: str, module: LoraModule, rank: int) -> LoraModule:
 
 
 def oriented(
-    stacks: Mapping[str, LoraModule], selection: Selection, hidden_size: int, transposed: bool
+    stacks: Mapping[str, LoraModule], selection: Selection, width: int, transposed: bool
 ) -> dict[str, LoraModule]:
     """With `a` on the experts' inputs, where some releases have it on their outputs.
 
-    `transposed`: the model stores [experts, inputs, outputs], as gpt-oss does.
+    `width` is that of an expert's input. `transposed`: the model stores [experts, inputs, outputs], as gpt-oss does.
     """
     # Square matrices do not tell, but all of a file's lie the same way.
     signs = {
-        (module.a.shape[-1] == hidden_size) != name.endswith(("down_proj", "output_linear.weight"))
+        (module.a.shape[-1] == width) != name.endswith(("down_proj", "output_linear.weight"))
         for name, module in stacks.items()
         if module.a.shape[-1] != len(module.b)
     }

@@ -51,6 +51,7 @@ _MODULES = {
 } | {(None, "fc1"): "mlp_h_to_4h", (None, "fc2"): "mlp_4h_to_h"}
 _MODULES |= {("self_attn", f"{name}_proj"): f"attn_{name}" for name in ("q_a", "q_b", "kv_b")}
 _MODULES |= {("self_attn", "kv_a_proj_with_mqa"): "attn_kv_a", ("mlp", "shared_expert_gate"): "mlp_router"}
+_MODULES |= {("mixer", "fc1_latent_proj"): "moe_latent_in", ("mixer", "fc2_latent_proj"): "moe_latent_out"}
 _ROUTED = {"gate_proj": "moe_h_to_4h", "up_proj": "moe_gate", "down_proj": "moe_4h_to_h"}
 # A recurrent mixer's input modules keep their own names until `place` splits them.
 _MODULES |= {
@@ -90,7 +91,8 @@ def _place_experts(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraMo
     layers = enumerate(layer.feed_forward for layer in stack.layers)
     blocks = {index: block for index, block in layers if isinstance(block, Experts)}
     check_count(adapter, {index: block.num_experts for index, block in blocks.items()})
-    for where, experts in by_expert(adapter, stack.hidden_size, stack.architecture == "GptOssForCausalLM").items():
+    width = next((block.latent_size for block in blocks.values()), None) or stack.hidden_size
+    for where, experts in by_expert(adapter, width, stack.architecture == "GptOssForCausalLM").items():
         block = blocks.get(where.layer)
         if block is None or where.matrix not in block.matrices or max(experts) >= block.num_experts:
             raise _misfit(f"The model has no {where.matrix} of expert {max(experts)} in layer {where.layer}")

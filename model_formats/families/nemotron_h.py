@@ -10,6 +10,7 @@ from model_formats.spec.attention import QKV
 from model_formats.spec.feed_forward import Experts, Mlp
 from model_formats.spec.recurrent import Mamba2
 from model_formats.spec.stack import Layer
+from model_formats.spec.weight_formats import Matrix
 
 # The letters of `hybrid_override_pattern`, by the words of `layers_block_type`.
 _LETTERS = {"linear_attention": "M", "mamba": "M", "full_attention": "*", "attention": "*", "mlp": "-", "moe": "E"}
@@ -61,7 +62,8 @@ def _mamba(config: HfConfig) -> Mamba2:
 
 
 def _experts(config: HfConfig, dense: Mlp) -> Experts:
-    config.only("moe_latent_size", None)
+    latent_size = config.size("moe_latent_size", 0) or None
+    projection = Matrix(bias=config.flag("mlp_bias", False)) if latent_size else None
     one = replace(dense, intermediate_size=config.size("moe_intermediate_size", 7688)).with_matrices(bias=False)
     return replace(
         one.as_experts(
@@ -75,12 +77,16 @@ def _experts(config: HfConfig, dense: Mlp) -> Experts:
         groups=config.size("n_group", 1),
         top_groups=config.size("topk_group", 1),
         shared_expert=replace(dense, intermediate_size=config.size("moe_shared_expert_intermediate_size", 7688)),
+        latent_size=latent_size,
+        latent_in_proj=projection,
+        latent_out_proj=projection,
     )
 
 
 def _expert_names(tensors: Tensors) -> Names:
     fused = any(name.endswith(".experts.up_proj") for name in tensors)
     names: Names = {"mlp.router": "mixer.gate", "mlp.router.selection_bias": "mixer.gate.e_score_correction_bias"}
+    names |= {"mlp.latent_in_proj": "mixer.fc1_latent_proj", "mlp.latent_out_proj": "mixer.fc2_latent_proj"}
     for name in ("up_proj", "down_proj"):
         names[f"mlp.{name}.weight"] = f"mixer.experts.{name}" if fused else f"mixer.experts.{{e}}.{name}.weight"
         names[f"mlp.shared_expert.{name}"] = f"mixer.shared_experts.{name}"

@@ -80,6 +80,7 @@ def refuse_step_limits(config: HfConfig, *keys: str) -> None:
         [0, float("inf")],
         [0, {"__float__": "Infinity"}],
         [0, None],
+        [0, 1e308],
     )
     for key in keys:
         if config.values.get(key) not in unlimited:

@@ -3,7 +3,8 @@
     gate_proj, up_proj [F, H]    down_proj [H, F]    router [E, H]
 
 With experts, the three projections have a leading axis E, and there may be `router.bias` and
-`router.selection_bias` [E], `shared_expert.*` and `shared_gate` [1, H].
+`router.selection_bias` [E], `shared_expert.*` and `shared_gate` [1, H]. Experts that work on a latent of
+size L have that in place of H, between `latent_in_proj` [L, H] and `latent_out_proj` [H, L].
 """
 
 from typing import ClassVar, Literal, TypeVar
@@ -87,6 +88,10 @@ class Experts(FeedForward, frozen=True, kw_only=True, tag="experts"):
     # An expert computes down_proj(activation(min(gate, limit)) * (clamp(up, -limit, limit) + shift)).
     limit: float | None = None
     shift: float = 0.0
+    # The routed experts read `latent_in_proj` of the input, and their sum goes through `latent_out_proj`.
+    latent_size: int | None = None
+    latent_in_proj: Matrix | None = None
+    latent_out_proj: Matrix | None = None
 
     def tensors(self, residual: Residual) -> Tensors:
         yield "router.weight", TensorInfo((self.num_experts, residual.hidden_size), "float32")
@@ -94,7 +99,12 @@ class Experts(FeedForward, frozen=True, kw_only=True, tag="experts"):
             yield "router.bias", TensorInfo((self.num_experts,), "float32")
         if self.selection_bias:
             yield "router.selection_bias", TensorInfo((self.num_experts,), "float32")
-        yield from self._projections(residual, self.num_experts)
+        hidden, width = residual.hidden_size, self.latent_size or residual.hidden_size
+        if self.latent_in_proj:
+            yield from self.latent_in_proj.tensors("latent_in_proj", TensorInfo((width, hidden), residual.dtype))
+        yield from self._projections(residual._replace(hidden_size=width), self.num_experts)
+        if self.latent_out_proj:
+            yield from self.latent_out_proj.tensors("latent_out_proj", TensorInfo((hidden, width), residual.dtype))
         if self.shared_expert:
             yield from ((f"shared_expert.{name}", info) for name, info in self.shared_expert.tensors(residual))
         if self.shared_gate:
@@ -109,9 +119,15 @@ class Experts(FeedForward, frozen=True, kw_only=True, tag="experts"):
 
     def size_complaints(self) -> list[str]:
         own = out_of_range(num_experts=(self.num_experts, 1024), groups=(self.groups, 1024))
+        own += [] if self.latent_size is None else out_of_range(moe_latent_size=(self.latent_size, 2**17))
         return super().size_complaints() + own + (self.shared_expert.size_complaints() if self.shared_expert else [])
 
     def complaints(self) -> list[str]:
+        if len({part is None for part in (self.latent_size, self.latent_in_proj, self.latent_out_proj)}) > 1:
+            return ["experts with a latent need its size and both of its projections"]
+        # Each rank projects its own part of the sum, and would add the bias again.
+        if self.latent_out_proj and self.latent_out_proj.bias:
+            return ["the projections around the experts' latent cannot have a bias"]
         size, surplus = divmod(self.num_experts, self.groups)
         if surplus or not 1 <= self.top_groups <= self.groups or (self.groups > 1 and size < self.group_scores):
             return [f"{self.num_experts} experts do not form {self.groups} groups, of which {self.top_groups} count"]

@@ -120,6 +120,14 @@ def test_all_of_a_layer_is_served_split_and_merged_as_in_peft(family, device, so
     assert_merges(base, adapter, model, tmp_path / "merged")
 
 
+@pytest.mark.slow
+def test_experts_that_work_on_a_latent(source, tmp_path):
+    base, adapter = source("nemotron-h", moe_latent_size=40), tmp_path / "adapter"
+    model = make_lora(base, adapter, **SETTINGS["nemotron-h"] | {"target_modules": r".*fc\d_latent_proj"})
+    assert_equal(served_logits(base, adapter, tmp_path / "artifact", ranks=2), model, reference_model(base))
+    assert_merges(base, adapter, model, tmp_path / "merged")
+
+
 def separate_experts(base, folder, pattern=r"experts\.", **config):
     """As PEFT saves it under transformers 4."""
     torch.manual_seed(0)

@@ -82,8 +82,8 @@ def test_nemotron_hs_config_in_its_publishers_words(source, tmp_path):
     edit_json(folder / "config.json", *new_keys, **old)
     assert_matches(folder, tmp_path / "artifact", reference_model(source("nemotron-h")))
 
-    edit_json(folder / "config.json", time_step_limit=[0.0, 0.1], moe_latent_size=32)
-    with pytest.raises(InvalidArgument, match=r"(?s)time_step_limit.*moe_latent_size"):
+    edit_json(folder / "config.json", time_step_limit=[0.0, 0.1])
+    with pytest.raises(InvalidArgument, match="time_step_limit"):
         convert(folder, tmp_path / "refused")
 
 

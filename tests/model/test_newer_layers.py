@@ -36,6 +36,7 @@ VARIANTS = [
     pytest.param("deepseek-v3", {"rope_scaling": YARN, "attention_bias": True}, id="yarn"),
     pytest.param("deepseek-v3", {"rope_interleave": False, "rms_norm_eps": 0.01}, id="halves"),
     pytest.param("deepseek-v2", {"topk_method": "greedy", "q_lora_rank": 24}, id="greedy"),
+    pytest.param("nemotron-h", {"moe_latent_size": 40, "time_step_limit": [0.0, 1e308]}, id="latent-experts"),
     pytest.param("gemma4", SMALL_GEMMA4, id="small-gemma4", marks=needs_gemma4),
 ]
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from model_formats.adapters.lora import LoraModule, write_lora
-from model_formats.adapters.modules import lora_targets
+from model_formats.adapters.modules import expert_axis, lora_targets
 from model_formats.adapters.tables import PromptTable, write_table
 from model_formats.checkpoint.spec_file import read_spec
 from tests.native.cache_audit import audit
@@ -56,8 +56,9 @@ def random_requests(rng, has_encoder, count):
 def random_loras(spec, folder):
     for rank in (1, 3, 4):
         modules = {
-            key: LoraModule(torch.randn(rank, inputs) / 8, torch.randn(outputs, rank) / 8)
+            key: LoraModule(torch.randn(rank, *experts, inputs) / 8, torch.randn(outputs, *experts, rank) / 8)
             for key, (_, outputs, inputs) in lora_targets(spec).items()
+            for experts in [expert_axis(spec, key)]
         }
         write_lora(folder / f"lora-{rank}", modules)
         yield TensorFile(f"lora-{rank}", str(folder / f"lora-{rank}"))
@@ -117,7 +118,7 @@ def with_adapters_and_deadlines(rng, requests, artifact):
 )
 def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, device, family, seed, load):
     rng = random.Random(seed)
-    adapters = {"max_lora_rank": 4, "max_virtual_tokens": 8} if "lora_slots" in load else {}
+    adapters = {"max_lora_rank": 4, "max_virtual_tokens": 8, "lora_targets": ("all",)} if "lora_slots" in load else {}
     # Two of Gemma 2's three layers have a window, so that pages of two sizes share the pool.
     config = {"num_hidden_layers": 3} if family == "gemma2" else {}
     start = convert(source(family, **config), tmp_path, tokens_per_block=8, **adapters)

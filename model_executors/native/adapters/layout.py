@@ -45,6 +45,8 @@ _MODULES: dict[Projection, tuple[str, ...]] = {
     "shared_gate": ("mlp_router",),
     "experts_gate_up_proj": ("moe_h_to_4h", "moe_gate"),
     "experts_down_proj": ("moe_4h_to_h",),
+    "latent_in_proj": ("moe_latent_in",),
+    "latent_out_proj": ("moe_latent_out",),
 }
 # Latent attention applies `kv_b_proj` as two matrices for each head, so its adapter lies in a slot likewise.
 _KV_B = "attn_kv_b"

@@ -20,7 +20,7 @@ Projection = Literal[
     "qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj", "gate_up_proj", "down_proj",
     "output_gate", "recurrent_vqk_proj", "recurrent_zab_proj", "recurrent_o_proj",
     "q_a_proj", "q_b_proj", "kv_a_proj", "k_b_proj", "v_b_proj",
-    "router", "shared_gate", "experts_gate_up_proj", "experts_down_proj",
+    "router", "shared_gate", "experts_gate_up_proj", "experts_down_proj", "latent_in_proj", "latent_out_proj",
 ]  # fmt: skip
 Site = tuple[Stack, Projection]
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
 from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.blocks.mlp import Mlp
@@ -34,6 +35,8 @@ class Experts:
         self._nonlinearity = Nonlinearity(spec.activation, spec.gated, spec.limit, spec.shift)
         self._gate_up_proj = parameters.linear("experts_gate_up_proj", *spec.inputs)
         self._down_proj = parameters.linear("experts_down_proj", "down_proj")
+        latent: tuple[Projection, ...] = ("latent_in_proj", "latent_out_proj") if spec.latent_size else ()
+        self._latent = [parameters.linear(name, name) for name in latent]
         shared = spec.shared_expert
         self._shared_expert = Mlp(shared, parameters.within("shared_expert", shared)) if shared else None
         self._shared_gate = parameters.tensor("shared_gate.weight") if spec.shared_gate else None
@@ -61,6 +64,12 @@ class Experts:
         return context.kernels.route(x, self._router, logits)
 
     def _routed(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:
+        if not self._latent:
+            return self._through_experts(x, routes, context)
+        in_proj, out_proj = self._latent
+        return out_proj(self._through_experts(in_proj(x, context), routes, context), context)
+
+    def _through_experts(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:
         lora, maps = context.lora, (self._gate_up_proj, self._down_proj)
         if lora is not None and any(lora.targets("decoder", linear.projection) for linear in maps):
             context = replace(context, lora=lora.by_expert(routes.experts, self._count))

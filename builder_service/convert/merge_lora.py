@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 
 import torch
@@ -89,6 +90,10 @@ def _edited(tensor: LazyTensor, edit: Edit) -> LazyTensor:
 def _merge_by_expert(name: str, change: Callable[[int, Tensor], Tensor], stacks: Stacks, tensors: Tensors) -> None:
     """A fused tensor becomes one for each expert, since a layer's may not fit in memory."""
     fused, stack = tensors.pop(name), stacks["decoder"]
+    if stack.spec.hf_model:
+        # The library's rules take the tensor whole.
+        tensors[name] = fused.to(torch.float32).view(lambda whole: torch.stack(list(starmap(change, enumerate(whole)))))
+        return
     for expert in range(fused.shape[0]):
         tensors[f"{name}.{expert}"] = fused[expert].to(torch.float32).view(partial(change, expert))
     place, rules = locate(name), dict(stack.rules)

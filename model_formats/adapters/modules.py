@@ -1,6 +1,6 @@
 """The linear maps that a LoRA adapter can change, under TensorRT-LLM's module names where it has any."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -99,6 +99,9 @@ def in_floats(block: Block) -> Block:
 
 def _layer_targets(stack: StackSpec, layer: Layer) -> dict[str, Target]:
     """A shared expert stands for the layer's MLP."""
+    if own := layer.module:
+        sizes = {one.path: (one.outputs, one.inputs) for one in own.projections}
+        return {module: Target(f"{own.name}.{path}", *sizes[path]) for path, module in own.lora_modules.items()}
     matrices = {}
     for name, info in layer_tensors(stack, layer.map(Block, in_floats)).items():
         if len(info.shape) > 1:
@@ -108,10 +111,15 @@ def _layer_targets(stack: StackSpec, layer: Layer) -> dict[str, Target]:
     return {module: target for module, name in MODULES.items() if (target := matrices.get(f"{name}.weight"))}
 
 
+def in_order(modules: Collection[str]) -> list[str]:
+    """Modules of transformers that have no usual name come last."""
+    return [*(module for module in MODULES if module in modules), *sorted(set(modules) - MODULES.keys())]
+
+
 def resolve_targets(spec: ModelSpec, requested: Sequence[str] = ()) -> tuple[str, ...]:
     """A build's `lora_targets` as single modules in a fixed order; by default, all but `MOE_MODULES`."""
     present = {key.module for key in lora_targets(spec)}
-    available = [module for module in MODULES if module in present]
+    available = in_order(present)
     complaints = [
         f"this model has no module {name!r}; it has {', '.join(available)}"
         for name in requested

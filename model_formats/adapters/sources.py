@@ -10,6 +10,7 @@ from model_formats.adapters import nemo, nemo_lora, packed, peft
 from model_formats.adapters.binding import BaseWeights
 from model_formats.adapters.files import PEFT_CONFIG
 from model_formats.adapters.fit import some
+from model_formats.adapters.hf_module_paths import place_by_path
 from model_formats.adapters.lora import Lora, read_lora
 from model_formats.adapters.peft_experts import is_one_expert
 from model_formats.adapters.peft_paths import place, unknown_paths
@@ -30,8 +31,11 @@ def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None) ->
     path = find_adapter(path)
     if peft.detect(path):
         adapter = peft.read_lora(path)
-        _require_servable(adapter, base)
-        return place(adapter, spec)
+        own_paths = spec.decoder.hf_model is not None
+        _require_servable(adapter, base, [] if own_paths else unknown_paths(adapter.linears))
+        return place_by_path(adapter, spec.decoder) if own_paths else place(adapter, spec)
+    if spec.decoder.hf_model and not _stored_header(path, "lora"):
+        raise InvalidArgument("UNKNOWN_FORMAT", "With implementation=transformers, a LoRA adapter is a PEFT folder.")
     if packed.detect(path):
         return packed.read_lora(path, spec)
     if _stored_header(path, "lora"):
@@ -69,14 +73,14 @@ def find_adapter(path: Path) -> Path:
     return files[0] if len(files) == 1 else path
 
 
-def _require_servable(adapter: peft.PeftLora, base: BaseWeights | None) -> None:
+def _require_servable(adapter: peft.PeftLora, base: BaseWeights | None, unknown: list[str]) -> None:
     dora = (path for path, module in adapter.linears.items() if module.magnitude is not None)
     unused = [
         *(name for name, tensor in adapter.others.items() if not (base and _is_unchanged_table(name, tensor, base))),
         *(f"{path}.lora_embedding_A" for path in adapter.embeddings),
         *(f"{path}.lora_B.bias" for path in adapter.bias_shifts),
         *(f"{path}.lora_magnitude_vector" for path in dora if is_one_expert(path)),
-        *(f"{path}.lora_A.weight" for path in unknown_paths(adapter.linears)),
+        *(f"{path}.lora_A.weight" for path in unknown),
     ]
     if unused:
         raise InvalidArgument(

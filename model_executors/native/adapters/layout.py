@@ -3,9 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,7 +20,7 @@ from model_formats.adapters.modules import ModuleKey, expert_axis, in_floats, lo
 from model_formats.adapters.stored import Span, read_header
 from model_formats.spec.block import Block
 from model_formats.spec.latent_attention import LatentAttention
-from model_formats.spec.stack import ModelSpec
+from model_formats.spec.stack import Layer, ModelSpec
 from service_core.errors import FailedPrecondition
 from service_core.options.build import Limits
 
@@ -99,10 +98,11 @@ class SlotLayout:
             elif key.module in enabled:
                 self._reserve(math.prod(expert_axis(own, key)), outputs, inputs)
         for stack, shard in self._shards.items():
-            for (projection, modules), layer in product(_MODULES.items(), range(shard.spec.num_layers)):
-                keys = [key for module in modules if (key := ModuleKey(stack, layer, module)) in self._targets]
-                if any(key.module in enabled for key in keys):
-                    self._add((stack, projection), {key: self._targets[key].outputs for key in keys})
+            for index, layer in enumerate(shard.spec.layers):
+                for projection, modules in _projections(layer).items():
+                    keys = [key for module in modules if (key := ModuleKey(stack, index, module)) in self._targets]
+                    if any(key.module in enabled for key in keys):
+                        self._add((stack, projection), {key: self._targets[key].outputs for key in keys})
 
     @property
     def rows(self) -> int:
@@ -166,6 +166,14 @@ class SlotLayout:
             part: piece.narrow(-1, cut.start, cut.length) if (part == "down") == by_inputs else piece
             for part, piece in parts.items()
         }
+
+
+def _projections(layer: Layer) -> dict[Projection, tuple[str, ...]]:
+    """Among transformers' modules, a product goes by the path of its first map."""
+    if layer.module is None:
+        return _MODULES
+    names, products = layer.module.lora_modules, layer.module.products.items()
+    return {cast(Projection, path): tuple(names[one.path] for one in run) for path, run in products if path in names}
 
 
 def _packed(modules: Iterable[tuple[ModuleKey, dict[str, Tensor]]]) -> tuple[_Spans, Tensor]:

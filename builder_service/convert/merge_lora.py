@@ -48,12 +48,15 @@ def merge_lora(source: Source, adapter: Path) -> Source:
     elif peft.detect(adapter):
         conv1d = source.decoder.spec.architecture == "GPT2LMHeadModel"
         edits = read_edits(adapter, conv1d, base_tensors=source.tensors)
-        for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors, source.ignored):
+        # A model with a pooler has one table, and leaves out heads that an adapter may well have changed.
+        pools = source.decoder.spec.pooler is not None
+        plain = [edit for edit in edits if pools or not is_table_edit(edit)]
+        for name, edit in edit_targets(plain, tensors, () if pools else source.ignored):
             if edit.of_expert:
                 _merge_by_expert(name, edit.of_expert, stacks, tensors)
             else:
                 tensors[name] = _edited(tensors[name], edit)
-        _merge_tables(list(filter(is_table_edit, edits)), stacks, tensors)
+        _merge_tables([] if pools else list(filter(is_table_edit, edits)), stacks, tensors)
     else:
         raise InvalidArgument("UNKNOWN_FORMAT", "For a Hugging Face source, merge_lora must be a PEFT folder.")
     # A table that was edited under a new name is still read, but no rule names it any more.

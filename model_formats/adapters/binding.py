@@ -27,7 +27,9 @@ def bind(stored: Path, checkpoint: Path, bound: Path) -> None:
     spec, stacks = read_spec(checkpoint), open_base(checkpoint)
     if read_header(stored).label.kind == "lora":
         lora, targets = read_lora(stored), lora_targets(spec)
-        write_lora(bound, {key: m.bound_to(_weight(stacks[key.stack], targets[key].tensor)) for key, m in lora.items()})
+        weighed = {key: m for key, m in lora.items() if m.magnitude is not None}
+        lora |= {key: m.bound_to(_weight(stacks[key.stack], targets[key].tensor)) for key, m in weighed.items()}
+        write_lora(bound, lora)
         return
     # The model will add its positions to every row, so take them out beforehand.
     rows = read_rows(stored)

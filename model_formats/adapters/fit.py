@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from model_formats.adapters.modules import expert_axis, lora_targets, resolve_targets
+from model_formats.adapters.modules import POOLER, expert_axis, lora_targets, resolve_targets
 from model_formats.adapters.stored import Header
-from model_formats.spec.stack import ModelSpec
+from model_formats.spec.stack import ModelSpec, StackSpec
 from service_core.errors import FailedPrecondition, refuse_all
 from service_core.options.build import Limits
 
@@ -46,7 +46,10 @@ def some(items: Sequence[str]) -> str:
 def _lora_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[str]:
     require_lora(limits)
     modules, available = header.modules(), lora_targets(spec)
-    absent, misshapen, targets = [], [], set()
+    if not modules:
+        yield "it changes none of the layers; build with merge_lora"
+        return
+    absent, misshapen, targets = [], list(_misshapen_pooler_maps(header, spec.decoder)), set()
     for key, parts in sorted(modules.items()):
         found = *parts["up"].shape[1:], parts["down"].shape[-1]
         if key not in available:
@@ -70,6 +73,16 @@ def _lora_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[s
             f"it targets {', '.join(disabled)}, but only {', '.join(enabled)} are enabled; "
             'build with more lora_targets, or with lora_targets=["all"]'
         )
+
+
+def _misshapen_pooler_maps(header: Header, stack: StackSpec) -> Iterator[str]:
+    own, in_layers = dict(stack.pooler.tensors(stack.hidden_size)) if stack.pooler else {}, header.modules()
+    for key, parts in header.all_modules().items():
+        if key not in in_layers:
+            down, weight = parts["down"].shape, own.get(f"pooler.{key.layer}.weight")
+            found = down if key.module == POOLER else (*parts["up"].shape[1:], down[-1])
+            if found != (expected := weight.shape if weight else ()):
+                yield f"{key} has shape {list(found)} where the model's is {list(expected)}"
 
 
 def _table_misfits(header: Header, spec: ModelSpec, limits: Limits) -> Iterator[str]:

@@ -101,7 +101,7 @@ def read_lora(path: Path) -> dict[ModuleKey, LoraModule]:
     header = read_header(path)
     values = read_values(path, header)
     lora = {}
-    for key, spans in sorted(header.modules().items()):
+    for key, spans in sorted(header.all_modules().items()):
         parts = {part: values[span.start : span.stop].view(span.shape) for part, span in spans.items()}
         lora[key] = LoraModule(parts["down"], parts["up"].transpose(0, -1), parts.get("magnitude"), parts.get("gain"))
     return lora

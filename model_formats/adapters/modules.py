@@ -49,6 +49,8 @@ FUSED = {
     "cross_attn_qkv": ("cross_attn_q", "cross_attn_k", "cross_attn_v"),
     "mlp_gate_up": ("mlp_h_to_4h", "mlp_gate"),
 }
+# What an adapter does to a classifier's own maps: see `pooler_maps.py`. These take no room in a slot.
+POOLER, POOLER_LORA = "pooler", "pooler_lora"
 
 
 class ModuleKey(NamedTuple):

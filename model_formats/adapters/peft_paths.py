@@ -20,11 +20,13 @@ from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument
 
 _LAYER = re.compile(
-    r"(?P<owners>((model|backbone|transformer|gpt_neox|language_model|encoder|decoder)\.)*)"
+    r"(?P<owners>((model|backbone|transformer|gpt_neox|language_model|encoder|decoder"
+    r"|bert|roberta|distilbert|mpnet)\.)*)"
     r"(layers|layer|block|h)\.(?P<layer>\d{1,9})\.(layer\.\d\.)?((?P<block>.+)\.)?(?P<leaf>\w+)"
 )
 _BLOCKS = {
-    "attn": "self_attn attn attention self_attention SelfAttention self_attention.attention mixer",
+    "attn": "self_attn attn attention self_attention SelfAttention self_attention.attention mixer "
+    "attention.self attention.output attention.attn",
     "cross_attn": "encoder_attn EncDecAttention encoder_decoder_attention.attention",
     "mlp": "mlp DenseReluDense mlp.DenseReluDense mlp.shared_expert mlp.shared_experts "
     "shared_mlp mixer mixer.shared_experts",
@@ -52,6 +54,9 @@ _MODULES = {
 _MODULES |= {("self_attn", f"{name}_proj"): f"attn_{name}" for name in ("q_a", "q_b", "kv_b")}
 _MODULES |= {("self_attn", "kv_a_proj_with_mqa"): "attn_kv_a", ("mlp", "shared_expert_gate"): "mlp_router"}
 _MODULES |= {("mixer", "fc1_latent_proj"): "moe_latent_in", ("mixer", "fc2_latent_proj"): "moe_latent_out"}
+_MODULES |= {("attention", f"{letter}_lin"): f"attn_{letter}" for letter in "qkv"}
+_MODULES |= {("attention", "out_lin"): "attn_dense", ("ffn", "lin1"): "mlp_h_to_4h", ("ffn", "lin2"): "mlp_4h_to_h"}
+_MODULES |= {("intermediate", "dense"): "mlp_h_to_4h", ("output", "dense"): "mlp_4h_to_h"}
 _ROUTED = {"gate_proj": "moe_h_to_4h", "up_proj": "moe_gate", "down_proj": "moe_4h_to_h"}
 # A recurrent mixer's input modules keep their own names until `place` splits them.
 _MODULES |= {
@@ -73,6 +78,11 @@ def place(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
             continue
         key = _locate(path)
         assert key is not None
+        if not spec.decoder.causal:
+            # An encoder that is the whole model has the decoder's place.
+            if "decoder." in path:
+                raise _misfit(f"The model has no {path}")
+            key = key._replace(stack="decoder")
         # Without a gate, `up_proj` is the matrix that goes through the activation.
         if key.module == "mlp_gate" and key not in lora_targets(spec):
             key = key._replace(module="mlp_h_to_4h")

@@ -15,6 +15,7 @@ from model_formats.adapters.lora import Lora, read_lora
 from model_formats.adapters.peft_experts import is_one_expert
 from model_formats.adapters.peft_paths import place, unknown_paths
 from model_formats.adapters.peft_selection import is_head, is_table
+from model_formats.adapters.pooler_maps import take_pooler_maps
 from model_formats.adapters.stored import Header, read_header
 from model_formats.adapters.tables import PromptTable, read_rows
 from model_formats.spec.stack import ModelSpec
@@ -31,9 +32,10 @@ def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None) ->
     path = find_adapter(path)
     if peft.detect(path):
         adapter = peft.read_lora(path)
+        maps = take_pooler_maps(adapter, spec.decoder.pooler) if spec.decoder.pooler else {}
         own_paths = spec.decoder.hf_model is not None
         _require_servable(adapter, base, [] if own_paths else unknown_paths(adapter.linears))
-        return place_by_path(adapter, spec.decoder) if own_paths else place(adapter, spec)
+        return {**(place_by_path(adapter, spec.decoder) if own_paths else place(adapter, spec)), **maps}
     if spec.decoder.hf_model and not _stored_header(path, "lora"):
         raise InvalidArgument("UNKNOWN_FORMAT", "With implementation=transformers, a LoRA adapter is a PEFT folder.")
     if packed.detect(path):

@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 
 import msgspec
 
-from model_formats.adapters.modules import ModuleKey
+from model_formats.adapters.modules import POOLER, POOLER_LORA, ModuleKey
 from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import DataLoss, FailedPrecondition
 from service_core.options.adapters import Kind
@@ -66,6 +66,10 @@ class Header(msgspec.Struct, frozen=True):
         return max(span.stop for span in self.spans.values())
 
     def modules(self) -> dict[ModuleKey, dict[str, Span]]:
+        """Those of `all_modules` that lie in the layers."""
+        return {key: parts for key, parts in self.all_modules().items() if key.module not in (POOLER, POOLER_LORA)}
+
+    def all_modules(self) -> dict[ModuleKey, dict[str, Span]]:
         """A LoRA file's spans, by module and part."""
         modules: dict[ModuleKey, dict[str, Span]] = {}
         for name, span in self.spans.items():

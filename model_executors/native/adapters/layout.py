@@ -130,7 +130,8 @@ class SlotLayout:
             raise FailedPrecondition("ADAPTER_NOT_BOUND", f"{path} has not been bound to this artifact.")
         modules, values = header.modules(), read_values(path, header)
         aligned = not any(span.start % ALIGNMENT for span in header.spans.values())
-        if self._group.size > 1 or not aligned or any(key.module == _KV_B for key in modules):
+        in_place = aligned and len(modules) == len(header.all_modules())
+        if self._group.size > 1 or not in_place or any(key.module == _KV_B for key in modules):
             modules, values = _packed(self._own_parts(modules, values))
         index = np.zeros((self.rows, INDEX_FIELDS), np.int32)
         sites = set()

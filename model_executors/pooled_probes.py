@@ -44,7 +44,9 @@ def pooled_runs(probes: Sequence[Probe], values: Logits, spread: float) -> list[
 
 def pooled_errors(executor: Executor, runs: Sequence[Run]) -> list[float]:
     """How far each text's values now are from the sample's, in units of their spread."""
-    found = run_pooled(executor, [run.probe for run in runs]) if runs else []
+    if not runs:
+        return []
+    found = run_pooled(executor, [run.probe for run in runs])
     return [
         float(np.sqrt(np.mean(np.square(row[kept.top_ids] - kept.top_logits)))) / kept.spread
         for row, (kept,) in zip(found, (run.positions for run in runs), strict=True)

@@ -104,11 +104,12 @@ class PooledReference:
 
 def _pooled(states: Tensor, skipped: int, mode: Mode) -> Tensor:
     weights, kept = torch.arange(skipped + 1, len(states) + 1).float(), states[skipped:]
-    return {
+    results: dict[Mode, Tensor] = {
         "cls": kept[0],
         "max": kept.amax(0),
         "mean": kept.mean(0),
         "mean_sqrt_len_tokens": kept.sum(0) / len(kept) ** 0.5,
         "weightedmean": weights @ kept / weights.sum(),
         "lasttoken": kept[-1],
-    }[mode]
+    }
+    return results[mode]

@@ -117,7 +117,8 @@ def _spec(config: HfConfig, architecture: str, vocab_size: int, first_position: 
 
 
 def _rules(root: str, layers: str, names: Names, tensors: Tensors, first_position: int = 0) -> Names:
-    rules = layer_rules(f"{root}{layers}.layer.{{i}}.", names) | {
+    rules = layer_rules(f"{root}{layers}.layer.{{i}}.", names)
+    rules |= {
         "embedding": f"{root}embeddings.word_embeddings",
         "position_embedding": Rule(f"{root}embeddings.position_embeddings", rows(first_position)),
         "token_type_embedding": f"{root}embeddings.token_type_embeddings",

@@ -1,13 +1,15 @@
 """A Hugging Face folder whose model embeds or classifies, with or without sentence-transformers' files."""
 
 import dataclasses
+import json
 from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from builder_service.sources import hf
+from builder_service.sources import hf, wanted_module_files
 from builder_service.sources.base import Source
+from builder_service.sources.hf.tokenizer_files import SETTINGS
 from builder_service.sources.pooled.modules import lists_pooling, read_modules
 from model_formats.families.bert import ENCODERS
 from model_formats.families.hf_config import HfConfig, Mapped
@@ -16,11 +18,13 @@ from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.pooler import Pooler
 from model_formats.text.framing import Framing, write_framing
 from service_core.errors import InvalidArgument
+from service_core.locations.paths import list_files
 from service_core.options.build import BuildOptions
-from service_core.textfiles import read_json
+from service_core.textfiles import read_json, read_text
 
 # An encoder of these classes was trained for no task of its own, or for ours.
 _PLAIN_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
+_TOKENIZER_SETTINGS = ("model_max_length", "model_input_names", "truncation_side")
 
 
 def detect(folder: Path, options: BuildOptions) -> bool:
@@ -52,11 +56,15 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
     def write_tokenizer(target: Path) -> None:
         source.write_tokenizer(target)
         write_framing(target, framing)
+        # A refit builds again from the artifact's own tokenizer.
+        kept = {name: getattr(tokenizer, name) for name in _TOKENIZER_SETTINGS}
+        (target / SETTINGS).write_text(json.dumps(read_json(target / SETTINGS) | kept, indent=2, sort_keys=True))
 
     complaints = [*source.complaints, *config.complaints]
     name = architecture(config)
     if not (spec.causal or options.task or modules.given or not name or name.endswith(_PLAIN_ENCODERS)):
         complaints.append(f"the head of {name} is not supported; to embed with its encoder, set task=embed")
+    own = wanted_module_files(list_files(folder)) if modules.given else []
     notes = [note for note in source.notes if "generation setting" not in note]
     if not (pooler.labels or modules.given):
         notes.append(f"The source has no modules.json to say how it is pooled, so {pooler.modes[0]} pooling is used.")
@@ -68,6 +76,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         ignored=mapped.ignored,
         generation=GenerationDefaults(),
         write_tokenizer=write_tokenizer,
+        configs={**source.configs, **{name: read_text(folder / name) for name in own if name.endswith(".json")}},
         complaints=list(dict.fromkeys(complaints)),
         notes=notes,
     )

@@ -1,6 +1,8 @@
 """Pools each step's hidden states on the device, where a model that generates would draw tokens."""
 
+from collections import defaultdict
 from collections.abc import Sized
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -17,10 +19,15 @@ from model_executors.native.model.shard import Shard, ShardReader
 from model_executors.native.runner.model_runner import Forward
 from model_executors.native.sampling.recorder import Recorder
 from model_executors.native.scheduling.job import Job, Sequence
+from model_executors.protocol import TensorFile
+from model_formats.adapters.lora import read_lora
+from model_formats.adapters.modules import POOLER, POOLER_LORA
 from model_formats.checkpoint.spec_file import read_stack_spec
 from model_formats.spec.pooler import Dense, LayerNorm, Mode
+from service_core.errors import ServiceError
 
 Ints = NDArray[np.int64]
+_CACHED_HEADS = 64
 _ACTIVATIONS = {
     "tanh": torch.tanh,
     "relu": torch.relu,
@@ -52,8 +59,9 @@ class Pooler:
         spec = read_stack_spec(checkpoint)
         assert spec.pooler
         reader = ShardReader(checkpoint, Shard(spec, ALONE), device)
-        self._spec, self._recorder, self._overlap = spec.pooler, recorder, overlap
+        self._spec, self._recorder, self._overlap, self._device = spec.pooler, recorder, overlap, device
         self._tensors = {name: reader.tensor(name) for name, _ in spec.pooler.tensors(spec.hidden_size)}
+        self._adapted = lru_cache(_CACHED_HEADS)(self._with_adapter)
         # What each mode has gathered of a text whose later chunks are still to come.
         self._partial: WeakKeyDictionary[Job, list[Tensor]] = WeakKeyDictionary()
         self._unread: _Launched | None = None
@@ -81,13 +89,46 @@ class Pooler:
             self._partial[jobs[index]] = [rows[index].clone() for rows in pooled]
         if not len(whole := np.flatnonzero(spans.end == spans.length)):
             return None
-        values = download(self._head(torch.cat(pooled, 1)[upload(whole, hidden.device)]))
+        by_adapter: dict[TensorFile | None, list[int]] = defaultdict(list)
+        for index in whole.tolist():
+            by_adapter[jobs[index].request.lora if self._spec.labels else None].append(index)
+        joined = torch.cat(pooled, 1)
+        parts = [
+            self._head(joined[upload(own, hidden.device)], self._tensors_for(adapter, [jobs[index] for index in own]))
+            for adapter, own in by_adapter.items()
+        ]
+        values = download(torch.cat(parts))
         ready = torch.cuda.current_stream().record_event() if hidden.is_cuda else None
-        return _Launched([forward.chunks[index][0].sequence for index in whole.tolist()], values, ready)
+        return _Launched(
+            [forward.chunks[index][0].sequence for own in by_adapter.values() for index in own], values, ready
+        )
 
-    def _head(self, x: Tensor) -> Tensor:
+    def _tensors_for(self, adapter: TensorFile | None, jobs: list[Job]) -> dict[str, Tensor]:
+        try:
+            return self._adapted(adapter) if adapter else self._tensors
+        except ServiceError as error:
+            for job in jobs:
+                self._recorder.fail(job, error)
+            return self._tensors
+
+    def _with_adapter(self, adapter: TensorFile) -> dict[str, Tensor]:
+        """A classifier's adapter brings a head of its own."""
+        with adapter.reading() as path:
+            lora = read_lora(path)
+        tensors = dict(self._tensors)
+        for key, module in lora.items():
+            if key.module in (POOLER, POOLER_LORA):
+                name = f"pooler.{key.layer}"
+                a, b = (each.to(self._device, torch.float32, copy=True) for each in (module.a, module.b))
+                if key.module == POOLER:
+                    tensors |= {f"{name}.weight": a, f"{name}.bias": b[0]}
+                else:
+                    tensors[f"{name}.weight"] = torch.addmm(tensors[f"{name}.weight"], b, a)
+        return tensors
+
+    def _head(self, x: Tensor, tensors: dict[str, Tensor]) -> Tensor:
         for index, layer in enumerate(self._spec.layers):
-            weight, bias = (self._tensors.get(f"pooler.{index}.{name}") for name in ("weight", "bias"))
+            weight, bias = (tensors.get(f"pooler.{index}.{name}") for name in ("weight", "bias"))
             if isinstance(layer, Dense):
                 assert weight is not None
                 x = functional.linear(x, weight, bias)

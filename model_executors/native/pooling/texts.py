@@ -41,7 +41,7 @@ def pooled_options(
         whole = "an encoder reads a whole text in one step"
         tokens = options.max_num_tokens or limits.max_num_tokens or _ENCODER_STEP_TOKENS[on_gpu]
         changes |= {"chunked_prefill": (False, whole), "max_num_tokens": (max(tokens, limits.max_input_len), whole)}
-        changes["kv_cache_tokens"] = None, "an encoder has no cache"
+        changes["kv_cache_tokens"] = limits.tokens_per_block or 1, "an encoder has no cache"
     unapplied = {name: why for name, (value, why) in changes.items() if getattr(options, name) not in (None, 0, value)}
     return replace(options, **{name: value for name, (value, _) in changes.items()}), unapplied
 

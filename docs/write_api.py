@@ -15,10 +15,10 @@ INTRODUCTION = """\
 
 Package `enginehouse.v1`, in [`protos/`](../protos/enginehouse/v1). `make api-docs` writes this page from the protos.
 
-The builder's port serves `BuilderService` and `ArtifactService`; the runtime's serves `RuntimeService` and
-`AdapterService`. Both also serve gRPC's health checks and reflection. A failed call has a standard status code, a
-message for people, and a stable reason in its trailing metadata under `enginehouse-reason`. A token goes in the
-metadata as `authorization: Bearer TOKEN`.
+The builder's port serves `BuilderService` and `ArtifactService`; the runtime's serves `RuntimeService`,
+`PoolingService` and `AdapterService`. Both also serve gRPC's health checks and reflection. A failed call has a
+standard status code, a message for people, and a stable reason in its trailing metadata under `enginehouse-reason`.
+A token goes in the metadata as `authorization: Bearer TOKEN`.
 """
 
 

@@ -5,9 +5,10 @@ import contextlib
 
 import prometheus_client
 
-from enginehouse.v1 import adapter_pb2, runtime_pb2
+from enginehouse.v1 import adapter_pb2, pooling_pb2, runtime_pb2
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.grpc.adapters import READ_METHODS, AdapterServicer
+from runtime_service.api.grpc.pooling import POOLING_METHODS, PoolingServicer
 from runtime_service.api.grpc.runtime import GENERATE_METHODS, RuntimeServicer
 from runtime_service.api.triton.servicer import add_triton
 from runtime_service.chat import rendering
@@ -24,6 +25,7 @@ from service_core.store.pools import Pool
 
 PRELOAD = ["runtime_service.worker.loop", "model_executors.native.opening", "runtime_service.adapters.child"]
 _RUNTIME = runtime_pb2.DESCRIPTOR.services_by_name["RuntimeService"]
+_POOLING = pooling_pb2.DESCRIPTOR.services_by_name["PoolingService"]
 _ADAPTERS = adapter_pb2.DESCRIPTOR.services_by_name["AdapterService"]
 
 
@@ -44,6 +46,7 @@ async def serve(settings: RuntimeSettings) -> None:
 
         server.add(_RUNTIME, RuntimeServicer(models, admission), GENERATE_METHODS)
         server.add(_ADAPTERS, AdapterServicer(models, adapters, locations, store, settings.home), READ_METHODS)
+        server.add(_POOLING, PoolingServicer(admission), POOLING_METHODS)
         add_triton(server, models, admission, adapters)
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
         await models.refresh()

@@ -6,6 +6,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from enginehouse.calls.builds import AsyncJob
 from enginehouse.calls.generation import GenerationCalls
+from enginehouse.calls.pooling import PoolingCalls
 from enginehouse.calls.refit import RefitCalls
 from enginehouse.endpoint import FilePath, Tls
 from enginehouse.session import AsyncSession
@@ -15,7 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncClient(RefitCalls, GenerationCalls):
+class AsyncClient(RefitCalls, GenerationCalls, PoolingCalls):
     """The builder and the runtime, for asyncio."""
 
     async def __aenter__(self) -> "AsyncClient":
@@ -139,6 +140,10 @@ class Client:
     generate = _blocking(AsyncClient.generate)
     stream = _iterating(AsyncClient.stream)
     generate_many = _blocking(AsyncClient.generate_many)
+
+    embed = _blocking(AsyncClient.embed)
+    rerank = _blocking(AsyncClient.rerank)
+    classify = _blocking(AsyncClient.classify)
 
     put_lora = _blocking(AsyncClient.put_lora)
     put_prompt_table = _blocking(AsyncClient.put_prompt_table)

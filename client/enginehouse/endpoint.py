@@ -17,11 +17,11 @@ from enginehouse.encoding import fill
 from enginehouse.errors import Error, invalid
 from enginehouse.schema import streams
 from enginehouse.transports import Transport
-from enginehouse.v1 import adapter_pb2, artifact_pb2, builder_pb2, runtime_pb2
+from enginehouse.v1 import adapter_pb2, artifact_pb2, builder_pb2, pooling_pb2, runtime_pb2
 
 METHODS = {
     method.name: method
-    for module in (builder_pb2, artifact_pb2, runtime_pb2, adapter_pb2)
+    for module in (builder_pb2, artifact_pb2, runtime_pb2, pooling_pb2, adapter_pb2)
     for service in module.DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from model_executors import BACKENDS
 from model_executors.choice import Choice, choose_load_backend
-from model_executors.protocol import Decoding, Request, Stats
+from model_executors.protocol import Decoding, Pooling, Request, Stats
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import read_defaults
 from model_formats.text.dialects.detection import ChatFormat
+from model_formats.text.framing import read_framing
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.chat.forms import find_format
 from runtime_service.worker.handle import Worker
@@ -56,6 +57,7 @@ class ModelInstance:
         self.tokenizer = Tokenizer(self.folder / "tokenizer")
         source = self.folder / "tokenizer" / "source"
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
+        self.framing = read_framing(self.folder / "tokenizer") if self.spec.decoder.pooler else None
         self.chat_format = ChatFormat()
         self.files = files
         self._started = False
@@ -157,6 +159,8 @@ class ModelInstance:
         self._started = True
 
     def _trial(self) -> Request | None:
+        if self.spec.decoder.pooler:
+            return Request(id=_TRIAL_ID, prompt=[0], pooling=Pooling(lengths=(1,)), decoding=Decoding(max_tokens=1))
         if self.spec.decoder.cross_attention and self.spec.encoder is None:
             return None
         limits = self.artifact.manifest.limits

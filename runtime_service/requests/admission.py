@@ -130,6 +130,7 @@ class Admission:
             lora=lora,
             prompt_table=table,
             tenant=usage.caller.tenant,
+            pooling=given.pooling,
         )
         check_request(ready, instance.worker.capabilities, instance.backend)
         return Admitted(ready, instance.worker, reading, instance.spec.decoder.vocab_size, summary)

@@ -1,8 +1,11 @@
 """A request's prompt as token ids, checked against the model's vocabulary and limits."""
 
+import functools
+
 import msgspec
 
 from model_executors.options import MAX_IDS
+from model_executors.protocol import Pooling
 from model_formats.text.dialects.form import ReplyForm
 from runtime_service.chat.conversation import Chat
 from runtime_service.chat.forms import check_chat, reply_form
@@ -12,6 +15,7 @@ from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.conflicts import outside_vocabulary
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import Options, guides
+from runtime_service.requests.texts import TextReader
 from service_core import lanes
 from service_core.errors import InvalidArgument
 
@@ -26,6 +30,8 @@ class Input(msgspec.Struct, frozen=True):
     ids: list[int] | None
     form: ReplyForm | None = None
     warnings: tuple[str, ...] = ()
+    # For texts that are pooled, whose `ids` lie end to end.
+    pooling: Pooling | None = None
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -39,14 +45,17 @@ async def tokenize(instance: ModelInstance, prompt: str | Chat, add_special_toke
     if isinstance(prompt, Chat):
         # The template writes the special tokens itself.
         prompt, add_special_tokens = (await _render(instance, prompt))[0], False
-    limit = max(_CHARACTERS_PER_TOKEN * instance.limits.max_input_len, _ALWAYS_READ_CHARACTERS)
-    if len(prompt) > limit:
+    if len(prompt) > (limit := _most_characters(instance)):
         raise InvalidArgument(
             "PROMPT_TOO_LONG", f"The prompt has {len(prompt)} characters; this model reads at most {limit}."
         )
     tokenizer = instance.prompt_tokenizer
     cost = len(prompt) * tokenizer.character_cost
     return await lanes.run(owner(instance), cost, tokenizer.encode, prompt, add_special_tokens)
+
+
+def _most_characters(instance: ModelInstance) -> int:
+    return max(_CHARACTERS_PER_TOKEN * instance.limits.max_input_len, _ALWAYS_READ_CHARACTERS)
 
 
 def owner(instance: ModelInstance) -> str:
@@ -61,6 +70,11 @@ def check_id_count(count: int) -> None:
 
 
 async def read_input(instance: ModelInstance, request: Request) -> Input:
+    _check_task(instance, request)
+    if request.texts:
+        reader = TextReader(instance, request.texts, owner(instance), _most_characters(instance))
+        joined, pooling, cuts = await reader.read(functools.partial(tokenize, instance))
+        return Input(joined, warnings=cuts, pooling=pooling)
     _check_input_kind(instance, request)
     if request.encoder_output is not None:
         return Input(None)
@@ -103,6 +117,9 @@ def _truncated(instance: ModelInstance, ids: list[int], options: Options) -> lis
 def lay_out(instance: ModelInstance, ids: list[int] | None, prefix: tuple[int, ...], virtual_tokens: int) -> Prompt:
     """Divide the tokens between encoder and decoder, and see that they fit."""
     limits = instance.limits
+    if ids is not None and instance.spec.decoder.pooler:
+        # Each text was checked as it was read.
+        return Prompt(ids, None, 1)
     if ids is not None and not instance.spec.decoder.cross_attention:
         if prefix:
             raise InvalidArgument(
@@ -142,6 +159,16 @@ def _refuse_control_tokens(tokens: list[str], chat_json: bytes) -> None:
                 f"The chat holds {token!r}, and this model's tokenizer sets sanitize_control_tokens, so that text "
                 "may not become its token. Remove it, or send token_ids.",
             )
+
+
+def _check_task(instance: ModelInstance, request: Request) -> None:
+    task, tasks = request.texts.task if request.texts else "generate", instance.artifact.tasks
+    if task not in tasks:
+        raise InvalidArgument(
+            "TASK_UNSUPPORTED",
+            f"This model cannot {task}: it was built to {' and '.join(tasks)}. "
+            f"If its source can, build it with task={task}.",
+        )
 
 
 def _check_input_kind(instance: ModelInstance, request: Request) -> None:

@@ -13,6 +13,7 @@ from msgspec import inspect as types
 from enginehouse.endpoint import METHODS
 from enginehouse.v1 import generation_pb2
 from runtime_service.api.anthropic.bodies import MessagesBody
+from runtime_service.api.http.pooling import EmbeddingsBody, PooledBody, RerankBody
 from runtime_service.api.http.routes import application
 from runtime_service.api.openai.bodies import ChatBody, CompletionBody
 from runtime_service.api.openai.chats import ChatFields
@@ -27,6 +28,7 @@ from runtime_service.api.vllm.tokens import DetokenizeBody, TokenizeBody
 from runtime_service.chat.conversation import MAX_MESSAGES
 from runtime_service.requests.inputs import Request
 from service_core.options.validation import field_type
+from service_core.rpc.limits import MAX_TEXTS
 from tests.limits.edges import FILLER, Edge, edges, filled
 from tests.support.http import send
 
@@ -151,6 +153,8 @@ def _http_routes(client, model):
         "/v1/responses": (ResponsesBody, "input", "Hi", message, MAX_MESSAGES),
         "/v1/messages": (MessagesBody, "messages", [message], message, MAX_MESSAGES),
         "/v1/messages/count_tokens": (MessagesBody, "messages", [message], message, MAX_MESSAGES),
+        "/v1/embeddings": (EmbeddingsBody, "input", "Hi", "Hi", MAX_TEXTS),
+        "/v1/rerank": (RerankBody, "documents", ["Hi"], "Hi", MAX_TEXTS),
         "/tokenize": (TokenizeBody, "messages", [message], message, MAX_MESSAGES),
         "/detokenize": (DetokenizeBody, "tokens", [5], 5, 1 << 20),
     }
@@ -165,7 +169,7 @@ def _http_routes(client, model):
             yield Way(f"GET {path}", ids, functools.partial(_get, client, path))
         elif route.method != "HEAD":
             kind, name, prompt, entry, most = posts[path]
-            generates = "token" not in path
+            generates = "token" not in path and not issubclass(kind, PooledBody)
             own = [edge for edge in declared if generates and edge.path[0].name not in kind.__struct_fields__]
             own += [Edge((_Field(name),), [entry] * 64, False), Edge((_Field(name),), [entry] * (most + 1), True)]
             names = {*kind.__struct_fields__}
@@ -178,6 +182,7 @@ def _http_routes(client, model):
                 }
             own += [Edge((_Field(each),), value, None) for each in sorted(names) for value in _ODD_JSON]
             base = {"model": model, name: prompt} | ({"max_tokens": 2} if generates else {})
+            base |= {"query": "Hi"} if kind is RerankBody else {}
             yield Way(f"POST {path}", own, functools.partial(_post, client, path, base))
 
 

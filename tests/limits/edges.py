@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from msgspec import inspect as types
 
 from enginehouse.schema import is_map, is_repeated
+from runtime_service.api.pooling import TextOptions
 from runtime_service.chat.conversation import Chat
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import DECLARED
@@ -17,6 +18,7 @@ from service_core.rpc.limits import CHECKED_LATER, LIMITS, Most
 # No name, path or location is made of this, so no request that holds it reaches a file or a host.
 FILLER = "!"
 _STRUCTS = {"Request": Request, "Chat": Chat, "BuildOptions": BuildOptions, "LoadOptions": LoadOptions}
+_STRUCTS["TextOptions"] = TextOptions
 # Fields whose limit depends on the model, or is in the code that uses them, with a value that is past it.
 CHECKED_IN_USE = {
     "Request.text": FILLER * (2 << 20),

@@ -84,7 +84,7 @@ def test_fields_at_their_limits_and_in_pairs_harm_nobody(client, model):
     rng, every = random.Random(SEED), [way for way in ways(client, model) if way.edges]
     # These read their fields as another call does, so large values alone go through that one.
     twins = ("Generate", "GenerateStream", "ModelStreamInfer", "POST /v1/chat/completions")
-    twins += ("POST /v1/responses", "POST /v1/messages")
+    twins += ("POST /v1/responses", "POST /v1/messages", "Classify")
     alone = [(way, edge) for way in every for edge in way.edges if is_small(edge) or way.name not in twins]
     cases = [(way, edge) for way, edge in alone if not (edge.past and is_small(edge))]
     # Of the values that are merely odd, each seed tries a third.

@@ -23,6 +23,7 @@ COMMANDS = {
     "prompt-table": ("serving", "prompt_table", "put, list, show or delete prompt tables"),
     "generate": ("generating", "generate", "continue a prompt, or a file of prompts"),
     "chat": ("generating", "chat", "talk to a served model"),
+    "embed": ("embedding", "embed", "turn texts into embeddings; needs no set-up"),
     "bench": ("benchmark", "bench", "measure throughput and latency through gRPC"),
     "export": ("exporting", "export", "build a NeMo checkpoint into a folder, with the flags of NeMo's export script"),
 }

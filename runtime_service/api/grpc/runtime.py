@@ -143,7 +143,12 @@ class RuntimeServicer:
                 "dialect": instance.chat_format.name,
                 "implementation": instance.artifact.implementation,
                 "drafter": capabilities.drafter,
+                "tasks": instance.artifact.tasks,
             }
+            if instance.framing and (pooler := spec.decoder.pooler):
+                width = 0 if pooler.labels else pooler.widths(spec.decoder.hidden_size)[-1]
+                fields |= {"embedding_size": min(width, pooler.dimensions or width), "classes": pooler.labels}
+                fields |= {"prompts": instance.framing.prompts, "defaults": None}
         return to_message(fields, pb.Model)
 
 

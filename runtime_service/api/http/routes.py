@@ -12,11 +12,13 @@ from runtime_service.api.anthropic.answers import MessageWriter
 from runtime_service.api.anthropic.bodies import MessagesBody, read_messages
 from runtime_service.api.http import guard, names
 from runtime_service.api.http.calls import Call, Writer
+from runtime_service.api.http.pooling import EmbeddingsBody, PooledBody, RerankBody, read_pooled
 from runtime_service.api.openai.answers import Answer
 from runtime_service.api.openai.bodies import CompletionBody, read_chat, read_completion
 from runtime_service.api.openai.offsets import Echo, read_echo
 from runtime_service.api.openai.response_answers import ResponseWriter
 from runtime_service.api.openai.response_bodies import ResponsesBody, read_response
+from runtime_service.api.pooling import pool
 from runtime_service.api.transcripts import deadline_passed, start
 from runtime_service.api.vllm import tokens as vllm
 from runtime_service.models.catalog import Models
@@ -46,6 +48,8 @@ def application(models: Models, admission: Admission, tokens: Tokens, healthy: a
     app.router.add_get("/v1/models/{id:.+}", routes.get_model)
     app.router.add_post("/v1/completions", routes.complete)
     app.router.add_post("/v1/chat/completions", routes.chat)
+    app.router.add_post("/v1/embeddings", routes.embed)
+    app.router.add_post("/v1/rerank", routes.rerank)
     app.router.add_post("/v1/responses", routes.respond)
     app.router.add_post(guard.MESSAGES_PATH, routes.message)
     app.router.add_post(f"{guard.MESSAGES_PATH}/count_tokens", routes.count_tokens)
@@ -87,6 +91,12 @@ class Routes:
     async def message(self, request: web.Request) -> web.StreamResponse:
         return await self._answer(request, read_messages)
 
+    async def embed(self, request: web.Request) -> web.Response:
+        return await self._pool(request, EmbeddingsBody)
+
+    async def rerank(self, request: web.Request) -> web.Response:
+        return await self._pool(request, RerankBody)
+
     async def count_tokens(self, request: web.Request) -> web.Response:
         _, instance, (only,) = await self._translate(await _body(request), read_messages)
         assert only.chat
@@ -111,6 +121,15 @@ class Routes:
                 return await _stream(request, session, answer)
             await answer.transcript.finish(session)
         return guard.respond(await lanes.run(requests[0].model, answer.cost(), answer.whole))
+
+    async def _pool(self, request: web.Request, kind: type[PooledBody]) -> web.Response:
+        data = await _body(request)
+        body = await _read(data, lambda data: read_pooled(data, kind))
+        model, adapter = await names.resolve(self._models, body.model)
+        asked = await lanes.run(model, len(data) // _BODY_BYTES_PER_COST, body.request, model, adapter)
+        values, summary = await pool(self._admission, asked, guard.CALL_ID.get())
+        cost = (values.size + len(data)) // _BODY_BYTES_PER_COST
+        return guard.respond(await lanes.run(model, cost, body.answer, model, values, summary))
 
     async def _translate(self, data: bytes, read: Callable[[bytes], Call]) -> tuple[Call, ModelInstance, list[Request]]:
         call = await _read(data, read)

@@ -16,7 +16,10 @@ from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models
 from runtime_service.models.served import Replica
 from runtime_service.requests.admission import Admission
+from runtime_service.routing import RouterCollector
 from runtime_service.settings import RuntimeSettings
+from service_core import tracing
+from service_core.errors import InvalidArgument
 from service_core.processes.children import ForkServer
 from service_core.processes.gc_tuning import relax_garbage_collection
 from service_core.processes.scratch import own_folder, remove_abandoned
@@ -30,8 +33,11 @@ _ADAPTERS = adapter_pb2.DESCRIPTOR.services_by_name["AdapterService"]
 
 
 async def serve(settings: RuntimeSettings) -> None:
+    if settings.http_metrics and not settings.http_listen:
+        raise InvalidArgument("INVALID_ADDRESS", "--http-metrics needs --http-listen.")
     server = Server(settings)
     async with contextlib.AsyncExitStack() as stack:
+        stack.enter_context(tracing.exporting(settings.otlp_endpoint, "enginehouse-runtime"))
         forks = stack.enter_context(contextlib.closing(ForkServer(PRELOAD)))
         stack.callback(rendering.forks().close)
         folder = stack.enter_context(own_folder(settings.home / "runtime"))
@@ -49,6 +55,7 @@ async def serve(settings: RuntimeSettings) -> None:
         server.add(_POOLING, PoolingServicer(admission), POOLING_METHODS)
         add_triton(server, models, admission, adapters)
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
+        prometheus_client.REGISTRY.register(RouterCollector(models))
         await models.refresh()
         await server.set_health(_RUNTIME.full_name, False)
         healthy = asyncio.Event()

@@ -13,6 +13,9 @@ class RuntimeSettings(ServerSettings, frozen=True, kw_only=True):
     http_allowed_origins: Annotated[
         tuple[str, ...], Meta(description="Origins whose web pages may call the HTTP port (CORS); * for all.")
     ] = ()
+    http_metrics: Annotated[
+        bool, Meta(description="Serve the routers' metrics at /metrics of the HTTP port too, without a token.")
+    ] = False
     require_model: Annotated[bool, Meta(description="Report ready only while a model is served.")] = False
     max_requests: Annotated[
         int, Meta(ge=1, description="The most unfinished requests for one model; further ones are refused.")

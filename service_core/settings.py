@@ -68,6 +68,9 @@ class ServerSettings(Settings, frozen=True, kw_only=True):
     allow_unauthenticated: Annotated[
         bool, Meta(description="Listen beyond loopback with neither tokens nor client certificates.")
     ] = False
+    otlp_endpoint: Annotated[
+        str, Meta(description="The URL of an OTLP receiver over gRPC, for OpenTelemetry traces. Off by default.")
+    ] = ""
     drain_seconds: Annotated[
         float, Meta(ge=0, description="How long running calls may take to finish after SIGTERM.")
     ] = 30.0

@@ -6,6 +6,8 @@ import msgspec
 
 from runtime_service import metrics
 from runtime_service.requests.outputs import Summary
+from runtime_service.requests.traces import trace_request
+from service_core import tracing
 from service_core.rpc.caller import Caller
 
 log = logging.getLogger(__name__)
@@ -33,6 +35,8 @@ def report(usage: Usage, outcome: str, summary: Summary, sequences: int) -> None
         metrics.record_tenant(usage.model, who.tenant, outcome, summary)
     if usage.side:
         metrics.record_side(usage.model, usage.side, outcome, summary, sequences)
+    if tracing.enabled():
+        trace_request(who, msgspec.structs.asdict(usage), outcome, summary)
     if log.isEnabledFor(logging.INFO):
         names = msgspec.structs.asdict(usage) | {"caller": who.name, "tenant": who.tenant, "outcome": outcome}
         figures = {name: round(getattr(summary, name), 6) for name in _FIGURES}

@@ -9,6 +9,7 @@ import msgspec
 from aiohttp import web
 
 from runtime_service.api.anthropic.answers import anthropic_error
+from runtime_service.api.http.metrics import METRICS_PATH
 from service_core.errors import ServiceError
 from service_core.rpc import failures
 from service_core.rpc.auth import Tokens
@@ -16,7 +17,7 @@ from service_core.rpc.auth import Tokens
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 CALL_ID = contextvars.ContextVar[str]("call_id")
-# Probes have no token.
+# Probes and endpoint pickers have no token.
 HEALTH_PATH = "/health"
 MESSAGES_PATH = "/v1/messages"
 _STATUSES = {
@@ -39,7 +40,7 @@ def guard(tokens: Tokens) -> Any:
     async def middleware(request: web.Request, handler: Handler) -> web.StreamResponse:
         CALL_ID.set(failures.call_id(request.headers.get(failures.CALL_ID_HEADER)))
         try:
-            if request.path != HEALTH_PATH:
+            if request.path not in (HEALTH_PATH, METRICS_PATH):
                 tokens.enter(_authorization(request), "generate", request.headers)
             return await handler(request)
         except Exception as error:

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 
 from runtime_service.api.http.cors import allow_origins
+from runtime_service.api.http.metrics import add_metrics
 from runtime_service.api.http.routes import application
 from runtime_service.models.catalog import Models
 from runtime_service.requests.admission import Admission
@@ -26,6 +27,8 @@ async def serve_http(
     address = free_address(settings.http_listen)
     refuse_open_access(address, settings, mutual_tls=settings.tls_client_ca is not None)
     app = application(models, admission, server.tokens, healthy)
+    if settings.http_metrics:
+        add_metrics(app, models)
     if settings.http_allowed_origins:
         allow_origins(app, settings.http_allowed_origins)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_CLOSE_SECONDS)

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import re
+import sys
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -148,7 +149,7 @@ class Endpoint:
             request_serializer=lambda message: message.SerializeToString(),
             response_deserializer=GetMessageClass(method.output_type).FromString,
         )
-        return invoke(request, metadata=self._metadata, timeout=self._policy.timeout)
+        return invoke(request, metadata=self._metadata + _trace_context(), timeout=self._policy.timeout)
 
     def route(self, after: str | None) -> Iterator[tuple[str, float]]:
         """The addresses to try, each with the pause before it: every replica in turn, for some rounds."""
@@ -200,3 +201,14 @@ class Attempts:
             raise error from None
         self.address, pause = following
         await self._endpoint.transport.sleep(pause)
+
+
+def _trace_context() -> list[tuple[str, str]]:
+    """The W3C headers of the present span, in a program that uses OpenTelemetry."""
+    if "opentelemetry.trace" not in sys.modules:
+        return []
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers)
+    return list(headers.items())

@@ -88,13 +88,16 @@ def with_adapters_and_deadlines(rng, requests, artifact):
     "family, seed, load",
     [
         pytest.param("llama", 0, {}, marks=pytest.mark.slow),
-        pytest.param("llama", 1, {"prompt_lookup_tokens": 3}, marks=pytest.mark.slow),
+        pytest.param("llama", 1, {"prompt_lookup_tokens": 3, "speculation": "always"}, marks=pytest.mark.slow),
         pytest.param(
             "llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}, marks=pytest.mark.slow
         ),
         pytest.param("gemma2", 8, {"kv_cache_tokens": 208}, marks=pytest.mark.slow),
         pytest.param(
-            "gemma2", 9, {"attention_window": 19, "sink_tokens": 9, "prompt_lookup_tokens": 3}, marks=pytest.mark.slow
+            "gemma2",
+            9,
+            {"attention_window": 19, "sink_tokens": 9, "prompt_lookup_tokens": 3, "speculation": "always"},
+            marks=pytest.mark.slow,
         ),
         pytest.param("bart", 10, {"attention_window": 6}, marks=pytest.mark.slow),
         pytest.param(
@@ -110,7 +113,7 @@ def with_adapters_and_deadlines(rng, requests, artifact):
         pytest.param(
             "qwen3-next",
             12,
-            {"kv_cache_tokens": 336, "lora_slots": 2, "prompt_lookup_tokens": 3},
+            {"kv_cache_tokens": 336, "lora_slots": 2, "prompt_lookup_tokens": 3, "speculation": "always"},
             marks=pytest.mark.slow,
         ),
         pytest.param("flan-t5", 7, {"lora_slots": 2}, marks=pytest.mark.slow),

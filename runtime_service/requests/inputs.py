@@ -57,6 +57,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     prompt_table: Name = ""
     prompt_embeddings: Tensor | None = None
     options: Options = Options()
+    session_id: Name = ""
     # Not in the protos: the text is to be joined to the prompt, so its first word keeps its space.
     joins_prompt: bool = False
     # Not in the protos: in place of a prompt, what is to be pooled.

@@ -15,22 +15,22 @@ from builder_service.job.cache import BUILD_KEYS, built_records
 from service_core.digests import DIGEST, hex_of
 from service_core.errors import NotFound
 from service_core.store import Store
-from service_core.store.artifacts import MANIFESTS, PUBLICATIONS, TAGS
+from service_core.store.artifacts import LABELS, MANIFESTS, PUBLICATIONS, TAGS
 from service_core.store.backend import Entry
 from service_core.store.blobs import BLOBS, DAMAGED
 from service_core.store.leases import LEASES
 from service_core.store.pieces import PIECES
-from service_core.store.pools import POOLS, ModelRecord, pool_records
+from service_core.store.pools import POOLS, REPLICAS, ModelRecord, pool_records
 from service_core.store.records import PARALLEL_READS, RECORDS, SUFFIX, Records
 from service_core.store.uploads import UPLOAD_SCHEME, UPLOADS, find_upload
 
 T = TypeVar("T")
 
 # These describe artifacts and blobs without keeping them alive.
-_NOT_ROOTS = (BUILD_KEYS, PUBLICATIONS, LEASES, UPLOADS)
+_NOT_ROOTS = (BUILD_KEYS, PUBLICATIONS, LABELS, LEASES, REPLICAS, UPLOADS)
 _UPLOADS = f"{RECORDS}/{UPLOADS}"
 # Each holds files named by a digest. Blobs go last, so that a crash leaves nothing that names a missing one.
-_FOLDERS = (_UPLOADS, f"{RECORDS}/{PUBLICATIONS}", MANIFESTS, PIECES, BLOBS, DAMAGED)
+_FOLDERS = (_UPLOADS, f"{RECORDS}/{LABELS}", f"{RECORDS}/{PUBLICATIONS}", MANIFESTS, PIECES, BLOBS, DAMAGED)
 _ABANDONED_SECONDS = 24 * 3600
 
 
@@ -118,7 +118,8 @@ def _references(record: ModelRecord | str) -> list[tuple[str, str]]:
     """Of a model or a tag: each digest, after the folder that must hold it."""
     if isinstance(record, str):
         return [(MANIFESTS, record)]
-    artifacts = [reference.rpartition("@")[2] for reference in (record.artifact, record.previous_artifact) if reference]
+    references = (record.artifact, record.previous_artifact, record.canary.artifact if record.canary else "")
+    artifacts = [reference.rpartition("@")[2] for reference in references if reference]
     return [(MANIFESTS, digest) for digest in artifacts] + [(BLOBS, one.digest) for one in record.adapters.values()]
 
 

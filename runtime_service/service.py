@@ -2,19 +2,21 @@
 
 import asyncio
 import contextlib
+import socket
 
 import prometheus_client
 
 from enginehouse.v1 import adapter_pb2, pooling_pb2, runtime_pb2
 from runtime_service.adapters.registry import AdapterRegistry
-from runtime_service.api.grpc.adapters import READ_METHODS, AdapterServicer
+from runtime_service.api.grpc.adapters import READ_METHODS, WRITE_METHODS, AdapterServicer
 from runtime_service.api.grpc.pooling import POOLING_METHODS, PoolingServicer
 from runtime_service.api.grpc.runtime import GENERATE_METHODS, RuntimeServicer
 from runtime_service.api.triton.servicer import add_triton
 from runtime_service.chat import rendering
 from runtime_service.metrics import ModelCollector
 from runtime_service.models.catalog import Models
-from runtime_service.models.served import Replica
+from runtime_service.models.replicas import Replicas
+from runtime_service.models.slot import Replica
 from runtime_service.requests.admission import Admission
 from runtime_service.routing import RouterCollector
 from runtime_service.settings import RuntimeSettings
@@ -24,6 +26,7 @@ from service_core.processes.children import ForkServer
 from service_core.processes.gc_tuning import relax_garbage_collection
 from service_core.processes.scratch import own_folder, remove_abandoned
 from service_core.rpc.server import Server
+from service_core.store.history import History
 from service_core.store.pools import Pool
 
 PRELOAD = ["runtime_service.worker.loop", "model_executors.native.opening", "runtime_service.adapters.child"]
@@ -43,15 +46,19 @@ async def serve(settings: RuntimeSettings) -> None:
         folder = stack.enter_context(own_folder(settings.home / "runtime"))
         remove_abandoned(folder.parent)
         store = settings.open_store()
-        pool = Pool(store, settings.pool)
+        history = History(store, settings.pool, settings.keep_versions)
+        pool = Pool(store, settings.pool, history.note)
         adapters = AdapterRegistry(store, pool, forks, folder)
         models = Models(Replica(store, pool, forks, adapters, folder, settings.hang_seconds))
         stack.push_async_callback(models.close)
         admission = Admission(models, adapters, settings.max_requests, settings.max_backlog_bytes)
         locations = settings.open_locations(store)
+        replicas = Replicas(store, models, f"{socket.gethostname()}:{server.address.port}")
+        stack.push_async_callback(replicas.leave)
 
-        server.add(_RUNTIME, RuntimeServicer(models, admission), GENERATE_METHODS)
-        server.add(_ADAPTERS, AdapterServicer(models, adapters, locations, store, settings.home), READ_METHODS)
+        server.add(_RUNTIME, RuntimeServicer(models, admission, history, replicas), GENERATE_METHODS)
+        servicer = AdapterServicer(models, adapters, history, locations, store, settings.home)
+        server.add(_ADAPTERS, servicer, READ_METHODS, WRITE_METHODS)
         server.add(_POOLING, PoolingServicer(admission), POOLING_METHODS)
         add_triton(server, models, admission, adapters)
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
@@ -59,7 +66,8 @@ async def serve(settings: RuntimeSettings) -> None:
         await models.refresh()
         await server.set_health(_RUNTIME.full_name, False)
         healthy = asyncio.Event()
-        for work in (models.follow_pool(), _report_health(server, models, healthy, settings.require_model)):
+        reports = (replicas.report(), _report_health(server, models, healthy, settings.require_model))
+        for work in (models.follow_pool(), *reports):
             stack.callback(asyncio.create_task(work).cancel)
         if settings.http_listen:
             from runtime_service.api.http.server import serve_http  # aiohttp is slow to import

@@ -17,6 +17,9 @@ class RuntimeSettings(ServerSettings, frozen=True, kw_only=True):
         bool, Meta(description="Serve the routers' metrics at /metrics of the HTTP port too, without a token.")
     ] = False
     require_model: Annotated[bool, Meta(description="Report ready only while a model is served.")] = False
+    keep_versions: Annotated[
+        int, Meta(ge=0, le=1000, description="Earlier versions to keep of each model and each adapter.")
+    ] = 5
     max_requests: Annotated[
         int, Meta(ge=1, description="The most unfinished requests for one model; further ones are refused.")
     ] = 20_000

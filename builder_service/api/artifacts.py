@@ -12,7 +12,9 @@ from builder_service.garbage import collect_garbage
 from builder_service.queue.client import Queue
 from enginehouse.v1 import artifact_pb2 as pb
 from enginehouse.v1.common_pb2 import FileChunk
+from service_core.audit import audit
 from service_core.errors import InvalidArgument
+from service_core.labels import checked_labels, has_labels
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import to_message
 from service_core.store import Store
@@ -38,13 +40,20 @@ class ArtifactApi:
         page = await asyncio.to_thread(
             page_of_artifacts, self._artifacts, request.name, request.page_size, request.page_token
         )
-        messages = await asyncio.to_thread(list, map(artifact_message, page.artifacts))
+        chosen = (artifact for artifact in page.artifacts if has_labels(artifact.labels, request.labels))
+        messages = await asyncio.to_thread(list, map(artifact_message, chosen))
         return pb.ListArtifactsResponse(artifacts=messages, next_page_token=page.token, damaged_tags=page.damaged)
 
     async def TagArtifact(self, request: pb.TagArtifactRequest, context: Context) -> pb.TagArtifactResponse:
         expected = request.expected_digest if request.HasField("expected_digest") else None
         artifact = await asyncio.to_thread(self._tag, request.reference, request.tag, expected)
+        audit("tag", tag=str(parse_tag(request.tag)), artifact=artifact.reference)
         return pb.TagArtifactResponse(artifact=artifact_message(artifact))
+
+    async def LabelArtifact(self, request: pb.LabelArtifactRequest, context: Context) -> pb.LabelArtifactResponse:
+        artifact = await asyncio.to_thread(self._label, request.reference, checked_labels(request.labels))
+        audit("label", artifact=artifact.reference, labels=dict(request.labels))
+        return pb.LabelArtifactResponse(artifact=artifact_message(artifact))
 
     async def DownloadArtifact(
         self, request: pb.DownloadArtifactRequest, context: Context
@@ -65,6 +74,7 @@ class ArtifactApi:
 
     async def DeleteArtifact(self, request: pb.DeleteArtifactRequest, context: Context) -> pb.DeleteArtifactResponse:
         tags = await asyncio.to_thread(self._artifacts.untag, request.reference)
+        audit("delete_artifact", tags=list(map(str, tags)))
         return pb.DeleteArtifactResponse(tags=map(str, tags))
 
     async def CollectGarbage(self, request: pb.CollectGarbageRequest, context: Context) -> pb.CollectGarbageResponse:
@@ -73,7 +83,13 @@ class ArtifactApi:
             raise InvalidArgument("INVALID_FIELD", f"min_age_seconds cannot be {min_age}: use a number from 0 up.")
         in_use = await asyncio.to_thread(self._queue.uploads_in_use)
         collected = await asyncio.to_thread(collect_garbage, self._store, in_use, min_age, request.dry_run)
+        if not request.dry_run:
+            audit("collect_garbage", artifacts=collected.artifacts, freed_bytes=collected.freed_bytes)
         return to_message(collected, pb.CollectGarbageResponse)
+
+    def _label(self, reference: str, labels: dict[str, str]) -> Artifact:
+        self._artifacts.label(pinned := self._artifacts.resolve(reference), labels)
+        return self._artifacts.get(str(pinned))
 
     def _tag(self, reference: str, text: str, expected: str | None) -> Artifact:
         tag, digest = parse_tag(text), self._artifacts.resolve(reference).digest

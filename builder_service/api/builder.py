@@ -16,8 +16,10 @@ from builder_service.queue.client import ACTIVE, Queue, same_submission
 from builder_service.settings import BuilderSettings
 from enginehouse.v1 import builder_pb2 as pb
 from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
+from service_core.audit import audit
 from service_core.errors import InvalidArgument, Unavailable
 from service_core.hardware.machine import this_machine
+from service_core.labels import has_labels
 from service_core.rpc.handlers import Context
 from service_core.rpc.incoming import Incoming
 from service_core.rpc.messages import to_message
@@ -41,6 +43,7 @@ class BuilderApi:
 
     async def SubmitBuild(self, request: pb.SubmitBuildRequest, context: Context) -> pb.SubmitBuildResponse:
         build = await asyncio.to_thread(self._submit, request.request_id, read_submission(request))
+        audit("build", build=build.id, source=request.source, tag=build.submission.name)
         return pb.SubmitBuildResponse(build=build_message(build))
 
     async def GetBuild(self, request: pb.GetBuildRequest, context: Context) -> pb.GetBuildResponse:
@@ -52,6 +55,7 @@ class BuilderApi:
         builds, token = await asyncio.to_thread(
             page_of_builds, self._queue, _STATES[request.state], request.page_size, request.page_token
         )
+        builds = [build for build in builds if has_labels(build.submission.labels, request.labels)]
         return pb.ListBuildsResponse(builds=map(build_message, builds), next_page_token=token)
 
     async def WatchBuild(self, request: pb.WatchBuildRequest, context: Context) -> AsyncIterator[pb.WatchBuildResponse]:
@@ -68,7 +72,9 @@ class BuilderApi:
         yield pb.WatchBuildResponse(build=build_message(build))
 
     async def CancelBuild(self, request: pb.CancelBuildRequest, context: Context) -> pb.CancelBuildResponse:
-        return pb.CancelBuildResponse(build=build_message(await asyncio.to_thread(self._queue.cancel, request.id)))
+        build = await asyncio.to_thread(self._queue.cancel, request.id)
+        audit("cancel_build", build=build.id, state=build.state)
+        return pb.CancelBuildResponse(build=build_message(build))
 
     async def UploadSource(
         self, requests: AsyncIterator[pb.UploadSourceRequest], context: Context
@@ -78,6 +84,7 @@ class BuilderApi:
         with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
             async with self._incoming.receive(_chunks(first, requests), resumable, Path(folder)):
                 source = await asyncio.to_thread(save_upload, self._store, Path(folder))
+        audit("upload", source=source)
         return pb.UploadSourceResponse(source=source)
 
     async def GetSourceUpload(self, request: pb.GetSourceUploadRequest, context: Context) -> pb.GetSourceUploadResponse:

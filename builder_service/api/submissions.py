@@ -12,6 +12,7 @@ from enginehouse.v1 import build_options_pb2, builder_pb2
 from model_executors.choice import build_candidates
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.hardware.machine import Machine
+from service_core.labels import checked_labels, relabelled
 from service_core.options.build import BuildOptions
 from service_core.rpc.messages import to_struct
 from service_core.store.references import parse_tag
@@ -51,6 +52,7 @@ def read_submission(request: builder_pb2.SubmitBuildRequest) -> Submission:
         name=str(parse_tag(request.name or _default_name(request.source))),
         options=_read_options(request.options),
         priority=request.priority,
+        labels=relabelled({}, checked_labels(request.labels)),
     )
 
 

@@ -14,7 +14,7 @@ from builder_service.job.limits import check_limits
 from builder_service.job.messages import AskForKey, AskToPublish, Failed, Order, Prepared, Report
 from builder_service.job.tagging import move_tag
 from builder_service.queue.attempts import Attempts
-from builder_service.queue.builds import Event, Publication, Result
+from builder_service.queue.builds import Event, Publication, Result, Submission
 from builder_service.queue.client import Queue
 from builder_service.settings import WorkerSettings
 from service_core.errors import Aborted, ServiceError
@@ -22,7 +22,7 @@ from service_core.locations import remove_abandoned_downloads
 from service_core.processes.children import Child, describe_exit
 from service_core.store.artifacts import Artifacts
 from service_core.store.files import disk_errors
-from service_core.store.references import Tag, parse_tag
+from service_core.store.references import Pinned, parse_tag
 
 _TICK_SECONDS = 0.2
 _LAST_WORD_SECONDS = 10
@@ -86,7 +86,7 @@ class Try:
                         await self._wait_for_key(key, child)
                         child.channel.send(True)
                     case AskToPublish(result):
-                        await self._publish(parse_tag(order.submission.name), result)
+                        result = await self._publish(order.submission, result)
                         # The build has succeeded, whatever becomes of the child. It only has its lease to give back.
                         child.channel.send(True)
                         with suppress(asyncio.TimeoutError):
@@ -140,15 +140,21 @@ class Try:
             self._queue.database.release(claim, holder)
         return None
 
-    async def _publish(self, tag: Tag, result: Result) -> None:
+    async def _publish(self, submission: Submission, result: Result) -> Result:
+        tag = parse_tag(submission.name)
         # Read before the pulse, which proves that the build is still this worker's.
         previous = await asyncio.to_thread(self._artifacts.target, tag)
         await self._journal.pulse(now=True)
         if not await asyncio.to_thread(self._queue.may_publish, self._id):
             raise Aborted("BUILD_CANCELLED", "The build was cancelled.")
+        if submission.labels:
+            pinned = Pinned(tag.name, result.artifact.digest)
+            labels = await asyncio.to_thread(self._artifacts.label, pinned, submission.labels)
+            result = msgspec.structs.replace(result, artifact=msgspec.structs.replace(result.artifact, labels=labels))
         publication = Publication(tag=tag, previous=previous, result=result)
         await asyncio.to_thread(Attempts(self._queue.database, self._id).note_publication, publication)
         await move_tag(self._artifacts, publication)
+        return result
 
 
 def _tail(path: Path) -> str:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from enginehouse.chats import CHAT_OPTIONS, chat_fields
 from enginehouse.errors import invalid
-from enginehouse.schema import enum_names, is_map, is_repeated, option_fields
+from enginehouse.schema import enum_names, has_text_keys, is_map, is_repeated, option_fields
 from enginehouse.v1.generation_pb2 import Request
 
 M = TypeVar("M")
@@ -102,7 +102,8 @@ def _unknown(name: str, known: Collection[str]) -> str:
 
 def _assign(owner: Any, field: Any, value: Any) -> None:
     if is_map(field):
-        getattr(owner, field.name).update({int(key): item for key, item in dict(value).items()})
+        key_of = str if has_text_keys(field) else int
+        getattr(owner, field.name).update({key_of(key): item for key, item in dict(value).items()})
     elif is_repeated(field):
         items = _as_list(sorted(value) if isinstance(value, set | frozenset) and field.name in _UNORDERED else value)
         if not items and field.name in _NEVER_EMPTY:

@@ -28,6 +28,7 @@ METHODS = {
 }
 # A repeat of these could fail, or undo another caller's work, if the first attempt was carried out.
 _NOT_REPEATABLE = {"TagArtifact", "DeleteArtifact", "CollectGarbage", "UnloadModel", "DeleteAdapter"}
+_NOT_REPEATABLE |= {"PromoteCanary", "CancelCanary"}
 
 
 def keepalive(seconds: float = 60) -> list[tuple[str, int]]:

@@ -20,6 +20,10 @@ def is_map(field: Any) -> bool:
     return field.message_type is not None and bool(field.message_type.GetOptions().map_entry)
 
 
+def has_text_keys(field: Any) -> bool:
+    return bool(field.message_type.fields_by_name["key"].type == field.TYPE_STRING)
+
+
 @functools.cache
 def streams(method: Any) -> tuple[bool, bool]:
     """Whether the client, and the server, sends a stream. Older protobufs keep this out of the descriptor."""

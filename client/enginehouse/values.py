@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 FinishReason = Literal["end", "stop", "length", "cancelled", "deadline", "tool_calls"]
+ModelState = Literal["loading", "ready", "failed", "unloaded"]
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,7 @@ class Artifact:
     weights_digest: str
     implementation: str = ""
     tasks: list[str] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)
 
     @property
     def reference(self) -> str:
@@ -113,6 +115,7 @@ class Build:
     unapplied_options: dict[str, str]
     create_time: datetime
     end_time: datetime | None
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -143,9 +146,20 @@ class ModelStats:
 
 
 @dataclass(frozen=True)
+class Canary:
+    artifact: str
+    options: dict[str, Any]
+    traffic: float
+    state: ModelState
+    error: Error | None
+    stats: ModelStats
+    takes_adapters: bool
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
-    state: Literal["loading", "ready", "failed", "unloaded"]
+    state: ModelState
     error: Error | None
     artifact: str
     previous_artifact: str
@@ -171,6 +185,33 @@ class Model:
     embedding_size: int = 0
     classes: list[str] = field(default_factory=list)
     prompts: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = field(default_factory=dict)
+    canary: Canary | None = None
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    version: int
+    artifact: str
+    options: dict[str, Any]
+    load_time: datetime | None
+
+
+@dataclass(frozen=True)
+class Replica:
+    name: str
+    converged: bool
+    state: ModelState
+    artifact: str
+    canary_artifact: str
+    error: Error | None
+
+
+@dataclass(frozen=True)
+class WatchModelResponse:
+    model: Model
+    replicas: list[Replica]
+    converged: bool
 
 
 @dataclass(frozen=True)
@@ -186,6 +227,8 @@ class Adapter:
     size: int
     residency: str
     update_time: datetime
+    tenant: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

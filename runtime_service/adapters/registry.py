@@ -17,6 +17,7 @@ from model_formats.adapters.stored import read_header
 from runtime_service.adapters.local_files import LocalFiles, has_base_weights
 from runtime_service.adapters.tasks import Children, Import
 from runtime_service.models.instance import ModelInstance
+from service_core.audit import audit
 from service_core.digests import DIGEST, digest_file
 from service_core.errors import (
     AlreadyExists,
@@ -24,13 +25,15 @@ from service_core.errors import (
     FailedPrecondition,
     InvalidArgument,
     NotFound,
+    PermissionDenied,
     Unavailable,
 )
+from service_core.labels import relabelled
 from service_core.options.adapters import Kind
 from service_core.processes.children import ForkServer
 from service_core.store import Store
 from service_core.store.manifest import File
-from service_core.store.pools import AdapterRecord, ModelRecord, Pool, model_not_found
+from service_core.store.pools import AdapterRecord, Canary, ModelRecord, Pool, adapter_key, model_not_found, split_key
 from service_core.store.references import check_name
 
 _KIND_NAMES = {"lora": "a LoRA adapter", "prompt_table": "a prompt table"}
@@ -56,7 +59,7 @@ class AdapterRegistry:
     def scratch(self) -> "tempfile.TemporaryDirectory[str]":
         return tempfile.TemporaryDirectory(dir=self._folder)
 
-    async def pin(self, model: str, instance: ModelInstance, kind: Kind, reference: str) -> Pinned:
+    async def pin(self, model: str, instance: ModelInstance, kind: Kind, reference: str, tenant: str = "") -> Pinned:
         """`reference` is `name`, or `name@sha256:...` to insist on one version."""
         name, at, digest = reference.partition("@")
         if at and not DIGEST.fullmatch(digest):
@@ -64,10 +67,10 @@ class AdapterRegistry:
                 "INVALID_REFERENCE", f"In {reference[:200]!r}, 'sha256:' and 64 hex digits must follow the '@'."
             )
         record = self._pool.records.get(model)
-        adapter = record.adapters.get(name) if record else None
+        adapter = record.adapters.get(record.key_of(name, tenant) or "") if record else None
         if record is None or adapter is None or adapter.kind != kind or digest not in ("", adapter.digest):
             await self._pool.read(model)
-            adapter = find(model, record := self._pool.records.get(model), name)
+            _, adapter = find(model, record := self._pool.records.get(model), name, tenant)
             _check_use(name, adapter, kind, digest)
         assert record is not None
         if _put_for_next_weights(record, adapter, instance):
@@ -82,7 +85,7 @@ class AdapterRegistry:
         return Pinned(adapter.digest, file, adapter.virtual_tokens, release)
 
     async def put(
-        self, model: str, instance: ModelInstance, kind: Kind, name: str, source: Path, task: str
+        self, model: str, instance: ModelInstance, kind: Kind, key: str, source: Path, task: str, labels: dict[str, str]
     ) -> AdapterRecord:
         """The name moves last, so a failure at any point leaves the previous version in place."""
         with instance.in_use(), self.scratch() as scratch, ExitStack() as held:
@@ -94,19 +97,27 @@ class AdapterRegistry:
             held.callback((await self._files.pin(instance, adapter.digest, adapter.size, stored))[1])
             lease = ExitStack()
             try:
-                await asyncio.to_thread(lease.enter_context, self._store.hold([adapter.digest]))
+                # The version that it replaces is in no record until the history has it.
+                old = (self._pool.known(model) or ModelRecord()).adapters.get(key, adapter)
+                await asyncio.to_thread(lease.enter_context, self._store.hold({adapter.digest, old.digest}))
                 await asyncio.to_thread(self._keep, stored, adapter)
-                return await self._name(model, instance, name, adapter)
+                adapter = await self._name(model, instance, key, replace(adapter, labels=labels))
+                audit(f"put_{kind}", model=model, adapter=key, digest=adapter.digest, version=adapter.version)
+                return adapter
             finally:
                 await asyncio.to_thread(lease.close)
 
-    async def delete(self, model: str, name: str) -> None:
-        def remove(record: ModelRecord | None) -> ModelRecord:
-            find(model, record, name)
-            assert record is not None
-            return replace(record, adapters={key: one for key, one in record.adapters.items() if key != name})
+    async def delete(self, model: str, name: str, tenant: str) -> None:
+        key = adapter_key(name, tenant)
 
-        await self._change(model, name, remove)
+        def remove(record: ModelRecord | None) -> ModelRecord:
+            if find(model, record, name, tenant)[0] != key:
+                raise PermissionDenied("ADAPTER_IS_SHARED", f"{name!r} is shared, and is not {tenant}'s to delete.")
+            assert record is not None
+            return replace(record, adapters={other: one for other, one in record.adapters.items() if other != key})
+
+        await self._change(model, key, remove)
+        audit("delete_adapter", model=model, adapter=key)
 
     async def check_swap(self, record: ModelRecord, instance: ModelInstance) -> None:
         """Refuse a swap to an artifact that cannot serve every adapter. Leaves them ready for it."""
@@ -126,7 +137,8 @@ class AdapterRegistry:
 
     def forget(self, instance: ModelInstance) -> None:
         """Free the disk space of an artifact's adapters, unless a model is still served from it."""
-        if not any(_is_current(instance, record) for record in self._pool.records.values()):
+        served = (one for record in self._pool.records.values() for one in (record, record.canary) if one)
+        if not any(_is_current(instance, one) for one in served):
             self._files.discard(lambda key: key[0] == instance.artifact.digest)
 
     def _keep(self, stored: Path, adapter: AdapterRecord) -> None:
@@ -146,45 +158,49 @@ class AdapterRegistry:
                 base = await asyncio.to_thread(self._files.base_weights, instance, Path(scratch))
                 await base.read(lambda: self._children.run(replace(task, checkpoint=str(base.folder / "checkpoint"))))
 
-    async def _name(self, model: str, instance: ModelInstance, name: str, adapter: AdapterRecord) -> AdapterRecord:
+    async def _name(self, model: str, instance: ModelInstance, key: str, adapter: AdapterRecord) -> AdapterRecord:
+        name, tenant = split_key(key)
+
         def insert(record: ModelRecord | None) -> ModelRecord:
             if record is None or not record.artifact:
                 raise model_not_found(model)
             if not _is_current(instance, record):
                 raise _swapping(model)
-            old = record.adapters.get(name)
+            old = record.adapters.get(key)
             if old and old.kind != adapter.kind:
                 raise AlreadyExists(
                     "WRONG_ADAPTER_KIND", f"{name!r} is {_KIND_NAMES[old.kind]}. Delete it, or choose another name."
                 )
-            if old and old.digest == adapter.digest:
-                return record
-            new = replace(adapter, version=old.version + 1) if old else adapter
-            return replace(record, adapters=record.adapters | {name: new})
+            new = adapter
+            if old:
+                new = old if old.digest == adapter.digest else replace(adapter, version=old.version + 1)
+            new = replace(new, labels=relabelled(old.labels if old else {}, adapter.labels))
+            return replace(record, adapters=record.adapters | {key: new})
 
-        return find(model, await self._change(model, name, insert), name)
+        return find(model, await self._change(model, key, insert), name, tenant)[1]
 
     async def _change(
-        self, model: str, name: str, change: Callable[[ModelRecord | None], ModelRecord]
+        self, model: str, key: str, change: Callable[[ModelRecord | None], ModelRecord]
     ) -> ModelRecord | None:
         before = self._pool.records.get(model)
         record = await self._pool.update(model, change)
-        if before and (old := before.adapters.get(name)):
+        if before and (old := before.adapters.get(key)):
             named = (one.digest for served in self._pool.records.values() for one in served.adapters.values())
             if old.digest not in named:
-                self._files.discard(lambda key: key[1] == old.digest)
+                self._files.discard(lambda file: file[1] == old.digest)
         return record
 
 
-def find(model: str, record: ModelRecord | None, name: str) -> AdapterRecord:
+def find(model: str, record: ModelRecord | None, name: str, tenant: str) -> tuple[str, AdapterRecord]:
+    """The adapter that the name means to that tenant, after its key."""
     if record is None:
         raise model_not_found(model)
-    if check_name(name, "adapter name") not in record.adapters:
+    if (key := record.key_of(check_name(name, "adapter name"), tenant)) is None:
         raise NotFound("ADAPTER_NOT_FOUND", f"The model {model!r} has no adapter {name!r}. Put it first.")
-    return record.adapters[name]
+    return key, record.adapters[key]
 
 
-def _is_current(instance: ModelInstance, record: ModelRecord) -> bool:
+def _is_current(instance: ModelInstance, record: ModelRecord | Canary) -> bool:
     return record.artifact.endswith(instance.artifact.digest)
 
 

@@ -1,5 +1,6 @@
 """What the Triton and HTTP surfaces share: one call's several prompts, run together and gathered."""
 
+import random
 from collections.abc import AsyncGenerator, Iterable
 
 from runtime_service.requests.admission import Admitted
@@ -22,6 +23,11 @@ async def start(session: Session, requests: Iterable[Request], whole: bool) -> N
     async for row, request in lanes.paced(enumerate(requests)):
         session.submit(row, request, whole)
     session.complete()
+
+
+def one_side(session_id: str) -> str:
+    """A session id for all of a call's prompts, so that one version of the model reads and answers them."""
+    return session_id or f"{random.getrandbits(64):x}"
 
 
 def deadline_passed() -> DeadlineExceeded:

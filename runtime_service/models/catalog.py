@@ -2,17 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
 
 from model_executors.protocol import Stats
 from runtime_service.models.instance import ModelInstance
-from runtime_service.models.loading import AdapterChoice, Loading
-from runtime_service.models.served import Replica, Served
+from runtime_service.models.loading import AdapterChoice, Loading, Order
+from runtime_service.models.served import Served
+from runtime_service.models.slot import Replica
+from service_core.audit import audit
 from service_core.errors import DataLoss, FailedPrecondition, Unavailable
 from service_core.failure import Failure
+from service_core.labels import relabelled
 from service_core.options.load import LoadOptions
-from service_core.store.pools import ModelRecord, model_not_found
+from service_core.rpc.caller import caller
+from service_core.store.pools import Canary, ModelRecord, model_not_found
 from service_core.store.references import check_model_name
 
 log = logging.getLogger(__name__)
@@ -23,6 +30,8 @@ _REFRESH_SECONDS = 0.5
 
 
 class Models:
+    """To a caller whose token does not cover a model, that model does not exist."""
+
     def __init__(self, replica: Replica) -> None:
         self.pool = replica.pool
         self._replica = replica
@@ -34,31 +43,42 @@ class Models:
         self._converging: set[str] = set()
         self._store_problems: set[str] = set()
 
+    async def route(self, name: str, session_id: str, adapted: bool) -> ModelInstance:
+        """Like `ready`, but a canary gets its share. `adapted` says that the request names an adapter."""
+        _permit(name)
+        served = self._served.get(name)
+        return (served and served.choose(session_id, adapted)) or await self.ready(name)
+
+    def side_of(self, name: str, instance: ModelInstance) -> str:
+        return self._served[name].side_of(instance) if name in self._served else ""
+
     async def ready(self, name: str) -> ModelInstance:
-        """The instance that takes new requests. Waits for a model that is loading."""
+        """The stable instance. Waits for a model that is loading."""
+        _permit(name)
         while True:
             if instance := self.serving(name):
                 return instance
             served = await self.find(name)
-            if served.state == "failed" and served.failure:
-                raise Unavailable("MODEL_FAILED", f"The model {name!r} is not running: {served.failure.message}")
+            if served.state == "failed" and (failure := served.stable.failure):
+                raise Unavailable("MODEL_FAILED", f"The model {name!r} is not running: {failure.message}")
             if served.state == "loading":
                 await self.changed.wait()
 
     async def latest(self, name: str) -> ModelInstance:
         """Like `ready`, but also waits until this replica has followed a swap that another one made."""
-        await self.pool.read(name)
+        await self.record(name)
         while True:
             instance, served = await self.ready(name), await self.find(name)
             record = self.pool.records.get(name)
             if record is None or record.artifact == instance.artifact.reference:
                 return instance
-            if served.failure and not served.busy and not served.due:
-                raise Unavailable("MODEL_FAILED", f"This replica cannot follow the swap: {served.failure.message}")
+            if (failure := served.stable.failure) and not served.busy and not served.due:
+                raise Unavailable("MODEL_FAILED", f"This replica cannot follow the swap: {failure.message}")
             await self.changed.wait()
 
     async def find(self, name: str) -> Served:
         """A name that this replica has not met is looked up in the store."""
+        _permit(name)
         served = self._served.get(name)
         if name not in self.pool.records and not (served and served.loads):
             await self.pool.read(name)
@@ -67,22 +87,87 @@ class Models:
         self._converge()
         return self._entry(name)
 
+    async def record(self, name: str) -> ModelRecord | None:
+        """From the store, of a served or an unloaded model."""
+        _permit(name)
+        return await self.pool.read(name)
+
+    async def served_record(self, name: str) -> ModelRecord:
+        return _served(name, await self.record(name))
+
+    def permitted(self, by_name: Mapping[str, T]) -> dict[str, T]:
+        return {name: value for name, value in by_name.items() if caller().may_use(name)}
+
+    def visible(self) -> list[Served]:
+        return [served for served in self.listed() if caller().may_use(served.name)]
+
     def listed(self) -> list[Served]:
+        """This and the next three are for the process itself, whoever calls."""
         return [served for name, served in self._served.items() if served.loads or name in self.pool.records]
 
     def serving(self, name: str) -> ModelInstance | None:
         """Like `ready`, without waiting."""
         served = self._served.get(name)
-        return served.ready if served else None
+        return served.stable.ready if served else None
+
+    def instances(self, name: str) -> list[ModelInstance]:
+        """Those that take requests, the stable one first. Any thread may call this."""
+        served = self._served.get(name)
+        return [instance for slot in (served.stable, served.canary) if (instance := slot.ready)] if served else []
 
     def statistics(self) -> dict[str, Stats | None]:
         """Any thread may call this."""
         instances = {name: self.serving(name) for name in list(self.pool.records)}
         return {name: instance.stats if instance else None for name, instance in instances.items()}
 
-    async def load(self, name: str, reference: str, options: LoadOptions | None, adapters: AdapterChoice) -> Served:
-        check_model_name(name)
-        return await asyncio.shield(self._spawn(self._load(name, reference or name, options, adapters)))
+    async def load(self, name: str, reference: str, order: Order) -> Served:
+        """Without a reference, a canary stays on its artifact, and anything else gets the one called `name`."""
+
+        async def work(served: Served) -> None:
+            record = await self.pool.read(name) if order.traffic is not None else None
+            own = record.canary.artifact if record and record.canary else name
+            await self._load("load", served, reference or own, order)
+
+        return await self._change(name, work)
+
+    async def update(self, name: str, change: Callable[[LoadOptions], LoadOptions], labels: dict[str, str]) -> Served:
+        def relabel(old: ModelRecord | None) -> ModelRecord:
+            record = _served(name, old)
+            return replace(record, labels=relabelled(record.labels, labels))
+
+        async def work(served: Served) -> None:
+            record = await self.served_record(name)
+            if (options := change(record.options)) != record.options:
+                await self._load("update", served, record.artifact, Order(options, labels=labels, based_on=record))
+            else:
+                await self.pool.update(name, relabel)
+                audit("update", model=name, labels=labels)
+
+        await self.served_record(name)
+        return await self._change(name, work)
+
+    async def promote(self, name: str, adapters: AdapterChoice) -> Served:
+        async def work(served: Served) -> None:
+            canary = _canary(name, record := await self.served_record(name))
+            order = Order(canary.options, adapters or canary.adapters, based_on=record)
+            await self._load("promote", served, canary.artifact, order)
+
+        await self.served_record(name)
+        return await self._change(name, work)
+
+    async def cancel_canary(self, name: str) -> Served:
+        """It does not wait its turn, which a canary that fails to load here could hold up."""
+
+        def remove(old: ModelRecord | None) -> ModelRecord:
+            _canary(name, record := _served(name, old))
+            return replace(record, canary=None)
+
+        async def work() -> None:
+            await self.pool.update(name, remove)
+            audit("cancel_canary", model=name)
+
+        await asyncio.shield(self._spawn(work()))
+        return await self.find(name)
 
     async def unload(self, name: str, adapters: AdapterChoice) -> int:
         """Returns the number of adapters that are kept."""
@@ -107,14 +192,24 @@ class Models:
 
     async def close(self) -> None:
         self._closed = True
-        await asyncio.gather(*(served.instance.stop() for served in self._served.values() if served.instance))
+        slots = [slot for served in self._served.values() for slot in (served.stable, served.canary)]
+        await asyncio.gather(*(slot.instance.stop() for slot in slots if slot.instance))
 
-    async def _load(self, name: str, reference: str, options: LoadOptions | None, adapters: AdapterChoice) -> Served:
-        served = self._entry(name)
-        async with served.changing(loads=True):
-            artifact = await asyncio.to_thread(self._replica.store.artifacts.get, reference)
-            await Loading(self._replica, served, artifact, adapters).run(options)
-        return served
+    async def _change(self, name: str, work: Callable[[Served], Coroutine[Any, Any, None]]) -> Served:
+        async def in_turn() -> Served:
+            served = self._entry(name)
+            async with served.changing(loads=True):
+                await work(served)
+            return served
+
+        check_model_name(name)
+        return await asyncio.shield(self._spawn(in_turn()))
+
+    async def _load(self, action: str, served: Served, reference: str, order: Order) -> None:
+        artifact = await asyncio.to_thread(self._replica.store.artifacts.get, reference)
+        await Loading(self._replica, served, artifact, order).run()
+        given = {"options": order.options, "adapters": order.adapters, "traffic": order.traffic, "labels": order.labels}
+        audit(action, model=served.name, artifact=artifact.reference, **msgspec.to_builtins(given))
 
     async def _unload(self, name: str, drop: bool) -> int:
         def remove(record: ModelRecord | None) -> ModelRecord | None:
@@ -132,6 +227,7 @@ class Models:
                     raise
                 kept = None
                 await self.pool.discard(name)
+            audit("unload", model=name, adapters="drop" if drop else "keep")
             await served.unload()
         return len(kept.adapters) if kept else 0
 
@@ -148,6 +244,8 @@ class Models:
     def _converge(self) -> None:
         for name in (self._served.keys() | self.pool.records.keys()) - self._converging:
             served = self._entry(name)
+            if not served.busy:
+                served.settle()
             if served.vacant:
                 del self._served[name]
             elif served.due and not served.busy and not self._closed:
@@ -167,3 +265,20 @@ class Models:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _permit(name: str) -> None:
+    if not caller().may_use(check_model_name(name)):
+        raise model_not_found(name)
+
+
+def _served(name: str, record: ModelRecord | None) -> ModelRecord:
+    if record is None or not record.artifact:
+        raise model_not_found(name)
+    return record
+
+
+def _canary(name: str, record: ModelRecord) -> Canary:
+    if record.canary is None:
+        raise FailedPrecondition("NO_CANARY", f"{name} has no canary. A load with `traffic` starts one.")
+    return record.canary

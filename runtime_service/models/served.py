@@ -1,48 +1,17 @@
-"""One served name on this replica, and the changes of its instance: first start, swap, restart and unload."""
+"""One served name on this replica: its stable version, and perhaps a canary beside it."""
 
 import asyncio
 import contextlib
-import functools
-import logging
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
-from pathlib import Path
+import hashlib
+import random
+from collections.abc import AsyncIterator, Callable
 from typing import Literal
 
-from model_executors.choice import Choice
-from model_executors.protocol import Capabilities
-from runtime_service import metrics
-from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.instance import ModelInstance
-from service_core.errors import ResourceExhausted, ServiceError
-from service_core.failure import Failure
-from service_core.options.load import LoadOptions
-from service_core.processes.children import ForkServer
-from service_core.store import Store
-from service_core.store.manifest import Artifact
-from service_core.store.pools import ModelRecord, Pool
-
-log = logging.getLogger(__name__)
+from runtime_service.models.slot import Replica, Slot
+from service_core.store.pools import ModelRecord
 
 State = Literal["loading", "ready", "failed"]
-
-_FIRST_BACKOFF_SECONDS = 1.0
-_MAX_BACKOFF_SECONDS = 60.0
-# A worker that ran this long is restarted at once.
-_STABLE_SECONDS = 60.0
-
-
-@dataclass(frozen=True)
-class Replica:
-    """What the models of one process share."""
-
-    store: Store
-    pool: Pool
-    forks: ForkServer
-    adapters: AdapterRegistry
-    folder: Path
-    hang_seconds: float
 
 
 class Served:
@@ -50,26 +19,19 @@ class Served:
 
     def __init__(self, name: str, replica: Replica, on_change: Callable[[], None]) -> None:
         self.name = name
-        self.instance: ModelInstance | None = None
-        # With a running instance, why the pool's newer one does not run here.
-        self.failure: Failure | None = None
         # Unfinished calls to load it. The first writes its record only once the model runs.
         self.loads = 0
-        self._replica = replica
+        self._pool = replica.pool
         self._on_change = on_change
         self._lock = asyncio.Lock()
         self._changes = 0
-        self._paused = False
         self._retiring: set[asyncio.Task[None]] = set()
-        self._wanted: tuple[str, LoadOptions] | None = None
-        self._backoff = 0.0
-        self._retry_time = 0.0
-        self._start_time = 0.0
+        self.stable = Slot(name, replica, on_change, self._retiring)
+        self.canary = Slot(name, replica, on_change, self._retiring)
 
     @property
-    def ready(self) -> ModelInstance | None:
-        """The instance that takes new requests, if any does."""
-        return self.instance if self.instance and self.instance.running and not self._paused else None
+    def record(self) -> ModelRecord | None:
+        return self._pool.records.get(self.name)
 
     @property
     def busy(self) -> bool:
@@ -77,26 +39,42 @@ class Served:
 
     @property
     def state(self) -> State:
-        if self.ready:
+        if self.stable.ready:
             return "ready"
-        return "failed" if self.failure and not self.busy and not self.due else "loading"
+        return "failed" if self.stable.failure and not self.busy and not self.due else "loading"
 
     @property
     def due(self) -> bool:
         """Whether `converge` has work to do now."""
-        record = self._replica.pool.records.get(self.name)
-        if record is None:
-            return self.instance is not None
-        if self.runs(record.artifact, record.options):
-            return self.failure is not None
-        return (record.artifact, record.options) != self._wanted or time.monotonic() >= self._retry_time
+        record = self.record
+        canary = record.canary if record else None
+        return self.stable.due(record.version if record else None) or self.canary.due(canary and canary.version)
+
+    @property
+    def converged(self) -> bool:
+        if (record := self.record) is None or not self.stable.running(record.version):
+            return False
+        return record.canary is None or self.canary.running(record.canary.version) is not None
 
     @property
     def vacant(self) -> bool:
-        return not (self.instance or self.busy or self._retiring or self.name in self._replica.pool.records)
+        return not (self.stable.instance or self.canary.instance or self.busy or self._retiring or self.record)
 
-    def runs(self, reference: str, options: LoadOptions) -> bool:
-        return self._holds(reference, options) and self.ready is not None
+    def choose(self, session_id: str, adapted: bool) -> ModelInstance | None:
+        """The instance for a request. The stable one takes all while the canary cannot."""
+        record = self.record
+        if record and (canary := record.canary) and (canary.takes_adapters or not adapted):
+            # The same on every replica. More traffic only adds sessions, and each canary gets others.
+            point = _point(f"{canary.artifact} {session_id}") if session_id else random.random()
+            if point < canary.traffic and (instance := self.canary.running(canary.version)):
+                return instance
+        return self.stable.ready
+
+    def side_of(self, instance: ModelInstance) -> str:
+        """Empty unless there is a canary."""
+        if not (self.record and self.record.canary):
+            return ""
+        return "canary" if instance is self.canary.instance else "stable"
 
     @contextlib.asynccontextmanager
     async def changing(self, loads: bool) -> AsyncIterator[None]:
@@ -110,137 +88,33 @@ class Served:
             self.loads -= loads
             self._on_change()
 
+    def settle(self) -> None:
+        """Follow a promotion or a cancellation, which start nothing. No change may be under way."""
+        record = self.record
+        if record and self.canary.running(record.version):
+            self.stable, self.canary = self.canary, self.stable
+        if not (record and record.canary):
+            self.canary.clear()
+
     async def converge(self) -> None:
-        """Do what the pool's record says. After a failure, `due` turns true again later."""
-        record = self._replica.pool.records.get(self.name)
-        if record is None:
+        """Do what the pool's record says."""
+        if (record := self.record) is None:
             await self.unload()
             return
-        self._wanted = (record.artifact, record.options)
-        try:
-            await self._follow(record)
-            self.failure = None
-        except Exception as error:
-            self._note_failure(error, max(self._backoff, _FIRST_BACKOFF_SECONDS))
-
-    async def replace(
-        self,
-        artifact: Artifact,
-        options: LoadOptions,
-        vet: Callable[[ModelInstance], Awaitable[None]] | None = None,
-        commit: Callable[[ModelInstance], Awaitable[None]] | None = None,
-        choice: Choice | None = None,
-    ) -> None:
-        """Fetch, `vet`, start, `commit`, switch. If any of them fails, the old instance goes on serving."""
-        replica = self._replica
-        new = await asyncio.to_thread(ModelInstance.fetch, replica.store, artifact, options, replica.folder, choice)
-        try:
-            if vet:
-                await vet(new)
-            await self._start_beside_old(new)
-            if commit:
-                await commit(new)
-        except BaseException as error:
-            await self._discard(new)
-            if self._paused and isinstance(error, Exception):
-                await self._restart_old()
-            if (choice := new.choice.after(error)) is None:
-                raise
-            log.warning("Trying %s, since %s", choice.backend, choice.reason, extra={"model": self.name})
-            self._paused = False
-            self._on_change()
-            await self.replace(artifact, options, vet, commit, choice)
-            return
-        finally:
-            self._paused = False
-        self._retire(self.instance)
-        self.instance, self.failure, self._wanted = new, None, (artifact.reference, options)
-        self._backoff = 0.0
-        log.info("Serving", extra={"model": self.name, "artifact": artifact.reference, "worker_pid": new.worker.pid})
+        self.settle()
+        if self.stable.due(record.version):
+            await self.stable.converge(record.version)
+        elif record.canary and self.canary.due(record.canary.version):
+            await self.canary.converge(record.canary.version, beside=self.stable.instance)
 
     async def unload(self) -> None:
         """New requests stop at once; returns when the running ones have ended."""
-        self._retire(self.instance)
-        self.instance = self.failure = self._wanted = None
+        self.stable.clear()
+        self.canary.clear()
         self._on_change()
         if self._retiring:
             await asyncio.wait(self._retiring)
 
-    def _holds(self, reference: str, options: LoadOptions) -> bool:
-        instance = self.instance
-        return instance is not None and (instance.artifact.reference, instance.options) == (reference, options)
 
-    async def _follow(self, record: ModelRecord) -> None:
-        if self.instance is None or not self._holds(record.artifact, record.options):
-            artifact = await asyncio.to_thread(self._replica.store.artifacts.get, record.artifact)
-            await self.replace(artifact, record.options)
-        elif not self.instance.running:
-            await self._start(self.instance)
-            log.info("Restarted", extra={"model": self.name, "worker_pid": self.instance.worker.pid})
-
-    async def _start(self, instance: ModelInstance) -> None:
-        on_failure = functools.partial(self._worker_failed, instance)
-        await instance.start(self._replica.forks, self._replica.hang_seconds, on_failure)
-        self._start_time = time.monotonic()
-        if why := instance.worker.capabilities.device_reason:
-            log.warning("The model runs on the CPU, since %s", why, extra={"model": self.name})
-
-    async def _start_beside_old(self, new: ModelInstance) -> None:
-        """A worker sizes its cache once, so one that the old model crowds would stay small for good."""
-        if (old := self.instance) is None:
-            await self._start(new)
-            return
-        try:
-            await self._start(new)
-            room = not _crowds(old.worker.capabilities, new.worker.capabilities)
-        except ResourceExhausted:
-            room = False
-        if not room:
-            log.info("No room for both; requests wait while the old model makes way", extra={"model": self.name})
-            await new.stop()
-            self._paused = True
-            await asyncio.gather(old.drain(), *self._retiring)
-            await old.stop()
-            await self._start(new)
-        was, lowered = (each.worker.capabilities.unapplied_options.get("kv_cache_tokens") for each in (old, new))
-        if lowered and not was:
-            raise ResourceExhausted("OUT_OF_MEMORY", f"kv_cache_tokens: {lowered}. Lower it, or unload a model.")
-
-    async def _restart_old(self) -> None:
-        assert self.instance
-        try:
-            await self._start(self.instance)
-        except ServiceError as error:
-            self._note_failure(error, _FIRST_BACKOFF_SECONDS)
-
-    def _worker_failed(self, instance: ModelInstance, failure: Failure) -> None:
-        metrics.WORKER_FAILURES.labels(self.name).inc()
-        if instance is self.instance:
-            stable = time.monotonic() - self._start_time > _STABLE_SECONDS
-            self._note_failure(failure.error(), 0.0 if stable else self._backoff)
-            self._on_change()
-
-    def _note_failure(self, error: Exception, delay: float) -> None:
-        self.failure = Failure.of(error)
-        self._retry_time = time.monotonic() + delay
-        self._backoff = min(max(2 * delay, _FIRST_BACKOFF_SECONDS), _MAX_BACKOFF_SECONDS)
-        log.error(
-            self.failure.message,
-            exc_info=None if isinstance(error, ServiceError) else error,
-            extra={"model": self.name, "reason": self.failure.reason, "retry_seconds": delay},
-        )
-
-    def _retire(self, instance: ModelInstance | None) -> None:
-        if instance:
-            task = asyncio.create_task(self._discard(instance))
-            self._retiring.add(task)
-            task.add_done_callback(self._retiring.discard)
-
-    async def _discard(self, instance: ModelInstance) -> None:
-        await instance.drain()
-        self._replica.adapters.forget(instance)
-        await instance.remove()
-
-
-def _crowds(old: Capabilities, new: Capabilities) -> bool:
-    return new.crowded and not set(old.device.split(",")).isdisjoint(new.device.split(","))
+def _point(key: str) -> float:
+    return int.from_bytes(hashlib.sha256(key.encode()).digest()[:6], "big") / 2**48

@@ -29,6 +29,7 @@ from runtime_service.text.reading import Reading
 from runtime_service.worker.handle import Worker
 from service_core import lanes
 from service_core.errors import Unavailable
+from service_core.rpc.caller import caller
 from service_core.rpc.health import shutting_down
 
 _LEAST_DEADLINE_SECONDS = 1e-6
@@ -78,8 +79,11 @@ class Admission:
             raise shutting_down()
         held.enter_context(self._quotas.take(usage.caller))
         held.enter_context(self._places.take(request.model, costs.weight(request), usage.caller.tenant))
-        instance = await self._models.ready(request.model)
+        instance = await self._models.route(
+            request.model, request.session_id, bool(request.lora or request.prompt_table)
+        )
         while True:
+            usage.side = self._models.side_of(request.model, instance)
             try:
                 with contextlib.ExitStack() as attempt:
                     admitted = await self._admit_to(instance, request, whole, arrival, usage, attempt)
@@ -140,7 +144,7 @@ class Admission:
     ) -> TensorFile | None:
         if not request.lora:
             return None
-        pinned = await self._adapters.pin(request.model, instance, "lora", request.lora)
+        pinned = await self._adapters.pin(request.model, instance, "lora", request.lora, caller().tenant)
         held.callback(pinned.release)
         summary.lora = pinned.digest
         return pinned.file
@@ -152,7 +156,9 @@ class Admission:
             return await _written(held, inline_rows.write_prompt_embeddings, instance, request.prompt_embeddings)
         if not request.prompt_table:
             return None
-        pinned = await self._adapters.pin(request.model, instance, "prompt_table", request.prompt_table)
+        pinned = await self._adapters.pin(
+            request.model, instance, "prompt_table", request.prompt_table, caller().tenant
+        )
         held.callback(pinned.release)
         summary.prompt_table = pinned.digest
         return Rows(pinned.file, pinned.rows)

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 
 from enginehouse.schema import is_map, is_repeated
 from service_core.errors import InvalidArgument
+from service_core.labels import MAX_LABELS
 from service_core.rpc.wire import MAX_REQUEST_BYTES
 
 
@@ -31,6 +32,7 @@ MAX_TEXTS = 2048
 MAX_TEXT_CHARACTERS = 1 << 24
 MAX_DIMENSIONS = 1 << 15
 _TEXTS = Most(characters=MAX_TEXT_CHARACTERS, entries=MAX_TEXTS)
+_LABELS = Most(characters=1 << 15, entries=MAX_LABELS)
 
 LIMITS = {
     **_each("EmbedRequest", "texts token_ids", _TEXTS),
@@ -45,6 +47,10 @@ LIMITS = {
     "DownloadArtifactRequest.paths": Most(characters=1 << 20),
     # It names the builds that were submitted in the same second as the page's last.
     "ListBuildsRequest.page_token": Most(characters=1 << 20),
+    **{f"{message}Request.labels": _LABELS for message in ("SubmitBuild", "LabelArtifact", "LoadModel", "UpdateModel")},
+    **{f"List{things}Request.labels": _LABELS for things in ("Builds", "Artifacts", "Models", "Adapters")},
+    "AdapterHeader.labels": _LABELS,
+    "LoadModelRequest.traffic": Most(1),
     "ResumableUpload.size": Most(1 << 50),
     "BuildOptions.calibration_prompts": Most(characters=1 << 25, entries=1 << 16),
     "BuildOptions.lora_targets": Most(characters=1 << 16),

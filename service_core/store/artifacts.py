@@ -1,6 +1,7 @@
 """Manifests, the records beside them, and tags."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from typing import Annotated, Any
@@ -9,6 +10,7 @@ import msgspec
 
 from service_core.digests import DIGEST, digest_bytes, hex_of
 from service_core.errors import Aborted, DataLoss, NotFound
+from service_core.labels import relabelled
 from service_core.store.backend import Backend
 from service_core.store.leases import Leases
 from service_core.store.manifest import MANIFEST_VERSION, Artifact, Manifest, Origin, Verification
@@ -18,6 +20,7 @@ from service_core.store.references import Pinned, Tag, check_name, parse_referen
 MANIFESTS = "manifests/sha256"
 PUBLICATIONS = "artifacts"
 TAGS = "tags"
+LABELS = "labels"
 _DIGEST: Any = Annotated[str, msgspec.Meta(pattern=f"^{DIGEST.pattern}$")]
 _STRENGTH = {"skipped": 0, "smoke": 1, "compared": 2}
 
@@ -41,6 +44,8 @@ class Artifacts:
         self._leases = leases
         self.tags: Records[str] = Records(backend, TAGS, _DIGEST, remedy="Delete the tag, or set it again.")
         self._publications = Records(backend, PUBLICATIONS, _Publication, remedy="Build the artifact again.")
+        # By digest, and in it by name: two teams' equal builds have one digest.
+        self._labels = Records(backend, LABELS, dict[str, dict[str, str]])
         # By name and key: each tag's version and digest when last listed. One name can have thousands.
         self._listed: dict[str, dict[str, tuple[str, str | None]]] = {}
 
@@ -82,7 +87,22 @@ class Artifacts:
             origin=publication.origins.get(pinned.name) or next(iter(publication.origins.values())),
             verification=publication.verification,
             create_time=publication.create_time,
+            labels=self._labels_of(pinned),
         )
+
+    def label(self, pinned: Pinned, changes: Mapping[str, str]) -> dict[str, str]:
+        """Returns all its labels."""
+
+        def change(old: dict[str, dict[str, str]] | None) -> dict[str, dict[str, str]]:
+            return (old or {}) | {pinned.name: relabelled((old or {}).get(pinned.name, {}), changes)}
+
+        with self._leases.hold([pinned.digest]):
+            self.manifest(pinned.digest)
+            return (self._labels.update(hex_of(pinned.digest), change, over_damage=True) or {})[pinned.name]
+
+    def _labels_of(self, pinned: Pinned) -> dict[str, str]:
+        """Damaged labels do not keep an artifact from being served."""
+        return (self._labels.unless_damaged(hex_of(pinned.digest)) or {}).get(pinned.name, {})
 
     def tagged(self, name: str = "", damaged: list[str] | None = None) -> dict[Pinned, list[str]]:
         """The tags of every tagged artifact, or of those with one name. Damaged ones are added to `damaged`."""

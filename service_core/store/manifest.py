@@ -85,6 +85,7 @@ class Artifact(msgspec.Struct, frozen=True, kw_only=True):
     origin: Origin
     verification: Verification
     create_time: datetime
+    labels: dict[str, str] = {}
 
     @property
     def reference(self) -> str:

@@ -62,7 +62,7 @@ class Records(Generic[T]):
     """One collection. A key is one or more names joined by `/`."""
 
     def __init__(self, backend: Backend, collection: str, kind: type[T], version: int = 1, remedy: str = "") -> None:
-        """`remedy` tells a user how to mend a damaged record."""
+        """`remedy` tells a user how to mend a damaged record. A value's own `format_version` may be below `version`."""
         self._backend = backend
         self._collection = collection
         self._folder = f"{RECORDS}/{collection}"
@@ -100,7 +100,8 @@ class Records(Generic[T]):
             result = change(old)
             if result is None:
                 return None
-            return msgspec.json.encode({"format_version": self._version, "value": result})
+            version = getattr(result, "format_version", self._version)
+            return msgspec.json.encode({"format_version": version, "value": result})
 
         self._backend.update(path, change_bytes)
         return result

@@ -29,7 +29,7 @@ class EchoExecutor:
             raise RuntimeError("this model is broken")
         while (self.faults / "endless-load").exists():
             time.sleep(0.05)
-        fields = frozenset({"end_ids", "n", "priority", "deadline_seconds", "reply"})
+        fields = frozenset({"end_ids", "n", "priority", "deadline_seconds", "reply", "tenant"})
         self.capabilities = Capabilities(
             device="cpu", limits=limits, fields=fields, max_top_logprobs=0, unapplied_options=lowered, crowded=crowded
         )

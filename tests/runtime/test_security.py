@@ -24,7 +24,7 @@ from tests.support.services import wait_until
 
 GENERATE, MANAGE = "generate-token-for-tests", "manage-token-for-tests"
 FOR_GENERATORS = {"GetModel", "ListModels", "Tokenize", "Generate", "GenerateStream", "GenerateOnce"}
-FOR_GENERATORS |= {"GetAdapter", "ListAdapters", "Embed", "Rerank", "Classify"}
+FOR_GENERATORS |= {"GetAdapter", "ListAdapters", "Embed", "Rerank", "Classify", "ListAdapterVersions"}
 REFUSALS = {grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED}
 
 

@@ -2,10 +2,10 @@
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from enginehouse.calls.base import Connections
+from enginehouse.calls.base import Connections, Labels, numbered
 from enginehouse.decoding import decode
 from enginehouse.encoding import fill
 from enginehouse.endpoint import FilePath
@@ -17,11 +17,22 @@ from enginehouse.values import Adapter
 
 
 class AdapterCalls(Connections):
+    """A tenant's token acts on that tenant's adapters. A `manage` token acts on the shared ones, or on `tenant`'s."""
+
     async def put_lora(
-        self, model: str, name: str, source: FilePath, *, revision: str | None = None, progress: Progress | None = None
+        self,
+        model: str,
+        name: str,
+        source: FilePath,
+        *,
+        revision: str | None = None,
+        progress: Progress | None = None,
+        labels: Labels = None,
+        tenant: str | None = None,
     ) -> Adapter:
         """Add or replace a LoRA adapter. A local path is uploaded; the server fetches any other source."""
-        return await self._put("PutLora", source, progress, model=model, name=name, revision=revision)
+        fields = {"model": model, "name": name, "revision": revision, "labels": labels, "tenant": tenant}
+        return await self._put("PutLora", source, progress, fields)
 
     async def put_prompt_table(
         self,
@@ -32,23 +43,42 @@ class AdapterCalls(Connections):
         task: str | int | None = None,
         revision: str | None = None,
         progress: Progress | None = None,
+        labels: Labels = None,
+        tenant: str | None = None,
     ) -> Adapter:
         """Add or replace a prompt table, from a source as for `put_lora` or a `[tokens, hidden size]` array."""
-        task = None if task is None else str(task)
-        return await self._put("PutPromptTable", source, progress, model=model, name=name, revision=revision, task=task)
+        fields = {"model": model, "name": name, "revision": revision, "labels": labels, "tenant": tenant}
+        fields["task"] = None if task is None else str(task)
+        return await self._put("PutPromptTable", source, progress, fields)
 
-    async def get_adapter(self, model: str, name: str) -> Adapter:
-        return decode(Adapter, (await self._runtime.call("GetAdapter", model=model, name=name)).adapter)
+    async def get_adapter(self, model: str, name: str, *, tenant: str | None = None) -> Adapter:
+        return decode(Adapter, (await self._runtime.call("GetAdapter", model=model, name=name, tenant=tenant)).adapter)
 
-    async def list_adapters(self, model: str, kind: str | None = None) -> list[Adapter]:
-        """A model's adapters; `kind` is `lora` or `prompt_table`."""
-        entries = await self._runtime.pages("ListAdapters", "adapters", model=model, kind=kind)
-        return [decode(Adapter, entry) for entry in entries]
+    async def list_adapters(
+        self, model: str, kind: str | None = None, *, labels: Labels = None, tenant: str | None = None
+    ) -> list[Adapter]:
+        """A model's adapters; `kind` is `lora` or `prompt_table`. A `manage` token gets every tenant's."""
+        fields = {"model": model, "kind": kind, "labels": labels, "tenant": tenant}
+        return [decode(Adapter, entry) for entry in await self._runtime.pages("ListAdapters", "adapters", **fields)]
 
-    async def delete_adapter(self, model: str, name: str) -> None:
-        await self._runtime.call("DeleteAdapter", model=model, name=name)
+    async def list_adapter_versions(self, model: str, name: str, *, tenant: str | None = None) -> list[Adapter]:
+        """The present one, then the earlier ones that are kept."""
+        response = await self._runtime.call("ListAdapterVersions", model=model, name=name, tenant=tenant)
+        return [decode(Adapter, version) for version in response.versions]
 
-    async def _put(self, method: str, source: Any, progress: Progress | None, **fields: str | None) -> Adapter:
+    async def rollback_adapter(
+        self, model: str, name: str, *, version: int | None = None, tenant: str | None = None
+    ) -> Adapter:
+        """Put the content of `version` again, by default of the one before the present. It gets a new number."""
+        versions = await self.list_adapter_versions(model, name, tenant=tenant)
+        found = numbered(versions, versions[0].version - 1 if version is None else version, name)
+        put = self.put_lora if found.kind == "lora" else self.put_prompt_table
+        return await put(model, name, found.digest, tenant=tenant)
+
+    async def delete_adapter(self, model: str, name: str, *, tenant: str | None = None) -> None:
+        await self._runtime.call("DeleteAdapter", model=model, name=name, tenant=tenant)
+
+    async def _put(self, method: str, source: Any, progress: Progress | None, fields: Mapping[str, Any]) -> Adapter:
         header = fill(adapter_pb2.AdapterHeader(), fields)
         upload = Upload({})
         if not isinstance(source, str | os.PathLike):

@@ -1,13 +1,13 @@
 """ArtifactService."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
 
 import grpc
 
-from enginehouse.calls.base import Connections
+from enginehouse.calls.base import Connections, Labels
 from enginehouse.decoding import decode
 from enginehouse.downloads import Download, check_unmixed
 from enginehouse.encoding import fill
@@ -27,9 +27,10 @@ class ArtifactCalls(Connections):
     async def get_artifact(self, reference: str) -> Artifact:
         return decode(Artifact, (await self._builder.call("GetArtifact", reference=reference)).artifact)
 
-    async def list_artifacts(self, name: str | None = None) -> list[Artifact]:
+    async def list_artifacts(self, name: str | None = None, *, labels: Labels = None) -> list[Artifact]:
         """Warns of tags that are left out because they, or their artifacts, are damaged."""
-        pages = [page async for page in self._builder.each_page("ListArtifacts", name=name, page_size=_PAGE_SIZE)]
+        listing = self._builder.each_page("ListArtifacts", name=name, labels=labels, page_size=_PAGE_SIZE)
+        pages = [page async for page in listing]
         if damaged := sorted({tag for page in pages for tag in page.damaged_tags}):
             warnings.warn(f"Damaged, and not listed: {', '.join(damaged)}. Delete or build them again.", stacklevel=1)
         return [decode(Artifact, entry) for page in pages for entry in page.artifacts]
@@ -39,6 +40,11 @@ class ArtifactCalls(Connections):
         response = await self._builder.call(
             "TagArtifact", reference=reference, tag=tag, expected_digest=expected_digest
         )
+        return decode(Artifact, response.artifact)
+
+    async def label_artifact(self, reference: str, labels: Mapping[str, str]) -> Artifact:
+        """Set these labels, and keep the others. An empty value removes its label."""
+        response = await self._builder.call("LabelArtifact", reference=reference, labels=labels)
         return decode(Artifact, response.artifact)
 
     async def delete_artifact(self, reference: str) -> list[str]:

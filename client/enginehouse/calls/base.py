@@ -2,14 +2,20 @@
 
 import os
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
+
+import grpc
 
 from enginehouse.endpoint import Endpoint, Policy, Tls
-from enginehouse.errors import invalid
+from enginehouse.errors import Error, invalid
 from enginehouse.transports import Asyncio, Transport
+from enginehouse.values import Adapter, ModelVersion
 
 DEFAULT_BUILDER = "127.0.0.1:50061"
 DEFAULT_RUNTIME = "127.0.0.1:50062"
+
+Labels = Mapping[str, str] | None
+V = TypeVar("V", Adapter, ModelVersion)
 
 
 class Connections:
@@ -61,6 +67,14 @@ class Connections:
                 yield message
 
         return self._transport.sendable(read())
+
+
+def numbered(versions: Sequence[V], number: int, name: str) -> V:
+    for version in versions:
+        if version.version == number:
+            return version
+    kept = ", ".join(str(version.version) for version in versions)
+    raise Error(grpc.StatusCode.NOT_FOUND, "VERSION_NOT_FOUND", f"{name!r} has no version {number}. It has: {kept}.")
 
 
 def _setting(name: str) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from enginehouse.calls.base import Connections
+from enginehouse.calls.base import Connections, Labels
 from enginehouse.decoding import decode
 from enginehouse.encoding import fill
 from enginehouse.endpoint import Endpoint, FilePath
@@ -78,7 +78,7 @@ class BuildCalls(Connections):
         on_upload: Progress | None = None,
         **options: Any,
     ) -> AsyncJob:
-        """Queue a build. Options are `revision`, `priority`, `request_id` and the fields of `BuildOptions`.
+        """Queue a build. Options are `revision`, `priority`, `request_id`, `labels` and the fields of `BuildOptions`.
 
         A local path that the server cannot see is uploaded; `upload` forces or forbids that.
         """
@@ -119,11 +119,14 @@ class BuildCalls(Connections):
         """The handle of an earlier build."""
         return AsyncJob(self._builder, build_id)
 
-    async def list_builds(self, state: str | None = None, limit: int | None = None) -> list[Build]:
+    async def list_builds(
+        self, state: str | None = None, limit: int | None = None, *, labels: Labels = None
+    ) -> list[Build]:
         """Builds, newest first."""
         if (limit or 0) < 0:
             raise invalid("INVALID_OPTION", f"`limit` cannot be {limit}: it must be 0 or more.")
-        return [decode(Build, build) for build in await self._builder.pages("ListBuilds", "builds", limit, state=state)]
+        builds = await self._builder.pages("ListBuilds", "builds", limit, state=state, labels=labels)
+        return [decode(Build, build) for build in builds]
 
     async def _submit(self, fields: dict[str, Any]) -> AsyncJob:
         return self.job((await self._builder.call("SubmitBuild", **fields)).build.id)

@@ -1,15 +1,19 @@
 """RuntimeService: the served models."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from contextlib import aclosing
 from typing import Any
 
 import grpc
 
-from enginehouse.calls.base import Connections
+from enginehouse.calls.base import Connections, Labels, numbered
 from enginehouse.chats import Messages, chat_fields
 from enginehouse.decoding import decode
+from enginehouse.encoding import fill
 from enginehouse.errors import Error, invalid
-from enginehouse.values import Artifact, Model
+from enginehouse.resuming import Patience
+from enginehouse.v1.runtime_pb2 import WatchModelRequest
+from enginehouse.values import Artifact, Model, ModelVersion, WatchModelResponse
 
 
 class ModelCalls(Connections):
@@ -19,13 +23,48 @@ class ModelCalls(Connections):
         """Serve an artifact (by default, the one called `name`), replacing what `name` served.
 
         Options are the fields of `LoadOptions`. Without any, a served model keeps its own; any replace them all.
+        With `traffic`, from 0 to 1, it becomes a canary. `labels` are added to the model's.
         """
         reference = artifact.reference if isinstance(artifact, Artifact) else artifact
         response = await self._runtime.call("LoadModel", name=name, artifact=reference, adapters=adapters, **options)
         return decode(Model, response.model)
 
-    async def rollback(self, name: str, *, adapters: str | None = None) -> Model:
-        """Serve the artifact that the last swap replaced, with the options that it had."""
+    async def update_model(self, /, name: str, *, reset: Sequence[str] = (), **options: Any) -> Model:
+        """Change these load options or `labels`, and keep the others. Those in `reset` return to their defaults."""
+        return decode(Model, (await self._runtime.call("UpdateModel", name=name, reset=reset, **options)).model)
+
+    async def promote(self, name: str, *, adapters: str | None = None) -> Model:
+        """Give all the traffic to the model's canary."""
+        return decode(Model, (await self._runtime.call("PromoteCanary", name=name, adapters=adapters)).model)
+
+    async def cancel_canary(self, name: str) -> Model:
+        return decode(Model, (await self._runtime.call("CancelCanary", name=name)).model)
+
+    async def list_model_versions(self, name: str) -> list[ModelVersion]:
+        """The present one, then the earlier ones that are kept."""
+        response = await self._runtime.call("ListModelVersions", name=name)
+        return [decode(ModelVersion, version) for version in response.versions]
+
+    async def watch_model(self, name: str) -> AsyncGenerator[WatchModelResponse, None]:
+        """Yield the state of the model and of its replicas, now and at each change, until it is unloaded."""
+        request, patience, count = fill(WatchModelRequest(), {"name": name}), Patience(self._transport), 0
+        while True:
+            try:
+                async with aclosing(self._runtime.stream("WatchModel", request)) as updates:
+                    async for update in updates:
+                        patience.note(count := count + 1)
+                        yield decode(WatchModelResponse, update)
+                return
+            except Error as error:
+                # The replica that answers may be among those that restart.
+                if not count or error.code is not grpc.StatusCode.UNAVAILABLE or not await patience.pause():
+                    raise
+
+    async def rollback(self, name: str, *, adapters: str | None = None, version: int | None = None) -> Model:
+        """Serve the artifact that the last swap replaced, or that of `version`, with the options that it had."""
+        if version is not None:
+            found = numbered(await self.list_model_versions(name), version, name)
+            return await self.load(name, found.artifact, adapters=adapters, options=found.options)
         model = await self.get_model(name)
         if not model.previous_artifact:
             message = f"Model {name!r} has never been swapped, so there is nothing to roll back to."
@@ -39,8 +78,8 @@ class ModelCalls(Connections):
     async def get_model(self, name: str) -> Model:
         return decode(Model, (await self._runtime.call("GetModel", name=name)).model)
 
-    async def list_models(self, *, include_unloaded: bool = False) -> list[Model]:
-        models = await self._runtime.pages("ListModels", "models", include_unloaded=include_unloaded)
+    async def list_models(self, *, include_unloaded: bool = False, labels: Labels = None) -> list[Model]:
+        models = await self._runtime.pages("ListModels", "models", include_unloaded=include_unloaded, labels=labels)
         return [decode(Model, model) for model in models]
 
     async def tokenize(

@@ -2,7 +2,7 @@
 
 import re
 
-from enginehouse.cli.flags import Arguments, Options, Parser, connect
+from enginehouse.cli.flags import Arguments, Options, Parser, add_label_filter, connect, key_and_value
 from enginehouse.cli.output import answer, short, size, table, when
 from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
@@ -16,6 +16,7 @@ _GC = Options("options", artifact_pb2.CollectGarbageRequest, without=())
 def artifacts(parser: Parser) -> None:
     for listing in parser.listing(_list, "list artifacts"):
         listing.add_argument("--name", help="list only this name")
+        add_label_filter(listing)
 
     def command(name: str, summary: str) -> Parser:
         command = parser.command(name, summary)
@@ -28,6 +29,9 @@ def artifacts(parser: Parser) -> None:
     tag.add_argument("tag", help="NAME:TAG")
     tag.handle(_tag)
     _TAG.add_to(tag)
+    label = command("label", "set labels; an empty value removes one")
+    label.add_argument("changes", nargs="+", type=key_and_value, metavar="KEY=VALUE", help="the labels")
+    label.handle(_label)
     pull = command("pull", "download an artifact, checking its digests")
     pull.add_argument("folder", help="where to put the files")
     pull.handle(_pull)
@@ -48,7 +52,7 @@ def in_full(client: Client, reference: str) -> str:
 
 def _list(arguments: Arguments) -> None:
     with connect(arguments) as client:
-        found = client.list_artifacts(arguments.name)
+        found = client.list_artifacts(arguments.name, labels=arguments.labels)
     table(
         arguments,
         found,
@@ -73,6 +77,12 @@ def _tag(arguments: Arguments) -> None:
         artifact = client.tag(in_full(client, arguments.reference), arguments.tag, **_TAG.read(arguments))
     tag = arguments.tag if ":" in arguments.tag else f"{arguments.tag}:latest"
     answer(arguments, artifact, f"{tag} is {artifact.digest}")
+
+
+def _label(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        artifact = client.label_artifact(in_full(client, arguments.reference), dict(arguments.changes))
+    answer(arguments, artifact, " ".join(f"{key}={value}" for key, value in sorted(artifact.labels.items())))
 
 
 def _pull(arguments: Arguments) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from enginehouse.calls.base import DEFAULT_BUILDER, DEFAULT_RUNTIME, tls_from_environment
 from enginehouse.client import Client
-from enginehouse.schema import comment, is_map, is_repeated, option_fields
+from enginehouse.schema import comment, has_text_keys, is_map, is_repeated, option_fields
 from enginehouse.v1.builder_pb2 import SubmitBuildRequest
 from enginehouse.v1.generation_pb2 import Chat, Request
 from enginehouse.v1.runtime_pb2 import LoadModelRequest
@@ -141,6 +141,8 @@ def _has_flag(field: Any) -> bool:
 
 def _style(field: Any) -> tuple[dict[str, Any], str]:
     """A field's settings for argparse, and a note for its help."""
+    if is_map(field) and has_text_keys(field):
+        return _LABELS, "Repeatable."
     if is_map(field):
         return {"action": "append", "type": id_and_number, "metavar": "ID=X"}, "Repeatable."
     if field.message_type is not None:
@@ -152,7 +154,7 @@ def _style(field: Any) -> tuple[dict[str, Any], str]:
     if field.cpp_type != field.CPPTYPE_STRING:
         many = {"action": "extend", "type": integers, "metavar": "N,N"}
         return (many if is_repeated(field) else {"type": int, "metavar": "N"}), ""
-    if field.name in ("lora_targets", "paths"):  # names, unlike free text, hold no commas
+    if field.name in ("lora_targets", "paths", "reset"):  # names, unlike free text, hold no commas
         return {"action": "extend", "type": names, "metavar": "A,B"}, ""
     if field.name == "json_schema":
         return {"type": json_or_file, "metavar": "JSON|FILE"}, ""
@@ -178,6 +180,17 @@ def id_and_number(text: str) -> tuple[int, float]:
         raise argparse.ArgumentTypeError(f"give a token id and a number, such as 42=-1.5, not {text!r}") from None
 
 
+def key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError(f"give a key and a value, such as team=search, not {text!r}")
+    return key, value
+
+
+def add_label_filter(parser: Parser) -> None:
+    parser.add_argument("--labels", help="list only those with this label; repeatable", **_LABELS)
+
+
 def json_or_file(text: str) -> str:
     try:
         return text if text.lstrip().startswith("{") else json.dumps(json.loads(Path(text).read_bytes()))
@@ -187,6 +200,7 @@ def json_or_file(text: str) -> str:
         raise argparse.ArgumentTypeError(f"{text} is not JSON: {error}") from None
 
 
+_LABELS: dict[str, Any] = {"action": "append", "type": key_and_value, "metavar": "KEY=VALUE"}
 BUILD = Options("build options", SubmitBuildRequest, without=("source",))
 LOAD = Options("load options", LoadModelRequest, without=("name", "artifact"))
 CHAT = Options("chat options", Chat, without=("messages", "tools", "tool_choice", "tool_name", "parallel_tool_calls"))

@@ -22,7 +22,7 @@ from enginehouse.names import default_name
 from enginehouse.values import Artifact, Model
 
 # They steer a lasting service, or mean something else to a generation request.
-_NOT_FOR_PRIVATE = ("priority", "request_id", "adapters")
+_NOT_FOR_PRIVATE = ("priority", "request_id", "adapters", "traffic")
 
 
 def up(parser: Parser) -> None:

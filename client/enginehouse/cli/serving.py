@@ -1,4 +1,4 @@
-"""`load`, `rollback`, `unload`, `models`, `lora` and `prompt-table`."""
+"""`load`, `update`, `rollback`, `unload`, `models`, `lora` and `prompt-table`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,11 +13,13 @@ from enginehouse.cli.progress import Stages
 from enginehouse.client import Client
 from enginehouse.errors import Error
 from enginehouse.v1.adapter_pb2 import AdapterHeader
+from enginehouse.v1.runtime_pb2 import UpdateModelRequest
 from enginehouse.values import Adapter, Model
 
 MODEL_HELP = "the served model's name"
 _SOURCE_HELP = "a folder or file, a hub id, an s3:// prefix, or an earlier version's digest"
 _HEADER = Options("source options", AdapterHeader, without=("model", "name", "source"))
+_UPDATE = Options("load options", UpdateModelRequest, without=("name",))
 
 
 def load(parser: Parser) -> None:
@@ -28,10 +30,17 @@ def load(parser: Parser) -> None:
     flags.LOAD.add_to(parser)
 
 
+def update(parser: Parser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.handle(_update)
+    _UPDATE.add_to(parser)
+
+
 def rollback(parser: Parser) -> None:
     parser.add_argument("model", help=MODEL_HELP)
     parser.handle(_rollback)
     parser.add_argument("--adapters", choices=("keep", "drop"), help="required if the base weights differ")
+    parser.add_argument("--version", type=int, metavar="N", help="one that `rollout history` lists")
 
 
 def unload(parser: Parser) -> None:
@@ -44,6 +53,7 @@ def models(parser: Parser) -> None:
     parser.add_argument("model", nargs="?", help="describe this model in full")
     parser.handle(_models)
     parser.add_argument("--include-unloaded", action="store_true", help="also those of which only adapters are kept")
+    flags.add_label_filter(parser)
 
 
 def lora(parser: Parser) -> None:
@@ -62,39 +72,48 @@ def _load(arguments: Arguments) -> None:
 
     given = flags.LOAD.read(arguments)
     earlier: dict[str, Any] = {}
-    kept = _flat(_serve(arguments, change).options)
+    model = serve_change(arguments, change)
+    kept = flat_options(model.canary.options if model.canary and "traffic" in given else model.options)
     if dropped := [f"{name}={value}" for name, value in earlier.items() if name not in kept and name not in given]:
         note(f"note: This load dropped {', '.join(dropped)}: options that are given replace all the earlier ones.")
 
 
 def _served_options(client: Client, name: str) -> dict[str, Any]:
     try:
-        return _flat(client.get_model(name).options)
+        return flat_options(client.get_model(name).options)
     except Error as error:
         if error.code is not grpc.StatusCode.NOT_FOUND:
             raise
         return {}
 
 
-def _flat(options: Mapping[str, Any]) -> dict[str, Any]:
+def flat_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """As flags name them, without their groups."""
     flat: dict[str, Any] = {}
     for name, value in options.items():
-        flat |= _flat(value) if isinstance(value, Mapping) else {name: value}
+        flat |= flat_options(value) if isinstance(value, Mapping) else {name: value}
     return flat
 
 
+def _update(arguments: Arguments) -> None:
+    serve_change(arguments, lambda client: client.update_model(arguments.model, **_UPDATE.read(arguments)))
+
+
 def _rollback(arguments: Arguments) -> None:
-    _serve(arguments, lambda client: client.rollback(arguments.model, adapters=arguments.adapters))
+    given = {"adapters": arguments.adapters, "version": arguments.version}
+    serve_change(arguments, lambda client: client.rollback(arguments.model, **given))
 
 
-def _serve(arguments: Arguments, change: Callable[[Client], Model]) -> Model:
+def serve_change(arguments: Arguments, change: Callable[[Client], Model]) -> Model:
     with connect(arguments) as client, Stages() as stages:
         stages.show("load")
         model = change(client)
     note_device(model.device_reason)
     note_unapplied(model.unapplied_options)
-    answer(arguments, model, f"{model.name} serves {short(model.artifact)} with {model.backend} on {model.device}")
+    text = f"{model.name} serves {short(model.artifact)} with {model.backend} on {model.device}"
+    if canary := model.canary:
+        text += f", and {short(canary.artifact)} to {100 * canary.traffic:g}% of its requests"
+    answer(arguments, model, text)
     return model
 
 
@@ -110,7 +129,7 @@ def _models(arguments: Arguments) -> None:
         if arguments.model:
             answer(arguments, client.get_model(arguments.model))
             return
-        found = client.list_models(include_unloaded=arguments.include_unloaded)
+        found = client.list_models(include_unloaded=arguments.include_unloaded, labels=arguments.labels)
     table(
         arguments,
         found,
@@ -133,11 +152,15 @@ def _adapter_commands(parser: Parser, kind: str) -> None:
         for positional in positionals:
             command.add_argument(positional, help=texts[positional])
         command.handle(handler)
+        command.add_argument("--tenant", metavar="TEXT", help="with a manage token: act as this tenant")
         return command
 
     put = command("put", _put, "add or replace one", "model", "name", "source")
     _HEADER.add_to(put, without=("task",) if kind == "lora" else ())
-    command("list", _list_adapters, "list a model's", "model")
+    flags.add_label_filter(command("list", _list_adapters, "list a model's", "model"))
+    command("history", _list_versions, "list the versions of one", "model", "name")
+    back = command("rollback", _roll_adapter_back, "return to an earlier version", "model", "name")
+    back.add_argument("--version", type=int, metavar="N", help="default: the one before the present")
     command("show", _show_adapter, "describe one", "model", "name")
     command("delete", _delete_adapter, "remove one", "model", "name")
     parser.set_defaults(kind=kind)
@@ -149,13 +172,35 @@ def _put(arguments: Arguments) -> None:
         put = client.put_lora if arguments.kind == "lora" else client.put_prompt_table
         options = {"progress": stages.counter("upload"), **_HEADER.read(arguments)}
         adapter = put(arguments.model, arguments.name, arguments.source, **options)
-    # In full, since it is the way back to this version once another has replaced it.
+    _say_version(arguments, adapter)
+
+
+def _roll_adapter_back(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        _adapter_of_kind(client, arguments)
+        given = {"version": arguments.version, "tenant": arguments.tenant}
+        _say_version(arguments, client.rollback_adapter(arguments.model, arguments.name, **given))
+
+
+def _say_version(arguments: Arguments, adapter: Adapter) -> None:
+    # In full, since it is a way back to this version once another has replaced it.
     answer(arguments, adapter, f"{adapter.name} is at version {adapter.version}, {adapter.digest}")
 
 
 def _list_adapters(arguments: Arguments) -> None:
     with connect(arguments) as client:
-        found = client.list_adapters(arguments.model, arguments.kind)
+        found = client.list_adapters(arguments.model, arguments.kind, labels=arguments.labels, tenant=arguments.tenant)
+    _adapter_table(arguments, found)
+
+
+def _list_versions(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        _adapter_of_kind(client, arguments)
+        found = client.list_adapter_versions(arguments.model, arguments.name, tenant=arguments.tenant)
+    _adapter_table(arguments, found)
+
+
+def _adapter_table(arguments: Arguments, found: list[Adapter]) -> None:
     columns: dict[str, Callable[[Adapter], object]] = {
         "NAME": lambda adapter: adapter.name,
         "VERSION": lambda adapter: adapter.version,
@@ -167,6 +212,8 @@ def _list_adapters(arguments: Arguments) -> None:
         columns |= {"RANK": lambda adapter: adapter.rank, "TARGETS": lambda adapter: ",".join(adapter.targets)}
     else:
         columns["TOKENS"] = lambda adapter: adapter.virtual_tokens
+    if any(adapter.tenant for adapter in found):
+        columns["TENANT"] = lambda adapter: adapter.tenant
     table(arguments, found, columns)
 
 
@@ -178,13 +225,13 @@ def _show_adapter(arguments: Arguments) -> None:
 def _delete_adapter(arguments: Arguments) -> None:
     with connect(arguments) as client:
         _adapter_of_kind(client, arguments)
-        client.delete_adapter(arguments.model, arguments.name)
+        client.delete_adapter(arguments.model, arguments.name, tenant=arguments.tenant)
     answer(arguments, {}, f"Deleted {arguments.name}")
 
 
 def _adapter_of_kind(client: Client, arguments: Arguments) -> Adapter:
     """The two kinds share their names, and `lora delete` must not remove a prompt table."""
-    adapter = client.get_adapter(arguments.model, arguments.name)
+    adapter = client.get_adapter(arguments.model, arguments.name, tenant=arguments.tenant)
     if adapter.kind != arguments.kind:
         message = f"{adapter.name!r} is of the other kind. Use `enginehouse {adapter.kind.replace('_', '-')}`."
         raise Error(grpc.StatusCode.FAILED_PRECONDITION, "WRONG_ADAPTER_KIND", message)

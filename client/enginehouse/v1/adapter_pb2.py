@@ -16,7 +16,7 @@ from enginehouse.v1 import common_pb2 as enginehouse_dot_v1_dot_common__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65nginehouse/v1/adapter.proto\x12\x0e\x65nginehouse.v1\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xfb\x01\n\x07\x41\x64\x61pter\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12)\n\x04kind\x18\x03 \x01(\x0e\x32\x1b.enginehouse.v1.AdapterKind\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\x05\x12\x0c\n\x04rank\x18\x06 \x01(\x05\x12\x0f\n\x07targets\x18\x07 \x03(\t\x12\x16\n\x0evirtual_tokens\x18\x08 \x01(\x05\x12\x0c\n\x04size\x18\t \x01(\x03\x12\x11\n\tresidency\x18\n \x01(\t\x12/\n\x0bupdate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"\x90\x01\n\rAdapterHeader\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12\x0c\n\x04task\x18\x05 \x01(\t\x12\x32\n\tresumable\x18\x06 \x01(\x0b\x32\x1f.enginehouse.v1.ResumableUpload\"u\n\x0ePutLoraRequest\x12/\n\x06header\x18\x01 \x01(\x0b\x32\x1d.enginehouse.v1.AdapterHeaderH\x00\x12*\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x19.enginehouse.v1.FileChunkH\x00\x42\x06\n\x04part\";\n\x0fPutLoraResponse\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Adapter\"|\n\x15PutPromptTableRequest\x12/\n\x06header\x18\x01 \x01(\x0b\x32\x1d.enginehouse.v1.AdapterHeaderH\x00\x12*\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x19.enginehouse.v1.FileChunkH\x00\x42\x06\n\x04part\"B\n\x16PutPromptTableResponse\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Adapter\"0\n\x11GetAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\">\n\x12GetAdapterResponse\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Adapter\"v\n\x13ListAdaptersRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.enginehouse.v1.AdapterKind\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\"Z\n\x14ListAdaptersResponse\x12)\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x17.enginehouse.v1.Adapter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"3\n\x14\x44\x65leteAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\"\x17\n\x15\x44\x65leteAdapterResponse\"%\n\x17GetAdapterUploadRequest\x12\n\n\x02id\x18\x01 \x01(\t\",\n\x18GetAdapterUploadResponse\x12\x10\n\x08received\x18\x01 \x01(\x03*a\n\x0b\x41\x64\x61pterKind\x12\x1c\n\x18\x41\x44\x41PTER_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x44\x41PTER_KIND_LORA\x10\x01\x12\x1d\n\x19\x41\x44\x41PTER_KIND_PROMPT_TABLE\x10\x02\x32\xb6\x04\n\x0e\x41\x64\x61pterService\x12L\n\x07PutLora\x12\x1e.enginehouse.v1.PutLoraRequest\x1a\x1f.enginehouse.v1.PutLoraResponse(\x01\x12\x61\n\x0ePutPromptTable\x12%.enginehouse.v1.PutPromptTableRequest\x1a&.enginehouse.v1.PutPromptTableResponse(\x01\x12S\n\nGetAdapter\x12!.enginehouse.v1.GetAdapterRequest\x1a\".enginehouse.v1.GetAdapterResponse\x12Y\n\x0cListAdapters\x12#.enginehouse.v1.ListAdaptersRequest\x1a$.enginehouse.v1.ListAdaptersResponse\x12\\\n\rDeleteAdapter\x12$.enginehouse.v1.DeleteAdapterRequest\x1a%.enginehouse.v1.DeleteAdapterResponse\x12\x65\n\x10GetAdapterUpload\x12\'.enginehouse.v1.GetAdapterUploadRequest\x1a(.enginehouse.v1.GetAdapterUploadResponseB>\n\x0e\x65nginehouse.v1B\x0c\x41\x64\x61pterProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65nginehouse/v1/adapter.proto\x12\x0e\x65nginehouse.v1\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xef\x02\n\x07\x41\x64\x61pter\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12)\n\x04kind\x18\x03 \x01(\x0e\x32\x1b.enginehouse.v1.AdapterKind\x12\x0e\n\x06\x64igest\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\x05\x12\x0c\n\x04rank\x18\x06 \x01(\x05\x12\x0f\n\x07targets\x18\x07 \x03(\t\x12\x16\n\x0evirtual_tokens\x18\x08 \x01(\x05\x12\x0c\n\x04size\x18\t \x01(\x03\x12\x11\n\tresidency\x18\n \x01(\t\x12/\n\x0bupdate_time\x18\x0b \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06tenant\x18\x0c \x01(\t\x12\x33\n\x06labels\x18\r \x03(\x0b\x32#.enginehouse.v1.Adapter.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8a\x02\n\rAdapterHeader\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06source\x18\x03 \x01(\t\x12\x10\n\x08revision\x18\x04 \x01(\t\x12\x0c\n\x04task\x18\x05 \x01(\t\x12\x32\n\tresumable\x18\x06 \x01(\x0b\x32\x1f.enginehouse.v1.ResumableUpload\x12\x0e\n\x06tenant\x18\x07 \x01(\t\x12\x39\n\x06labels\x18\x08 \x03(\x0b\x32).enginehouse.v1.AdapterHeader.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"u\n\x0ePutLoraRequest\x12/\n\x06header\x18\x01 \x01(\x0b\x32\x1d.enginehouse.v1.AdapterHeaderH\x00\x12*\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x19.enginehouse.v1.FileChunkH\x00\x42\x06\n\x04part\";\n\x0fPutLoraResponse\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Adapter\"|\n\x15PutPromptTableRequest\x12/\n\x06header\x18\x01 \x01(\x0b\x32\x1d.enginehouse.v1.AdapterHeaderH\x00\x12*\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x19.enginehouse.v1.FileChunkH\x00\x42\x06\n\x04part\"B\n\x16PutPromptTableResponse\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Adapter\"@\n\x11GetAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\">\n\x12GetAdapterResponse\x12(\n\x07\x61\x64\x61pter\x18\x01 \x01(\x0b\x32\x17.enginehouse.v1.Adapter\"\xf6\x01\n\x13ListAdaptersRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\x04kind\x18\x02 \x01(\x0e\x32\x1b.enginehouse.v1.AdapterKind\x12\x11\n\tpage_size\x18\x03 \x01(\x05\x12\x12\n\npage_token\x18\x04 \x01(\t\x12\x0e\n\x06tenant\x18\x05 \x01(\t\x12?\n\x06labels\x18\x06 \x03(\x0b\x32/.enginehouse.v1.ListAdaptersRequest.LabelsEntry\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"Z\n\x14ListAdaptersResponse\x12)\n\x08\x61\x64\x61pters\x18\x01 \x03(\x0b\x32\x17.enginehouse.v1.Adapter\x12\x17\n\x0fnext_page_token\x18\x02 \x01(\t\"I\n\x1aListAdapterVersionsRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"H\n\x1bListAdapterVersionsResponse\x12)\n\x08versions\x18\x01 \x03(\x0b\x32\x17.enginehouse.v1.Adapter\"C\n\x14\x44\x65leteAdapterRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06tenant\x18\x03 \x01(\t\"\x17\n\x15\x44\x65leteAdapterResponse\"%\n\x17GetAdapterUploadRequest\x12\n\n\x02id\x18\x01 \x01(\t\",\n\x18GetAdapterUploadResponse\x12\x10\n\x08received\x18\x01 \x01(\x03*a\n\x0b\x41\x64\x61pterKind\x12\x1c\n\x18\x41\x44\x41PTER_KIND_UNSPECIFIED\x10\x00\x12\x15\n\x11\x41\x44\x41PTER_KIND_LORA\x10\x01\x12\x1d\n\x19\x41\x44\x41PTER_KIND_PROMPT_TABLE\x10\x02\x32\xa6\x05\n\x0e\x41\x64\x61pterService\x12L\n\x07PutLora\x12\x1e.enginehouse.v1.PutLoraRequest\x1a\x1f.enginehouse.v1.PutLoraResponse(\x01\x12\x61\n\x0ePutPromptTable\x12%.enginehouse.v1.PutPromptTableRequest\x1a&.enginehouse.v1.PutPromptTableResponse(\x01\x12S\n\nGetAdapter\x12!.enginehouse.v1.GetAdapterRequest\x1a\".enginehouse.v1.GetAdapterResponse\x12Y\n\x0cListAdapters\x12#.enginehouse.v1.ListAdaptersRequest\x1a$.enginehouse.v1.ListAdaptersResponse\x12n\n\x13ListAdapterVersions\x12*.enginehouse.v1.ListAdapterVersionsRequest\x1a+.enginehouse.v1.ListAdapterVersionsResponse\x12\\\n\rDeleteAdapter\x12$.enginehouse.v1.DeleteAdapterRequest\x1a%.enginehouse.v1.DeleteAdapterResponse\x12\x65\n\x10GetAdapterUpload\x12\'.enginehouse.v1.GetAdapterUploadRequest\x1a(.enginehouse.v1.GetAdapterUploadResponseB>\n\x0e\x65nginehouse.v1B\x0c\x41\x64\x61pterProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -24,36 +24,52 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'enginehouse.v1.adapter_pb2'
 if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016enginehouse.v1B\014AdapterProtoP\001Z\034enginehouse/v1;enginehousev1'
-  _globals['_ADAPTERKIND']._serialized_start=1374
-  _globals['_ADAPTERKIND']._serialized_end=1471
+  _globals['_ADAPTER_LABELSENTRY']._options = None
+  _globals['_ADAPTER_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_ADAPTERHEADER_LABELSENTRY']._options = None
+  _globals['_ADAPTERHEADER_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_LISTADAPTERSREQUEST_LABELSENTRY']._options = None
+  _globals['_LISTADAPTERSREQUEST_LABELSENTRY']._serialized_options = b'8\001'
+  _globals['_ADAPTERKIND']._serialized_start=1922
+  _globals['_ADAPTERKIND']._serialized_end=2019
   _globals['_ADAPTER']._serialized_start=111
-  _globals['_ADAPTER']._serialized_end=362
-  _globals['_ADAPTERHEADER']._serialized_start=365
-  _globals['_ADAPTERHEADER']._serialized_end=509
-  _globals['_PUTLORAREQUEST']._serialized_start=511
-  _globals['_PUTLORAREQUEST']._serialized_end=628
-  _globals['_PUTLORARESPONSE']._serialized_start=630
-  _globals['_PUTLORARESPONSE']._serialized_end=689
-  _globals['_PUTPROMPTTABLEREQUEST']._serialized_start=691
-  _globals['_PUTPROMPTTABLEREQUEST']._serialized_end=815
-  _globals['_PUTPROMPTTABLERESPONSE']._serialized_start=817
-  _globals['_PUTPROMPTTABLERESPONSE']._serialized_end=883
-  _globals['_GETADAPTERREQUEST']._serialized_start=885
-  _globals['_GETADAPTERREQUEST']._serialized_end=933
-  _globals['_GETADAPTERRESPONSE']._serialized_start=935
-  _globals['_GETADAPTERRESPONSE']._serialized_end=997
-  _globals['_LISTADAPTERSREQUEST']._serialized_start=999
-  _globals['_LISTADAPTERSREQUEST']._serialized_end=1117
-  _globals['_LISTADAPTERSRESPONSE']._serialized_start=1119
-  _globals['_LISTADAPTERSRESPONSE']._serialized_end=1209
-  _globals['_DELETEADAPTERREQUEST']._serialized_start=1211
-  _globals['_DELETEADAPTERREQUEST']._serialized_end=1262
-  _globals['_DELETEADAPTERRESPONSE']._serialized_start=1264
-  _globals['_DELETEADAPTERRESPONSE']._serialized_end=1287
-  _globals['_GETADAPTERUPLOADREQUEST']._serialized_start=1289
-  _globals['_GETADAPTERUPLOADREQUEST']._serialized_end=1326
-  _globals['_GETADAPTERUPLOADRESPONSE']._serialized_start=1328
-  _globals['_GETADAPTERUPLOADRESPONSE']._serialized_end=1372
-  _globals['_ADAPTERSERVICE']._serialized_start=1474
-  _globals['_ADAPTERSERVICE']._serialized_end=2040
+  _globals['_ADAPTER']._serialized_end=478
+  _globals['_ADAPTER_LABELSENTRY']._serialized_start=433
+  _globals['_ADAPTER_LABELSENTRY']._serialized_end=478
+  _globals['_ADAPTERHEADER']._serialized_start=481
+  _globals['_ADAPTERHEADER']._serialized_end=747
+  _globals['_ADAPTERHEADER_LABELSENTRY']._serialized_start=433
+  _globals['_ADAPTERHEADER_LABELSENTRY']._serialized_end=478
+  _globals['_PUTLORAREQUEST']._serialized_start=749
+  _globals['_PUTLORAREQUEST']._serialized_end=866
+  _globals['_PUTLORARESPONSE']._serialized_start=868
+  _globals['_PUTLORARESPONSE']._serialized_end=927
+  _globals['_PUTPROMPTTABLEREQUEST']._serialized_start=929
+  _globals['_PUTPROMPTTABLEREQUEST']._serialized_end=1053
+  _globals['_PUTPROMPTTABLERESPONSE']._serialized_start=1055
+  _globals['_PUTPROMPTTABLERESPONSE']._serialized_end=1121
+  _globals['_GETADAPTERREQUEST']._serialized_start=1123
+  _globals['_GETADAPTERREQUEST']._serialized_end=1187
+  _globals['_GETADAPTERRESPONSE']._serialized_start=1189
+  _globals['_GETADAPTERRESPONSE']._serialized_end=1251
+  _globals['_LISTADAPTERSREQUEST']._serialized_start=1254
+  _globals['_LISTADAPTERSREQUEST']._serialized_end=1500
+  _globals['_LISTADAPTERSREQUEST_LABELSENTRY']._serialized_start=433
+  _globals['_LISTADAPTERSREQUEST_LABELSENTRY']._serialized_end=478
+  _globals['_LISTADAPTERSRESPONSE']._serialized_start=1502
+  _globals['_LISTADAPTERSRESPONSE']._serialized_end=1592
+  _globals['_LISTADAPTERVERSIONSREQUEST']._serialized_start=1594
+  _globals['_LISTADAPTERVERSIONSREQUEST']._serialized_end=1667
+  _globals['_LISTADAPTERVERSIONSRESPONSE']._serialized_start=1669
+  _globals['_LISTADAPTERVERSIONSRESPONSE']._serialized_end=1741
+  _globals['_DELETEADAPTERREQUEST']._serialized_start=1743
+  _globals['_DELETEADAPTERREQUEST']._serialized_end=1810
+  _globals['_DELETEADAPTERRESPONSE']._serialized_start=1812
+  _globals['_DELETEADAPTERRESPONSE']._serialized_end=1835
+  _globals['_GETADAPTERUPLOADREQUEST']._serialized_start=1837
+  _globals['_GETADAPTERUPLOADREQUEST']._serialized_end=1874
+  _globals['_GETADAPTERUPLOADRESPONSE']._serialized_start=1876
+  _globals['_GETADAPTERUPLOADRESPONSE']._serialized_end=1920
+  _globals['_ADAPTERSERVICE']._serialized_start=2022
+  _globals['_ADAPTERSERVICE']._serialized_end=2700
 # @@protoc_insertion_point(module_scope)

@@ -47,9 +47,25 @@ global___AdapterKind = AdapterKind
 
 @typing.final
 class Adapter(google.protobuf.message.Message):
-    """The current version of an adapter."""
+    """A version of an adapter."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     MODEL_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
@@ -62,6 +78,8 @@ class Adapter(google.protobuf.message.Message):
     SIZE_FIELD_NUMBER: builtins.int
     RESIDENCY_FIELD_NUMBER: builtins.int
     UPDATE_TIME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     name: builtins.str
@@ -80,6 +98,8 @@ class Adapter(google.protobuf.message.Message):
     """Its stored size in bytes."""
     residency: builtins.str
     """The nearest place where this replica has it: `device`, `host` or `store`."""
+    tenant: builtins.str
+    """Who owns it. Empty if it is shared."""
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """LoRA: the modules that it changes, by TensorRT-LLM's names."""
@@ -87,6 +107,10 @@ class Adapter(google.protobuf.message.Message):
     @property
     def update_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When this version was put."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its labels."""
 
     def __init__(
         self,
@@ -102,9 +126,11 @@ class Adapter(google.protobuf.message.Message):
         size: builtins.int = ...,
         residency: builtins.str = ...,
         update_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        tenant: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["update_time", b"update_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["digest", b"digest", "kind", b"kind", "model", b"model", "name", b"name", "rank", b"rank", "residency", b"residency", "size", b"size", "targets", b"targets", "update_time", b"update_time", "version", b"version", "virtual_tokens", b"virtual_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["digest", b"digest", "kind", b"kind", "labels", b"labels", "model", b"model", "name", b"name", "rank", b"rank", "residency", b"residency", "size", b"size", "targets", b"targets", "tenant", b"tenant", "update_time", b"update_time", "version", b"version", "virtual_tokens", b"virtual_tokens"]) -> None: ...
 
 global___Adapter = Adapter
 
@@ -114,12 +140,30 @@ class AdapterHeader(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     TASK_FIELD_NUMBER: builtins.int
     RESUMABLE_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     name: builtins.str
@@ -132,9 +176,15 @@ class AdapterHeader(google.protobuf.message.Message):
     """The branch, tag or commit of a hub id."""
     task: builtins.str
     """For a file with several prompt tables: the task's name or index."""
+    tenant: builtins.str
+    """For a `manage` token: act as this tenant."""
     @property
     def resumable(self) -> enginehouse.v1.common_pb2.ResumableUpload:
         """For file chunks."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Labels to set. An empty value removes its label."""
 
     def __init__(
         self,
@@ -145,9 +195,11 @@ class AdapterHeader(google.protobuf.message.Message):
         revision: builtins.str = ...,
         task: builtins.str = ...,
         resumable: enginehouse.v1.common_pb2.ResumableUpload | None = ...,
+        tenant: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resumable", b"resumable"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "resumable", b"resumable", "revision", b"revision", "source", b"source", "task", b"task"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "model", b"model", "name", b"name", "resumable", b"resumable", "revision", b"revision", "source", b"source", "task", b"task", "tenant", b"tenant"]) -> None: ...
 
 global___AdapterHeader = AdapterHeader
 
@@ -247,17 +299,21 @@ class GetAdapterRequest(google.protobuf.message.Message):
 
     MODEL_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     name: builtins.str
     """The adapter's name."""
+    tenant: builtins.str
+    """For a `manage` token: act as this tenant."""
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         name: builtins.str = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "tenant", b"tenant"]) -> None: ...
 
 global___GetAdapterRequest = GetAdapterRequest
 
@@ -284,10 +340,28 @@ global___GetAdapterResponse = GetAdapterResponse
 class ListAdaptersRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODEL_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     kind: global___AdapterKind.ValueType
@@ -296,6 +370,12 @@ class ListAdaptersRequest(google.protobuf.message.Message):
     """The most entries to return; 0 for the default."""
     page_token: builtins.str
     """The previous page's `next_page_token`."""
+    tenant: builtins.str
+    """For a `manage` token: list what this tenant sees, and not every tenant's."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """List only those with all these labels. An empty value asks for those without that label."""
+
     def __init__(
         self,
         *,
@@ -303,8 +383,10 @@ class ListAdaptersRequest(google.protobuf.message.Message):
         kind: global___AdapterKind.ValueType = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        tenant: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["kind", b"kind", "model", b"model", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kind", b"kind", "labels", b"labels", "model", b"model", "page_size", b"page_size", "page_token", b"page_token", "tenant", b"tenant"]) -> None: ...
 
 global___ListAdaptersRequest = ListAdaptersRequest
 
@@ -331,22 +413,68 @@ class ListAdaptersResponse(google.protobuf.message.Message):
 global___ListAdaptersResponse = ListAdaptersResponse
 
 @typing.final
-class DeleteAdapterRequest(google.protobuf.message.Message):
+class ListAdapterVersionsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODEL_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     name: builtins.str
     """The adapter's name."""
+    tenant: builtins.str
+    """For a `manage` token: act as this tenant."""
     def __init__(
         self,
         *,
         model: builtins.str = ...,
         name: builtins.str = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "tenant", b"tenant"]) -> None: ...
+
+global___ListAdapterVersionsRequest = ListAdapterVersionsRequest
+
+@typing.final
+class ListAdapterVersionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Adapter]:
+        """The present one, then the earlier ones that are kept, newest first."""
+
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[global___Adapter] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___ListAdapterVersionsResponse = ListAdapterVersionsResponse
+
+@typing.final
+class DeleteAdapterRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """The served model's name."""
+    name: builtins.str
+    """The adapter's name."""
+    tenant: builtins.str
+    """For a `manage` token: act as this tenant."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+        name: builtins.str = ...,
+        tenant: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model", "name", b"name", "tenant", b"tenant"]) -> None: ...
 
 global___DeleteAdapterRequest = DeleteAdapterRequest
 

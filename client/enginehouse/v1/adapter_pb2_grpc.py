@@ -36,6 +36,11 @@ class AdapterServiceStub(object):
                 request_serializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdaptersRequest.SerializeToString,
                 response_deserializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdaptersResponse.FromString,
                 )
+        self.ListAdapterVersions = channel.unary_unary(
+                '/enginehouse.v1.AdapterService/ListAdapterVersions',
+                request_serializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdapterVersionsRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdapterVersionsResponse.FromString,
+                )
         self.DeleteAdapter = channel.unary_unary(
                 '/enginehouse.v1.AdapterService/DeleteAdapter',
                 request_serializer=enginehouse_dot_v1_dot_adapter__pb2.DeleteAdapterRequest.SerializeToString,
@@ -81,6 +86,13 @@ class AdapterServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListAdapterVersions(self, request, context):
+        """Lists the versions that an adapter can return to, by a put with one's digest as its source.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def DeleteAdapter(self, request, context):
         """Removes an adapter. Running requests finish with it.
         """
@@ -117,6 +129,11 @@ def add_AdapterServiceServicer_to_server(servicer, server):
                     servicer.ListAdapters,
                     request_deserializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdaptersRequest.FromString,
                     response_serializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdaptersResponse.SerializeToString,
+            ),
+            'ListAdapterVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListAdapterVersions,
+                    request_deserializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdapterVersionsRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_adapter__pb2.ListAdapterVersionsResponse.SerializeToString,
             ),
             'DeleteAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteAdapter,
@@ -205,6 +222,23 @@ class AdapterService(object):
         return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.AdapterService/ListAdapters',
             enginehouse_dot_v1_dot_adapter__pb2.ListAdaptersRequest.SerializeToString,
             enginehouse_dot_v1_dot_adapter__pb2.ListAdaptersResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListAdapterVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.AdapterService/ListAdapterVersions',
+            enginehouse_dot_v1_dot_adapter__pb2.ListAdapterVersionsRequest.SerializeToString,
+            enginehouse_dot_v1_dot_adapter__pb2.ListAdapterVersionsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -47,6 +47,12 @@ class AdapterServiceStub:
     ]
     """Lists a model's adapters."""
 
+    ListAdapterVersions: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.adapter_pb2.ListAdapterVersionsRequest,
+        enginehouse.v1.adapter_pb2.ListAdapterVersionsResponse,
+    ]
+    """Lists the versions that an adapter can return to, by a put with one's digest as its source."""
+
     DeleteAdapter: grpc.UnaryUnaryMultiCallable[
         enginehouse.v1.adapter_pb2.DeleteAdapterRequest,
         enginehouse.v1.adapter_pb2.DeleteAdapterResponse,
@@ -87,6 +93,12 @@ class AdapterServiceAsyncStub:
         enginehouse.v1.adapter_pb2.ListAdaptersResponse,
     ]
     """Lists a model's adapters."""
+
+    ListAdapterVersions: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.adapter_pb2.ListAdapterVersionsRequest,
+        enginehouse.v1.adapter_pb2.ListAdapterVersionsResponse,
+    ]
+    """Lists the versions that an adapter can return to, by a put with one's digest as its source."""
 
     DeleteAdapter: grpc.aio.UnaryUnaryMultiCallable[
         enginehouse.v1.adapter_pb2.DeleteAdapterRequest,
@@ -136,6 +148,14 @@ class AdapterServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.adapter_pb2.ListAdaptersResponse, collections.abc.Awaitable[enginehouse.v1.adapter_pb2.ListAdaptersResponse]]:
         """Lists a model's adapters."""
+
+    @abc.abstractmethod
+    def ListAdapterVersions(
+        self,
+        request: enginehouse.v1.adapter_pb2.ListAdapterVersionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.adapter_pb2.ListAdapterVersionsResponse, collections.abc.Awaitable[enginehouse.v1.adapter_pb2.ListAdapterVersionsResponse]]:
+        """Lists the versions that an adapter can return to, by a put with one's digest as its source."""
 
     @abc.abstractmethod
     def DeleteAdapter(

@@ -21,6 +21,22 @@ class Artifact(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     DIGEST_FIELD_NUMBER: builtins.int
     TAGS_FIELD_NUMBER: builtins.int
@@ -35,6 +51,7 @@ class Artifact(google.protobuf.message.Message):
     WEIGHTS_DIGEST_FIELD_NUMBER: builtins.int
     IMPLEMENTATION_FIELD_NUMBER: builtins.int
     TASKS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that it was published under."""
     digest: builtins.str
@@ -81,6 +98,10 @@ class Artifact(google.protobuf.message.Message):
     def tasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What it can do: `generate`, `embed`, or `classify` and perhaps `rerank`."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its labels, under this name."""
+
     def __init__(
         self,
         *,
@@ -98,9 +119,10 @@ class Artifact(google.protobuf.message.Message):
         weights_digest: builtins.str = ...,
         implementation: builtins.str = ...,
         tasks: collections.abc.Iterable[builtins.str] | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["create_time", b"create_time", "limits", b"limits", "options", b"options", "source", b"source", "target", b"target", "verification", b"verification"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "digest", b"digest", "files", b"files", "format_version", b"format_version", "implementation", b"implementation", "limits", b"limits", "name", b"name", "options", b"options", "source", b"source", "tags", b"tags", "target", b"target", "tasks", b"tasks", "verification", b"verification", "weights_digest", b"weights_digest"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["create_time", b"create_time", "digest", b"digest", "files", b"files", "format_version", b"format_version", "implementation", b"implementation", "labels", b"labels", "limits", b"limits", "name", b"name", "options", b"options", "source", b"source", "tags", b"tags", "target", b"target", "tasks", b"tasks", "verification", b"verification", "weights_digest", b"weights_digest"]) -> None: ...
 
 global___Artifact = Artifact
 
@@ -288,23 +310,47 @@ global___GetArtifactResponse = GetArtifactResponse
 class ListArtifactsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """List only this name."""
     page_size: builtins.int
     """The most entries to return; 0 for the default."""
     page_token: builtins.str
     """The previous page's `next_page_token`."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """List only those with all these labels. An empty value asks for those without that label.
+        A page may then be short or empty.
+        """
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "name", b"name", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListArtifactsRequest = ListArtifactsRequest
 
@@ -380,6 +426,63 @@ class TagArtifactResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["artifact", b"artifact"]) -> None: ...
 
 global___TagArtifactResponse = TagArtifactResponse
+
+@typing.final
+class LabelArtifactRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    REFERENCE_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    reference: builtins.str
+    """The artifact."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Labels to set. An empty value removes its label."""
+
+    def __init__(
+        self,
+        *,
+        reference: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "reference", b"reference"]) -> None: ...
+
+global___LabelArtifactRequest = LabelArtifactRequest
+
+@typing.final
+class LabelArtifactResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARTIFACT_FIELD_NUMBER: builtins.int
+    @property
+    def artifact(self) -> global___Artifact:
+        """The artifact."""
+
+    def __init__(
+        self,
+        *,
+        artifact: global___Artifact | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["artifact", b"artifact"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact"]) -> None: ...
+
+global___LabelArtifactResponse = LabelArtifactResponse
 
 @typing.final
 class DownloadArtifactRequest(google.protobuf.message.Message):

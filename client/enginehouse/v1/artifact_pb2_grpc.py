@@ -30,6 +30,11 @@ class ArtifactServiceStub(object):
                 request_serializer=enginehouse_dot_v1_dot_artifact__pb2.TagArtifactRequest.SerializeToString,
                 response_deserializer=enginehouse_dot_v1_dot_artifact__pb2.TagArtifactResponse.FromString,
                 )
+        self.LabelArtifact = channel.unary_unary(
+                '/enginehouse.v1.ArtifactService/LabelArtifact',
+                request_serializer=enginehouse_dot_v1_dot_artifact__pb2.LabelArtifactRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_artifact__pb2.LabelArtifactResponse.FromString,
+                )
         self.DownloadArtifact = channel.unary_stream(
                 '/enginehouse.v1.ArtifactService/DownloadArtifact',
                 request_serializer=enginehouse_dot_v1_dot_artifact__pb2.DownloadArtifactRequest.SerializeToString,
@@ -67,6 +72,13 @@ class ArtifactServiceServicer(object):
 
     def TagArtifact(self, request, context):
         """Points a tag at an artifact.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LabelArtifact(self, request, context):
+        """Sets or removes an artifact's labels.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +122,11 @@ def add_ArtifactServiceServicer_to_server(servicer, server):
                     servicer.TagArtifact,
                     request_deserializer=enginehouse_dot_v1_dot_artifact__pb2.TagArtifactRequest.FromString,
                     response_serializer=enginehouse_dot_v1_dot_artifact__pb2.TagArtifactResponse.SerializeToString,
+            ),
+            'LabelArtifact': grpc.unary_unary_rpc_method_handler(
+                    servicer.LabelArtifact,
+                    request_deserializer=enginehouse_dot_v1_dot_artifact__pb2.LabelArtifactRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_artifact__pb2.LabelArtifactResponse.SerializeToString,
             ),
             'DownloadArtifact': grpc.unary_stream_rpc_method_handler(
                     servicer.DownloadArtifact,
@@ -185,6 +202,23 @@ class ArtifactService(object):
         return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.ArtifactService/TagArtifact',
             enginehouse_dot_v1_dot_artifact__pb2.TagArtifactRequest.SerializeToString,
             enginehouse_dot_v1_dot_artifact__pb2.TagArtifactResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def LabelArtifact(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.ArtifactService/LabelArtifact',
+            enginehouse_dot_v1_dot_artifact__pb2.LabelArtifactRequest.SerializeToString,
+            enginehouse_dot_v1_dot_artifact__pb2.LabelArtifactResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -39,6 +39,12 @@ class ArtifactServiceStub:
     ]
     """Points a tag at an artifact."""
 
+    LabelArtifact: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.artifact_pb2.LabelArtifactRequest,
+        enginehouse.v1.artifact_pb2.LabelArtifactResponse,
+    ]
+    """Sets or removes an artifact's labels."""
+
     DownloadArtifact: grpc.UnaryStreamMultiCallable[
         enginehouse.v1.artifact_pb2.DownloadArtifactRequest,
         enginehouse.v1.artifact_pb2.DownloadArtifactResponse,
@@ -77,6 +83,12 @@ class ArtifactServiceAsyncStub:
         enginehouse.v1.artifact_pb2.TagArtifactResponse,
     ]
     """Points a tag at an artifact."""
+
+    LabelArtifact: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.artifact_pb2.LabelArtifactRequest,
+        enginehouse.v1.artifact_pb2.LabelArtifactResponse,
+    ]
+    """Sets or removes an artifact's labels."""
 
     DownloadArtifact: grpc.aio.UnaryStreamMultiCallable[
         enginehouse.v1.artifact_pb2.DownloadArtifactRequest,
@@ -122,6 +134,14 @@ class ArtifactServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.artifact_pb2.TagArtifactResponse, collections.abc.Awaitable[enginehouse.v1.artifact_pb2.TagArtifactResponse]]:
         """Points a tag at an artifact."""
+
+    @abc.abstractmethod
+    def LabelArtifact(
+        self,
+        request: enginehouse.v1.artifact_pb2.LabelArtifactRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.artifact_pb2.LabelArtifactResponse, collections.abc.Awaitable[enginehouse.v1.artifact_pb2.LabelArtifactResponse]]:
+        """Sets or removes an artifact's labels."""
 
     @abc.abstractmethod
     def DownloadArtifact(

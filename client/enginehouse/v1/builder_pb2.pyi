@@ -81,6 +81,22 @@ class Build(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
@@ -94,6 +110,7 @@ class Build(google.protobuf.message.Message):
     UNAPPLIED_OPTIONS_FIELD_NUMBER: builtins.int
     CREATE_TIME_FIELD_NUMBER: builtins.int
     END_TIME_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Its id."""
     state: global___BuildState.ValueType
@@ -132,6 +149,10 @@ class Build(google.protobuf.message.Message):
     def end_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it ended."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its labels."""
+
     def __init__(
         self,
         *,
@@ -148,9 +169,10 @@ class Build(google.protobuf.message.Message):
         unapplied_options: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         create_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         end_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["artifact", b"artifact", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "cached", b"cached", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "name", b"name", "options", b"options", "priority", b"priority", "revision", b"revision", "source", b"source", "state", b"state", "unapplied_options", b"unapplied_options"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "cached", b"cached", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "id", b"id", "labels", b"labels", "name", b"name", "options", b"options", "priority", b"priority", "revision", b"revision", "source", b"source", "state", b"state", "unapplied_options", b"unapplied_options"]) -> None: ...
 
 global___Build = Build
 
@@ -207,12 +229,29 @@ global___BuildEvent = BuildEvent
 class SubmitBuildRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SOURCE_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     NAME_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     source: builtins.str
     """A hub id, an absolute path under the server's allowed roots, an `s3://` prefix, the result of
     `UploadSource`, or `random:<shape>` for random weights.
@@ -229,6 +268,10 @@ class SubmitBuildRequest(google.protobuf.message.Message):
     def options(self) -> enginehouse.v1.build_options_pb2.BuildOptions:
         """How to build."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Labels for the build and for its artifact."""
+
     def __init__(
         self,
         *,
@@ -238,9 +281,10 @@ class SubmitBuildRequest(google.protobuf.message.Message):
         options: enginehouse.v1.build_options_pb2.BuildOptions | None = ...,
         priority: builtins.int = ...,
         request_id: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "options", b"options", "priority", b"priority", "request_id", b"request_id", "revision", b"revision", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "name", b"name", "options", b"options", "priority", b"priority", "request_id", b"request_id", "revision", b"revision", "source", b"source"]) -> None: ...
 
 global___SubmitBuildRequest = SubmitBuildRequest
 
@@ -302,23 +346,47 @@ global___GetBuildResponse = GetBuildResponse
 class ListBuildsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     STATE_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     state: global___BuildState.ValueType
     """List only builds in this state."""
     page_size: builtins.int
     """The most entries to return; 0 for the default."""
     page_token: builtins.str
     """The previous page's `next_page_token`."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """List only those with all these labels. An empty value asks for those without that label.
+        A page may then be short or empty.
+        """
+
     def __init__(
         self,
         *,
         state: global___BuildState.ValueType = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "state", b"state"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "page_size", b"page_size", "page_token", b"page_token", "state", b"state"]) -> None: ...
 
 global___ListBuildsRequest = ListBuildsRequest
 

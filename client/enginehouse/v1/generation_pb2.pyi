@@ -76,6 +76,7 @@ class Request(google.protobuf.message.Message):
     PROMPT_TABLE_FIELD_NUMBER: builtins.int
     PROMPT_EMBEDDINGS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    SESSION_ID_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     text: builtins.str
@@ -84,6 +85,8 @@ class Request(google.protobuf.message.Message):
     """The name of a LoRA adapter, or `name@sha256:...` for one version."""
     prompt_table: builtins.str
     """The name of a prompt table, or `name@sha256:...` for one version."""
+    session_id: builtins.str
+    """Requests with the same id, such as a conversation's, go to the same side of a canary."""
     @property
     def token_ids(self) -> enginehouse.v1.common_pb2.TokenIds:
         """Token ids, used as given."""
@@ -121,9 +124,10 @@ class Request(google.protobuf.message.Message):
         prompt_table: builtins.str = ...,
         prompt_embeddings: enginehouse.v1.common_pb2.Tensor | None = ...,
         options: global___GenerationOptions | None = ...,
+        session_id: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "token_ids", b"token_ids", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "input", b"input", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "token_ids", b"token_ids", "virtual_tokens", b"virtual_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "input", b"input", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "token_ids", b"token_ids", "virtual_tokens", b"virtual_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["text", "token_ids", "chat", "encoder_output"] | None: ...
     @typing.overload

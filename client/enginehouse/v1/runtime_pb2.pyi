@@ -13,6 +13,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import sys
 import typing
 
@@ -93,6 +94,22 @@ class Model(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
@@ -120,6 +137,8 @@ class Model(google.protobuf.message.Message):
     EMBEDDING_SIZE_FIELD_NUMBER: builtins.int
     CLASSES_FIELD_NUMBER: builtins.int
     PROMPTS_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    CANARY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -194,6 +213,14 @@ class Model(google.protobuf.message.Message):
     def prompts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The texts that `prompt_name` can choose, by name."""
 
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Its labels."""
+
+    @property
+    def canary(self) -> global___Canary:
+        """Set while a canary takes a share of its requests."""
+
     def __init__(
         self,
         *,
@@ -224,11 +251,138 @@ class Model(google.protobuf.message.Message):
         embedding_size: builtins.int = ...,
         classes: collections.abc.Iterable[builtins.str] | None = ...,
         prompts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        canary: global___Canary | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "chat", b"chat", "classes", b"classes", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "embedding_size", b"embedding_size", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "prompts", b"prompts", "state", b"state", "stats", b"stats", "tasks", b"tasks", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["canary", b"canary", "defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "canary", b"canary", "chat", b"chat", "classes", b"classes", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "embedding_size", b"embedding_size", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "labels", b"labels", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "prompts", b"prompts", "state", b"state", "stats", b"stats", "tasks", b"tasks", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Model = Model
+
+@typing.final
+class Canary(google.protobuf.message.Message):
+    """A version that takes a share of a model's requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARTIFACT_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    STATS_FIELD_NUMBER: builtins.int
+    TAKES_ADAPTERS_FIELD_NUMBER: builtins.int
+    artifact: builtins.str
+    """The artifact, as `name@sha256:...`."""
+    traffic: builtins.float
+    """Its share, from 0 to 1."""
+    state: global___ModelState.ValueType
+    """Where it stands on this replica. Unless it is ready, the stable version takes its share."""
+    takes_adapters: builtins.bool
+    """Whether it gets requests that name an adapter."""
+    @property
+    def options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:
+        """Its load options."""
+
+    @property
+    def error(self) -> enginehouse.v1.common_pb2.Error:
+        """Why it failed."""
+
+    @property
+    def stats(self) -> global___ModelStats:
+        """Its load at this moment."""
+
+    def __init__(
+        self,
+        *,
+        artifact: builtins.str = ...,
+        options: enginehouse.v1.load_options_pb2.LoadOptions | None = ...,
+        traffic: builtins.float = ...,
+        state: global___ModelState.ValueType = ...,
+        error: enginehouse.v1.common_pb2.Error | None = ...,
+        stats: global___ModelStats | None = ...,
+        takes_adapters: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error", "options", b"options", "stats", b"stats"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "error", b"error", "options", b"options", "state", b"state", "stats", b"stats", "takes_adapters", b"takes_adapters", "traffic", b"traffic"]) -> None: ...
+
+global___Canary = Canary
+
+@typing.final
+class ModelVersion(google.protobuf.message.Message):
+    """What a model was served with."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    ARTIFACT_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    LOAD_TIME_FIELD_NUMBER: builtins.int
+    version: builtins.int
+    """Counts from 1, and rises with each change of artifact or options."""
+    artifact: builtins.str
+    """The artifact, as `name@sha256:...`."""
+    @property
+    def options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:
+        """Its load options."""
+
+    @property
+    def load_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was loaded; unset if release 0.1 did that."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.int = ...,
+        artifact: builtins.str = ...,
+        options: enginehouse.v1.load_options_pb2.LoadOptions | None = ...,
+        load_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["load_time", b"load_time", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "load_time", b"load_time", "options", b"options", "version", b"version"]) -> None: ...
+
+global___ModelVersion = ModelVersion
+
+@typing.final
+class Replica(google.protobuf.message.Message):
+    """Where a model stands on one replica of the pool."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    CONVERGED_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    ARTIFACT_FIELD_NUMBER: builtins.int
+    CANARY_ARTIFACT_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Its host's name and its gRPC port."""
+    converged: builtins.bool
+    """Whether it runs what the model's record says, the canary included."""
+    state: global___ModelState.ValueType
+    """The state of its stable version."""
+    artifact: builtins.str
+    """The artifact that takes its requests."""
+    canary_artifact: builtins.str
+    """Likewise for its canary."""
+    @property
+    def error(self) -> enginehouse.v1.common_pb2.Error:
+        """Why it cannot follow."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        converged: builtins.bool = ...,
+        state: global___ModelState.ValueType = ...,
+        artifact: builtins.str = ...,
+        canary_artifact: builtins.str = ...,
+        error: enginehouse.v1.common_pb2.Error | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "canary_artifact", b"canary_artifact", "converged", b"converged", "error", b"error", "name", b"name", "state", b"state"]) -> None: ...
+
+global___Replica = Replica
 
 @typing.final
 class ModelStats(google.protobuf.message.Message):
@@ -292,19 +446,45 @@ global___ModelStats = ModelStats
 class LoadModelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     ARTIFACT_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     ADAPTERS_FIELD_NUMBER: builtins.int
+    TRAFFIC_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests will use."""
     artifact: builtins.str
     """The artifact's reference. The default is the name."""
     adapters: builtins.str
     """`keep` or `drop`. Required when a model with adapters gets other base weights."""
+    traffic: builtins.float
+    """Serve it as a canary beside the present version, with this share of the requests, from 0 to 1. Without
+    `artifact`, it changes the share of the present canary.
+    """
     @property
     def options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:
         """How to serve it. If unset, a model that is already served keeps its options; if set, it replaces them all."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Labels to set. An empty value removes its label."""
 
     def __init__(
         self,
@@ -313,9 +493,12 @@ class LoadModelRequest(google.protobuf.message.Message):
         artifact: builtins.str = ...,
         options: enginehouse.v1.load_options_pb2.LoadOptions | None = ...,
         adapters: builtins.str = ...,
+        traffic: builtins.float | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "artifact", b"artifact", "name", b"name", "options", b"options"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_traffic", b"_traffic", "options", b"options", "traffic", b"traffic"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_traffic", b"_traffic", "adapters", b"adapters", "artifact", b"artifact", "labels", b"labels", "name", b"name", "options", b"options", "traffic", b"traffic"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_traffic", b"_traffic"]) -> typing.Literal["traffic"] | None: ...
 
 global___LoadModelRequest = LoadModelRequest
 
@@ -337,6 +520,229 @@ class LoadModelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
 
 global___LoadModelResponse = LoadModelResponse
+
+@typing.final
+class UpdateModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    RESET_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    @property
+    def options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:
+        """The options to change. Those that are unset stay as they are."""
+
+    @property
+    def reset(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of options that return to their defaults."""
+
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Labels to set. An empty value removes its label."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        options: enginehouse.v1.load_options_pb2.LoadOptions | None = ...,
+        reset: collections.abc.Iterable[builtins.str] | None = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "name", b"name", "options", b"options", "reset", b"reset"]) -> None: ...
+
+global___UpdateModelRequest = UpdateModelRequest
+
+@typing.final
+class UpdateModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> global___Model:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: global___Model | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___UpdateModelResponse = UpdateModelResponse
+
+@typing.final
+class PromoteCanaryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    adapters: builtins.str
+    """`keep` or `drop`, in place of what the canary was loaded with."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        adapters: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "name", b"name"]) -> None: ...
+
+global___PromoteCanaryRequest = PromoteCanaryRequest
+
+@typing.final
+class PromoteCanaryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> global___Model:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: global___Model | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___PromoteCanaryResponse = PromoteCanaryResponse
+
+@typing.final
+class CancelCanaryRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___CancelCanaryRequest = CancelCanaryRequest
+
+@typing.final
+class CancelCanaryResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> global___Model:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: global___Model | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___CancelCanaryResponse = CancelCanaryResponse
+
+@typing.final
+class ListModelVersionsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___ListModelVersionsRequest = ListModelVersionsRequest
+
+@typing.final
+class ListModelVersionsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSIONS_FIELD_NUMBER: builtins.int
+    @property
+    def versions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelVersion]:
+        """The present one, then the earlier ones that are kept, newest first."""
+
+    def __init__(
+        self,
+        *,
+        versions: collections.abc.Iterable[global___ModelVersion] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["versions", b"versions"]) -> None: ...
+
+global___ListModelVersionsResponse = ListModelVersionsResponse
+
+@typing.final
+class WatchModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___WatchModelRequest = WatchModelRequest
+
+@typing.final
+class WatchModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    CONVERGED_FIELD_NUMBER: builtins.int
+    converged: builtins.bool
+    """Whether they have all converged."""
+    @property
+    def model(self) -> global___Model:
+        """The model, on the replica that answers."""
+
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Replica]:
+        """The pool's live replicas, ordered by name."""
+
+    def __init__(
+        self,
+        *,
+        model: global___Model | None = ...,
+        replicas: collections.abc.Iterable[global___Replica] | None = ...,
+        converged: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["converged", b"converged", "model", b"model", "replicas", b"replicas"]) -> None: ...
+
+global___WatchModelResponse = WatchModelResponse
 
 @typing.final
 class UnloadModelRequest(google.protobuf.message.Message):
@@ -413,23 +819,45 @@ global___GetModelResponse = GetModelResponse
 class ListModelsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class LabelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
     INCLUDE_UNLOADED_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """The most entries to return; 0 for the default."""
     page_token: builtins.str
     """The previous page's `next_page_token`."""
     include_unloaded: builtins.bool
     """Also list the unloaded models whose adapters are kept."""
+    @property
+    def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """List only those with all these labels. An empty value asks for those without that label."""
+
     def __init__(
         self,
         *,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
         include_unloaded: builtins.bool = ...,
+        labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["include_unloaded", b"include_unloaded", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["include_unloaded", b"include_unloaded", "labels", b"labels", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListModelsRequest = ListModelsRequest
 

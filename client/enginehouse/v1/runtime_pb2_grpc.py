@@ -20,6 +20,31 @@ class RuntimeServiceStub(object):
                 request_serializer=enginehouse_dot_v1_dot_runtime__pb2.LoadModelRequest.SerializeToString,
                 response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.LoadModelResponse.FromString,
                 )
+        self.UpdateModel = channel.unary_unary(
+                '/enginehouse.v1.RuntimeService/UpdateModel',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelResponse.FromString,
+                )
+        self.PromoteCanary = channel.unary_unary(
+                '/enginehouse.v1.RuntimeService/PromoteCanary',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryResponse.FromString,
+                )
+        self.CancelCanary = channel.unary_unary(
+                '/enginehouse.v1.RuntimeService/CancelCanary',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.CancelCanaryRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.CancelCanaryResponse.FromString,
+                )
+        self.ListModelVersions = channel.unary_unary(
+                '/enginehouse.v1.RuntimeService/ListModelVersions',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.ListModelVersionsRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.ListModelVersionsResponse.FromString,
+                )
+        self.WatchModel = channel.unary_stream(
+                '/enginehouse.v1.RuntimeService/WatchModel',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.WatchModelRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.WatchModelResponse.FromString,
+                )
         self.UnloadModel = channel.unary_unary(
                 '/enginehouse.v1.RuntimeService/UnloadModel',
                 request_serializer=enginehouse_dot_v1_dot_runtime__pb2.UnloadModelRequest.SerializeToString,
@@ -63,6 +88,41 @@ class RuntimeServiceServicer(object):
 
     def LoadModel(self, request, context):
         """Serves an artifact under a name, replacing what that name served. Returns when it is ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateModel(self, request, context):
+        """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PromoteCanary(self, request, context):
+        """Makes a model's canary its stable version, with no new load.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelCanary(self, request, context):
+        """Stops a model's canary. Its running requests finish.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListModelVersions(self, request, context):
+        """Lists the versions that a model can return to.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchModel(self, request, context):
+        """Streams a model's state, and each replica's, now and at every change. It ends when the model is unloaded.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,6 +185,31 @@ def add_RuntimeServiceServicer_to_server(servicer, server):
                     request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.LoadModelRequest.FromString,
                     response_serializer=enginehouse_dot_v1_dot_runtime__pb2.LoadModelResponse.SerializeToString,
             ),
+            'UpdateModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateModel,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelResponse.SerializeToString,
+            ),
+            'PromoteCanary': grpc.unary_unary_rpc_method_handler(
+                    servicer.PromoteCanary,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryResponse.SerializeToString,
+            ),
+            'CancelCanary': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelCanary,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.CancelCanaryRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.CancelCanaryResponse.SerializeToString,
+            ),
+            'ListModelVersions': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListModelVersions,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.ListModelVersionsRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.ListModelVersionsResponse.SerializeToString,
+            ),
+            'WatchModel': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchModel,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.WatchModelRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.WatchModelResponse.SerializeToString,
+            ),
             'UnloadModel': grpc.unary_unary_rpc_method_handler(
                     servicer.UnloadModel,
                     request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UnloadModelRequest.FromString,
@@ -185,6 +270,91 @@ class RuntimeService(object):
         return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/LoadModel',
             enginehouse_dot_v1_dot_runtime__pb2.LoadModelRequest.SerializeToString,
             enginehouse_dot_v1_dot_runtime__pb2.LoadModelResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UpdateModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/UpdateModel',
+            enginehouse_dot_v1_dot_runtime__pb2.UpdateModelRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.UpdateModelResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def PromoteCanary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/PromoteCanary',
+            enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def CancelCanary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/CancelCanary',
+            enginehouse_dot_v1_dot_runtime__pb2.CancelCanaryRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.CancelCanaryResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListModelVersions(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/ListModelVersions',
+            enginehouse_dot_v1_dot_runtime__pb2.ListModelVersionsRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.ListModelVersionsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WatchModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(request, target, '/enginehouse.v1.RuntimeService/WatchModel',
+            enginehouse_dot_v1_dot_runtime__pb2.WatchModelRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.WatchModelResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

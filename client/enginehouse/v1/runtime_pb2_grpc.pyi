@@ -27,6 +27,36 @@ class RuntimeServiceStub:
     ]
     """Serves an artifact under a name, replacing what that name served. Returns when it is ready."""
 
+    UpdateModel: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.UpdateModelRequest,
+        enginehouse.v1.runtime_pb2.UpdateModelResponse,
+    ]
+    """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready."""
+
+    PromoteCanary: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.PromoteCanaryRequest,
+        enginehouse.v1.runtime_pb2.PromoteCanaryResponse,
+    ]
+    """Makes a model's canary its stable version, with no new load."""
+
+    CancelCanary: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.CancelCanaryRequest,
+        enginehouse.v1.runtime_pb2.CancelCanaryResponse,
+    ]
+    """Stops a model's canary. Its running requests finish."""
+
+    ListModelVersions: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.ListModelVersionsRequest,
+        enginehouse.v1.runtime_pb2.ListModelVersionsResponse,
+    ]
+    """Lists the versions that a model can return to."""
+
+    WatchModel: grpc.UnaryStreamMultiCallable[
+        enginehouse.v1.runtime_pb2.WatchModelRequest,
+        enginehouse.v1.runtime_pb2.WatchModelResponse,
+    ]
+    """Streams a model's state, and each replica's, now and at every change. It ends when the model is unloaded."""
+
     UnloadModel: grpc.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.UnloadModelRequest,
         enginehouse.v1.runtime_pb2.UnloadModelResponse,
@@ -77,6 +107,36 @@ class RuntimeServiceAsyncStub:
         enginehouse.v1.runtime_pb2.LoadModelResponse,
     ]
     """Serves an artifact under a name, replacing what that name served. Returns when it is ready."""
+
+    UpdateModel: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.UpdateModelRequest,
+        enginehouse.v1.runtime_pb2.UpdateModelResponse,
+    ]
+    """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready."""
+
+    PromoteCanary: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.PromoteCanaryRequest,
+        enginehouse.v1.runtime_pb2.PromoteCanaryResponse,
+    ]
+    """Makes a model's canary its stable version, with no new load."""
+
+    CancelCanary: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.CancelCanaryRequest,
+        enginehouse.v1.runtime_pb2.CancelCanaryResponse,
+    ]
+    """Stops a model's canary. Its running requests finish."""
+
+    ListModelVersions: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.ListModelVersionsRequest,
+        enginehouse.v1.runtime_pb2.ListModelVersionsResponse,
+    ]
+    """Lists the versions that a model can return to."""
+
+    WatchModel: grpc.aio.UnaryStreamMultiCallable[
+        enginehouse.v1.runtime_pb2.WatchModelRequest,
+        enginehouse.v1.runtime_pb2.WatchModelResponse,
+    ]
+    """Streams a model's state, and each replica's, now and at every change. It ends when the model is unloaded."""
 
     UnloadModel: grpc.aio.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.UnloadModelRequest,
@@ -130,6 +190,46 @@ class RuntimeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.runtime_pb2.LoadModelResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.LoadModelResponse]]:
         """Serves an artifact under a name, replacing what that name served. Returns when it is ready."""
+
+    @abc.abstractmethod
+    def UpdateModel(
+        self,
+        request: enginehouse.v1.runtime_pb2.UpdateModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.runtime_pb2.UpdateModelResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.UpdateModelResponse]]:
+        """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready."""
+
+    @abc.abstractmethod
+    def PromoteCanary(
+        self,
+        request: enginehouse.v1.runtime_pb2.PromoteCanaryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.runtime_pb2.PromoteCanaryResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.PromoteCanaryResponse]]:
+        """Makes a model's canary its stable version, with no new load."""
+
+    @abc.abstractmethod
+    def CancelCanary(
+        self,
+        request: enginehouse.v1.runtime_pb2.CancelCanaryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.runtime_pb2.CancelCanaryResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.CancelCanaryResponse]]:
+        """Stops a model's canary. Its running requests finish."""
+
+    @abc.abstractmethod
+    def ListModelVersions(
+        self,
+        request: enginehouse.v1.runtime_pb2.ListModelVersionsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.runtime_pb2.ListModelVersionsResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.ListModelVersionsResponse]]:
+        """Lists the versions that a model can return to."""
+
+    @abc.abstractmethod
+    def WatchModel(
+        self,
+        request: enginehouse.v1.runtime_pb2.WatchModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[enginehouse.v1.runtime_pb2.WatchModelResponse], collections.abc.AsyncIterator[enginehouse.v1.runtime_pb2.WatchModelResponse]]:
+        """Streams a model's state, and each replica's, now and at every change. It ends when the model is unloaded."""
 
     @abc.abstractmethod
     def UnloadModel(

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from enginehouse.v1 import adapter_pb2 as pb
 from enginehouse.v1.common_pb2 import FileChunk
 from model_formats.adapters.files import wanted_adapter_files
@@ -12,19 +14,23 @@ from model_formats.adapters.fit import require_lora, require_tables
 from runtime_service.adapters.registry import AdapterRegistry, find
 from runtime_service.models.catalog import Models
 from service_core.digests import DIGEST
-from service_core.errors import DataLoss, InvalidArgument, NotFound
+from service_core.errors import DataLoss, InvalidArgument, NotFound, PermissionDenied
+from service_core.labels import checked_labels, has_labels
 from service_core.locations import Locations
 from service_core.options.adapters import Kind
+from service_core.rpc.caller import caller
 from service_core.rpc.handlers import Context
 from service_core.rpc.incoming import Incoming
 from service_core.rpc.messages import refuse_unknown_fields, to_message
 from service_core.rpc.paging import page
 from service_core.store import Store
-from service_core.store.pools import AdapterRecord, model_not_found
+from service_core.store.history import History
+from service_core.store.pools import AdapterRecord, ModelRecord, adapter_key, model_not_found, split_key
 from service_core.store.references import check_name
 
-# A `generate` token may call these.
-READ_METHODS = ("GetAdapter", "ListAdapters")
+# A `generate` token may call the first, and an `adapt` token the second too.
+READ_METHODS = ("GetAdapter", "ListAdapters", "ListAdapterVersions")
+WRITE_METHODS = ("PutLora", "PutPromptTable", "DeleteAdapter", "GetAdapterUpload")
 MAX_UPLOAD_BYTES = 16 << 30
 _KINDS = {pb.ADAPTER_KIND_LORA: "lora", pb.ADAPTER_KIND_PROMPT_TABLE: "prompt_table"}
 
@@ -33,9 +39,15 @@ Parts = AsyncIterator[pb.PutLoraRequest | pb.PutPromptTableRequest]
 
 class AdapterServicer:
     def __init__(
-        self, models: Models, registry: AdapterRegistry, locations: Locations, store: Store, home: Path
+        self,
+        models: Models,
+        registry: AdapterRegistry,
+        history: History,
+        locations: Locations,
+        store: Store,
+        home: Path,
     ) -> None:
-        self._models, self._pool, self._registry = models, models.pool, registry
+        self._models, self._registry, self._history = models, registry, history
         self._locations, self._store = locations, store
         self._incoming = Incoming(home / "incoming/adapters", MAX_UPLOAD_BYTES)
 
@@ -46,21 +58,36 @@ class AdapterServicer:
         return pb.PutPromptTableResponse(adapter=await self._put("prompt_table", aiter(requests)))
 
     async def GetAdapter(self, request: pb.GetAdapterRequest, context: Context) -> pb.GetAdapterResponse:
-        adapter = find(request.model, await self._pool.read(request.model), request.name)
-        return pb.GetAdapterResponse(adapter=self._messages(request.model, [(request.name, adapter)])[0])
+        tenant = _tenant(request.tenant)
+        found = find(request.model, await self._record(request.model), request.name, tenant)
+        return pb.GetAdapterResponse(adapter=self._messages(request.model, [found])[0])
 
     async def ListAdapters(self, request: pb.ListAdaptersRequest, context: Context) -> pb.ListAdaptersResponse:
-        record = await self._pool.read(request.model)
-        if record is None:
-            raise model_not_found(request.model)
+        tenant = _tenant(request.tenant)
+        record = await self._record(request.model)
+        visible = record.adapters if caller().role == "manage" and not tenant else record.adapters_of(tenant)
         chosen = (
-            item for item in record.adapters.items() if not request.kind or item[1].kind == _KINDS.get(request.kind)
+            (key, one)
+            for key, one in visible.items()
+            if (not request.kind or one.kind == _KINDS.get(request.kind)) and has_labels(one.labels, request.labels)
         )
-        entries, token = page(chosen, lambda item: item[0], request.page_size, request.page_token)
+        entries, token = page(
+            chosen, lambda item: " ".join(split_key(item[0])).rstrip(), request.page_size, request.page_token
+        )
         return pb.ListAdaptersResponse(adapters=self._messages(request.model, entries), next_page_token=token)
 
+    async def ListAdapterVersions(
+        self, request: pb.ListAdapterVersionsRequest, context: Context
+    ) -> pb.ListAdapterVersionsResponse:
+        tenant = _tenant(request.tenant)
+        key, _ = find(request.model, record := await self._record(request.model), request.name, tenant)
+        versions = (await asyncio.to_thread(self._history.of_adapters, request.model, record))[key]
+        return pb.ListAdapterVersionsResponse(versions=self._messages(request.model, [(key, one) for one in versions]))
+
     async def DeleteAdapter(self, request: pb.DeleteAdapterRequest, context: Context) -> pb.DeleteAdapterResponse:
-        await self._registry.delete(request.model, request.name)
+        tenant = _tenant(request.tenant)
+        await self._record(request.model)
+        await self._registry.delete(request.model, request.name, tenant)
         return pb.DeleteAdapterResponse()
 
     async def GetAdapterUpload(
@@ -70,8 +97,11 @@ class AdapterServicer:
 
     async def _put(self, kind: Kind, parts: Parts) -> pb.Adapter:
         header = _checked_header(await anext(parts, None), kind)
+        key, labels = adapter_key(header.name, _tenant(header.tenant)), checked_labels(header.labels)
         limits = (await self._models.latest(header.model)).artifact.manifest.limits
         (require_lora if kind == "lora" else require_tables)(limits)
+        if header.source and caller().role != "manage":
+            await self._require_known(header)
         async with AsyncExitStack() as stack:
             scratch = Path(stack.enter_context(self._registry.scratch()))
             if not header.source:
@@ -83,8 +113,24 @@ class AdapterServicer:
             else:
                 source = await asyncio.to_thread(self._fetch, header, scratch)
             instance = await self._models.latest(header.model)
-            adapter = await self._registry.put(header.model, instance, kind, header.name, source, header.task)
-        return self._messages(header.model, [(header.name, adapter)])[0]
+            adapter = await self._registry.put(header.model, instance, kind, key, source, header.task, labels)
+        return self._messages(header.model, [(key, adapter)])[0]
+
+    async def _require_known(self, header: pb.AdapterHeader) -> None:
+        """The server's own reach, into its folders, buckets, hub account and store, includes others' adapters."""
+        record = await self._record(header.model)
+        record = replace(record, adapters=record.adapters_of(caller().tenant))
+        versions = await asyncio.to_thread(self._history.of_adapters, header.model, record)
+        if not any(one.digest == header.source for each in versions.values() for one in each):
+            raise PermissionDenied(
+                "SOURCE_NOT_ALLOWED",
+                "A tenant's source must be the digest of a version of one of its adapters. Upload any other files.",
+            )
+
+    async def _record(self, model: str) -> ModelRecord:
+        if (record := await self._models.record(model)) is None:
+            raise model_not_found(model)
+        return record
 
     def _fetch(self, header: pb.AdapterHeader, scratch: Path) -> Path:
         if not DIGEST.fullmatch(header.source):
@@ -103,13 +149,22 @@ class AdapterServicer:
 
     def _messages(self, model: str, entries: list[tuple[str, AdapterRecord]]) -> list[pb.Adapter]:
         tiers: dict[str, str] = {}
-        if instance := self._models.serving(model):
+        for instance in reversed(self._models.instances(model)):
             tiers |= dict.fromkeys(instance.stats.host_adapters, "host")
             tiers |= dict.fromkeys(instance.stats.device_adapters, "device")
         return [
-            to_message(adapter, pb.Adapter, model=model, name=name, residency=tiers.get(adapter.digest, "store"))
-            for name, adapter in entries
+            to_message(one, pb.Adapter, model=model, name=name, tenant=tenant, residency=tiers.get(one.digest, "store"))
+            for (name, tenant), one in ((split_key(key), one) for key, one in entries)
         ]
+
+
+def _tenant(named: str) -> str:
+    """Whose adapters a call is about. Only a manager may name another than its own."""
+    who = caller()
+    if named in ("", who.tenant):
+        return who.tenant
+    who.require("manage")
+    return check_name(named, "tenant")
 
 
 def _checked_header(first: pb.PutLoraRequest | pb.PutPromptTableRequest | None, kind: Kind) -> pb.AdapterHeader:

@@ -4,27 +4,23 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 
-import msgspec
-
 from enginehouse.v1 import generation_pb2
 from enginehouse.v1 import runtime_pb2 as pb
 from runtime_service.api.grpc.deltas import MAX_ONCE_LOGITS_BYTES, responses, whole_sequences
+from runtime_service.api.grpc.models import ModelServicer
 from runtime_service.chat.conversation import Chat
 from runtime_service.models.catalog import Models
-from runtime_service.models.loading import AdapterChoice
-from runtime_service.models.served import Served
+from runtime_service.models.replicas import Replicas
 from runtime_service.requests import prompts
 from runtime_service.requests.admission import Admission
-from runtime_service.requests.decoding import shown_defaults
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.session import Session, generate, stream
 from service_core import lanes
 from service_core.errors import InvalidArgument, PermissionDenied, ServiceError, Unauthenticated
-from service_core.options.load import LoadOptions
 from service_core.rpc.handlers import Context, call_id
 from service_core.rpc.health import shutting_down
 from service_core.rpc.messages import refuse_unknown_fields, to_message, to_struct
-from service_core.rpc.paging import page
+from service_core.store.history import History
 
 # A `generate` token may call these.
 GENERATE_METHODS = ("GetModel", "ListModels", "Tokenize", "Generate", "GenerateStream", "GenerateOnce")
@@ -33,44 +29,10 @@ _MESSAGE_COST = 4
 _CHAT_BYTES_PER_COST = 64
 
 
-class _LoadCall(msgspec.Struct):
-    name: str = ""
-    artifact: str = ""
-    options: LoadOptions | None = None
-    adapters: AdapterChoice = None
-
-
-class _UnloadCall(msgspec.Struct):
-    name: str = ""
-    adapters: AdapterChoice = None
-
-
-class RuntimeServicer:
-    def __init__(self, models: Models, admission: Admission) -> None:
-        self._models = models
+class RuntimeServicer(ModelServicer):
+    def __init__(self, models: Models, admission: Admission, history: History, replicas: Replicas) -> None:
+        super().__init__(models, history, replicas, admission.draining)
         self._admission = admission
-
-    async def LoadModel(self, request: pb.LoadModelRequest, context: Context) -> pb.LoadModelResponse:
-        call = to_struct(request, _LoadCall)
-        served = await self._models.load(call.name, call.artifact, call.options, call.adapters)
-        return pb.LoadModelResponse(model=self._describe(served))
-
-    async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
-        call = to_struct(request, _UnloadCall)
-        return pb.UnloadModelResponse(kept_adapters=await self._models.unload(call.name, call.adapters))
-
-    async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
-        return pb.GetModelResponse(model=self._describe(await self._models.find(request.name)))
-
-    async def ListModels(self, request: pb.ListModelsRequest, context: Context) -> pb.ListModelsResponse:
-        served = {each.name: each for each in self._models.listed()}
-        names = served.keys() | (self._models.pool.unloaded if request.include_unloaded else ())
-        found, token = page(names, str, request.page_size, request.page_token)
-        models = [
-            self._describe(served[name]) if name in served else pb.Model(name=name, state=pb.MODEL_STATE_UNLOADED)
-            for name in found
-        ]
-        return pb.ListModelsResponse(models=models, next_page_token=token)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         if request.WhichOneof("input") is None:
@@ -115,41 +77,6 @@ class RuntimeServicer:
         """A stream that its caller keeps open must not hold up a shutdown."""
         await self._admission.draining.wait()
         session.complete()
-
-    def _describe(self, served: Served) -> pb.Model:
-        record, instance = self._models.pool.records.get(served.name), served.instance
-        fields: dict[str, object] = {"name": served.name, "state": served.state, "error": served.failure}
-        if record:
-            fields |= {"artifact": record.artifact, "previous_artifact": record.previous_artifact}
-            fields |= {"options": record.options, "previous_options": record.previous_options}
-        if instance:
-            capabilities, spec = instance.worker.capabilities, instance.spec
-            fields |= {
-                "artifact": instance.artifact.reference,
-                "options": instance.options,
-                "backend": instance.backend,
-                "backend_reason": instance.backend_reason,
-                "device": capabilities.device,
-                "device_reason": capabilities.device_reason,
-                "load_check": instance.worker.load_check,
-                "limits": instance.limits,
-                "defaults": shown_defaults(instance.defaults, instance.beam_width),
-                "unapplied_options": capabilities.unapplied_options,
-                "stats": instance.stats,
-                "vocab_size": spec.decoder.vocab_size,
-                "hidden_size": (spec.encoder or spec.decoder).hidden_size,
-                "encoder_decoder": spec.decoder.cross_attention,
-                "chat": instance.prompt_tokenizer.chat is not None,
-                "dialect": instance.chat_format.name,
-                "implementation": instance.artifact.implementation,
-                "drafter": capabilities.drafter,
-                "tasks": instance.artifact.tasks,
-            }
-            if instance.framing and (pooler := spec.decoder.pooler):
-                width = 0 if pooler.labels else pooler.widths(spec.decoder.hidden_size)[-1]
-                fields |= {"embedding_size": min(width, pooler.dimensions or width), "classes": pooler.labels}
-                fields |= {"prompts": instance.framing.prompts, "defaults": None}
-        return to_message(fields, pb.Model)
 
 
 async def _read(messages: AsyncIterator[pb.GenerateRequest], session: Session) -> None:

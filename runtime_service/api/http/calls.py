@@ -27,6 +27,7 @@ class Body(msgspec.Struct, kw_only=True):
     model: Name = ""
     stream: bool = False
     prompt_table: Name = ""
+    session_id: Name = ""
 
 
 class Call(msgspec.Struct):
@@ -40,6 +41,7 @@ class Call(msgspec.Struct):
     def requests(self, model: str, adapter: Mapping[str, str], continues_prompt: bool) -> list[Request]:
         """`continues_prompt` is false for a model with an encoder."""
         shared: Json = {"model": model, "prompt_table": self.body.prompt_table, **adapter, "options": self.options}
+        shared["session_id"] = self.body.session_id
         shared["joins_prompt"] = continues_prompt and "chat" not in self.prompts[0]
         if self.body.prompt_table and "prompt_table" in adapter:
             raise invalid("model already names a prompt table, so prompt_table cannot be given too.")

@@ -17,7 +17,7 @@ MAX_ENTRIES = 1 << 23
 # These only label, route, pad or cache.
 _WITHOUT_EFFECT = {
     *("user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"),
-    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id"),
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id", "session_id"),
 }
 # Values that ask for nothing. Frameworks send them for OpenAI's and vLLM's fields, whether or not those are supported.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -46,6 +46,7 @@ _VERBATIM |= {
 _VERBATIM |= {("tools", "", "input_schema"), ("messages", "", "content", "", "input")}
 _VERBATIM |= {("output_config", "format", "schema")}
 _DEEPEST = 6
+_LONGEST_SESSION_ID = 4096
 _LONGEST_COMPLAINT = 400
 
 
@@ -68,6 +69,8 @@ def read_fields(data: bytes, known: Collection[str]) -> dict[str, Any]:
     for name in fields:
         if name not in known and name not in _WITHOUT_EFFECT:
             raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` is not supported.")
+    if isinstance(key := fields.get("prompt_cache_key"), str):
+        fields.setdefault("session_id", key[:_LONGEST_SESSION_ID])
     return fields
 
 

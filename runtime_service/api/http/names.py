@@ -5,6 +5,8 @@ from runtime_service.api.http.calls import Json
 from runtime_service.api.http.fields import invalid
 from runtime_service.models.catalog import Models
 from service_core.errors import InvalidArgument
+from service_core.rpc.caller import caller
+from service_core.store.pools import split_key
 
 _MOST_NAMED = 8
 
@@ -15,15 +17,15 @@ async def resolve(models: Models, model_id: str) -> tuple[str, dict[str, str]]:
     await models.find(name)
     if not colon:
         return name, {}
-    adapter, record = reference.partition("@")[0], models.pool.records.get(name)
-    if record is None or adapter not in record.adapters:
-        record = await models.pool.read(name)
-    return name, {registry.find(name, record, adapter).kind: reference}
+    adapter, record, tenant = reference.partition("@")[0], models.pool.records.get(name), caller().tenant
+    if record is None or not record.key_of(adapter, tenant):
+        record = await models.record(name)
+    return name, {registry.find(name, record, adapter, tenant)[1].kind: reference}
 
 
 def _in_full(models: Models, model_id: str) -> str:
     """A model's own name comes before an alias, and that before an adapter's."""
-    records = models.pool.records
+    records = models.permitted(models.pool.records)
     if not model_id:
         if len(records) != 1:
             raise invalid(f"Give `model`, since {len(records)} models are served.")
@@ -32,7 +34,8 @@ def _in_full(models: Models, model_id: str) -> str:
     if name in records:
         return model_id
     found = [own + colon + reference for own, record in records.items() if name in record.options.aliases]
-    found = found or [f"{own}:{model_id}" for own in records if model_id.partition("@")[0] in records[own].adapters]
+    adapter, tenant = model_id.partition("@")[0], caller().tenant
+    found = found or [f"{own}:{model_id}" for own, record in records.items() if record.key_of(adapter, tenant)]
     if len(found) > 1:
         choices = ", ".join(sorted(found)[:_MOST_NAMED])
         raise InvalidArgument("AMBIGUOUS_MODEL", f"Several models have the name {name!r}. Give one of: {choices}.")
@@ -41,12 +44,12 @@ def _in_full(models: Models, model_id: str) -> str:
 
 def listing(models: Models) -> list[Json]:
     cards: dict[str, Json] = {}
-    records = models.pool.records
+    records = models.permitted(models.pool.records)
     for name, record in sorted(records.items()):
         # Load testers open the first id as a tokenizer, and `serve` makes a folder's path an alias.
         for model_id in (*(alias for alias in record.options.aliases if alias not in records), name):
             cards[model_id] = card(models, model_id, name, False)
-        for adapter in sorted(record.adapters):
+        for adapter, _ in sorted(map(split_key, record.adapters_of(caller().tenant))):
             cards[f"{name}:{adapter}"] = card(models, f"{name}:{adapter}", name, True)
     return list(cards.values())
 

@@ -19,7 +19,7 @@ from runtime_service.api.openai.offsets import Echo, read_echo
 from runtime_service.api.openai.response_answers import ResponseWriter
 from runtime_service.api.openai.response_bodies import ResponsesBody, read_response
 from runtime_service.api.pooling import pool
-from runtime_service.api.transcripts import deadline_passed, start
+from runtime_service.api.transcripts import deadline_passed, one_side, start
 from runtime_service.api.vllm import tokens as vllm
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
@@ -135,7 +135,10 @@ class Routes:
         call = await _read(data, read)
         model, adapter = await names.resolve(self._models, call.body.model)
         call.body.model = call.body.model or model
-        instance = self._models.serving(model) or await self._ready(model, call.options.deadline_seconds)
+        call.body.session_id = one_side(call.body.session_id)
+        if not self._models.serving(model):
+            await self._ready(model, call.options.deadline_seconds)
+        instance = await self._models.route(model, call.body.session_id, bool(adapter or call.body.prompt_table))
         cost = len(data) // _BODY_BYTES_PER_COST
         cost += len(call.prompts) * (_PROMPT_COST + option_entries(call.options) // 16)
         continues_prompt = not instance.spec.decoder.cross_attention

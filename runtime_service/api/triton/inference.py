@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
 
-from runtime_service.api.transcripts import Transcript, start
+from runtime_service.api.transcripts import Transcript, one_side, start
 from runtime_service.api.triton import kserve_pb2 as pb
 from runtime_service.api.triton.ensemble import Ensemble
 from runtime_service.api.triton.nemo import Nemo
@@ -28,7 +28,7 @@ INPUTS = Nemo.inputs | Ensemble.inputs
 
 _EMPTY_FINAL = "triton_enable_empty_final_response"
 # The last three steer Triton's queue or its HTTP encoding, and cannot change a result.
-_PARAMETERS = {_EMPTY_FINAL, "priority", "timeout", "binary_data_output"}
+_PARAMETERS = {_EMPTY_FINAL, "session_id", "priority", "timeout", "binary_data_output"}
 LIMITS = {
     **{f"InferRequest.{name}": Most(entries=64) for name in ("inputs", "outputs", "raw_inputs", "parameters")},
     "Tensor.shape": Most(entries=8),
@@ -127,8 +127,12 @@ class Inference:
             raise bad_tensor(min(self._wanted), f"is not an output for `{kind.prompts}`")
         rows = split_rows(self._arrays, kind.inputs, kind.prompts)
         loras = await self._loras(model, rows)
-        dialect = kind(rows, await self._models.ready(model), on_stream)
-        built = (checked({"model": model, "lora": loras[row.index], **dialect.request(row)}, Request) for row in rows)
+        parameters = self._request.parameters
+        session_id = one_side(parameters["session_id"].text if "session_id" in parameters else "")
+        adapted = any(map(Nemo.names_adapter, rows) if kind is Nemo else loras)
+        dialect = kind(rows, await self._models.route(model, session_id, adapted), on_stream)
+        shared = {"model": model, "session_id": session_id}
+        built = (checked({**shared, "lora": loras[row.index], **dialect.request(row)}, Request) for row in rows)
         cost = _ROW_COST * len(rows) + _ENTRY_COST * reading_weight(rows) + self._request.ByteSize() // _BYTES_PER_COST
         requests = await lanes.run(model, cost, within_call_limit, built)
         echoed = sum(len(each.text or "") * each.options.n for each in requests if each.joins_prompt)

@@ -44,6 +44,10 @@ class Nemo:
         self.whole = not on_stream
         self._rows = rows
 
+    @staticmethod
+    def names_adapter(row: Row) -> bool:
+        return bool(_lora(row) or row.one("task_id", ""))
+
     def request(self, row: Row) -> dict[str, Any]:
         return {
             "text": row.one("prompts"),

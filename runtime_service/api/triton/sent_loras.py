@@ -3,7 +3,6 @@
 import asyncio
 import hashlib
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +13,9 @@ from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.api.triton.rows import Row
 from runtime_service.api.triton.tensors import Array, bad_tensor
 from runtime_service.models.catalog import Models
+from service_core.errors import PermissionDenied
+from service_core.rpc.caller import caller
+from service_core.store.pools import adapter_key
 
 _TENSORS = {"lora_weights": PACKED_WEIGHTS, "lora_config": PACKED_CONFIG}
 _REMEMBERED = 4096
@@ -27,36 +29,43 @@ class SentLoras:
         # Many clients send the tensors with every call. This maps their hash to the stored adapter's digest.
         self._digests: dict[bytes, str] = {}
 
-    async def references(self, model: str, rows: list[Row], require_manager: Callable[[], None]) -> list[str]:
+    async def references(self, model: str, rows: list[Row]) -> list[str]:
         """What each prompt gives as its `lora`."""
         keys = [(str(row.one("lora_task_id", "")), _place(row)) for row in rows]
         found: dict[tuple[str, int | None], str] = {}
         for name, place in dict.fromkeys(keys):
             # A call with the id alone also waits here, for the tensors that an earlier one brought.
-            async with self._locks.setdefault((model, name), asyncio.Lock()):
+            async with self._locks.setdefault((model, adapter_key(name, caller().tenant)), asyncio.Lock()):
                 if place is None:
                     found[name, place] = name
                 else:
-                    require_manager()
+                    _require_role()
                     arrays = {file: _tables(rows[0].arrays[tensor])[place] for tensor, file in _TENSORS.items()}
                     found[name, place] = f"{name}@{await self._put(model, name, arrays)}"
         return [found[key] for key in keys]
 
     async def _put(self, model: str, name: str, arrays: dict[str, Array]) -> str:
         fingerprint = await asyncio.to_thread(_fingerprint, arrays)
-        record = self._models.pool.records.get(model)
-        if record and name in record.adapters and record.adapters[name].digest == self._digests.get(fingerprint):
-            return record.adapters[name].digest
+        record, key = (await self._models.find(model)).record, adapter_key(name, caller().tenant)
+        if record and key in record.adapters and record.adapters[key].digest == self._digests.get(fingerprint):
+            return record.adapters[key].digest
         with self._registry.scratch() as folder:
             for file, array in arrays.items():
                 await asyncio.to_thread(np.save, Path(folder, file), array)
             instance = await self._models.latest(model)
             require_lora(instance.artifact.manifest.limits)
-            digest = (await self._registry.put(model, instance, "lora", name, Path(folder), "")).digest
+            digest = (await self._registry.put(model, instance, "lora", key, Path(folder), "", {})).digest
         if len(self._digests) >= _REMEMBERED:
             del self._digests[next(iter(self._digests))]
         self._digests[fingerprint] = digest
         return digest
+
+
+def _require_role() -> None:
+    try:
+        caller().require("adapt")
+    except PermissionDenied as error:
+        raise PermissionDenied(error.reason, f"`lora_weights` puts an adapter. {error.message}") from None
 
 
 def _place(row: Row) -> int | None:

@@ -24,9 +24,8 @@ from runtime_service.api.triton.tensors import MAX_OUTPUT_BYTES
 from runtime_service.models.catalog import Models
 from runtime_service.requests.admission import Admission
 from runtime_service.requests.session import Session
-from service_core.errors import PermissionDenied
 from service_core.rpc import failures
-from service_core.rpc.auth import Tokens
+from service_core.rpc.caller import caller
 from service_core.rpc.handlers import Context, header
 from service_core.rpc.server import Server
 
@@ -37,16 +36,15 @@ _STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 def add_triton(server: Server, models: Models, admission: Admission, adapters: AdapterRegistry) -> None:
     service = pb.DESCRIPTOR.services_by_name["Inference"]
     methods = list(service.methods_by_name)
-    servicer = TritonServicer(models, admission, SentLoras(models, adapters), server.tokens)
+    servicer = TritonServicer(models, admission, SentLoras(models, adapters))
     server.add(service, servicer, methods, alias="inference.GRPCInferenceService")
 
 
 class TritonServicer:
-    def __init__(self, models: Models, admission: Admission, loras: SentLoras, tokens: Tokens) -> None:
+    def __init__(self, models: Models, admission: Admission, loras: SentLoras) -> None:
         self._models = models
         self._admission = admission
         self._loras = loras
-        self._tokens = tokens
 
     async def ServerLive(self, request: pb.Nothing, context: Context) -> pb.Answer:
         return pb.Answer(yes=True)
@@ -56,8 +54,9 @@ class TritonServicer:
         return pb.Answer(yes=not self._admission.draining.is_set() and (not states or "ready" in states))
 
     async def ModelReady(self, request: pb.ModelName, context: Context) -> pb.Answer:
-        instance = self._models.serving(request.name.removesuffix(DECOUPLED_SUFFIX))
-        return pb.Answer(yes=instance is not None and request.version in ("", VERSION))
+        name = request.name.removesuffix(DECOUPLED_SUFFIX)
+        serves = caller().may_use(name) and self._models.serving(name) is not None
+        return pb.Answer(yes=serves and request.version in ("", VERSION))
 
     async def ServerMetadata(self, request: pb.Nothing, context: Context) -> pb.ServerDescription:
         versions = [distribution.version for distribution in metadata.distributions(name=_NAME)]
@@ -81,9 +80,9 @@ class TritonServicer:
 
     async def RepositoryIndex(self, request: pb.IndexRequest, context: Context) -> pb.IndexResponse:
         response = pb.IndexResponse()
-        for served in self._models.listed():
+        for served in self._models.visible():
             if served.state == "ready" or not request.only_ready:
-                reason = served.failure.message if served.failure else ""
+                reason = served.stable.failure.message if served.stable.failure else ""
                 response.models.add(name=served.name, version=VERSION, state=_STATES[served.state], reason=reason)
         return response
 
@@ -99,16 +98,9 @@ class TritonServicer:
                 yield response
 
     async def _prepare(self, context: Context, logits_bytes: int | None, request: pb.InferRequest) -> Inference:
-        loras = functools.partial(self._loras.references, require_manager=lambda: self._require_manager(context))
         call_id = failures.call_id(request.id or header(context, failures.CALL_ID_HEADER))
         session = Session(self._admission, call_id, self._admission.answer_limit(logits_bytes))
-        return Inference(request, await read_arrays(request), session, self._models, loras)
-
-    def _require_manager(self, context: Context) -> None:
-        try:
-            self._tokens.check(header(context, "authorization"), "manage")
-        except PermissionDenied as error:
-            raise PermissionDenied(error.reason, f"`lora_weights` puts an adapter. {error.message}") from None
+        return Inference(request, await read_arrays(request), session, self._models, self._loras.references)
 
 
 def _listed(specs: Mapping[str, Spec]) -> list[pb.ModelDescription.Tensor]:

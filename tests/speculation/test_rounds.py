@@ -8,6 +8,11 @@ import torch
 from msgspec.structs import replace
 
 from builder_service.calibrate.quantize import quantize
+from model_executors.native.placement import Placement
+from model_executors.native.runner.cuda_graphs import Graphs
+from model_executors.native.runner.warm_up import warm_up
+from model_executors.native.speculation.tuner import Tuner
+from model_executors.protocol import Decoding, Request
 from service_core.options.build import BuildOptions
 from tests.convert.helpers import edit_weights
 from tests.native.cache_audit import audit
@@ -59,6 +64,63 @@ def test_with_overlap_a_round_is_launched_before_the_last_is_read(twins, device,
     )
     generate(driver, PROMPTS[1:2], 26)
     assert pending == [False] + [True] * 5
+
+
+@slow
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+def test_rounds_fit_into_graphs(source, tmp_path, monkeypatch, family):
+    """On the CPU, a stand-in repeats the call that it saw first, with its shapes and tensors, as a graph would."""
+    folder = source(family) if family == "llama" else with_mtp_layer(family, source(family), tmp_path)
+    drafter = blurred(folder, tmp_path / "small") if family == "llama" else "mtp"
+    start = convert(folder, drafter, tmp_path / "artifact")
+    options, load = {"max_tokens": 12, "temperature": 3.0}, {"device": "cpu", "max_batch_size": 3, "max_num_tokens": 64}
+    expected = generate(start(**load), PROMPTS, **options)
+
+    monkeypatch.setattr(Graphs, "run", lambda graphs, key, launch: graphs._graphs.setdefault(key, launch)())
+    monkeypatch.setattr(Placement, "allows_graphs", True)
+    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    rank = (driver := start(**load)).executor._rank
+    with rank.active():
+        rank.drafter.warm_up()
+        warm_up(rank.runner, rank.sizes)
+    shapes = []
+    fitting = Graphs.decoder_shape
+    monkeypatch.setattr(Graphs, "decoder_shape", lambda *arguments: shapes.append(fitting(*arguments)) or shapes[-1])
+    assert generate(driver, PROMPTS, **options) == expected
+    assert shapes and None not in shapes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("load", [{}, {"prompt_lookup_tokens": 4}], ids=str)
+def test_no_round_waits_for_the_device(twins, load):
+    driver = twins(device="cuda", **load)
+    options = {"temperature": 1.0, "top_k": 30, "repetition_penalty": 1.1, "logit_bias": ((50, 9.0), (60, 9.0))}
+    expected = generate(driver, PROMPTS, **options)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert generate(driver, PROMPTS, **options)[0] == expected[0]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@slow
+def test_a_sequence_takes_up_drafts_when_the_load_falls(source, oracle, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(Tuner, "length", lambda tuner, adapter, load: 4 if load == 1 else 0)
+    monkeypatch.setattr(Tuner, "wants_plain_step", lambda tuner, load: False)
+    driver = convert(source("llama"), source("llama"), tmp_path)(device=device, speculation="auto")
+    long, first, second = (
+        Request(id=id, prompt=PROMPTS[1], decoding=Decoding(max_tokens=count)) for id, count in enumerate((120, 8, 12))
+    )
+    driver.submit(long, first)
+    drafted = []
+    for step in range(60):
+        driver.submit(*[second] * (step == 20))
+        driver.poll()
+        drafted.append(driver.executor.stats().drafted_tokens)
+    assert 0 == drafted[8] < drafted[23] == drafted[33] < drafted[-1]
+    assert driver.answers[0].tokens[0] == oracle("llama").tokens(PROMPTS[1], 120, eos_token_id=[10**6])
+    assert driver.executor.stats().accepted_tokens == drafted[-1]
 
 
 @slow

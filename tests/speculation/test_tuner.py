@@ -51,3 +51,9 @@ def test_drafts_come_back_when_the_traffic_changes():
     tuner = Tuner(4, 0.06, 300, 2048)
     assert simulate({"": 0.0}, 1, 500, tuner=tuner)[1] == {"": 0}
     assert simulate({"": 0.9}, 1, 2000, tuner=tuner)[1] == {"": 4}
+
+
+def test_a_long_prompt_with_a_short_answer_is_not_worth_the_drafters_pass():
+    tuner = Tuner(4, 0.06, 300, 2048)
+    assert tuner.repays_prompt(8000, 100)
+    assert not tuner.repays_prompt(8000, 5)

@@ -49,7 +49,8 @@ class ModelDrafter(Drafter):
         longest = min(_LONGEST_GRAPH, self._room)
         self._graphs = Graphs(min(longest, rows * (1 + self.most_tokens)), longest) if graphs else None
         # A head's input. Graphs leave their result here too.
-        self._states = torch.zeros(self._room if head else longest, network.hidden_size, dtype=network.dtype).to(device)
+        states = self._room if head else longest
+        self._states = torch.zeros(states, network.hidden_size, dtype=network.dtype, device=device)
         self._taps = None
         if head and (layers := head.form.target_layers):
             self._taps = torch.zeros(sizes.step_tokens, head.form.input_size, dtype=target.dtype, device=device)
@@ -149,7 +150,7 @@ class ModelDrafter(Drafter):
                 ids.extend(~(number * step.drawn.shape[1] + column) for column in range(unknown))
             elif unknown:
                 # Its draw comes after the target's states are gone. One wrong entry costs less than all of them.
-                ids.append(sequence.tokens[-1])
+                ids.extend([sequence.tokens[-1]] * unknown)
                 holding.published = None
             places += range(entries.start - holding.origin, entries.stop - holding.origin)
             rows += [sequence.row] * len(entries)

@@ -26,6 +26,8 @@ from model_executors.native.speculation.tuner import Tuner, Work
 
 # A sequence whose drafts have stopped paying is followed for this many more steps, in case that was a passing load.
 _PATIENCE_STEPS = 4
+# Running sequences can take up drafts in every so many steps. Asking each of them in every step would slow a batch.
+_JOINING_PERIOD = 16
 _NO_DRAFT = -1
 
 
@@ -52,10 +54,11 @@ class Speculator:
         self._checks: list[tuple[Job, int, int]] = []
         self._unread: _Launched | None = None
         self._read_time = 0.0
+        self._steps = 0
 
     def reusable(self, job: Job, tokens: int, load: int) -> int:
         sequence = job.sequences[0]
-        return self._drafter.reusable(sequence, tokens) if tokens and self._wants(sequence, load) else tokens
+        return self._drafter.reusable(sequence, tokens) if tokens and self._wants(sequence, tokens, load) else tokens
 
     def admit(self, job: Job, load: int) -> None:
         self._begin(job.sequences[0], job.sequences[0].computed, load)
@@ -66,11 +69,13 @@ class Speculator:
 
     def with_guesses(self, step: Step, forward: Forward, load: int) -> Forward:
         """Adds the draws after drafts. Call it once the step before has been read."""
-        if not self._followed and self._tuner and self._tuner.saturated(load):
+        self._steps += 1
+        joining = self._steps % _JOINING_PERIOD == 0 and not (self._tuner and self._tuner.saturated(load))
+        if not (self._followed or joining):
             return forward
         for place, sequence in enumerate(step.decodes):
             position = len(sequence.tokens) - 1
-            if not sequence.ended and (sequence.job.drafting or self._begin(sequence, position, load)):
+            if not sequence.ended and (sequence.job.drafting or (joining and self._begin(sequence, position, load))):
                 self._runs.append(Run(sequence, place - position, position + 1, array("i")))
         draws = []
         for chunk, first in forward.chunks:
@@ -149,7 +154,9 @@ class Speculator:
             else:
                 others.append(run)
                 if run.end >= len(sequence.tokens):
-                    job.drafting.ready, job.drafting.tokens = 0, array("i")
+                    # Its draw is late or has failed, so the device holds nothing that a next round could start from.
+                    job.drafting.tokens = array("i")
+                    job.pause()
         if not (drawing or others):
             return 0
         drawn, accepted = self._accept(drawing, [tokens for _, tokens in groups], places)
@@ -173,16 +180,18 @@ class Speculator:
         return drawn, (drawn == drafted).cumprod(1).sum(1)
 
     def _begin(self, sequence: Sequence, position: int, load: int) -> bool:
-        if not (self._wants(sequence, load) and self._drafter.begin(sequence, position)):
+        if not (self._wants(sequence, position, load) and self._drafter.begin(sequence, position)):
             return False
         job = sequence.job
         self._followed[job] = sequence
         job.drafting, job.solo = Drafting(), None
         return True
 
-    def _wants(self, sequence: Sequence, load: int) -> bool:
-        job = sequence.job
-        if not self._length(job, load) or len(sequence.tokens) + 2 >= job.max_len:
+    def _wants(self, sequence: Sequence, position: int, load: int) -> bool:
+        job, known = sequence.job, len(sequence.tokens)
+        if not self._length(job, load) or known + 2 >= job.max_len:
+            return False
+        if self._tuner and not self._tuner.repays_prompt(known - position, job.max_len - known):
             return False
         return may_draft(job) and not follows_callers_draft(sequence)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 # A step of this many tokens takes about twice as long as one of a single token.
 DOUBLING_TOKENS = {"cuda": 300, "cpu": 16}
-# Drafts must promise this much, which covers a head's work on prompts and the error of the timings.
+# Drafts must promise this much, since the timings are not exact.
 _LEAST_GAIN = 1.08
 # The acceptance that is assumed at first, and as how many drafts it counts.
 _PRIOR = 0.7
@@ -78,6 +78,10 @@ class Tuner:
         if (length := self._lengths.get((adapter, load))) is None:
             length = self._lengths[adapter, load] = 0 if self.saturated(load) else self._best_length(adapter, load)
         return length
+
+    def repays_prompt(self, prompt_tokens: int, most_new_tokens: int) -> bool:
+        """Whether the least gain on the output would make up for the drafter's pass over the prompt."""
+        return prompt_tokens / self._doubling * self._pass_cost <= most_new_tokens * (_LEAST_GAIN - 1)
 
     def wants_plain_step(self, load: int) -> bool:
         """Asked of each step that would draft."""

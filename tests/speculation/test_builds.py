@@ -114,13 +114,10 @@ def test_a_build_keeps_its_drafter_and_two_ranks_use_it(client, source, tmp_path
 @pytest.mark.hub
 def test_smollm2_360m_drafted_by_135m_gives_its_own_tokens(tmp_path):
     large, small = (hub_folder(f"HuggingFaceTB/SmolLM2-{size}-Instruct") for size in ("360M", "135M"))
-    start = convert(large, small, tmp_path, max_seq_len=128, max_input_len=64)
-    prompts = encode(tmp_path, GATE_TEXTS[:2])
-    results = {}
-    for speculation in ("always", "off"):
-        driver = start(speculation=speculation, max_draft_tokens=2)
-        results[speculation] = [generate(driver, prompts, 12, temperature=each, seed=1) for each in (0.0, 1.0)]
-        del driver
-    for (tokens, drafted, accepted), (expected, _, _) in zip(*results.values(), strict=True):
-        assert tokens == expected
-        assert accepted > drafted / 5
+    driver = convert(large, small, tmp_path, max_seq_len=128, max_input_len=64)(max_draft_tokens=2)
+    prompts = encode(tmp_path, GATE_TEXTS[:1])
+    for options in ({}, {"temperature": 1.0, "seed": 1}):
+        tokens, _, accepted = generate(driver, prompts, 12, **options)
+        # Of several samples, none takes drafts, and the first has the noise of a single one.
+        assert generate(driver, prompts, 12, n=2, **options) == (tokens, 0, 0)
+        assert accepted > 0

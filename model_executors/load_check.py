@@ -16,6 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 import model_executors
+from model_executors.pooled_probes import pooled_errors
 from model_executors.probes import Answer, Logits, run_probes
 from model_executors.protocol import Decoding, Executor
 from model_formats.checkpoint.spec_file import read_spec
@@ -42,6 +43,10 @@ def record(
 ) -> LoadSample:
     """`answers` have the logits of greedy tokens. `noise` is how far rounding moves them, if that was measured."""
     runs = [Run(probe, [_position(row[: spec.decoder.vocab_size]) for row in logits]) for probe, logits in answers]
+    return sample_of(spec, backend, device, runs, noise)
+
+
+def sample_of(spec: ModelSpec, backend: str, device: str, runs: list[Run], noise: float) -> LoadSample:
     spread = median_low(position.spread for run in runs for position in run.positions)
     precision = "fp8" if rounds_activations(spec) else spec.decoder.dtype
     tolerance = max(_LEAST_TOLERANCE[precision], _NOISE_FACTOR * noise / spread)
@@ -90,11 +95,13 @@ def _check(executor: Executor, backend: str, spec: ModelSpec, sample: LoadSample
     capabilities = executor.capabilities
     if sample.only_for not in ("", _particulars(spec, backend, capabilities.device)):
         return f"skipped: the sample holds only for {sample.only_for}"
-    if not {"generation_logits", "forced_first_id"} <= capabilities.fields:
+    if not (spec.decoder.pooler or {"generation_logits", "forced_first_id"} <= capabilities.fields):
         return f"skipped: as loaded, {backend} gives no logits"
     runs = [run for run in sample.runs if _fits(run, capabilities.limits)]
     errors: dict[str, list[float]] = defaultdict(list)
     batches = [("decoding a batch", runs), *(("decoding alone", [run]) for run in runs[:_RUNS_ALONE])]
+    if spec.decoder.pooler:
+        errors["pooling"], batches = pooled_errors(executor, runs), []
     for phase, batch in batches:
         for run, answer in _replay(executor, spec, batch):
             first, *later = _errors(run, answer, spec.decoder.vocab_size)

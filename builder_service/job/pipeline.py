@@ -23,6 +23,7 @@ from builder_service.queue.builds import RANDOM_SCHEME, Result
 from builder_service.sources.detect import open_source
 from builder_service.sources.dialect import dialect_notes
 from builder_service.sources.trtllm.files import find_files
+from builder_service.verify import pooled
 from builder_service.verify.gate import smoke_test, verify
 from builder_service.verify.reference import Original, why_no_reference
 from builder_service.verify.samples import Subject
@@ -157,6 +158,7 @@ class _Pipeline:
         # A tuned artifact's digest does not depend on whether the build asked for that.
         implementation = "transformers" if conversion.spec.decoder.hf_model else "auto"
         options = replace(self._options, backend=choice.backend, dtype=conversion.dtype, implementation=implementation)
+        options = replace(options, task=pooler.task if (pooler := conversion.spec.decoder.pooler) else None)
         return _Product(conversion.format, self._architecture(conversion), options, choice.target, compiled, True)
 
     def _note_engine(self, target: Target | None) -> None:
@@ -192,11 +194,15 @@ class _Pipeline:
         text = references and verify_text(self._folder, references)
         subject = Subject(folder=self._folder, backend=manifest.options.backend, limits=manifest.limits)
         if why := why_no_reference(manifest.source.format, Path(self._source)):
-            verification = smoke_test(subject, why)
+            verification = (pooled.smoke_test if manifest.options.task else smoke_test)(subject, why)
         else:
             lora = Path(self._options.merge_lora) if self._options.merge_lora else None
             convert = self._convert_plainly if manifest.native_can_serve else None
-            verification = verify(subject, Original(Path(self._source), lora), convert, self._job.log)
+            original = Original(Path(self._source), lora)
+            if manifest.options.task and references:
+                verification = pooled.verify(subject, original, references.pretrained, convert, self._job.log)
+            else:
+                verification = verify(subject, original, convert, self._job.log)
         if text:
             verification = replace(verification, reason=f"{verification.reason}. {text}")
         self._job.log(verification.reason)

@@ -64,7 +64,8 @@ def build_engine_only(
         refuse_all("INVALID_OPTIONS", _SUBJECT, [f"implementation=transformers cannot be applied, as {reason}"])
     if not build_target(options, machine):
         compiles = any(backend.runs_engine for backend in build_candidates(options))
-        hindrance = machine.diagnosis if compiles else f"backend={options.backend} was asked for"
+        asked = "a drafter" if options.drafter else f"backend={options.backend}"
+        hindrance = machine.diagnosis if compiles else f"{asked} was asked for"
         raise FailedPrecondition("ENGINE_ONLY", f"Only the trtllm backend can take this, as {reason}; but {hindrance}.")
     choice = choose_build_backend(options, [], machine)
     assert choice.target

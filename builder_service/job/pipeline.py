@@ -15,6 +15,8 @@ from builder_service.compile.engine_only import build_engine_only
 from builder_service.compile.engines import Compiled, compile_engines
 from builder_service.compile.obstacles import engine_obstacles, memory_obstacles, unapplied_engine_options
 from builder_service.convert import Conversion, plan_conversion
+from builder_service.drafters.acceptance import with_acceptance
+from builder_service.drafters.plan import plan_drafter
 from builder_service.job.cache import Built, find_built, shaping_options
 from builder_service.job.child import Job, run_child
 from builder_service.job.fetch import require_unchanged
@@ -144,6 +146,7 @@ class _Pipeline:
 
     def _convert(self) -> _Product:
         conversion = plan_conversion(self._source, self._options)
+        drafter = self._options.drafter and plan_drafter(self._options.drafter, self._source, conversion)
         # A model may need prompt tables without the build asking for them.
         needed = replace(self._options, max_virtual_tokens=conversion.limits.max_virtual_tokens)
         obstacles = self._setbacks or engine_obstacles(conversion.spec, needed, self._machine)
@@ -153,6 +156,8 @@ class _Pipeline:
         self._note_engine(choice.target)
         self._note(choice, conversion.notes)
         conversion.write(self._folder, self._job.progress)
+        if drafter:
+            drafter.write(self._folder)
         self._quantize(conversion)
         compiled = self._compile(conversion.limits, choice.target)
         # A tuned artifact's digest does not depend on whether the build asked for that.
@@ -205,6 +210,8 @@ class _Pipeline:
                 verification = verify(subject, original, convert, self._job.log)
         if text:
             verification = replace(verification, reason=f"{verification.reason}. {text}")
+        if self._options.drafter:
+            verification = with_acceptance(verification, subject, self._job.log)
         self._job.log(verification.reason)
         return verification
 

@@ -66,10 +66,10 @@ def _stack(parameters: StackParameters) -> LayerStack:
 
 def load_sublayers(parameters: StackParameters) -> tuple[Sublayer, ...]:
     layers = enumerate(parameters.spec.layers)
-    return tuple(sublayer for index, layer in layers for sublayer in _sublayers(parameters, index, layer))
+    return tuple(sublayer for index, layer in layers for sublayer in layer_sublayers(parameters, index, layer))
 
 
-def _sublayers(parameters: StackParameters, index: int, layer: Layer) -> Iterator[Sublayer]:
+def layer_sublayers(parameters: StackParameters, index: int, layer: Layer) -> Iterator[Sublayer]:
     def sublayer(spec: Block) -> Sublayer:
         prefix = f"layers.{index}.{spec.name}"
         return Sublayer(

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from model_formats.families import (
     bart,
+    bert,
     deepseek,
     experts,
     gemma,
@@ -22,6 +23,7 @@ from service_core.errors import InvalidArgument
 
 Family = Callable[[HfConfig, Tensors], Mapped]
 FAMILIES: dict[str, Family] = {
+    **bert.ENCODERS,
     "bart": bart.bart,
     "blip-2": t5.blip2,
     "bloom": gpt.bloom,

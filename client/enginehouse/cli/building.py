@@ -26,6 +26,7 @@ def builds(parser: Parser) -> None:
         states = list(enum_names(BuildState.DESCRIPTOR).values())
         listing.add_argument("--state", choices=states, help="list only builds in this state")
         listing.add_argument("--limit", type=int, metavar="N", help=f"the most to list (default {_LISTED})")
+        flags.add_label_filter(listing)
     parser.set_defaults(limit=_LISTED)
     for name, handler, summary in [
         ("show", _show, "describe a build"),
@@ -76,7 +77,7 @@ def _follow(arguments: Arguments, job: Job) -> None:
 
 def _list(arguments: Arguments) -> None:
     with connect(arguments) as client:
-        found = client.list_builds(arguments.state, arguments.limit)
+        found = client.list_builds(arguments.state, arguments.limit, labels=arguments.labels)
     table(
         arguments,
         found,

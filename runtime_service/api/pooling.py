@@ -26,6 +26,7 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
     priority: Annotated[int, Meta(ge=-1000, le=1000)] = 0
     deadline_seconds: Annotated[float, Meta(gt=0, le=1e9)] | None = None
     cache_salt: Word | None = None
+    session_id: Name = ""
 
 
 def pooled_request(model: str, options: TextOptions, fields: Mapping[str, Any]) -> Request:
@@ -34,7 +35,8 @@ def pooled_request(model: str, options: TextOptions, fields: Mapping[str, Any]) 
     running = Options(
         priority=options.priority, deadline_seconds=options.deadline_seconds, cache_salt=options.cache_salt
     )
-    return Request(model=model, texts=checked({**fields, **own}, Texts), lora=options.lora, options=running)
+    texts = checked({**fields, **own}, Texts)
+    return Request(model=model, texts=texts, lora=options.lora, options=running, session_id=options.session_id)
 
 
 def rerank_fields(query: str, documents: list[str]) -> dict[str, Any]:

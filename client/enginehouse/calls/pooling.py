@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -49,8 +50,11 @@ class PoolingCalls(Connections):
         fields: Callable[[list[Any]], dict[str, Any]],
         options: Mapping[str, Any],
     ) -> list[Any]:
-        answers = []
-        for batch in _batches(entries):
+        answers, batches = [], list(_batches(entries))
+        if batches[1:] and not options.get("session_id"):
+            # So that a canary answers all of them, or none.
+            options = {**options, "session_id": uuid.uuid4().hex}
+        for batch in batches:
             answers.append(await self._runtime.call(method, **{**options, "model": model, **fields(batch)}))
             if len({(answer.summary.artifact, answer.summary.lora) for answer in (answers[0], answers[-1])}) > 1:
                 message = "The model or its adapter changed between two batches of the texts. Call again."

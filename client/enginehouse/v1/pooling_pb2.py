@@ -16,7 +16,7 @@ from enginehouse.v1 import common_pb2 as enginehouse_dot_v1_dot_common__pb2
 from enginehouse.v1 import generation_pb2 as enginehouse_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65nginehouse/v1/pooling.proto\x12\x0e\x65nginehouse.v1\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1f\x65nginehouse/v1/generation.proto\"\x97\x02\n\x0bTextOptions\x12\x18\n\x0bprompt_name\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08truncate\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x11\n\x04lora\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x15\n\x08priority\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x17\n\ncache_salt\x18\x07 \x01(\tH\x06\x88\x01\x01\x42\x0e\n\x0c_prompt_nameB\t\n\x07_promptB\x0b\n\t_truncateB\x07\n\x05_loraB\x0b\n\t_priorityB\x13\n\x11_deadline_secondsB\r\n\x0b_cache_salt\"\xc2\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12+\n\ttoken_ids\x18\x03 \x03(\x0b\x32\x18.enginehouse.v1.TokenIds\x12\x17\n\ndimensions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\tnormalize\x18\x05 \x01(\x08\x12,\n\x07options\x18\x06 \x01(\x0b\x32\x1b.enginehouse.v1.TextOptionsB\r\n\x0b_dimensions\"e\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x01(\x0b\x32\x16.enginehouse.v1.Tensor\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary\"n\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12,\n\x07options\x18\x04 \x01(\x0b\x32\x1b.enginehouse.v1.TextOptions\"J\n\x0eRerankResponse\x12\x0e\n\x06scores\x18\x01 \x03(\x02\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary\"\xc5\x01\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x14\n\x0csecond_texts\x18\x03 \x03(\t\x12+\n\ttoken_ids\x18\x04 \x03(\x0b\x32\x18.enginehouse.v1.TokenIds\x12#\n\x05\x63hats\x18\x05 \x03(\x0b\x32\x14.enginehouse.v1.Chat\x12,\n\x07options\x18\x06 \x01(\x0b\x32\x1b.enginehouse.v1.TextOptions\"d\n\x10\x43lassifyResponse\x12&\n\x06logits\x18\x01 \x01(\x0b\x32\x16.enginehouse.v1.Tensor\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary2\xee\x01\n\x0ePoolingService\x12\x44\n\x05\x45mbed\x12\x1c.enginehouse.v1.EmbedRequest\x1a\x1d.enginehouse.v1.EmbedResponse\x12G\n\x06Rerank\x12\x1d.enginehouse.v1.RerankRequest\x1a\x1e.enginehouse.v1.RerankResponse\x12M\n\x08\x43lassify\x12\x1f.enginehouse.v1.ClassifyRequest\x1a .enginehouse.v1.ClassifyResponseB>\n\x0e\x65nginehouse.v1B\x0cPoolingProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1c\x65nginehouse/v1/pooling.proto\x12\x0e\x65nginehouse.v1\x1a\x1b\x65nginehouse/v1/common.proto\x1a\x1f\x65nginehouse/v1/generation.proto\"\xbf\x02\n\x0bTextOptions\x12\x18\n\x0bprompt_name\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x06prompt\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x15\n\x08truncate\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12\x11\n\x04lora\x18\x04 \x01(\tH\x03\x88\x01\x01\x12\x15\n\x08priority\x18\x05 \x01(\x05H\x04\x88\x01\x01\x12\x1d\n\x10\x64\x65\x61\x64line_seconds\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x17\n\ncache_salt\x18\x07 \x01(\tH\x06\x88\x01\x01\x12\x17\n\nsession_id\x18\x08 \x01(\tH\x07\x88\x01\x01\x42\x0e\n\x0c_prompt_nameB\t\n\x07_promptB\x0b\n\t_truncateB\x07\n\x05_loraB\x0b\n\t_priorityB\x13\n\x11_deadline_secondsB\r\n\x0b_cache_saltB\r\n\x0b_session_id\"\xc2\x01\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12+\n\ttoken_ids\x18\x03 \x03(\x0b\x32\x18.enginehouse.v1.TokenIds\x12\x17\n\ndimensions\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x11\n\tnormalize\x18\x05 \x01(\x08\x12,\n\x07options\x18\x06 \x01(\x0b\x32\x1b.enginehouse.v1.TextOptionsB\r\n\x0b_dimensions\"e\n\rEmbedResponse\x12*\n\nembeddings\x18\x01 \x01(\x0b\x32\x16.enginehouse.v1.Tensor\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary\"n\n\rRerankRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05query\x18\x02 \x01(\t\x12\x11\n\tdocuments\x18\x03 \x03(\t\x12,\n\x07options\x18\x04 \x01(\x0b\x32\x1b.enginehouse.v1.TextOptions\"J\n\x0eRerankResponse\x12\x0e\n\x06scores\x18\x01 \x03(\x02\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary\"\xc5\x01\n\x0f\x43lassifyRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x14\n\x0csecond_texts\x18\x03 \x03(\t\x12+\n\ttoken_ids\x18\x04 \x03(\x0b\x32\x18.enginehouse.v1.TokenIds\x12#\n\x05\x63hats\x18\x05 \x03(\x0b\x32\x14.enginehouse.v1.Chat\x12,\n\x07options\x18\x06 \x01(\x0b\x32\x1b.enginehouse.v1.TextOptions\"d\n\x10\x43lassifyResponse\x12&\n\x06logits\x18\x01 \x01(\x0b\x32\x16.enginehouse.v1.Tensor\x12(\n\x07summary\x18\x02 \x01(\x0b\x32\x17.enginehouse.v1.Summary2\xee\x01\n\x0ePoolingService\x12\x44\n\x05\x45mbed\x12\x1c.enginehouse.v1.EmbedRequest\x1a\x1d.enginehouse.v1.EmbedResponse\x12G\n\x06Rerank\x12\x1d.enginehouse.v1.RerankRequest\x1a\x1e.enginehouse.v1.RerankResponse\x12M\n\x08\x43lassify\x12\x1f.enginehouse.v1.ClassifyRequest\x1a .enginehouse.v1.ClassifyResponseB>\n\x0e\x65nginehouse.v1B\x0cPoolingProtoP\x01Z\x1c\x65nginehouse/v1;enginehousev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,19 +25,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['DESCRIPTOR']._options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\016enginehouse.v1B\014PoolingProtoP\001Z\034enginehouse/v1;enginehousev1'
   _globals['_TEXTOPTIONS']._serialized_start=111
-  _globals['_TEXTOPTIONS']._serialized_end=390
-  _globals['_EMBEDREQUEST']._serialized_start=393
-  _globals['_EMBEDREQUEST']._serialized_end=587
-  _globals['_EMBEDRESPONSE']._serialized_start=589
-  _globals['_EMBEDRESPONSE']._serialized_end=690
-  _globals['_RERANKREQUEST']._serialized_start=692
-  _globals['_RERANKREQUEST']._serialized_end=802
-  _globals['_RERANKRESPONSE']._serialized_start=804
-  _globals['_RERANKRESPONSE']._serialized_end=878
-  _globals['_CLASSIFYREQUEST']._serialized_start=881
-  _globals['_CLASSIFYREQUEST']._serialized_end=1078
-  _globals['_CLASSIFYRESPONSE']._serialized_start=1080
-  _globals['_CLASSIFYRESPONSE']._serialized_end=1180
-  _globals['_POOLINGSERVICE']._serialized_start=1183
-  _globals['_POOLINGSERVICE']._serialized_end=1421
+  _globals['_TEXTOPTIONS']._serialized_end=430
+  _globals['_EMBEDREQUEST']._serialized_start=433
+  _globals['_EMBEDREQUEST']._serialized_end=627
+  _globals['_EMBEDRESPONSE']._serialized_start=629
+  _globals['_EMBEDRESPONSE']._serialized_end=730
+  _globals['_RERANKREQUEST']._serialized_start=732
+  _globals['_RERANKREQUEST']._serialized_end=842
+  _globals['_RERANKRESPONSE']._serialized_start=844
+  _globals['_RERANKRESPONSE']._serialized_end=918
+  _globals['_CLASSIFYREQUEST']._serialized_start=921
+  _globals['_CLASSIFYREQUEST']._serialized_end=1118
+  _globals['_CLASSIFYRESPONSE']._serialized_start=1120
+  _globals['_CLASSIFYRESPONSE']._serialized_end=1220
+  _globals['_POOLINGSERVICE']._serialized_start=1223
+  _globals['_POOLINGSERVICE']._serialized_end=1461
 # @@protoc_insertion_point(module_scope)

@@ -27,6 +27,7 @@ class TextOptions(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    SESSION_ID_FIELD_NUMBER: builtins.int
     prompt_name: builtins.str
     """One of the model's own prompts, such as `query`, to put before each text. The default is the model's."""
     prompt: builtins.str
@@ -41,6 +42,8 @@ class TextOptions(google.protobuf.message.Message):
     """Fail the call if it has not ended after this long."""
     cache_salt: builtins.str
     """Share cached prefixes only with calls that have the same salt."""
+    session_id: builtins.str
+    """Calls with the same id get the same version of a model that has a canary."""
     def __init__(
         self,
         *,
@@ -51,9 +54,10 @@ class TextOptions(google.protobuf.message.Message):
         priority: builtins.int | None = ...,
         deadline_seconds: builtins.float | None = ...,
         cache_salt: builtins.str | None = ...,
+        session_id: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_deadline_seconds", b"_deadline_seconds", "_lora", b"_lora", "_priority", b"_priority", "_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_truncate", b"_truncate", "cache_salt", b"cache_salt", "deadline_seconds", b"deadline_seconds", "lora", b"lora", "priority", b"priority", "prompt", b"prompt", "prompt_name", b"prompt_name", "truncate", b"truncate"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_deadline_seconds", b"_deadline_seconds", "_lora", b"_lora", "_priority", b"_priority", "_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_truncate", b"_truncate", "cache_salt", b"cache_salt", "deadline_seconds", b"deadline_seconds", "lora", b"lora", "priority", b"priority", "prompt", b"prompt", "prompt_name", b"prompt_name", "truncate", b"truncate"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_deadline_seconds", b"_deadline_seconds", "_lora", b"_lora", "_priority", b"_priority", "_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_session_id", b"_session_id", "_truncate", b"_truncate", "cache_salt", b"cache_salt", "deadline_seconds", b"deadline_seconds", "lora", b"lora", "priority", b"priority", "prompt", b"prompt", "prompt_name", b"prompt_name", "session_id", b"session_id", "truncate", b"truncate"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_deadline_seconds", b"_deadline_seconds", "_lora", b"_lora", "_priority", b"_priority", "_prompt", b"_prompt", "_prompt_name", b"_prompt_name", "_session_id", b"_session_id", "_truncate", b"_truncate", "cache_salt", b"cache_salt", "deadline_seconds", b"deadline_seconds", "lora", b"lora", "priority", b"priority", "prompt", b"prompt", "prompt_name", b"prompt_name", "session_id", b"session_id", "truncate", b"truncate"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload
@@ -66,6 +70,8 @@ class TextOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_prompt", b"_prompt"]) -> typing.Literal["prompt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prompt_name", b"_prompt_name"]) -> typing.Literal["prompt_name"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_session_id", b"_session_id"]) -> typing.Literal["session_id"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_truncate", b"_truncate"]) -> typing.Literal["truncate"] | None: ...
 

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from datetime import datetime, timezone
 from typing import Any
@@ -29,6 +29,8 @@ from service_core.store.uploads import UPLOAD_SCHEME
 MAX_PRIORITY = 1000
 MAX_DEATHS = 5
 WORKER_LOST = Failure("ABORTED", "WORKER_LOST", f"The build's worker died {MAX_DEATHS} times. See the workers' logs.")
+# How often an idle worker looks for the builds of other processes. Each look takes milliseconds of CPU time.
+_PICKUP_SECONDS = 1.0
 _PRUNED_AT_ONCE = 200
 
 _STATUSES: dict[State, list[str]] = {
@@ -46,6 +48,8 @@ class Queue:
     """Every call but `events` blocks."""
 
     def __init__(self, url: str) -> None:
+        # Set by a worker in this process.
+        self.on_submit: Callable[[], None] = lambda: None
         self.database = Database(url)
         with self.database.errors():
             self._dbos = DBOSClient(
@@ -58,7 +62,7 @@ class Queue:
     def register(self, names: Sequence[str]) -> None:
         with self.database.errors():
             for name in names:
-                self._dbos.register_queue(name, worker_concurrency=1, polling_interval_sec=POLL_SECONDS)
+                self._dbos.register_queue(name, worker_concurrency=1, polling_interval_sec=_PICKUP_SECONDS)
 
     def submit(self, build_id: str, submission: Submission) -> Build:
         with self.database.errors():
@@ -74,7 +78,9 @@ class Queue:
                 },
                 msgspec.to_builtins(submission),
             )
-        return same_submission(self.get(build_id), submission)
+        build = same_submission(self.get(build_id), submission)
+        self.on_submit()
+        return build
 
     def find(self, build_id: str) -> Build | None:
         found = [] if "\0" in build_id else self._list(workflow_ids=[build_id])

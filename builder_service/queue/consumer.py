@@ -27,6 +27,9 @@ from service_core.hardware.target import target_of
 
 log = logging.getLogger(__name__)
 
+# DBOS takes the next build only once it has written the outcome, and does not say when that is.
+_LOOKS_AFTER_A_BUILD = (0.02, 0.05, 0.1, 0.2, 0.4)
+
 
 class Builder(Protocol):
     async def finish(self, attempts: Attempts) -> Result | None:
@@ -46,6 +49,7 @@ class Consumer:
         self._queue = queue
         self._builder = builder
         self._id = folder.name
+        self._names: list[str] = []
         self._liveness = Liveness(queue, folder, settings.takeover_seconds)
         # DBOS limits each queue apart, and a worker with a GPU listens on two.
         self._turn = asyncio.Lock()
@@ -54,20 +58,29 @@ class Consumer:
 
     def start(self) -> None:
         target = target_of(this_machine())
-        queues = [queue_name(None), *([queue_name(target.gpu)] if target else [])]
-        self._queue.register(queues)
+        self._names = [queue_name(None), *([queue_name(target.gpu)] if target else [])]
+        self._queue.register(self._names)
         self._queue.database.beat(self._id)
         with self._queue.database.errors():
             self._configure()
-            DBOS.listen_queues(queues)
+            DBOS.listen_queues(self._names)
             DBOS.launch()
         self._queue.database.allow_rollback()
         self._liveness.start()
+        self._queue.on_submit = self._look
+        self._look()
 
     async def stop(self) -> None:
         """Take no more builds. One that does not end in time goes back to the queue. Safe to repeat."""
         self._stopping = self._stopping or asyncio.ensure_future(asyncio.to_thread(self._stop))
         await asyncio.shield(self._stopping)
+
+    def _look(self) -> None:
+        """For a build, without waiting for DBOS's next poll."""
+        # It raises once this worker has stopped.
+        with suppress(dbos_errors.DBOSException):
+            for name in self._names:
+                DBOS.wake_queue(name)
 
     def _stop(self) -> None:
         # At once, since this process may be killed while it waits; and again for a build that it took meanwhile.
@@ -110,7 +123,11 @@ class Consumer:
         @DBOS.workflow(name=WORKFLOW, max_recovery_attempts=None)
         async def build(submission: dict[str, Any]) -> dict[str, Any]:
             with self._liveness.working_on(str(DBOS.workflow_id)), self._leaving_on_outage():
-                outcome = await run(submission)
+                try:
+                    outcome = await run(submission)
+                finally:
+                    for seconds in _LOOKS_AFTER_A_BUILD:
+                        asyncio.get_running_loop().call_later(seconds, self._look)
             if "artifact" not in outcome:
                 raise BuildFailed(msgspec.json.encode(outcome).decode())
             return outcome

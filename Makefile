@@ -69,15 +69,15 @@ $(OLDEST)/.installed: $(VENV)/.installed constraints-oldest.txt
 test-oldest: $(OLDEST)/.installed
 	$(OLDEST)/bin/pytest $(PARALLEL) -m '(oldest or not slow) and not fleet and not hub' $(or $(TESTS),$(VERSION_BOUND))
 
-# Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl must be on the PATH.
+# Other people's clients, kept apart because tritonclient needs an older protobuf. grpcurl and helm must be on the PATH.
 $(CLIENTS)/.installed: $(VENV)/.installed
 	$(BIN)/pip install --upgrade --no-warn-conflicts --target $(CLIENTS)/python \
-		openai openai-agents anthropic 'tritonclient[grpc]' grpcio-health-checking grpcio-reflection
+		openai openai-agents anthropic 'tritonclient[grpc]' grpcio-health-checking grpcio-reflection smg==1.13.0
 	npm install --prefix $(CLIENTS) @grpc/grpc-js @grpc/proto-loader
 	touch $@
 
 test-clients: $(CLIENTS)/.installed
-	PYTHONPATH=$(CLIENTS)/python NODE_PATH="$(CURDIR)/$(CLIENTS)/node_modules" $(BIN)/pytest -rs -m tools tests/client
+	PYTHONPATH=$(CLIENTS)/python NODE_PATH="$(CURDIR)/$(CLIENTS)/node_modules" $(BIN)/pytest -rs -m tools tests/client tests/operations
 
 api-docs: install
 	$(BIN)/python docs/write_api.py

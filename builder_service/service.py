@@ -16,6 +16,7 @@ from builder_service.queue.client import Queue
 from builder_service.queue.consumer import Consumer
 from builder_service.settings import BuilderSettings, WorkerSettings
 from enginehouse.v1 import artifact_pb2, builder_pb2
+from service_core import tracing
 from service_core.errors import ServiceError, Unavailable
 from service_core.processes.scratch import own_folder, remove_abandoned
 from service_core.rpc.server import Server
@@ -31,9 +32,11 @@ async def serve(settings: WorkerSettings) -> None:
     """A mere worker's server answers health checks alone."""
     server = Server(settings)
     async with AsyncExitStack() as stack:
+        service = "enginehouse-builder" if isinstance(settings, BuilderSettings) else "enginehouse-worker"
         # First, so that the children's imports overlap the rest.
         works = not isinstance(settings, BuilderSettings) or settings.worker
         forks = stack.enter_context(closing(Forks())) if works else None
+        stack.enter_context(tracing.exporting(settings.otlp_endpoint, service))
         folder = stack.enter_context(own_folder(settings.work_folder))
         store = await asyncio.to_thread(settings.open_store)
         queue = stack.enter_context(closing(await asyncio.to_thread(Queue, settings.queue_url)))

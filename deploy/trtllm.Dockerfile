@@ -11,7 +11,7 @@ RUN pip install --no-cache-dir /opt/enginehouse
 
 FROM base AS test
 WORKDIR /opt/enginehouse
-RUN pip install --no-cache-dir -e '.[dev]'
+RUN pip install --no-cache-dir -e '.[test]'
 CMD ["make", "test-trtllm"]
 
 FROM base

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 LEFT_OUT = {
     "installs or tests the project": ("pip install", "git clone", "make ", "-m venv", "activate", "pytest", ".ci/run"),
     "needs a GPU or a large model": ("llama-3.1-8b", "flan-t5-large", "meta-llama/", "-m benchmarks", "torchrun"),
-    "needs a fleet or a cluster": ("postgresql://", "docker ", "kubectl "),
+    "needs a fleet or a cluster": ("postgresql://", "docker ", "kubectl ", "helm ", "smg "),
     "serves until it is stopped": ("enginehouse builder", "enginehouse worker", "enginehouse runtime"),
     "is part of a larger program": ("def arcee", "def no_digits", "AutoProcessor"),
 }

@@ -18,7 +18,7 @@ class RouterCollector(Collector):
         self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        instances = [(name, one) for name in list(self._models.pool.records) if (one := self._models.serving(name))]
+        instances = [(name, one) for name in list(self._models.pool.records) for one in self._models.instances(name)]
         stats = [instance.stats for _, instance in instances]
         yield GaugeMetricFamily("vllm:num_requests_waiting", "Requests queued.", sum(one.waiting for one in stats))
         yield GaugeMetricFamily("vllm:num_requests_running", "Requests in a batch.", sum(one.running for one in stats))
@@ -38,13 +38,13 @@ class RouterCollector(Collector):
         yield _info("vllm:lora_requests_info", "LoRA adapters on the device, and awaited.", adapters, time.time())
 
     def _adapters(self, instances: list[tuple[str, ModelInstance]]) -> tuple[set[str], set[str]]:
-        """As a request's `model` names them."""
+        """As a request's `model` names them. Tenants' own are left out, since anybody may read these."""
         running, waiting = set(), set()
         for name, instance in instances:
             resident = set(instance.stats.device_adapters)
             wanted = resident | instance.worker.requested_loras()
             if wanted and (record := self._models.pool.records.get(name)):
-                for adapter, stored in record.adapters.items():
+                for adapter, stored in record.adapters_of("").items():
                     if stored.digest in resident:
                         running.add(f"{name}:{adapter}")
                     elif stored.digest in wanted:

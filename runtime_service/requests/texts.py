@@ -97,7 +97,11 @@ class TextReader:
 
     def _as_chats(self, prompt: str) -> Iterator[Chat]:
         for first, second in self._pairs():
-            yield Chat(tuple(ChatMessage(**each) for each in self._framing.messages(prompt, first, second)))
+            yield Chat(
+                tuple(
+                    ChatMessage(each["role"], each["content"]) for each in self._framing.messages(prompt, first, second)
+                )
+            )
 
     async def _read_texts(self, prompt: str) -> int:
         """Returns how many of each one's first tokens are not pooled."""

@@ -36,12 +36,23 @@ def case(page):
 PAGES = [case(page) for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if runnable(page)]
 
 
+@pytest.fixture(scope="module")
+def pooled_sources(tmp_path_factory):
+    from tests.pooling.tiny import tiny, with_modules
+
+    return with_modules(tiny("bert", tmp_path_factory.mktemp("embeds"))), tiny(
+        "bert", tmp_path_factory.mktemp("ranks"), 1
+    )
+
+
 @pytest.fixture
-def folder(source, tmp_path, monkeypatch):
+def folder(source, pooled_sources, tmp_path, monkeypatch):
     """A relative path that exists is taken before the hub id that reads the same."""
     links = {
         "docs": ROOT / "docs",
         CHAT_MODEL: source("llama"),
+        "sentence-transformers/all-MiniLM-L6-v2": pooled_sources[0],
+        "cross-encoder/ms-marco-MiniLM-L6-v2": pooled_sources[1],
         "HuggingFaceTB/SmolLM2-135M": source("llama", seed=1),
         "wmt19.en-de": SAMPLES / "fairseq_args",
         **dict.fromkeys(["llama.nemo", "nemotron.nemo"], SAMPLES / "llama/torch_dist.nemo"),

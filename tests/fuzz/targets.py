@@ -12,14 +12,18 @@ from builder_service.sources.fairseq.checkpoint import read_checkpoint
 from builder_service.sources.fairseq.dictionaries import convert_dictionary, read_dictionary
 from builder_service.sources.hf.weights import open_weights
 from builder_service.sources.nemo.tokenizer import find_tokenizer
+from builder_service.sources.pooled.modules import read_modules
 from builder_service.sources.vocabulary.tekken import convert_tekken
 from model_formats.adapters import nemo, packed
 from model_formats.adapters.nemo_lora import read_lora
+from model_formats.families.hf_config import HfConfig
 from model_formats.nemo.archive import open_archive
 from model_formats.nemo.weights import read_weights
+from model_formats.spec.pooler import Pooler
 from model_formats.tensor_files import open_tensors
 from service_core.textfiles import read_text
 from tests.formats.nemo_writer import SAMPLES, converted, unpacked_sample, write_ranks
+from tests.pooling.tiny import edit_json, tiny, with_modules
 
 _BASE = torch.arange(24.0).reshape(4, 6)
 _STATE = {
@@ -214,9 +218,16 @@ def gpt2(folder):
 
 
 # With the rounds of a quick run, which are fewer where a read is slow.
+def sentence_modules(folder):
+    with_modules(tiny("bert", folder), prompts={"query": "a"}, default_prompt_name="query", truncate_dim=8)
+    edit_json(folder / "sentence_bert_config.json", max_seq_length=64, do_lower_case=False)
+    files = ["modules.json", "1_Pooling/config.json", "*sentence*.json"]
+    return files, lambda: read_modules(folder, HfConfig({}), Pooler(modes=("mean",)))
+
+
 TARGETS = {
     **dict.fromkeys([safetensors, torch_files, tar, packed_lora, gpt2], 100),
-    **dict.fromkeys([zarr, ranks, dictionaries, sentencepiece, tiktoken, tekken], 30),
+    **dict.fromkeys([zarr, ranks, dictionaries, sentencepiece, tiktoken, tekken, sentence_modules], 30),
     **dict.fromkeys([torch_dist, nemo_lora, fairseq_options], 10),
     **dict.fromkeys([nemo1_model, nemo2_model, fairseq_model, fairseq_settings], 4),
 }

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from model_executors.protocol import TensorFile
 from model_formats.adapters.fit import check_fit, some
-from model_formats.adapters.modules import MODULES
+from model_formats.adapters.modules import in_order
 from model_formats.adapters.stored import read_header
 from runtime_service.adapters.local_files import LocalFiles, has_base_weights
 from runtime_service.adapters.tasks import Children, Import
@@ -245,4 +245,4 @@ def _describe(stored: Path, instance: ModelInstance) -> AdapterRecord:
     modules = header.modules()
     targets = {key.module for key in modules}
     rank = max(parts["down"].shape[0] for parts in modules.values())
-    return replace(adapter, rank=rank, targets=tuple(module for module in MODULES if module in targets))
+    return replace(adapter, rank=rank, targets=tuple(in_order(targets)))

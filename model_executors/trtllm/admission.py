@@ -1,10 +1,11 @@
-"""Our queue in front of the library's, in order of priority and arrival.
+"""Our queue in front of the library's, in order of priority and arrival, with tenants taking turns.
 
 The library stops at the first waiting request that does not fit, even if a half-read prompt behind it holds the pages
 that it lacks. So it gets no priorities, and the requests that wait in it must fit in the cache all together.
 """
 
 import heapq
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -35,6 +36,13 @@ class Run:
     sent_lora: bool = False
     # The caller has had its last output. Whatever the library still sends is dropped.
     ended: bool = False
+    # Its place among the tenants' turns, which its later pieces keep.
+    turn: int | None = None
+    # When the library first got it, until the caller has been told.
+    start_time: float = 0.0
+
+
+_Entry = tuple[int, int, int, Run]
 
 
 class Admission:
@@ -44,23 +52,32 @@ class Admission:
         # Known once the library has taken a step.
         self.pools: Pools | None = None
         # Without and with a LoRA, so that a wait for the adapter cache holds up only its users.
-        self._queues: tuple[list[tuple[int, int, Run]], ...] = ([], [])
+        self._queues: tuple[list[_Entry], ...] = ([], [])
+        # Start-time fair queueing, in tokens: the latest turn that was admitted, and where each tenant's last ends.
+        self._clock = 0
+        self._turns: dict[str, int] = {}
         self._admitted: set[Run] = set()
         # Those of them that have given no token yet, with their pages and the tokens that they have to read.
         self._unstarted: dict[Run, tuple[list[int], int]] = {}
 
     def add(self, run: Run) -> None:
-        heapq.heappush(self._queues[run.request.lora is not None], (-run.request.decoding.priority, run.key, run))
+        request = run.request
+        if run.turn is None:
+            run.turn = max(self._clock, self._turns.get(request.tenant, 0))
+            self._turns[request.tenant] = run.turn + prompt_length(request) + run.piece.max_tokens
+        heapq.heappush(self._queues[request.lora is not None], (-request.decoding.priority, run.turn, run.key, run))
 
     def admitted(self) -> Iterator[Run]:
         """Each must `leave` in the end. Nobody overtakes, or large requests and rare adapters could starve."""
         while len(self._admitted) < self._places and (queues := list(filter(self._can_lead, self._queues))):
             queue = min(queues, key=lambda queue: queue[0])
-            run = queue[0][2]
+            _, turn, _, run = queue[0]
             pages = self.pools.claim(run.request, len(run.piece.earlier), run.piece.max_tokens) if self.pools else []
             if self._unstarted and not self._has_room(pages):
                 return
             heapq.heappop(queue)
+            self._clock = max(self._clock, turn)
+            run.start_time = 0.0 if run.piece.earlier else time.monotonic()
             self._admitted.add(run)
             self._unstarted[run] = pages, self._unread(run)
             if run.request.lora:
@@ -74,13 +91,15 @@ class Admission:
     def leave(self, run: Run) -> None:
         self.note_started(run)
         self._admitted.remove(run)
+        if not (self._admitted or any(self._queues)):
+            self._turns.clear()
         if run.request.lora:
             self._adapters.leave(run.request.lora.digest)
 
-    def _can_lead(self, queue: list[tuple[int, int, Run]]) -> bool:
-        while queue and queue[0][2].ended:
+    def _can_lead(self, queue: list[_Entry]) -> bool:
+        while queue and queue[0][-1].ended:
             heapq.heappop(queue)
-        return bool(queue) and ((lora := queue[0][2].request.lora) is None or self._adapters.has_room(lora.digest))
+        return bool(queue) and ((lora := queue[0][-1].request.lora) is None or self._adapters.has_room(lora.digest))
 
     def _has_room(self, pages: list[int]) -> bool:
         claims, tokens = zip(*self._unstarted.values(), strict=True)

@@ -42,7 +42,13 @@ def library_request(run: Run, engine: EngineConfig, *, send_lora: bool) -> Any:
         logits_post_processor_name=PROCESSOR_NAME if needs_shaping(decoding, done) else None,
         encoder_input_token_ids=request.source,
         client_id=run.key,
+        cache_salt_id=_salt_id(request.tenant, decoding.cache_salt),
     )
+
+
+def _salt_id(tenant: str, salt: str | None) -> int | None:
+    """It is part of the key of each cached block. No tenant's name has a slash."""
+    return content_id(f"{tenant}/{salt or ''}") if tenant or salt else None
 
 
 def _sampling_config(decoding: Decoding, index: int, done: int, vocab_size: int) -> Any:

@@ -16,6 +16,7 @@ MAX_TOP_K = 1024
 _WHEN_SPECULATING = frozenset(
     {"max_tokens", "end_ids", "pad_id", "stop_sequences", "seed", "n"}
     | {"priority", "deadline_seconds", "draft_tokens", "length_penalty", "early_stopping"}
+    | {"tenant", "cache_salt"}
 )
 
 

@@ -5,11 +5,16 @@ import json
 import os
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 
 import enginehouse
+from service_core.options.load import LoadOptions
+from service_core.store import Store
+from service_core.store.pools import AdapterRecord, Canary, ModelRecord, pool_records
 from tests.adapters.peft_files import random_peft
 from tests.builder.support import Builder, failure
 from tests.store.release_fixture import PROMPT, RELEASES, restore
@@ -104,3 +109,29 @@ def test_its_workers_take_no_job_of_a_later_api_and_work_after_a_rollback(old, t
             assert earlier.client.upload(tmp_path / "large") == api.client.upload(tmp_path / "large")
             with Builder(tmp_path, "builder_service.worker"):
                 assert "config.json" in failure(waiting.wait).message
+
+
+def test_its_replicas_read_a_plain_record_and_refuse_one_that_they_would_misread(old, tmp_path):
+    adapter = AdapterRecord(kind="lora", digest="", size=1, version=1, update_time=datetime.now(), weights_digest="")
+    plain = ModelRecord(artifact="a", options=LoadOptions(lora_slots=2), adapters={"shared": adapter})
+    changes = {
+        "plain": {},
+        "tenant": {"adapters": {"bees/own": adapter}},
+        "option": {"options": LoadOptions(split_reasoning=True)},
+        "canary": {
+            "canary": Canary(artifact="b", options=plain.options, traffic=1, adapters=None, takes_adapters=True)
+        },
+    }
+    records = pool_records(Store(str(tmp_path / "store"), tmp_path / "cache"))
+    for name, change in changes.items():
+        records.put(f"p/{name}", replace(plain, **change))
+    program = """
+import asyncio, json, pathlib, sys
+from service_core.pools import Pool
+from service_core.store import Store
+pool = Pool(Store(sys.argv[1] + "/store", pathlib.Path(sys.argv[1], "cache")), "p")
+refused = {name: failure.reason for name, failure in asyncio.run(pool.refresh()).items()}
+print(json.dumps([refused, {name: list(record.adapters) for name, record in pool.records.items()}]))
+"""
+    refused, read = json.loads(subprocess.check_output([sys.executable, "-c", program, tmp_path], cwd=old))
+    assert (refused, read) == (dict.fromkeys(["tenant", "option", "canary"], "FORMAT_TOO_NEW"), {"plain": ["shared"]})

@@ -76,5 +76,5 @@ def library(driver):
 
 
 def request(number, prompt=(5, 6, 7), max_tokens=4, **fields):
-    own = {name: fields.pop(name) for name in ("source", "lora", "prompt_table") if name in fields}
+    own = {name: fields.pop(name) for name in ("source", "lora", "prompt_table", "tenant") if name in fields}
     return Request(id=number, prompt=list(prompt), decoding=Decoding(max_tokens=max_tokens, **fields), **own)

@@ -1,4 +1,4 @@
-"""FP8 calibration: runs the converted model in the native transformer, so it works for every source format."""
+"""Calibration's prompts, and the ranges for FP8. It runs the converted model, so it works for every source format."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +20,7 @@ from service_core.processes.bounded import call_bounded
 from service_core.progress import Progress, no_progress
 
 _DEFAULT_TEXTS = Path(__file__).with_name("calibration.txt")
+_MORE_TEXTS = Path(__file__).with_name("calibration_gptq.txt")
 _RENDERING_SECONDS = 5
 _MOST_CHAT_CHARACTERS = 1 << 16
 _DEFAULT_CHATS = 4
@@ -37,17 +38,28 @@ def measure_ranges(
 ) -> dict[tuple[str, str], float]:
     """The largest magnitude that each scale has to cover, on `texts` or else on a default set."""
     spec = read_spec(artifact / "checkpoint")
-    length = min(longest_prompt(spec, limits, 0), _LONGEST_PROMPT)
-    vocab_size = (spec.encoder or spec.decoder).vocab_size
-    encoded = encode(artifact, [text for text in texts if text.strip()]) if texts else _default_prompts(artifact)
-    prompts = [kept for ids in encoded if (kept := [token for token in ids if token < vocab_size][:length])]
-    if not prompts:
-        raise InvalidArgument("INVALID_OPTIONS", "calibration_prompts hold no tokens. Give texts, or leave it unset.")
+    prompts = _prompts(artifact, spec, texts, longest_prompt(spec, limits, 0), _DEFAULT_TEXTS)
     device, why_cpu = _device(spec)
     log(f"Calibrating on the CPU, since {why_cpu}" if why_cpu else "Calibrating on the GPU")
     peaks = _measure(artifact, spec, torch.device(device), prompts, limits, progress)
     torch.cuda.empty_cache()
     return peaks
+
+
+def gptq_prompts(artifact: Path, spec: ModelSpec, texts: Sequence[str]) -> list[list[int]]:
+    """Its default set is larger, since it needs the inputs' correlations and not only their range."""
+    return _prompts(artifact, spec, texts, (spec.encoder or spec.decoder).max_positions, _DEFAULT_TEXTS, _MORE_TEXTS)
+
+
+def _prompts(artifact: Path, spec: ModelSpec, texts: Sequence[str], longest: int, *defaults: Path) -> list[list[int]]:
+    length, vocab_size = min(longest, _LONGEST_PROMPT), (spec.encoder or spec.decoder).vocab_size
+    encoded = (
+        encode(artifact, [text for text in texts if text.strip()]) if texts else _default_prompts(artifact, defaults)
+    )
+    prompts = [kept for ids in encoded if (kept := [token for token in ids if token < vocab_size][:length])]
+    if not prompts:
+        raise InvalidArgument("INVALID_OPTIONS", "calibration_prompts hold no tokens. Give texts, or leave it unset.")
+    return prompts
 
 
 def _measure(
@@ -67,14 +79,14 @@ def _measure(
 
 
 def _device(spec: ModelSpec) -> DeviceChoice:
-    choice = pick_device(spec)
+    choice = pick_device()
     if choice.device == "cuda" and sum(map(stack_bytes, spec.stacks.values())) >= 0.8 * torch.cuda.mem_get_info()[0]:
         return DeviceChoice("cpu", "the GPU has no room for the model")
     return choice
 
 
-def _default_prompts(artifact: Path) -> list[list[int]]:
-    texts = _DEFAULT_TEXTS.read_text(encoding="utf-8").split("\n---\n")
+def _default_prompts(artifact: Path, files: Sequence[Path]) -> list[list[int]]:
+    texts = [text for file in files for text in file.read_text(encoding="utf-8").split("\n---\n")]
     return encode(artifact, texts) + _chats(artifact, texts[:_DEFAULT_CHATS])
 
 

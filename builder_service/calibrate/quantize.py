@@ -1,26 +1,31 @@
 """The quantize stage: rewrites a converted checkpoint in place.
 
 Int8 and int4 only mark the spec, since each executor packs the float weights for its own kernels. FP8 stores
-cast weights, with scales for them, for their inputs and for the KV cache.
+cast weights, with scales for them, for their inputs and for the KV cache. `int4-gptq` and `fp8-dynamic` are packed.
 """
 
 import math
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from builder_service.calibrate.calibration import gptq_prompts
+from builder_service.calibrate.gptq_layers import non_finite, round_layers
+from builder_service.sources.quantized.matrix import matrix_infos, with_formats
 from model_formats.checkpoint.reader import open_stack
 from model_formats.checkpoint.spec_file import read_spec, write_stack_spec
 from model_formats.checkpoint.writer import stack_bytes, write_stack
+from model_formats.spec.base import TensorInfo
 from model_formats.spec.stack import ModelSpec, StackSpec
 from model_formats.spec.tensors import stack_tensors
-from model_formats.spec.weight_formats import FORMATS, FP8_MAX, Float, Mxfp4
+from model_formats.spec.weight_formats import FORMATS, FP8_MAX, Float, Mxfp4, Packed
 from model_formats.tensor_files import LazyTensor
 from model_formats.trtllm.config import CONFIG_FILE
-from service_core.errors import FailedPrecondition
 from service_core.options.build import BuildOptions
 from service_core.progress import Progress, Tally, no_progress
 from service_core.textfiles import read_json
@@ -44,7 +49,10 @@ def needs_quantizing(spec: ModelSpec, options: BuildOptions) -> bool:
 def quantize(
     checkpoint: Path, options: BuildOptions, calibrate: Callable[[], Ranges], progress: Progress = no_progress
 ) -> None:
-    """`calibrate` is called at most once, before anything is rewritten."""
+    """`calibrate` is called at most once: after weights are packed, and before any are cast to static FP8."""
+    spec = read_spec(checkpoint)
+    if isinstance(FORMATS[options.quantization], Packed):
+        _pack(checkpoint, spec, options, progress)
     stacks = read_spec(checkpoint).stacks
     targets = {key: _quantized(stack, options) for key, stack in stacks.items()}
     rescaled = [key for key in stacks if stack_tensors(targets[key]) != stack_tensors(stacks[key])]
@@ -52,17 +60,69 @@ def quantize(
     tally = Tally(sum(stack_bytes(targets[key]) for key in rescaled), progress)
     for key, target in targets.items():
         folder = checkpoint / key
-        config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
         if key in rescaled:
-            write_stack(folder, target, _fp8_tensors(target, open_stack(folder), ranges), config, tally.advance)
+            write_stack(
+                folder, target, _fp8_tensors(target, open_stack(folder), ranges), _config(folder), tally.advance
+            )
         else:
-            write_stack_spec(folder, target, config)
+            write_stack_spec(folder, target, _config(folder))
+
+
+def _config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else {}
 
 
 def _quantized(stack: StackSpec, options: BuildOptions) -> StackSpec:
-    if stack.weight_formats <= {Float(), Mxfp4()}:
-        stack = stack.with_floats_as(FORMATS[options.quantization])
+    stack = _with_weights(stack, options)
     return stack if stack.fp8_cache else stack.with_kv_cache(options.kv_cache_quantization)
+
+
+def _with_weights(stack: StackSpec, options: BuildOptions) -> StackSpec:
+    if not stack.weight_formats <= {Float(), Mxfp4()}:
+        return stack
+    format = FORMATS[options.quantization]
+    # A byte holds two 4-bit codes of one row.
+    odd = [
+        name for name, info in matrix_infos(stack).items() if info.shape[-1] % 2 and options.quantization == "int4-gptq"
+    ]
+    return with_formats(stack.with_floats_as(format), dict.fromkeys(odd, Float()))
+
+
+def _pack(checkpoint: Path, spec: ModelSpec, options: BuildOptions, progress: Progress) -> None:
+    targets = {key: _with_weights(stack, options) for key, stack in spec.stacks.items()}
+    if targets == spec.stacks:
+        return
+    with tempfile.TemporaryDirectory(dir=checkpoint.parent.parent) as scratch:
+        rounded = {}
+        if options.quantization == "int4-gptq":
+            prompts = gptq_prompts(checkpoint.parent, spec, options.calibration_prompts)
+            rounded = round_layers(checkpoint, spec, targets, prompts, Path(scratch), progress)
+        tally = Tally(sum(map(stack_bytes, targets.values())), progress)
+        for key, target in targets.items():
+            stored = open_stack(checkpoint / key)
+            packed = rounded[key] if rounded else _fp8_by_rows(target, stored)
+            write_stack(checkpoint / key, target, stored | packed, _config(checkpoint / key), tally.advance)
+
+
+def _fp8_by_rows(spec: StackSpec, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    def scales(matrix: torch.Tensor) -> torch.Tensor:
+        return matrix.abs().amax(-1, keepdim=True).float().clamp_(min=_SMALLEST_PEAK) / FP8_MAX
+
+    def codes(matrix: torch.Tensor) -> torch.Tensor:
+        return _cast(matrix, scales(matrix)[..., 0])
+
+    def each(weight: LazyTensor, make: Callable[[torch.Tensor], torch.Tensor], info: TensorInfo) -> LazyTensor:
+        if weight.ndim > 2:
+            return LazyTensor.stacked(info.shape, getattr(torch, info.dtype), lambda: map(make, weight.slices()))
+        return weight.map(make, info.shape, getattr(torch, info.dtype))
+
+    infos = stack_tensors(spec)
+    return {
+        f"{name}.{suffix}": each(stored[f"{name}.weight"], make, infos[f"{name}.{suffix}"])
+        for name in matrix_infos(spec)
+        if f"{name}.weight_scales" in infos
+        for suffix, make in (("weight", codes), ("weight_scales", scales))
+    }
 
 
 def _fp8_tensors(spec: StackSpec, stored: Mapping[str, LazyTensor], ranges: Ranges) -> dict[str, LazyTensor]:
@@ -99,11 +159,7 @@ def _in_fp8(weight: LazyTensor, scale: torch.Tensor) -> LazyTensor:
 def _scale(module: str, peaks: list[torch.Tensor]) -> torch.Tensor:
     peak = torch.stack(peaks).amax(0)
     if not math.isfinite(peak.max()):
-        raise FailedPrecondition(
-            "NON_FINITE_ACTIVATIONS",
-            f"Calibration met values that are not finite at {module}. If the dtype is float16, build with "
-            "dtype=bfloat16; otherwise the weights may be damaged.",
-        )
+        raise non_finite(module)
     return peak.clamp(min=_SMALLEST_PEAK) / FP8_MAX
 
 

@@ -82,6 +82,6 @@ def _dry_run(rule: Rule, sources: list[LazyTensor]) -> torch.Tensor | None:
 
 def _can_cast(dtype: torch.dtype, target: str) -> bool:
     """A cast alone cannot quantize, nor undo it."""
-    if 1 in (dtype.itemsize, getattr(torch, target).itemsize):
+    if 1 in (dtype.itemsize, getattr(torch, target).itemsize) or target == "int32":
         return bool(dtype == getattr(torch, target))
     return dtype.is_floating_point

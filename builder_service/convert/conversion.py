@@ -6,6 +6,7 @@ from pathlib import Path
 
 from builder_service.convert.binding import Binder
 from builder_service.convert.merge_lora import merge_lora
+from builder_service.convert.packing import keep_quantized
 from builder_service.planning.outline import outline, refuse
 from builder_service.sources.base import Source
 from builder_service.sources.detect import open_source
@@ -54,12 +55,13 @@ class Conversion:
         progress(total, total)
 
 
-def plan_conversion(location: Path | str, options: BuildOptions) -> Conversion:
+def plan_conversion(location: Path | str, options: BuildOptions, weight_only: bool = False) -> Conversion:
     """`location` is a local path or `random:<shape>`, and so are the options `tokenizer` and `merge_lora`.
 
+    With `weight_only`, a quantized source rounds neither inputs nor its cache.
     Raises one error with every reason to refuse the build.
     """
-    source = open_source(location, options)
+    source = keep_quantized(open_source(location, options), options, weight_only)
     if options.merge_lora:
         source = merge_lora(source, Path(options.merge_lora))
     complaints = list(source.complaints)

@@ -5,15 +5,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from builder_service.sources.hf.quantized import read_quantized
 from builder_service.sources.hf.weights import open_model_weights
+from builder_service.sources.quantized.reading import read_quantized
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.llama_like import text_config
 from model_formats.families.registry import FAMILIES
 from model_formats.families.rules import Rule, Stack, rule_for
 from model_formats.spec.draft_head import DraftHead
 from model_formats.spec.stack import StackSpec
-from service_core.options.build import BuildOptions
 
 _MODEL_TYPES = ["deepseek_v3", "glm4_moe", "glm4_moe_lite", "qwen3_next"]
 _MODEL_TYPES += ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"]
@@ -35,14 +34,14 @@ def read_mtp(folder: Path, config: HfConfig, target: StackSpec) -> tuple[Mapped,
     if (model_type := config.get("model_type", str, "")) not in _MODEL_TYPES:
         config.complaints.append(f"MTP layers are read for {', '.join(_MODEL_TYPES)}, and this model is {model_type}")
         return None
-    if not (stored := _as_model(open_model_weights(folder)[0], target.num_layers)):
+    in_floats = read_quantized(folder, config, open_model_weights(folder)[0])[0]
+    if not (tensors := _as_model(in_floats, target.num_layers)):
         config.complaints.append(
             f"the source has no MTP layer, under mtp. or as layer {target.num_layers}; transformers drops it on saving"
         )
         return None
     one_layer = config.with_values({**text_config(config).values, **_ONE_LAYER})
-    mapped = FAMILIES[model_type](one_layer, stored)
-    mapped, tensors, _ = read_quantized(folder, config, mapped, stored, BuildOptions())
+    mapped = FAMILIES[model_type](one_layer, tensors)
     plain = mapped.decoder
     # In some families a norm scales by 1 + its weight.
     scaling = rule_for(plain.rules, "final_norm.weight").transform

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.stack import ModelSpec, Sharding, StackSpec
-from model_formats.spec.weight_formats import Fp8
+from model_formats.spec.weight_formats import Fp8, Packed
 from service_core.options.build import BuildOptions, tasks_of
 
 
@@ -26,6 +26,8 @@ def apply_options(stack: Stack, options: BuildOptions, generation: GenerationDef
 
 def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
     decoder, split_columns = spec.decoder, options.embedding_sharding_dim == 1
+    calibrated = options.quantization if options.quantization in ("fp8", "int4-gptq") else options.kv_cache_quantization
+    packed = any(isinstance(format, Packed) and format.from_source for format in decoder.weight_formats)
     found = {
         "embedding_sharding_dim needs use_parallel_embedding": split_columns and not options.use_parallel_embedding,
         "use_embedding_sharing needs a head that is tied to the embedding, and this model's is not": (
@@ -37,14 +39,18 @@ def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
         "implicit_relative_attention is for models with relative positions, such as T5": (
             options.implicit_relative_attention and not decoder.relative
         ),
-        "fp8 is calibrated on text, and this model reads an encoder's features; use quantization=int8": (
-            "fp8" in (options.quantization, options.kv_cache_quantization)
-            and decoder.cross_attention
-            and not spec.encoder
+        f"{calibrated} is calibrated on text, and this model reads an encoder's features; use quantization=int8": (
+            calibrated and decoder.cross_attention and not spec.encoder
+        ),
+        "quantization=int4-gptq needs a tuned implementation, whose layers run one at a time; use int4": (
+            options.quantization == "int4-gptq" and decoder.hf_model
         ),
         "skip_cross_kv is for encoder-decoder models": options.skip_cross_kv and not decoder.cross_attention,
         f"quantization={options.quantization} cannot be applied to a source that is already fp8": (
             Fp8() in decoder.weight_formats and options.quantization not in (None, "fp8")
+        ),
+        f"quantization={options.quantization} cannot be applied to a checkpoint that is already packed": (
+            packed and options.quantization
         ),
     }
     return [complaint for complaint, applies in found.items() if applies] + _task_complaints(decoder, options)

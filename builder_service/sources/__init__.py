@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
+from builder_service.sources.quantized.schemes import SETTINGS_FILES
 from model_formats.adapters.files import PEFT_CONFIG, wanted_adapter_files
 
 # A single file, or an index and the shards that it may name. The order is that of transformers, which leaves a stale
@@ -42,7 +43,7 @@ def wanted_files(names: Sequence[str]) -> list[str]:
     for marker, shards in WEIGHT_FILES:
         if marker in names and "config.json" in names:
             weights = _shards(names, shards) if shards else []
-            settings = _matching(names, ("hf_quant_config.json", "adapter_config.json"))
+            settings = _matching(names, (*SETTINGS_FILES, "adapter_config.json"))
             modules = wanted_module_files(names) if MODULES_FILE in names else []
             return sorted({marker, *weights, *settings, *modules, *_tokenizer_files(names)})
     if "adapter_config.json" in names and not _matching(names, _OTHER_FORMATS):

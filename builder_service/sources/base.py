@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from builder_service.sources.quantized.matrix import Quantized
 from builder_service.sources.text_references import TextReferences
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
@@ -22,6 +23,8 @@ class Source:
     decoder: Stack
     encoder: Stack | None = None
     tensors: Mapping[str, LazyTensor]
+    # The packed originals of some of those, which the converter keeps unless the options ask for something else.
+    quantized: Quantized | None = None
     # Shell patterns for tensors that no rule reads and that cannot change the result. Others fail the build.
     ignored: Sequence[str] = ()
     generation: GenerationDefaults

@@ -32,7 +32,7 @@ _NOTABLE_LOSS = 0.1
 _LARGEST_FLOAT32_BYTES = 8 << 30
 
 
-# Converts the source again into the given folder, unquantized and for `native`.
+# Converts the source again into the given folder, for `native`, and rounds nothing that the source has not.
 Convert = Callable[[Dtype, Path], Subject]
 
 
@@ -153,7 +153,7 @@ def _run(subject: Subject, long: bool) -> list[Sample]:
         samples = run_samples(subject, prompts, new_tokens, hard)
     except (ResourceExhausted, torch.OutOfMemoryError):
         # The GPU may be serving, or one of several that the model is meant for.
-        if BACKENDS[subject.backend].runs_engine or pick_device(spec).device == "cpu":
+        if BACKENDS[subject.backend].runs_engine or pick_device().device == "cpu":
             raise
         samples = run_samples(dataclasses.replace(subject, device="cpu"), prompts, new_tokens, hard)
         samples = [dataclasses.replace(sample, why_cpu="the GPU has no room for it") for sample in samples]

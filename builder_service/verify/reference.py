@@ -7,13 +7,10 @@ import torch
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from builder_service.sources.hf.quantized import is_quantized
-from builder_service.sources.hf.weights import open_weights
 from builder_service.verify.reference_model import load_model
 from builder_service.verify.samples import Sample, Subject
 from model_executors import BACKENDS
 from model_executors.native.devices import pick_device
-from model_formats.tensor_files import open_tensors
 
 _PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.matmul)
 
@@ -99,6 +96,4 @@ def why_no_reference(source_format: str, folder: Path | None) -> str | None:
         return "Random weights have no source model to compare with"
     if source_format != "hf":
         return f"No reference can run a checkpoint of the format {source_format}"
-    if folder and is_quantized(folder, open_weights(folder, open_tensors)):
-        return "The source is already quantized, so there is no exact model to compare with"
     return None

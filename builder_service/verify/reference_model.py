@@ -15,6 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from builder_service.convert.merge_lora import edit_targets, is_table_edit
 from builder_service.sources.hf.generation import GENERATION_KEYS
 from builder_service.sources.hf.weights import open_weights
+from builder_service.verify.expansion import expand_quantized
 from model_formats.adapters.peft_edits import Edit, read_edits
 from model_formats.adapters.peft_selection import is_head
 from model_formats.adapters.sources import find_adapter
@@ -26,9 +27,10 @@ from service_core.textfiles import read_json
 _TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
 # These say how to load, run or generate, and some could name other files or code. None changes the logits.
 _LEFT_OUT = {
-    *("dtype", "torch_dtype", "quantization_config", "transformers_weights", "configuration_files", "auto_map"),
+    *("dtype", "torch_dtype", "transformers_weights", "configuration_files", "auto_map"),
     *("return_dict", "torchscript", "output_attentions", "output_hidden_states", "output_router_logits", "use_cache"),
     *("attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation"),
+    *("quantization_config", "compression_config"),
     *GENERATION_KEYS,
 }
 
@@ -58,6 +60,8 @@ def load_model(
             _make_alibi_exact()
         tensors = open_weights(folder, lambda path: load_state_dict(str(path)))
         _expand_mxfp4(tensors)
+        stored = (tensor.dtype for name, tensor in tensors.items() if "embed" in name and tensor.itemsize > 1)
+        expand_quantized(tensors, folder, values, dtype or next(stored, torch.bfloat16))
         edits = read_edits(find_adapter(merged_lora), model_type == "gpt2", tensors) if merged_lora else []
         # Before transformers renames or fuses them, since an adapter knows them by the names in the files.
         for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors):

@@ -6,14 +6,13 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from model_executors.native.kernels.weight import has_fp8
 from model_formats.spec.stack import ModelSpec
-from model_formats.spec.weight_formats import Fp8
 from service_core.errors import FailedPrecondition
 from service_core.hardware.machine import visible_gpus
 
-# The kernels need bfloat16 tensor cores, and FP8 ones for FP8.
+# The kernels need bfloat16 tensor cores.
 _LEAST_CAPABILITY = (8, 0)
-_FP8_CAPABILITY = (8, 9)
 
 
 class DeviceChoice(NamedTuple):
@@ -22,9 +21,9 @@ class DeviceChoice(NamedTuple):
     reason: str = ""
 
 
-def pick_device(spec: ModelSpec | None = None) -> DeviceChoice:
-    """What `device=auto` comes to for this model, or without one, for a model that is not quantized."""
-    problem = _cuda_problem() or _card_problem(spec, 0)
+def pick_device(_: ModelSpec | None = None) -> DeviceChoice:
+    """What `device=auto` comes to."""
+    problem = _cuda_problem() or _card_problem(0)
     return DeviceChoice("cpu", problem) if problem else DeviceChoice("cuda")
 
 
@@ -33,9 +32,25 @@ def require_cuda() -> None:
         raise FailedPrecondition("NO_SUCH_DEVICE", f"device: a GPU is wanted, but {problem}.")
 
 
-def require_card(spec: ModelSpec, index: int) -> None:
-    if problem := _card_problem(spec, index):
+def require_card(index: int) -> None:
+    if problem := _card_problem(index):
         raise FailedPrecondition("GPU_TOO_OLD", f"The model cannot run on GPU {index}: {problem}. Use device=cpu.")
+
+
+def unapplied_quantization(spec: ModelSpec, device: torch.device) -> dict[str, str]:
+    """The rounding that an artifact asks for and this device leaves out, by build option."""
+    if device.type != "cuda":
+        return {}
+    stacks, card = spec.stacks.values(), f"the {torch.cuda.get_device_name(device)}"
+    rounded = {format.rounds_inputs for stack in stacks for format in stack.weight_formats}
+    lacking = ["NVFP4"] * ("nvfp4" in rounded) + ["FP8"] * ("fp8" in rounded and not has_fp8(device))
+    unapplied = {}
+    if lacking:
+        names = " and ".join(lacking)
+        unapplied["quantization"] = f"there are no {names} products on {card}, so those weights run as weight-only"
+    if not has_fp8(device) and any(stack.fp8_cache for stack in stacks):
+        unapplied["kv_cache_quantization"] = f"{card} has no FP8, so the cache is in {spec.decoder.dtype}"
+    return unapplied
 
 
 def _cuda_problem() -> str | None:
@@ -60,15 +75,9 @@ def _why_cuda_fails(error: RuntimeError) -> str:
     return f"no NVIDIA GPU is visible ({said}; in a container, libcuda.so.1 must be on the library path)"
 
 
-def _card_problem(spec: ModelSpec | None, index: int) -> str | None:
+def _card_problem(index: int) -> str | None:
     present = torch.cuda.get_device_capability(index)
     card = f"the {torch.cuda.get_device_name(index)} has compute capability {present[0]}.{present[1]}"
     if present < _LEAST_CAPABILITY:
         return f"{card}, and the kernels need 8.0"
-    if spec and _uses_fp8(spec) and present < _FP8_CAPABILITY:
-        return f"{card}, and FP8 needs 8.9 (int8 runs on it)"
     return None
-
-
-def _uses_fp8(spec: ModelSpec) -> bool:
-    return any(stack.fp8_cache or Fp8() in stack.weight_formats for stack in spec.stacks.values())

@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 
 from model_executors.native.capabilities import check_load_options
-from model_executors.native.devices import pick_device, require_card, require_cuda
+from model_executors.native.devices import pick_device, require_card, require_cuda, unapplied_quantization
 from model_executors.native.executor import NativeExecutor
 from model_executors.native.parallel.supervisor import ParallelExecutor
 from model_executors.native.placement import Placement, place
@@ -41,9 +41,10 @@ def _place(spec: ModelSpec, options: LoadOptions) -> Placement:
         return place(spec, options, 0)
     if options.device == "cuda" or options.device_ids:
         require_cuda()
-    elif why_cpu := pick_device(spec).reason:
+    elif why_cpu := pick_device().reason:
         return replace(place(spec, options, 0), why_cpu=why_cpu)
     placement = place(spec, options, torch.cuda.device_count())
     for device in placement.devices:
-        require_card(spec, torch.device(device).index)
-    return placement
+        require_card(torch.device(device).index)
+    unapplied = unapplied_quantization(spec, torch.device(placement.devices[0]))
+    return replace(placement, unapplied=placement.unapplied | unapplied)

@@ -95,7 +95,7 @@ class _Writer:
         header += b" " * (-len(header) % 64 + 56)
         with path.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
-            # Padding is never written: it stays zero.
+            # Rows of padding are never written: they stay zero.
             file.truncate(8 + len(header) + size)
             for name, start in starts.items():
                 self._write_stored(file, 8 + len(header) + start, stored[name], tp_rank)
@@ -118,6 +118,9 @@ class _Writer:
             blocks = (one[cut[1:]] for one in tensor.slices()) if by_expert else [tensor.read()[cut]]
             # Joined experts alternate: each one's rows of the first part, then its rows of the second.
             for expert, block in enumerate(blocks):
+                if axis == tensor.ndim - 1 > 0 and block.shape[-1] < length:
+                    # Padding within a row has to be written.
+                    block = torch.cat([block, block.new_zeros(*block.shape[:-1], length - block.shape[-1])], -1)
                 file.seek(position + expert * math.prod(shape[1:]) * itemsize)
                 self._write_values(file, name, block)
             position += length * math.prod(shape[axis + 1 :]) * itemsize

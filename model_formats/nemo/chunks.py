@@ -57,5 +57,5 @@ class ChunkedTensor:
 
 
 def is_weight(key: str) -> bool:
-    """Training state is skipped unread, as are Transformer Engine's FP8 statistics."""
+    """Training state is skipped unread, and Transformer Engine's FP8 statistics are read apart."""
     return not key.startswith(("optimizer.", "optimizer_states.", "rng_state")) and "_extra_state" not in key

@@ -1,7 +1,8 @@
 """Weights saved as one state dict for each tensor-parallel and pipeline rank."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from model_formats.nemo.archive import Archive
 from model_formats.nemo.chunks import is_weight
@@ -44,6 +45,17 @@ def read_ranks(archive: Archive, stages: Sequence[Sequence[str]]) -> State:
             layer = LAYER.fullmatch(name)
             merged.setdefault(f"decoder.layers.{first + int(layer[1])}.{layer[2]}" if layer else name, tensor)
     return merged
+
+
+def extra_states(archive: Archive) -> Iterator[tuple[str, Any]]:
+    """Each module's `_extra_state`, once for each tensor-parallel rank."""
+    stages = rank_files(archive)
+    firsts = _first_layers(archive, [_read_state(archive, files[0]) for files in stages])
+    for first, name in ((first, name) for first, files in zip(firsts, stages, strict=True) for name in files):
+        for key, value in read_torch_file(archive.data(name), archive.describe(name)).items():
+            layer = LAYER.fullmatch(canonical_name(str(key)))
+            if layer and layer[2].endswith("._extra_state"):
+                yield f"decoder.layers.{first + int(layer[1])}.{layer[2].removesuffix('._extra_state')}", value
 
 
 def _first_layers(archive: Archive, states: Sequence[State]) -> list[int]:

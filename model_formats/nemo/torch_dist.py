@@ -44,6 +44,22 @@ def read_torch_dist(folder: Archive) -> dict[str, ChunkedTensor]:
     return tensors
 
 
+def read_objects(folder: Archive) -> dict[str, memoryview]:
+    """What is no tensor, by key: each a file of `torch.save`."""
+    label = folder.describe(_INDEX)
+    index = read_pickle(BufferFile(folder.data(_INDEX)), label, _INERT)
+    objects = {}
+    try:
+        for key, place in index.state["storage_data"].items():
+            if index.state["state_dict_metadata"][key.state["fqn"]].name.endswith(".BytesStorageMetadata"):
+                start, length = _sizes((place.state["offset"], place.state["length"]))
+                data = folder.data(member_name(place.state["relative_path"], label))
+                objects[str(key.state["fqn"])] = data[start : start + length]
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise damaged(label, f"it is not a checkpoint index ({type(error).__name__}: {error})") from None
+    return objects
+
+
 def _sizes(values: Any) -> tuple[int, ...]:
     if not all(type(value) is int and value >= 0 for value in values):
         raise ValueError("a size is not a whole number")

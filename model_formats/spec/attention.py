@@ -106,6 +106,8 @@ class Attention(AttentionBlock, frozen=True, kw_only=True, tag="attention"):
     values_from_keys: bool = False
     # The earlier layer whose keys and values this one reads. It then has none of its own.
     kv_layer: int | None = None
+    # In an FP8 cache, values have `v_scale` in place of `kv_scale`.
+    value_scale: bool = False
 
     @property
     def inputs(self) -> tuple[str, ...]:
@@ -113,6 +115,8 @@ class Attention(AttentionBlock, frozen=True, kw_only=True, tag="attention"):
 
     def tensors(self, residual: Residual) -> Tensors:
         yield from self._projections(residual, residual.hidden_size)
+        if self.kv_cache and self.value_scale:
+            yield "v_scale", TensorInfo((1,), "float32")
         if self.qk_norm:
             yield "q_norm.weight", TensorInfo((self.head_size,), residual.dtype)
         if self.qk_norm and self.kv_layer is None:

@@ -94,6 +94,16 @@ def read_torch_file(data: memoryview, label: str, inert: Sequence[str] = ()) -> 
     raise damaged(label, "it was not written by torch.save")
 
 
+def read_tensor_pickle(data: memoryview, label: str, inert: Sequence[str] = ()) -> Any:
+    """The same for a plain pickle, in which each storage is a file of `torch.save`."""
+
+    def storage(saved: bytes) -> Any:
+        return _read_flat(memoryview(saved), label, ())
+
+    known = {**_KNOWN, "torch.storage._load_from_bytes": storage}
+    return read_pickle(BufferFile(data), label, (*_ALWAYS_INERT, *inert), known)
+
+
 def named_tensors(state: Any, label: str) -> dict[str, LazyTensor]:
     """The tensors of a state dict. Keys of nested dicts are joined with dots."""
     found: dict[str, LazyTensor] = {}

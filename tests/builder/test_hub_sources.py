@@ -38,7 +38,8 @@ def test_an_outage_publishes_the_whole_model_or_nothing_and_a_cancel_leaves_noth
         hub.fault = lambda _: False
         for name in ("leftover", "packed"):
             hub.folders[f"team/{name}"] = {"main": copy_of(folder, tmp_path / name)}
-            edit_json(tmp_path / name / "config.json", quantization_config={"quant_method": "gptq"})
+            settings = {"quant_method": "gptq", "bits": 3 if name == "packed" else 4}
+            edit_json(tmp_path / name / "config.json", quantization_config=settings)
         (tmp_path / "packed/model.safetensors").rename(tmp_path / "packed/model-1.safetensors")
         index = {"weight_map": {"lm_head.qweight": "model-1.safetensors"}}
         (tmp_path / "packed/model.safetensors.index.json").write_text(json.dumps(index))

@@ -9,7 +9,7 @@ from model_formats.checkpoint.spec_file import read_spec
 from model_formats.trtllm.config import uniform
 from model_formats.trtllm.uniform import Quantization
 from service_core.options.build import BuildOptions
-from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal, run_native
+from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, run_native
 from tests.convert.test_logits import PROMPT, assert_matches
 from tests.support.tiny_models import reference_model
 
@@ -51,15 +51,17 @@ def quantized(original, folder, scale_of, static=False):
 
 
 @pytest.mark.parametrize("scale_of", [whole, by_row, by_tile])
-def test_weights_without_input_scales_are_expanded_exactly(scale_of, source, tmp_path):
+def test_weights_without_rounded_inputs_keep_their_values(scale_of, source, tmp_path):
     model = quantized(source("llama"), tmp_path / "model", scale_of)
+    settings = {"quant_method": "fbgemm_fp8", "weight_block_size": [32, 32]}
+    edit_json(tmp_path / "model" / "config.json", quantization_config=settings)
     assert_matches(tmp_path / "model", tmp_path / "artifact", model)
 
 
 @pytest.mark.parametrize("family", ["llama", "phi3"])
-def test_static_scales_are_kept(family, source, tmp_path):
+def test_the_option_fp8_keeps_static_scales_in_tensorrt_llms_form(family, source, tmp_path):
     model = quantized(source(family), tmp_path / "model", whole, static=True)
-    conversion = convert(tmp_path / "model", tmp_path, tp=2)
+    conversion = convert(tmp_path / "model", tmp_path, tp=2, quantization="fp8")
     assert uniform(conversion.spec.decoder).quantization == Quantization(weights="fp8", kv_cache="fp8")
     given = load_file(tmp_path / "model" / "model.safetensors")
     kept = {name: tensor.read() for name, tensor in open_stack(tmp_path / "checkpoint").items()}
@@ -74,11 +76,11 @@ def test_static_scales_are_kept(family, source, tmp_path):
     assert torch.cosine_similarity(logits, expected, dim=-1).mean() > 0.95
 
 
-@pytest.mark.parametrize(("scale_of", "options"), [(whole, {}), (by_row, {"quantization": "fp8"})])
-def test_the_builder_publishes_an_fp8_checkpoint(scale_of, options, client, source, tmp_path):
+@pytest.mark.parametrize("scale_of", [whole, by_tile])
+def test_the_builder_publishes_an_fp8_checkpoint(scale_of, client, source, tmp_path):
     quantized(source("llama"), tmp_path / "model", scale_of, static=scale_of is whole)
     name = f"fp8-{scale_of.__name__.replace('_', '-')}"
-    assert client.build(tmp_path / "model", name, **options).wait().verification.kind == "smoke"
+    assert client.build(tmp_path / "model", name, quantization="fp8").wait().verification.kind == "compared"
     client.pull(name, tmp_path / "pulled")
     assert uniform(read_spec(tmp_path / "pulled" / "checkpoint").decoder).quantization.weights == "fp8"
 
@@ -94,12 +96,3 @@ def test_a_leftover_config_does_not_make_floats_quantized(source, tmp_path):
     preview_config(folder / "config.json", BuildOptions())
     assert "plain floats" in convert(folder, tmp_path / "artifact").notes[0]
     assert why_no_reference("hf", folder) is None
-
-
-def test_packed_integer_weights_are_refused(source, tmp_path):
-    folder = copy_of(source("llama"), tmp_path / "model")
-    edit_json(folder / "config.json", quantization_config={"quant_method": "gptq"})
-    edit_weights(folder, lambda tensors: tensors.update(qweight=torch.zeros(8, dtype=torch.int32)))
-    error = refusal(folder)
-    assert error.reason == "UNSUPPORTED_QUANTIZATION"
-    assert "gptq" in error.message

@@ -15,6 +15,8 @@ from builder_service.verify.reference import Original
 from builder_service.verify.samples import Subject
 from model_executors import open_executor
 from model_executors.native import devices
+from model_formats.spec.stack import ModelSpec
+from model_formats.spec.weight_formats import Packed
 from service_core.errors import ServiceError
 from service_core.hardware.machine import Gpu
 from service_core.options.build import BuildOptions
@@ -65,7 +67,7 @@ def test_auto_takes_the_cpu_and_says_why_and_cuda_is_refused(pretend, source, su
     assert refusal.value.reason == reason
 
 
-def test_calibration_avoids_a_useless_gpu_and_fp8_avoids_an_a100(pretend, subject, tmp_path):
+def test_calibration_avoids_a_useless_gpu_and_an_a100_takes_fp8_as_weight_only(pretend, subject, tmp_path):
     folder, log = shutil.copytree(subject.folder, tmp_path / "artifact"), []
     pretend("NVIDIA A100", (8, 0), OLD_DRIVER)
     quantize(
@@ -75,9 +77,13 @@ def test_calibration_avoids_a_useless_gpu_and_fp8_avoids_an_a100(pretend, subjec
     )
     assert log[0].startswith("Calibrating on the CPU, since ")
     pretend("NVIDIA A100", (8, 0))
-    assert devices.pick_device(subject.spec) == ("cuda", "")
-    verification = gate.smoke_test(dataclasses.replace(subject, folder=folder), "")
-    assert "A100 has compute capability 8.0, and FP8 needs 8.9" in verification.reason
+    spec, gpu = dataclasses.replace(subject, folder=folder).spec, torch.device("cuda", 0)
+    assert devices.pick_device() == ("cuda", "")
+    assert re.search("no FP8 .* A100.* weight-only", devices.unapplied_quantization(spec, gpu)["quantization"])
+    pretend("NVIDIA H100", (9, 0))
+    assert not devices.unapplied_quantization(spec, gpu)
+    nvfp4 = ModelSpec(decoder=spec.decoder.with_weights(Packed(codes="nvfp4", group=16, inputs="static")))
+    assert re.search("no NVFP4 .* H100", devices.unapplied_quantization(nvfp4, gpu)["quantization"])
 
 
 def test_the_runtime_says_why_it_is_on_the_cpu(client, source):

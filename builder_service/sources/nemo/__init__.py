@@ -7,6 +7,7 @@ from builder_service.sources.base import Source
 from builder_service.sources.end_tokens import with_turn_end
 from builder_service.sources.nemo import family
 from builder_service.sources.nemo.config import nemo1_config, nemo2_config
+from builder_service.sources.nemo.fp8 import trained_in_fp8
 from builder_service.sources.nemo.namings import hugging_face_names
 from builder_service.sources.nemo.tokenizer import (
     find_tokenizer,
@@ -64,10 +65,16 @@ def open_source(path: Path, options: BuildOptions) -> Source:
     generation, notes = with_turn_end(_generation(tokenizer, spec), tokenizer)
     if not (options.model_type or config.model_type):
         notes.insert(0, _inference_note(kind))
+    # Other options start from the floats, and need not read the scales.
+    in_fp8 = (section(document, "config") if is_nemo2 else document).get("fp8") and not options.quantization
+    quantized = trained_in_fp8(archive, weights) if in_fp8 else None
+    if in_fp8 and not quantized:
+        notes.append('The model was trained in FP8, but kept no scales; quantization="fp8" calibrates some.')
     return Source(
         format="nemo",
         decoder=stack,
         tensors=weights.tensors,
+        quantized=quantized,
         ignored=ignored,
         generation=generation,
         write_tokenizer=tokenizer.write,

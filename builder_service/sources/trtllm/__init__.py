@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from builder_service.sources.base import Source
 from builder_service.sources.trtllm.companions import find_companions
 from builder_service.sources.trtllm.files import find_files
+from builder_service.sources.trtllm.packed import in_floats, merge_packed
 from model_formats.checkpoint.reader import merge_ranks
 from model_formats.families.rules import Stack
 from model_formats.nemo.archive import Archive
@@ -47,8 +48,7 @@ def open_source(path: Path, options: BuildOptions) -> Source:
     tensors: dict[str, LazyTensor] = {}
     for name, archive in files.stacks.items():
         config = companions.with_windows(configs[name])
-        spec = from_config(config)
-        found = _open_stack(spec, archive)
+        spec, found = _open_stack(config, archive)
         stacks[name] = Stack(
             replace(spec, sharding=Sharding()), {key: f"{name}/{key}" for key in found}, _kept_keys(config)
         )
@@ -69,8 +69,14 @@ def open_source(path: Path, options: BuildOptions) -> Source:
     )
 
 
-def _open_stack(spec: StackSpec, archive: Archive) -> dict[str, LazyTensor]:
-    """The merged tensors, and any that have no place under their stored names, so that the converter names them."""
+def _open_stack(config: Mapping[str, Any], archive: Archive) -> tuple[StackSpec, dict[str, LazyTensor]]:
+    """With any tensors that have no place under their stored names, so that the converter names them."""
+    if floats := in_floats(config):
+        spec, merged, unknown = merge_packed(
+            floats, config, lambda file: read_safetensors(archive.data(file), archive.describe(file))
+        )
+        return spec, merged | {name: tensor for name, tensor in unknown.items() if not _is_derived(name)}
+    spec = from_config(config)
     known = {name for stage in range(spec.sharding.pp) for name in stage_tensors(spec, stage)}
     surplus = {}
 
@@ -79,11 +85,15 @@ def _open_stack(spec: StackSpec, archive: Archive) -> dict[str, LazyTensor]:
         # Where a file has a tensor under both names, the new one counts.
         tensors = {_new_name(name): tensor for name, tensor in stored.items()} | stored
         for name in stored:
-            if _new_name(name) not in known and not any(fnmatchcase(name, pattern) for pattern in _DERIVED):
+            if _new_name(name) not in known and not _is_derived(name):
                 surplus[name] = stored[name]
         return tensors
 
-    return merge_ranks(spec, open_rank) | surplus
+    return spec, merge_ranks(spec, open_rank) | surplus
+
+
+def _is_derived(name: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in _DERIVED)
 
 
 def _new_name(name: str) -> str:
@@ -98,7 +108,7 @@ def _kept_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sharding_notes(config: Mapping[str, Any], options: BuildOptions) -> list[str]:
-    given = from_config(config).sharding
+    given = (in_floats(config) or from_config(config)).sharding
     if (given.tp, given.pp) == (options.tp, options.pp):
         return []
     return [

@@ -76,6 +76,9 @@ def build_options(method: Callable[..., Any], arguments: Mapping[str, Any], has_
         options["dtype"] = None if dtype in ("none", "auto") else dtype
     if arguments.get("fp8_quantized"):
         options["quantization"] = "fp8"
+    elif arguments.get("fp8_quantized") is not None and "qnemo" not in str(arguments.get("nemo_checkpoint_path")):
+        # A checkpoint that was trained in FP8 would otherwise run in it.
+        options.setdefault("quantization", "none")
     if arguments.get("fp8_kvcache"):
         options["kv_cache_quantization"] = "fp8"
     if arguments.get("use_lora_plugin") or has_adapters:

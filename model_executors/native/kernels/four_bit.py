@@ -21,7 +21,8 @@ GROUPS = (32, 64, 128)
 #   "offset": q * step + offset, both in float16
 #   "zero":   (q - zero) * step, both in float16, with a whole zero point (GPTQ, AWQ)
 #   "mxfp4":  the E2M1 number q times 2 ** (exponent - 127), with the exponent in a byte
-Coding = Literal["offset", "zero", "mxfp4"]
+#   "nvfp4":  the E2M1 number q times a scale; 32 columns hold those of their two halves, in float16
+Coding = Literal["offset", "zero", "mxfp4", "nvfp4"]
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -49,11 +50,17 @@ def decode(words: Tensor, groups: Tensor, form: FourBit) -> Tensor:
     codes = _untiled(torch.stack([pairs & 15, pairs >> 4], -3).flatten(-5), form.rows).unflatten(-1, (-1, form.group))
     if form.coding == "mxfp4":
         exponents = _untiled(groups.view(torch.uint8), form.rows)[..., None]
-        numbers = torch.tensor([*_E2M1, *(-number for number in _E2M1)], device=words.device)
-        return (numbers[codes.int()] * (exponents.int() << 23).view(torch.float32)).flatten(-2)
+        return (e2m1_numbers(codes) * (exponents.int() << 23).view(torch.float32)).flatten(-2)
+    if form.coding == "nvfp4":
+        scales = _untiled(groups.view(torch.float16), form.rows).float()
+        return e2m1_numbers(codes).flatten(-2) * scales.repeat_interleave(form.group // 2, -1)
     step, other = _untiled(groups.view(torch.float16), form.rows).float().unflatten(-1, (-1, 2)).chunk(2, -1)
     matrix: Tensor = codes * step + other if form.coding == "offset" else (codes - other) * step
     return matrix.flatten(-2)
+
+
+def e2m1_numbers(codes: Tensor) -> Tensor:
+    return torch.tensor([*_E2M1, *(-number for number in _E2M1)], device=codes.device)[codes.int()]
 
 
 def _tiled(matrix: Tensor, width: int) -> Tensor:

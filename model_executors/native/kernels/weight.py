@@ -7,8 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from model_executors.native.kernels.four_bit import BLOCK, GROUPS, Coding, FourBit, decode, pack_codes, pack_groups
-from model_formats.spec.weight_formats import FP8_MAX, MXFP4_GROUP
+from model_executors.native.kernels.four_bit import (
+    BLOCK,
+    GROUPS,
+    Coding,
+    FourBit,
+    decode,
+    e2m1_numbers,
+    pack_codes,
+    pack_groups,
+)
+from model_executors.native.kernels.inputs import Inputs
+from model_formats.spec.weight_formats import FP8_MAX, MXFP4_GROUP, NVFP4_GROUP, Codes
 
 FP8 = torch.float8_e4m3fn
 # Columns that share a step and an offset in `int4_weight`.
@@ -18,12 +28,33 @@ _ROUNDED_ROWS = 4096
 
 
 @dataclass(frozen=True, slots=True)
+class Groups:
+    """The scales of a weight that holds each code in a byte: signed for integers, and unsigned for floats."""
+
+    codes: Codes
+    size: int | None  # adjacent columns that share a scale; None for a whole row
+    scales: Tensor  # [out, groups] in float32; they include the weight's `input_scale`, if it has one
+    zeros: Tensor | None = None  # [out, groups] in int8
+    blocks: Tensor | None = None  # [out / 128, groups]: `scales`, if every 128 rows share them
+
+    def expanded(self, values: Tensor) -> Tensor:
+        def by_column(tensor: Tensor) -> Tensor:
+            return tensor.repeat_interleave(self.size, -1)[..., : values.shape[-1]] if self.size else tensor
+
+        if self.codes == "nvfp4":
+            numbers = e2m1_numbers(values)
+        else:
+            numbers = (values.view(FP8) if self.codes == "fp8" else values).float()
+        return (numbers if self.zeros is None else numbers.sub_(by_column(self.zeros))).mul_(by_column(self.scales))
+
+
+@dataclass(frozen=True, slots=True)
 class Weight:
     """With experts, every tensor has one more axis in front."""
 
     values: Tensor  # [out, in] in `dtype`, FP8 or int8; or words of 4-bit codes
     dtype: torch.dtype  # of the input and the output
-    columns: int
+    columns: int  # `inputs` may make them more than the map has inputs
     bias: Tensor | None = None
     # FP8 and int8: [out] in float32; for FP8, one number repeated that includes `input_scale`.
     # 4 bits: the words of each group.
@@ -31,6 +62,12 @@ class Weight:
     input_scale: float | None = None  # FP8: the input is divided by this and cast
     halves: torch.ScriptObject | None = None  # on the CPU: holds the values, to be multiplied by `scale` [out]
     four_bit: FourBit | None = None
+    groups: Groups | None = None  # in place of `scale`
+    inputs: Inputs | None = None
+
+    @property
+    def rounds_inputs(self) -> bool:
+        return self.input_scale is not None or (self.inputs is not None and self.inputs.rounding is not None)
 
     @property
     def rows(self) -> int:
@@ -38,6 +75,8 @@ class Weight:
 
     def dequantize(self) -> Tensor:
         """The float32 matrix that multiplies the input, after the input's cast if it has one."""
+        if self.groups is not None:
+            return self.groups.expanded(self.values)
         if self.scale is None:
             return self.values.float()
         if self.four_bit is None:
@@ -52,6 +91,11 @@ class Weight:
             start = blocks.start * BLOCK
             values, scale = self.values[..., blocks, :, :], _compact(scale[..., blocks, :, :])
         return replace(self, values=_compact(values), scale=scale, columns=end - start)
+
+
+def has_fp8(device: torch.device) -> bool:
+    """The CPU rounds to any type, and computes in floats."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
 
 
 def to_fp8(x: Tensor, scale: float) -> Tensor:
@@ -98,6 +142,12 @@ def zero_point_weight(
 def mxfp4_weight(codes: Tensor, exponents: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Weight:
     """Bytes of one E2M1 code each [out, in], and an E8M0 byte for every 32 columns."""
     return _four_bit_weight(codes, exponents[..., None], "mxfp4", MXFP4_GROUP, dtype, bias)
+
+
+def nvfp4_weight(codes: Tensor, scales: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Weight:
+    """Bytes of one E2M1 code each [out, in], and a scale for every 16 columns, which is held in float16."""
+    pairs = functional.pad(scales.half(), (0, scales.shape[-1] % 2)).unflatten(-1, (-1, 2))
+    return _four_bit_weight(codes, pairs, "nvfp4", 2 * NVFP4_GROUP, dtype, bias)
 
 
 def _four_bit_weight(

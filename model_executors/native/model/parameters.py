@@ -63,7 +63,8 @@ class BlockParameters:
     def linear(self, projection: Projection, *names: str) -> Linear:
         """Matrices that read the same input. Neighbours of one format become one weight."""
         matrices = tuple(self._prefix + name for name in names)
-        runs = [(format, list(run)) for format, run in groupby(matrices, self._formats.__getitem__)]
+        alike = groupby(matrices, self._formats.__getitem__)
+        runs = [(format, run) for format, names in alike for run in weights.joinable(self._reader, format, list(names))]
         loaded = (weights.load_weight(self._reader, format, run, self._bias(run)) for format, run in runs)
         return Linear(
             tuple(map(self.stack.kernels.prepare, loaded)),

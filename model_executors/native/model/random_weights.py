@@ -19,6 +19,7 @@ _ACTIVATION_RANGE = 24.0
 _LOGIT_SPREAD = 2.0
 # Of the 16 numbers that a code can stand for.
 _MXFP4_SPREAD = 2.93
+_INT4_SPREAD = 4.64
 
 
 class RandomWeights:
@@ -30,6 +31,10 @@ class RandomWeights:
         owner, kind = name.rsplit(".", 1)
         if kind == "weight_scale":
             return torch.full(shape, self._weight_scale(owner), dtype=dtype)
+        if kind == "weight_scales":
+            return torch.full(shape, self._packed_scale(owner), dtype=dtype)
+        if kind == "weight_zeros":
+            return torch.full(shape, 8, dtype=dtype)
         if kind.endswith("_scale"):
             return torch.full(shape, _ACTIVATION_RANGE / FP8_MAX, dtype=dtype)
         if kind == "weight_exponents":
@@ -59,6 +64,12 @@ class RandomWeights:
             if isinstance(block, AttentionBlock) and rest == f"{block.name}.q_proj":
                 return spread / (block.scale * math.sqrt(block.head_size))
         return spread * _LOGIT_SPREAD if owner in ("head", "embedding") else spread
+
+    def _packed_scale(self, owner: str) -> float:
+        """Of FP8 numbers, or of int4 codes, of which a byte holds two."""
+        if self._infos[f"{owner}.weight"].dtype != "uint8":
+            return self._weight_scale(owner)
+        return self._spread(owner) / 2**0.5 / _INT4_SPREAD
 
     def _weight_scale(self, owner: str) -> float:
         return _WEIGHT_RANGE / math.sqrt(self._infos[f"{owner}.weight"].shape[-1]) / FP8_MAX

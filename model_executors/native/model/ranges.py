@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.protocol import TILE_SIZE
 from model_executors.native.model.transformer import Transformer
 
 
@@ -43,15 +44,20 @@ class RangeMeter:
         self.peaks[stack, name] = torch.maximum(self.peaks[stack, name], values.float().abs().max())
 
     def _batch(self, ids: Sequence[int], start: int) -> Batch:
-        size = self._model.tile_size
-        return Batch(
-            token_ids=self._ints(ids),
-            positions=self._ints(range(start, start + len(ids))),
-            rows=self._ints([1] * len(ids)),
-            source_lens=self._cache.source_lens,
-            decode_lens=self._ints([]),
-            tiles=self._ints([(first, min(size, len(ids) - first)) for first in range(0, len(ids), size)]),
-        )
+        return run_batch(ids, start, self._cache.source_lens)
 
-    def _ints(self, values: Sequence[object]) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32, device=self._model.device)
+
+def run_batch(ids: Sequence[int], start: int, source_lens: Tensor) -> Batch:
+    """Consecutive tokens of the sequence in row 1."""
+
+    def ints(values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=source_lens.device)
+
+    return Batch(
+        token_ids=ints(ids),
+        positions=ints(range(start, start + len(ids))),
+        rows=ints([1] * len(ids)),
+        source_lens=source_lens,
+        decode_lens=ints([]),
+        tiles=ints([(first, min(TILE_SIZE, len(ids) - first)) for first in range(0, len(ids), TILE_SIZE)]),
+    )

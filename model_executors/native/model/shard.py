@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from model_executors.native.kernels.weight import has_fp8
 from model_executors.native.model.group import Group
 from model_executors.native.model.random_weights import RandomWeights
 from model_formats.checkpoint.layout import Slice, rank_slice
@@ -40,6 +41,8 @@ class ShardReader:
     """Reads a shard's tensors, by the names of `model_formats.spec.tensors`."""
 
     def __init__(self, folder: Path, shard: Shard, device: torch.device) -> None:
+        if not has_fp8(device):
+            shard = Shard(shard.whole.with_kv_cache(None), shard.group)
         self.shard, self.device = shard, device
         self.dtype: torch.dtype = getattr(torch, shard.spec.dtype)
         self.read_whole: Callable[[str], Tensor]

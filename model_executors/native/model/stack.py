@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch
-from model_executors.native.kernels.protocol import Norm
+from model_executors.native.kernels.protocol import Kernels, Norm
 from model_executors.native.model.context import Block, ForwardContext
 from model_formats.spec.stack import StackSpec
 
@@ -39,7 +39,7 @@ class LayerStack:
 
     def __call__(self, batch: Batch, context: ForwardContext) -> Tensor:
         *inner, last = self.sublayers
-        x = self._embed(batch, context)
+        x = self.embed(batch, context.kernels)
         if self.spec.layers[0].embedding:
             context = replace(context, tokens=(batch.token_ids, x.clone()))
         x, residual = self._through(inner, x, None, context)
@@ -91,7 +91,7 @@ class LayerStack:
             return context.kernels.add_norm(x, residual, self.final_norm)[0]
         return x if residual is None else x + residual
 
-    def _embed(self, batch: Batch, context: ForwardContext) -> Tensor:
+    def embed(self, batch: Batch, kernels: Kernels) -> Tensor:
         ids, vocab_size = batch.token_ids, self.spec.vocab_size
         if self.token_type_embedding is not None:
             x = self.embedding.index_select(0, ids % vocab_size)
@@ -110,7 +110,7 @@ class LayerStack:
             )
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
-        return x if self.embedding_norm is None else context.kernels.add_norm(x, None, self.embedding_norm)[0]
+        return x if self.embedding_norm is None else kernels.add_norm(x, None, self.embedding_norm)[0]
 
 
 def _after_norm(

@@ -17,12 +17,20 @@ from model_executors.native.kernels.weight import (
     mxfp4_weight,
     to_fp8,
 )
+from model_executors.native.model.packed_weights import load_packed, sharing_inputs
 from model_executors.native.model.shard import ShardReader
-from model_formats.spec.weight_formats import Float, Fp8, Int4, Int8, Mxfp4, WeightFormat
+from model_formats.spec.weight_formats import Float, Fp8, Int4, Int8, Mxfp4, Packed, WeightFormat
+
+
+def joinable(reader: ShardReader, format: WeightFormat, matrices: Sequence[str]) -> list[list[str]]:
+    """Neighbours of one format, in the runs that can each be one weight."""
+    return list(sharing_inputs(reader, format, matrices)) if isinstance(format, Packed) else [list(matrices)]
 
 
 def load_weight(reader: ShardReader, format: WeightFormat, matrices: Sequence[str], bias: Tensor | None) -> Weight:
     """This rank's part of some matrices of one format, joined by rows."""
+    if isinstance(format, Packed):
+        return load_packed(reader, format, matrices, bias)
     return _LOADERS[type(format)](reader, matrices, bias)
 
 

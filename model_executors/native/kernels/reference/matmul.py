@@ -8,11 +8,14 @@ from torch.nn import functional
 
 from model_executors.native.kernels.reference.packing import as_halves, for_onednn
 from model_executors.native.kernels.reference.pointwise import activate
+from model_executors.native.kernels.reference.rounding import rounded
 from model_executors.native.kernels.weight import FP8, Weight, to_fp8
 from model_formats.spec.feed_forward import Activation
 
 
 def prepare(weight: Weight) -> Weight:
+    if weight.groups is not None:
+        weight = _by_rows(weight)
     return as_halves(weight) or for_onednn(_expanded(weight))
 
 
@@ -34,13 +37,14 @@ def project_activated(
 def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:
     """Row `i` of `x` through each expert in `experts[i]`, as [rows * choices, out]."""
     weight = _expanded(weight)
-    x = _operand(x, weight)
+    x = _operand(x, weight, experts)
     chosen = experts.flatten()
+    choices = 1 if len(x) == len(chosen) else experts.shape[1]
     out = x.new_empty(len(chosen), weight.rows)
     for expert in chosen.unique().tolist():
         pairs = (chosen == expert).nonzero()[:, 0]
         bias = None if weight.bias is None else weight.bias[expert]
-        out[pairs] = _linear(x[pairs // experts.shape[1]], weight.values[expert], bias)
+        out[pairs] = _linear(x[pairs // choices], weight.values[expert], bias)
     return out.to(weight.dtype)
 
 
@@ -49,7 +53,18 @@ def _as(dtype: torch.dtype, x: Tensor) -> Tensor:
     return x if x.dtype == dtype else x.to(dtype)
 
 
-def _operand(x: Tensor, weight: Weight) -> Tensor:
+def _by_rows(weight: Weight) -> Weight:
+    """With one scale for each row, the codes themselves can be held in 16 bits."""
+    groups = weight.groups
+    if groups is None or groups.size or groups.zeros is not None:
+        return _expanded(weight)
+    values = weight.values.view(FP8) if groups.codes == "fp8" else weight.values
+    return replace(weight, values=values, scale=groups.scales[..., 0], groups=None)
+
+
+def _operand(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
+    if weight.inputs is not None:
+        return rounded(weight.inputs.arranged(x, experts), weight.inputs, experts)
     if weight.input_scale is None:
         return x
     return (x if x.dtype == FP8 else to_fp8(x, weight.input_scale)).float()
@@ -64,8 +79,8 @@ def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _expanded(weight: Weight) -> Weight:
-    if weight.scale is None:
+    if weight.scale is None and weight.groups is None:
         return weight
     # FP8 products stay in float32, whose range holds the two scales multiplied together.
     dtype = weight.dtype if weight.input_scale is None else torch.float32
-    return replace(weight, values=weight.dequantize().to(dtype).contiguous(), scale=None, four_bit=None)
+    return replace(weight, values=weight.dequantize().to(dtype).contiguous(), scale=None, four_bit=None, groups=None)

@@ -25,7 +25,7 @@ def experts_up(
     x: Tensor, weight: Weight, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None = None
 ) -> Tensor:
     if _tiled(weight, routes):
-        return matmul(operand(x, weight), weight, routes, nonlinearity, fp8_scale)
+        return matmul(operand(x, weight, routes.experts), weight, routes, nonlinearity, fp8_scale)
     width = weight.rows // (1 + nonlinearity.gated)
     out = x.new_empty(routes.experts.numel(), width, dtype=weight.dtype if fp8_scale is None else FP8)
     return _few(x, weight, routes, False, out, nonlinearity, fp8_scale)
@@ -33,7 +33,7 @@ def experts_up(
 
 def experts_down(x: Tensor, weight: Weight, routes: Routes) -> Tensor:
     if _tiled(weight, routes):
-        return matmul_mixed(operand(x, weight), weight, routes)
+        return matmul_mixed(operand(x, weight, routes.experts), weight, routes)
     out = x.new_empty(len(routes.experts), weight.rows, dtype=weight.dtype)
     return _few(x, weight, routes, True, out, Nonlinearity(), None)
 
@@ -49,7 +49,7 @@ def tuning(weight: Weight, streams: int, mixed: bool) -> Tuning:
 
 
 def _tiled(weight: Weight, routes: Routes) -> bool:
-    return routes.counts is not None or weight.four_bit is not None
+    return routes.counts is not None or weight.four_bit is not None or weight.groups is not None
 
 
 def _few(

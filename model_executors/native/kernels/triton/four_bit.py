@@ -68,8 +68,9 @@ def load_blocks(
         for _ in tl.static_range(2 - SHARED // 2):
             groups = tl.join(groups, groups)
     words, groups = tl.broadcast(words.reshape(ROWS, COUNT, 4, 4), groups.reshape(ROWS, COUNT, 1, 4))
-    even = tl.join(_pair(words, groups, dtype, CODING, PTX), _pair(words >> 8, groups, dtype, CODING, PTX))
-    odd = tl.join(_pair(words >> 4, groups, dtype, CODING, PTX), _pair(words >> 12, groups, dtype, CODING, PTX))
+    later = groups >> 16 if CODING == "nvfp4" else groups  # for a word's second 16 columns
+    even = tl.join(_pair(words, groups, dtype, CODING, PTX), _pair(words >> 8, later, dtype, CODING, PTX))
+    odd = tl.join(_pair(words >> 4, groups, dtype, CODING, PTX), _pair(words >> 12, later, dtype, CODING, PTX))
     # From rows, blocks, c, i, h, j // 2, j % 2.
     return tl.join(even, odd).permute(0, 1, 3, 5, 6, 2, 4).reshape(ROWS, COUNT * BLOCK)
 
@@ -89,7 +90,7 @@ def step_and_other(groups):
 @triton.jit
 def _pair(words, groups, dtype: tl.constexpr, CODING: tl.constexpr, PTX: tl.constexpr):
     """The codes at bits 0 and 16, along a new axis."""
-    if PTX and (dtype == tl.bfloat16 or (dtype == tl.float16 and CODING != "mxfp4")):
+    if PTX and CODING != "nvfp4" and (dtype == tl.bfloat16 or (dtype == tl.float16 and CODING != "mxfp4")):
         both = decode_pairs(words, groups, dtype, CODING)
         pair = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16)).to(dtype, bitcast=True)
     else:
@@ -103,6 +104,10 @@ def _decode(codes, groups, CODING: tl.constexpr):
         size = (codes & 7).to(tl.int32)
         number = tl.where(size < 2, size, (2 + size % 2) << tl.maximum(size // 2 - 1, 0)).to(tl.float32) * 0.5
         floats = tl.where(codes < 8, number, -number) * (groups << 23).to(tl.float32, bitcast=True)
+    elif CODING == "nvfp4":
+        # With its sign on top and its other bits around the point, a code is its number times 2 ** -14 in float16.
+        number = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.int16).to(tl.float16, bitcast=True)
+        floats = number.to(tl.float32) * (step_and_other(groups)[0] * 16384.0)
     else:
         step, other = step_and_other(groups)
         floats = codes.to(tl.float32) * step + other if CODING == "offset" else (codes.to(tl.float32) - other) * step

@@ -25,7 +25,7 @@ _MMA_FLOAT16, _MMA_BFLOAT16 = tl.constexpr(_MMA.replace("TYPE", "f16")), tl.cons
 
 
 def suits(weight: Weight, gated: bool) -> bool:
-    if weight.four_bit is None or not weight.values.is_cuda:
+    if weight.four_bit is None or weight.four_bit.coding == "nvfp4" or not weight.values.is_cuda:
         return False
     dtypes = [torch.bfloat16] if weight.four_bit.coding == "mxfp4" else [torch.bfloat16, torch.float16]
     return weight.dtype in dtypes and weight.columns % 2 == 0 and (not gated or weight.rows % (2 * STRIP.value) == 0)

@@ -1,4 +1,4 @@
-"""The matrix products that cuBLAS lacks: int8 and 4-bit weights, and all experts in one launch."""
+"""The matrix products that cuBLAS lacks: int8, 4-bit and grouped weights, and all experts in one launch."""
 
 import torch
 import triton
@@ -7,6 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model_executors.native.kernels.experts import Nonlinearity, Routes
 from model_executors.native.kernels.triton import four_bit_matvec
+from model_executors.native.kernels.triton.byte_groups import round_inputs
 from model_executors.native.kernels.triton.launch import inverse, is_hopper, overlap
 from model_executors.native.kernels.triton.matmul_tile import multiply_tile
 from model_executors.native.kernels.triton.pointwise import sum_parts
@@ -27,7 +28,7 @@ def matmul(
     """A row for each token; with `routes`, for each pair."""
     product, dtype = _Product(x, weight, routes), weight.dtype if fp8_scale is None else FP8
     out = x.new_empty(product.count, weight.rows // (1 + nonlinearity.gated), dtype=dtype)
-    if product.one_by_one and four_bit_matvec.suits(weight, nonlinearity.gated):
+    if product.one_by_one and not product.paired and four_bit_matvec.suits(weight, nonlinearity.gated):
         return four_bit_matvec.product(x, weight, out, nonlinearity, fp8_scale, routes)
     if product.splits == 1:
         return product.into(out, nonlinearity, fp8_scale)
@@ -55,7 +56,10 @@ class _Product:
     """How one product is shared among programs: by tiles, and where those are too few by columns too (split-K)."""
 
     def __init__(self, x: Tensor, weight: Weight, routes: Routes | None) -> None:
-        self._x, self._weight, self._routes = x, weight, routes
+        self._weight, self._routes = weight, routes
+        self._x, self._x_scales = round_inputs(x, weight, routes.experts if routes else None)
+        # Whether `x` has a row for each pair, even on the way into the experts.
+        self.paired = weight.inputs is not None and weight.inputs.by_expert
         self.count, self._experts = (routes.experts.numel(), len(weight.values)) if routes else (len(x), 1)
         self.one_by_one = routes.counts is None if routes else len(x) == 1
         tile = self._tile = tiling(triton.cdiv(self.count, self._experts), weight, routes is not None)
@@ -74,10 +78,14 @@ class _Product:
         x, weight, tile, form = self._x, self._weight, self._tile, self._weight.four_bit
         experts, shares, counts, pairs = self._routes or (None, None, None, None)
         x_tiles = TensorDescriptor.from_tensor(x, [tile.tokens, tile.depth]) if tile.tma else None
+        groups, values = weight.groups, weight.values.view(FP8) if x.dtype == FP8 else weight.values
         multiply_tile[(self._programs, self.splits)](
-            x, x_tiles, weight.values, weight.scale, weight.bias, experts, shares if mixed else None, counts, pairs,
+            x, x_tiles, values, weight.scale, weight.bias, experts, shares if mixed else None, counts, pairs,
+            groups and groups.scales, groups and groups.zeros, self._x_scales,
             out, self.count, self._tiles, out.shape[-1], weight.columns, inverse(fp8_scale),
-            CODING=form and form.coding, GROUP=form and form.group, EVEN=weight.columns % tile.depth == 0,
+            CODING=form and form.coding, GROUP=groups.size if groups else form and form.group,
+            GROUPED_INPUTS=bool(weight.inputs and weight.inputs.group), PAIRED=mixed or self.paired,
+            EVEN=weight.columns % tile.depth == 0,
             TOP_K=1 if experts is None else experts.shape[1], EXPERTS=self._experts,
             COUNT_STRIDE=0 if counts is None else counts.stride(0), EXPERT_BLOCK=triton.next_power_of_2(self._experts),
             ACTIVATION=nonlinearity.activation, HALVES=1 + nonlinearity.gated,

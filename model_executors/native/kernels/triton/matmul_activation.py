@@ -32,6 +32,7 @@ def suits(tokens: int, weight: Weight, gated: bool) -> bool:
     return (
         tokens >= _LEAST_TOKENS
         and is_hopper(device)
+        and weight.groups is None
         and weight.dtype != torch.float32
         and weight.values.dtype in (FP8, weight.dtype)
         and weight.columns % _ALIGNMENT == weight.rows // (1 + gated) % _ALIGNMENT == 0

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from model_executors.native.kernels.triton.byte_groups import expand_bytes
 from model_executors.native.kernels.triton.four_bit import BLOCK, STRIP, first_lines, in_fours, load_blocks
 from model_executors.native.kernels.triton.launch import await_inputs, narrow
 from model_executors.native.kernels.triton.matvec import widen
@@ -17,8 +18,8 @@ _LONG_PRODUCTS = tl.constexpr(64)
 @triton.jit(do_not_specialize=["products", "tiles"])
 def multiply_tile(
     x_ptr, x_tiles, w_ptr, scale_ptr, bias_ptr, experts_ptr, shares_ptr, counts_ptr, pairs_ptr,
-    out_ptr, products, tiles, width, columns, inverse_scale,
-    CODING: tl.constexpr, GROUP: tl.constexpr, EVEN: tl.constexpr,
+    groups_ptr, zeros_ptr, x_scales_ptr, out_ptr, products, tiles, width, columns, inverse_scale,
+    CODING: tl.constexpr, GROUP: tl.constexpr, GROUPED_INPUTS: tl.constexpr, PAIRED: tl.constexpr, EVEN: tl.constexpr,
     TOP_K: tl.constexpr, EXPERTS: tl.constexpr, COUNT_STRIDE: tl.constexpr, EXPERT_BLOCK: tl.constexpr,
     ACTIVATION: tl.constexpr, HALVES: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, DEPTH: tl.constexpr, TOKENS_LEFT: tl.constexpr,
@@ -31,6 +32,8 @@ def multiply_tile(
     """
     OUTPUTS: tl.constexpr = ROWS // HALVES
     WAITS_LATE: tl.constexpr = WGMMA and CODING is not None and TOKENS >= _LONG_PRODUCTS
+    # With `Groups`, a weight is expanded before the product, unless the inputs are codes too.
+    ON_CODES: tl.constexpr = groups_ptr is not None and x_ptr.dtype.element_ty.primitive_bitwidth == 8
     height, across = HALVES * width, tl.cdiv(width, OUTPUTS)
     band, within = tl.program_id(0) // (_BAND * across) * _BAND, tl.program_id(0) % (_BAND * across)
     tall = tl.minimum(tiles - band, _BAND)
@@ -54,7 +57,12 @@ def multiply_tile(
             return
         real = start + places < count
         targets = tl.load(pairs_ptr + expert * (products // TOP_K) + start + places, real, 0)
-    x_ptr += (targets // TOP_K if shares_ptr is None else targets).to(tl.int64)[None, :] * columns
+    sources = targets if PAIRED else targets // TOP_K
+    x_ptr += sources.to(tl.int64)[None, :] * columns
+    if groups_ptr is not None:
+        groups = (expert * height + rows).to(tl.int64)[:, None]
+        if GROUP is not None:
+            groups *= tl.cdiv(columns, GROUP)
     if CODING is None:
         w_ptr += (expert * height + rows).to(tl.int64)[:, None] * columns
     else:
@@ -71,7 +79,11 @@ def multiply_tile(
             x = tl.load(x_ptr + at[:, None], real[None, :] if EVEN else real[None, :] & (at[:, None] < columns), 0.0)
         if CODING is None:
             w = tl.load(w_ptr + at[None, :]) if EVEN else tl.load(w_ptr + at[None, :], at[None, :] < columns, 0.0)
-            if w.dtype == tl.int8:
+            if groups_ptr is not None:
+                group = 0 if GROUP is None else step * DEPTH // GROUP
+                if not ON_CODES:
+                    w = expand_bytes(w, groups_ptr, zeros_ptr, groups + group).to(x.dtype)
+            elif w.dtype == tl.int8:
                 w = widen(w).to(x.dtype)
         else:
             block = step * (DEPTH // BLOCK) + tl.arange(0, DEPTH // BLOCK)[None, :]
@@ -79,7 +91,15 @@ def multiply_tile(
             w = load_blocks(w_ptr, scale_ptr, lines + block * STRIP, x.dtype, CODING, GROUP, PTX, WAITS_LATE)
             if not WGMMA:
                 w, x = in_fours(w), in_fours(x.T).T
-        if TOKENS_LEFT:
+        if ON_CODES and GROUP is not None:
+            scales = tl.load(groups_ptr + groups + group)
+            if GROUPED_INPUTS:
+                stride = products if PAIRED else products // TOP_K
+                scales *= tl.load(x_scales_ptr + group * stride + sources, real, 0.0)[None, :]
+            acc += tl.dot(w, x).to(tl.float32) * scales
+        elif x.dtype == tl.int8:
+            acc += tl.dot(w, x).to(tl.float32)
+        elif TOKENS_LEFT:
             acc = tl.dot(x.T, w.T, acc, input_precision="ieee")
         else:
             acc = tl.dot(w, x, acc, input_precision="ieee")
@@ -90,6 +110,10 @@ def multiply_tile(
 
     if CODING is None and scale_ptr is not None:
         acc *= tl.load(scale_ptr + expert * height + rows)[:, None]
+    if ON_CODES and GROUP is None:
+        acc *= tl.load(groups_ptr + groups)
+    if x_scales_ptr is not None and not GROUPED_INPUTS:
+        acc *= tl.load(x_scales_ptr + sources, real, 0.0)[None, :]
     if bias_ptr is not None:
         acc += tl.where(tl.program_id(1) == 0, tl.load(bias_ptr + expert * height + rows).to(tl.float32), 0.0)[:, None]
     gate = None

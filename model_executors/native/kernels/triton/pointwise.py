@@ -37,9 +37,9 @@ def activate(x: Tensor, activation: Activation | None, gated: bool, fp8_scale: f
     return out
 
 
-def operand(x: Tensor, weight: Weight) -> Tensor:
-    """`x` as the weight's product reads it."""
-    x = x.contiguous()
+def operand(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
+    """`x` as the weight's product reads it. The product itself does what rounding `weight.inputs` asks for."""
+    x = (x if weight.inputs is None else weight.inputs.arranged(x, experts)).contiguous()
     return x if weight.input_scale is None or x.dtype == FP8 else activate(x, None, False, weight.input_scale)
 
 

@@ -27,6 +27,8 @@ class Tiling(NamedTuple):
 
 def tiling(tokens: int, weight: Weight, routed: bool) -> Tiling:
     """With experts, `tokens` is how many each gets on average. The busier ones should still fit one tile."""
+    if weight.groups:
+        return _byte_groups(2 * tokens if routed else tokens, weight)
     if weight.dtype == torch.float32:
         return Tiling(16, 32, 128 if weight.four_bit else 32, 4, 2, 64)
     if weight.four_bit:
@@ -56,6 +58,17 @@ def _four_bit(tokens: int, weight: Weight, routed: bool) -> Tiling:
     if tokens <= 128 or 256 < tokens <= 384 or (routed and tokens <= 1024):
         return Tiling(128, 256 if tma and weight.rows >= _TALL else 128, 128, 8, 4, 132, tma=tma)
     return Tiling(256, 128, 128, 8, 3, 132, tma=tma)
+
+
+def _byte_groups(tokens: int, weight: Weight) -> Tiling:
+    """Those of int8, not timed anew. A step stays within one group, and may need a second accumulator."""
+    if weight.dtype == torch.float32:
+        tile = Tiling(16, 32, 32, 4, 2, 64)
+    elif tokens <= 128:
+        tile = Tiling(16, 64, 128, 4, 4, 512) if tokens <= 16 else Tiling(64, 64, 128, 4, 3, 256)
+    else:
+        tile = Tiling(128, 128, 128 if weight.rounds_inputs else 64, 8, 3)
+    return tile._replace(depth=min(tile.depth, (weight.groups and weight.groups.size) or tile.depth))
 
 
 def _experts(tokens: int, weight: Weight) -> Tiling:

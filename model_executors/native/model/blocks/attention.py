@@ -44,6 +44,8 @@ class SelfAttention:
         own = _keys_and_values(spec, parameters, earlier_tokens(window, sinks)), parameters.scale("kv_scale")
         self._need, self._kv_scale = own if spec.kv_layer is None else parameters.stack.kept[spec.kv_layer]
         parameters.stack.kept[parameters.layer] = self._need, self._kv_scale
+        # The cache has one scale, so values with another enter it multiplied by this.
+        self._value_gain = self._kv_scale / parameters.scale("v_scale") if spec.value_scale else 1.0
         self.cache_needs = {} if shared_kv else {parameters.name: self._need}
         if not self._causal:
             self.cache_needs = {parameters.name: _WHOLE_TEXT}
@@ -54,11 +56,19 @@ class SelfAttention:
             qkv = torch.cat([qkv, qkv[:, -self._copied :]], 1)
         if not self._causal:
             return self._o_proj(context.attention.bidirectional(qkv, self.heads, fp8_scale), context)
-        pages = context.cache.pages(self._need, self._kv_scale)
         if self._gate is not None:
             gate = self._gate(x, context).sigmoid_()
-            return self._o_proj(gate.mul_(context.attention.causal(qkv, self.heads, pages)), context)
-        return self._o_proj(context.attention.causal(qkv, self.heads, pages, fp8_scale), context)
+            return self._o_proj(gate.mul_(self._attend(qkv, None, context)), context)
+        return self._o_proj(self._attend(qkv, fp8_scale, context), context)
+
+    def _attend(self, qkv: Tensor, fp8_scale: float | None, context: ForwardContext) -> Tensor:
+        pages, gain = context.cache.pages(self._need, self._kv_scale), self._value_gain
+        if gain == 1:
+            return context.attention.causal(qkv, self.heads, pages, fp8_scale)
+        qkv[:, -self.heads.keys * self.heads.size :] *= gain
+        if fp8_scale is not None:
+            return context.attention.causal(qkv, self.heads, pages, fp8_scale * gain)
+        return context.attention.causal(qkv, self.heads, pages) / gain
 
     def fp8_scale(self, context: ForwardContext) -> float | None:
         return self._qkv_proj.shared_fp8_scale(self._gate, context) if self._gate else self._qkv_proj.fp8_scale(context)

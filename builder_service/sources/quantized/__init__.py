@@ -1,0 +1,1 @@
+"""Checkpoints that were published quantized. `schemes` imports no torch, so a config is checked before a download."""

@@ -1,0 +1,127 @@
+import json
+import re
+
+import pytest
+import torch
+
+from builder_service.planning.preview import preview_config
+from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
+from tests.convert.helpers import edit_json, edit_weights, refusal
+from tests.quantized.samples import SAMPLES, sample
+from tests.support.marks import quick
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+def compressed(inputs=None, format="pack-quantized", **weights):
+    group = {
+        "targets": ["Linear"],
+        "weights": {"num_bits": 4, "group_size": 128} | weights,
+        "input_activations": inputs,
+    }
+    return {"quant_method": "compressed-tensors", "format": format, "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "aqlm"}, "aqlm"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq with bits=3"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*down_proj": {"bits": 2}}}, "bits=2"),
+        ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
+        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "kv_cache_quant_algo=NVFP4"),
+        (compressed(num_bits=2), "int2 by group of 128"),
+        (compressed({"num_bits": 8, "strategy": "token", "dynamic": True}), "int4 .* inputs of int8 by token"),
+        (compressed(format="marlin-24"), "marlin-24"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        (compressed() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
+        (compressed() | {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "cache with type=int"),
+    ],
+)
+def test_another_scheme_is_refused_by_its_config_alone(settings, named, tmp_path):
+    config, index = tmp_path / "config.json", tmp_path / "model.safetensors.index.json"
+    config.write_text((SAMPLES / "awq" / "config.json").read_text())
+    edit_json(config, quantization_config=settings)
+    for names in ([], [f"{UP}.qweight"]):
+        index.write_text(json.dumps({"weight_map": dict.fromkeys(names, "model-1.safetensors")}))
+        with pytest.raises(InvalidArgument, match=f"quantized with .*{named}"):
+            preview_config(config, BuildOptions())
+    # A config that was left behind over float weights.
+    edit_json(index, weight_map={f"{UP}.weight": "model-1.safetensors"})
+    preview_config(config, BuildOptions())
+
+
+SCALES = {
+    "gptq-4-act-order": ["scales", "qzeros", "g_idx"],
+    "awq": ["scales", "qzeros"],
+    "ct-fp8-static": ["weight_scale", "input_scale"],
+    "ct-nvfp4": ["weight_scale", "weight_global_scale", "input_global_scale"],
+    "ct-mixed": ["weight_scale", "weight_zero_point"],
+    "modelopt-nvfp4": ["weight_scale", "weight_scale_2"],
+    "fp8-block": ["weight_scale_inv"],
+    "bnb-nf4": ["weight.absmax", "weight.nested_absmax"],
+}
+
+
+@pytest.mark.parametrize("name", quick(SCALES, "gptq-4-act-order", "ct-nvfp4"))
+def test_missing_scales_wrong_shapes_and_truncated_files_are_named(name, tmp_path):
+    folder = sample(name, tmp_path / "source")
+    whole = (file := folder / "model.safetensors").read_bytes()
+    for key in (f"{UP}.{suffix}" for suffix in SCALES[name]):
+        edits = {
+            "MISSING_TENSOR": lambda t, k=key: t.pop(k),
+            "WRONG_SHAPE": lambda t, k=key: t.update({k: t[k].repeat(3, 1)}),
+        }
+        for reason, edit in edits.items():
+            edit_weights(folder, edit)
+            error = refusal(folder)
+            assert (error.reason, key.removesuffix("_inv") in error.message) == (reason, True)
+            file.unlink()
+            file.write_bytes(whole)
+    file.unlink()
+    file.write_bytes(whole[:-100])
+    assert refusal(folder).reason == "FILE_TRUNCATED"
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"group_size": 64}, "qzeros does not fit"),
+        ({"bits": 8}, "qzeros does not fit"),
+        ({"dynamic": {"(": {}}}, "pattern"),
+    ],
+)
+def test_tensors_that_contradict_the_scheme(changes, named, tmp_path):
+    folder = sample("gptq-4-act-order", tmp_path / "source")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=settings | changes)
+    assert named in refusal(folder).message
+
+
+def test_packed_matrices_that_contradict_the_models_sizes(tmp_path):
+    folder = sample("awq", tmp_path / "source")
+    edit_json(folder / "config.json", intermediate_size=64)
+    error = refusal(folder)
+    assert error.reason == "WRONG_SHAPE" and UP in error.message
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "named"),
+    [
+        ("gptq-4-act-order", lambda t: t[f"{UP}.g_idx"][3].fill_(2), "g_idx .* outside 0 to 1"),
+        ("ct-fp8-static", lambda t: t[f"{UP}.input_scale"].zero_(), "input_scale is 0.0"),
+        ("ct-fp8-static", lambda t: t.pop("model.layers.0.self_attn.v_scale"), "v_scale is missing"),
+        ("ct-w8a8", lambda t: t.update({f"{UP}.weight_zero_point": torch.ones(128, 1).char()}), "symmetric"),
+    ],
+)
+def test_values_that_cannot_be_right(name, edit, named, tmp_path):
+    edit_weights(folder := sample(name, tmp_path / "source"), edit)
+    assert re.search(named, refusal(folder).message)
+
+
+def test_a_packed_checkpoint_of_tensorrt_llm_is_not_quantized_again(tmp_path):
+    assert "already packed" in refusal(sample("qnemo-awq", tmp_path / "source"), quantization="int8").message

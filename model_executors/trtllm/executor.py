@@ -254,6 +254,9 @@ class TrtllmExecutor:
             self._fail(run.request.id, Failure.of(error))
 
     def _emit(self, run: Run, outputs: list[Output]) -> None:
+        if outputs and run.start_time:
+            details = outputs[0].details = outputs[0].details or Details()
+            details.start_time, run.start_time = run.start_time, 0.0
         self._outputs += outputs
         if outputs and outputs[-1].finish_reason:
             self._abandon(run)

@@ -46,11 +46,11 @@ def assert_follows(reference, driver, proposals):
     [answer], drafted, accepted = generate(driver, [prompt], **options)
     assert 0 < accepted < drafted
     # The last entry of a head's page was made from the first token of the next.
-    for tokens, reused in ((prompt + answer + other, 32), (prompt[:24] + other, 16)):
+    for tokens, reused in ((prompt + answer + other, 40), (prompt[:24] + other, 16)):
         before = driver.executor.stats().cached_tokens
         generate(driver, [tokens], **options | {"max_tokens": 4})
-        if not driver.executor._cache.states:
-            assert driver.executor.stats().cached_tokens - before == reused
+        found = driver.executor.stats().cached_tokens - before
+        assert 0 < found <= reused if driver.executor._cache.states else found == reused
     assert len(proposals) > 5
     for tokens, drafts, logits in proposals:
         torch.testing.assert_close(logits, draft_logits(reference, tokens, drafts), atol=3e-4, rtol=0)

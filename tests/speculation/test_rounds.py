@@ -67,6 +67,20 @@ def test_with_overlap_a_round_is_launched_before_the_last_is_read(twins, device,
 
 
 @slow
+@pytest.mark.parametrize("overlap", [True, False])
+def test_one_tenants_drafts_leave_room_for_anothers_prompt(twins, overlap):
+    driver = twins(overlap=overlap, max_batch_size=8, max_num_tokens=24)
+    driver.submit(*(Request(id=id, prompt=[9], decoding=Decoding(max_tokens=90), tenant="a") for id in range(6)))
+    for _ in range(3):
+        driver.poll()
+    driver.submit(Request(id=6, prompt=PROMPTS[1], decoding=Decoding(max_tokens=1), tenant="b"))
+    for _ in range(4):
+        driver.poll()
+    assert driver.end_order == [6]
+    assert driver.executor.stats().accepted_tokens > 0
+
+
+@slow
 @pytest.mark.parametrize("family", ["llama", "qwen3.5"])
 def test_rounds_fit_into_graphs(source, tmp_path, monkeypatch, family):
     """On the CPU, a stand-in repeats the call that it saw first, with its shapes and tensors, as a graph would."""

@@ -74,6 +74,8 @@ class Scheduler:
         self._reserve_tokens = cache.tokens_in(cache.pool.total) // _LARGEST_RESERVE_PARTS
         # What the step being planned can take beyond one token for each row in use.
         self._spare_tokens = 0
+        # A drafter's tokens leave this many of them, or a full batch would keep every prompt waiting.
+        self._kept_for_prompts = 0
 
     @property
     def load(self) -> int:
@@ -123,6 +125,7 @@ class Scheduler:
         self._yield_to_tenant()
         step = Step()
         self._spare_tokens = self._limits.tokens - self._limits.rows + len(self._free_rows)
+        self._kept_for_prompts = self._spare_tokens // 2
         preemptions, page_size, decode = self.preemptions, self.cache.page_size, step.decodes.append
         # Preemption pops jobs from the end of the list while it is walked, which skips them as it should.
         for job in self.running:
@@ -192,7 +195,9 @@ class Scheduler:
         cache, (sequence,) = self.cache, job.sequences
         behind, start = drafting.checking, sequence.computed
         replayed = behind if cache.states else 0
-        drafts = min(drafting.ready, job.max_len - 2 - start - behind, self._spare_tokens - replayed)
+        spare = self._spare_tokens - replayed
+        room = min(spare, max(0, spare - self._kept_for_prompts))
+        drafts = min(drafting.ready, job.max_len - 2 - start - behind, room)
         cache.trim(sequence)
         if drafts < 0 or not behind + drafts or not self._room_for_draft(sequence, 1, behind + drafts):
             return False
@@ -244,7 +249,8 @@ class Scheduler:
             if sequence.computed + count == length and not sequence.unread:
                 room = longest - count
                 if job.drafting:
-                    draft = job.drafting.tokens[: min(room, job.max_len - length - 1)]
+                    room = min(room, max(0, spare - self._kept_for_prompts), job.max_len - length - 1)
+                    draft = job.drafting.tokens[:room]
                 elif job.draft and follows_callers_draft(sequence):
                     draft = callers_draft(sequence, states.draft_limit(sequence, room) if states else room)
             spare -= count + len(draft) - 1

@@ -47,8 +47,8 @@ class Served:
     def due(self) -> bool:
         """Whether `converge` has work to do now."""
         record = self.record
-        canary = record.canary if record else None
-        return self.stable.due(record.version if record else None) or self.canary.due(canary and canary.version)
+        canary = record.canary.version if record and record.canary else None
+        return self.stable.due(record.version if record else None) or self.canary.due(canary)
 
     @property
     def converged(self) -> bool:

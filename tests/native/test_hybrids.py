@@ -44,6 +44,27 @@ def test_a_chat_is_reused_and_drafts_and_beams_give_what_transformers_does(famil
     assert stats().free_pages == stats().total_pages
 
 
+@pytest.mark.slow
+def test_turns_that_lose_their_reasoning_and_a_system_prompt_are_reused(source, oracle, tmp_path):
+    """As Qwen's template has it: reasoning stays through a turn's tool calls, and goes at the next question."""
+    driver = Driver(convert(source("qwen3.5"), tmp_path)(device="cpu", overlap=True))
+    system, think, reasoning, call, *questions = random_prompts([70, 7, 30, 21, 35, 38, 41, 44, 47])
+
+    def recomputed(history, known):
+        prompt, before = history + think, driver.executor.stats().cached_tokens
+        (answer,) = driver.run(Request(id=len(driver.answers), prompt=prompt, decoding=Decoding(max_tokens=3)))
+        assert answer.tokens[0] == oracle("qwen3.5").tokens(prompt, 3, eos_token_id=[10**6])
+        return len(known) - (driver.executor.stats().cached_tokens - before)
+
+    first = system + questions[0]
+    second = first + call + questions[1]
+    recomputed(first, [])
+    assert recomputed(first + think + reasoning + call, first) < 32
+    assert recomputed(second, first) < 32
+    assert recomputed(second + call + questions[2], second) < 32
+    assert [recomputed(system + question, system) for question in questions[3:]] == [70, 70 % 16]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["granite4", "qwen3.5"])
 @torch.inference_mode()

@@ -37,7 +37,8 @@ def measure(shape: str, build: str, load: dict[str, Any], requests: int, input_l
     vocabulary, decoding = SHAPES[shape]["vocab_size"], Decoding(max_tokens=output_len)
     prompts = np.random.default_rng(0).integers(vocabulary // 20, vocabulary * 19 // 20, (requests, input_len))
     executor.submit([Request(id=index, prompt=ids, decoding=decoding) for index, ids in enumerate(prompts.tolist())])
-    begun, ended = set(), 0
+    begun: set[int] = set()
+    ended = 0
     while len(begun) < requests:
         outputs = executor.poll(0)
         begun |= {output.request_id for output in outputs}

@@ -26,8 +26,8 @@ from model_formats.spec.weight_formats import Fp8
 from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
 
-# What transformers calls `model.` once it has loaded Nemotron-H, or the text part of Qwen3.5.
-_STORED_ROOTS = ("backbone.", "model.language_model.")
+# A text model's place differs between a publisher's files, transformers' versions, and the classes that load it.
+_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
 _TABLE = re.compile(rf"(.*\.)?({'|'.join(sorted(TABLES))})\.weight")
 
 Stacks = dict[str, Stack]
@@ -76,7 +76,8 @@ def edit_targets(edits: Sequence[Edit], names: Collection[str], ignored: Sequenc
     targets, homeless = [], []
     for edit in edits:
         rest = edit.name.partition(".")[2]
-        candidates = edit.name, rest, unprefixed.get(edit.name, ""), *(root + rest for root in _STORED_ROOTS)
+        within = next((edit.name.removeprefix(root) for root in _ROOTS if edit.name.startswith(root)), rest)
+        candidates = edit.name, rest, unprefixed.get(edit.name, ""), *(root + within for root in _ROOTS)
         name = next((name for name in candidates if name in names), None)
         if name is None or any(fnmatchcase(name, pattern) for pattern in ignored):
             homeless.append(edit.name)

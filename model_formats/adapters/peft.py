@@ -35,6 +35,8 @@ _OTHER_MATH = (
     "use_qalora",
 )
 _BASE_ALTERING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+# `target_modules` often reaches these too. An artifact holds the text model alone, so their tensors have no effect.
+_TOWER = re.compile(r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 # A raw state dict also has the adapter's name, which is "default" unless the user chose one.
 _PART = re.compile(
     r"(?P<path>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)"
@@ -44,7 +46,7 @@ _PART = re.compile(
 
 @dataclass(frozen=True)
 class PeftLora:
-    """Everything is named by its path in the transformers model. Every tensor of the file is in one of these."""
+    """Everything is named by its path in the transformers model. Every tensor of the text model is in one of these."""
 
     config: Mapping[str, Any]
     linears: dict[str, LoraModule]
@@ -72,6 +74,8 @@ def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
     parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     lora = PeftLora(config, {}, {}, {}, {}, {})
     for name, tensor in tensors.items():
+        if _TOWER.match(name):
+            continue
         match = _PART.fullmatch(name)
         if not match:
             lora.others[name] = tensor
@@ -91,7 +95,7 @@ def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
             _add_module(lora, module_path, module_parts, alphas[module_path])
     modules = lora.linears | lora.embeddings
     ranks = {path: len(module.a) for path, module in modules.items() if path not in parameters}
-    check_selection(selection, ranks, lora.others, base_tensors)
+    check_selection(selection, ranks, lora.others, (name for name in base_tensors if not _TOWER.match(name)))
     return lora
 
 

@@ -30,7 +30,7 @@ def parameter_names(selection: Selection, paths: Iterable[str]) -> dict[str, str
     wrappers = defaultdict(list)
     for path in paths:
         wrappers[path.replace(_WRAPPER, "")].append(path)
-    named = {}
+    named: dict[str, str] = {}
     for module, found in wrappers.items():
         chosen = [name for name in _parameters(module) if any(f".{name}".endswith(f".{end}") for end in targets)]
         expected = [module + _WRAPPER * depth for depth in reversed(range(len(chosen)))]

@@ -2,13 +2,16 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from builder_service.convert import plan_conversion
 from model_formats.adapters.lora import read_lora, write_lora
 from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.sources import import_lora
 from service_core.options.build import BuildOptions
+from tests.adapters.peft_files import write_peft
 from tests.adapters.peft_models import make_lora, servable_modules
+from tests.convert.helpers import copy_of, edit_weights
 from tests.support.marks import quick
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, tiny_model
 
@@ -44,3 +47,25 @@ def test_served_and_merged_weights_equal_pefts(case, tmp_path):
         served[key.stack, f"{tensor}.weight"] = module.bound_to(weight).gain[:, None] * (weight + module.b @ module.a)
     torch.testing.assert_close(served, expected)
     torch.testing.assert_close(weights(plan_conversion(base, BuildOptions(merge_lora=str(adapter)))), expected)
+
+
+def test_an_adapter_of_gemma3s_wrapper_fits_its_published_names(source, tmp_path):
+    base, adapter = copy_of(source("gemma3"), tmp_path / "base"), tmp_path / "adapter"
+    make_lora(base, adapter)
+    conversion = plan_conversion(base, BuildOptions(merge_lora=str(adapter)))
+    expected = weights(conversion), import_lora(adapter, conversion.spec).keys()
+
+    def published(tensors):
+        for name in list(tensors):
+            tensors[f"language_model.{name}"] = tensors.pop(name)
+
+    trained = {
+        name.replace(".layers.", ".language_model.layers."): tensor
+        for name, tensor in load_file(adapter / "adapter_model.safetensors").items()
+    }
+    tower = "base_model.model.model.vision_tower.vision_model.encoder.layers.0.self_attn.q_proj"
+    trained |= {f"{tower}.lora_A.weight": torch.ones(4, 64), f"{tower}.lora_B.weight": torch.ones(64, 4)}
+    wrapped = write_peft(tmp_path / "wrapped", trained, lora_alpha=6)
+    edit_weights(base, published)
+    torch.testing.assert_close(weights(plan_conversion(base, BuildOptions(merge_lora=str(wrapped)))), expected[0])
+    assert import_lora(wrapped, conversion.spec).keys() == expected[1]

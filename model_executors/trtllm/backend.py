@@ -28,7 +28,7 @@ class Trtllm(Backend):
         | {"beam_width", "length_penalty", "early_stopping"}
         | {"json_schema", "regex", "choices", "reply", "draft_tokens"}
         | {"logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
-        | {"priority", "deadline_seconds"}
+        | {"priority", "deadline_seconds", "tenant", "cache_salt"}
     )
     load_options = frozenset(
         {"backend", "device", "device_ids", "ranks", "load_check"}

@@ -77,7 +77,8 @@ $(CLIENTS)/.installed: $(VENV)/.installed
 	touch $@
 
 test-clients: $(CLIENTS)/.installed
-	PYTHONPATH=$(CLIENTS)/python NODE_PATH="$(CURDIR)/$(CLIENTS)/node_modules" $(BIN)/pytest -rs -m tools tests/client tests/operations
+	PYTHONPATH=$(CLIENTS)/python NODE_PATH="$(CURDIR)/$(CLIENTS)/node_modules" $(BIN)/pytest -rs -m tools tests/client \
+		tests/operations/test_chart.py tests/operations/test_router.py
 
 api-docs: install
 	$(BIN)/python docs/write_api.py

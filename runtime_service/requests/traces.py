@@ -15,9 +15,6 @@ def trace_request(caller: Caller, names: Mapping[str, str], outcome: str, summar
     offsets = {"queue": 0.0}
     if summary.queue_seconds:
         offsets["prefill"] = summary.queue_seconds
-    elif summary.first_token_seconds:
-        # The backend does not say when it began.
-        offsets = {"queue and prefill": 0.0}
     if summary.first_token_seconds:
         offsets["decode"] = summary.first_token_seconds
     attributes: dict[str, str | int] = {

@@ -2,11 +2,12 @@
 
 import shutil
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
-from runtime_service.metrics import ModelCollector
+from runtime_service.routing import RouterCollector
 from tests.runtime.test_deploy import DEPLOY, KINDS, port, settings_of
 
 pytestmark = [pytest.mark.tools, pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")]
@@ -48,7 +49,8 @@ def test_the_inference_pool_finds_the_runtimes_and_their_metrics(parts, monkeypa
 def test_the_autoscaler_alone_sets_the_replicas_from_a_metric_that_exists(parts):
     scaler = parts["HorizontalPodAutoscaler", "team-runtime"]["spec"]
     assert "replicas" not in parts["Deployment", scaler["scaleTargetRef"]["name"]]["spec"]
-    assert scaler["metrics"][0]["pods"]["metric"]["name"] in {one.name for one in ModelCollector(dict).collect()}
+    offered = RouterCollector(SimpleNamespace(pool=SimpleNamespace(records={}))).collect()
+    assert scaler["metrics"][0]["pods"]["metric"]["name"] in {one.name for one in offered}
 
 
 @pytest.mark.parametrize(

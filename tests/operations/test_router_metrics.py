@@ -47,6 +47,8 @@ def test_a_replica_tells_its_queue_cache_and_adapters(client, serve, tmp_path, m
         replica.load("two", served.name, lora_slots=2, kv_cache_tokens=4096)
         for seed, name in enumerate("ab"):
             replica.put_lora("one", name, random_peft(served.folder, tmp_path / name, seed))
+        # The same content as `a`, so it is on the device when that is.
+        replica.put_lora("one", "private", tmp_path / "a", tenant="team")
 
         with replica.session() as session:
             endless = {"max_tokens": 2000, "ignore_eos": True}

@@ -42,7 +42,7 @@ runtime:
   # The OpenAI and Anthropic APIs, on port 8000.
   http: true
 
-# Scales the runtimes. The cluster's custom metrics API must offer enginehouse_waiting_requests for each pod.
+# Scales the runtimes. The cluster's custom metrics API must offer vllm:num_requests_waiting for each pod.
 autoscaling:
   enabled: false
   minReplicas: 2

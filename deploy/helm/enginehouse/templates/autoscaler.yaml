@@ -14,7 +14,7 @@ spec:
   metrics:
     - type: Pods
       pods:
-        metric: {name: enginehouse_waiting_requests}
+        metric: {name: "vllm:num_requests_waiting"}
         target: {type: AverageValue, averageValue: {{ .waitingRequests | quote }}}
   behavior:
     # A pool that just keeps up has no queue either, so it shrinks by one replica at a time.

@@ -125,7 +125,7 @@ def run_trial(subject: Subject, texts: Sequence[str] = ()) -> Trial:
         try:
             return _run(subject, cases, framed)
         except (ResourceExhausted, torch.OutOfMemoryError):
-            if pick_device(subject.spec).device == "cpu":
+            if pick_device().device == "cpu":
                 raise
         return _run(dataclasses.replace(subject, device="cpu"), cases, framed)._replace(why_cpu="the GPU has no room")
     finally:

@@ -13,6 +13,7 @@ from builder_service.sources.fairseq.dictionaries import convert_dictionary, rea
 from builder_service.sources.hf.weights import open_weights
 from builder_service.sources.nemo.tokenizer import find_tokenizer
 from builder_service.sources.pooled.modules import read_modules
+from builder_service.sources.quantized.reading import read_quantized
 from builder_service.sources.vocabulary.tekken import convert_tekken
 from model_formats.adapters import nemo, packed
 from model_formats.adapters.nemo_lora import read_lora
@@ -21,9 +22,10 @@ from model_formats.nemo.archive import open_archive
 from model_formats.nemo.weights import read_weights
 from model_formats.spec.pooler import Pooler
 from model_formats.tensor_files import open_tensors
-from service_core.textfiles import read_text
+from service_core.textfiles import read_json, read_text
 from tests.formats.nemo_writer import SAMPLES, converted, unpacked_sample, write_ranks
 from tests.pooling.tiny import edit_json, tiny, with_modules
+from tests.quantized.samples import SAMPLES as QUANTIZED
 
 _BASE = torch.arange(24.0).reshape(4, 6)
 _STATE = {
@@ -66,6 +68,23 @@ def torch_files(folder):
     torch.save(state, folder / "zipped.bin")
     torch.save(_STATE, folder / "flat.bin", _use_new_zipfile_serialization=False)
     return ["*.bin"], lambda: [read_all(open_tensors(path)) for path in sorted(folder.iterdir())]
+
+
+def quantized(folder):
+    names = ("gptq-mixed", "ct-mixed", "modelopt-nvfp4", "bnb-nf4")
+    for name in names:
+        shutil.copytree(QUANTIZED / name, folder / name)
+
+    def read():
+        for own in (folder / name for name in names):
+            tensors, found, _ = read_quantized(
+                own, HfConfig(read_json(own / "config.json")), open_weights(own, open_tensors)
+            )
+            for matrix in found.matrices.values() if found else ():
+                read_all(matrix.parts)
+            read_all(tensors)
+
+    return ["*/config.json", "*/hf_quant_config.json", "*/model.safetensors"], read
 
 
 def tar(folder):
@@ -228,6 +247,6 @@ def sentence_modules(folder):
 TARGETS = {
     **dict.fromkeys([safetensors, torch_files, tar, packed_lora, gpt2], 100),
     **dict.fromkeys([zarr, ranks, dictionaries, sentencepiece, tiktoken, tekken, sentence_modules], 30),
-    **dict.fromkeys([torch_dist, nemo_lora, fairseq_options], 10),
+    **dict.fromkeys([quantized, torch_dist, nemo_lora, fairseq_options], 10),
     **dict.fromkeys([nemo1_model, nemo2_model, fairseq_model, fairseq_settings], 4),
 }

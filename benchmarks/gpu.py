@@ -77,6 +77,18 @@ SUITES = {
         {"quantization": "int4"},
         {},
     ),
+    "int4-gptq": Suite(
+        "llama-3.1-8b",
+        {"one": ONE_REQUEST, **{f"{count} at once": Workload(count, count) for count in (16, 64)}},
+        {"quantization": "int4-gptq"},
+        {},
+    ),
+    "fp8-dynamic": Suite(
+        "llama-3.1-8b", {"one": ONE_REQUEST, "128/128": SATURATED}, FP8 | {"quantization": "fp8-dynamic"}
+    ),
+    "fp8-block": Suite(
+        "llama-3.1-8b-fp8-block", {"one": ONE_REQUEST, "128/128": SATURATED}, {"kv_cache_quantization": "fp8"}
+    ),
     "70b-int4": Suite("llama-3.1-70b", {"one": ONE_REQUEST, "16 at once": Workload(16, 16)}, {"quantization": "int4"}),
     "experts-bf16": Suite("qwen3-30b-a3b", EXPERT_CASES),
     "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8),

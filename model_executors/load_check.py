@@ -21,7 +21,6 @@ from model_executors.probes import Answer, Logits, run_probes
 from model_executors.protocol import Decoding, Executor
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.stack import ModelSpec
-from model_formats.spec.weight_formats import Fp8
 from service_core.errors import FailedPrecondition, InvalidArgument
 from service_core.hardware.machine import visible_gpus
 from service_core.options.build import Limits
@@ -55,7 +54,9 @@ def sample_of(spec: ModelSpec, backend: str, device: str, runs: list[Run], noise
 
 def rounds_activations(spec: ModelSpec) -> bool:
     """Whether the loss of its quantization differs from device to device."""
-    return any(stack.fp8_cache or Fp8() in stack.weight_formats for stack in spec.stacks.values())
+    return any(
+        stack.fp8_cache or any(each.rounds_inputs for each in stack.weight_formats) for stack in spec.stacks.values()
+    )
 
 
 def open_checked(

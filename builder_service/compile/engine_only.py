@@ -22,6 +22,7 @@ from builder_service.planning.limits import resolve_limits
 from builder_service.sources import pooled
 from builder_service.sources.trtllm.companions import Companions, find_companions
 from builder_service.sources.trtllm.files import Files, find_files
+from builder_service.sources.trtllm.packed import in_floats
 from model_executors.choice import Choice, build_candidates, build_target, choose_build_backend
 from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES
 from model_formats.generation_defaults import write_defaults
@@ -57,7 +58,11 @@ def build_engine_only(
 ) -> EngineOnly | None:
     """Fill the artifact's `folder`, or return None at once if the source is one for our converter."""
     files = find_files(source)
-    reason = _why_engine_only(files) if files else _why_upstream_converts(source, options, machine)
+    reason = (
+        _why_engine_only(files, bool(build_target(options, machine)))
+        if files
+        else _why_upstream_converts(source, options, machine)
+    )
     if reason is None:
         return None
     if options.implementation == "transformers":
@@ -90,13 +95,15 @@ def build_engine_only(
     )
 
 
-def _why_engine_only(files: Files) -> str | None:
+def _why_engine_only(files: Files, compiles: bool) -> str | None:
+    """ModelOpt's AWQ and NVFP4 are compiled as they are where that can be done, and else converted for `native`."""
     if files.compiled:
         return "the source is an engine"
     for config in files.model_configs().values():
-        if not describes(config):
+        if not describes(config) and (compiles or not in_floats(config)):
             algorithm = (config.get("quantization") or {}).get("quant_algo")
-            return f"native cannot run this {config.get('architecture')} checkpoint (quant_algo={algorithm})"
+            this = f"this {config.get('architecture')} checkpoint (quant_algo={algorithm})"
+            return f"{this} is compiled as it is" if in_floats(config) else f"native cannot run {this}"
     return None
 
 

@@ -5,6 +5,7 @@ import msgspec
 from builder_service.compile.flags import has_fused_attention
 from model_formats.adapters.modules import resolve_targets
 from model_formats.spec.stack import ModelSpec
+from model_formats.spec.weight_formats import FORMATS, Packed
 from model_formats.trtllm.config import exportable, inexpressible, to_config, uniform
 from model_formats.trtllm.engine_config import Model, unfused_score_bytes
 from service_core.hardware.machine import Machine
@@ -18,6 +19,8 @@ def engine_obstacles(spec: ModelSpec, options: BuildOptions, machine: Machine) -
     if spec.decoder.hf_model:
         return ["implementation=transformers runs in the native backend alone"]
     obstacles = [complaint for stack in spec.stacks.values() for complaint in inexpressible(stack)]
+    if isinstance(FORMATS[options.quantization], Packed):
+        obstacles.append(f"quantization={options.quantization} is stored packed, which only native reads")
     if not all(map(exportable, spec.stacks.values())):
         return obstacles
     if spec.decoder.cross_attention:

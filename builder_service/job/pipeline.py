@@ -219,6 +219,6 @@ class _Pipeline:
         options = replace(
             self._options, dtype=dtype, quantization=None, kv_cache_quantization=None, calibration_prompts=()
         )
-        conversion = plan_conversion(self._source, options)
+        conversion = plan_conversion(self._source, options, weight_only=True)
         conversion.write(folder, self._job.progress)
         return Subject(folder=folder, backend=REFERENCE_BACKEND, limits=conversion.limits)

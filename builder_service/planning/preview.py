@@ -7,19 +7,16 @@ from msgspec.structs import replace
 
 from builder_service.compile.remote_code import require_known_type
 from builder_service.planning.outline import outline, refuse
+from builder_service.sources.quantized.schemes import refuse_unsupported
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.poolers import is_classifier, pooled
-from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES, map_model, unsupported_quantization
+from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES, map_model
 from model_formats.generation_defaults import GenerationDefaults
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
 
 # Read if they lie beside the config.
 INDEXES = "*.index.json"
-# The names of packed weights, in GPTQ, AWQ and AQLM. A config alone may describe what the weights once were.
-_PACKED = (".qweight", ".codes")
-# AutoGPTQ and AutoAWQ write these beside packed weights, and saving a model does not copy them.
-_QUANTIZER_FILES = ("quantize_config.json", "quant_config.json")
 
 
 def preview_config(
@@ -34,13 +31,11 @@ def preview_config(
     if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES.keys() - UPSTREAM_TYPES:
         require_known_type(model_type)
         return
+    refuse_unsupported(path.parent, config)
     if options.task not in (None, "generate") or is_classifier(config):
         mapped = pooled(map_model(config, {}, "tuned"), config)
     else:
         mapped = map_model(config, {}, options.implementation)
-    method = config.section("quantization_config").values.get("quant_method")
-    if method and _is_packed(path.parent, listing):
-        raise unsupported_quantization(method)
     # Only the weights say whether the head is tied, and another file may name the decoder's start token.
     planned = outline(
         mapped.encoder,
@@ -51,11 +46,3 @@ def preview_config(
         complaints=config.complaints,
     )
     refuse(planned.complaints)
-
-
-def _is_packed(folder: Path, listing: Collection[str]) -> bool:
-    """In doubt it is not, and the weights decide once they are here."""
-    maps = (read_json(index).get("weight_map") for index in folder.glob(INDEXES))
-    if tensors := [name for places in maps if isinstance(places, dict) for name in places]:
-        return any(name.endswith(_PACKED) for name in tensors)
-    return any(name in listing for name in _QUANTIZER_FILES)

@@ -10,7 +10,7 @@ from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import map_model
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults
-from model_formats.spec.weight_formats import FORMATS
+from model_formats.spec.weight_formats import FORMATS, Float, Packed
 from service_core.errors import NotFound
 from service_core.options.build import BuildOptions
 
@@ -63,6 +63,11 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny-llama": _llama(512, 128, 256, 2, 4, 2),
     "tiny-t5": _flan_t5(512, 128, 256, 2, 2),
 }
+# Formats that only a source can have.
+_PUBLISHED_FORMATS = {
+    "llama-3.1-8b-fp8-block": Packed(codes="fp8", group=128, inputs="group"),
+}
+SHAPES |= dict.fromkeys(_PUBLISHED_FORMATS, SHAPES["llama-3.1-8b"])
 
 
 def open_source(shape: str, options: BuildOptions) -> Source:
@@ -70,10 +75,10 @@ def open_source(shape: str, options: BuildOptions) -> Source:
         raise NotFound("UNKNOWN_SHAPE", f"There is no random model {shape!r}. The shapes are {', '.join(SHAPES)}.")
     mapped = map_model(HfConfig(SHAPES[shape]), {}, options.implementation)
 
+    format = FORMATS[options.quantization] if options.quantization else _PUBLISHED_FORMATS.get(shape, Float())
+
     def drawn(stack: Stack) -> Stack:
-        layers = (
-            stack.spec.with_floats_as(FORMATS[options.quantization]).with_kv_cache(options.kv_cache_quantization).layers
-        )
+        layers = stack.spec.with_floats_as(format).with_kv_cache(options.kv_cache_quantization).layers
         return stack.with_spec(
             layers=layers, random_weights=True, dtype="float32" if shape.startswith("tiny") else "bfloat16"
         )

@@ -107,11 +107,3 @@ def family_of(config: HfConfig) -> Family:
         config.only("per_layer_config", {})
     config.only("transformers_weights", "model.safetensors")
     return FAMILIES[model_type]
-
-
-def unsupported_quantization(method: object) -> InvalidArgument:
-    return InvalidArgument(
-        "UNSUPPORTED_QUANTIZATION",
-        f"The source is quantized with {method}, and of quantized sources only FP8 is read. Build from the "
-        'unquantized model, with quantization="int4", "int8" or "fp8".',
-    )

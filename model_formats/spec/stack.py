@@ -30,7 +30,7 @@ from model_formats.spec.layer_embedding import LayerEmbedding
 from model_formats.spec.pooler import Pooler
 from model_formats.spec.recurrent import GatedDeltaNet, Mamba2
 from model_formats.spec.rope import LongRopeScaling, RopeSpec
-from model_formats.spec.weight_formats import Float, Mxfp4, WeightFormat
+from model_formats.spec.weight_formats import Float, WeightFormat
 from service_core.errors import refuse_all
 from service_core.options.build import Dtype
 
@@ -170,8 +170,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
 
     @property
     def quantized(self) -> bool:
-        """Whether values are rounded. MXFP4 holds a source's exactly."""
-        return self.fp8_cache or bool(self.weight_formats - {Float(), Mxfp4()})
+        """Whether values are rounded that the source has not rounded."""
+        return self.fp8_cache or any(format.lossy for format in self.weight_formats)
 
     def with_weights(self, format: WeightFormat) -> "StackSpec":
         """For every matrix inside the layers. Embeddings, routers and the head are always floats."""

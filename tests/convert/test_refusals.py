@@ -150,21 +150,6 @@ def test_a_config_option_that_we_do_not_run_is_refused_before_any_weights(family
         preview_config(tmp_path / "config.json", BuildOptions(implementation="tuned"))
 
 
-@pytest.mark.parametrize(("method", "packed"), [("awq", "qweight"), ("gptq", "qweight"), ("aqlm", "codes")])
-def test_the_index_tells_packed_weights_from_a_leftover_config(method, packed, source, tmp_path):
-    config, index = tmp_path / "config.json", tmp_path / "model.safetensors.index.json"
-    edit_json(shutil.copyfile(source("llama") / "config.json", config), quantization_config={"quant_method": method})
-    preview_config(config, BuildOptions())
-    with pytest.raises(InvalidArgument, match=f"quantized with {method}"):
-        preview_config(config, BuildOptions(), listing=["quantize_config.json"])
-    index.write_text("{}")
-    edit_json(index, weight_map={UP: "model-1.safetensors"})
-    preview_config(config, BuildOptions(), listing=["quantize_config.json"])
-    edit_json(index, weight_map={UP.replace("weight", packed): "model-1.safetensors"})
-    with pytest.raises(InvalidArgument, match=f"quantized with {method}"):
-        preview_config(config, BuildOptions())
-
-
 def test_a_weight_beyond_float16_suggests_bfloat16(folder, tmp_path):
     edit_weights(folder, lambda tensors: tensors[UP][5, 5].fill_(-1e5))
     with pytest.raises(InvalidArgument, match=r"layers\.1\.mlp\.up_proj\.weight .* 100000.*bfloat16"):

@@ -9,10 +9,10 @@ from builder_service.sources.base import Source
 from builder_service.sources.end_tokens import with_turn_end
 from builder_service.sources.hf.adapter_tokenizer import load_adapter_tokenizer
 from builder_service.sources.hf.generation import read_generation
-from builder_service.sources.hf.quantized import read_quantized
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from builder_service.sources.hf.tokenizer_files import find_tokenizer, tokenizer_complaints
 from builder_service.sources.hf.weights import open_model_weights
+from builder_service.sources.quantized.reading import read_quantized
 from builder_service.sources.vocabulary.converted import Converted
 from model_formats.families.hf_config import HfConfig, Tensors
 from model_formats.families.registry import map_model
@@ -31,8 +31,8 @@ _DTYPES: dict[str, Dtype] = {
 def open_source(folder: Path, options: BuildOptions) -> Source:
     config = HfConfig(_read_config(folder))
     stored, weight_notes = open_model_weights(folder)
-    mapped, model_type = map_model(config, stored, options.implementation), config.values["model_type"]
-    mapped, tensors, notes = read_quantized(folder, config, mapped, stored, options)
+    tensors, quantized, notes = read_quantized(folder, config, stored)
+    mapped, model_type = map_model(config, tensors, options.implementation), config.values["model_type"]
     generation, generation_notes = read_generation(folder, config)
     location, tokenizer_notes = find_tokenizer(folder, options)
     dtype = _dtype(config, stored)
@@ -49,6 +49,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         decoder=mapped.decoder.with_spec(dtype=dtype),
         encoder=mapped.encoder and mapped.encoder.with_spec(dtype=dtype),
         tensors=tensors,
+        quantized=quantized,
         ignored=mapped.ignored,
         generation=generation,
         write_tokenizer=lambda target: load_tokenizer(location).write(target),

@@ -22,6 +22,7 @@ from model_executors.native.kernels.triton.lora import add_lora
 from model_executors.native.kernels.triton.matmul import matmul
 from model_executors.native.kernels.triton.matmul_activation import activated_product, suits
 from model_executors.native.kernels.triton.matvec import matvec
+from model_executors.native.kernels.triton.packed import project_groups, repack
 from model_executors.native.kernels.triton.pointwise import activate, add_norm, operand
 from model_executors.native.kernels.triton.recurrence import TritonRecurrence, gated_norm
 from model_executors.native.kernels.triton.routing import given_routes, route
@@ -106,6 +107,7 @@ recurrence = TritonRecurrence
 
 
 def prepare(weight: Weight) -> Weight:
+    weight = repack(weight)
     if weight.input_scale is not None:
         _one(weight.values.device)  # made now, so that it does not land in a graph's memory
     return weight
@@ -113,6 +115,8 @@ def prepare(weight: Weight) -> Weight:
 
 def project(x: Tensor, weight: Weight) -> Tensor:
     x = operand(x, weight)
+    if weight.groups is not None:
+        return project_groups(x, weight)
     if _unpacks(len(x), weight):
         return matmul(x, weight)
     if len(x) == 1:

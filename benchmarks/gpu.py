@@ -28,6 +28,8 @@ EXPERT_CASES = {
     "128/128": Workload(requests=1024, concurrency=1024),
     "2048/128": Workload(requests=96, concurrency=96, input_len=2048, warmup=8),
 }
+# transformers runs in bf16, in one batch that fits beside those weights.
+LARGE_PEER = {"one": Workload(1, 1), "128/128": Workload(96, 96)}
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Suite:
     direct: str | None = None
     # What transformers runs beside it.
     peer: dict[str, Workload] = field(default_factory=dict)
+    # The case in which the routers' spread is checked.
+    routing: str | None = None
 
 
 SUITES = {
@@ -90,8 +94,8 @@ SUITES = {
         "llama-3.1-8b-fp8-block", {"one": ONE_REQUEST, "128/128": SATURATED}, {"kv_cache_quantization": "fp8"}
     ),
     "70b-int4": Suite("llama-3.1-70b", {"one": ONE_REQUEST, "16 at once": Workload(16, 16)}, {"quantization": "int4"}),
-    "experts-bf16": Suite("qwen3-30b-a3b", EXPERT_CASES),
-    "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8),
+    "experts-bf16": Suite("qwen3-30b-a3b", EXPERT_CASES, peer=LARGE_PEER, routing="2048/128"),
+    "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8, peer=LARGE_PEER, routing="2048/128"),
     "gpt-oss": Suite(
         "gpt-oss-20b",
         {
@@ -99,13 +103,18 @@ SUITES = {
             "1000/1000": Workload(requests=512, concurrency=512, input_len=1000, output_len=1000, warmup=16),
             "8192/1024": Workload(requests=64, concurrency=64, input_len=8192, output_len=1024, warmup=2),
         },
+        peer={"one": Workload(1, 1), "1000/1000": Workload(32, 32, 1000, 1000)},
+        routing="8192/1024",
     ),
     "qwen3.5": Suite(
         "qwen3.5-9b",
         {"one": ONE_REQUEST, "1024/128": Workload(requests=256, concurrency=256, input_len=1024, warmup=8)},
+        peer={"one": Workload(1, 1), "1024/128": Workload(64, 64, 1024)},
     ),
-    "gemma3": Suite("gemma-3-27b", {"one": ONE_REQUEST, "128/128": Workload(256, 256)}, FP8),
-    "deepseek": Suite("deepseek-v2-lite", {"one": ONE_REQUEST, "128/128": Workload(1024, 1024)}),
+    "gemma3": Suite("gemma-3-27b", {"one": ONE_REQUEST, "128/128": Workload(256, 256)}, FP8, peer=LARGE_PEER),
+    "deepseek": Suite(
+        "deepseek-v2-lite", {"one": ONE_REQUEST, "128/128": Workload(1024, 1024)}, peer=LARGE_PEER, routing="128/128"
+    ),
     "t5": Suite(
         "flan-t5-large",
         {"one": ONE_REQUEST, "256 at once": Workload(1024, 256)},
@@ -127,6 +136,12 @@ def run(client: enginehouse.Client, name: str, suite: Suite) -> None:
         options = ["--build", json.dumps(suite.build), "--load", json.dumps(suite.load), "--case", sizes]
         output = subprocess.check_output([sys.executable, "-m", "benchmarks.direct", suite.shape, *options])
         report(name, f"{suite.direct} direct", output_tokens_per_second=json.loads(output)["output_tokens_per_second"])
+    if suite.routing:
+        workload = suite.cases[suite.routing]
+        sizes = f"{workload.concurrency},{workload.input_len},{workload.output_len}"
+        options = ["--build", json.dumps(suite.build), "--load", json.dumps(suite.load), "--case", sizes]
+        output = subprocess.check_output([sys.executable, "-m", "benchmarks.routing", suite.shape, *options])
+        report(name, f"{suite.routing} routing", **json.loads(output))
     if suite.peer:
         in_new_process(run_transformers, name)
 
@@ -135,7 +150,7 @@ def run_transformers(name: str) -> None:
     model = peers.random_model(SUITES[name].shape, "cuda")
     for case, workload in SUITES[name].peer.items():
         rate = peers.rate(peers.with_transformers(model), model.config.vocab_size, workload)
-        report(name, f"{case} transformers", output_tokens_per_second=rate)
+        report(name, f"{case} transformers", output_tokens_per_second=rate, concurrency=workload.concurrency)
 
 
 def run_load(client: enginehouse.Client) -> None:

@@ -61,6 +61,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"max_position_embeddings": 8192, "rope_theta": 1e5, "tie_word_embeddings": True},
     "flan-t5-large": _flan_t5(32128, 1024, 2816, 24, 16),
     "tiny-llama": _llama(512, 128, 256, 2, 4, 2),
+    "tiny-mixtral": _llama(512, 128, 64, 2, 4, 2)
+    | {"model_type": "mixtral", "num_local_experts": 16, "num_experts_per_tok": 2},
     "tiny-t5": _flan_t5(512, 128, 256, 2, 2),
 }
 # Formats that only a source can have.

@@ -8,6 +8,7 @@ from builder_service import sources
 from builder_service.job.child import Job
 from builder_service.job.messages import Input
 from builder_service.planning.preview import INDEXES, preview_config
+from builder_service.sources.quantized.schemes import SETTINGS_FILES
 from builder_service.sources.wanted import WANTED
 from model_executors.choice import build_target
 from model_formats.adapters.files import wanted_adapter_files
@@ -77,6 +78,7 @@ def _preview(job: Job, locations: Locations, names: Sequence[str], listing: Sequ
     size = sum(file.stat().st_size for file in files if file.exists())
     if kind in ("hub", "s3") or size > _QUICKLY_HASHED_BYTES:
         scratch, small = job.folder / "preview", ["config.json", *fnmatch.filter(names, INDEXES)]
+        small += [name for name in SETTINGS_FILES if name in names]
         config = locations.fetch(
             location, scratch, revision=submission.revision, wanted=lambda _: small, log=job.log, preview=True
         )

@@ -148,3 +148,15 @@ def test_a_recurrent_model_is_served(fused, tmp_path, monkeypatch, architecture)
         assert "recurrent" in driver.executor.capabilities.unapplied_options["chunked_prefill"]
         assert (driver.executor.stats().total_pages == 0) == (architecture == "MambaForCausalLM")
     assert [len(answer.tokens[0]) for answer in answers] == [4, 4]
+
+
+@double_only
+def test_tenants_take_turns_and_each_has_its_own_salt(fused):
+    with fused.load(max_batch_size=1) as driver:
+        engine, salts = library(driver).engine, {}
+        admit = engine.admit
+        engine.admit = lambda sent, active: salts.update({sent.client_id: sent.cache_salt_id}) or admit(sent, active)
+        flood = [request(number, tenant="bees") for number in range(4)]
+        driver.run(*flood, request(4, tenant="ants"), request(5, tenant="ants", cache_salt="x"), request(6))
+    assert driver.end_order == [0, 4, 6, 1, 5, 2, 3]
+    assert len({salts[key] for key in range(1, 5)}) == 1 and len(set(salts.values())) == 4 and salts[7] is None

@@ -22,7 +22,8 @@ Projection = Literal[
     "q_a_proj", "q_b_proj", "kv_a_proj", "k_b_proj", "v_b_proj",
     "router", "shared_gate", "experts_gate_up_proj", "experts_down_proj", "latent_in_proj", "latent_out_proj",
 ]  # fmt: skip
-Site = tuple[Stack, Projection]
+# Among transformers' own modules, a projection goes by the path of its first map.
+Site = tuple[Stack, str]
 
 
 class LoraDeltas(Protocol):

@@ -1,9 +1,9 @@
-"""The tensors of a model in memory, as the folder that a build reads. torch is used, but never imported."""
+"""The tensors of a model in memory, as the files that a build or a put reads. torch and PEFT are never imported."""
 
 import json
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,32 @@ _DTYPES = {"float64": ("F64", 8), "float32": ("F32", 4), "float16": ("F16", 2), 
 
 def write_state_dict(state_dict: Mapping[str, Any], folder: Path) -> None:
     """Takes torch tensors on any device, or numpy arrays. Only one is in host memory at a time."""
+    with (folder / "model.safetensors").open("wb") as file:
+        file.writelines(_safetensors(state_dict))
+
+
+def lora_files(source: Any, config: Any) -> dict[str, bytes]:
+    """What PEFT would save: of a PEFT model's active adapter, or of a state dict with its `config`."""
+    if hasattr(source, "peft_config"):
+        if len(active := source.active_adapters) != 1:
+            raise invalid("INVALID_ADAPTER", f"The model has {len(active)} active adapters, and a put takes one.")
+        config, tensors_of = source.peft_config[active[0]], sys.modules["peft"].get_peft_model_state_dict
+        # To decide on the embeddings, PEFT would ask the hub for the base model's config.
+        source = tensors_of(source, adapter_name=active[0], save_embedding_layers=False)
+    if not isinstance(source, Mapping):
+        raise invalid("INVALID_ADAPTER", "A LoRA adapter's source is a location, a PEFT model or a state dict.")
+    values = config.to_dict() if hasattr(config, "to_dict") else config
+    # A guess at the scale would be wrong without a sign.
+    if not isinstance(values, Mapping) or "lora_alpha" not in values:
+        raise invalid("INVALID_ADAPTER", "A state dict needs config=: a LoraConfig, or a dict with lora_alpha.")
+    try:
+        text = json.dumps(dict(values), default=sorted)
+    except TypeError as error:
+        raise invalid("INVALID_ADAPTER", f"The adapter's config cannot be written as JSON: {error}") from None
+    return {"adapter_config.json": text.encode(), "adapter_model.safetensors": b"".join(_safetensors(source))}
+
+
+def _safetensors(state_dict: Mapping[str, Any]) -> Iterator[Any]:
     if not isinstance(state_dict, Mapping):
         raise invalid("INVALID_STATE_DICT", "A state dict maps names to tensors; pass `model.state_dict()`.")
     # Megatron's state dicts also hold serialized FP8 statistics, and None for a tied head.
@@ -27,10 +53,8 @@ def write_state_dict(state_dict: Mapping[str, Any], folder: Path) -> None:
         index[name] = {"dtype": _DTYPES[dtype][0], "shape": list(tensor.shape), "data_offsets": [start, size]}
     header = json.dumps({"__metadata__": {"format": "pt"}, **index}).encode()
     header += b" " * (-len(header) % 8)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for tensor in tensors.values():
-            file.write(_bytes(tensor))
+    yield len(header).to_bytes(8, "little") + header
+    yield from map(_bytes, tensors.values())
 
 
 def _bytes(tensor: Any) -> Any:

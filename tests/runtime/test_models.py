@@ -270,8 +270,8 @@ def test_corrupted_weights_are_never_served_whether_or_not_a_worker_can_load_the
 def test_a_newer_or_damaged_record_is_refused_alone_and_can_be_removed(store_copy, tmp_path):
     with runtime(store_copy, tmp_path / "home", pool="p") as echo:
         echo.load("first")
-        (store_copy / "records/pools/p/newer.json").write_text(json.dumps({"format_version": 2, "value": {}}))
-        with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "version 2", "version 1"):
+        (store_copy / "records/pools/p/newer.json").write_text(json.dumps({"format_version": 3, "value": {}}))
+        with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "version 3", "version 2"):
             echo.generate("newer", [50])
         record = store_copy / "records/pools/p/first.json"
         later, cut = record.with_name("later.json"), record.with_name("cut.json")

@@ -76,7 +76,8 @@ def test_a_page_of_artifacts_reads_about_its_own_records(tmp_path, monkeypatch):
         reads.clear()
         artifacts, _, token = page_of_artifacts(store.artifacts, "", 3, token)
         listed += [(artifact.name, artifact.digest) for artifact in artifacts]
-        assert len(reads) <= 16
+        labels = [key for key in reads if key.startswith("records/labels/")]
+        assert len(labels) == len(artifacts) and len(reads) - len(labels) <= 16
     assert listed == expected
 
 

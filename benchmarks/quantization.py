@@ -49,7 +49,7 @@ def build(source: Path, options: BuildOptions, artifact: Path) -> None:
 
 
 def with_llm_compressor(source: Path, folder: Path) -> Path:
-    """With zero points and in groups of 128, as ours, or of 64 where the library needs that to divide the columns."""
+    """With zero points and in groups of 128, as ours, or in smaller ones where 128 does not divide the columns."""
     from datasets import Dataset  # type: ignore[import-not-found]
     from llmcompressor import oneshot  # type: ignore[import-not-found]
     from llmcompressor.modifiers.gptq import GPTQModifier  # type: ignore[import-not-found]

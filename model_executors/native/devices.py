@@ -21,7 +21,7 @@ class DeviceChoice(NamedTuple):
     reason: str = ""
 
 
-def pick_device(_: ModelSpec | None = None) -> DeviceChoice:
+def pick_device() -> DeviceChoice:
     """What `device=auto` comes to."""
     problem = _cuda_problem() or _card_problem(0)
     return DeviceChoice("cpu", problem) if problem else DeviceChoice("cuda")

@@ -2,16 +2,22 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from builder_service.convert import plan_conversion
+from builder_service.sources.quantized import layouts
+from builder_service.verify import gate
+from builder_service.verify.reference import Original
 from builder_service.verify.reference_model import load_model
+from builder_service.verify.samples import Subject
 from model_executors.native.model import load_transformer
 from model_executors.native.model.group import Group
 from model_formats.spec.weight_formats import Packed
+from service_core.errors import FailedPrecondition
 from service_core.options.build import BuildOptions
 from tests.adapters.peft_models import GREEDY, assert_matches, make_lora
 from tests.convert.helpers import edit_json, edit_weights
@@ -23,6 +29,7 @@ CPU = torch.device("cpu")
 NAMES = sorted(path.name for path in SAMPLES.iterdir())
 # These libraries computed in 16 bits, or expanded the weights to them.
 TOLERANCES = {"gptq": 4e-3, "awq": 4e-3}
+ON_EXPERTS = {"target_modules": ["o_proj"], "target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
 # transformers expands this one, and then rounds no inputs.
 WEIGHT_ONLY = ("fp8-block",)
 
@@ -115,11 +122,12 @@ def test_a_build_is_compared_and_serves(name, client, tmp_path):
 
 
 @pytest.mark.slow
-def test_an_adapter_on_packed_weights_on_two_ranks(client, tmp_path):
-    folder, floats = sample("modelopt-awq", tmp_path / "source"), tmp_path / "floats"
+@pytest.mark.parametrize(("name", "settings"), [("modelopt-awq", {}), ("gptq-experts", ON_EXPERTS)])
+def test_an_adapter_on_packed_weights_on_two_ranks(name, settings, client, tmp_path):
+    folder, floats = sample(name, tmp_path / "source"), tmp_path / "floats"
     load_model(folder, None, torch.float32, False).save_pretrained(floats)
-    expected = make_lora(floats, tmp_path / "lora")
-    client.build(folder, "packed-lora", max_lora_rank=4, verify=False).wait()
+    expected = make_lora(floats, tmp_path / "lora", **settings)
+    client.build(folder, "packed-lora", dtype="float32", max_lora_rank=8, lora_targets=["all"], verify=False).wait()
     client.load("packed-lora", ranks=2, device="cpu")
     client.put_lora("packed-lora", "tuned", tmp_path / "lora")
     result = client.generate("packed-lora", IDS, lora="tuned", **GREEDY)
@@ -142,3 +150,32 @@ def test_what_earlier_releases_of_the_libraries_wrote(tmp_path):
     edit_weights(old, lambda tensors: tensors.update({f"{down}.bias": torch.zeros(64)}))
     converted(old, tmp_path / "b")
     assert error(logits(tmp_path / "b"), library_logits("gptq-8-v2")) < TOLERANCES["gptq"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [("gptq-experts", "float16"), ("ct-mixed", "bfloat16")])
+def test_verification_holds_packed_weights_to_the_dtypes_tolerance(name, dtype, tmp_path):
+    folder = sample(name, tmp_path / "source")
+
+    def verified():
+        conversion = plan_conversion(folder, BuildOptions(dtype=dtype, max_seq_len=64))
+        conversion.write(tmp_path / "artifact")
+        subject = Subject(folder=tmp_path / "artifact", backend="native", limits=conversion.limits)
+        return gate.verify(subject, Original(folder, None), None, lambda line: None)
+
+    assert f"matches transformers in {dtype}" in verified().reason
+    # A converter that takes a byte's halves in the wrong order.
+    read = layouts._bytes
+    wrong = mock.patch.object(layouts, "_bytes", lambda words: read(words) >> 4 | read(words) << 4)
+    with wrong, pytest.raises(FailedPrecondition, match="does not match the source model"):
+        verified()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_adapter_is_merged_into_the_expanded_weights(tmp_path):
+    folder = sample("awq", tmp_path / "source")
+    load_model(folder, None, torch.float32, False).save_pretrained(tmp_path / "floats")
+    expected = make_lora(tmp_path / "floats", tmp_path / "lora")(torch.tensor([IDS])).logits[0]
+    converted(folder, tmp_path / "merged", merge_lora=str(tmp_path / "lora"))
+    assert error(logits(tmp_path / "merged"), expected) < 1e-5

@@ -84,7 +84,7 @@ def gptq_model(work, out, kind="GPTQConfig", family="llama", **settings):
     return logits(GPTQModel.load(str(out), backend=backend, device="cpu", dtype=torch.float16).model)
 
 
-def model_optimizer(work, out, recipe, ranks=0, attention=None, **config):
+def model_optimizer(work, out, recipe, ranks=0, attention=None, floats=None, **config):
     """With `ranks`, in TensorRT-LLM's format, which is what a qnemo archive holds."""
     import modelopt.torch.quantization as mtq
     from modelopt.torch import export
@@ -95,12 +95,25 @@ def model_optimizer(work, out, recipe, ranks=0, attention=None, **config):
         own = [rule for rule in getattr(mtq, attention)["quant_cfg"] if rule.get("cfg")]
         recipe["quant_cfg"] += [rule | {"quantizer_name": f"*self_attn{rule['quantizer_name']}"} for rule in own]
         recipe["quant_cfg"] += mtq.FP8_KV_CFG["quant_cfg"]
+    recipe["quant_cfg"] += [{"quantizer_name": floats, "enable": False}] if floats else []
     round_nvfp4_on_the_cpu()
     mtq.quantize(model, recipe, lambda model: [model(ids) for ids in _TEXTS])
     # An export gives the maps that read one input the same scales.
     export.unified_export_hf.requantize_resmooth_fused_llm_layers(model)
     if ranks:
-        # This export has no float32.
+        # This format has one scale for maps that read one input. Its export raises the cache's
+        # to 1, and has no float32.
+        attention, mlp = model.model.layers[0].self_attn, model.model.layers[0].mlp
+        inner = [mlp.gate_proj.weight_quantizer, mlp.up_proj.weight_quantizer]
+        weights = [getattr(attention, f"{name}_proj").weight_quantizer for name in "qkv"]
+        for quantizer in (attention.k_bmm_quantizer, attention.v_bmm_quantizer):
+            if quantizer.is_enabled:
+                quantizer.amax = torch.full_like(quantizer.amax, 448)
+        for joined in (weights, inner):
+            if joined[0].is_enabled and joined[0].amax.numel() == 1:
+                largest = max(quantizer.amax for quantizer in joined).clone()
+                for quantizer in joined:
+                    quantizer.amax = largest
         smoothing = (each._pre_quant_scale for each in model.modules() if hasattr(each, "_pre_quant_scale"))
         for tensor in (*model.parameters(), *smoothing):
             tensor.data = tensor.data.half().float()
@@ -188,6 +201,8 @@ WRITERS = {
     ),
     "modelopt-mixed": partial(model_optimizer, recipe="NVFP4_DEFAULT_CFG", attention="FP8_DEFAULT_CFG"),
     "qnemo-nvfp4": partial(model_optimizer, recipe="NVFP4_DEFAULT_CFG", ranks=2),
+    "qnemo-mixed": partial(model_optimizer, recipe="NVFP4_DEFAULT_CFG", attention="FP8_DEFAULT_CFG", ranks=1),
+    "qnemo-fp8-partly": partial(model_optimizer, recipe="FP8_DEFAULT_CFG", floats="*down_proj*", ranks=1),
     "qnemo-awq": partial(model_optimizer, recipe="INT4_AWQ_CFG", ranks=1, **_WIDE),
     "fp8-block": fine_grained_fp8,
     "bnb-nf4": partial(bits_and_bytes, load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True),

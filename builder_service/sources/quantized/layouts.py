@@ -129,7 +129,8 @@ def _awq(module: Module, scheme: Scheme) -> QuantizedMatrix:
 
 def _modelopt(module: Module, scheme: Scheme) -> QuantizedMatrix:
     if scheme.codes == "fp8":
-        parts = {"weight": module.matrix("weight", _FP8)}
+        # In TensorRT-LLM's format, the same bytes are called int8.
+        parts = {"weight": module.matrix("weight", _FP8, torch.int8).map(lambda codes: codes.view(_FP8), dtype=_FP8)}
     else:
         pairs = module.matrix("weight", torch.uint8, torch.int8)
         parts = {"weight": pairs.map(lambda pairs: pairs.view(torch.uint8), dtype=torch.uint8)}

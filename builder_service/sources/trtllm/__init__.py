@@ -30,8 +30,8 @@ _OLD_NAMES = {
     r"^embedding\.": "transformer.",
     r"^final_layernorm\.": "transformer.ln_f.",
 }
-# Tables and scales that follow from the config or from other tensors.
-_DERIVED = ("*embed_positions*", "*rotary_inv_freq*", "*.kv_cache_rcp_scaling_factor")
+# What follows from the config or from other tensors, and ModelOpt's parts of `kv_cache_scaling_factor`.
+_DERIVED = ("*embed_positions*", "*rotary_inv_freq*", "*.kv_cache_rcp_scaling_factor", "*.[kv]_cache_scaling_factor")
 
 
 def detect(path: Path) -> bool:
@@ -72,9 +72,7 @@ def open_source(path: Path, options: BuildOptions) -> Source:
 def _open_stack(config: Mapping[str, Any], archive: Archive) -> tuple[StackSpec, dict[str, LazyTensor]]:
     """With any tensors that have no place under their stored names, so that the converter names them."""
     if floats := in_floats(config):
-        spec, merged, unknown = merge_packed(
-            floats, config, lambda file: read_safetensors(archive.data(file), archive.describe(file))
-        )
+        spec, merged, unknown = merge_packed(floats, config, archive)
         return spec, merged | {name: tensor for name, tensor in unknown.items() if not _is_derived(name)}
     spec = from_config(config)
     known = {name for stage in range(spec.sharding.pp) for name in stage_tensors(spec, stage)}

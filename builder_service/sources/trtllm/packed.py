@@ -1,6 +1,6 @@
-"""ModelOpt's AWQ and NVFP4 in TensorRT-LLM's format, which is what a qnemo archive holds. FP8 is that format's own."""
+"""ModelOpt's formats in TensorRT-LLM's checkpoint, which is what a qnemo archive holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -10,16 +10,19 @@ from builder_service.sources.quantized.schemes import read_quantization
 from model_formats.checkpoint.layout import rank_file
 from model_formats.checkpoint.reader import merge_ranks
 from model_formats.families.hf_config import HfConfig
+from model_formats.nemo.archive import Archive
 from model_formats.spec.stack import StackSpec
 from model_formats.spec.tensors import stack_tensors
 from model_formats.spec.weight_formats import WeightFormat
 from model_formats.tensor_files import LazyTensor
+from model_formats.tensor_files.safetensors_file import read_safetensors
 from model_formats.trtllm.config import from_config
 from model_formats.trtllm.tensor_names import stage_tensors
 from service_core.errors import InvalidArgument
 
 Tensors = dict[str, LazyTensor]
-_ALGORITHMS = ("W4A16_AWQ", "NVFP4", "NVFP4_AWQ")
+_MIXED = "MIXED_PRECISION"
+_ALGORITHMS = ("W4A16_AWQ", "NVFP4", "NVFP4_AWQ", _MIXED)
 # As ModelOpt names them in Hugging Face's format.
 _SUFFIXES = {
     "weights_scaling_factor": "weight_scale",
@@ -32,7 +35,10 @@ _SUFFIXES = {
 def in_floats(config: Mapping[str, Any]) -> StackSpec | None:
     """The spec that the checkpoint would have with float weights; None unless it is packed in a way that we read."""
     block = config.get("quantization")
-    if not isinstance(block, dict) or block.get("quant_algo") not in _ALGORITHMS or block.get("has_zero_point"):
+    if not isinstance(block, dict) or block.get("has_zero_point"):
+        return None
+    partly_fp8 = block.get("quant_algo") == "FP8" and "transformer.layers." in str(block.get("exclude_modules"))
+    if block.get("quant_algo") not in _ALGORITHMS and not partly_fp8:
         return None
     try:
         spec = from_config({**config, "quantization": {"kv_cache_quant_algo": block.get("kv_cache_quant_algo")}})
@@ -41,17 +47,16 @@ def in_floats(config: Mapping[str, Any]) -> StackSpec | None:
     return None if any(len(info.shape) > 2 for info in stack_tensors(spec).values()) else spec
 
 
-def merge_packed(
-    floats: StackSpec, config: Mapping[str, Any], open_rank: Callable[[str], Tensors]
-) -> tuple[StackSpec, Tensors, Tensors]:
+def merge_packed(floats: StackSpec, config: Mapping[str, Any], archive: Archive) -> tuple[StackSpec, Tensors, Tensors]:
     """The spec with each matrix's format, its whole tensors, and the tensors that have no place in it."""
-    quantization = read_quantization(HfConfig(config["quantization"]))
+    mixed = config["quantization"]["quant_algo"] == _MIXED
+    quantization = read_quantization(HfConfig(archive.json("quant_cfg.json") if mixed else config["quantization"]))
     formats: dict[str, WeightFormat] = {}
 
     @cache
     def read(file: str) -> tuple[Tensors, dict[str, WeightFormat]]:
         stored = {}
-        for name, tensor in open_rank(file).items():
+        for name, tensor in read_safetensors(archive.data(file), archive.describe(file)).items():
             module, _, suffix = name.rpartition(".")
             stored[f"{module}.{_SUFFIXES[suffix]}" if suffix in _SUFFIXES else name] = tensor
         tensors, matrices = read_modules(stored, quantization)

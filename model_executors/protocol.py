@@ -123,6 +123,7 @@ class Decoding(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     draft_tokens: Annotated[Ids, Option(up_to(1 << 17, int), token_ids=True)] = ()
 
     logprobs: Annotated[int | None, Option(Count)] = None
+    sampled_logprobs: Annotated[bool, Option(bool)] = False
     prompt_logprobs: Annotated[int | None, Option(Count)] = None
     context_logits: Annotated[bool, Option(bool)] = False
     generation_logits: Annotated[bool, Option(bool)] = False

@@ -25,7 +25,7 @@ class Native(Backend):
         | {"forced_first_id", "forced_last_id"}
         | {"beam_width", "length_penalty", "early_stopping", "beam_diversity_rate", "beam_widths"}
         | {"json_schema", "regex", "choices", "reply", "draft_tokens"}
-        | {"logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
+        | {"logprobs", "sampled_logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
         | {"priority", "deadline_seconds", "cache_salt"}
     )
     load_options = frozenset(

@@ -35,7 +35,8 @@ def constraints(options: Options, reply: ReplyForm | None) -> list[str]:
 
 def against_beams(options: Options, reply: ReplyForm | None) -> list[str]:
     """The fields set that beam search cannot honour."""
-    names = constraints(options, reply) + [name for name in ("stop", "draft_tokens") if getattr(options, name)]
+    names = constraints(options, reply)
+    names += [name for name in ("stop", "draft_tokens", "sampled_logprobs") if getattr(options, name)]
     if is_greedy(options.temperature, options.top_k):
         return names
     return names + [name for name, idle in SAMPLING.items() if getattr(options, name) not in (None, idle)]
@@ -65,6 +66,8 @@ def _conflicts(options: Options, reply: ReplyForm | None, width: int) -> Iterato
         yield f"forced_first_id cannot be combined with {named[0]}"
     if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:
         yield f"min_tokens is {options.min_tokens}, above max_tokens {options.max_tokens}"
+    if options.sampled_logprobs and options.logprobs is None:
+        yield "sampled_logprobs needs logprobs, which may be 0"
     if options.json_schema and (problem := _json_problem(options.json_schema)):
         yield f"json_schema is not JSON: {problem}"
 

@@ -37,6 +37,7 @@ REQUESTS = {
     **{name: {name: value, "temperature": 1.0} for name, value in SAMPLED.items()},
     **{name: DECAYING | {"temperature": 1.0, "top_p": 0.9} for name in DECAYING},
     **{name: {name: value, "beam_width": 2} for name, value in SEARCHED.items()},
+    "sampled_logprobs": {"sampled_logprobs": True, "logprobs": 0},
     "beam_widths": {"beam_widths": [2, 3]},
 }
 

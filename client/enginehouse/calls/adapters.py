@@ -8,9 +8,10 @@ from typing import Any
 from enginehouse.calls.base import Connections, Labels, numbered
 from enginehouse.decoding import decode
 from enginehouse.encoding import fill
-from enginehouse.endpoint import FilePath
+from enginehouse.errors import invalid
 from enginehouse.files import Progress, Upload, local_path
 from enginehouse.resuming import send_upload
+from enginehouse.state_dicts import lora_files
 from enginehouse.v1 import adapter_pb2
 from enginehouse.v1.common_pb2 import FileChunk, ResumableUpload
 from enginehouse.values import Adapter
@@ -23,14 +24,22 @@ class AdapterCalls(Connections):
         self,
         model: str,
         name: str,
-        source: FilePath,
+        source: Any,
         *,
+        config: Any = None,
         revision: str | None = None,
         progress: Progress | None = None,
         labels: Labels = None,
         tenant: str | None = None,
     ) -> Adapter:
-        """Add or replace a LoRA adapter. A local path is uploaded; the server fetches any other source."""
+        """Add or replace a LoRA adapter. A local path is uploaded; the server fetches any other location.
+
+        `source` may also be a PEFT model, or a state dict of LoRA tensors with their `config`.
+        """
+        if config is not None and not isinstance(source, Mapping):
+            raise invalid("INVALID_ADAPTER", "config is only for a state dict; other sources have their own.")
+        if not isinstance(source, str | os.PathLike):
+            source = Upload(await self._transport.offload(lora_files, source, config))
         fields = {"model": model, "name": name, "revision": revision, "labels": labels, "tenant": tenant}
         return await self._put("PutLora", source, progress, fields)
 
@@ -81,7 +90,9 @@ class AdapterCalls(Connections):
     async def _put(self, method: str, source: Any, progress: Progress | None, fields: Mapping[str, Any]) -> Adapter:
         header = fill(adapter_pb2.AdapterHeader(), fields)
         upload = Upload({})
-        if not isinstance(source, str | os.PathLike):
+        if isinstance(source, Upload):
+            upload = source
+        elif not isinstance(source, str | os.PathLike):
             upload = Upload.of_array(source)
         elif (path := local_path(source)) and (path.exists() or not str(source).startswith("/")):
             upload = await self._transport.offload(Upload.of_path, path)

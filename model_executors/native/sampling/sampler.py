@@ -101,7 +101,7 @@ class Sampler:
         tokens = draw_tokens(edited, sequences)
         self._runner.remember(rows, tokens)
         tokens = tokens[:, None]
-        return Draws(sequences, download(tokens), DrawScores(logits, sequences, tokens), errors, drawn=tokens)
+        return Draws(sequences, download(tokens), DrawScores(logits, sequences, tokens, edited), errors, drawn=tokens)
 
     def _extend_beams(self, logits: Tensor, sequences: list[Sequence]) -> Draws:
         """Edits apply to log probabilities here, as they do in transformers' beam search."""

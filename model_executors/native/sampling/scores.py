@@ -1,12 +1,14 @@
-"""Log probabilities and logits for the requests that ask, from the model's logits before any edit."""
+"""Log probabilities and logits for the requests that ask, by default from the logits before any edit."""
 
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from model_executors.native.kernels import kernels_for
-from model_executors.native.kernels.transfer import download
+from model_executors.native.kernels.transfer import download, upload
+from model_executors.native.sampling.distribution import SORTED_ROWS, sampled_logits
 from model_executors.native.sampling.top_k import rows_of, top_k
 from model_executors.native.scheduling.job import Sequence, TokenScores
 from model_executors.protocol import Logprob
@@ -33,12 +35,20 @@ class Logprobs:
 
 
 class DrawScores:
-    def __init__(self, logits: Tensor, sequences: list[Sequence], tokens: Tensor) -> None:
+    def __init__(self, logits: Tensor, sequences: list[Sequence], tokens: Tensor, edited: Tensor | None = None) -> None:
+        """`edited` are the logits that the draw read."""
         asking = {row: sequence.job.decoding for row, sequence in enumerate(sequences) if sequence.job.scores_tokens}
         self._tops = {row: each.logprobs for row, each in asking.items() if each.logprobs is not None}
         self._logprob_rows = {row: index for index, row in enumerate(self._tops)}
         if rows := list(self._tops):
-            self._logprobs = Logprobs(rows_of(logits, rows), rows_of(tokens, rows), max(self._tops.values()))
+            scored = rows_of(logits, rows)
+            if edited is not None and (sampled := [row for row in rows if asking[row].sampled_logprobs]):
+                scored = scored.to(torch.float32, copy=True)
+                for start in range(0, len(sampled), SORTED_ROWS):
+                    some = sampled[start : start + SORTED_ROWS]
+                    own = sampled_logits(rows_of(edited, some), [sequences[row] for row in some], rows_of(tokens, some))
+                    scored.index_copy_(0, upload([self._logprob_rows[row] for row in some], own.device), own)
+            self._logprobs = Logprobs(scored, rows_of(tokens, rows), max(self._tops.values()))
         whole = [row for row, each in asking.items() if each.generation_logits]
         self._logit_rows = {row: index for index, row in enumerate(whole)}
         if whole:

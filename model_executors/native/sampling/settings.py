@@ -18,11 +18,19 @@ _PACKED = np.dtype([("settings", np.float32, 4), ("top_k", np.int64), ("seed", n
 
 def draw_tokens(logits: Tensor, sequences: list[Sequence], keys: Tensor | None = None) -> Tensor:
     """Without `keys`, each row has the noise of its sequence's next token."""
-    draw, (_, vocab_size) = kernels_for(logits.device).draw, logits.shape
+    draw = kernels_for(logits.device).draw
     if not any(sequence.job.decoding.temperature for sequence in sequences):
         return draw(logits)
     packed = _packed(sequences)
-    rows, ks = packed["settings"].copy(), packed["top_k"]
+    settings = draw_settings(logits, sequences, packed)
+    if keys is None:
+        keys = upload(_noise_keys(packed["seed"], _places(sequences)), logits.device)
+    return draw(logits, settings, keys)
+
+
+def draw_settings(logits: Tensor, sequences: list[Sequence], packed: NDArray[np.void] | None = None) -> Tensor:
+    packed = _packed(sequences) if packed is None else packed
+    rows, ks, vocab_size = packed["settings"].copy(), packed["top_k"], logits.shape[1]
     for row in np.flatnonzero(packed["decays"]):
         rows[row, TOP_P] = _decayed_top_p(sequences[row])
     settings = upload(rows, logits.device, np.float32)
@@ -32,9 +40,7 @@ def draw_tokens(logits: Tensor, sequences: list[Sequence], keys: Tensor | None =
         for start in range(0, len(limited), _TOP_K_ROWS):
             some = limited[start : start + _TOP_K_ROWS]
             _set_floors(settings, logits, some, ks[some])
-    if keys is None:
-        keys = upload(_noise_keys(packed["seed"], _places(sequences)), logits.device)
-    return draw(logits, settings, keys)
+    return settings
 
 
 def noise_keys(sequences: list[Sequence], ahead: range) -> NDArray[np.int64]:

@@ -100,7 +100,7 @@ def family_of(config: HfConfig) -> Family:
         raise InvalidArgument(
             "UNKNOWN_ARCHITECTURE",
             f"The architecture {config.values.get('architectures')} (model_type {model_type!r}) has no tuned "
-            f"implementation. These have one: {', '.join(FAMILIES)}. For others, leave implementation at auto.",
+            f"implementation. These have one: {', '.join(FAMILIES)}.",
         )
     config.only("is_causal", True)
     if model_type != "gemma4_text":

@@ -23,8 +23,8 @@ from model_formats.hf_modules.skeleton import float32_paths, make_skeleton, put
 from model_formats.spec.hf_modules import Style
 
 _ATTENTION = "enginehouse_dry_run"
-# A larger parameter is a view whose rows overlap, which takes next to no memory.
-_LARGEST_DENSE = 2**22
+# A larger parameter, or a linear map's, is a view whose rows overlap, which takes next to no memory.
+_LARGEST_DENSE = 2**18
 
 
 class Attended(NamedTuple):
@@ -76,11 +76,11 @@ class DryRun:
         self._generator = torch.Generator().manual_seed(0)
         self._trace = Trace()
         self._rank: LastRank | None = None
+        for path, module in self.modules.items():
+            self._stand_in(path, module)
         for path, tensor in self.tensors.items():
             put(model, path, self._drawn(path, tensor))
         model.float()
-        for path, module in self.modules.items():
-            self._stand_in(path, module)
 
     def trace(self, run: Callable[[], Tensor], rank: LastRank | None = None) -> Trace:
         self._trace, self._rank = (trace := Trace()), rank
@@ -97,7 +97,7 @@ class DryRun:
         if like.ndim < 2:
             return 0.1 * torch.randn(like.shape, generator=self._generator) + (not path.endswith("bias"))
         spread = 1 if "embed" in path else 1 / math.sqrt(like.shape[-1])
-        if like.numel() <= _LARGEST_DENSE and not path.endswith("_proj.weight"):
+        if like.numel() <= _LARGEST_DENSE and path.rpartition(".")[0] not in self.linears:
             return spread * torch.randn(like.shape, generator=self._generator)
         return (spread * torch.randn(sum(like.shape), generator=self._generator)).as_strided(
             like.shape, [1] * like.ndim
@@ -107,10 +107,9 @@ class DryRun:
         module.register_forward_pre_hook(lambda *_: self._trace.entered.add(path))
         module.attend = partial(self._attend, path)
         if type(module) in (nn.Linear, Conv1D):
-            outputs, inputs = self.linears[path] = (
-                module.weight.shape if type(module) is nn.Linear else module.weight.shape[::-1]
-            )
-            picks = torch.randint(inputs, (2, outputs), generator=self._generator)
+            outputs, inputs = module.weight.shape if type(module) is nn.Linear else module.weight.shape[::-1]
+            self.linears[path] = outputs, inputs
+            picks = torch.randint(inputs, (2 * outputs,), generator=self._generator)
             gains = torch.randn(2, outputs, generator=self._generator) / 2
             module.forward = partial(self._project, path, picks, gains)
         elif form := experts_form(module):
@@ -129,7 +128,7 @@ class DryRun:
             x = whole
         if x.shape[-1] != self.linears[path][1]:
             raise Unfit(f"{path} gets {x.shape[-1]} of its {self.linears[path][1]} inputs")
-        y = (x[..., picks] * gains).sum(-2)
+        y: Tensor = (x.gather(-1, picks.expand(*x.shape[:-1], -1)).unflatten(-1, (2, -1)) * gains).sum(-2)
         return y.chunk(rank.ranks, -1)[-1].contiguous() if rank and style == "colwise" else y
 
     def _route(self, path: str, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:

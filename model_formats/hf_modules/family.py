@@ -15,6 +15,7 @@ from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.rules import Rule, Stack, transposed
 from model_formats.hf_modules.refusal import Unfit, unfit_on_error
 from model_formats.hf_modules.skeleton import TOWERS, config_text, model_class, read_config
+from model_formats.hf_modules.stored_names import by_expert
 from model_formats.hf_modules.survey import LAYER, Survey
 from model_formats.spec.base import out_of_range
 from model_formats.spec.hf_modules import HfLayer, HfModel, Parameter, Projection
@@ -66,7 +67,7 @@ def _context(text: Any) -> tuple[int, LongRopeScaling | None]:
         raise Unfit(f"its config gives it {positions!r} positions")
     block = values.rope_block().values
     # There may be one block for each type of layer.
-    blocks = [one for one in block.values() if isinstance(one, dict)] or [block]
+    blocks = [one for one in block.values() if isinstance(one, dict)] or [dict(block)]
     views = [values.with_values({**values.values, "rope_scaling": None, "rope_parameters": one}) for one in blocks]
     ropes = [view.rope(2, positions) for view in views]
     long_rope = next((rope.scaling for rope in ropes if isinstance(rope.scaling, LongRopeScaling)), None)
@@ -89,7 +90,7 @@ class _Mapping:
             self._split, self._why_unsplit, self._styles = [False] * len(survey.calls), why, {}
         self._left_out = self._towers()
         # The tensors that have no place in the spec yet.
-        self._rest = [path for path in self._dry.tensors if not path.startswith(self._left_out)]
+        self._rest = dict.fromkeys(path for path in self._dry.tensors if not path.startswith(self._left_out))
 
     def mapped(self, config: str, max_positions: int, long_rope: LongRopeScaling | None) -> Mapped:
         survey, head_bias = self._survey, f"{self._survey.head}.bias" in self._dry.tensors
@@ -192,9 +193,10 @@ class _Mapping:
         name, rules = path.removeprefix(within), self._dry.experts[path].rules
         for key, rule in rules.items():
             source = f"{path}.{rule.names[0]}"
-            self._take(f"{prefix}{name}.{key}", source, rule.transform)
+            self._take(target := f"{prefix}{name}.{key}", source, rule.transform)
             matrix, _, kind = key.partition(".")
             if kind == "weight":
+                self._rules[target] = by_expert(self._rules[target])
                 experts, outputs, inputs = rule.transform(self._dry.tensors[source]).shape
                 yield Projection(
                     path=f"{name}.{matrix}",
@@ -216,8 +218,7 @@ class _Mapping:
     def _take(self, name: str, path: str, then: Callable[[Tensor], Tensor] | None = None) -> None:
         rule = self._names.rule(path)
         self._rules[name] = rule if then is None else Rule(rule.names, lambda *parts: then(rule.transform(*parts)))
-        if path in self._rest:
-            self._rest.remove(path)
+        self._rest.pop(path, None)
 
 
 def _layer_of(path: str) -> str:

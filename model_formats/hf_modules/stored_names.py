@@ -7,6 +7,7 @@ from collections.abc import Collection
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from model_formats.families.rules import Rule
@@ -53,6 +54,24 @@ class StoredNames:
         source = self._tied.get(path, path)
         kin = [path, source, *(other for other, its in self._tied.items() if its == source)]
         return next((self._rules[one] for one in kin if one in self._rules), Rule(source))
+
+
+def by_expert(rule: Rule) -> Rule:
+    """The same rule with `{e}`, if all it does is stack one stored matrix for each expert.
+
+    Experts are then converted one at a time, and quantized ones stay packed.
+    """
+    probes = torch.arange(24.0 * len(rule.names)).view(-1, 4, 6)
+    try:
+        result = rule.transform(*probes)
+        picked = (result[:, 0, 0] // 24).long()
+        stacks = torch.equal(result, probes[picked])
+    except (IndexError, RuntimeError, ValueError):
+        return rule
+    names = [rule.names[index] for index in picked]
+    pattern = "{e}.".join(names[0].rsplit("0.", 1))
+    same = names == [pattern.replace("{e}", str(expert)) for expert in range(len(names))]
+    return Rule(pattern) if stacks and same and len(names) > 1 else rule
 
 
 def _converted(model: Any, converter: Any, first: str, path: str, patterns: dict[str, str], *tensors: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from model_executors import open_executor
 from model_executors.native.kernels.weight import int4_weight, int8_weight
 from model_executors.native.model import load_transformer
 from model_executors.protocol import Decoding, Request
+from model_formats.spec.weight_formats import Float
 from service_core.errors import FailedPrecondition
 from service_core.options.load import LoadOptions
 from tests.convert.helpers import convert
@@ -18,6 +19,8 @@ from tests.hf_modules.shrinking import write_tiny
 from tests.hf_modules.sweep import LOAD, TOLERANCE, error_against, judge, prompts
 from tests.model.running import all_logits, build, token_lists
 from tests.native.driving import Driver
+from tests.quantized import samples
+from tests.speculation import support as speculation
 from tests.support.marks import quick
 from tests.support.tiny_models import reference_model
 
@@ -127,3 +130,24 @@ def test_compiled_layers_in_graphs_equal_transformers(model_type, tiny, tmp_path
     with opened(folder, tmp_path, device="cuda") as executor:
         assert error_against(model, executor) < TOLERANCE
         assert ("cuda_graphs" in executor.capabilities.unapplied_options) == (model_type == "jetmoe")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tolerance"), [("ct-fp8-block", 1e-5), ("gptq-4-act-order", 4e-3), ("ct-fp8-experts", 1e-5)]
+)
+def test_a_quantized_source_stays_packed(name, tolerance, tmp_path):
+    conversion = samples.converted(samples.sample(name, tmp_path / "source"), tmp_path, implementation="transformers")
+    assert Float() not in conversion.spec.decoder.weight_formats
+    assert samples.error(samples.logits(tmp_path), samples.library_logits(name)) < tolerance
+
+
+@pytest.mark.slow
+def test_a_small_model_drafts_for_it(source, tmp_path):
+    """The drafter is the same model, tuned, so nearly every draft is accepted."""
+    folder, model = source("llama"), reference_model(source("llama"))
+    driver, prompt = speculation.convert(folder, folder, tmp_path, implementation="transformers")(), prompts()[1]
+    with closing(driver.executor):
+        (tokens,), drafted, accepted = speculation.generate(driver, [prompt], max_tokens=12)
+    assert tokens == model(torch.tensor([prompt + tokens[:-1]])).logits[0, -12:].argmax(-1).tolist()
+    assert accepted > drafted / 2

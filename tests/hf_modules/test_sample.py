@@ -9,14 +9,14 @@ from tests.support.marks import quick
 RIGHT = (
     *("olmo2", "olmo3", "olmoe", "smollm3", "cohere", "cohere2", "phi", "phimoe", "glm4", "exaone4", "ernie4_5"),
     *("ministral3", "minimax_m2", "seed_oss", "stablelm", "dbrx", "llama4"),
-    *("minicpm3", "granite_swa", "diffllama", "gemma3n_text", "bert", "mistral3"),
+    *("minicpm3", "granite_swa", "diffllama", "gemma3n_text", "electra", "mistral3"),
 )
 REFUSED = {
     "lfm2": "layers of the type conv",
     "deepseek_v32": "layers of the type indexed_attention",
     "doge": "a mask of its own",
     "pegasus": "a token's place in the batch",
-    "roberta": "positions of its own",
+    "data2vec-text": "positions of its own",
     "openai-gpt": "do not call the library's attention interface",
 }
 

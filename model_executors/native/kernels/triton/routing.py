@@ -41,7 +41,7 @@ def route(x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
 
 def given_routes(experts: Tensor, weights: Tensor, count: int) -> Routes:
     routes, tokens = Routes(experts.int().contiguous(), weights.float().contiguous()), len(experts)
-    if not _sorts(*experts.shape, count):
+    if not _sorts(tokens, experts.shape[1], count):
         return routes
     chosen, order = routes.experts.flatten().sort()
     steps = torch.arange(max(count + 1, tokens), dtype=torch.int32, device=experts.device)

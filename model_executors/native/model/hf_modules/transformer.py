@@ -62,7 +62,7 @@ class HfTransformer(Transformer):
         """Compiling joins a layer's norms, rotations and activations into a few kernels."""
         # The compiler may reorder calls, and a module's calls are told apart by their order.
         if all(len(attention.calls) == 1 for attention in self._attentions):
-            options = {"compile_threads": 1} if backend == "inductor" else None
+            options: Any = {"compile_threads": 1} if backend == "inductor" else None
             for layer in self._layers:
                 layer.forward = torch.compile(layer.forward, backend=backend, options=options)
 
@@ -124,7 +124,8 @@ class HfTransformer(Transformer):
         batch = Batch(ids, positions, rows, cache.source_lens, lens, rows.new_empty(0, 2))
         self.decode(batch, cache)
         context, tokens, places = self._context(batch, cache), ids.long(), positions.long()
-        with forward_pass(context), HostReads() as reads:
+        reads = HostReads()
+        with forward_pass(context), reads:
             self._halves.hidden(tokens, places)
         return reads.found
 

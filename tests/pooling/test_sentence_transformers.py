@@ -1,6 +1,7 @@
 """Folders that sentence-transformers writes, and published ones, give what it gives."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -82,7 +83,12 @@ def test_an_embedder_that_was_saved_with_its_chat_template_reads_chats(library, 
 @pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+    "name",
+    [
+        # Also try intfloat/e5-small-v2, which takes twice as long.
+        os.environ.get("ENGINEHOUSE_TEST_EMBEDDER", "sentence-transformers/all-MiniLM-L6-v2"),
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+    ],
 )
 def test_published_weights(library, client, name):
     artifact = client.build(name, "published").wait()

@@ -15,6 +15,7 @@ from model_executors.trtllm.pieces import Piece, prompt_length
 from model_executors.trtllm.plan import Plan
 from model_executors.trtllm.residency import Residency
 from model_executors.trtllm.results import Beams, Stream
+from model_executors.turns import Turns
 
 # The steps' worth of prompts that may wait in the library. More would keep a higher priority waiting for longer.
 _BACKLOG_STEPS = 4
@@ -36,13 +37,11 @@ class Run:
     sent_lora: bool = False
     # The caller has had its last output. Whatever the library still sends is dropped.
     ended: bool = False
-    # Its place among the tenants' turns, which its later pieces keep.
-    turn: int | None = None
     # When the library first got it, until the caller has been told.
     start_time: float = 0.0
 
 
-_Entry = tuple[int, int, int, Run]
+_Queue = list[tuple[int, int, Run]]
 
 
 class Admission:
@@ -51,32 +50,29 @@ class Admission:
         self._plan, self._places, self._adapters = plan, places, adapters
         # Known once the library has taken a step.
         self.pools: Pools | None = None
-        # Without and with a LoRA, so that a wait for the adapter cache holds up only its users.
-        self._queues: tuple[list[_Entry], ...] = ([], [])
-        # Start-time fair queueing, in tokens: the latest turn that was admitted, and where each tenant's last ends.
-        self._clock = 0
-        self._turns: dict[str, int] = {}
+        # Each tenant's, without and with a LoRA, so that a wait for the adapter cache holds up only its users.
+        self._queues: dict[str, tuple[_Queue, _Queue]] = {}
+        self._turns = Turns()
         self._admitted: set[Run] = set()
         # Those of them that have given no token yet, with their pages and the tokens that they have to read.
         self._unstarted: dict[Run, tuple[list[int], int]] = {}
 
     def add(self, run: Run) -> None:
         request = run.request
-        if run.turn is None:
-            run.turn = max(self._clock, self._turns.get(request.tenant, 0))
-            self._turns[request.tenant] = run.turn + prompt_length(request) + run.piece.max_tokens
-        heapq.heappush(self._queues[request.lora is not None], (-request.decoding.priority, run.turn, run.key, run))
+        self._turns.join(request.tenant)
+        queue = self._queues.setdefault(request.tenant, ([], []))[request.lora is not None]
+        heapq.heappush(queue, (-request.decoding.priority, run.key, run))
 
     def admitted(self) -> Iterator[Run]:
         """Each must `leave` in the end. Nobody overtakes, or large requests and rare adapters could starve."""
-        while len(self._admitted) < self._places and (queues := list(filter(self._can_lead, self._queues))):
-            queue = min(queues, key=lambda queue: queue[0])
-            _, turn, _, run = queue[0]
+        while len(self._admitted) < self._places and (queues := self._leading()):
+            queue = min(queues, key=self._turn)
+            run = queue[0][2]
             pages = self.pools.claim(run.request, len(run.piece.earlier), run.piece.max_tokens) if self.pools else []
             if self._unstarted and not self._has_room(pages):
                 return
             heapq.heappop(queue)
-            self._clock = max(self._clock, turn)
+            self._turns.charge(run.request.tenant, prompt_length(run.request), run.piece.max_tokens)
             run.start_time = 0.0 if run.piece.earlier else time.monotonic()
             self._admitted.add(run)
             self._unstarted[run] = pages, self._unread(run)
@@ -91,12 +87,21 @@ class Admission:
     def leave(self, run: Run) -> None:
         self.note_started(run)
         self._admitted.remove(run)
-        if not (self._admitted or any(self._queues)):
-            self._turns.clear()
         if run.request.lora:
             self._adapters.leave(run.request.lora.digest)
 
-    def _can_lead(self, queue: list[_Entry]) -> bool:
+    def _leading(self) -> list[_Queue]:
+        found = [queue for queues in self._queues.values() for queue in queues if self._can_lead(queue)]
+        for tenant in [tenant for tenant, queues in self._queues.items() if not any(queues)]:
+            del self._queues[tenant]
+            self._turns.leave(tenant)
+        return found
+
+    def _turn(self, queue: _Queue) -> tuple[int, tuple[int, int], int]:
+        priority, key, run = queue[0]
+        return priority, self._turns.place(run.request.tenant), key
+
+    def _can_lead(self, queue: _Queue) -> bool:
         while queue and queue[0][-1].ended:
             heapq.heappop(queue)
         return bool(queue) and ((lora := queue[0][-1].request.lora) is None or self._adapters.has_room(lora.digest))

@@ -2,8 +2,9 @@
 
 import asyncio
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -31,6 +32,7 @@ from service_core.errors import (
 from service_core.labels import relabelled
 from service_core.options.adapters import Kind
 from service_core.processes.children import ForkServer
+from service_core.rpc.caller import caller
 from service_core.store import Store
 from service_core.store.manifest import File
 from service_core.store.pools import AdapterRecord, Canary, ModelRecord, Pool, adapter_key, model_not_found, split_key
@@ -54,6 +56,8 @@ class AdapterRegistry:
         self._store, self._pool = store, pool
         self._folder = folder / "adapters"
         self._children = Children(forks)
+        # One import at a time for each tenant, so that its puts leave children for the others' requests.
+        self._importing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._files = LocalFiles(store, self._children, self._folder)
 
     def scratch(self) -> "tempfile.TemporaryDirectory[str]":
@@ -90,9 +94,9 @@ class AdapterRegistry:
         """The name moves last, so a failure at any point leaves the previous version in place."""
         with instance.in_use(), self.scratch() as scratch, ExitStack() as held:
             stored = Path(scratch, "stored.safetensors")
-            await self._import(
-                Import(kind=kind, source=str(source), task=task, spec=instance.spec, output=str(stored)), instance
-            )
+            reading = Import(kind=kind, source=str(source), task=task, spec=instance.spec, output=str(stored))
+            async with self._importing[tenant] if (tenant := caller().tenant) else nullcontext():
+                await self._import(reading, instance)
             adapter = await asyncio.to_thread(_describe, stored, instance)
             held.callback((await self._files.pin(instance, adapter.digest, adapter.size, stored))[1])
             lease = ExitStack()
@@ -159,7 +163,7 @@ class AdapterRegistry:
                 await base.read(lambda: self._children.run(replace(task, checkpoint=str(base.folder / "checkpoint"))))
 
     async def _name(self, model: str, instance: ModelInstance, key: str, adapter: AdapterRecord) -> AdapterRecord:
-        name, tenant = split_key(key)
+        (name, tenant), who = split_key(key), caller()
 
         def insert(record: ModelRecord | None) -> ModelRecord:
             if record is None or not record.artifact:
@@ -170,6 +174,14 @@ class AdapterRegistry:
             if old and old.kind != adapter.kind:
                 raise AlreadyExists(
                     "WRONG_ADAPTER_KIND", f"{name!r} is {_KIND_NAMES[old.kind]}. Delete it, or choose another name."
+                )
+            if (
+                who.tenant
+                and not old
+                and sum(split_key(own)[1] == tenant for own in record.adapters) >= who.max_adapters
+            ):
+                raise FailedPrecondition(
+                    "TOO_MANY_ADAPTERS", f"This token may have {who.max_adapters} adapters on a model. Delete one."
                 )
             new = adapter
             if old:
@@ -206,6 +218,8 @@ def _is_current(instance: ModelInstance, record: ModelRecord | Canary) -> bool:
 
 def _put_for_next_weights(record: ModelRecord, adapter: AdapterRecord, instance: ModelInstance) -> bool:
     """Whether another replica has swapped to other weights and taken this adapter, while this one has yet to swap."""
+    if record.canary and _is_current(instance, record.canary):
+        return False
     return (
         not _is_current(instance, record)
         and adapter.weights_digest != instance.artifact.manifest.weights_digest

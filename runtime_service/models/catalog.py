@@ -121,12 +121,16 @@ class Models:
         return {name: instance.stats if instance else None for name, instance in instances.items()}
 
     async def load(self, name: str, reference: str, order: Order) -> Served:
-        """Without a reference, a canary stays on its artifact, and anything else gets the one called `name`."""
+        """Without a reference, a canary gets no new artifact, and anything else the one called `name`."""
+        if reference or order.traffic is None:
+            return await self._change(name, lambda served: self._load("load", served, reference or name, order))
+        if not (order.options or order.adapters):
+            return await self._adjust_canary("load", name, order.traffic, order.labels)
 
         async def work(served: Served) -> None:
-            record = await self.pool.read(name) if order.traffic is not None else None
-            own = record.canary.artifact if record and record.canary else name
-            await self._load("load", served, reference or own, order)
+            record = await self.served_record(name)
+            present = (record.canary or record) if order.options else _canary(name, record)
+            await self._load("load", served, present.artifact, replace(order, based_on=record))
 
         return await self._change(name, work)
 
@@ -156,18 +160,7 @@ class Models:
         return await self._change(name, work)
 
     async def cancel_canary(self, name: str) -> Served:
-        """It does not wait its turn, which a canary that fails to load here could hold up."""
-
-        def remove(old: ModelRecord | None) -> ModelRecord:
-            _canary(name, record := _served(name, old))
-            return replace(record, canary=None)
-
-        async def work() -> None:
-            await self.pool.update(name, remove)
-            audit("cancel_canary", model=name)
-
-        await asyncio.shield(self._spawn(work()))
-        return await self.find(name)
+        return await self._adjust_canary("cancel_canary", name, None, {})
 
     async def unload(self, name: str, adapters: AdapterChoice) -> int:
         """Returns the number of adapters that are kept."""
@@ -194,6 +187,21 @@ class Models:
         self._closed = True
         slots = [slot for served in self._served.values() for slot in (served.stable, served.canary)]
         await asyncio.gather(*(slot.instance.stop() for slot in slots if slot.instance))
+
+    async def _adjust_canary(self, action: str, name: str, traffic: float | None, labels: dict[str, str]) -> Served:
+        """Give it another share, or with None remove it. Nothing starts, so this need not wait its turn."""
+
+        def adjust(old: ModelRecord | None) -> ModelRecord:
+            canary = _canary(name, record := _served(name, old))
+            adjusted = None if traffic is None else replace(canary, traffic=traffic)
+            return replace(record, canary=adjusted, labels=relabelled(record.labels, labels))
+
+        async def work() -> None:
+            await self.pool.update(name, adjust)
+            audit(action, model=name, traffic=traffic, labels=labels)
+
+        await asyncio.shield(self._spawn(work()))
+        return await self.find(name)
 
     async def _change(self, name: str, work: Callable[[Served], Coroutine[Any, Any, None]]) -> Served:
         async def in_turn() -> Served:
@@ -242,6 +250,9 @@ class Models:
         self._converge()
 
     def _converge(self) -> None:
+        for each in self._served.values():
+            if each.busy:
+                each.make_way()
         for name in (self._served.keys() | self.pool.records.keys()) - self._converging:
             served = self._entry(name)
             if not served.busy:
@@ -280,5 +291,5 @@ def _served(name: str, record: ModelRecord | None) -> ModelRecord:
 
 def _canary(name: str, record: ModelRecord) -> Canary:
     if record.canary is None:
-        raise FailedPrecondition("NO_CANARY", f"{name} has no canary. A load with `traffic` starts one.")
+        raise FailedPrecondition("NO_CANARY", f"{name} has no canary. To start one, give an artifact and `traffic`.")
     return record.canary

@@ -69,7 +69,7 @@ class Loading:
         if base and (base.version, base.canary) != (record.version, record.canary):
             raise Aborted("MODEL_CHANGED", f"Another call changed {name} meanwhile. Look at it, and try again.")
         if not self._is_canary:
-            if record.canary and record.canary.version != version and record.artifact != version.artifact:
+            if record.canary and version not in (record.version, record.canary.version):
                 raise FailedPrecondition(
                     "CANARY_IN_PROGRESS", f"{name} has the canary {record.canary.artifact}. Promote or cancel it first."
                 )

@@ -9,7 +9,7 @@ from typing import Literal
 
 from runtime_service.models.instance import ModelInstance
 from runtime_service.models.slot import Replica, Slot
-from service_core.store.pools import ModelRecord
+from service_core.store.pools import ModelRecord, Version
 
 State = Literal["loading", "ready", "failed"]
 
@@ -25,6 +25,8 @@ class Served:
         self._on_change = on_change
         self._lock = asyncio.Lock()
         self._changes = 0
+        # The canary that `converge` is loading.
+        self._following: Version | None = None
         self._retiring: set[asyncio.Task[None]] = set()
         self.stable = Slot(name, replica, on_change, self._retiring)
         self.canary = Slot(name, replica, on_change, self._retiring)
@@ -88,6 +90,17 @@ class Served:
             self.loads -= loads
             self._on_change()
 
+    def make_way(self) -> None:
+        """During a change: a canary's load may take long, and must hold up neither its own end nor a restart."""
+        record, following = self.record, self._following
+        if record is None:
+            stale = following is not None
+        else:
+            stale = following not in (None, record.version, record.canary and record.canary.version)
+            stale |= self.stable.due(record.version) and (following != record.version or not self.stable.ready)
+        if stale:
+            self.canary.interrupt()
+
     def settle(self) -> None:
         """Follow a promotion or a cancellation, which start nothing. No change may be under way."""
         record = self.record
@@ -105,7 +118,9 @@ class Served:
         if self.stable.due(record.version):
             await self.stable.converge(record.version)
         elif record.canary and self.canary.due(record.canary.version):
-            await self.canary.converge(record.canary.version, beside=self.stable.instance)
+            self._following = record.canary.version
+            await self.canary.converge(self._following, beside=self.stable.instance)
+            self._following = None
 
     async def unload(self) -> None:
         """New requests stop at once; returns when the running ones have ended."""

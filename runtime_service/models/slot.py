@@ -13,7 +13,7 @@ from model_executors.protocol import Capabilities
 from runtime_service import metrics
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.instance import ModelInstance
-from service_core.errors import ResourceExhausted, ServiceError
+from service_core.errors import Aborted, ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
 from service_core.processes.children import ForkServer
@@ -53,6 +53,7 @@ class Slot:
         self._replica = replica
         self._on_change = on_change
         self._paused = False
+        self._starting: asyncio.Task[None] | None = None
         self._retiring = retiring
         self._wanted: Version | None = None
         self._backoff = 0.0
@@ -129,6 +130,12 @@ class Slot:
         self._backoff = 0.0
         log.info("Serving", extra={"model": self.name, "artifact": artifact.reference, "worker_pid": new.worker.pid})
 
+    def interrupt(self) -> None:
+        """End a worker's start, if one is under way."""
+        if starting := self._starting:
+            self._starting = None
+            starting.cancel()
+
     def clear(self) -> None:
         """New requests stop at once, and running ones finish."""
         self._retire(self.instance)
@@ -149,7 +156,17 @@ class Slot:
 
     async def _start(self, instance: ModelInstance) -> None:
         on_failure = functools.partial(self._worker_failed, instance)
-        await instance.start(self._replica.forks, self._replica.hang_seconds, on_failure)
+        start = instance.start(self._replica.forks, self._replica.hang_seconds, on_failure)
+        self._starting = starting = asyncio.create_task(start)
+        try:
+            await starting
+        except asyncio.CancelledError:
+            if self._starting:
+                raise
+            message = "The canary's start was ended, since it was cancelled or the stable version must start first."
+            raise Aborted("CANARY_INTERRUPTED", message) from None
+        finally:
+            self._starting = None
         self._start_time = time.monotonic()
         if why := instance.worker.capabilities.device_reason:
             log.warning("The model runs on the CPU, since %s", why, extra={"model": self.name})

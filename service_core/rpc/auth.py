@@ -25,6 +25,7 @@ _SETTINGS = {
     "max_priority": "a whole number",
     "max_requests": "a whole number from 1 up",
     "tokens_per_minute": "a whole number from 1 up",
+    "max_adapters": "a whole number from 1 up",
 }
 _ANYBODY = Caller()
 

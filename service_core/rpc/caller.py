@@ -28,6 +28,8 @@ class Grant(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     max_priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] | None = None
     max_requests: _Positive | None = None
     tokens_per_minute: _Positive | None = None
+    # Of a tenant, on one model.
+    max_adapters: _Positive = 256
 
 
 class Caller(Grant, frozen=True, kw_only=True):

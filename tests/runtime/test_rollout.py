@@ -1,6 +1,9 @@
 """Canaries, history, single options, labels and watching, with the echo executor."""
 
 import json
+import os
+import signal
+import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.runtime.support import refused, steady_load
 from tests.support.http import send
+from tests.support.services import wait_until
 
 SESSIONS = [{"prompt": [5], "session_id": f"chat-{number}"} for number in range(200)]
 
@@ -80,6 +84,27 @@ def test_a_replica_that_cannot_run_the_canary_serves_the_stable_version_and_says
     model = other.get_model("m")
     assert (model.state, model.error, model.canary.state) == ("ready", None, "failed")
     assert on_canary(other, artifacts) == set()
+
+    # A canary that never finishes loading ends with its cancellation, and gives way to the stable version.
+    (other.faults / "broken-2000").unlink()
+    (other.faults / "endless-load").touch()
+
+    def interruptions():
+        return [line.get("reason") for line in other.log_lines()].count("CANARY_INTERRUPTED")
+
+    def interrupt_by(end, lora_slots):
+        before = interruptions()
+        one.load("m", "second", traffic=0.5, lora_slots=lora_slots)
+        next(other.watch_model("m"))
+        time.sleep(0.5)
+        end()
+        wait_until(lambda: interruptions() > before, 30)
+
+    interrupt_by(lambda: one.cancel_canary("m"), 1)
+    interrupt_by(lambda: os.kill(other.worker_pid("m"), signal.SIGKILL), 2)
+    (other.faults / "endless-load").unlink()
+    assert other.generate("m", [5], max_tokens=1).token_ids == [5]
+    one.cancel_canary("m")
     other.service.stop()
     assert len(converged(one).replicas) == 1
 
@@ -94,9 +119,11 @@ def test_a_replica_that_cannot_run_the_canary_serves_the_stable_version_and_says
 
 def test_a_cancelled_canary_finishes_its_requests_and_leaves_no_trace(echo, name, artifacts):
     assert echo.load(name, "second", traffic=1).canary.options == {"lora_slots": 3}
-    for swap in (lambda: echo.load(name, "second", lora_slots=4), lambda: echo.rollback(name, version=7)):
-        with pytest.raises(Exception, match=r"Promote or cancel it first|It has: 1\."):
+    for swap in (lambda: echo.load(name, "second", lora_slots=4), lambda: echo.update_model(name, aliases=["a"])):
+        with refused("FAILED_PRECONDITION", "CANARY_IN_PROGRESS"):
             swap()
+    with refused("NOT_FOUND", "VERSION_NOT_FOUND", "It has: 1."):
+        echo.rollback(name, version=7)
     running = echo.stream(name, [5], max_tokens=60)
     next(running)
     model = echo.cancel_canary(name)
@@ -108,7 +135,7 @@ def test_a_cancelled_canary_finishes_its_requests_and_leaves_no_trace(echo, name
 
 
 def test_a_canary_that_makes_no_sense_is_refused(echo, name):
-    for act in (echo.promote, echo.cancel_canary):
+    for act in (echo.promote, echo.cancel_canary, lambda name: echo.load(name, traffic=0.9)):
         with refused("FAILED_PRECONDITION", "NO_CANARY"):
             act(name)
     with refused("FAILED_PRECONDITION", "NO_STABLE_VERSION"):

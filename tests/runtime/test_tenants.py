@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 LINES = {
     "boss": "manage {} name=boss",
-    "ants": "adapt {} tenant=ants name=ant-1 models=open,other-* max_priority=5",
+    "ants": "adapt {} tenant=ants name=ant-1 models=open,other-* max_priority=5 max_adapters=1",
     "bees": "adapt {} tenant=bees",
     "plain": "generate {}",
     "few": "generate {} tenant=few max_requests=2 max_priority=-1",
@@ -216,6 +216,10 @@ def test_each_tenant_has_its_own_names_beside_the_shared_ones(fleet):
 
     with refused("PERMISSION_DENIED", "ADAPTER_IS_SHARED"):
         ants.delete_adapter("open", "common")
+    with refused("PERMISSION_DENIED", "SOURCE_NOT_ALLOWED"):
+        ants.rollback_adapter("open", "common", version=1)
+    with refused("FAILED_PRECONDITION", "TOO_MANY_ADAPTERS"):
+        ants.put_lora("open", "second", own.digest)
     with refused("PERMISSION_DENIED", "ROLE_MISSING"):
         fleet.few.put_lora("open", "mine", fleet.loras[0])
     with refused("INVALID_ARGUMENT", "INVALID_NAME"):

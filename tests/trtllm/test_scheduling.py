@@ -160,3 +160,11 @@ def test_tenants_take_turns_and_each_has_its_own_salt(fused):
         driver.run(*flood, request(4, tenant="ants"), request(5, tenant="ants", cache_salt="x"), request(6))
     assert driver.end_order == [0, 4, 6, 1, 5, 2, 3]
     assert len({salts[key] for key in range(1, 5)}) == 1 and len(set(salts.values())) == 4 and salts[7] is None
+
+
+@double_only
+def test_a_tenant_pays_nothing_for_requests_that_only_wait(fused):
+    with fused.load(max_batch_size=1) as driver:
+        idle = [request(number, tenant="ants", priority=-1) for number in range(10, 16)]
+        driver.run(*idle, *(request(number, tenant="bees") for number in range(3)), request(3, tenant="ants"))
+    assert driver.end_order[:4] == [0, 3, 1, 2]

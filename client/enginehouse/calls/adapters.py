@@ -81,6 +81,8 @@ class AdapterCalls(Connections):
         """Put the content of `version` again, by default of the one before the present. It gets a new number."""
         versions = await self.list_adapter_versions(model, name, tenant=tenant)
         found = numbered(versions, versions[0].version - 1 if version is None else version, name)
+        if tenant and not found.tenant:
+            raise invalid("ADAPTER_IS_SHARED", f"{name!r} is shared, and is not {tenant}'s. Leave out `tenant`.")
         put = self.put_lora if found.kind == "lora" else self.put_prompt_table
         return await put(model, name, found.digest, tenant=tenant)
 

@@ -1,7 +1,7 @@
 """Tenants' shares of the batch, among requests of one priority.
 
-They take turns at admission by the tokens that each has been admitted with. One that holds far more of the rows or of
-the cache than another that waits gives way to it.
+They take turns at admission. One that holds far more of the rows or of the cache than another that waits
+gives way to it.
 """
 
 from bisect import bisect_left, insort
@@ -11,16 +11,13 @@ from heapq import heapify, heappop, heapreplace
 from operator import attrgetter
 
 from model_executors.native.scheduling.job import Job
-
-# `max_tokens` is often far above what is generated.
-_MOST_CHARGED_OUTPUT = 256
+from model_executors.turns import Turns
 
 by_order = attrgetter("order")
 
 
 @dataclass(eq=False)
 class _Tenant:
-    served_tokens: int = 0
     waiting: list[Job] = field(default_factory=list)
     rows: int = 0
     blocks: int = 0
@@ -32,6 +29,7 @@ class Tenants:
     def __init__(self, rows: int, blocks: int) -> None:
         self._rows, self._blocks = rows, blocks
         self._tenants: dict[str, _Tenant] = {}
+        self._turns = Turns()
 
     @property
     def several(self) -> bool:
@@ -39,22 +37,21 @@ class Tenants:
 
     def enqueue(self, job: Job) -> None:
         tenant = self._tenants.setdefault(job.request.tenant, _Tenant())
-        if not tenant.waiting:
-            # Time without a queue earns no credit, and what it was served while nobody waited is no debt.
-            tenant.served_tokens = self._least_served()
+        self._turns.join(job.request.tenant)
         insort(tenant.waiting, job, key=by_order)
 
     def dequeue(self, job: Job) -> None:
         waiting = self._of(job).waiting
         del waiting[bisect_left(waiting, job.order, key=by_order)]
+        if not waiting:
+            self._turns.leave(job.request.tenant)
         self._forget_if_idle(job)
 
     def start(self, job: Job) -> None:
         tenant = self._of(job)
         tenant.rows += len(job.rows)
         tenant.blocks += job.claimed_blocks
-        output = min(job.decoding.max_tokens, _MOST_CHARGED_OUTPUT)
-        tenant.served_tokens += job.source_len + job.prompt_len + job.width * output
+        self._turns.charge(job.request.tenant, job.source_len + job.prompt_len, job.decoding.max_tokens, job.width)
         self.dequeue(job)
 
     def vacate(self, job: Job) -> None:
@@ -66,17 +63,17 @@ class Tenants:
 
     def in_turn(self) -> Iterator[Job]:
         """The waiting jobs. Those that start meanwhile count for the order of the rest."""
-        queues = [(tenant, iter(tenant.waiting[:])) for tenant in self._tenants.values() if tenant.waiting]
+        queues = [iter(tenant.waiting[:]) for tenant in self._tenants.values() if tenant.waiting]
         if len(queues) == 1:
-            yield from queues[0][1]
+            yield from queues[0]
             return
-        heads = [(self._turn(tenant, job := next(jobs)), job, tenant, jobs) for tenant, jobs in queues]
+        heads = [(self._turn(job := next(jobs)), job, jobs) for jobs in queues]
         heapify(heads)
         while heads:
-            _, job, tenant, jobs = heads[0]
+            _, job, jobs = heads[0]
             yield job
             if following := next(jobs, None):
-                heapreplace(heads, (self._turn(tenant, following), following, tenant, jobs))
+                heapreplace(heads, (self._turn(following), following, jobs))
             else:
                 heappop(heads)
 
@@ -105,16 +102,13 @@ class Tenants:
 
     def put_first(self, job: Job) -> None:
         """Or the job that gave way would take its place again."""
-        self._of(job).served_tokens = self._least_served() - 1
+        self._turns.put_first(job.request.tenant)
 
-    def _turn(self, tenant: _Tenant, job: Job) -> tuple[int, int, float, int]:
-        return job.order[0], tenant.served_tokens, self._share(tenant.rows, tenant.blocks), job.order[1]
+    def _turn(self, job: Job) -> tuple[int, tuple[int, int], int]:
+        return job.order[0], self._turns.place(job.request.tenant), job.order[1]
 
     def _share(self, rows: int, blocks: int) -> float:
         return max(rows / self._rows, blocks / self._blocks)
-
-    def _least_served(self) -> int:
-        return min((tenant.served_tokens for tenant in self._tenants.values() if tenant.waiting), default=0)
 
     def _of(self, job: Job) -> _Tenant:
         return self._tenants[job.request.tenant]

@@ -119,12 +119,13 @@ class AdapterServicer:
     async def _require_known(self, header: pb.AdapterHeader) -> None:
         """The server's own reach, into its folders, buckets, hub account and store, includes others' adapters."""
         record = await self._record(header.model)
-        record = replace(record, adapters=record.adapters_of(caller().tenant))
+        own = {key: one for key, one in record.adapters.items() if split_key(key)[1] == caller().tenant}
+        record = replace(record, adapters=own)
         versions = await asyncio.to_thread(self._history.of_adapters, header.model, record)
         if not any(one.digest == header.source for each in versions.values() for one in each):
             raise PermissionDenied(
                 "SOURCE_NOT_ALLOWED",
-                "A tenant's source must be the digest of a version of one of its adapters. Upload any other files.",
+                "A tenant's source must be the digest of a version of one of its own adapters. Upload any other files.",
             )
 
     async def _record(self, model: str) -> ModelRecord:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import msgspec
@@ -136,9 +136,8 @@ class Routes:
         model, adapter = await names.resolve(self._models, call.body.model)
         call.body.model = call.body.model or model
         call.body.session_id = one_side(call.body.session_id)
-        if not self._models.serving(model):
-            await self._ready(model, call.options.deadline_seconds)
-        instance = await self._models.route(model, call.body.session_id, bool(adapter or call.body.prompt_table))
+        routing = self._models.route(model, call.body.session_id, bool(adapter or call.body.prompt_table))
+        instance = await (routing if self._models.serving(model) else _in_time(routing, call.options.deadline_seconds))
         cost = len(data) // _BODY_BYTES_PER_COST
         cost += len(call.prompts) * (_PROMPT_COST + option_entries(call.options) // 16)
         continues_prompt = not instance.spec.decoder.cross_attention
@@ -147,11 +146,12 @@ class Routes:
     async def _named(self, model_id: str) -> ModelInstance:
         return await self._models.ready((await names.resolve(self._models, model_id))[0])
 
-    async def _ready(self, model: str, deadline_seconds: float | None) -> ModelInstance:
-        try:
-            return await asyncio.wait_for(self._models.ready(model), deadline_seconds)
-        except asyncio.TimeoutError:
-            raise deadline_passed() from None
+
+async def _in_time(waiting: Awaitable[T], deadline_seconds: float | None) -> T:
+    try:
+        return await asyncio.wait_for(waiting, deadline_seconds)
+    except asyncio.TimeoutError:
+        raise deadline_passed() from None
 
 
 async def _writer(call: Call, instance: ModelInstance, requests: list[Request], limit: AnswerLimit) -> Writer:

@@ -78,7 +78,7 @@ class Intake:
     def _has_slot(self, job: Job) -> bool:
         if self._lora is None or job.request.lora is None or job.lora_slot != NO_LORA:
             return True
-        slot = self._lora.acquire(job.request.lora)
+        slot = self._lora.acquire(job.request.lora, job.request.tenant)
         job.lora_slot = NO_LORA if slot is None else slot
         return slot is not None
 

@@ -2,7 +2,8 @@
 
 import pytest
 
-from model_executors.protocol import Decoding, Request
+from model_executors.native.adapters.assignment import Assignment
+from model_executors.protocol import Decoding, Request, TensorFile
 from tests.native.driving import Driver, convert
 from tests.native.oracle import random_prompts
 
@@ -55,3 +56,19 @@ def test_a_higher_priority_gives_way_to_no_tenant(start):
     urgent = [request(number, "bees", max_tokens=8, priority=1) for number in range(4)]
     steps_to_first_token(driver, urgent, request(9, "ants"))
     assert sorted(driver.end_order) == [0, 1, 2, 3]
+
+
+def test_a_flood_of_requests_that_each_fill_the_batch_delays_a_newcomer_by_one_of_them(start):
+    flood = [request(number, "bees", n=4, temperature=1.0) for number in range(4)]
+    assert steps_to_first_token(start(max_batch_size=4), flood, request(9, "ants")) <= 20
+
+
+@pytest.mark.parametrize("slots", [1, 2])
+def test_a_flood_of_adapters_does_not_keep_anothers_from_a_slot(slots):
+    filled = []
+    assignment = Assignment(slots, lambda slot, file: filled.append(file.digest))
+    for digest, tenant in [*((f"bees-{number}", "bees") for number in range(9)), ("own", "ants")]:
+        assignment.claim(TensorFile(digest, ""), tenant)
+    assignment.pin("bees-0")
+    assignment.unpin("bees-0", lambda slot: None)
+    assert filled[slots:] == ["own"]

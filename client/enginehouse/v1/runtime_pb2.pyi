@@ -476,7 +476,7 @@ class LoadModelRequest(google.protobuf.message.Message):
     """`keep` or `drop`. Required when a model with adapters gets other base weights."""
     traffic: builtins.float
     """Serve it as a canary beside the present version, with this share of the requests, from 0 to 1. Without
-    `artifact`, it changes the share of the present canary.
+    `artifact` or `options`, it changes the share of the present canary.
     """
     @property
     def options(self) -> enginehouse.v1.load_options_pb2.LoadOptions:

@@ -54,12 +54,12 @@ class LoraSlots:
         chosen = resolve_targets(spec, limits.lora_targets) not in (resolve_targets(spec), resolve_targets(spec, [ALL]))
         self.sites = frozenset(site for site in self._layout.sites if chosen or site[1] not in _ON_DEMAND)
 
-    def acquire(self, file: TensorFile) -> int | None:
+    def acquire(self, file: TensorFile, tenant: str = "") -> int | None:
         """Pin the adapter and give its slot, or None while it loads or waits for one. Never blocks.
 
         A request that gets None must ask again at each step, or be abandoned.
         """
-        slot = self._assignment.claim(file)
+        slot = self._assignment.claim(file, tenant)
         if slot is None or not (load := self._loader.loads[slot]).done():
             return None
         if error := load.exception():

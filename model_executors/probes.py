@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from model_executors.protocol import Decoding, Executor, Output, Request, Rows, TensorFile
+from model_executors.protocol import Audio, Decoding, Executor, Output, Request, Rows, TensorFile
+from model_formats.speech import FRAMES_PER_POSITION, HOP, SAMPLE_RATE, log_mel
 from service_core.digests import digest_file
 from service_core.store.load_sample import Probe
 
@@ -26,16 +28,17 @@ class Answer(NamedTuple):
 def run_probes(executor: Executor, probes: Sequence[tuple[Probe, Decoding]], feature_width: int | None) -> list[Answer]:
     """In one batch, on an idle executor."""
     with tempfile.TemporaryDirectory() as folder:
-        requests = [
-            Request(
-                id=index,
-                prompt=probe.prompt,
-                source=probe.source,
-                encoder_output=_as_rows(stand_in_features(probe, feature_width), Path(folder, str(index))),
-                decoding=decoding,
-            )
-            for index, (probe, decoding) in enumerate(probes)
-        ]
+        requests = []
+        for index, (probe, decoding) in enumerate(probes):
+            path, own = Path(folder, str(index)), executor.capabilities
+            request = Request(id=index, prompt=probe.prompt, source=probe.source, decoding=decoding)
+            if own.mel_bins:
+                frames = own.limits.max_input_len * FRAMES_PER_POSITION
+                rows = _as_rows(log_mel(stand_in_sound(probe)[: frames * HOP], own.mel_bins, frames), path)
+                request = replace(request, audio=Audio(spectrogram=rows, frames=frames))
+            elif (features := stand_in_features(probe, feature_width)) is not None:
+                request = replace(request, encoder_output=_as_rows(features, path))
+            requests.append(request)
         outputs = complete(executor, requests)
     return [_answer(outputs[request.id]) for request in requests]
 
@@ -62,9 +65,17 @@ def stand_in_features(probe: Probe, width: int | None) -> Logits | None:
     return rounded
 
 
-def _as_rows(features: Logits | None, path: Path) -> Rows | None:
-    if features is None:
-        return None
+def stand_in_sound(probe: Probe) -> Logits:
+    """A voice-like buzz over noise, with a syllable for each of `feature_rows`."""
+    random, syllable = np.random.RandomState(probe.feature_rows), SAMPLE_RATE // 5
+    pitch = np.repeat(random.uniform(90, 300, probe.feature_rows), syllable)
+    loudness = np.sin(np.pi * np.arange(len(pitch)) / syllable) ** 2
+    buzz = np.cumsum(pitch) / SAMPLE_RATE % 1 - 0.5
+    sound: Logits = (0.5 * loudness * buzz + 0.01 * random.standard_normal(len(pitch))).astype(np.float32)
+    return sound
+
+
+def _as_rows(features: Logits, path: Path) -> Rows:
     save_file({"rows": features}, path)
     return Rows(TensorFile(digest_file(path), str(path)), len(features))
 

@@ -172,6 +172,28 @@ class Pooling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     sigmoid: bool = False
 
 
+class Audio(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A recording, which is heard one window at a time. `Decoding` and the prompt apply to each window."""
+
+    # [frames, mel bins]. That of a recording shorter than a window goes on with silence.
+    spectrogram: Rows
+    # Those of the recording itself.
+    frames: int
+    # The first frame that is heard.
+    start: int = 0
+    # The place in the prompt, after the start token, for a language that is yet to be detected.
+    language_at: int | None = None
+    # Without them, only the first window is heard. With them, `n` is 1 and the output is the text of `Segment`s.
+    timestamps: bool = False
+
+
+class Segment(msgspec.Struct, frozen=True, array_like=True):
+    # In frames.
+    start: int
+    end: int
+    token_ids: list[int]
+
+
 class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     id: int
     # The decoder's first tokens. For an encoder-decoder model: its start token and any forced prefix.
@@ -187,6 +209,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     tenant: str = ""
     # For a model with a pooler, which takes no other request. `max_tokens` is then 1.
     pooling: Pooling | None = None
+    # For a model that hears, in place of a source.
+    audio: Audio | None = None
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):
@@ -211,6 +235,9 @@ class Details(msgspec.Struct, kw_only=True, omit_defaults=True):
     context_logits: str | None = None
     # The answer to `Request.pooling`: float32 [texts, width].
     pooled: bytes | None = None
+    # For `Request.audio`: the language once it is detected, and further segments.
+    language: str = ""
+    segments: list[Segment] = []
     # These three are of the whole request, so far.
     cached_tokens: int = 0
     drafted_tokens: int = 0
@@ -248,6 +275,8 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     crowded: bool = False
     # The kind of drafter in use, if any.
     drafter: str = ""
+    # Of the spectrograms that it takes.
+    mel_bins: int = 0
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from builder_service.queue.builds import RANDOM_SCHEME
-from builder_service.sources import fairseq, hf, nemo, pooled, random, trtllm
+from builder_service.sources import fairseq, hf, nemo, pooled, random, speech, trtllm
 from builder_service.sources.base import Source
 from builder_service.sources.nemo.namings import with_megatron_names
 from service_core.errors import NotFound
@@ -23,6 +23,8 @@ def open_source(location: Path | str, options: BuildOptions) -> Source:
         if reader.detect(path):
             source: Source = reader.open_source(path, options)
             return source
+    if speech.detect(path):
+        return speech.open_source(path, options)
     if pooled.detect(path, options):
         return pooled.open_source(path, options)
     return with_megatron_names(hf.open_source(path, options))

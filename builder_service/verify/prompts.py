@@ -58,7 +58,7 @@ def gate_prompts(folder: Path, spec: ModelSpec, limits: Limits, new_tokens: int)
 def long_prompts(short: Sequence[list[int]], spec: ModelSpec, limits: Limits, new_tokens: int) -> LongPrompts | None:
     """The gate texts over and over, so that far tokens matter. None where the limits allow only short prompts."""
     length = min(longest_prompt(spec, limits, new_tokens), _LONG_PROMPT)
-    if length <= SHORT_PROMPT:
+    if length <= SHORT_PROMPT or spec.mel_bins:
         return None
     first = list(islice(cycle(chain(*short)), length))
     # An encoder's output is reused only for the very same source.

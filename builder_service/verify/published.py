@@ -80,6 +80,10 @@ def check_published(
         if artifact.manifest.options.task:
             return _check_pooled(artifact, original, subject, question)
         texts = question.prompt or list(prompts.GATE_TEXTS)
+        if subject.spec.mel_bins:
+            if question.prompt:
+                raise InvalidArgument("INVALID_PROMPT", "This model is verified on made-up sounds. Leave out --prompt.")
+            texts = [f"made-up sound {number}" for number in range(1, len(texts) + 1)]
         log(f"Running the artifact in the {subject.backend} executor")
         samples = run_samples(subject, _encode(subject, question), question.max_tokens)
         gate.require_finite(samples, subject.spec.decoder.dtype)

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 from builder_service.verify.reference_model import load_model
 from builder_service.verify.samples import Sample, Subject
+from builder_service.verify.sounds import heard_features
 from model_executors import BACKENDS
 from model_executors.native.devices import pick_device
 
@@ -62,6 +63,9 @@ class Reference:
         with _WideProducts():
             if sample.source is not None:
                 output = self._model(input_ids=self._batch(sample.source), decoder_input_ids=ids, use_cache=False)
+            elif self._model.config.model_type == "whisper":
+                features = self._cast(heard_features(self._model.config, sample.probe))
+                output = self._model(input_features=features, decoder_input_ids=ids, use_cache=False)
             elif sample.encoder_output is not None:
                 states = self._cast(sample.encoder_output)[None]
                 output = self._model(input_ids=ids, encoder_hidden_states=states, use_cache=False)

@@ -179,6 +179,8 @@ def _model_class(config: Any) -> tuple[Any, Any]:
     """And the part of the config that it takes."""
     if config.model_type in (*_TEXT_PARTS, "qwen3_5", "qwen3_5_moe"):
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config
+    if config.model_type == "whisper":
+        return transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING[type(config)], config
     if config.is_encoder_decoder:
         return transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING[type(config)], config
     return skeleton.model_class(config)

@@ -79,7 +79,9 @@ def run_samples(
     subject: Subject, prompts: Sequence[list[int]], new_tokens: int, long: LongPrompts | None = None
 ) -> list[Sample]:
     """Decode all prompts greedily in one batch. The executor's memory is free again afterwards."""
-    options = load_options(subject, [len(prompt) + new_tokens for prompt in (*prompts, *(long or ()))])
+    # A sound always fills the encoder.
+    least = subject.limits.max_input_len if subject.spec.mel_bins else 0
+    options = load_options(subject, [max(len(prompt), least) + new_tokens for prompt in (*prompts, *(long or ()))])
 
     def run() -> list[Sample]:
         with closing(open_executor(subject.backend, subject.folder, subject.limits, options)) as executor:
@@ -152,4 +154,5 @@ def _probe(subject: Subject, ids: list[int]) -> Probe:
     if not spec.decoder.cross_attention:
         return Probe(prompt=ids)
     start = [subject.generation.decoder_start_id or 0]
-    return Probe(prompt=start, source=ids) if spec.encoder else Probe(prompt=start, feature_rows=len(ids))
+    reads_text = spec.encoder and not spec.mel_bins
+    return Probe(prompt=start, source=ids) if reads_text else Probe(prompt=start, feature_rows=len(ids))

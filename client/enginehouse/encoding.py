@@ -5,6 +5,7 @@ import json
 import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from enginehouse.chats import CHAT_OPTIONS, chat_fields
@@ -62,13 +63,26 @@ def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> 
         raise invalid("UNKNOWN_OPTION", _unknown(unknown[0], known))
     options = {name: value for name, value in options.items() if value is not None}
     given = [name for name in ("messages", *_INPUTS) if name in options]
-    if len(given) + (prompt is not None) != 1:
+    if len(given) + (prompt is not None) not in ((0, 1) if "audio" in options else (1,)):
         raise invalid("INVALID_PROMPT", "Give exactly one of a prompt, `messages` and `encoder_output`.")
+    if "audio" in options:
+        options["audio"] = _audio_bytes(options["audio"])
     if prompt is not None:
         options["text" if isinstance(prompt, str) else "token_ids"] = prompt
     if chat := chat_fields({name: options.pop(name, None) for name in CHAT_OPTIONS}):
         options["chat"] = chat
     return fill(Request(), {"model": model, **options})
+
+
+def _audio_bytes(audio: Any) -> bytes:
+    if isinstance(audio, bytes | bytearray):
+        return bytes(audio)
+    if not isinstance(audio, str | os.PathLike):
+        raise invalid("INVALID_OPTION", f"`audio` takes a file's path or its bytes, not a {type(audio).__name__}.")
+    try:
+        return Path(audio).read_bytes()
+    except OSError as error:
+        raise invalid("INVALID_OPTION", f"`audio` cannot be read from {audio!s:.200}: {error.strerror}") from None
 
 
 def check_ordered(name: str, values: object) -> None:

@@ -240,6 +240,13 @@ class TokenLogprob:
 
 
 @dataclass(frozen=True)
+class Segment:
+    start: float
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
 class Summary:
     error: Error | None
     artifact: str
@@ -255,6 +262,9 @@ class Summary:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     queue_seconds: float = 0.0
+    language: str = ""
+    audio_seconds: float = 0.0
+    segments: list[Segment] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ def capabilities_of(
         "source": model.spec.encoder is not None,
         "encoder_output": model.spec.decoder.cross_attention,
         "pooling": model.spec.decoder.pooler is not None,
+        "audio": model.spec.mel_bins > 0,
         "lora": limits.max_lora_rank > 0,
         "prompt_table": limits.max_virtual_tokens > 0,
     }

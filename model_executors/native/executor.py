@@ -26,6 +26,7 @@ from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
 from model_executors.native.speculation.speculator import Speculator
 from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
+from model_executors.native.speech.timestamps import speech_processors
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
 from service_core.errors import InvalidArgument
@@ -42,7 +43,7 @@ class NativeExecutor:
         self._rank, self._lora, self._runner = rank, rank.lora, rank.runner
         self._model = model = rank.model
         sizes, on_gpu = rank.sizes, rank.placement.on_gpu
-        processors = installed_processors()
+        processors = installed_processors() | speech_processors(folder, model.spec)
         if on_gpu:
             with rank.active():
                 if rank.drafter:

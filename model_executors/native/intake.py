@@ -13,6 +13,7 @@ from model_executors.guides.pool import Guides
 from model_executors.native.adapters import LoraSlots
 from model_executors.native.model import Transformer
 from model_executors.native.scheduling.job import NO_LORA, Job
+from model_executors.native.speech.stem import Stem
 from model_executors.protocol import Rows
 from service_core.errors import DataLoss, InvalidArgument, ServiceError
 
@@ -28,12 +29,13 @@ class Intake:
         self._compiling: dict[Job, Guide] = {}
         self._following: dict[Job, list[Guide]] = {}
         self._table = lru_cache(_CACHED_TABLES)(self._load)
+        self._stem = Stem(folder / "checkpoint" / "encoder", model.device) if model.spec.mel_bins else None
         # Jobs that can never start. The caller fails and clears them.
         self.failed: dict[Job, ServiceError] = {}
 
     def begin(self, job: Job) -> None:
         request, model = job.request, self._model
-        if request.prompt_table is not None:
+        if request.prompt_table is not None and request.audio is None:
             job.table = self._table("prompt_table", request.prompt_table, model.hidden_size)
         if request.encoder_output is not None:
             job.encoder_output = self._load(
@@ -44,7 +46,7 @@ class Intake:
 
     def ready(self, job: Job) -> bool:
         try:
-            return job not in self.failed and self._has_guide(job) and self._has_slot(job)
+            return job not in self.failed and self._has_guide(job) and self._has_slot(job) and self._has_sound(job)
         except ServiceError as error:
             self.failed[job] = error
             return False
@@ -81,6 +83,14 @@ class Intake:
         slot = self._lora.acquire(job.request.lora, job.request.tenant)
         job.lora_slot = NO_LORA if slot is None else slot
         return slot is not None
+
+    def _has_sound(self, job: Job) -> bool:
+        """Computed only when the job's turn has come, so that a long queue takes none of the device's memory."""
+        if self._stem and job.request.audio and job.table is None:
+            rows = self._stem(job.request.audio)
+            # The other ranks get them from the host.
+            job.table = rows if self._model.group.size == 1 else rows.cpu()
+        return True
 
     def _load(self, field: str, rows: Rows, width: int) -> Tensor:
         try:

@@ -12,6 +12,7 @@ from model_executors.native.parallel.supervisor import ParallelExecutor
 from model_executors.native.placement import Placement, place
 from model_executors.native.pooling.texts import TextsExecutor, pooled_options
 from model_executors.native.rank import Rank
+from model_executors.native.speech.windows import SpeechExecutor
 from model_executors.protocol import Executor
 from model_executors.remote import Start
 from model_formats.checkpoint.spec_file import read_spec
@@ -24,6 +25,9 @@ def open_native(folder: Path, limits: Limits, options: LoadOptions) -> Executor:
     check_load_options(options)
     spec = read_spec(folder / "checkpoint")
     placement = _place(spec, options)
+    if spec.encoder and spec.mel_bins:
+        with_tables = replace(limits, max_virtual_tokens=spec.encoder.max_positions)
+        return SpeechExecutor(_open(folder, with_tables, options, placement), folder, spec.encoder)
     if not spec.decoder.pooler:
         return _open(folder, limits, options, placement)
     options, unapplied = pooled_options(spec.decoder, limits, options, placement.on_gpu)

@@ -17,6 +17,7 @@ from model_formats.families import (
     nemotron_h,
     qwen_next,
     t5,
+    whisper,
 )
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from service_core.errors import InvalidArgument
@@ -68,6 +69,7 @@ FAMILIES: dict[str, Family] = {
     "starcoder2": llama.starcoder2,
     "t5": t5.t5,
     "vision-encoder-decoder": bart.vision_encoder_decoder,
+    "whisper": whisper.whisper,
 }
 # TensorRT-LLM's own converter makes engines of these, and our checkpoints of them are for `native` alone.
 UPSTREAM_TYPES = frozenset({"deepseek_v2", "gemma3_text", "granite", "granitemoe", "qwen2_moe", "qwen3_moe"})

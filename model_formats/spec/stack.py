@@ -106,6 +106,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     learned_positions: bool = False
     # BERT's segments. In a batch, a token of type t has its id plus t times `vocab_size`.
     token_types: int = 0
+    # Above 0 for an encoder of sound, whose input two convolutions make of a spectrogram with so many bins.
+    mel_bins: int = 0
     # One table serves all layers.
     relative: RelativeSpec | None = None
 
@@ -214,6 +216,7 @@ class StackSpec(Strict, frozen=True, kw_only=True):
             vocab_size=(self.vocab_size, 2**22),
             max_positions=(self.max_positions, 2**24),
         )
+        own += out_of_range(mel_bins=(self.mel_bins, 1024)) if self.mel_bins else []
         own += self.pooler.size_complaints(self.hidden_size) if self.pooler else []
         return own + self._of_blocks(lambda block: block.size_complaints())
 
@@ -244,6 +247,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True):
 
     decoder: StackSpec
     encoder: StackSpec | None = None
+
+    @property
+    def mel_bins(self) -> int:
+        """0 unless the model hears sound."""
+        return self.encoder.mel_bins if self.encoder else 0
 
     @property
     def stacks(self) -> dict[str, StackSpec]:

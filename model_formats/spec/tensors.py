@@ -4,6 +4,7 @@ With H the hidden size and V the vocabulary:
 
     embedding [V, H]    position_embedding [positions, H]    relative_bias [heads, buckets]    head [V, H]
     token_type_embedding [types, H]    pooler.<i>.*    as `pooler.py` lists them
+    stem.0 [H, mel bins * 3]    stem.1 [H, H * 3]    convolutions of width 3
     embedding_norm, final_norm, layers.<i>.<block>_norm, layers.<i>.<block>_output_norm [H]
     layers.<i>.<block>.*    as each kind of block lists them    layers.<i>.gain [1]
 
@@ -51,11 +52,15 @@ def split_layer(name: str) -> tuple[int | None, str]:
 
 def _embeddings(spec: StackSpec) -> Tensors:
     axis = spec.sharding.embedding_axis
-    yield "embedding.weight", TensorInfo((spec.vocab_size, spec.hidden_size), spec.dtype, axis)
+    # An encoder of sound reads no tokens. Its one row pads a batch.
+    yield "embedding.weight", TensorInfo((1 if spec.mel_bins else spec.vocab_size, spec.hidden_size), spec.dtype, axis)
     if spec.learned_positions:
         yield "position_embedding.weight", TensorInfo((spec.max_positions, spec.hidden_size), spec.dtype, axis)
     if spec.token_types:
         yield "token_type_embedding.weight", TensorInfo((spec.token_types, spec.hidden_size), spec.dtype)
+    for index, channels in enumerate((spec.mel_bins, spec.hidden_size) if spec.mel_bins else ()):
+        yield f"stem.{index}.weight", TensorInfo((spec.hidden_size, channels * 3), spec.dtype)
+        yield f"stem.{index}.bias", TensorInfo((spec.hidden_size,), spec.dtype)
     if spec.relative:
         heads = spec.blocks(Attention)[0].num_heads
         yield "relative_bias.weight", TensorInfo((heads, spec.relative.num_buckets), spec.dtype, 0)

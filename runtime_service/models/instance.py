@@ -13,6 +13,7 @@ from model_executors.choice import Choice, choose_load_backend
 from model_executors.protocol import Decoding, Pooling, Request, Stats
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import read_defaults
+from model_formats.speech import read_speech
 from model_formats.text.dialects.detection import ChatFormat
 from model_formats.text.framing import read_framing
 from model_formats.text.tokenizer import Tokenizer
@@ -58,6 +59,7 @@ class ModelInstance:
         source = self.folder / "tokenizer" / "source"
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
         self.framing = read_framing(self.folder / "tokenizer") if self.spec.decoder.pooler else None
+        self.speech = read_speech(self.folder / "tokenizer") if self.spec.mel_bins else None
         self.chat_format = ChatFormat()
         self.files = files
         self._started = False

@@ -14,6 +14,7 @@ from model_executors.checks import check_request
 from model_executors.protocol import Decoding, Rows, TensorFile
 from model_formats.text.dialects.form import ReplyForm
 from runtime_service.adapters.registry import AdapterRegistry
+from runtime_service.media.sound import Sounds
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests import costs, inline_rows, prompts
@@ -23,6 +24,7 @@ from runtime_service.requests.options import Options
 from runtime_service.requests.outputs import Summary
 from runtime_service.requests.places import Places
 from runtime_service.requests.quotas import Quotas, allowed_priority
+from runtime_service.requests.recordings import read_recording
 from runtime_service.requests.sequence import reading_of
 from runtime_service.requests.usage import Usage
 from runtime_service.text.reading import Reading
@@ -56,6 +58,7 @@ class Admission:
         self._adapters = adapters
         self._places = Places(max_requests)
         self._quotas = Quotas()
+        self._sounds = Sounds()
         self._ids = itertools.count(1)
 
     def serves(self, model: str) -> bool:
@@ -118,8 +121,13 @@ class Admission:
         table = await self._table(instance, request, summary, held)
         usage.lora, usage.prompt_table = request.lora.partition("@")[0], request.prompt_table.partition("@")[0]
         states = await _encoder_output(instance, request, held)
-        prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, table.count if table else 0)
         summary.prompt_tokens = states.count if states else len(ids or ())
+        if request.audio is None:
+            recording = None
+            prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, table.count if table else 0)
+        else:
+            recording = await read_recording(self._sounds, instance, request, summary, held)
+            prompt = recording.prompt
         decoding, reading = await lanes.run(
             prompts.owner(instance), _cost(request.options), _settle, instance, request, prompt, given.form, whole
         )
@@ -136,6 +144,7 @@ class Admission:
             tenant=usage.caller.tenant,
             pooling=given.pooling,
         )
+        ready = recording.complete(ready) if recording else ready
         check_request(ready, instance.worker.capabilities, instance.backend)
         return Admitted(ready, instance.worker, reading, instance.spec.decoder.vocab_size, summary)
 

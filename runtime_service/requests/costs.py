@@ -35,6 +35,7 @@ def weight(request: Request) -> int:
     tensors = filter(None, (request.prompt_embeddings, request.encoder_output))
     size = (sum(len(tensor.data) for tensor in tensors) + len(request.text or "")) // _BYTES_PER_ENTRY
     size += (len(request.token_ids.ids if request.token_ids else ()) + len(request.encoder_mask)) // _IDS_PER_ENTRY
+    size += len(request.audio or b"") // _BYTES_PER_ENTRY
     if request.chat:
         size += _chat_weight(request.chat)
     if request.texts:

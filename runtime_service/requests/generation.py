@@ -15,6 +15,7 @@ from runtime_service.requests.costs import DELTA_BYTES, AnswerLimit
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Summary
+from runtime_service.requests.recordings import add_heard
 from runtime_service.requests.sequence import Sequence
 from runtime_service.requests.usage import Usage, report
 from service_core.errors import ServiceError
@@ -97,6 +98,8 @@ class Generation:
         summary.cached_tokens = details.cached_tokens or summary.cached_tokens
         summary.drafted_tokens = details.drafted_tokens or summary.drafted_tokens
         summary.accepted_tokens = details.accepted_tokens or summary.accepted_tokens
+        if (details.language or details.segments) and self._admitted:
+            add_heard(summary, details, self._admitted.reading.tokenizer)
         if details.start_time and not summary.queue_seconds:
             summary.queue_seconds = details.start_time - self._arrival
 

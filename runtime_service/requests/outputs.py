@@ -33,6 +33,12 @@ class Logits:
         return rows[: self._count]
 
 
+class Segment(msgspec.Struct, frozen=True, gc=False):
+    start: float
+    end: float
+    text: str
+
+
 class Summary(msgspec.Struct, kw_only=True, gc=False):
     error: Failure | None = None
     artifact: str = ""
@@ -48,6 +54,9 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     queue_seconds: float = 0.0
+    language: str = ""
+    audio_seconds: float = 0.0
+    segments: list[Segment] = []
 
 
 class Extras(msgspec.Struct, kw_only=True):

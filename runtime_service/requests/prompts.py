@@ -26,7 +26,7 @@ _SEARCHED_BYTES_PER_COST = 1024
 
 
 class Input(msgspec.Struct, frozen=True):
-    # None for an encoder's output.
+    # None for an encoder's output, and for audio.
     ids: list[int] | None
     form: ReplyForm | None = None
     warnings: tuple[str, ...] = ()
@@ -76,7 +76,7 @@ async def read_input(instance: ModelInstance, request: Request) -> Input:
         joined, pooling, cuts = await reader.read(functools.partial(tokenize, instance))
         return Input(joined, warnings=cuts, pooling=pooling)
     _check_input_kind(instance, request)
-    if request.encoder_output is not None:
+    if request.encoder_output is not None or request.audio is not None:
         return Input(None)
     form = None
     notes: tuple[str, ...] = ()
@@ -176,6 +176,19 @@ def _check_input_kind(instance: ModelInstance, request: Request) -> None:
     states = request.encoder_output is not None
     if len(given) > 1:
         problem = f"Give only one of {' and '.join(given)}."
+    elif request.audio is None and instance.spec.mel_bins:
+        problem = "This model transcribes speech, so it needs audio."
+    elif request.audio is None and (request.language or request.timestamps or request.translate is not None):
+        problem = "language, translate and timestamps belong to audio, which this request lacks."
+    elif request.audio is not None and not instance.spec.mel_bins:
+        problem = "audio needs a model that hears speech, such as Whisper."
+    elif request.audio is not None and (
+        given not in ([], ["text"])
+        or request.prompt_table
+        or request.prompt_embeddings is not None
+        or request.options.truncate_prompt_tokens is not None
+    ):
+        problem = "audio may come with text, and with no other prompt, prompt table or truncate_prompt_tokens."
     elif request.prompt_table and request.prompt_embeddings is not None:
         problem = "Give only one of prompt_table and prompt_embeddings."
     elif states and (request.prompt_table or request.prompt_embeddings is not None):

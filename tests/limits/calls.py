@@ -13,6 +13,7 @@ from msgspec import inspect as types
 from enginehouse.endpoint import METHODS
 from enginehouse.v1 import generation_pb2
 from runtime_service.api.anthropic.bodies import MessagesBody
+from runtime_service.api.http.audio import AudioForm
 from runtime_service.api.http.pooling import EmbeddingsBody, PooledBody, RerankBody
 from runtime_service.api.http.routes import application
 from runtime_service.api.openai.bodies import ChatBody, CompletionBody
@@ -30,6 +31,7 @@ from runtime_service.requests.inputs import Request
 from service_core.options.validation import field_type
 from service_core.rpc.limits import MAX_TEXTS
 from tests.limits.edges import FILLER, Edge, edges, filled
+from tests.support.forms import send_form
 from tests.support.http import send
 
 TRITON = kserve_pb2.DESCRIPTOR.services_by_name["Inference"].methods_by_name
@@ -167,6 +169,10 @@ def _http_routes(client, model):
         if route.method == "GET":
             ids = [Edge((_Field("id"),), value, None) for value in (FILLER * 4000, f"{model}:{FILLER * 4000}", "%ff")]
             yield Way(f"GET {path}", ids, functools.partial(_get, client, path))
+        elif path.startswith("/v1/audio/"):
+            own = [Edge((_Field(each),), value, None) for each in AudioForm.__struct_fields__ for value in _ODD_JSON]
+            own += [Edge((_Field(each),), FILLER * 5000, True) for each in ("language", "session_id")]
+            yield Way(f"POST {path}", own, functools.partial(_post_form, client, path, {"model": model, "file": b"1"}))
         elif route.method != "HEAD":
             kind, name, prompt, entry, most = posts[path]
             generates = "token" not in path and not issubclass(kind, PooledBody)
@@ -194,6 +200,10 @@ def _post(client, path, base, *chosen):
     for edge in chosen:
         base = base | ({edge.name: edge.value} if len(edge.path) == 1 else filled({}, edge))
     return _outcome(send(client.runtime, path, base))
+
+
+def _post_form(client, path, base, *chosen):
+    return _outcome(send_form(client.runtime, path, base | {edge.name: edge.value for edge in chosen}))
 
 
 def _outcome(reply):

@@ -19,6 +19,7 @@ from runtime_service.api.http.routes import application
 from runtime_service.api.triton import kserve_pb2
 from tests.adapters.peft_files import random_peft
 from tests.runtime.support import refused, runtime
+from tests.support.forms import send_form
 from tests.support.http import send
 from tests.support.services import wait_until
 
@@ -134,6 +135,8 @@ RULES = {
     "POST /v1/messages/count_tokens": (BY_BOTH, posted(**CHAT)),
     "POST /v1/embeddings": (BY_BOTH, posted(input="Hi")),
     "POST /v1/rerank": (BY_BOTH, posted(query="Hi", documents=["Hi"])),
+    "POST /v1/audio/transcriptions": (BY_BOTH, posted(file=b"RIFF")),
+    "POST /v1/audio/translations": (BY_BOTH, posted(file=b"RIFF")),
     "POST /tokenize": (BY_BOTH, posted(prompt="Hi")),
     "POST /detokenize": (BY_BOTH, posted(tokens=[5])),
 }
@@ -164,7 +167,7 @@ def ask(fleet, way, who, fields):
     verb, path = way.split()
     headers = {"Authorization": f"Bearer {token(who)}", "x-request-id": "1"}
     body, path = (fields, path) if verb == "POST" else (None, path.format(**fields))
-    reply = send(fleet.runtime.service, path, body, headers)
+    reply = (send_form if "file" in fields else send)(fleet.runtime.service, path, body, headers)
     return f"{reply.status} {reply.data.decode()}"
 
 

@@ -156,7 +156,7 @@ def _show(pieces: Iterable[Piece]) -> list[Piece]:
 def _run(arguments: Arguments) -> None:
     conversation = Conversation(arguments, as_chat=bool(arguments.chat))
     conversation.check_printable()
-    interactive = arguments.prompt is None and sys.stdin.isatty()
+    interactive = arguments.prompt is None and "audio" not in arguments and sys.stdin.isatty()
     prompt = "" if interactive else _prompt(arguments)
     with private_model(arguments, arguments.source) as (client, model):
         conversation.as_chat |= arguments.chat is None and model.chat
@@ -200,6 +200,8 @@ def _chat(arguments: Arguments) -> None:
 def _prompt(arguments: Arguments) -> str:
     if arguments.prompt is not None:
         return str(arguments.prompt)
+    if "audio" in arguments:
+        return ""
     if sys.stdin.isatty():
         raise invalid("INVALID_PROMPT", "Give a PROMPT, or pipe one in. For a conversation, use `enginehouse chat`.")
     try:

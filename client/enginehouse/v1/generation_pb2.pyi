@@ -77,6 +77,10 @@ class Request(google.protobuf.message.Message):
     PROMPT_EMBEDDINGS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
     SESSION_ID_FIELD_NUMBER: builtins.int
+    AUDIO_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    TRANSLATE_FIELD_NUMBER: builtins.int
+    TIMESTAMPS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     text: builtins.str
@@ -87,6 +91,14 @@ class Request(google.protobuf.message.Message):
     """The name of a prompt table, or `name@sha256:...` for one version."""
     session_id: builtins.str
     """Requests with the same id, such as a conversation's, go to the same side of a canary."""
+    audio: builtins.bytes
+    """For a speech model: a WAV, FLAC, MP3, Ogg, M4A or WebM file. `text` may then say what was spoken before it."""
+    language: builtins.str
+    """The language of `audio`, such as `en`. The default is to detect it."""
+    translate: builtins.bool
+    """Write `audio` in English, whatever its language."""
+    timestamps: builtins.bool
+    """Give the summary's `segments`, as `audio` of over 30 s always does."""
     @property
     def token_ids(self) -> enginehouse.v1.common_pb2.TokenIds:
         """Token ids, used as given."""
@@ -125,9 +137,17 @@ class Request(google.protobuf.message.Message):
         prompt_embeddings: enginehouse.v1.common_pb2.Tensor | None = ...,
         options: global___GenerationOptions | None = ...,
         session_id: builtins.str = ...,
+        audio: builtins.bytes | None = ...,
+        language: builtins.str = ...,
+        translate: builtins.bool | None = ...,
+        timestamps: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "token_ids", b"token_ids", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "input", b"input", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "token_ids", b"token_ids", "virtual_tokens", b"virtual_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_audio", b"_audio", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_audio", b"_audio", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "input", b"input", "language", b"language", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_audio", b"_audio"]) -> typing.Literal["audio"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_translate", b"_translate"]) -> typing.Literal["translate"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["text", "token_ids", "chat", "encoder_output"] | None: ...
     @typing.overload
@@ -801,6 +821,9 @@ class Summary(google.protobuf.message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     QUEUE_SECONDS_FIELD_NUMBER: builtins.int
+    LANGUAGE_FIELD_NUMBER: builtins.int
+    AUDIO_SECONDS_FIELD_NUMBER: builtins.int
+    SEGMENTS_FIELD_NUMBER: builtins.int
     artifact: builtins.str
     """The digest of the artifact that answered."""
     lora: builtins.str
@@ -825,6 +848,10 @@ class Summary(google.protobuf.message.Message):
     """Draft tokens kept."""
     queue_seconds: builtins.float
     """From arrival until the executor began with it."""
+    language: builtins.str
+    """The language of the request's `audio`, as given or detected."""
+    audio_seconds: builtins.float
+    """How long that lasts."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """On `Generate`, why the request failed. The other RPCs fail the call."""
@@ -832,6 +859,10 @@ class Summary(google.protobuf.message.Message):
     @property
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What the model's chat template has no use for, such as a misspelt role."""
+
+    @property
+    def segments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Segment]:
+        """Its transcript in timed parts, if it has timestamps."""
 
     def __init__(
         self,
@@ -850,8 +881,37 @@ class Summary(google.protobuf.message.Message):
         drafted_tokens: builtins.int = ...,
         accepted_tokens: builtins.int = ...,
         queue_seconds: builtins.float = ...,
+        language: builtins.str = ...,
+        audio_seconds: builtins.float = ...,
+        segments: collections.abc.Iterable[global___Segment] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "artifact", b"artifact", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "reasoning_tokens", b"reasoning_tokens", "total_seconds", b"total_seconds", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "artifact", b"artifact", "audio_seconds", b"audio_seconds", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "language", b"language", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "reasoning_tokens", b"reasoning_tokens", "segments", b"segments", "total_seconds", b"total_seconds", "warnings", b"warnings"]) -> None: ...
 
 global___Summary = Summary
+
+@typing.final
+class Segment(google.protobuf.message.Message):
+    """A part of a transcript."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    START_FIELD_NUMBER: builtins.int
+    END_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    start: builtins.float
+    """In seconds from the recording's beginning."""
+    end: builtins.float
+    """Likewise."""
+    text: builtins.str
+    """What is said."""
+    def __init__(
+        self,
+        *,
+        start: builtins.float = ...,
+        end: builtins.float = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["end", b"end", "start", b"start", "text", b"text"]) -> None: ...
+
+global___Segment = Segment

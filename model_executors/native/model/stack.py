@@ -97,7 +97,7 @@ class LayerStack:
             x = self.embedding.index_select(0, ids % vocab_size)
             x += self.token_type_embedding.index_select(0, ids // vocab_size)
         else:
-            x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=vocab_size - 1))
+            x = self.embedding.index_select(0, ids if batch.virtual is None else ids.clamp(max=len(self.embedding) - 1))
         scale = self.spec.embedding_scale
         if scale != 1:
             x *= scale

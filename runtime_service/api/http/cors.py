@@ -1,6 +1,6 @@
 """Lets the pages of chosen origins call the port from a browser."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from aiohttp import web
 
@@ -8,6 +8,13 @@ from runtime_service.api.http.guard import Handler
 from service_core.rpc.failures import CALL_ID_HEADER
 
 _PREFLIGHT_SECONDS = "600"
+_ALLOWED = web.AppKey[Callable[[web.Request], bool]]("allowed")
+
+
+def refuse_other_origins(request: web.Request) -> None:
+    """For a route that a browser calls without asking first."""
+    if "Origin" in request.headers and not (_ALLOWED in request.app and request.app[_ALLOWED](request)):
+        raise web.HTTPForbidden(text="pages of this origin are not among --http-allowed-origins")
 
 
 def allow_origins(app: web.Application, origins: Collection[str]) -> None:
@@ -35,5 +42,6 @@ def allow_origins(app: web.Application, origins: Collection[str]) -> None:
             response.headers["Access-Control-Allow-Origin"] = "*" if "*" in wanted else request.headers["Origin"]
             response.headers["Access-Control-Expose-Headers"] = CALL_ID_HEADER
 
+    app[_ALLOWED] = allowed
     app.middlewares.insert(0, preflight)
     app.on_response_prepare.append(mark)

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from runtime_service.api.anthropic.answers import MessageWriter
 from runtime_service.api.anthropic.bodies import MessagesBody, read_messages
-from runtime_service.api.http import guard, names
+from runtime_service.api.http import audio, guard, names
 from runtime_service.api.http.calls import Call, Writer
 from runtime_service.api.http.pooling import EmbeddingsBody, PooledBody, RerankBody, read_pooled
 from runtime_service.api.openai.answers import Answer
@@ -50,6 +50,8 @@ def application(models: Models, admission: Admission, tokens: Tokens, healthy: a
     app.router.add_post("/v1/chat/completions", routes.chat)
     app.router.add_post("/v1/embeddings", routes.embed)
     app.router.add_post("/v1/rerank", routes.rerank)
+    app.router.add_post("/v1/audio/transcriptions", routes.transcribe)
+    app.router.add_post("/v1/audio/translations", routes.translate)
     app.router.add_post("/v1/responses", routes.respond)
     app.router.add_post(guard.MESSAGES_PATH, routes.message)
     app.router.add_post(f"{guard.MESSAGES_PATH}/count_tokens", routes.count_tokens)
@@ -96,6 +98,12 @@ class Routes:
 
     async def rerank(self, request: web.Request) -> web.Response:
         return await self._pool(request, RerankBody)
+
+    async def transcribe(self, request: web.Request) -> web.Response:
+        return await audio.hear(self._models, self._admission, False, request)
+
+    async def translate(self, request: web.Request) -> web.Response:
+        return await audio.hear(self._models, self._admission, True, request)
 
     async def count_tokens(self, request: web.Request) -> web.Response:
         _, instance, (only,) = await self._translate(await _body(request), read_messages)

@@ -1,0 +1,1 @@
+"""Whisper: from a spectrogram to the rows that the encoder reads, and from windows to a transcript."""

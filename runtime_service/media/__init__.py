@@ -1,0 +1,1 @@
+"""Reads the files that requests bring, in child processes under limits."""

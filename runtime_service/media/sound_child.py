@@ -1,0 +1,85 @@
+"""The process that decodes one recording with FFmpeg, and writes its spectrogram."""
+
+import io
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import av
+import numpy as np
+from safetensors.numpy import save_file
+
+from model_executors.protocol import Rows, TensorFile
+from model_formats.speech import SAMPLE_RATE, Floats, log_mel
+from runtime_service.media.sound import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, Order, Sound, too_costly, unreadable
+from service_core.digests import digest_file
+from service_core.errors import InvalidArgument, ServiceError
+from service_core.failure import Failure
+from service_core.processes.channel import Channel
+from service_core.processes.limits import OutOfTime, cpu_limit, limit_memory
+from service_core.store.files import disk_errors
+
+# FFmpeg also reads playlists and scripts, which name other files and URLs.
+_CONTAINERS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
+# FFmpeg passes over their damaged parts without a word.
+_SKIP_DAMAGE = ("flac", "ogg")
+_LONGEST_GAP_SECONDS = 0.05
+
+
+def serve(channel: Channel) -> None:
+    order = channel.receive(Order)
+    limit_memory(MAX_MEMORY_BYTES)
+    try:
+        with cpu_limit(MAX_CPU_SECONDS):
+            channel.send((_write(order), None))
+    except ServiceError as error:
+        channel.send((None, Failure.of(error)))
+    except (OutOfTime, MemoryError):
+        channel.send((None, Failure.of(too_costly())))
+
+
+def decode(data: bytes, most_seconds: float) -> Floats:
+    """The mean of the channels of the first sound track, at `SAMPLE_RATE`."""
+    pieces, count = [], 0
+    try:
+        for piece in _pieces(data):
+            pieces.append(piece)
+            if (count := count + len(piece)) > most_seconds * SAMPLE_RATE:
+                raise InvalidArgument("AUDIO_TOO_LONG", f"audio lasts over {most_seconds:g} s. Send it in parts.")
+    except (av.FFmpegError, ValueError, OSError) as error:
+        raise unreadable(getattr(error, "strerror", None) or str(error)) from None
+    if not count:
+        raise unreadable("it holds no sound")
+    samples: Floats = np.concatenate(pieces)
+    if not np.isfinite(samples).all():
+        raise unreadable("some samples are NaN or infinite")
+    return samples
+
+
+def _pieces(data: bytes) -> Iterator[Floats]:
+    with av.open(io.BytesIO(data), "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
+        for stream in container.streams.audio[:1]:
+            if stream.codec_context is None:
+                raise unreadable("its codec is unknown")
+            resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
+            reached = math.inf
+            for frame in container.decode(stream):
+                if container.format.name in _SKIP_DAMAGE and frame.time is not None:
+                    if frame.time > reached + _LONGEST_GAP_SECONDS:
+                        raise unreadable(f"sound is missing after {reached:.1f} s")
+                    reached = frame.time + frame.samples / frame.sample_rate
+                yield from map(_mono, resampler.resample(frame))
+            yield from map(_mono, resampler.resample(None))
+
+
+def _mono(frame: av.AudioFrame) -> Floats:
+    mono: Floats = frame.to_ndarray().reshape(frame.samples, -1).mean(1, np.float32)
+    return mono
+
+
+def _write(order: Order) -> Sound:
+    samples, path = decode(order.data, order.most_seconds), Path(order.path)
+    rows = log_mel(samples, order.mel_bins, order.least_frames)
+    with disk_errors(path.parent):
+        save_file({"rows": rows}, path)
+    return Sound(Rows(TensorFile(digest_file(path), order.path), len(rows)), len(samples))

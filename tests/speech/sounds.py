@@ -1,0 +1,19 @@
+import io
+
+import av
+import numpy as np
+
+
+def encoded(channels, rate, container="wav", codec="pcm_f32le"):
+    """A file of float samples [channels, count]."""
+    layout, target = ("mono", "stereo")[len(channels) - 1], io.BytesIO()
+    with av.open(target, "w", container) as file:
+        stream = file.add_stream(codec, rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(channels, np.float32), "fltp", layout)
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return target.getvalue()
+
+
+def tone(seconds, rate, hertz=440):
+    return 0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)

@@ -40,11 +40,11 @@ def _plant():
 
     plan = convert.plan_conversion
 
-    def faulty_plan(location, options):
+    def faulty_plan(location, options, **named):
         # A build is shown only links to the files that it reads.
         path = Path(location, "config.json").resolve().with_name("fault.json")
         fault = json.loads(path.read_text()) if path.exists() else {}
-        conversion = plan(location, options)
+        conversion = plan(location, options, **named)
         return _misbehave(fault, conversion) if fault.get("dtype", conversion.dtype) == conversion.dtype else conversion
 
     convert.plan_conversion = faulty_plan

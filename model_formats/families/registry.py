@@ -1,5 +1,6 @@
 """The Hugging Face families, by the `model_type` in their config."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -73,26 +74,32 @@ FAMILIES: dict[str, Family] = {
 }
 # TensorRT-LLM's own converter makes engines of these, and our checkpoints of them are for `native` alone.
 UPSTREAM_TYPES = frozenset({"deepseek_v2", "gemma3_text", "granite", "granitemoe", "qwen2_moe", "qwen3_moe"})
+# Of the keys that families refuse, those that transformers honours. It ignores most others, such as `scoring_func`.
+_HONOURED_KEYS = {"layer_norm_elementwise_affine", "mlp_bias", "scale_attn_by_inverse_layer_idx", "swiglu_alpha"}
 
 
-def map_model(config: HfConfig, tensors: Tensors, implementation: str) -> Mapped:
-    """`auto` takes transformers' own modules for a type that no family has, or a config that its family refuses."""
+def map_model(config: HfConfig, tensors: Tensors, implementation: str, *, preview: bool = False) -> Mapped:
+    """`auto` takes transformers' own modules for a type that no family has, or a config that only they can honour.
+
+    A `preview` runs those modules once, and leaves their other checks to the build. Its result is not to be built.
+    """
     known = config.get("model_type", str, "") in FAMILIES
     if implementation == "transformers" or (implementation == "auto" and not known):
-        return _from_modules(config, tensors)
+        return _from_modules(config, tensors, preview)
     mapped = family_of(config)(config, tensors)
-    if config.complaints and implementation == "auto":
+    refused_keys = set(re.findall(r"config\.json sets (\w+)=", "\n".join(config.complaints)))
+    if config.complaints and implementation == "auto" and refused_keys <= _HONOURED_KEYS:
         with suppress(InvalidArgument):
-            mapped = _from_modules(config, tensors)
+            mapped = _from_modules(config, tensors, preview)
             config.complaints.clear()
     return mapped
 
 
-def _from_modules(config: HfConfig, tensors: Tensors) -> Mapped:
+def _from_modules(config: HfConfig, tensors: Tensors, preview: bool) -> Mapped:
     # Only now, since it imports torch.
     from model_formats.hf_modules.family import hf_modules
 
-    return hf_modules(config, tensors)
+    return hf_modules(config, tensors, preview)
 
 
 def family_of(config: HfConfig) -> Family:

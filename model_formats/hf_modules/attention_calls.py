@@ -61,6 +61,9 @@ def read_call(path: str, module: Any, shapes: list[torch.Size], mask: Any, named
         reach: Any = mask.reach
     if reach is None:
         raise Unfit(f"the mask of {path} is not causal, a sliding window or chunks")
+    if getattr(module, "is_causal", True) is False:
+        # The library's eager attention goes by the mask, and its others by this.
+        raise Unfit(f"{path} is set to attend both ways")
     (_, heads, _, key_size), (_, kv_heads, _, _), (_, value_heads, _, value_size) = shapes
     if heads % kv_heads or value_heads != kv_heads:
         raise Unfit(f"{path} has {heads} query heads, {kv_heads} key heads and {value_heads} value heads")

@@ -18,7 +18,7 @@ from model_formats.hf_modules.skeleton import TOWERS, config_text, model_class, 
 from model_formats.hf_modules.stored_names import by_expert
 from model_formats.hf_modules.survey import LAYER, Survey
 from model_formats.spec.base import out_of_range
-from model_formats.spec.hf_modules import HfLayer, HfModel, Parameter, Projection
+from model_formats.spec.hf_modules import HfLayer, HfModel, Parameter, Projection, Style
 from model_formats.spec.rope import LongRopeScaling
 from model_formats.spec.stack import MAX_LAYERS, Layer, StackSpec
 from model_formats.spec.weight_formats import Matrix
@@ -29,10 +29,10 @@ _KEPT_AS_IT_IS = re.compile(r"router|\.gate(\.|$)|experts\.\d")
 _USUAL_POSITIONS = 2048
 
 
-def hf_modules(config: HfConfig, tensors: Tensors) -> Mapped:
+def hf_modules(config: HfConfig, tensors: Tensors, preview: bool) -> Mapped:
     model_type = config.get("model_type", str, "")
     try:
-        return _mapped(config, model_type, tensors)
+        return _mapped(config, model_type, tensors, preview)
     except Unfit as error:
         raise InvalidArgument(
             "UNKNOWN_ARCHITECTURE",
@@ -41,7 +41,7 @@ def hf_modules(config: HfConfig, tensors: Tensors) -> Mapped:
         ) from error
 
 
-def _mapped(given: HfConfig, model_type: str, tensors: Tensors) -> Mapped:
+def _mapped(given: HfConfig, model_type: str, tensors: Tensors, preview: bool) -> Mapped:
     if transformers.__version__.startswith("4."):
         raise Unfit("implementation=transformers needs version 5")
     if model_type not in transformers.CONFIG_MAPPING:
@@ -51,13 +51,19 @@ def _mapped(given: HfConfig, model_type: str, tensors: Tensors) -> Mapped:
             raise Unfit(sizes[0])
     if given.get("transformers_weights", str, "model.safetensors") != "model.safetensors":
         raise Unfit("its config names another file of weights, in transformers_weights")
+    if given.section("quantization_config").values.get("quant_method") == "bitnet":
+        # Its files may hold floats, which pass for an unquantized model.
+        raise Unfit("its config has BitNet's linear maps, which round their weights and inputs as they run")
     text = config_text(given.values)
     with unfit_on_error("the library refuses its config"):
         config = read_config(text)
     if model_class(config)[0] is None or config.is_encoder_decoder:
         raise Unfit("it is no decoder-only language model")
     max_positions, long_rope = _context(config.get_text_config())
-    return _Mapping(Survey(config, max_positions, tensors)).mapped(text, max_positions, long_rope)
+    survey = Survey(config, max_positions, tensors)
+    if not preview:
+        survey.require_packable()
+    return _Mapping(survey, preview).mapped(text, max_positions, long_rope)
 
 
 def _context(text: Any) -> tuple[int, LongRopeScaling | None]:
@@ -75,19 +81,17 @@ def _context(text: Any) -> tuple[int, LongRopeScaling | None]:
 
 
 class _Mapping:
-    def __init__(self, survey: Survey) -> None:
+    def __init__(self, survey: Survey, preview: bool) -> None:
         self._survey, self._dry, self._names = survey, survey.dry, survey.names
         self._rules: dict[str, Rule] = {}
         lists = {_layer_of(call.path).rpartition(".")[0] for call in survey.calls}
         self._layers = [path for path in self._dry.modules if path.rpartition(".")[0] in lists]
         self._linears = self._replaced_linears()
-        self._styles = {path: style for path in self._linears if (style := survey.style(path))}
-        try:
-            self._split, self._why_unsplit = survey.split_calls(self._styles), ""
-        except Unfit as error:
-            # Experts hold most of the weights, and need no plan.
-            why = "" if survey.plain.routed else str(error)
-            self._split, self._why_unsplit, self._styles = [False] * len(survey.calls), why, {}
+        self._styles: dict[str, Style] = {}
+        self._split, self._why_unsplit, self._why_no_tables = [False] * len(survey.calls), "", ""
+        if not preview:
+            self._try_own_plan()
+            self._why_no_tables = survey.why_no_tables()
         self._left_out = self._towers()
         # The tensors that have no place in the spec yet.
         self._rest = dict.fromkeys(path for path in self._dry.tensors if not path.startswith(self._left_out))
@@ -106,7 +110,7 @@ class _Mapping:
             parameters=tuple(self._parameters("", f"{HfLayer.name}.")),
             long_rope=long_rope,
             why_unsplit=self._why_unsplit,
-            why_no_tables=survey.why_no_tables,
+            why_no_tables=self._why_no_tables,
         )
         spec = StackSpec(
             architecture=type(self._dry.model).__name__,
@@ -126,6 +130,14 @@ class _Mapping:
         towers = filter(TOWERS.search, self._names.foreign)
         ignored = (*self._names.harmless, *towers, *(name for names in unused for name in names))
         return Mapped(decoder=Stack(spec, self._rules), ignored=ignored)
+
+    def _try_own_plan(self) -> None:
+        styles = {path: style for path in self._linears if (style := self._survey.style(path))}
+        try:
+            self._split, self._styles = self._survey.split_calls(styles), styles
+        except Unfit as error:
+            # Experts hold most of the weights, and need no plan.
+            self._why_unsplit = "" if self._survey.plain.routed else str(error)
 
     def _towers(self) -> tuple[str, ...]:
         """The prefixes of what serves only pictures or sound."""
@@ -210,6 +222,8 @@ class _Mapping:
 
     def _parameters(self, within: str, prefix: str) -> Iterator[Parameter]:
         for path in [path for path in self._rest if path.startswith(within)]:
+            if not self._dry.tensors[path].is_floating_point():
+                raise Unfit(f"{path} holds integers, which would be rounded to the model's type")
             shape, float32 = tuple(self._dry.tensors[path].shape), path in self._dry.float32
             parameter = Parameter(path=path.removeprefix(within), shape=shape, float32=float32)
             self._take(prefix + parameter.name, path, None if shape else lambda tensor: tensor.reshape(1))

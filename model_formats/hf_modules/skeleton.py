@@ -3,7 +3,9 @@
 import inspect
 import json
 import re
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,8 +35,10 @@ def config_text(values: Mapping[str, Any]) -> str:
 
 
 def read_config(text: str) -> Any:
-    values = json.loads(text)
-    return transformers.CONFIG_MAPPING[values["model_type"]].from_dict(values)
+    """As the library reads a folder, where more than `model_type` chooses the class: a `mistral` may be Ministral."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(text, encoding="utf-8")
+        return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def model_class(config: Any) -> tuple[Any, Any]:

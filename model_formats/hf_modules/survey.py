@@ -7,7 +7,6 @@ is right if, attention aside, each token's result depends on nothing but its own
 import math
 import re
 from collections.abc import Collection, Mapping
-from functools import cached_property
 from typing import Any, get_args
 
 import torch
@@ -29,7 +28,7 @@ LAYER = re.compile(r"(.*?\.\d+)\.(.+)")
 
 
 class Survey:
-    """Raises `Unfit`."""
+    """Making it runs the model once. It and `require_packable` raise `Unfit`."""
 
     def __init__(self, config: Any, max_positions: int, stored: Collection[str]) -> None:
         """`stored` are the names in the checkpoint's files."""
@@ -61,8 +60,6 @@ class Survey:
         with unfit_on_error("the library's rules for its tensors' names do not apply"):
             self.names = StoredNames(dry.model, stored)
         self._halves = Halves(dry.model, self.body)
-        with unfit_on_error("it does not run on packed tokens"):
-            self._require_packable()
 
     def _require_shape(self) -> None:
         if not self.plain.attended:
@@ -86,7 +83,8 @@ class Survey:
     def _run(self, tokens: Tensor, positions: Tensor, cache: Any = None, rank: LastRank | None = None) -> Trace:
         return self.dry.trace(lambda: self._halves.logits(self._halves.hidden(tokens, positions, cache)), rank)
 
-    def _require_packable(self) -> None:
+    @unfit_on_error("it does not run on packed tokens")
+    def require_packable(self) -> None:
         ids, positions, everything = self._ids, self._positions, slice(None)
         if self._halves.hidden(ids, positions).shape[-1] != self.hidden_size:
             raise Unfit("its hidden states and its embeddings differ in width")
@@ -105,7 +103,6 @@ class Survey:
         if at := _difference(self._run(ids, positions, cache), everything, self.plain, everything):
             raise Unfit(f"{at} takes positions from the cache's length, and not from position_ids")
 
-    @cached_property
     def why_no_tables(self) -> str:
         try:
             with unfit_on_error("it does not run on embeddings"):

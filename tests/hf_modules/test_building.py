@@ -3,13 +3,13 @@
 import pytest
 import transformers
 
-from builder_service.planning.preview import preview_config
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import map_model
 from model_formats.hf_modules import mends
+from model_formats.hf_modules.dry_run import DryRun
 from service_core.errors import InvalidArgument
-from service_core.options.build import BuildOptions
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal
+from tests.hf_modules.shrinking import tiny_config
 from tests.hf_modules.sweep import judge
 
 OLMO2 = "transformers.models.olmo2.modeling_olmo2"
@@ -19,6 +19,37 @@ def test_auto_prefers_a_family_and_leaves_it_for_a_config_that_it_refuses(source
     assert convert(source("llama"), tmp_path / "plain").spec.decoder.hf_model is None
     assert judge("llama", tmp_path, hidden_act="mish") == ("transformers", "")
     assert "'mish'" in refusal(tmp_path / "source", implementation="tuned").message
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "value"),
+    [
+        ("deepseek_v2", "norm_topk_prob", True),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("llama", "partial_rotary_factor", 0.5),
+    ],
+)
+def test_auto_keeps_the_refusal_of_a_key_that_transformers_ignores(model_type, key, value):
+    config = HfConfig(tiny_config(model_type).to_dict() | {key: value})
+    assert map_model(config, {}, "auto").decoder.spec.hf_model is None
+    assert key in config.complaints[0]
+
+
+def test_a_mistral_that_lists_its_layers_keeps_its_full_attention():
+    values = tiny_config("mistral").to_dict() | {"layer_types": ["full_attention", "sliding_attention"]}
+    assert map_model(HfConfig(values), {}, "transformers").decoder.spec.windows == [None, 12]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "named"),
+    [
+        ("bitnet", {"quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"}}, "BitNet"),
+        ("gemma2", {"use_bidirectional_attention": True}, "both ways"),
+    ],
+)
+def test_what_the_eager_modules_leave_out_is_refused(model_type, changes, named):
+    with pytest.raises(InvalidArgument, match=named):
+        map_model(HfConfig(tiny_config(model_type).to_dict() | changes), {}, "transformers")
 
 
 def test_an_implementation_that_cannot_be_had_is_refused(tiny, source):
@@ -91,5 +122,11 @@ def test_a_type_is_judged_by_what_it_does_and_not_by_its_name(target, change, na
     for name in target.split("."):
         original = getattr(original, name)
     monkeypatch.setattr(f"{OLMO2}.{target}", change(original))
-    with pytest.raises(InvalidArgument, match=named):
-        preview_config(folder / "config.json", BuildOptions(verify=False))
+    assert named in refusal(folder, verify=False).message
+
+
+def test_a_preview_runs_the_model_once(tiny, monkeypatch):
+    config, passes, trace = HfConfig(tiny("olmo2")[1].config.to_dict()), [], DryRun.trace
+    monkeypatch.setattr(DryRun, "trace", lambda *args: passes.append(None) or trace(*args))
+    assert map_model(config, {}, "auto", preview=True).decoder.spec.max_positions == 256
+    assert len(passes) == 1

@@ -9,12 +9,12 @@ from torch._dynamo.utils import counters
 
 from model_executors import open_executor
 from model_executors.native.kernels.weight import int4_weight, int8_weight
-from model_executors.native.model import load_transformer
+from model_executors.native.model import load_transformer, weights
 from model_executors.protocol import Decoding, Request
 from model_formats.spec.weight_formats import Float
 from service_core.errors import FailedPrecondition
 from service_core.options.load import LoadOptions
-from tests.convert.helpers import convert
+from tests.convert.helpers import convert, edit_json
 from tests.hf_modules.shrinking import write_tiny
 from tests.hf_modules.sweep import LOAD, TOLERANCE, error_against, judge, prompts
 from tests.model.running import all_logits, build, token_lists
@@ -140,6 +140,17 @@ def test_a_quantized_source_stays_packed(name, tolerance, tmp_path):
     conversion = samples.converted(samples.sample(name, tmp_path / "source"), tmp_path, implementation="transformers")
     assert Float() not in conversion.spec.decoder.weight_formats
     assert samples.error(samples.logits(tmp_path), samples.library_logits(name)) < tolerance
+
+
+@pytest.mark.slow
+def test_experts_that_cannot_be_joined_take_any_activation(tmp_path, monkeypatch):
+    folder = samples.sample("gptq-experts", tmp_path / "source")
+    edit_json(folder / "config.json", hidden_act="gelu")
+    for name in ("tuned", "transformers"):
+        samples.converted(folder, tmp_path / name, implementation=name)
+    expected = samples.logits(tmp_path / "tuned")
+    monkeypatch.setattr(weights, "joinable", lambda reader, format, matrices: [[name] for name in matrices])
+    assert samples.error(samples.logits(tmp_path / "transformers"), expected) < 1e-5
 
 
 @pytest.mark.slow

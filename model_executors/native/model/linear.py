@@ -50,7 +50,8 @@ class Linear:
         y = _side_by_side([kernels.experts_up(padded, weight, routes, Nonlinearity()) for weight in self.weights])
         if context.lora is not None and self._adapted(context):
             context.lora.add(self.stack, self.layer, self.projection, x, y, None)
-        assert nonlinearity.activation
+        if nonlinearity.activation is None:
+            return y
         return kernels.activate(nonlinearity.limited(y), nonlinearity.activation, nonlinearity.gated, fp8_scale)
 
     def out_of_experts(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:

@@ -36,6 +36,8 @@ def _needs_host(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bo
         return True
     if name in _UPLOADS:
         return not isinstance(args[0], Tensor) and kwargs.get("device") is not None
+    if name == "new_tensor":
+        return True
     if name in ("to", "cuda", "type_as"):
         return bool(args[0].device != result.device)
     if name in ("__getitem__", "__setitem__"):

@@ -65,6 +65,7 @@ def build_engine_only(
     )
     if reason is None:
         return None
+    options = _without_default_task(options)
     if options.implementation == "transformers":
         refuse_all("INVALID_OPTIONS", _SUBJECT, [f"implementation=transformers cannot be applied, as {reason}"])
     if not build_target(options, machine):
@@ -128,6 +129,11 @@ def _why_upstream_converts(source: Path, options: BuildOptions, machine: Machine
     return f"only TensorRT-LLM's own converter may know the model type {kind!r}"
 
 
+def _without_default_task(options: BuildOptions) -> BuildOptions:
+    """A generator's manifest names none."""
+    return replace(options, task=None) if options.task == "generate" else options
+
+
 def _refuse_other_options(options: BuildOptions, reason: str, *, importing: bool) -> None:
     others = sorted(_other_options(options, importing=importing))
     refuse_all("INVALID_OPTIONS", _SUBJECT, [f"{name} cannot be applied, as {reason}" for name in others])
@@ -135,7 +141,7 @@ def _refuse_other_options(options: BuildOptions, reason: str, *, importing: bool
 
 def _other_options(options: BuildOptions, *, importing: bool) -> set[str]:
     # An import may name its GPU, to reach a worker that has one.
-    given = replace(options, engine=replace(options.engine, gpu=None))
+    given = replace(_without_default_task(options), engine=replace(options.engine, gpu=None))
     others = msgspec.to_builtins(given).keys() - (_WHEN_IMPORTING if importing else _WHEN_COMPILING)
     return set(others) - ({"engine"} if given.engine == BuildOptions().engine else set())
 

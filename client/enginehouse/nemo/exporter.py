@@ -189,7 +189,7 @@ class TensorRTLLM(TritonServing):
 
     def _export(self, source: FilePath, options: dict[str, Any], replace: bool, load: bool = True) -> None:
         # NeMo checks no length against the model or the others, and its table size is a budget for all tables.
-        self._repository.publish(source, replace, options | {"clamp_limits": True})
+        self._repository.publish(source, replace, options | {"clamp_limits": True, "task": "generate"})
         self.model = None
         if load:
             self._load()

@@ -88,6 +88,14 @@ ENCODERS = {
 }
 
 
+def unplaced_id(config: HfConfig) -> int | None:
+    """The padding token, in a family where transformers gives it no position."""
+    family = ENCODERS.get(config.get("model_type", str, ""))
+    if family is mpnet:
+        return _MPNET_FIRST_POSITION - 1
+    return config.get("pad_token_id", int, 1) if family is roberta else None
+
+
 def _spec(config: HfConfig, architecture: str, vocab_size: int, first_position: int = 0) -> StackSpec:
     config.only("position_embedding_type", "absolute")
     config.only("is_decoder", False)

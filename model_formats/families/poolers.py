@@ -43,6 +43,7 @@ def with_classifier(stack: Stack, config: HfConfig, mode: Mode, head: Head, bias
 
 def pooled(mapped: Mapped, config: HfConfig) -> Mapped:
     """A model of a family that generates, as an embedder or, if its class is one, as a classifier."""
+    _require_library_code(config)
     if mapped.decoder.spec.pooler:
         return mapped
     if mapped.decoder.spec.cross_attention:
@@ -57,6 +58,21 @@ def pooled(mapped: Mapped, config: HfConfig) -> Mapped:
         mode: Mode = "lasttoken" if architecture(config).endswith("ForCausalLM") else "mean"
         stack = with_pooler(mapped.decoder, Pooler(modes=(mode,)))
     return Mapped(decoder=stack, ignored=(*mapped.ignored, *_LANGUAGE_HEADS))
+
+
+def _require_library_code(config: HfConfig) -> None:
+    """Embedders often keep their family's type and weights, and attend both ways in code of their own.
+
+    Verification would not notice, since it too runs the family's code.
+    """
+    loader = "AutoModelForSequenceClassification" if is_classifier(config) else "AutoModel"
+    if own := config.section("auto_map").values.get(loader):
+        config.complaints.append(
+            f"config.json's auto_map gives {loader} code of its own ({own!s:.80}), which is not run; if that computes "
+            "what transformers' class does, remove the entry"
+        )
+    if config.values.get("use_bidirectional_attention") is True:
+        config.only("use_bidirectional_attention", False)
 
 
 def _labels(config: HfConfig) -> tuple[str, ...]:

@@ -33,6 +33,8 @@ class Framing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, for
     as_chat: bool = False
     # A decoder's classifier reads the last token that is not this one.
     pad_id: int | None = None
+    # transformers gives this token no position, and we do.
+    unplaced_id: int | None = None
 
     def cased(self, text: str) -> str:
         return text.lower() if self.lower_case else text

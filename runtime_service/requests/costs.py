@@ -44,8 +44,9 @@ def weight(request: Request) -> int:
 
 
 def _texts_weight(texts: Texts) -> int:
-    """Each is a sequence, with its own copy of the prompt."""
-    characters = sum(map(len, (*texts.texts, *texts.second_texts))) + len(texts.texts) * len(texts.prompt or "")
+    """Each is a sequence, with its own copy of the prompt. A query that comes with every document is held once."""
+    firsts = texts.texts[:1] if texts.task == "rerank" else texts.texts
+    characters = sum(map(len, (*firsts, *texts.second_texts))) + len(texts.texts) * len(texts.prompt or "")
     size = characters // _BYTES_PER_ENTRY + sum(len(each.ids) for each in texts.token_ids) // _IDS_PER_ENTRY
     return size + sum(map(_chat_weight, texts.chats)) + _SEQUENCE_WEIGHT * texts.count
 

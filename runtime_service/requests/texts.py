@@ -33,7 +33,7 @@ class TextReader:
         self._framing: Framing = instance.framing
         self._pooler: Pooler = instance.spec.decoder.pooler
         self._inputs: list[Framed] = []
-        self._tokens = 0
+        self._tokens = self._padded = 0
 
     async def read(
         self, tokenize: Callable[[Chat], Awaitable[list[int]]]
@@ -52,8 +52,12 @@ class TextReader:
             skipped = await self._read_texts(prompt)
         ids = await lanes.run(self._owner, self._tokens // _IDS_PER_COST, self._joined)
         cut = sum(each.cut for each in self._inputs)
-        warning = f"{cut} of {len(self._inputs)} texts were cut to the model's {self._limit} tokens."
-        return ids, self._pooling(skipped), (warning,) if cut else ()
+        found = {
+            f"were cut to the model's {self._limit} tokens": cut,
+            "hold the padding token, which takes a position here and none in transformers": self._padded,
+        }
+        warnings = tuple(f"{count} of {len(self._inputs)} texts {what}." for what, count in found.items() if count)
+        return ids, self._pooling(skipped), warnings
 
     @property
     def _limit(self) -> int:
@@ -142,6 +146,7 @@ class TextReader:
         self._tokens += len(text.ids)
         if self._tokens > MAX_IDS:
             raise InvalidArgument("LIMIT_EXCEEDED", f"The texts have over {MAX_IDS} tokens. Send fewer at once.")
+        self._padded += self._framing.unplaced_id is not None and self._framing.unplaced_id in text.ids
         self._inputs.append(
             text if self._framing.pad_id is None else text._replace(ids=self._framing.unpadded(text.ids))
         )

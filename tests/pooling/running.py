@@ -31,7 +31,7 @@ def opened(subject, **load):
         yield executor
 
 
-def request(subject, texts, seconds=(), request_id=0, task="embed", **fields):
+def read(subject, texts, seconds=(), task="embed", **fields):
     instance = SimpleNamespace(
         spec=subject.spec,
         limits=subject.limits,
@@ -40,7 +40,11 @@ def request(subject, texts, seconds=(), request_id=0, task="embed", **fields):
         prompt_tokenizer=Tokenizer(subject.folder / "tokenizer"),
     )
     asked = Texts(task=task, texts=tuple(texts), second_texts=tuple(seconds), **fields)
-    ids, pooling, _ = asyncio.run(TextReader(instance, asked, "", 1 << 20).read(None))
+    return asyncio.run(TextReader(instance, asked, "", 1 << 20).read(None))
+
+
+def request(subject, texts, seconds=(), request_id=0, **fields):
+    ids, pooling, _ = read(subject, texts, seconds, **fields)
     return Request(id=request_id, prompt=ids, pooling=pooling, decoding=Decoding(max_tokens=1))
 
 

@@ -11,10 +11,12 @@ from builder_service.verify import pooled as verification
 from builder_service.verify.reference import Original
 from model_executors.load_check import open_checked
 from model_formats.text.framing import read_framing
+from runtime_service.api.pooling import TextOptions, pooled_request, rerank_fields
+from runtime_service.requests.costs import MAX_CALL_WEIGHT, weight
 from service_core.errors import ServiceError
 from service_core.options.build import BuildOptions
 from service_core.options.load import LoadOptions
-from tests.pooling.running import convert, pooled
+from tests.pooling.running import convert, pooled, read
 from tests.pooling.tiny import CONFIGS, TEXTS, edit_json, expected, tiny, with_modules
 from tests.support.marks import quick
 
@@ -128,6 +130,8 @@ def test_verification_and_the_load_check_notice_other_weights(family, labels, dt
         ({}, {"implementation": "transformers"}, "needs implementation=tuned"),
         ({"position_embedding_type": "relative_key"}, {}, "position_embedding_type"),
         ({"is_decoder": True}, {}, "is_decoder"),
+        ({"auto_map": {"AutoModel": "modeling.BothWays"}}, {}, "auto_map gives AutoModel code of its own"),
+        ({"use_bidirectional_attention": True}, {}, "use_bidirectional_attention"),
         ({"architectures": ["BertForTokenClassification"]}, {}, "head of BertForTokenClassification"),
     ],
 )
@@ -136,3 +140,16 @@ def test_what_cannot_be_built_is_refused_by_name(config, options, complaint, tmp
     edit_json(source / "config.json", **config)
     with pytest.raises(ServiceError, match=f"(?s){complaint}"):
         convert(source, tmp_path / "built", **options)
+
+
+@pytest.mark.parametrize(("family", "token", "warns"), [("xlm-roberta", "[unused]", 1), ("bert", "[PAD]", 0)])
+def test_a_typed_padding_token_is_warned_of_where_transformers_gives_it_no_position(family, token, warns, tmp_path):
+    subject = convert(tiny(family, tmp_path / "source"), tmp_path / "built")
+    assert read(subject, ["a b", "b"])[2] == ()
+    warnings = read(subject, ["a b", f"a {token} b"])[2]
+    assert [each.partition(",")[0] for each in warnings] == ["1 of 2 texts hold the padding token"] * warns
+
+
+def test_a_long_query_with_many_documents_does_not_fill_the_queue():
+    fields = rerank_fields("a" * 2**20, ["b"] * 2048)
+    assert weight(pooled_request("model", TextOptions(), fields)) < MAX_CALL_WEIGHT // 16

@@ -11,7 +11,7 @@ from builder_service.sources import hf, wanted_module_files
 from builder_service.sources.base import Source
 from builder_service.sources.hf.tokenizer_files import SETTINGS
 from builder_service.sources.pooled.modules import lists_pooling, read_modules
-from model_formats.families.bert import ENCODERS
+from model_formats.families.bert import ENCODERS, unplaced_id
 from model_formats.families.hf_config import HfConfig, Mapped
 from model_formats.families.poolers import architecture, is_classifier, pooled, with_pooler
 from model_formats.generation_defaults import GenerationDefaults
@@ -49,6 +49,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
     modules = read_modules(folder, config, spec.pooler)
     pooler = replace(modules.pooler, usual_length=_usual_length(modules.pooler, tokenizer))
     framing = _with_special_tokens(modules.framing, tokenizer, spec.token_types) if tokenizer else modules.framing
+    framing = replace(framing, unplaced_id=unplaced_id(config))
     if pooler.labels and spec.causal:
         framing = replace(framing, pad_id=config.section("text_config").get("pad_token_id", int, None))
         framing = replace(framing, pad_id=config.get("pad_token_id", int, framing.pad_id))

@@ -14,7 +14,7 @@ HOP = 160
 FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 # For each position of the encoder, and so for each step from one timestamp to the next.
 FRAMES_PER_POSITION = 2
-_FFT = 400
+FFT = 400
 _FRAMES_AT_ONCE = 3000
 _FILE = "speech.json"
 
@@ -50,8 +50,8 @@ def log_mel(samples: Floats, bins: int, least_frames: int) -> Floats:
     """[frames, bins], of mono sound at `SAMPLE_RATE`. Silence is added to reach `least_frames`."""
     if (missing := least_frames * HOP - len(samples)) > 0:
         samples = np.pad(samples, (0, missing))
-    frames = sliding_window_view(np.pad(samples, _FFT // 2, "reflect"), _FFT)[::HOP][:-1]
-    window, filters = np.hanning(_FFT + 1)[:-1], _mel_filters(bins)
+    frames = sliding_window_view(np.pad(samples, FFT // 2, "reflect"), FFT)[::HOP][:-1]
+    window, filters = np.hanning(FFT + 1)[:-1], _mel_filters(bins)
     mel = np.empty((len(frames), bins), np.float32)
     for first in range(0, len(frames), _FRAMES_AT_ONCE):
         spectrum = np.fft.rfft(frames[first : first + _FRAMES_AT_ONCE] * window)
@@ -70,7 +70,7 @@ def _mel_filters(bins: int) -> NDArray[np.float64]:
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))[:, None]
-    low, middle, high, hertz = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(_FFT, 1 / SAMPLE_RATE)
+    low, middle, high, hertz = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(FFT, 1 / SAMPLE_RATE)
     slopes = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle))
     filters: NDArray[np.float64] = np.maximum(slopes, 0) * 2 / (high - low)
     return filters

@@ -7,17 +7,19 @@ from pathlib import Path
 from builder_service import sources
 from builder_service.job.child import Job
 from builder_service.job.messages import Input
-from builder_service.planning.preview import INDEXES, preview_config
+from builder_service.planning.preview import FEATURE_FILES, INDEXES, check_features, preview_config
 from builder_service.sources.quantized.schemes import SETTINGS_FILES
 from builder_service.sources.wanted import WANTED
 from model_executors.choice import build_target
 from model_formats.adapters.files import wanted_adapter_files
+from model_formats.families.hf_config import HfConfig
 from service_core.digests import digest_value
 from service_core.errors import Aborted, Unavailable
 from service_core.locations import Locations
 from service_core.store.blobs import describe_folder
 from service_core.store.manifest import digest_files
 from service_core.store.uploads import UPLOAD_SCHEME
+from service_core.textfiles import read_json
 
 _NOT_WEIGHTS = (".json", ".jinja", ".txt", ".model", ".spm", ".tiktoken")
 _QUICKLY_HASHED_BYTES = 1 << 30
@@ -45,10 +47,12 @@ def require_unchanged(job: Job, inputs: dict[str, Input]) -> None:
 def _fetch(job: Job, field: str, preview: bool = False) -> Input:
     order, submission = job.order, job.submission
     locations = Locations(job.store, order.cache_folder, list(map(Path, order.allowed_roots)), order.allowed_buckets)
+    features: list[str] = []
 
     def wanted(names: list[str]) -> Sequence[str]:
         chosen = WANTED[field](names)
         if preview and sources.is_hugging_face(chosen):
+            features[:] = (name for name in FEATURE_FILES if name in names)
             _preview(job, locations, chosen, names)
         return chosen
 
@@ -60,6 +64,8 @@ def _fetch(job: Job, field: str, preview: bool = False) -> Input:
         progress=job.progress,
         log=job.log,
     )
+    if features:
+        _check_features(job, locations, HfConfig(read_json(fetched.path / "config.json")), features)
     return Input(str(fetched.path), fetched.digest, _weights_digest(field, fetched.files), fetched.revision)
 
 
@@ -68,6 +74,14 @@ def _weights_digest(field: str, files: dict[str, str]) -> str:
         # Its config, too, decides the merged weights.
         return digest_value({name: files[name] for name in wanted_adapter_files(list(files))})
     return digest_value(sorted(digest for name, digest in files.items() if not name.endswith(_NOT_WEIGHTS)))
+
+
+def _check_features(job: Job, locations: Locations, config: HfConfig, names: list[str]) -> None:
+    """These files can only refuse a build. As part of the source, they would change the digests of other models."""
+    if config.values.get("model_type") == "whisper":
+        source, revision, scratch = job.submission.source, job.submission.revision, job.folder / "features"
+        found = locations.fetch(source, scratch, revision=revision, wanted=lambda _: names, log=job.log, preview=True)
+        check_features(config, found.path)
 
 
 def _preview(job: Job, locations: Locations, names: Sequence[str], listing: Sequence[str]) -> None:

@@ -12,11 +12,14 @@ from model_formats.families.hf_config import HfConfig
 from model_formats.families.poolers import is_classifier, pooled
 from model_formats.families.registry import FAMILIES, UPSTREAM_TYPES, map_model
 from model_formats.generation_defaults import GenerationDefaults
+from model_formats.speech import FFT, FRAMES_PER_POSITION, FRAMES_PER_SECOND, HOP, SAMPLE_RATE
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
 
 # Read if they lie beside the config.
 INDEXES = "*.index.json"
+# Whisper's settings for its spectrogram. Later releases of transformers write them into the second.
+FEATURE_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def preview_config(
@@ -46,3 +49,28 @@ def preview_config(
         complaints=config.complaints,
     )
     refuse(planned.complaints)
+
+
+def check_features(config: HfConfig, folder: Path) -> None:
+    """Refuse a Whisper whose `FEATURE_FILES` in `folder` describe another spectrogram than ours."""
+    ours = {
+        "feature_extractor_type": "WhisperFeatureExtractor",
+        "feature_size": config.size("num_mel_bins", 80),
+        "chunk_length": config.size("max_source_positions", 1500) * FRAMES_PER_POSITION / FRAMES_PER_SECOND,
+        "sampling_rate": SAMPLE_RATE,
+        "hop_length": HOP,
+        "n_fft": FFT,
+        "dither": 0,
+        "padding_value": 0,
+        "padding_side": "right",
+    }
+    complaints = []
+    for name in (name for name in FEATURE_FILES if (folder / name).exists()):
+        file = HfConfig(read_json(folder / name), label=name)
+        values = {**file.values, **file.section("feature_extractor").values}
+        complaints += [
+            f"{name} sets {key}={values[key]!r:.80}, and only {value} is supported"
+            for key, value in ours.items()
+            if values.get(key) not in (None, value)
+        ]
+    refuse({"UNSUPPORTED_CONFIG": complaints})

@@ -33,7 +33,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
     config, file = HfConfig(read_json(folder / "config.json")), folder / "generation_config.json"
     settings = HfConfig(read_json(file), label=file.name) if file.exists() else config
     vocab_size, positions = source.decoder.spec.vocab_size, source.encoder.spec.max_positions
-    speech = _speech(settings, source.text_references.pretrained, vocab_size)
+    speech = _speech(settings, config, source.text_references.pretrained, vocab_size)
     calibrated = options.quantization in ("fp8", "int4-gptq") or options.kv_cache_quantization
     found = {
         f"max_input_len must be Whisper's window, {positions}": options.max_input_len not in (None, positions),
@@ -54,7 +54,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
     )
 
 
-def _speech(settings: HfConfig, tokenizer: Any, vocab_size: int) -> Speech:
+def _speech(settings: HfConfig, config: HfConfig, tokenizer: Any, vocab_size: int) -> Speech:
     from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
     vocabulary = {text: token for text, token in tokenizer.get_vocab().items() if token < vocab_size}
@@ -66,8 +66,10 @@ def _speech(settings: HfConfig, tokenizer: Any, vocab_size: int) -> Speech:
 
     multilingual = settings.flag("is_multilingual", vocab_size >= _LEAST_MULTILINGUAL_VOCABULARY)
     ids = {code: token(code) for code in LANGUAGES if multilingual and f"<|{code}|>" in vocabulary}
-    places: list[tuple[int, int | None]] = settings.get("forced_decoder_ids", list[tuple[int, int | None]], [])
-    forced = {forced_id for _, forced_id in places}
+    # As in transformers: the config's count if the settings have none, and neither if those name a language or a task.
+    older = settings.with_defaults(forced_decoder_ids=config.values.get("forced_decoder_ids"))
+    places: list[tuple[int, int | None]] = older.get("forced_decoder_ids", list[tuple[int, int | None]], [])
+    forced = {forced_id for _, forced_id in places if not any(map(settings.values.get, ("language", "task")))}
     named = settings.get("language", str, "").lower().strip("<|>")
     language = TO_LANGUAGE_CODE.get(named, named) or next((code for code in ids if ids[code] in forced), None)
     if ids and language and language not in ids:

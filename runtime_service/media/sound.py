@@ -1,6 +1,7 @@
 """A recording becomes a spectrogram in a process of its own, so that a bad file costs only its own request."""
 
 import asyncio
+import collections
 import contextlib
 import functools
 import os
@@ -14,6 +15,7 @@ from model_formats.speech import FRAMES_PER_SECOND
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.failure import Failure
 from service_core.processes.children import ForkServer, describe_exit
+from service_core.rpc.caller import present_tenant
 
 MAX_SECONDS = 3600
 MAX_CPU_SECONDS = 120
@@ -40,9 +42,10 @@ class Sound(msgspec.Struct, frozen=True):
 
 class Sounds:
     def __init__(self) -> None:
-        cores = os.cpu_count() or 1
-        self._lanes = {_SHORT_SECONDS: asyncio.Semaphore(min(cores, 16)), MAX_SECONDS: asyncio.Semaphore(2)}
-        self._held_frames = 0
+        self._lanes = _lanes()
+        # A tenant first waits in lanes of its own, so that few of its recordings are ahead of another's.
+        self._own_lanes: dict[str, dict[int, asyncio.Semaphore]] = collections.defaultdict(_lanes)
+        self._held_frames: collections.Counter[str] = collections.Counter()
 
     async def read(
         self, data: bytes, mel_bins: int, least_frames: int, folder: Path, held: contextlib.ExitStack
@@ -50,22 +53,32 @@ class Sounds:
         """The file goes when `held` closes."""
         path = folder / f"{uuid.uuid4().hex}.safetensors"
         held.callback(path.unlink, missing_ok=True)
+        tenant = present_tenant()
         for seconds, places in self._lanes.items():
-            async with places:
-                if self._held_frames >= MAX_HELD_SECONDS * FRAMES_PER_SECOND:
+            async with self._own_lanes[tenant][seconds], places:
+                if self._is_full(tenant):
                     message = f"Unfinished requests hold {MAX_HELD_SECONDS // 3600} hours of audio. Try again later."
                     raise ResourceExhausted("QUEUE_FULL", message).retry_in(1)
                 answer = await _ask(Order(data, str(path), mel_bins, least_frames, seconds))
             if isinstance(answer, Sound):
-                self._hold(answer.spectrogram.count)
-                held.callback(self._hold, -answer.spectrogram.count)
+                self._hold(tenant, answer.spectrogram.count)
+                held.callback(self._hold, tenant, -answer.spectrogram.count)
                 return answer
             if (failure := answer).reason != "AUDIO_TOO_LONG":
                 break
         raise failure.error()
 
-    def _hold(self, frames: int) -> None:
-        self._held_frames += frames
+    def _is_full(self, tenant: str) -> bool:
+        """What others have filled still takes a tenant up to an equal share."""
+        held, most = self._held_frames, MAX_HELD_SECONDS * FRAMES_PER_SECOND
+        return held.total() >= most and held[tenant] * len({tenant, *+held}) >= most
+
+    def _hold(self, tenant: str, frames: int) -> None:
+        self._held_frames[tenant] += frames
+
+
+def _lanes() -> dict[int, asyncio.Semaphore]:
+    return {_SHORT_SECONDS: asyncio.Semaphore(min(os.cpu_count() or 1, 16)), MAX_SECONDS: asyncio.Semaphore(2)}
 
 
 def unreadable(cause: str) -> InvalidArgument:

@@ -11,6 +11,7 @@ from safetensors.numpy import save_file
 
 from model_executors.protocol import Rows, TensorFile
 from model_formats.speech import SAMPLE_RATE, Floats, log_mel
+from runtime_service.media.headers import is_cut_short
 from runtime_service.media.sound import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, Order, Sound, too_costly, unreadable
 from service_core.digests import digest_file
 from service_core.errors import InvalidArgument, ServiceError
@@ -58,6 +59,8 @@ def decode(data: bytes, most_seconds: float) -> Floats:
 
 def _pieces(data: bytes) -> Iterator[Floats]:
     with av.open(io.BytesIO(data), "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
+        if is_cut_short(data, container.format.name.partition(",")[0]):
+            raise unreadable("it is shorter than its headers say")
         for stream in container.streams.audio[:1]:
             if stream.codec_context is None:
                 raise unreadable("its codec is unknown")

@@ -15,7 +15,7 @@ from runtime_service.requests.costs import DELTA_BYTES, AnswerLimit
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outbox import Outbox
 from runtime_service.requests.outputs import Delta, Summary
-from runtime_service.requests.recordings import add_heard
+from runtime_service.requests.recordings import add_heard, cut_segments
 from runtime_service.requests.sequence import Sequence
 from runtime_service.requests.usage import Usage, report
 from service_core.errors import ServiceError
@@ -147,6 +147,8 @@ class Generation:
             if not sequence.finish_reason:
                 sequence.finish(reason)
         first, outbox = self._sequences[0], self._outbox
+        if self._summary.segments and first.delta.stop_string:
+            self._summary.segments = cut_segments(self._summary.segments, first.delta.stop_string)
         if self._whole:
             for sequence in self._sequences:
                 outbox.put(sequence.delta)

@@ -84,6 +84,16 @@ def add_heard(summary: Summary, details: protocol.Details, tokenizer: Tokenizer)
     ]
 
 
+def cut_segments(segments: list[Segment], stop: str) -> list[Segment]:
+    """Those before the stop string, as the text is. The one that it is in keeps its times."""
+    left, kept = len("".join(each.text for each in segments).partition(stop)[0]), []
+    for each in segments:
+        if left > 0:
+            kept.append(replace(each, text=each.text[:left]))
+        left -= len(each.text)
+    return kept
+
+
 def _language(speech: Speech, asked: str) -> str:
     """Its code, or nothing if it is to be detected."""
     if not asked:

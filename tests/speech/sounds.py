@@ -1,13 +1,14 @@
 import io
+from types import SimpleNamespace
 
 import av
 import numpy as np
 
 
-def encoded(channels, rate, container="wav", codec="pcm_f32le"):
+def encoded(channels, rate, container="wav", codec="pcm_f32le", seekable=True, **options):
     """A file of float samples [channels, count]."""
     layout, target = ("mono", "stereo")[len(channels) - 1], io.BytesIO()
-    with av.open(target, "w", container) as file:
+    with av.open(target if seekable else SimpleNamespace(write=target.write), "w", container, options) as file:
         stream = file.add_stream(codec, rate, layout=layout)
         frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(channels, np.float32), "fltp", layout)
         frame.sample_rate, frame.pts = rate, 0

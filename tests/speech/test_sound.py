@@ -1,16 +1,32 @@
 """Files become samples, samples a spectrogram, and tokens segments."""
 
+import asyncio
+import contextlib
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
+from builder_service.job.fetch import fetch_inputs
+from builder_service.queue.builds import Submission
+from builder_service.sources.speech import _speech
 from model_executors.native.speech.timestamps import _apply_rules
+from model_executors.protocol import Rows, TensorFile
+from model_formats.families.hf_config import HfConfig
 from model_formats.speech import SAMPLE_RATE, Speech, log_mel
 from runtime_service.api.http.audio import subtitles
+from runtime_service.media import sound
 from runtime_service.media.sound_child import decode
 from runtime_service.requests.outputs import Segment
+from runtime_service.requests.recordings import cut_segments
 from service_core.errors import InvalidArgument
+from service_core.options.build import BuildOptions
+from service_core.progress import no_progress
+from service_core.rpc.caller import CALLER, Caller
 from tests.speech.sounds import encoded, tone
 
 
@@ -52,6 +68,83 @@ def test_bad_files_are_refused_by_name(tmp_path):
         assert caught.value.reason == reason
 
 
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [("wav", "pcm_s16le"), ("mp3", "libmp3lame"), ("ogg", "libopus"), ("ipod", "aac"), ("webm", "libopus")],
+)
+def test_a_file_that_is_cut_short_is_refused_and_one_that_was_streamed_is_not(container, codec):
+    noise = [np.random.default_rng(0).uniform(-0.5, 0.5, 3 * 16000)]
+    options = {"movflags": "frag_keyframe+empty_moov"} if container == "ipod" else {}
+    whole = encoded(noise, 16000, container, codec, **options)
+    with pytest.raises(InvalidArgument, match="shorter than its headers say"):
+        decode(whole[: len(whole) * 4 // 5], 10)
+    streamed = encoded(noise, 16000, container, codec, seekable=False, **options)
+    for data in (whole, streamed):
+        assert 3 <= len(decode(data, 10)) / SAMPLE_RATE < 3.2
+
+
+@pytest.mark.parametrize("stated", [0, 0x7FFFF000, 0xFFFFFFFF])
+def test_a_wav_of_unknown_length_is_heard_whole(stated):
+    header, name, rest = encoded([tone(1, 16000)], 16000).partition(b"data")
+    assert len(decode(header + name + stated.to_bytes(4, "little") + rest[4:], 10)) == SAMPLE_RATE
+
+
+def test_segments_end_at_the_stop_string():
+    segments = [Segment(0, 1, " One."), Segment(1, 2, " Two words."), Segment(2, 3, " Three words.")]
+    assert cut_segments(segments, " words") == [segments[0], Segment(1, 2, " Two")]
+    assert cut_segments(segments, ". Two") == [Segment(0, 1, " One")]
+    assert cut_segments(segments, " Two") == segments[:1]
+
+
+def test_a_tenant_that_floods_the_decoders_leaves_others_their_turn_and_their_share(monkeypatch, tmp_path):
+    asked = []
+
+    async def decode_an_hour(order):
+        asked.append(order.data)
+        await asyncio.sleep(0)
+        return sound.Sound(Rows(TensorFile("", order.path), 3600 * 100), 3600 * SAMPLE_RATE)
+
+    async def read(tenant):
+        CALLER.set(Caller(tenant=tenant))
+        return await sounds.read(tenant.encode(), 80, 3000, tmp_path, held)
+
+    async def flood():
+        first = await asyncio.gather(*map(read, ["a"] * 60 + ["b"]), return_exceptions=True)
+        return first, await asyncio.gather(read("a"), read("c"), return_exceptions=True)
+
+    monkeypatch.setattr(sound, "_ask", decode_an_hour)
+    sounds = sound.Sounds()
+    with contextlib.ExitStack() as held:
+        first, (refused, taken) = asyncio.run(flood())
+    assert asked.index(b"b") <= 16
+    assert (type(first[-1]), refused.reason, type(taken)) == (sound.Sound, "QUEUE_FULL", sound.Sound)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "file", "settings", "complaint"),
+    [
+        ("whisper", "preprocessor_config.json", {"sampling_rate": 8000}, "sampling_rate=8000"),
+        ("whisper", "processor_config.json", {"feature_extractor": {"n_fft": 512}}, "n_fft=512"),
+        ("whisper", "preprocessor_config.json", transformers.WhisperFeatureExtractor().to_dict(), None),
+        ("pix2struct", "preprocessor_config.json", {"sampling_rate": 8000}, None),
+    ],
+)
+def test_another_spectrogram_is_refused_by_name(model_type, file, settings, complaint, tmp_path):
+    (source := tmp_path / "source").mkdir()
+    for name, values in {"config.json": {"model_type": model_type}, file: settings, "model.safetensors": {}}.items():
+        (source / name).write_text(json.dumps(values))
+    job = SimpleNamespace(
+        submission=Submission(source=str(source), revision="", name="a:b", options=BuildOptions(), priority=0),
+        order=SimpleNamespace(cache_folder=tmp_path / "cache", allowed_roots=[tmp_path], allowed_buckets=()),
+        store=None,
+        folder=tmp_path / "job",
+        progress=no_progress,
+        log=print,
+    )
+    with pytest.raises(InvalidArgument, match=complaint) if complaint else contextlib.nullcontext():
+        assert not Path(fetch_inputs(job)["source"].path, file).exists(), "it would change the digests of 0.1"
+
+
 @pytest.mark.parametrize(("bins", "seconds"), [(80, 2), (128, 31)])
 def test_the_spectrogram_is_transformers(bins, seconds):
     samples = (tone(seconds, SAMPLE_RATE) + np.random.default_rng(0).normal(0, 0.01, seconds * SAMPLE_RATE)).astype(
@@ -83,3 +176,19 @@ def test_subtitles():
         "1\n00:00:00,000 --> 00:00:02,500\nOne <b> two\n\n2\n00:59:59,980 --> 01:00:00,000\na -> b\n\n"
     )
     assert subtitles(segments[:1], vtt=True) == "WEBVTT\n\n00:00:00.000 --> 00:00:02.500\nOne &lt;b> two\n\n"
+
+
+@pytest.mark.parametrize(
+    ("settings", "language"),
+    [
+        ({}, "de"),
+        ({"forced_decoder_ids": [[1, None]]}, None),
+        ({"task": "transcribe"}, None),
+        ({"language": "en"}, "en"),
+    ],
+)
+def test_a_models_own_language_is_found_as_transformers_finds_it(settings, language):
+    names = ["en", "de", "transcribe", "translate", "startofprev", "endoftext", "notimestamps"]
+    tokenizer = SimpleNamespace(get_vocab=lambda: {f"<|{name}|>": token for token, name in enumerate(names)})
+    config = HfConfig({"forced_decoder_ids": [[1, 1], [2, 2]]})
+    assert _speech(HfConfig(settings), config, tokenizer, 51865).language == language

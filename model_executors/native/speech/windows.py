@@ -65,8 +65,8 @@ class SpeechExecutor:
         self._executor.submit([self._begin(each, each.audio) if each.audio else each for each in requests])
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
-        if (hearing := self._hearings.get(request_id)) and index is None:
-            # Its window may have ended unseen.
+        if hearing := self._hearings.get(request_id):
+            # Its window may have ended unseen. A request that has a next window has one sequence.
             hearing.cancelled = True
         self._executor.cancel(request_id, index)
 

@@ -13,6 +13,8 @@ from model_formats.spec.draft_head import DraftHead
 from model_formats.spec.stack import StackSpec
 
 _FAMILIES = {"llama": llama.llama, "qwen3": llama.qwen3}
+_LLAMA_HEADS = {"LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM"}
+_Q_NORM = "layers.0.self_attn.q_norm.weight"
 _LAYER_IDS = "eagle_aux_hidden_state_layer_ids"
 # They serve training, or say again what `d2t` says.
 IGNORED = ("t2d", "verifier_norm.*", "verifier_lm_head.*", "*rotary_emb.inv_freq")
@@ -35,7 +37,11 @@ def read_eagle3(config: HfConfig, stored: Tensors, target: StackSpec) -> tuple[S
         )
     nested = "transformer_layer_config" in config.values
     layers = config.section("transformer_layer_config") if nested else config
-    if (model_type := layers.get("model_type", str, "qwen3" if nested else "llama")) not in _FAMILIES:
+    model_type = layers.get("model_type", str, "qwen3" if nested else "llama")
+    if _LLAMA_HEADS.intersection(config.get("architectures", list[str], [])) and not nested and _Q_NORM not in tensors:
+        # SGLang goes by the architecture, so the type may be left as that of the head's model.
+        model_type = "llama"
+    if model_type not in _FAMILIES:
         config.complaints.append(
             f"its layers are of the type {model_type}, and only {' and '.join(_FAMILIES)} are read"
         )

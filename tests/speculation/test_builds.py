@@ -121,3 +121,14 @@ def test_smollm2_360m_drafted_by_135m_gives_its_own_tokens(tmp_path):
         # Of several samples, none takes drafts, and the first has the noise of a single one.
         assert generate(driver, prompts, 12, n=2, **options) == (tokens, 0, 0)
         assert accepted > 0
+
+
+def test_a_head_of_llamas_layers_may_have_its_models_type(source, tmp_path):
+    """As SpecForge's heads for QwQ and Phi-4 have."""
+    target = source("llama", **TARGET)
+    head, model = Eagle3(reference_model(target)), plan_conversion(target, BuildOptions())
+    folders = (head.save(tmp_path / kind, "sglang", model_type=kind) for kind in ("llama", "phi3", "qwen3"))
+    first, *others = (plan_drafter(str(folder), target, model).spec for folder in folders)
+    assert others == [first, first]
+    gpt_oss = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLMEagle3"]}
+    assert "type gpt_oss" in refusal(target, head.save(tmp_path / "experts", "sglang", **gpt_oss))

@@ -215,3 +215,34 @@ def for_drafts(rng, request, guided):
     if rng.random() < 0.6:
         decoding = replace(decoding, beam_width=1, n=1, temperature=5.0, seed=request.id)
     return replace(request, decoding=decoding)
+
+
+@slow
+def test_a_sequence_that_loses_its_drafter_in_the_middle_of_a_replay_goes_on(source, tmp_path, monkeypatch):
+    """A recurrent state computes accepted drafts again, and a full step cuts that short of a draw."""
+    start = convert(source("qwen3.5"), None, tmp_path)
+    driver, options = start(prompt_lookup_tokens=3, overlap=False), {"logit_bias": ((50, 99.0),)}
+    drafter, states = driver.executor._rank.drafter, driver.executor._cache.states
+    monkeypatch.setattr(states, "chunk_limit", lambda sequence, tokens: 1 if sequence.generated else tokens)
+    monkeypatch.setattr(drafter, "reserve", lambda run, count: run.end >= len(run.sequence.tokens))
+    driver.submit(Request(id=0, prompt=[50] * 9, decoding=Decoding(max_tokens=8, **options)))
+    for _ in range(12):
+        driver.poll()
+    assert driver.executor.stats().accepted_tokens > 0
+    assert driver.answers[0].tokens[0] == [50] * 8
+
+
+def test_a_draw_that_runs_out_of_memory_among_drafts_fails_only_its_request(twins, monkeypatch):
+    monkeypatch.setattr("model_executors.native.sampling.sampler.COPIED_ROWS", 2)
+    driver = twins()
+    draw = driver.executor._sampler._draw
+
+    def short_of_memory(logits, sequences, rows):
+        if sequences[0].guess_of:
+            raise torch.OutOfMemoryError
+        return draw(logits, sequences, rows)
+
+    monkeypatch.setattr(driver.executor._sampler, "_draw", short_of_memory)
+    [answer] = driver.run(Request(id=0, prompt=PROMPTS[1], decoding=Decoding(max_tokens=9, logprobs=0)))
+    assert answer.failure.reason == "OUT_OF_MEMORY"
+    assert_idle(driver.executor)

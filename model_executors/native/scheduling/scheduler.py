@@ -283,7 +283,7 @@ class Scheduler:
 
         for each in drawing:
             each.unread += 1
-        if drawing and job.drafting:
+        if job.drafting:
             job.drafting.checking = len(draft)
         elif drawing:
             job.awaits_host = job.beams or bool(draft)

@@ -174,8 +174,9 @@ class Speculator:
         for run, own_places, drafts in zip(runs, table[0], table[1], strict=True):
             own_places[:] = places[run.sequence] + np.arange(width).clip(max=len(run.drafts))
             drafts[: len(run.drafts)] = run.drafts
+        # A draw that failed ends its request once it is read. If it ran out of memory, it has no place at all.
+        table[0] = table[0].clip(max=len(places) - 1)
         at, drafted = upload(table, self._device)
-        # A draw that failed ends its request once it is read.
         drawn = torch.cat(tokens).take(at).clamp_(min=0) if runs else at
         return drawn, (drawn == drafted).cumprod(1).sum(1)
 

@@ -21,7 +21,7 @@ from service_core.store.uploads import UPLOAD_SCHEME
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "half": "float16"} | dict.fromkeys(
     ("fp32", "f32", "float"), "float32"
 )
-_FP8 = {"float8": "fp8", "none": ""}
+_FP8 = {"float8": "fp8"}
 # For each option whose value is a word: other spellings of its values. The empty one means unset.
 _SPELLINGS = {
     "backend": {"tensorrt-llm": "trtllm", "tensorrt_llm": "trtllm", "trt-llm": "trtllm"},
@@ -32,7 +32,7 @@ _SPELLINGS = {
     "quantization": _FP8
     | {"int8_wo": "int8", "w8a16": "int8", "int4_wo": "int4", "w4a16": "int4"}
     | {"int4_gptq": "int4-gptq", "fp8_dynamic": "fp8-dynamic"},
-    "kv_cache_quantization": _FP8,
+    "kv_cache_quantization": _FP8 | {"none": ""},
 }
 _ENGINE_SPELLINGS = {"gpu": {}, "gpt_attention_plugin": _DTYPES, "gemm_plugin": _DTYPES}
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from builder_service.sources.base import Source
 from builder_service.sources.quantized.matrix import Quantized, QuantizedMatrix, matrix_infos, with_formats
+from model_executors.choice import engine_is_optional
 from model_formats.adapters.fit import some
 from model_formats.families.rules import Rule, Stack, Transform, rule_for
 from model_formats.spec.attention import Attention
@@ -33,16 +34,17 @@ def keep_quantized(source: Source, options: BuildOptions, weight_only: bool = Fa
         return source
     source = dataclasses.replace(source, ignored=(*source.ignored, *quantized.spare))
     packer, method = _Packer(source, quantized), quantized.method
-    as_static = options.quantization == "fp8"
-    # TensorRT-LLM has one scale for each product, and so has the option `fp8`.
-    may_round = as_static or options.backend == "trtllm"
+    as_static, for_engine = options.quantization in ("fp8", "none"), not engine_is_optional(options)
+    # TensorRT-LLM has one scale for each product, and so have the options that pack nothing.
+    may_round = as_static or for_engine
     if not (weight_only or options.merge_lora or source.encoder) and (as_static or not options.quantization):
         static = packer.static_fp8(source.decoder, may_round)
         if static:
             return packer.source(static, None, "The source's own FP8 scales are kept.")
     cause = next((name for name in ("quantization", "merge_lora") if getattr(options, name)), None)
-    if cause or (options.backend == "trtllm" and not weight_only):
-        note = f"The build starts from the source's {method} weights in floats, since {cause or 'backend'} is set."
+    if cause or (for_engine and not weight_only):
+        why = f"{cause} is set" if cause else "an engine is asked for"
+        note = f"The build starts from the source's {method} weights in floats, since {why}."
         return dataclasses.replace(source, notes=[*source.notes, note])
     decoder = packer.packed(source.decoder, weight_only)
     encoder = source.encoder and packer.packed(source.encoder, weight_only)

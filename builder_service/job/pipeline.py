@@ -67,7 +67,9 @@ class _Pipeline:
         source = self._inputs["source"].path
         self._source = source if source.startswith(RANDOM_SCHEME) else Path(source)
         paths = {field: self._inputs[field].path for field in self._inputs.keys() - {"source"}}
-        self._options = replace(job.submission.options, **paths)
+        self._asked = replace(job.submission.options, **paths)
+        # "none" only says how the source is read, so equal files get the digest that they have without it.
+        self._options = replace(self._asked, quantization=None) if self._asked.quantization == "none" else self._asked
         self._machine = job.order.machine
         self._timing_caches = job.order.cache_folder / "timing"
         # Shown again by each build that reuses this one.
@@ -145,7 +147,7 @@ class _Pipeline:
         return _Product(only.format, only.architecture, options, only.choice.target, only.compiled, False)
 
     def _convert(self) -> _Product:
-        conversion = plan_conversion(self._source, self._options)
+        conversion = plan_conversion(self._source, self._asked)
         drafter = self._options.drafter and plan_drafter(self._options.drafter, self._source, conversion)
         # A model may need prompt tables without the build asking for them.
         needed = replace(self._options, max_virtual_tokens=conversion.limits.max_virtual_tokens)
@@ -198,7 +200,7 @@ class _Pipeline:
         references = open_source(self._source, self._options).text_references if manifest.native_can_serve else None
         text = references and verify_text(self._folder, references)
         subject = Subject(folder=self._folder, backend=manifest.options.backend, limits=manifest.limits)
-        if why := why_no_reference(manifest.source.format, Path(self._source)):
+        if why := why_no_reference(manifest.source.format):
             verification = (pooled.smoke_test if manifest.options.task else smoke_test)(subject, why)
         else:
             lora = Path(self._options.merge_lora) if self._options.merge_lora else None

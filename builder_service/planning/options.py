@@ -47,7 +47,7 @@ def option_complaints(spec: ModelSpec, options: BuildOptions) -> list[str]:
         ),
         "skip_cross_kv is for encoder-decoder models": options.skip_cross_kv and not decoder.cross_attention,
         f"quantization={options.quantization} cannot be applied to a source that is already fp8": (
-            Fp8() in decoder.weight_formats and options.quantization not in (None, "fp8")
+            Fp8() in decoder.weight_formats and options.quantization not in (None, "none", "fp8")
         ),
         f"quantization={options.quantization} cannot be applied to a checkpoint that is already packed": (
             packed and options.quantization

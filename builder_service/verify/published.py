@@ -116,7 +116,7 @@ def _check_pooled(artifact: Artifact, original: Original, subject: Subject, ques
 
 def _fetch_original(store: Store, home: Path, artifact: Artifact, question: Question, scratch: Path) -> Original:
     manifest = artifact.manifest
-    if not question.source and (why := why_no_reference(manifest.source.format, None)):
+    if not question.source and (why := why_no_reference(manifest.source.format)):
         raise FailedPrecondition("NO_REFERENCE", f"{why}. Name the same model in Hugging Face's format with --source.")
     if manifest.options.merge_lora and not question.merge_lora:
         raise InvalidArgument("NO_REFERENCE", "The build merged an adapter. Say where it is with --merge-lora.")

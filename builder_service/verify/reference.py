@@ -95,7 +95,7 @@ def uses_long_rope(subject: Subject) -> bool:
     )
 
 
-def why_no_reference(source_format: str, folder: Path | None) -> str | None:
+def why_no_reference(source_format: str) -> str | None:
     if source_format == "random":
         return "Random weights have no source model to compare with"
     if source_format != "hf":

@@ -2,13 +2,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from builder_service.convert import plan_conversion
 from builder_service.planning.preview import preview_config
-from builder_service.verify.reference import why_no_reference
 from model_formats.checkpoint.reader import open_stack
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.trtllm.config import uniform
 from model_formats.trtllm.uniform import Quantization
-from service_core.options.build import BuildOptions
+from service_core.options.build import BuildOptions, EngineOptions
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, run_native
 from tests.convert.test_logits import PROMPT, assert_matches
 from tests.support.tiny_models import reference_model
@@ -85,6 +85,13 @@ def test_the_builder_publishes_an_fp8_checkpoint(scale_of, client, source, tmp_p
     assert uniform(read_spec(tmp_path / "pulled" / "checkpoint").decoder).quantization.weights == "fp8"
 
 
+@pytest.mark.parametrize("options", [{"quantization": "none"}, {"engine": EngineOptions(gpu="sm90")}])
+def test_nothing_is_packed_for_an_engine_or_with_none(options, source, tmp_path):
+    for scale_of, weights in ((whole, "fp8"), (by_tile, None)):
+        quantized(source("llama"), folder := tmp_path / scale_of.__name__, scale_of, static=scale_of is whole)
+        assert uniform(plan_conversion(folder, BuildOptions(**options)).spec.decoder).quantization.weights == weights
+
+
 def test_another_quantization_starts_from_the_expanded_weights(source, tmp_path):
     quantized(source("llama"), tmp_path / "model", whole, static=True)
     assert not convert(tmp_path / "model", tmp_path, quantization="int4").spec.decoder.quantized
@@ -95,4 +102,3 @@ def test_a_leftover_config_does_not_make_floats_quantized(source, tmp_path):
     edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     preview_config(folder / "config.json", BuildOptions())
     assert "plain floats" in convert(folder, tmp_path / "artifact").notes[0]
-    assert why_no_reference("hf", folder) is None

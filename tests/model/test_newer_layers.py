@@ -11,7 +11,7 @@ from msgspec import structs
 
 from builder_service.convert import plan_conversion
 from builder_service.verify.gate import verify
-from builder_service.verify.reference import Original, why_no_reference
+from builder_service.verify.reference import Original
 from builder_service.verify.reference_model import load_model
 from builder_service.verify.samples import Subject
 from model_executors.native.kernels.weight import mxfp4_weight
@@ -79,7 +79,6 @@ def test_mxfp4_is_verified_against_its_source(tmp_path):
 def assert_verified(source, artifact):
     conversion = plan_conversion(source, BuildOptions(dtype="float32", max_seq_len=256))
     conversion.write(artifact)
-    assert why_no_reference("hf", source) is None
     subject = Subject(folder=artifact, backend="native", limits=conversion.limits)
     verification = verify(subject, Original(source, None), None, print)
     assert verification.kind == "compared" and "matches transformers in float32" in verification.reason

@@ -16,7 +16,7 @@ from service_core.errors import InvalidArgument
 
 Tensors = Mapping[str, LazyTensor]
 _PACKED_NAMES = (".qweight", ".weight_packed", *(f".{state}" for state in bitsandbytes.STATES))
-_CACHE_SCALES = ("kv_scale", "k_scale", "v_scale", "k_proj.output_scale", "v_proj.output_scale")
+_CACHE_SCALES = (".kv_scale", ".k_scale", ".v_scale", ".k_proj.output_scale", ".v_proj.output_scale")
 
 
 def read_quantized(folder: Path, config: HfConfig, stored: Tensors) -> tuple[Tensors, Quantized | None, list[str]]:

@@ -43,7 +43,7 @@ class Scheme:
 class Quantization:
     method: str
     default: Scheme | None = None
-    # By a module's name, and else by the first regular expression that matches its start.
+    # By a module's name or that of its layer's experts, and else by the first pattern that matches its start.
     named: Mapping[str, Scheme] = field(default_factory=dict)
     patterns: Mapping[str, Scheme] = field(default_factory=dict)
     # Every attention layer must have scales for an FP8 cache.
@@ -57,7 +57,10 @@ class Quantization:
         if found is None:
             raise InvalidArgument("INVALID_CONFIG", "A pattern in the quantization config is not valid, or too slow.")
         matched = (self.default if pattern is None else self.patterns[pattern] for pattern in found)
-        return {name: self.named.get(name, scheme) for name, scheme in zip(modules, matched, strict=True)}
+        return {
+            name: self.named.get(name) or self.named.get(f"{name.partition('.experts.')[0]}.experts", scheme)
+            for name, scheme in zip(modules, matched, strict=True)
+        }
 
 
 class UnsupportedQuantization(InvalidArgument):
@@ -167,7 +170,7 @@ _MODELOPT = {
 def _modelopt(settings: HfConfig) -> Quantization:
     def scheme(settings: HfConfig) -> Scheme:
         _require(settings, "ModelOpt", has_zero_point=(False,))
-        if (algorithm := settings.get("quant_algo", str, "")) not in _MODELOPT:
+        if (algorithm := settings.get("quant_algo", str, "").upper()) not in _MODELOPT:
             raise UnsupportedQuantization(f"ModelOpt's {algorithm}")
         found = _MODELOPT[algorithm]
         if found.codes == "nvfp4":
@@ -202,7 +205,8 @@ def _compressed_tensors(settings: HfConfig) -> Quantization:
         name,
         targets.get("Linear") or next(iter(by_class or only), None),
         targets,
-        {target.removeprefix("re:"): scheme for target, scheme in targets.items() if target.startswith("re:")},
+        # Its library tries them in the order of the alphabet.
+        {target.removeprefix("re:"): targets[target] for target in sorted(targets) if target.startswith("re:")},
         cache=bool(cache.values),
     )
 

@@ -17,6 +17,8 @@ from model_executors.native.kernels.weight import FP8, Groups, Weight, has_fp8, 
 # The side of a block that cuBLAS can scale. It wants a multiple of 4 of them along a row, and of tokens.
 _BLOCK = 128
 _ALIGNMENT = 4
+# An earlier build of torch refuses such blocks.
+_HAS_BLOCK_SCALES = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
 # Up to this many tokens, the time is that of reading the weight, and split-K does that best.
 _FEW_TOKENS = 16
 
@@ -61,7 +63,7 @@ def _suits_cublas(tokens: int, weight: Weight, groups: Groups) -> bool:
         return False
     if groups.size is None:
         return weight.rows % 16 == weight.columns % 16 == 0
-    return groups.blocks is not None and tokens % _ALIGNMENT == 0
+    return _HAS_BLOCK_SCALES and groups.blocks is not None and tokens % _ALIGNMENT == 0
 
 
 def _weight_only(weight: Weight) -> Weight:

@@ -24,6 +24,7 @@ from builder_service.job.publish import publish
 from builder_service.queue.builds import RANDOM_SCHEME, Result
 from builder_service.sources.detect import open_source
 from builder_service.sources.dialect import dialect_notes
+from builder_service.sources.text_references import TextReferences
 from builder_service.sources.trtllm.files import find_files
 from builder_service.verify import pooled
 from builder_service.verify.gate import smoke_test, verify
@@ -77,6 +78,8 @@ class _Pipeline:
         # Whether an engine is being tried that the build can do without, and why an earlier try failed.
         self._has_way_back = False
         self._setbacks: list[str] = []
+        # Kept from the conversion, since opening a source can take many seconds.
+        self._references: TextReferences | None = None
 
     def run(self) -> Result:
         try:
@@ -148,6 +151,7 @@ class _Pipeline:
 
     def _convert(self) -> _Product:
         conversion = plan_conversion(self._source, self._asked)
+        self._references = conversion.source.text_references
         drafter = self._options.drafter and plan_drafter(self._options.drafter, self._source, conversion)
         # A model may need prompt tables without the build asking for them.
         needed = replace(self._options, max_virtual_tokens=conversion.limits.max_virtual_tokens)
@@ -197,7 +201,9 @@ class _Pipeline:
         if not self._options.verify:
             return Verification(kind="skipped", reason="The build set verify=false")
         self._job.begin("verify", "Verifying")
-        references = open_source(self._source, self._options).text_references if manifest.native_can_serve else None
+        references = None
+        if manifest.native_can_serve:
+            references = self._references or open_source(self._source, self._asked).text_references
         text = references and verify_text(self._folder, references)
         subject = Subject(folder=self._folder, backend=manifest.options.backend, limits=manifest.limits)
         if why := why_no_reference(manifest.source.format):

@@ -135,7 +135,7 @@ class StoreContract:
         blobs = store.backend.entries("blobs")
         damages = [
             lambda data: data[:30],
-            lambda data: data.replace(b'"format_version":1', b'"format_version":2'),
+            lambda data: data.replace(b'"format_version":1', b'"format_version":3'),
             lambda data: data.replace(b"sha256", b"sha255"),
             lambda data: data.replace(b"adapters", b"adaptors"),
             *(

@@ -53,7 +53,7 @@ def _fetch(job: Job, field: str, preview: bool = False) -> Input:
         chosen = WANTED[field](names)
         if preview and sources.is_hugging_face(chosen):
             features[:] = (name for name in FEATURE_FILES if name in names)
-            _preview(job, locations, chosen, names)
+            _preview(job, locations, chosen)
         return chosen
 
     fetched = locations.fetch(
@@ -84,7 +84,7 @@ def _check_features(job: Job, locations: Locations, config: HfConfig, names: lis
         check_features(config, found.path)
 
 
-def _preview(job: Job, locations: Locations, names: Sequence[str], listing: Sequence[str]) -> None:
+def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
     """Refuse by the config before the weights are fetched. A small folder waits, to hear of its tensors too."""
     submission, location = job.submission, job.submission.source
     kind = locations.check(location, submission.revision)
@@ -97,4 +97,4 @@ def _preview(job: Job, locations: Locations, names: Sequence[str], listing: Sequ
             location, scratch, revision=submission.revision, wanted=lambda _: small, log=job.log, preview=True
         )
         upstream_converts = build_target(submission.options, job.order.machine) is not None
-        preview_config(config.path / "config.json", submission.options, upstream_converts, listing)
+        preview_config(config.path / "config.json", submission.options, upstream_converts)

@@ -1,6 +1,5 @@
 """Refuse a Hugging Face model by its config and its index of shards, before its weights are downloaded or hashed."""
 
-from collections.abc import Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,13 +21,8 @@ INDEXES = "*.index.json"
 FEATURE_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
-def preview_config(
-    path: Path, options: BuildOptions, upstream_converts: bool = False, listing: Collection[str] = ()
-) -> None:
-    """`upstream_converts` says that TensorRT-LLM's own converter would get an architecture that we do not know.
-
-    `listing` names all of the source's files.
-    """
+def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = False) -> None:
+    """`upstream_converts` says that TensorRT-LLM's own converter would get an architecture that we do not know."""
     config = HfConfig(read_json(path))
     upstream_converts &= options.implementation != "transformers"
     if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES.keys() - UPSTREAM_TYPES:
@@ -38,7 +32,7 @@ def preview_config(
     if options.task not in (None, "generate") or is_classifier(config):
         mapped = pooled(map_model(config, {}, "tuned"), config)
     else:
-        mapped = map_model(config, {}, options.implementation)
+        mapped = map_model(config, {}, options.implementation, preview=True)
     # Only the weights say whether the head is tied, and another file may name the decoder's start token.
     planned = outline(
         mapped.encoder,

@@ -37,7 +37,16 @@ class Record:
         self.contents[len(self.contents)] = value
 
 
+def _enum_member(owner: Any, name: Any) -> Record:
+    """Some Pythons, such as 3.11.2, pickle a member as `getattr(cls, name)`, where others have `cls(value)`."""
+    if not (isinstance(owner, type) and issubclass(owner, Record)):
+        raise InvalidArgument("UNSAFE_PICKLE", "A pickle names code ('builtins.getattr'), which is never run.")
+    member: Record = owner.__new__(owner, name)
+    return member
+
+
 _PLAIN_DATA: dict[str, Any] = {
+    "builtins.getattr": _enum_member,
     "collections.OrderedDict": dict,
     "torch.Size": tuple,
     **{str(dtype): dtype for dtype in vars(torch).values() if isinstance(dtype, torch.dtype)},

@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from model_formats.tensor_files import LazyTensor, concatenate, open_tensors
+from model_formats.tensor_files.buffers import BufferFile
+from model_formats.tensor_files.pickles import read_pickle
 from service_core.errors import ServiceError
 from service_core.textfiles import read_json
 
@@ -91,3 +93,13 @@ def test_text_files_in_any_usual_encoding(encoding, tmp_path):
 def test_malformed_text_files_are_named(content, tmp_path):
     (tmp_path / "config").write_bytes(content)
     assert reason_of(read_json, tmp_path / "config") == "FILE_MALFORMED"
+
+
+def test_an_enum_member_pickled_by_name_is_read_and_no_other_attribute():
+    def read(owner, name):
+        data = b"cbuiltins\ngetattr\n(c" + owner + b"\nV" + name + b"\ntR."
+        return read_pickle(BufferFile(memoryview(data)), "file", ["formats"])
+
+    member = read(b"formats\nLayout", b"__class__")
+    assert (member.name, member.args) == ("formats.Layout", ("__class__",))
+    assert reason_of(read, b"collections\nOrderedDict", b"__class__") == "UNSAFE_PICKLE"

@@ -1,5 +1,7 @@
 """The routes and fields that scripts written for vLLM use."""
 
+import contextvars
+import functools
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +10,8 @@ from transformers import AutoTokenizer
 from runtime_service.api.http.names import _in_full
 from service_core.errors import InvalidArgument
 from service_core.options.load import LoadOptions
+from service_core.rpc.caller import CALLER, Caller
+from service_core.store.pools import ModelRecord
 from tests.runtime.test_http import CHAT, MESSAGE, meaning
 from tests.support.http import send
 
@@ -112,14 +116,15 @@ def test_a_prefix_is_shared_only_under_one_salt(ask):
 
 def test_aliases_and_bare_adapters():
     def record(aliases, adapters):
-        return SimpleNamespace(options=LoadOptions(aliases=aliases), adapters=adapters)
+        return ModelRecord(options=LoadOptions(aliases=aliases), adapters=dict.fromkeys(adapters))
 
     records = {"a": record(("org/A", "b"), {"sql", "both"}), "b": record((), {"both", "a"})}
-    models = SimpleNamespace(pool=SimpleNamespace(records=records))
+    models = SimpleNamespace(pool=SimpleNamespace(records=records), permitted=dict)
+    in_full = functools.partial(contextvars.Context().run, lambda name: CALLER.set(Caller()) and _in_full(models, name))
     meant = {"org/A": "a", "org/A:sql": "a:sql", "sql": "a:sql", "sql@sha256:0": "a:sql@sha256:0", "a": "a", "b": "b"}
-    assert {name: _in_full(models, name) for name in meant} == meant
+    assert {name: in_full(name) for name in meant} == meant
     with pytest.raises(InvalidArgument, match="a:both, b:both"):
-        _in_full(models, "both")
+        in_full("both")
 
 
 def test_a_name_with_a_slash_and_an_alias(client, serve, ask):

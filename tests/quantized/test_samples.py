@@ -63,8 +63,10 @@ def test_the_reference_expands_to_the_same_model(name, tmp_path):
     expected = load_model(folder, None, torch.float32, False)(torch.tensor([IDS])).logits[0]
     converted(folder, tmp_path / "packed", weight_only=True)
     assert error(logits(tmp_path / "packed"), expected) < 1e-5
-    assert not converted(folder, tmp_path / "floats", quantization="none").spec.decoder.quantized
-    assert error(logits(tmp_path / "floats"), expected) < 1e-5
+    # As in release 0.1, "none" keeps dense static FP8, which rounds its inputs too.
+    kept = name in ("ct-fp8-static", "modelopt-fp8")
+    assert converted(folder, tmp_path / "floats", quantization="none").spec.decoder.quantized == kept
+    assert kept or error(logits(tmp_path / "floats"), expected) < 1e-5
 
 
 class Ranks(Group):

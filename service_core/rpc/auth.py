@@ -40,10 +40,6 @@ class Tokens:
             raise InvalidArgument("TOKENS_FILE_INVALID", " ".join(self._problems))
         self._read_time = time.monotonic()
 
-    @property
-    def required(self) -> bool:
-        return self._path is not None
-
     def enter(self, authorization: str | None, role: Role, headers: Mapping[str, str]) -> None:
         """Check a call's token, and make its owner the present caller."""
         who = self.check(authorization, role)

@@ -134,8 +134,9 @@ def test_a_sample_is_not_held_against_other_arithmetic(source, tmp_path):
 
 
 def test_the_runtime_says_what_it_did_and_refuses_a_mismatch(client, source, serve, tmp_path):
-    assert "has no sample" in client.get_model(serve("llama").name).load_check
-    artifact = client.build(source("llama", seed=7), "checked", dtype="float32").wait()
+    # Weights of its own: equal artifacts share the strongest verification that any of them has had.
+    assert "has no sample" in client.get_model(serve("llama", config={"seed": 8147}).name).load_check
+    artifact = client.build(source("llama", seed=8148), "checked", dtype="float32").wait()
     assert client.load("checked").load_check.startswith("passed: at ")
     client.unload("checked")
 

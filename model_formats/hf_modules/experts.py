@@ -16,6 +16,8 @@ class ExpertsForm(NamedTuple):
     activate: Callable[[Tensor], Tensor]
     # If that is no more than this module of the first half, times the second.
     plain_activation: Any = None
+    # Its router may give a token one expert several times.
+    repeats: bool = False
 
 
 def experts_form(module: Any) -> ExpertsForm | None:
@@ -36,7 +38,8 @@ def experts_form(module: Any) -> ExpertsForm | None:
     if not gated:
         return ExpertsForm(rules, module.act_fn)
     if halves and module._apply_gate.__name__ == "_default_apply_gate":
-        return _gated(rules, module.act_fn)
+        # LongCat sends what its identity experts take to real ones, with no weight.
+        return _gated(rules, module.act_fn)._replace(repeats=name == "LongcatFlashExperts")
     gate = module._apply_gate
     return ExpertsForm(rules, gate if halves else lambda both: gate(torch.stack(both.chunk(2, -1), -1).flatten(-2)))
 

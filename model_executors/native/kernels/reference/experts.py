@@ -25,6 +25,9 @@ def route(x: Tensor, router: Router, logits: Tensor | None = None) -> Routes:
 
 
 def given_routes(experts: Tensor, weights: Tensor, count: int) -> Routes:
+    # The GPU's kernels have room for each token once, and cannot afford to look.
+    if not experts.sort().values.diff().all():
+        raise ValueError("a token was given one expert twice")
     return Routes(experts.int().contiguous(), weights.float().contiguous())
 
 

@@ -22,6 +22,10 @@ class GroupedExperts(Inserted):
         self._form = form
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        if self._form.repeats:
+            shares = weights.new_zeros(len(weights), self._count).scatter_add(1, experts, weights)
+            experts = shares.abs().topk(min(experts.shape[1], self._count)).indices
+            weights = shares.gather(1, experts)
         return self.run([x.reshape(-1, x.shape[-1]).to(self.dtype), experts, weights], x.shape[-1]).view(x.shape)
 
     def compute(self, inputs: list[Tensor], context: ForwardContext, earlier_calls: int) -> Tensor:

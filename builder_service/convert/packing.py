@@ -153,6 +153,8 @@ class _Packer:
                 for endings in (_KEY_SCALES, _VALUE_SCALES)
             )
             if not (keys and values):
+                if not self._quantized.needs_cache_scales:
+                    return stack
                 missing = f"{parent}.{'v' if keys else 'k'}_scale"
                 raise InvalidArgument("MISSING_TENSOR", f"The source has an FP8 cache, but {missing} is missing.")
             # Values that are normed, or that other layers read, cannot be rescaled on their way to the cache.

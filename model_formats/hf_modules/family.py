@@ -51,9 +51,6 @@ def _mapped(given: HfConfig, model_type: str, tensors: Tensors, preview: bool) -
             raise Unfit(sizes[0])
     if given.get("transformers_weights", str, "model.safetensors") != "model.safetensors":
         raise Unfit("its config names another file of weights, in transformers_weights")
-    if given.section("quantization_config").values.get("quant_method") == "bitnet":
-        # Its files may hold floats, which pass for an unquantized model.
-        raise Unfit("its config has BitNet's linear maps, which round their weights and inputs as they run")
     text = config_text(given.values)
     with unfit_on_error("the library refuses its config"):
         config = read_config(text)

@@ -102,3 +102,19 @@ def test_a_leftover_config_does_not_make_floats_quantized(source, tmp_path):
     edit_json(folder / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     preview_config(folder / "config.json", BuildOptions())
     assert "plain floats" in convert(folder, tmp_path / "artifact").notes[0]
+
+
+def test_quarks_fp8_is_read(source, tmp_path):
+    model = quantized(source("llama"), tmp_path / "model", by_row)
+    weight = {"dtype": "fp8_e4m3", "qscheme": "per_channel", "ch_axis": 0, "is_dynamic": False}
+    settings = {"quant_method": "quark", "global_quant_config": {"weight": weight, "input_tensors": None}}
+    edit_json(tmp_path / "model" / "config.json", quantization_config=settings)
+    assert_matches(tmp_path / "model", tmp_path / "artifact", model)
+
+
+def test_stray_cache_scales_leave_the_cache_in_floats(source, tmp_path):
+    quantized(source("llama"), tmp_path / "model", whole, static=True)
+    edit_weights(tmp_path / "model", lambda tensors: tensors.pop("model.layers.1.self_attn.v_scale"))
+    conversion = convert(tmp_path / "model", tmp_path / "artifact")
+    assert not conversion.spec.decoder.fp8_cache
+    assert "Its cache scales are not" in " ".join(conversion.notes)

@@ -1,5 +1,7 @@
 """Which implementation a build takes, and what the survey refuses."""
 
+import re
+
 import pytest
 import transformers
 
@@ -40,16 +42,18 @@ def test_a_mistral_that_lists_its_layers_keeps_its_full_attention():
     assert map_model(HfConfig(values), {}, "transformers").decoder.spec.windows == [None, 12]
 
 
+@pytest.mark.parametrize("implementation", ["auto", "transformers"])
 @pytest.mark.parametrize(
-    ("model_type", "changes", "named"),
+    ("changes", "named"),
     [
-        ("bitnet", {"quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"}}, "BitNet"),
-        ("gemma2", {"use_bidirectional_attention": True}, "both ways"),
+        ({"quantization_config": {"quant_method": "bitnet", "quantization_mode": "online"}}, "bitnet"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention|both ways"),
     ],
 )
-def test_what_the_eager_modules_leave_out_is_refused(model_type, changes, named):
-    with pytest.raises(InvalidArgument, match=named):
-        map_model(HfConfig(tiny_config(model_type).to_dict() | changes), {}, "transformers")
+def test_what_only_the_config_shows_is_refused(changes, named, implementation, source, tmp_path):
+    folder = copy_of(source("gemma2"), tmp_path / "source")
+    edit_json(folder / "config.json", **changes)
+    assert re.search(named, refusal(folder, implementation=implementation).message)
 
 
 def test_an_implementation_that_cannot_be_had_is_refused(tiny, source):

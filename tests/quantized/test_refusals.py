@@ -27,6 +27,7 @@ def compressed(inputs=None, format="pack-quantized", **weights):
     ("settings", "named"),
     [
         ({"quant_method": "aqlm"}, "aqlm"),
+        ({"quant_method": "quark", "global_quant_config": {"weight": {"dtype": "uint4"}}}, "Quark with dtype=uint4"),
         ({"quant_method": "gptq", "bits": 3}, "gptq with bits=3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "gptq", "dynamic": {"+:.*down_proj": {"bits": 2}}}, "bits=2"),

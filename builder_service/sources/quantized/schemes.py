@@ -79,6 +79,9 @@ def read_settings(folder: Path, config: HfConfig) -> HfConfig:
         if (method == "modelopt" or not settings) and (folder / name).exists():
             file = HfConfig(read_json(folder / name), label=name)
             settings = {"quant_method": method, **(file.section("quantization").values or file.values)}
+    if settings.get("quant_method") == "bitnet":
+        # Its maps round as they run, so its files may hold floats, which would pass for an unquantized model.
+        raise UnsupportedQuantization("bitnet")
     return HfConfig(settings, label="The quantization config")
 
 
@@ -110,6 +113,17 @@ def _fp8(settings: HfConfig) -> Quantization:
     elif settings.values.get("quant_method") == "fp8":
         scheme = replace(scheme, inputs="group" if group in _INPUT_GROUPS else "token")
     return Quantization("FP8", scheme)
+
+
+def _quark(settings: HfConfig) -> Quantization:
+    """Its FP8, whose tensors are AutoFP8's."""
+    whole, layers = settings.section("global_quant_config"), settings.section("layer_quant_config")
+    for part in (whole, *map(layers.section, layers.values)):
+        _require(part.section("weight"), "Quark", dtype=("fp8_e4m3",), qscheme=("per_tensor", "per_channel"))
+        for rounded in ("input_tensors", "output_tensors"):
+            _require(part.section(rounded), "Quark", dtype=("fp8_e4m3",), qscheme=("per_tensor", "per_channel"))
+    dynamic = whole.section("input_tensors").flag("is_dynamic", False)
+    return Quantization("Quark FP8", Scheme(layout="fp8", codes="fp8", inputs="token" if dynamic else None))
 
 
 def _gptq(settings: HfConfig) -> Quantization:
@@ -291,6 +305,7 @@ def _require(settings: HfConfig, method: str, **supported: tuple[object, ...]) -
 _METHODS: dict[str, Callable[[HfConfig], Quantization]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "quark": _quark,
     "compressed-tensors": _compressed_tensors,
     "gptq": _gptq,
     "awq": _awq,

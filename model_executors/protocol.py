@@ -12,6 +12,7 @@ from typing import Annotated, Literal, Protocol
 import msgspec
 from msgspec import Meta
 
+from model_executors.commands import Command, Outcome
 from model_executors.options import (
     LARGE,
     BadSequence,
@@ -313,6 +314,9 @@ class Executor(Protocol):
 
     def poll(self, timeout: float) -> list[Output]:
         """Run a step and return what is new; wait up to `timeout` seconds if nothing can run."""
+
+    def perform(self, command: Command) -> Outcome:
+        """One that `needs_idle` comes only once every request has had its final output."""
 
     def stats(self) -> Stats: ...
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import msgspec
 
+from model_executors.commands import Command, Outcome
 from model_executors.protocol import Capabilities, Executor, Output, Request, Stats
 from service_core.errors import Unavailable
 from service_core.failure import Failure
@@ -23,19 +24,21 @@ class Start(msgspec.Struct):
 
 
 class Call(msgspec.Struct, omit_defaults=True):
-    """The leader submits, then cancels, and replies only to a poll or a call for statistics."""
+    """The leader submits, then cancels, and replies only to a poll, a command or a call for statistics."""
 
     submit: Sequence[Request] = ()
     # Where the caller keeps temporary files, and so expects those of logits.
     scratch: str | None = None
     cancel: tuple[int, int | None] | None = None
     poll: float | None = None
+    command: Command | None = None
     stats: bool = False
 
 
 class Reply(msgspec.Struct, omit_defaults=True):
     capabilities: Capabilities | None = None
     outputs: list[Output] = []
+    outcome: Outcome = Outcome()
     stats: Stats = Stats()
     failure: Failure | None = None
 
@@ -55,6 +58,10 @@ class RemoteExecutor(ABC):
     def poll(self, timeout: float) -> list[Output]:
         self._send(Call(poll=timeout))
         return self._reply().outputs
+
+    def perform(self, command: Command) -> Outcome:
+        self._send(Call(command=command))
+        return self._reply().outcome
 
     def stats(self) -> Stats:
         self._send(Call(stats=True))
@@ -103,5 +110,7 @@ def serve_calls(executor: Executor, channel: Channel) -> None:
             executor.cancel(*call.cancel)
         if call.poll is not None:
             channel.send(Reply(outputs=executor.poll(call.poll)))
+        if call.command is not None:
+            channel.send(Reply(outcome=executor.perform(call.command)))
         if call.stats:
             channel.send(Reply(stats=executor.stats()))

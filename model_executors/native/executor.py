@@ -10,6 +10,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from model_executors.commands import Command, Outcome
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.capabilities import capabilities_of
 from model_executors.native.intake import Intake
@@ -29,7 +30,8 @@ from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
 from model_executors.native.speech.timestamps import speech_processors
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
-from service_core.errors import InvalidArgument
+from service_core.errors import InvalidArgument, Unimplemented
+from service_core.failure import Failure
 from service_core.options.load import LoadOptions
 
 # How often to look again while every request waits for its adapter or grammar.
@@ -104,6 +106,15 @@ class NativeExecutor:
         if not ran and not outputs:
             time.sleep(min(timeout, _RECHECK_SECONDS) if self._jobs else timeout)
         return outputs
+
+    def perform(self, command: Command) -> Outcome:
+        with self._rank.active():
+            if command.needs_idle:
+                # Overlap may have left a step of requests that have ended.
+                self._read()
+            match command:
+                case _:
+                    return Outcome(failure=Failure.of(Unimplemented("OPTION_UNSUPPORTED", "This model cannot sleep.")))
 
     def stats(self) -> Stats:
         scheduler, cache = self._scheduler, self._cache

@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+from model_executors.commands import Command, Outcome
 from model_executors.guides.guide import Guide
 from model_executors.processors import installed_processors
 from model_executors.protocol import Capabilities, Details, FinishReason, Output, Request, Stats
@@ -24,7 +25,7 @@ from model_executors.trtllm.results import Beams, Stream
 from model_executors.trtllm.settings import library_message, start_executor
 from model_executors.trtllm.shaping import Shape, Shaper
 from model_formats.trtllm.engine_config import read_engines
-from service_core.errors import InvalidArgument, ServiceError
+from service_core.errors import InvalidArgument, ServiceError, Unimplemented
 from service_core.failure import Failure
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -102,6 +103,10 @@ class TrtllmExecutor:
         self._admit()
         outputs, self._outputs = self._outputs, []
         return outputs
+
+    def perform(self, command: Command) -> Outcome:
+        why = "The trtllm backend can neither sleep nor change its weights. Load the model with backend=native."
+        return Outcome(failure=Failure.of(Unimplemented("OPTION_UNSUPPORTED", why)))
 
     def stats(self) -> Stats:
         # Ended runs count until the library lets go of them, so that a library that is stuck never looks idle.

@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import logging
+from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
+from model_executors.commands import Command, Outcome
 from model_executors.protocol import Output, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
 from service_core.errors import ServiceError, Unavailable
@@ -57,6 +59,7 @@ class Worker:
         self._receivers: dict[int, Receiver] = {}
         self._loras: dict[int, str] = {}
         self._unsent: Commands | None = None
+        self._outcomes: deque[asyncio.Future[Outcome]] = deque()
         self._silent_seconds = 0.0
         self._tasks = [asyncio.create_task(self._listen()), asyncio.create_task(self._watch(hang_seconds))]
 
@@ -94,6 +97,18 @@ class Worker:
     def cancel(self, request_id: int, index: int | None = None) -> None:
         self._commands().cancels.append((request_id, index))
 
+    async def perform(self, command: Command) -> Outcome:
+        """Raises its failure. Once this has begun, the command runs even if the caller is cancelled."""
+        if self.failure:
+            raise self.failure.error()
+        self._outcomes.append(answer := asyncio.get_running_loop().create_future())
+        self._commands().command = command
+        self._send()
+        outcome: Outcome = await answer
+        if outcome.failure:
+            raise outcome.failure.error()
+        return outcome
+
     def requested_loras(self) -> set[str]:
         """The digests that unfinished requests use. Any thread may call this."""
         return set(self._loras.values())
@@ -116,8 +131,13 @@ class Worker:
         return self._unsent
 
     def _send(self) -> None:
-        self._child.channel.send(self._unsent)
-        self._unsent = None
+        if self._unsent is not None:
+            self._child.channel.send(self._unsent)
+            self._unsent = None
+
+    def _answer(self, outcome: Outcome) -> None:
+        if not (answer := self._outcomes.popleft()).cancelled():
+            answer.set_result(outcome)
 
     async def _listen(self) -> None:
         kind = StepOutputs | Failed
@@ -150,6 +170,8 @@ class Worker:
             if output.final:
                 del receivers[output.request_id]
                 self._loras.pop(output.request_id, None)
+        if step.outcome is not None:
+            self._answer(step.outcome)
 
     def _give_up(self, output: Output, error: Exception) -> None:
         """The front's trouble with one request's output ends only that request."""
@@ -171,4 +193,6 @@ class Worker:
         self.failure = self.failure or Failure.of(error)
         while self._receivers:
             self._receivers.popitem()[1].fail(self.failure)
+        while self._outcomes:
+            self._answer(Outcome(failure=self.failure))
         return self.failure

@@ -4,10 +4,12 @@ import contextlib
 import logging
 import tempfile
 import time
+from collections import deque
 from pathlib import Path
 
 import msgspec
 
+from model_executors.commands import Command
 from model_executors.load_check import open_checked
 from model_executors.probes import complete
 from model_executors.protocol import Details, Executor, Output, Request
@@ -44,16 +46,15 @@ def serve(channel: Channel) -> None:
 
 
 def _drive(executor: Executor, channel: Channel) -> None:
-    unfinished = steps = 0
-    stats_due = 0.0
-    while (taken := _take_commands(executor, channel, 0 if unfinished else _STATS_SECONDS)) is not None:
-        outputs = executor.poll(_POLL_SECONDS if unfinished or taken else 0)
-        unfinished += taken - sum(output.final for output in outputs)
+    steps, stats_due, inbox = 0, 0.0, _Inbox(executor, channel)
+    while inbox.take():
+        outputs = executor.poll(_POLL_SECONDS if inbox.unfinished else 0)
+        inbox.unfinished -= sum(output.final for output in outputs)
         stats, healthy = None, False
-        if not unfinished or time.monotonic() > stats_due:
+        if not inbox.unfinished or time.monotonic() > stats_due:
             stats, stats_due = executor.stats(), time.monotonic() + _STATS_SECONDS
         if stats:
-            idle = not (unfinished or stats.running or stats.waiting)
+            idle = not (inbox.unfinished or stats.running or stats.waiting)
             healthy = idle or stats.steps != steps or stats.awaited_masks > 0
             steps = stats.steps
         if outputs or healthy:
@@ -61,21 +62,55 @@ def _drive(executor: Executor, channel: Channel) -> None:
                 channel.send(StepOutputs(outputs, stats, healthy))
 
 
-def _take_commands(executor: Executor, channel: Channel, timeout: float) -> int | None:
-    """Apply all that have come. Returns the number of new requests, or None once the channel is closed."""
-    taken = 0
-    while True:
-        try:
-            commands: Commands | None = channel.receive(Commands, timeout)
-        except (EOFError, ConnectionError):
-            return None
-        if commands is None:
-            return taken
-        if requests := _read_requests(commands, channel):
-            executor.submit(requests)
+class _Inbox:
+    """Passes what the front sends to the executor, in order."""
+
+    def __init__(self, executor: Executor, channel: Channel) -> None:
+        # Requests that the executor has.
+        self.unfinished = 0
+        self._executor = executor
+        self._channel = channel
+        # A command that waits for them to end, and the messages that came after it.
+        self._command: Command | None = None
+        self._held: deque[Commands] = deque()
+
+    def take(self) -> bool:
+        """Apply all that has come and need not wait. Returns False once the channel is closed."""
+        timeout = 0 if self.unfinished or self._command is not None else _STATS_SECONDS
+        while True:
+            self._advance()
+            try:
+                commands: Commands | None = self._channel.receive(Commands, timeout)
+            except (EOFError, ConnectionError):
+                return False
+            if commands is None:
+                return True
+            self._held.append(commands)
+            if self._command is not None:
+                # They may be what the command waits for.
+                self._cancel(commands)
+            timeout = 0
+
+    def _advance(self) -> None:
+        while self._perform() and self._held:
+            commands = self._held.popleft()
+            if requests := _read_requests(commands, self._channel):
+                self._executor.submit(requests)
+                self.unfinished += len(requests)
+            self._cancel(commands)
+            self._command = commands.command
+
+    def _perform(self) -> bool:
+        """Whether no command is left waiting."""
+        if (command := self._command) is not None and not (command.needs_idle and self.unfinished):
+            self._command, outcome = None, self._executor.perform(command)
+            with contextlib.suppress(ConnectionError):
+                self._channel.send(StepOutputs([], self._executor.stats(), True, outcome))
+        return self._command is None
+
+    def _cancel(self, commands: Commands) -> None:
         for request_id, index in commands.cancels:
-            executor.cancel(request_id, index)
-        taken, timeout = taken + len(requests), 0
+            self._executor.cancel(request_id, index)
 
 
 def _read_requests(commands: Commands, channel: Channel) -> list[Request]:

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from model_executors.commands import Command, Outcome
 from model_executors.protocol import Capabilities, Output, Request, Stats
 from service_core.failure import Failure
 from service_core.options.build import Limits
@@ -32,6 +33,8 @@ class Commands(msgspec.Struct, array_like=True):
     requests: list[tuple[int, msgspec.Raw]] = []
     # Request id and sequence index.
     cancels: list[tuple[int, int | None]] = []
+    # Comes after these requests, and before those of the next message.
+    command: Command | None = None
 
 
 class StepOutputs(msgspec.Struct, tag=True):
@@ -39,6 +42,8 @@ class StepOutputs(msgspec.Struct, tag=True):
     stats: Stats | None = None
     # The sign of life: the executor is idle, has computed, or awaits a grammar. A stuck one still answers cancels.
     healthy: bool = False
+    # Of the oldest command that had none yet.
+    outcome: Outcome | None = None
 
 
 class Failed(msgspec.Struct, frozen=True, tag=True):

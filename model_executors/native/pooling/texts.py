@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from model_executors.commands import Command, Outcome
 from model_executors.protocol import Details, Executor, FinishReason, Output, Pooling, Request, Stats
 from model_formats.spec.stack import StackSpec
 from service_core.errors import FailedPrecondition, InvalidArgument
@@ -92,6 +93,9 @@ class TextsExecutor:
             if not gathering.unfinished:
                 outputs.append(self._answer(self._requests.pop(gathering.request_id)))
         return outputs
+
+    def perform(self, command: Command) -> Outcome:
+        return self._executor.perform(command)
 
     def stats(self) -> Stats:
         return self._executor.stats()

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from model_executors.commands import Command, Outcome
 from model_executors.native.speech.timestamps import TIMESTAMP_RULES, split
 from model_executors.protocol import Audio, Decoding, Details, Executor, FinishReason, Output, Request, Rows, Stats
 from model_formats.spec.stack import StackSpec
@@ -79,6 +80,9 @@ class SpeechExecutor:
                 if passed.final:
                     self._hearings.pop(passed.request_id, None)
         return outputs
+
+    def perform(self, command: Command) -> Outcome:
+        return self._executor.perform(command)
 
     def stats(self) -> Stats:
         return self._executor.stats()

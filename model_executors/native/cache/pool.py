@@ -34,10 +34,7 @@ class PagePool:
         """A page of `size` blocks."""
         blank = self._blank
         while len(blank) < size:
-            evicted, _ = self._idle.popitem(last=False)
-            del self._page_by_key[self._key_by_page.pop(evicted)]
-            blank.append(evicted)
-            blank += self._further_blocks.pop(evicted, ())
+            self._evict()
         page = blank.pop()
         if size > 1:
             self._further_blocks[page] = blank[1 - size :]
@@ -81,8 +78,19 @@ class PagePool:
     def withdraw(self, key: bytes) -> None:
         """Make a published page blank, unless it is gone or in use."""
         if (page := self._page_by_key.get(key, PADDING_PAGE)) in self._idle:
-            del self._idle[page], self._page_by_key[key], self._key_by_page[page]
-            self._blank += [page, *self._further_blocks.pop(page, ())]
+            del self._idle[page]
+            self._erase(page)
+
+    def evict_all(self) -> None:
+        assert self.free == self.total, "pages are in use"
+        while self._idle:
+            self._evict()
+
+    def forget(self) -> None:
+        """Withdraw everything."""
+        assert self.free == self.total, "pages are in use"
+        while self._idle:
+            self._erase(self._idle.popitem()[0])
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of the longest leading run of published keys."""
@@ -93,3 +101,11 @@ class PagePool:
                 break
             pages.append(page)
         return pages
+
+    def _evict(self) -> None:
+        self._erase(self._idle.popitem(last=False)[0])
+
+    def _erase(self, page: int) -> None:
+        del self._page_by_key[self._key_by_page.pop(page)]
+        self._blank.append(page)
+        self._blank += self._further_blocks.pop(page, ())

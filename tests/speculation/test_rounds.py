@@ -1,5 +1,6 @@
 """Drafts save steps and change no result. A model that drafts for itself must have every draft accepted."""
 
+import itertools
 import random
 import shutil
 
@@ -54,6 +55,23 @@ def test_every_draft_of_a_twin_is_accepted(twins, oracle, device, overlap):
     tokens, drafted, accepted = generate(driver, PROMPTS[2:], 26, **sampled)
     assert (drafted, accepted, driver.executor.stats().steps - steps) == (20, 20, 6)
     assert generate(twins(device=device, speculation="off"), PROMPTS[2:], 26, **sampled) == (tokens, 0, 0)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_a_drafter_that_runs_out_of_memory_fails_no_request(twins, oracle, overlap, monkeypatch):
+    driver, calls = twins(overlap=overlap, max_num_tokens=32), itertools.count(1)
+    drafter = driver.executor._rank.drafter
+    forward = drafter._forward
+
+    def scarce(*arguments):
+        if next(calls) % 7 == 0:
+            raise torch.OutOfMemoryError
+        return forward(*arguments)
+
+    monkeypatch.setattr(drafter, "_forward", scarce)
+    tokens, drafted, _ = generate(driver, PROMPTS, 40)
+    assert tokens == [oracle("llama").tokens(prompt, 40, eos_token_id=[10**6]) for prompt in PROMPTS]
+    assert drafted and next(calls) > 14
 
 
 def test_with_overlap_a_round_is_launched_before_the_last_is_read(twins, device, monkeypatch):

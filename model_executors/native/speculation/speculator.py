@@ -144,9 +144,7 @@ class Speculator:
             assert job.drafting
             job.drafting.idle_steps = 0 if lengths[sequence] else job.drafting.idle_steps + 1
             if job.drafting.idle_steps > _PATIENCE_STEPS or not self._drafter.reserve(run, count):
-                if job.drafting.checking:
-                    job.pause()
-                self.release(job)
+                self._give_up(job)
             elif sequence in places:
                 drawing.append(run)
                 launched.takers.append((job.drafting, own := min(count, lengths[sequence])))
@@ -159,13 +157,25 @@ class Speculator:
                     job.pause()
         if not (drawing or others):
             return 0
-        drawn, accepted = self._accept(drawing, [tokens for _, tokens in groups], places)
-        proposals = self._drafter.propose(Round(drawing, others, forward.hidden, drawn, accepted), count)
-        if drawing:
-            self._rounds.keep([run.sequence.row for run in drawing], drawn, accepted, proposals)
-            launched.proposals = download(proposals)
-            draws.mark_done()
+        try:
+            drawn, accepted = self._accept(drawing, [tokens for _, tokens in groups], places)
+            proposals = self._drafter.propose(Round(drawing, others, forward.hidden, drawn, accepted), count)
+            if drawing:
+                self._rounds.keep([run.sequence.row for run in drawing], drawn, accepted, proposals)
+                launched.proposals = download(proposals)
+                draws.mark_done()
+        except torch.OutOfMemoryError:
+            # Drafts only save time, so no request fails for them.
+            for run in drawing + others:
+                self._give_up(run.sequence.job)
+            return 0
         return count
+
+    def _give_up(self, job: Job) -> None:
+        """How far a round has brought it, the host learns only from its draws."""
+        if job.drafting and job.drafting.checking:
+            job.pause()
+        self.release(job)
 
     def _accept(self, runs: list[Run], tokens: list[Tensor], places: dict[Sequence, int]) -> tuple[Tensor, Tensor]:
         """`Round.drawn` and `Round.accepted`. A sequence's guesses draw right after it."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from enginehouse.errors import invalid
+from enginehouse.media import DETAILS, content_fields, data_url_bytes, file_bytes
 from enginehouse.v1.generation_pb2 import Chat
 
 Messages = Iterable[Mapping[str, Any]]
@@ -49,10 +50,30 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
         fields["reasoning"] = reasoning
     if fields.get("tool_calls") is not None:
         fields["tool_calls"] = _each(fields["tool_calls"], _function)
-    content = fields.get("content")
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        fields["content"] = "".join(part.get("text", "") for part in content)
+    if isinstance(fields.get("content"), list | tuple):
+        fields |= content_fields(map(_piece, fields.pop("content")))
     return fields
+
+
+def _piece(part: Any) -> str | bytes:
+    """A part of a message, in OpenAI's shape or in transformers'."""
+    match part:
+        case {"type": "text"} if isinstance(text := part.get("text", ""), str):
+            return text
+        case {"type": "image", "image": file} | {"type": "image", "path": file} | {"type": "image", "url": file}:
+            return file_bytes("image", file)
+        case {"type": "image_url", "image_url": {"url": url} as picture}:
+            if picture.get("detail") not in (None, *DETAILS):
+                raise invalid("INVALID_OPTION", f"A picture's `detail` must be one of {', '.join(DETAILS)}.")
+            try:
+                return data_url_bytes(url)
+            except ValueError as error:
+                raise invalid("INVALID_OPTION", f"`image_url` cannot be read: {error}.") from None
+    raise invalid(
+        "INVALID_OPTION",
+        f'A part of `content` in `messages` cannot be {part!r:.80}. Give {{"type": "text", "text": ...}}, '
+        '{"type": "image", "image": a path or bytes} or {"type": "image_url", "image_url": {"url": "data:..."}}.',
+    )
 
 
 def _function(entry: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,11 +5,11 @@ import json
 import numbers
 import os
 from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 from enginehouse.chats import CHAT_OPTIONS, chat_fields
 from enginehouse.errors import invalid
+from enginehouse.media import file_bytes
 from enginehouse.schema import enum_names, has_text_keys, is_map, is_repeated, option_fields
 from enginehouse.v1.generation_pb2 import Request
 
@@ -30,6 +30,7 @@ _SYNONYMS = {
     **dict.fromkeys(("stop_token_ids", "eos_token_id"), "end_ids"),
     **dict.fromkeys(("response_format", "guided_json"), "json_schema"),
     **dict.fromkeys(("stop_strings", "stop_words"), "stop"),
+    "image": "images",
     "bad_words_ids": "bad_sequences",
     "chat_template_kwargs": "template_variables",
     "num_beams": "beam_width",
@@ -63,10 +64,12 @@ def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> 
         raise invalid("UNKNOWN_OPTION", _unknown(unknown[0], known))
     options = {name: value for name, value in options.items() if value is not None}
     given = [name for name in ("messages", *_INPUTS) if name in options]
-    if len(given) + (prompt is not None) not in ((0, 1) if "audio" in options else (1,)):
+    if "images" in options:
+        options["images"] = image_files(options["images"])
+    if len(given) + (prompt is not None) not in ((0, 1) if "audio" in options or options.get("images") else (1,)):
         raise invalid("INVALID_PROMPT", "Give exactly one of a prompt, `messages` and `encoder_output`.")
     if "audio" in options:
-        options["audio"] = _audio_bytes(options["audio"])
+        options["audio"] = file_bytes("audio", options["audio"])
     if prompt is not None:
         options["text" if isinstance(prompt, str) else "token_ids"] = prompt
     if chat := chat_fields({name: options.pop(name, None) for name in CHAT_OPTIONS}):
@@ -74,15 +77,12 @@ def encode_request(model: str, prompt: Prompt | None = None, **options: Any) -> 
     return fill(Request(), {"model": model, **options})
 
 
-def _audio_bytes(audio: Any) -> bytes:
-    if isinstance(audio, bytes | bytearray):
-        return bytes(audio)
-    if not isinstance(audio, str | os.PathLike):
-        raise invalid("INVALID_OPTION", f"`audio` takes a file's path or its bytes, not a {type(audio).__name__}.")
-    try:
-        return Path(audio).read_bytes()
-    except OSError as error:
-        raise invalid("INVALID_OPTION", f"`audio` cannot be read from {audio!s:.200}: {error.strerror}") from None
+def image_files(images: Any) -> list[bytes]:
+    """One alone needs no list."""
+    if isinstance(images, str | bytes | bytearray) or not isinstance(images, Iterable):
+        images = [images]
+    check_ordered("images", images)
+    return [file_bytes("images", image) for image in images]
 
 
 def check_ordered(name: str, values: object) -> None:
@@ -183,7 +183,9 @@ def _scalar(field: Any, value: Any) -> Any:
         return json.dumps(dict(value))
     if field.name == "early_stopping" and isinstance(value, bool):
         return _EARLY_STOPPING[value]
-    if field.cpp_type == field.CPPTYPE_STRING:
+    if field.type == field.TYPE_BYTES:
+        expected, fits = "bytes", isinstance(value, bytes)
+    elif field.cpp_type == field.CPPTYPE_STRING:
         expected, fits = "text", isinstance(value, str | bytes)
     elif field.cpp_type == field.CPPTYPE_BOOL:
         expected, fits = "true or false", value in (True, False)

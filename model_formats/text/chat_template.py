@@ -57,8 +57,8 @@ class ChatTemplate(msgspec.Struct, frozen=True):
         """The conversation, up to where the assistant's answer begins, or to the end of the final message's text."""
         if not variables.get("continue_final_message"):
             return self._fill(messages, variables)
-        content = messages[-1]["content"]
-        marked = [*messages[:-1], messages[-1] | {"content": f"{content}{_END_MARK} "}]
+        content = in_parts(messages[-1])["content"][-1].get("text", "")
+        marked = [*messages[:-1], with_text_added(messages[-1], f"{_END_MARK} ")]
         text, mark, rest = self._fill(marked, {"add_generation_prompt": False} | variables).rpartition(_END_MARK)
         if not mark or content.strip() not in text:
             raise InvalidArgument(
@@ -85,6 +85,19 @@ class ChatTemplate(msgspec.Struct, frozen=True):
         except Exception as error:  # A template's expressions can raise anything.
             raise refusal(_why(error)) from None
         return text
+
+
+def in_parts(message: dict[str, Any]) -> dict[str, Any]:
+    """With its content as a list."""
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
+
+
+def with_text_added(message: dict[str, Any], text: str) -> dict[str, Any]:
+    if isinstance(content := message["content"], str):
+        return message | {"content": content + text}
+    *earlier, last = content if content[-1]["type"] == "text" else [*content, {"type": "text", "text": ""}]
+    return message | {"content": [*earlier, last | {"text": last["text"] + text}]}
 
 
 @functools.lru_cache(8)

@@ -7,14 +7,18 @@ from msgspec import Meta
 
 from model_executors.options import Count, Text
 from model_formats.text.dialects.form import ToolChoice
+from service_core.rpc.limits import MAX_IMAGES
+from service_core.rpc.wire import MAX_REQUEST_BYTES
 
 MAX_MESSAGES = 1 << 14
 MAX_TOOLS = 512
 MAX_CALLS = 1024
+MAX_PARTS = 4 * MAX_IMAGES
 # Parsed, JSON can take 25 times its size.
 MAX_JSON_CHARACTERS = 1 << 22
 Label = Annotated[str, Meta(max_length=4096)]
 Document = Annotated[str, Meta(max_length=1 << 20)]
+File = Annotated[bytes, Meta(max_length=MAX_REQUEST_BYTES)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
@@ -33,6 +37,12 @@ class ToolCall(msgspec.Struct, frozen=True, kw_only=True):
     arguments: Document = ""
 
 
+class ContentPart(msgspec.Struct, frozen=True):
+    # One of the two.
+    text: str = ""
+    image: File | None = None
+
+
 class ChatMessage(msgspec.Struct, frozen=True):
     role: Annotated[str, Meta(min_length=1, max_length=4096)]
     content: str = ""
@@ -40,6 +50,12 @@ class ChatMessage(msgspec.Struct, frozen=True):
     reasoning: Document = ""
     tool_calls: Annotated[tuple[ToolCall, ...], Meta(max_length=MAX_CALLS)] = ()
     tool_call_id: Label = ""
+    # In place of `content`.
+    parts: Annotated[tuple[ContentPart, ...], Meta(max_length=MAX_PARTS)] = ()
+
+    @property
+    def text(self) -> str:
+        return "".join((self.content, *(part.text for part in self.parts))) if self.parts else self.content
 
 
 class Chat(msgspec.Struct, frozen=True):
@@ -59,6 +75,14 @@ class Chat(msgspec.Struct, frozen=True):
         return [call for message in self.messages if message.tool_calls for call in message.tool_calls]
 
     @property
+    def parts(self) -> list[ContentPart]:
+        return [part for message in self.messages if message.parts for part in message.parts]
+
+    @property
+    def images(self) -> list[bytes]:
+        return [part.image for part in self.parts if part.image is not None]
+
+    @property
     def json_characters(self) -> int:
         """Of all the texts that are parsed for its template."""
         size = sum(len(tool.parameters) for tool in self.tools) + sum(len(call.arguments) for call in self.calls)
@@ -67,4 +91,5 @@ class Chat(msgspec.Struct, frozen=True):
     @property
     def cost(self) -> int:
         """Roughly the microseconds that preparing it for its template takes."""
-        return len(self.messages) + 4 * (len(self.tools) + len(self.calls)) + self.json_characters // 32
+        entries = len(self.messages) + len(self.parts)
+        return entries + 4 * (len(self.tools) + len(self.calls)) + self.json_characters // 32

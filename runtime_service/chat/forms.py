@@ -4,7 +4,9 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from model_formats.text.chat_template import ChatTemplate
+from msgspec.structs import replace
+
+from model_formats.text.chat_template import ChatTemplate, Messages, in_parts
 from model_formats.text.dialects.detection import ChatFormat, probes, recognise
 from model_formats.text.dialects.form import Function, ReplyForm, Start
 from model_formats.text.dialects.table import Dialect
@@ -17,6 +19,7 @@ from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 # No dialect has a mark that is made of these.
 _TOOL_NAME = re.compile(r"[A-Za-z0-9_./:-]+")
 _TAIL_CHARACTERS = 256
+_TURNS = [{"role": role, "content": f"Turn {number}."} for number, role in enumerate(("user", "assistant", "user"))]
 
 
 async def find_format(tokenizer: Tokenizer, wanted: str) -> ChatFormat:
@@ -29,7 +32,20 @@ async def find_format(tokenizer: Tokenizer, wanted: str) -> ChatFormat:
     for name, probe in probes(template, wanted).items():
         with contextlib.suppress(InvalidArgument, FailedPrecondition):
             rendered[name] = await render(template, *probe)
-    return recognise(template, tokenizer.response_template, rendered, wanted)
+    found = recognise(template, tokenizer.response_template, rendered, wanted)
+    return replace(found, needs_parts=await _needs_parts(template))
+
+
+async def _needs_parts(template: ChatTemplate) -> bool:
+    """LLaVA's and SmolVLM's templates leave out a content that is a string, without a word."""
+
+    async def shows(messages: Messages) -> bool:
+        with contextlib.suppress(InvalidArgument, FailedPrecondition):
+            text = await render(template, messages, {})
+            return all(turn["content"] in text for turn in _TURNS)
+        return False
+
+    return template.mentions("image") and not await shows(_TURNS) and await shows(list(map(in_parts, _TURNS)))
 
 
 def check_chat(chat: Chat, template: ChatTemplate, dialect: Dialect | None) -> None:
@@ -49,6 +65,8 @@ def _problems(chat: Chat) -> Iterator[str]:
             f"its tools' parameters, its calls' arguments and template_variables have {size} characters in all; "
             f"the most is {MAX_JSON_CHARACTERS}"
         )
+    if any(message.content and message.parts for message in chat.messages):
+        yield "a message has both content and parts"
     names: set[str] = set()
     for tool in chat.tools:
         if tool.name in names:
@@ -81,7 +99,7 @@ def reply_form(
         return None
     choice = "required" if chat.tool_name else chat.tool_choice or "auto"
     tools = [tool for tool in chat.tools if chat.tool_name in ("", tool.name)]
-    start = _start(dialect, prompt, chat.messages[-1].content if continues else "")
+    start = _start(dialect, prompt, chat.messages[-1].text if continues else "")
     budget = 0 if chat.reasoning_effort == "none" else chat.max_reasoning_tokens
     form = ReplyForm(
         dialect=dialect,

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from model_formats.text.chat_template import ChatTemplate, Messages, Variables
+from model_formats.text.chat_template import ChatTemplate, Messages, Variables, in_parts, with_text_added
 from model_formats.text.dialects.detection import ChatFormat, tool_variables
 from model_formats.text.dialects.table import Dialect
 from runtime_service.chat.conversation import Chat, ChatMessage, Tool, ToolCall
@@ -43,6 +43,8 @@ def template_input(chat: Chat, chat_format: ChatFormat) -> tuple[Messages, Varia
         variables |= tool_variables([_tool(tool) for tool in chat.tools])
         if chat_format.dialect and not chat_format.lists_tools:
             messages = _with_tools_listed(messages, variables["tools"], chat_format.dialect)
+    if chat_format.needs_parts:
+        messages = list(map(in_parts, messages))
     return messages, variables
 
 
@@ -62,7 +64,7 @@ def warnings(chat: Chat, template: ChatTemplate | None, prompt: str) -> tuple[st
         if not template.mentions(f"'{role}'", f'"{role}"')
     ]
     # Many templates take only one system message, or only a first one.
-    system = [(number, each.content.strip()) for number, each in enumerate(chat.messages) if each.role == "system"]
+    system = [(number, each.text.strip()) for number, each in enumerate(chat.messages) if each.role == "system"]
     if system and system[-1][0] > 0:
         found += [
             f"The model's chat template left out or changed the system message at index {number}."
@@ -120,7 +122,7 @@ def _in_call_order(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
 
 
 def _message(message: ChatMessage, chat_format: ChatFormat, is_last: bool) -> dict[str, Any]:
-    entry: dict[str, Any] = {"role": message.role, "content": message.content}
+    entry: dict[str, Any] = {"role": message.role, "content": _content(message)}
     if message.name:
         entry["name"] = message.name
     if message.reasoning:
@@ -128,6 +130,13 @@ def _message(message: ChatMessage, chat_format: ChatFormat, is_last: bool) -> di
     if message.tool_call_id:
         entry["tool_call_id"] = _call_id(message.tool_call_id, chat_format.dialect)
     return entry | _with_calls(message, chat_format, is_last) if message.tool_calls else entry
+
+
+def _content(message: ChatMessage) -> str | list[dict[str, str]]:
+    """Text alone is a string, which is all that most templates read. A template only marks a picture's place."""
+    if all(part.image is None for part in message.parts):
+        return message.text
+    return [{"type": "text", "text": part.text} if part.image is None else {"type": "image"} for part in message.parts]
 
 
 def _with_calls(message: ChatMessage, chat_format: ChatFormat, is_last: bool) -> dict[str, Any]:
@@ -140,7 +149,7 @@ def _with_calls(message: ChatMessage, chat_format: ChatFormat, is_last: bool) ->
     arguments = [json_object(call.arguments, f"The arguments of a call of {call.name[:128]}") for call in calls]
     if chat_format.calls_as == "content":
         written = "\n".join(_written(dialect, call.name, each) for call, each in zip(calls, arguments, strict=True))
-        return {"content": f"{message.content}\n{written}" if message.content else written}
+        return {"content": f"{message.text}\n{written}" if message.text else written}
     as_text = chat_format.calls_as == "text"
     fields: dict[str, Any] = {
         "tool_calls": [
@@ -149,8 +158,8 @@ def _with_calls(message: ChatMessage, chat_format: ChatFormat, is_last: bool) ->
         ]
     }
     # Harmony's template has room for one text before a call. Gemma's puts text after the results, and ends the turn.
-    if message.content and (message.reasoning if dialect.answer_open else dialect.name == "gemma4" and not is_last):
-        text = "\n\n".join(filter(None, (message.reasoning, message.content)))
+    if message.text and (message.reasoning if dialect.answer_open else dialect.name == "gemma4" and not is_last):
+        text = "\n\n".join(filter(None, (message.reasoning, message.text)))
         fields |= {"content": "", **dict.fromkeys(_REASONING_KEYS, text)}
     return fields
 
@@ -194,7 +203,7 @@ def _with_tools_listed(messages: Messages, tools: list[dict[str, Any]], dialect:
     text = f"You can call these functions:\n{listing}\n\nWrite a call in this form:\n{example}"
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
-    return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+    return [with_text_added(messages[0], f"\n\n{text}"), *messages[1:]]
 
 
 def _json(value: object) -> str:

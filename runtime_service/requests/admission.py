@@ -14,6 +14,7 @@ from model_executors.checks import check_request
 from model_executors.protocol import Decoding, Rows, TensorFile
 from model_formats.text.dialects.form import ReplyForm
 from runtime_service.adapters.registry import AdapterRegistry
+from runtime_service.chat.conversation import Chat
 from runtime_service.media.sound import Sounds
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
@@ -68,6 +69,18 @@ class Admission:
         """`logits_bytes` is what the protocol can carry, if it cannot send pieces."""
         backlog = self.max_backlog_bytes
         return costs.AnswerLimit(_ANSWER_FACTOR * backlog, logits_bytes or costs.DISK_FACTOR * backlog)
+
+    async def tokenize(
+        self,
+        instance: ModelInstance,
+        prompt: str | Chat,
+        add_special_tokens: bool = True,
+        images: tuple[bytes, ...] = (),
+    ) -> list[int]:
+        """The ids that a request would have."""
+        if images:
+            raise prompts.sees_nothing()
+        return await prompts.tokenize(instance, prompt, add_special_tokens)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end."""

@@ -35,7 +35,7 @@ def weight(request: Request) -> int:
     tensors = filter(None, (request.prompt_embeddings, request.encoder_output))
     size = (sum(len(tensor.data) for tensor in tensors) + len(request.text or "")) // _BYTES_PER_ENTRY
     size += (len(request.token_ids.ids if request.token_ids else ()) + len(request.encoder_mask)) // _IDS_PER_ENTRY
-    size += len(request.audio or b"") // _BYTES_PER_ENTRY
+    size += sum(map(len, (request.audio or b"", *request.images))) // _BYTES_PER_ENTRY
     if request.chat:
         size += _chat_weight(request.chat)
     if request.texts:
@@ -52,13 +52,14 @@ def _texts_weight(texts: Texts) -> int:
 
 
 def _chat_weight(chat: Chat) -> int:
-    calls = chat.calls
+    calls, parts = chat.calls, chat.parts
     characters = sum(
         len(each.role) + len(each.content) + len(each.name) + len(each.reasoning) + len(each.tool_call_id)
         for each in chat.messages
     )
     characters += sum(len(tool.description) for tool in chat.tools) + sum(len(c.id) + len(c.name) for c in calls)
-    entries = len(chat.messages) + len(chat.tools) + len(calls)
+    characters += sum(len(part.text) + len(part.image or b"") for part in parts)
+    entries = len(chat.messages) + len(chat.tools) + len(calls) + len(parts)
     return entries + characters // _BYTES_PER_ENTRY + chat.json_characters // CHARACTERS_PER_ENTRY
 
 

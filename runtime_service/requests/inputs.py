@@ -9,11 +9,10 @@ import msgspec
 from msgspec import Meta
 
 from model_executors.options import TokenIds
-from runtime_service.chat.conversation import Chat
+from runtime_service.chat.conversation import Chat, File
 from runtime_service.requests.options import Options
 from service_core.options.build import Dtype
-from service_core.rpc.limits import MAX_DIMENSIONS, MAX_TEXTS
-from service_core.rpc.wire import MAX_REQUEST_BYTES
+from service_core.rpc.limits import MAX_DIMENSIONS, MAX_IMAGES, MAX_TEXTS
 
 Name = Annotated[str, Meta(max_length=4096)]
 Dimensions = Annotated[int, Meta(ge=1, le=MAX_DIMENSIONS)]
@@ -60,10 +59,11 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     options: Options = Options()
     session_id: Name = ""
     # A recording's file. `text` is then what was said before it.
-    audio: Annotated[bytes, Meta(max_length=MAX_REQUEST_BYTES)] | None = None
+    audio: File | None = None
     language: Name = ""
     translate: bool | None = None
     timestamps: bool = False
+    images: Annotated[tuple[File, ...], Meta(max_length=MAX_IMAGES)] = ()
     # Not in the protos: the text is to be joined to the prompt, so its first word keeps its space.
     joins_prompt: bool = False
     # Not in the protos: in place of a prompt, what is to be pooled.

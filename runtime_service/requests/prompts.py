@@ -76,6 +76,8 @@ async def read_input(instance: ModelInstance, request: Request) -> Input:
         joined, pooling, cuts = await reader.read(functools.partial(tokenize, instance))
         return Input(joined, warnings=cuts, pooling=pooling)
     _check_input_kind(instance, request)
+    if request.images:
+        raise sees_nothing()
     if request.encoder_output is not None or request.audio is not None:
         return Input(None)
     form = None
@@ -98,6 +100,10 @@ async def read_input(instance: ModelInstance, request: Request) -> Input:
     ):
         raise InvalidArgument("TOKEN_OUT_OF_RANGE", f"The prompt {problem}.")
     return Input(ids, form, notes)
+
+
+def sees_nothing() -> InvalidArgument:
+    return InvalidArgument("INVALID_PROMPT", "This model takes no pictures: its artifact has no vision tower.")
 
 
 def _truncated(instance: ModelInstance, ids: list[int], options: Options) -> list[int]:
@@ -137,6 +143,8 @@ def lay_out(instance: ModelInstance, ids: list[int] | None, prefix: tuple[int, .
 
 async def _render(instance: ModelInstance, chat: Chat) -> tuple[str, bool]:
     """Also says whether the text ends inside the last message."""
+    if chat.images:
+        raise sees_nothing()
     template = instance.prompt_tokenizer.chat
     if template is None:
         raise InvalidArgument("NO_CHAT_TEMPLATE", "This model has no chat template. Send text or token_ids instead.")

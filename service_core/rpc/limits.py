@@ -31,6 +31,8 @@ def _each(message: str, names: str, most: Most) -> dict[str, Most]:
 MAX_TEXTS = 2048
 MAX_TEXT_CHARACTERS = 1 << 24
 MAX_DIMENSIONS = 1 << 15
+# Of one request.
+MAX_IMAGES = 64
 _TEXTS = Most(characters=MAX_TEXT_CHARACTERS, entries=MAX_TEXTS)
 _LABELS = Most(characters=1 << 15, entries=MAX_LABELS)
 
@@ -44,6 +46,7 @@ LIMITS = {
     "GenerateRequest.cancels": Most(entries=1 << 18),
     # The model's own limit on a prompt is lower.
     "TokenizeRequest.text": Most(characters=MAX_REQUEST_BYTES),
+    "TokenizeRequest.images": Most(entries=MAX_IMAGES),
     "DownloadArtifactRequest.paths": Most(characters=1 << 20),
     # It names the builds that were submitted in the same second as the page's last.
     "ListBuildsRequest.page_token": Most(characters=1 << 20),

@@ -87,7 +87,7 @@ def test_each_api_spells_the_same_conversation():
         (read_response, RESPONSE | {"tools": [{"type": "web_search"}]}, "web_search"),
         (read_response, RESPONSE | {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (read_response, RESPONSE | {"reasoning": {"mode": "pro"}}, "mode"),
-        (read_messages, MESSAGE | {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "image"),
+        (read_messages, MESSAGE | {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
         (read_messages, MESSAGE | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (read_messages, MESSAGE | {"n": 2}, "`n`"),
     ],

@@ -24,6 +24,7 @@ CHECKED_IN_USE = {
     "Request.text": FILLER * (2 << 20),
     "TokenizeRequest.text": FILLER * (2 << 20),
     "ChatMessage.content": FILLER * (2 << 20),
+    "ContentPart.text": FILLER * (2 << 20),
     "TokenIds.ids": 2**31 - 1,
     "Tensor.shape": 2**62,
     "SubmitBuildRequest.priority": 2**31 - 1,

@@ -9,7 +9,7 @@ import grpc
 from enginehouse.calls.base import Connections, Labels, numbered
 from enginehouse.chats import Messages, chat_fields
 from enginehouse.decoding import decode
-from enginehouse.encoding import fill
+from enginehouse.encoding import fill, image_files
 from enginehouse.errors import Error, invalid
 from enginehouse.resuming import Patience
 from enginehouse.v1.runtime_pb2 import WatchModelRequest
@@ -88,6 +88,7 @@ class ModelCalls(Connections):
         text: str | None = None,
         *,
         messages: Messages | None = None,
+        images: Any = (),
         template_variables: Mapping[str, Any] | None = None,
         tools: Iterable[Mapping[str, Any]] | None = None,
         reasoning_effort: str | None = None,
@@ -105,6 +106,11 @@ class ModelCalls(Connections):
             }
         )
         response = await self._runtime.call(
-            "Tokenize", model=model, text=text, chat=chat, add_special_tokens=add_special_tokens
+            "Tokenize",
+            model=model,
+            text=text,
+            chat=chat,
+            images=image_files(images),
+            add_special_tokens=add_special_tokens,
         )
         return list(response.token_ids)

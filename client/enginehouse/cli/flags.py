@@ -122,10 +122,11 @@ class Options:
     def add_to(self, parser: Parser, without: Collection[str] = ()) -> None:
         """A name that two groups have, such as `backend`, is one flag for both."""
         for name, field in self._fields.items():
-            if name not in without and _flag(name) not in parser.flags:
+            flag = "--image" if name == "images" else _flag(name)
+            if name not in without and flag not in parser.flags:
                 style, note = _style(field)
                 text = f"{comment(field)} {note}".replace("%", "%%")
-                parser.add_argument(_flag(name), group=self._title, default=argparse.SUPPRESS, help=text, **style)
+                parser.add_argument(flag, dest=name, group=self._title, default=argparse.SUPPRESS, help=text, **style)
 
     def read(self, arguments: Arguments, without: Collection[str] = ()) -> dict[str, Any]:
         return {name: getattr(arguments, name) for name in self._fields if name in arguments and name not in without}
@@ -147,6 +148,9 @@ def _style(field: Any) -> tuple[dict[str, Any], str]:
         return {"action": "append", "type": id_and_number, "metavar": "ID=X"}, "Repeatable."
     if field.message_type is not None:
         return {"action": "append", "type": integers, "metavar": "ID,ID"}, "Repeatable."
+    if field.type == field.TYPE_BYTES:
+        file = {"type": file_content, "metavar": "FILE"}
+        return (file | {"action": "append"}, "Repeatable.") if is_repeated(field) else (file, "")
     if field.cpp_type == field.CPPTYPE_BOOL:
         return {"action": argparse.BooleanOptionalAction}, ""
     if field.cpp_type == field.CPPTYPE_DOUBLE:
@@ -189,6 +193,14 @@ def key_and_value(text: str) -> tuple[str, str]:
 
 def add_label_filter(parser: Parser) -> None:
     parser.add_argument("--labels", help="list only those with this label; repeatable", **_LABELS)
+
+
+def file_content(path: str) -> bytes:
+    """Read at once, so that a wrong name does not wait for a build."""
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from None
 
 
 def json_or_file(text: str) -> str:

@@ -88,6 +88,8 @@ class Conversation:
         # Elsewhere null leaves an option to the flags, but for an adapter it can only mean none.
         own = {name: value for name, value in own.items() if value is not None or name in _ADAPTERS}
         if self.as_chat and "messages" not in own:
+            if own.get("images") or self._options.get("images"):
+                own.setdefault("prompt", "")
             if not isinstance(own.get("prompt"), str):
                 raise invalid("INVALID_PROMPT", "With --chat or --system, give a `prompt` as text, or `messages`.")
             own["messages"] = [*self._history, {"role": "user", "content": own.pop("prompt")}]
@@ -99,7 +101,9 @@ class Conversation:
 
     def ask(self, client: Client, model: Model, text: str) -> None:
         reply = self._reply(client, model, self.request({"prompt": text}))
-        self._history += [{"role": "user", "content": text}, reply.message]
+        # In a conversation, the pictures stay where they were first shown.
+        shown = [{"type": "image", "image": each} for each in self._options.pop("images", ())] if self.as_chat else []
+        self._history += [{"role": "user", "content": [*shown, {"type": "text", "text": text}]}, reply.message]
         for warning in reply.summary.warnings:
             note(f"warning: {warning}")
 
@@ -160,7 +164,7 @@ def _run(arguments: Arguments) -> None:
     prompt = "" if interactive else _prompt(arguments)
     with private_model(arguments, arguments.source) as (client, model):
         conversation.as_chat |= arguments.chat is None and model.chat
-        if interactive:
+        if interactive and (conversation.as_chat or "images" not in arguments):
             conversation.loop(client, model)
         else:
             conversation.ask(client, model, prompt)
@@ -200,7 +204,7 @@ def _chat(arguments: Arguments) -> None:
 def _prompt(arguments: Arguments) -> str:
     if arguments.prompt is not None:
         return str(arguments.prompt)
-    if "audio" in arguments:
+    if "audio" in arguments or ("images" in arguments and sys.stdin.isatty()):
         return ""
     if sys.stdin.isatty():
         raise invalid("INVALID_PROMPT", "Give a PROMPT, or pipe one in. For a conversation, use `enginehouse chat`.")

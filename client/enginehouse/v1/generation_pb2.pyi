@@ -81,6 +81,7 @@ class Request(google.protobuf.message.Message):
     LANGUAGE_FIELD_NUMBER: builtins.int
     TRANSLATE_FIELD_NUMBER: builtins.int
     TIMESTAMPS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     text: builtins.str
@@ -123,6 +124,12 @@ class Request(google.protobuf.message.Message):
     def options(self) -> global___GenerationOptions:
         """How to generate."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """For a model that sees: PNG, JPEG, WebP, GIF, BMP or TIFF files. With `chat`, they go before the last user
+        message's text. A model that only reads a picture, such as Nougat, needs no other prompt.
+        """
+
     def __init__(
         self,
         *,
@@ -141,9 +148,10 @@ class Request(google.protobuf.message.Message):
         language: builtins.str = ...,
         translate: builtins.bool | None = ...,
         timestamps: builtins.bool = ...,
+        images: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_audio", b"_audio", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_audio", b"_audio", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "input", b"input", "language", b"language", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_audio", b"_audio", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "images", b"images", "input", b"input", "language", b"language", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_audio", b"_audio"]) -> typing.Literal["audio"] | None: ...
     @typing.overload
@@ -333,6 +341,7 @@ class ChatMessage(google.protobuf.message.Message):
     REASONING_FIELD_NUMBER: builtins.int
     TOOL_CALLS_FIELD_NUMBER: builtins.int
     TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    PARTS_FIELD_NUMBER: builtins.int
     role: builtins.str
     """Such as `system`, `user`, `assistant` or `tool`. It reaches the template unchanged."""
     content: builtins.str
@@ -347,6 +356,10 @@ class ChatMessage(google.protobuf.message.Message):
     def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
         """An assistant's calls."""
 
+    @property
+    def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContentPart]:
+        """In place of `content`: texts and pictures, in their order."""
+
     def __init__(
         self,
         *,
@@ -356,10 +369,35 @@ class ChatMessage(google.protobuf.message.Message):
         reasoning: builtins.str = ...,
         tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
         tool_call_id: builtins.str = ...,
+        parts: collections.abc.Iterable[global___ContentPart] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "parts", b"parts", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
+
+@typing.final
+class ContentPart(google.protobuf.message.Message):
+    """A piece of a message."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IMAGE_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Text."""
+    image: builtins.bytes
+    """A picture's file, as in a request's `images`."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        image: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["image", b"image", "part", b"part", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["image", b"image", "part", b"part", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["text", "image"] | None: ...
+
+global___ContentPart = ContentPart
 
 @typing.final
 class GenerationOptions(google.protobuf.message.Message):
@@ -831,7 +869,7 @@ class Summary(google.protobuf.message.Message):
     prompt_table: builtins.str
     """The digest of the prompt table that was used."""
     prompt_tokens: builtins.int
-    """Tokens in the prompt, virtual ones aside."""
+    """Tokens in the prompt, with those of its pictures, and without virtual ones."""
     cached_tokens: builtins.int
     """Prompt tokens whose keys and values were reused."""
     output_tokens: builtins.int

@@ -891,6 +891,7 @@ class TokenizeRequest(google.protobuf.message.Message):
     TEXT_FIELD_NUMBER: builtins.int
     CHAT_FIELD_NUMBER: builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: builtins.int
+    IMAGES_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     text: builtins.str
@@ -901,6 +902,10 @@ class TokenizeRequest(google.protobuf.message.Message):
     def chat(self) -> enginehouse.v1.generation_pb2.Chat:
         """Messages, rendered by the model's chat template."""
 
+    @property
+    def images(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Pictures, as in a request. Each becomes the tokens that stand for it."""
+
     def __init__(
         self,
         *,
@@ -908,9 +913,10 @@ class TokenizeRequest(google.protobuf.message.Message):
         text: builtins.str = ...,
         chat: enginehouse.v1.generation_pb2.Chat | None = ...,
         add_special_tokens: builtins.bool | None = ...,
+        images: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "model", b"model", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "images", b"images", "input", b"input", "model", b"model", "text", b"text"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_add_special_tokens", b"_add_special_tokens"]) -> typing.Literal["add_special_tokens"] | None: ...
     @typing.overload

@@ -39,6 +39,8 @@ class ChatFormat(msgspec.Struct, frozen=True):
     dialect: Dialect | None = None
     calls_as: CallsAs = "objects"
     lists_tools: bool = True
+    # Whether every message's content must be a list.
+    needs_parts: bool = False
 
     @property
     def name(self) -> str:

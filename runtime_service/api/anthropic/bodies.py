@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from enginehouse.media import base64_bytes, content_fields
 from model_executors.options import Count, Word
 from runtime_service.api.http.calls import OPTIONS, Body, Call, Json, put, read_options
-from runtime_service.api.http.fields import Closed, invalid, json_text, read_fields, typed
+from runtime_service.api.http.fields import Closed, image_at, invalid, json_text, read_fields, typed
 from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, ReasoningEffort
 from runtime_service.requests.options import Options
 from service_core.options.validation import checked
@@ -29,6 +30,19 @@ class _Text(_Cacheable, tag="text"):
     parsed_output: Any = None
 
 
+class _Base64(Closed, tag="base64"):
+    data: str
+    media_type: str = ""
+
+
+class _Url(Closed, tag="url"):
+    url: str
+
+
+class _Image(_Cacheable, tag="image"):
+    source: _Base64 | _Url
+
+
 class _Thinking(_Cacheable, tag="thinking"):
     thinking: str
     signature: str = ""
@@ -43,13 +57,13 @@ class _ToolUse(_Cacheable, tag="tool_use"):
 
 class _ToolResult(_Cacheable, tag="tool_result"):
     tool_use_id: str
-    content: str | list[_Text] = ""
+    content: str | list[_Text | _Image] = ""
     is_error: bool = False
 
 
 class _Message(Closed):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Text | _Thinking | _ToolUse | _ToolResult]
+    content: str | list[_Text | _Image | _Thinking | _ToolUse | _ToolResult]
 
 
 class _Tool(_Cacheable, tag="custom"):
@@ -106,7 +120,7 @@ def read_messages(data: bytes) -> Call:
 
 
 def _chat(body: MessagesBody) -> Json:
-    messages = [{"role": "system", "content": _joined(body.system)}] if body.system else []
+    messages = [{"role": "system", **content_fields(_pieces(body.system))}] if body.system else []
     messages += [turn for message in body.messages for turn in _turns(message)]
     variables, choice = dict(body.chat_template_kwargs), body.tool_choice
     if messages and messages[-1]["role"] == "assistant":
@@ -146,16 +160,27 @@ def _turns(message: _Message) -> Iterator[Json]:
     if (results and message.role != "user") or ((calls or thoughts) and message.role != "assistant"):
         raise invalid("tool_result belongs in a user's message, and tool_use and thinking in an assistant's.")
     for result in results:
-        content = "Error: " * result.is_error + _joined(result.content)
-        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+        content = content_fields(["Error: " * result.is_error, *_pieces(result.content)])
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, **content}
     if len(results) < len(blocks) or not blocks:
         yield {
             "role": message.role,
-            "content": _joined([block for block in blocks if isinstance(block, _Text)]),
+            **content_fields(_pieces([block for block in blocks if isinstance(block, _Text | _Image)])),
             "reasoning": "".join(thoughts),
             "tool_calls": [{"id": c.id, "name": c.name, "arguments": json_text("input", c.input)} for c in calls],
         }
 
 
-def _joined(content: str | Sequence[_Text]) -> str:
-    return content if isinstance(content, str) else "".join(block.text for block in content)
+def _pieces(content: str | Sequence[_Text | _Image]) -> list[str | bytes]:
+    if isinstance(content, str):
+        return [content]
+    return [block.text if isinstance(block, _Text) else _file(block.source) for block in content]
+
+
+def _file(source: _Base64 | _Url) -> bytes:
+    if isinstance(source, _Url):
+        return image_at("source.url", source.url, "auto")
+    try:
+        return base64_bytes(source.data)
+    except ValueError as error:
+        raise invalid(f"An image's `source` cannot be read: {error}.") from None

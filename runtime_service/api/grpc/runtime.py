@@ -42,7 +42,8 @@ class RuntimeServicer(ModelServicer):
             prompt = await lanes.run("", _chat_cost(request.chat), to_struct, request.chat, Chat)
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
         instance = await self._models.ready(request.model)
-        return pb.TokenizeResponse(token_ids=await prompts.tokenize(instance, prompt, special))
+        ids = await self._admission.tokenize(instance, prompt, special, tuple(request.images))
+        return pb.TokenizeResponse(token_ids=ids)
 
     async def Generate(
         self, requests: AsyncIterator[pb.GenerateRequest], context: Context

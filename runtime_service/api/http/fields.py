@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from enginehouse.media import DETAILS, data_url_bytes
 from service_core.errors import InvalidArgument
 from service_core.options.validation import checked
 
@@ -93,6 +94,16 @@ def refuse_unknown(owner: str, value: Any, known: Collection[str]) -> None:
                 "UNSUPPORTED_FIELD",
                 f"The field `{owner}.{name[:100]}` is not supported; {owner} takes {', '.join(known)}.",
             )
+
+
+def image_at(name: str, url: object, detail: object) -> bytes:
+    """The file in a data URL. `name` is that of the URL's field."""
+    if detail not in DETAILS:
+        raise InvalidArgument("UNSUPPORTED_FIELD", f"A picture's `detail` must be one of {', '.join(DETAILS)}.")
+    try:
+        return data_url_bytes(url)
+    except ValueError as error:
+        raise invalid(f"`{name}` cannot be read: {error}.") from None
 
 
 def json_text(name: str, value: Any) -> str:

@@ -23,7 +23,6 @@ from runtime_service.api.transcripts import deadline_passed, one_side, start
 from runtime_service.api.vllm import tokens as vllm
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
-from runtime_service.requests import prompts
 from runtime_service.requests.admission import Admission
 from runtime_service.requests.costs import AnswerLimit, logprob_bytes, option_entries
 from runtime_service.requests.inputs import Request
@@ -108,11 +107,14 @@ class Routes:
     async def count_tokens(self, request: web.Request) -> web.Response:
         _, instance, (only,) = await self._translate(await _body(request), read_messages)
         assert only.chat
-        return guard.respond(msgspec.json.encode({"input_tokens": len(await prompts.tokenize(instance, only.chat))}))
+        ids = await self._admission.tokenize(instance, only.chat)
+        return guard.respond(msgspec.json.encode({"input_tokens": len(ids)}))
 
     async def tokenize(self, request: web.Request) -> web.Response:
         body, prompt = await _read(await _body(request), vllm.read_tokenize)
-        return guard.respond(await vllm.tokenize(await self._named(body.model), body, prompt))
+        instance = await self._named(body.model)
+        ids = await self._admission.tokenize(instance, prompt, body.add_special_tokens is not False)
+        return guard.respond(await vllm.write_tokens(instance, body, ids))
 
     async def detokenize(self, request: web.Request) -> web.Response:
         body = await _read(await _body(request), vllm.read_detokenize)

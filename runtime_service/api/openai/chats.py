@@ -7,8 +7,9 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
+from enginehouse.media import content_fields
 from runtime_service.api.http.calls import Json
-from runtime_service.api.http.fields import invalid, json_text, refuse_unknown
+from runtime_service.api.http.fields import image_at, invalid, json_text, refuse_unknown
 from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS
 from runtime_service.chat.replies import ToolCallDelta, join_calls
 from runtime_service.requests.outputs import Delta
@@ -16,7 +17,7 @@ from service_core.errors import InvalidArgument
 
 # With those that only label, cache, or repeat what a client has parsed.
 _MESSAGE_FIELDS = {"role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id", "parsed"}
-_PART_FIELDS = ("type", "text", "cache_control", "prompt_cache_breakpoint")
+_PART_FIELDS = ("type", "cache_control", "prompt_cache_breakpoint")
 _TOOL_FIELDS = ("type", "function", "cache_control")
 _CALL_FIELDS = ("id", "type", "function", "index")
 # These pass to the chat as they are.
@@ -49,12 +50,10 @@ def read_message(message: Mapping[str, Any]) -> Json:
         if message[name]:
             raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` of a message is not supported.")
     role, content = message.get("role"), message.get("content", "")
-    if isinstance(content, list):
-        content = "".join(map(_part_text, content))
     calls = message.get("tool_calls") or []
     return {
         "role": "system" if role == "developer" else role,
-        "content": content,
+        **(content_fields(map(_piece, content)) if isinstance(content, list) else {"content": content}),
         "name": message.get("name") or "",
         "reasoning": message.get("reasoning") or message.get("reasoning_content") or "",
         "tool_calls": list(map(_read_call, calls)) if isinstance(calls, list) else calls,
@@ -92,11 +91,21 @@ def _function(owner: str, entry: Any, outer: tuple[str, ...], inner: tuple[str, 
     return function
 
 
-def _part_text(part: Any) -> str:
-    if not isinstance(part, dict) or part.get("type", "text") != "text" or not isinstance(part.get("text", ""), str):
-        raise InvalidArgument("UNSUPPORTED_FIELD", "A message's content can have only parts of type `text`.")
-    refuse_unknown("content", part, _PART_FIELDS)
-    return str(part.get("text", ""))
+def _piece(part: Any) -> str | bytes:
+    kind = part.get("type", "text") if isinstance(part, dict) else None
+    if kind == "text" and isinstance(text := part.get("text", ""), str):
+        refuse_unknown("content", part, ("text", *_PART_FIELDS))
+        return text
+    if kind == "image_url" and (given := part.get("image_url")):
+        # LangChain and vLLM also take the URL alone.
+        picture = given if isinstance(given, dict) else {"url": given}
+        refuse_unknown("content", part, ("image_url", *_PART_FIELDS))
+        refuse_unknown("image_url", picture, ("url", "detail"))
+        return image_at("image_url", picture.get("url"), picture.get("detail", "auto"))
+    raise InvalidArgument(
+        "UNSUPPORTED_FIELD",
+        "A message's content can have only parts of type `text` or `image_url`, each with the field of that name.",
+    )
 
 
 def write_message(delta: Delta, streamed: bool) -> Json:

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from enginehouse.media import content_fields
 from runtime_service.api.http.calls import OPTIONS, Body, Call, Json, put, read_options
-from runtime_service.api.http.fields import Closed, invalid, json_text, read_fields, typed
+from runtime_service.api.http.fields import Closed, image_at, invalid, json_text, read_fields, typed
 from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, ReasoningEffort
 from runtime_service.requests.options import Options
 from service_core.errors import InvalidArgument
@@ -20,13 +21,22 @@ _STORED = ("store", "previous_response_id", "conversation", "background", "promp
 
 
 class _Part(Closed):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text"]
-    text: str
+    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "input_image"]
+    text: str | None = None
+    image_url: str | None = None
+    detail: str = "auto"
     # Clients send an earlier answer back whole.
     annotations: Any = None
     logprobs: Any = None
     parsed: Any = None
     prompt_cache_breakpoint: Any = None
+
+    def piece(self) -> str | bytes:
+        if self.type == "input_image" and self.text is None:
+            return image_at("image_url", self.image_url, self.detail)
+        if self.type == "input_image" or self.text is None or self.image_url is not None:
+            raise invalid("A part of type input_image has image_url, and any other has text.")
+        return self.text
 
 
 class _Item(Closed, kw_only=True):
@@ -142,33 +152,44 @@ def _schema(wanted: _Format) -> Json | None:
 @dataclass
 class _Turn:
     role: str
-    texts: list[str] = field(default_factory=list)
+    # The texts and pictures of each message in it.
+    contents: list[list[str | bytes]] = field(default_factory=list)
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     tool_call_id: str = ""
 
+    def message(self) -> Json:
+        pieces = [piece for content in self.contents for piece in ("\n\n", *content)]
+        return vars(self) | content_fields(pieces[1:])
+
 
 def _messages(body: ResponsesBody) -> list[Json]:
     """The items of one reply make one turn. So do system messages in a row, since many templates take only one."""
-    turns = [_Turn("system", [body.instructions])] if body.instructions else []
+    turns = [_Turn("system", [[body.instructions]])] if body.instructions else []
     for item in [_Message("user", body.input)] if isinstance(body.input, str) else body.input:
         last = turns[-1] if turns else _Turn("")
         if isinstance(item, _FunctionOutput):
-            turns.append(_Turn("tool", [_joined(item.output)], tool_call_id=item.call_id))
+            turns.append(_Turn("tool", [_pieces(item.output)], tool_call_id=item.call_id))
         elif isinstance(item, _Reasoning):
-            turns.append(_Turn("assistant", reasoning=_joined(item.content or item.summary)))
+            turns.append(_Turn("assistant", reasoning=_reasoning(item.content or item.summary)))
         elif isinstance(item, _FunctionCall):
             if last.role != "assistant":
                 turns.append(_Turn("assistant"))
             turns[-1].tool_calls.append({"id": item.call_id, "name": item.name, "arguments": item.arguments})
         else:
             role = "system" if item.role == "developer" else item.role
-            goes_on = role == "system" or (role == "assistant" and (last.tool_calls or not last.texts))
+            goes_on = role == "system" or (role == "assistant" and (last.tool_calls or not last.contents))
             if last.role != role or not goes_on:
                 turns.append(_Turn(role))
-            turns[-1].texts.append(_joined(item.content))
-    return [vars(turn) | {"content": "\n\n".join(turn.texts)} for turn in turns]
+            turns[-1].contents.append(_pieces(item.content))
+    return [turn.message() for turn in turns]
 
 
-def _joined(content: str | Sequence[_Part]) -> str:
-    return content if isinstance(content, str) else "".join(part.text for part in content)
+def _pieces(content: str | Sequence[_Part]) -> list[str | bytes]:
+    return [content] if isinstance(content, str) else [part.piece() for part in content]
+
+
+def _reasoning(parts: Sequence[_Part]) -> str:
+    if any(part.type == "input_image" for part in parts):
+        raise invalid("Reasoning cannot hold a picture.")
+    return "".join(map(str, _pieces(parts)))

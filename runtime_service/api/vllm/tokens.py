@@ -52,9 +52,7 @@ def read_detokenize(data: bytes) -> DetokenizeBody:
     return checked(read_fields(data, DetokenizeBody.__struct_fields__), DetokenizeBody)
 
 
-async def tokenize(instance: ModelInstance, body: TokenizeBody, prompt: str | Chat) -> bytes:
-    ids = await prompts.tokenize(instance, prompt, body.add_special_tokens is not False)
-
+async def write_tokens(instance: ModelInstance, body: TokenizeBody, ids: list[int]) -> bytes:
     def write() -> bytes:
         names = list(map(instance.prompt_tokenizer.name_of, ids)) if body.return_token_strs else None
         answer: Json = {"count": len(ids), "max_model_len": instance.limits.max_seq_len, "tokens": ids}

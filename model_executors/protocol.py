@@ -188,6 +188,13 @@ class Audio(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     timestamps: bool = False
 
 
+class Picture(msgspec.Struct, frozen=True):
+    """What the model's processor made of a picture, and how many rows its tower makes of that."""
+
+    file: TensorFile
+    rows: int
+
+
 class Segment(msgspec.Struct, frozen=True, array_like=True):
     # In frames.
     start: int
@@ -212,6 +219,8 @@ class Request(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     pooling: Pooling | None = None
     # For a model that hears, in place of a source.
     audio: Audio | None = None
+    # In the order of their placeholder tokens. A model without those takes one, as its prompt table or encoder output.
+    pictures: tuple[Picture, ...] = ()
 
 
 class Logprob(msgspec.Struct, frozen=True, array_like=True):

@@ -90,8 +90,12 @@ def lora_targets(spec: ModelSpec) -> Mapping[ModuleKey, Target]:
 
 def expert_axis(spec: ModelSpec, key: ModuleKey) -> tuple[int, ...]:
     """The number of experts, for one of `lora_targets` that has them."""
-    block = stacks(spec)[key.stack].layers[key.layer].feed_forward
-    return (block.num_experts,) if key.module in ROUTED and isinstance(block, Experts) else ()
+    if key.module not in ROUTED:
+        return ()
+    layer = stacks(spec)[key.stack].layers[key.layer]
+    if layer.module:
+        return (max(one.experts or 0 for one in layer.module.projections),)
+    return (layer.feed_forward.num_experts,) if isinstance(layer.feed_forward, Experts) else ()
 
 
 def in_floats(block: Block) -> Block:

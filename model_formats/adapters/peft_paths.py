@@ -8,13 +8,12 @@ from torch import Tensor
 
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule, qkv_rows
-from model_formats.adapters.modules import FUSED, ModuleKey, Target, lora_targets, stacks
+from model_formats.adapters.modules import FUSED, ModuleKey, Target, expert_axis, lora_targets, stacks
 from model_formats.adapters.peft import PeftLora
 from model_formats.adapters.peft_experts import by_expert, check_count, is_one_expert, locate
 from model_formats.families.recurrent import INPUT_MODULES
 from model_formats.families.rules import query_or_gate
 from model_formats.spec.attention import Attention, AttentionBlock
-from model_formats.spec.feed_forward import Experts
 from model_formats.spec.recurrent import Recurrent
 from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument
@@ -58,6 +57,7 @@ _MODULES |= {("attention", f"{letter}_lin"): f"attn_{letter}" for letter in "qkv
 _MODULES |= {("attention", "out_lin"): "attn_dense", ("ffn", "lin1"): "mlp_h_to_4h", ("ffn", "lin2"): "mlp_4h_to_h"}
 _MODULES |= {("intermediate", "dense"): "mlp_h_to_4h", ("output", "dense"): "mlp_4h_to_h"}
 _ROUTED = {"gate_proj": "moe_h_to_4h", "up_proj": "moe_gate", "down_proj": "moe_4h_to_h"}
+_ROUTED_WITHOUT_GATE = {"up_proj": "moe_h_to_4h", "down_proj": "moe_4h_to_h"}
 # A recurrent mixer's input modules keep their own names until `place` splits them.
 _MODULES |= {
     (block, leaf): "recurrent_dense" if leaf == "out_proj" else leaf
@@ -72,7 +72,7 @@ def unknown_paths(paths: Iterable[str]) -> list[str]:
 
 def place(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
     """Rename known paths, split fused modules, and stack experts."""
-    placed = _place_experts(adapter, spec)
+    placed = place_experts(adapter, spec)
     for path, module in adapter.linears.items():
         if is_one_expert(path):
             continue
@@ -96,19 +96,19 @@ def place(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
     return placed
 
 
-def _place_experts(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
-    stack, placed = spec.decoder, {}
-    layers = enumerate(layer.feed_forward for layer in stack.layers)
-    blocks = {index: block for index, block in layers if isinstance(block, Experts)}
-    check_count(adapter, {index: block.num_experts for index, block in blocks.items()})
-    width = next((block.latent_size for block in blocks.values()), None) or stack.hidden_size
-    for where, experts in by_expert(adapter, width, stack.architecture == "GptOssForCausalLM").items():
-        block = blocks.get(where.layer)
-        if block is None or where.matrix not in block.matrices or max(experts) >= block.num_experts:
+def place_experts(adapter: PeftLora, spec: ModelSpec) -> dict[ModuleKey, LoraModule]:
+    targets, placed = lora_targets(spec), {}
+    firsts = [key for key in targets if key.module == _ROUTED["gate_proj"]]
+    counts = {key.layer: expert_axis(spec, key)[0] for key in firsts}
+    check_count(adapter, counts)
+    width = targets[firsts[0]].inputs if firsts else spec.decoder.hidden_size
+    for where, experts in by_expert(adapter, width, spec.decoder.architecture == "GptOssForCausalLM").items():
+        gated = ModuleKey("decoder", where.layer, _ROUTED["up_proj"]) in targets
+        module = (_ROUTED if gated else _ROUTED_WITHOUT_GATE).get(where.matrix)
+        if module is None or max(experts) >= counts.get(where.layer, 0):
             raise _misfit(f"The model has no {where.matrix} of expert {max(experts)} in layer {where.layer}")
-        name = "gate_proj" if where.matrix == block.inputs[0] else where.matrix
-        key = ModuleKey("decoder", where.layer, _ROUTED[name])
-        placed[key] = _stacked(key, lora_targets(spec)[key], experts, block.num_experts)
+        key = ModuleKey("decoder", where.layer, module)
+        placed[key] = _stacked(key, targets[key], experts, counts[where.layer])
     return placed
 
 

@@ -35,7 +35,7 @@ def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None) ->
         maps = take_pooler_maps(adapter, spec.decoder.pooler) if spec.decoder.pooler else {}
         own_paths = spec.decoder.hf_model is not None
         _require_servable(adapter, base, [] if own_paths else unknown_paths(adapter.linears))
-        return {**(place_by_path(adapter, spec.decoder) if own_paths else place(adapter, spec)), **maps}
+        return {**(place_by_path(adapter, spec) if own_paths else place(adapter, spec)), **maps}
     if spec.decoder.hf_model and not _stored_header(path, "lora"):
         raise InvalidArgument("UNKNOWN_FORMAT", "With implementation=transformers, a LoRA adapter is a PEFT folder.")
     if packed.detect(path):

@@ -180,7 +180,16 @@ class _Mapping:
             ),
             parameters=tuple(self._parameters(within, prefix)),
             top_k=max(routed.values(), default=survey.tokens) // survey.tokens,
+            adaptable_experts=self._adaptable(index, path, list(routed)).removeprefix(within),
         )
+
+    def _adaptable(self, index: int, layer: str, routed: list[str]) -> str:
+        """An adapter's tensors say neither which way they lie nor where a gate's rows are, so both must be as usual."""
+        if len(routed) != 1 or not layer.endswith(f"layers.{index}"):
+            return ""
+        module = self._dry.modules[routed[0]]
+        usual = not getattr(module, "is_transposed", True) and getattr(module, "is_concatenated", True)
+        return routed[0] if usual else ""
 
     def _linear(self, path: str, within: str, prefix: str) -> Projection:
         name, bias = path.removeprefix(within), f"{path}.bias" in self._dry.tensors

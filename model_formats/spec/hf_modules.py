@@ -104,6 +104,8 @@ class HfLayer(Block, frozen=True, kw_only=True, tag="hf_layer"):
     parameters: tuple[Parameter, ...] = ()
     # The most experts that a token goes through.
     top_k: int = 1
+    # The path of its module of experts, if adapters for it have the usual form.
+    adaptable_experts: str = ""
     kv_cache: Literal["fp8"] | None = None
 
     @property
@@ -131,7 +133,12 @@ class HfLayer(Block, frozen=True, kw_only=True, tag="hf_layer"):
         """By path: the usual name of a module that has one, and otherwise its path with underscores."""
         names = _LORA_NAMES if "mlp.gate_proj" in self.matrices else {**_LORA_NAMES, "mlp.up_proj": "mlp_h_to_4h"}
         paths = (projection.path for projection in self.projections if not projection.experts)
-        return {path: names.get(path, path.replace(".", "_")) for path in paths}
+        modules = {path: names.get(path, path.replace(".", "_")) for path in paths}
+        if experts := self.adaptable_experts:
+            inputs = [path for name in ("gate_proj", "up_proj") if (path := f"{experts}.{name}") in self.matrices]
+            modules |= dict(zip(inputs, ("moe_h_to_4h", "moe_gate"), strict=False))
+            modules[f"{experts}.down_proj"] = "moe_4h_to_h"
+        return modules
 
     @property
     def inner_width(self) -> int:

@@ -13,6 +13,7 @@ from tests.hf_modules.sweep import TOLERANCE, error_against, prompts
 from tests.hf_modules.test_executor import opened
 
 pytestmark = pytest.mark.slow
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 @pytest.mark.parametrize("model_type", ["glm4", "minicpm3"])
@@ -30,12 +31,23 @@ def test_an_adapter_on_every_linear_map_equals_peft(model_type, tiny, tmp_path):
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("model_type", ["olmoe", "gpt_oss"])
-def test_an_adapter_on_routed_experts_is_merged_and_not_served(model_type, tiny, tmp_path):
+@pytest.mark.parametrize("model_type", ["olmoe", "minimax_m2"])
+def test_an_adapter_on_routed_experts_equals_peft(model_type, tiny, tmp_path):
+    folder, prompt = tiny(model_type)[0], prompts()[-1]
+    adapted = make_lora(folder, tmp_path / "lora", target_modules=["q_proj"], target_parameters=EXPERTS)
+    conversion = convert(folder, tmp_path / "artifact", max_lora_rank=4, lora_targets=["all"])
+    write_lora(tmp_path / "stored", import_lora(tmp_path / "lora", conversion.spec))
+    lora = TensorFile("0", str(tmp_path / "stored"))
+    tokens, logits = run_native(tmp_path / "artifact", conversion.limits, prompt, 4, lora=lora)
+    expected = adapted(torch.tensor([prompt + tokens[:-1]])).logits[0]
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("model_type", "others"), [("olmoe", ["gate.weight"]), ("gpt_oss", [])])
+def test_an_adapter_on_a_router_or_on_unusual_experts_is_merged_and_not_served(model_type, others, tiny, tmp_path):
     """The first has a tensor for each expert in its files, and the second one for all."""
     folder, build = tiny(model_type)[0], {"implementation": "transformers"}
-    experts = ["experts.gate_up_proj", "experts.down_proj"]
-    adapted = make_lora(folder, tmp_path / "lora", target_modules=["q_proj"], target_parameters=experts)
+    adapted = make_lora(folder, tmp_path / "lora", target_modules=["q_proj"], target_parameters=EXPERTS + others)
     with pytest.raises(InvalidArgument, match="build with merge_lora"):
         import_lora(tmp_path / "lora", convert(folder, tmp_path / "plain", **build).spec)
     with opened(folder, tmp_path / "merged", build | {"merge_lora": str(tmp_path / "lora")}) as executor:

@@ -5,6 +5,7 @@ import pytest
 import enginehouse
 from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, make_lora, make_table
 from tests.hf_modules.sweep import prompts
+from tests.hf_modules.test_adapters import EXPERTS
 
 pytestmark = pytest.mark.slow
 
@@ -12,7 +13,7 @@ pytestmark = pytest.mark.slow
 def test_a_model_is_verified_and_served_with_adapters_on_two_ranks(client, tiny, tmp_path):
     """Its plan gathers the queries and keys for their norms, and it has experts."""
     folder, model = tiny("olmoe")
-    artifact = client.build(folder, "olmoe", **ENABLED).wait()
+    artifact = client.build(folder, "olmoe", lora_targets=["all"], **ENABLED).wait()
     assert (artifact.implementation, artifact.verification.kind) == ("transformers", "compared")
     assert {"source/config.json", "checkpoint/rank0.safetensors"} <= {file.path for file in artifact.files}
     served = client.load("olmoe", device="cpu", ranks=2, max_num_tokens=48)
@@ -28,6 +29,9 @@ def test_a_model_is_verified_and_served_with_adapters_on_two_ranks(client, tiny,
         results = client.generate_many("olmoe", requests, **GREEDY)
         for result, prompt, (_, expected) in zip(results, prompts(), cases, strict=True):
             assert_matches(result, expected, prompt)
+        routed = make_lora(folder, tmp_path / "experts", target_modules=[], target_parameters=EXPERTS)
+        client.put_lora("olmoe", "experts", tmp_path / "experts")
+        assert_matches(client.generate("olmoe", prompts()[1], lora="experts", **GREEDY), routed, prompts()[1])
     finally:
         client.unload("olmoe", adapters="drop")
 

@@ -10,8 +10,16 @@ from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
 from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.blocks.mlp import Mlp
 from model_executors.native.model.context import ForwardContext
+from model_executors.native.model.linear import Linear
 from model_executors.native.model.parameters import BlockParameters
 from model_formats.spec import feed_forward as specs
+
+
+def by_expert(context: ForwardContext, routes: Routes, count: int, *maps: Linear) -> ForwardContext:
+    """The context for the products of `count` experts, whose adapters go by pairs."""
+    if (lora := context.lora) is None or not any(lora.targets("decoder", linear.projection) for linear in maps):
+        return context
+    return replace(context, lora=lora.by_expert(routes.experts, count))
 
 
 class Experts:
@@ -70,9 +78,7 @@ class Experts:
         return out_proj(self._through_experts(in_proj(x, context), routes, context), context)
 
     def _through_experts(self, x: Tensor, routes: Routes, context: ForwardContext) -> Tensor:
-        lora, maps = context.lora, (self._gate_up_proj, self._down_proj)
-        if lora is not None and any(lora.targets("decoder", linear.projection) for linear in maps):
-            context = replace(context, lora=lora.by_expert(routes.experts, self._count))
+        context = by_expert(context, routes, self._count, self._gate_up_proj, self._down_proj)
         inner = self._gate_up_proj.into_experts(
             x, routes, self._nonlinearity, self._down_proj.fp8_scale(context), context
         )

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from model_executors.native.kernels.experts import Nonlinearity
+from model_executors.native.model.blocks.experts import by_expert
 from model_executors.native.model.context import ForwardContext
 from model_executors.native.model.hf_modules.linear import joined_linear
 from model_executors.native.model.hf_modules.operator import Inserted
@@ -31,6 +32,7 @@ class GroupedExperts(Inserted):
     def compute(self, inputs: list[Tensor], context: ForwardContext, earlier_calls: int) -> Tensor:
         x, experts, weights = inputs
         routes = context.kernels.given_routes(experts, weights, self._count)
+        context = by_expert(context, routes, self._count, self._gate_up_proj, self._down_proj)
         nonlinearity = Nonlinearity("silu", gated=True) if self._fused else Nonlinearity()
         inner = self._gate_up_proj.into_experts(x, routes, nonlinearity, None, context)
         inner = inner if self._fused else self._form.activate(inner).to(self.dtype).contiguous()

@@ -1,6 +1,9 @@
 """Finds where a forward pass goes through the host. A graph would fail there, or replay one step's values for ever."""
 
 import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,23 @@ _READS = {"item", "tolist", "numpy", "cpu", "equal", "allclose", "__bool__", "__
 # The shape of their result depends on values.
 _SIZED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount"}
 _UPLOADS = {"tensor", "as_tensor"}
+
+
+@contextmanager
+def synchronizations(device: torch.device) -> Iterator[list[warnings.WarningMessage]]:
+    """Afterwards the list has each wait for a GPU, also those inside an operation that `HostReads` does not know."""
+    found: list[warnings.WarningMessage] = []
+    if device.type != "cuda":
+        yield found
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield found
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    found += [one for one in caught if "called a synchronizing" in str(one.message)]
 
 
 class HostReads(TorchFunctionMode):

@@ -1,6 +1,7 @@
 """The library's model as the runner's `Transformer`. Its tensors go from the files to the device one at a time."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.hf_modules.attention import ATTENTION, PagedAttention
 from model_executors.native.model.hf_modules.experts import GroupedExperts
-from model_executors.native.model.hf_modules.host_reads import HostReads
+from model_executors.native.model.hf_modules.host_reads import HostReads, synchronizations
 from model_executors.native.model.hf_modules.linear import Head, Member, Product
 from model_executors.native.model.hf_modules.operator import forward_pass
 from model_executors.native.model.parameters import BlockParameters, StackParameters
@@ -125,8 +126,10 @@ class HfTransformer(Transformer):
         self.decode(batch, cache)
         context, tokens, places = self._context(batch, cache), ids.long(), positions.long()
         reads = HostReads()
-        with forward_pass(context), reads:
+        with forward_pass(context), reads, synchronizations(self.device) as waits:
             self._halves.hidden(tokens, places)
+        if waits and not reads.found:
+            return f"its code waits for the GPU in every step ({Path(waits[0].filename).name}:{waits[0].lineno})"
         return reads.found
 
 

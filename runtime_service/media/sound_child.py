@@ -11,15 +11,15 @@ from safetensors.numpy import save_file
 
 from model_executors.protocol import Rows, TensorFile
 from model_formats.speech import SAMPLE_RATE, Floats, log_mel
+from runtime_service.media.child import answer
 from runtime_service.media.headers import is_cut_short
-from runtime_service.media.sound import MAX_CPU_SECONDS, MAX_MEMORY_BYTES, Order, Sound, too_costly, unreadable
+from runtime_service.media.sound import Order, Sound, Sounds
 from service_core.digests import digest_file
-from service_core.errors import InvalidArgument, ServiceError
-from service_core.failure import Failure
+from service_core.errors import InvalidArgument
 from service_core.processes.channel import Channel
-from service_core.processes.limits import OutOfTime, cpu_limit, limit_memory
 from service_core.store.files import disk_errors
 
+_MAX_CPU_SECONDS = 120
 # FFmpeg also reads playlists and scripts, which name other files and URLs.
 _CONTAINERS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
 # FFmpeg passes over their damaged parts without a word.
@@ -28,15 +28,7 @@ _LONGEST_GAP_SECONDS = 0.05
 
 
 def serve(channel: Channel) -> None:
-    order = channel.receive(Order)
-    limit_memory(MAX_MEMORY_BYTES)
-    try:
-        with cpu_limit(MAX_CPU_SECONDS):
-            channel.send((_write(order), None))
-    except ServiceError as error:
-        channel.send((None, Failure.of(error)))
-    except (OutOfTime, MemoryError):
-        channel.send((None, Failure.of(too_costly())))
+    answer(channel, Order, _write, _MAX_CPU_SECONDS, "Send the audio in parts.")
 
 
 def decode(data: bytes, most_seconds: float) -> Floats:
@@ -48,28 +40,28 @@ def decode(data: bytes, most_seconds: float) -> Floats:
             if (count := count + len(piece)) > most_seconds * SAMPLE_RATE:
                 raise InvalidArgument("AUDIO_TOO_LONG", f"audio lasts over {most_seconds:g} s. Send it in parts.")
     except (av.FFmpegError, ValueError, OSError) as error:
-        raise unreadable(getattr(error, "strerror", None) or str(error)) from None
+        raise Sounds.unreadable(getattr(error, "strerror", None) or str(error)) from None
     if not count:
-        raise unreadable("it holds no sound")
+        raise Sounds.unreadable("it holds no sound")
     samples: Floats = np.concatenate(pieces)
     if not np.isfinite(samples).all():
-        raise unreadable("some samples are NaN or infinite")
+        raise Sounds.unreadable("some samples are NaN or infinite")
     return samples
 
 
 def _pieces(data: bytes) -> Iterator[Floats]:
     with av.open(io.BytesIO(data), "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
         if is_cut_short(data, container.format.name.partition(",")[0]):
-            raise unreadable("it is shorter than its headers say")
+            raise Sounds.unreadable("it is shorter than its headers say")
         for stream in container.streams.audio[:1]:
             if stream.codec_context is None:
-                raise unreadable("its codec is unknown")
+                raise Sounds.unreadable("its codec is unknown")
             resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
             reached = math.inf
             for frame in container.decode(stream):
                 if container.format.name in _SKIP_DAMAGE and frame.time is not None:
                     if frame.time > reached + _LONGEST_GAP_SECONDS:
-                        raise unreadable(f"sound is missing after {reached:.1f} s")
+                        raise Sounds.unreadable(f"sound is missing after {reached:.1f} s")
                     reached = frame.time + frame.samples / frame.sample_rate
                 yield from map(_mono, resampler.resample(frame))
             yield from map(_mono, resampler.resample(None))

@@ -13,11 +13,13 @@ from model_executors.choice import Choice, choose_load_backend
 from model_executors.protocol import Decoding, Pooling, Request, Stats
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.generation_defaults import read_defaults
+from model_formats.pictures.settings import read_pictures
 from model_formats.speech import read_speech
 from model_formats.text.dialects.detection import ChatFormat
 from model_formats.text.framing import read_framing
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.chat.forms import find_format
+from runtime_service.media import image
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition
@@ -60,6 +62,7 @@ class ModelInstance:
         self.prompt_tokenizer = Tokenizer(source) if source.exists() else self.tokenizer
         self.framing = read_framing(self.folder / "tokenizer") if self.spec.decoder.pooler else None
         self.speech = read_speech(self.folder / "tokenizer") if self.spec.mel_bins else None
+        self.pictures = read_pictures(self.folder / "tokenizer")
         self.chat_format = ChatFormat()
         self.files = files
         self._started = False
@@ -110,6 +113,8 @@ class ModelInstance:
     async def start(self, forks: ForkServer, hang_seconds: float, on_failure: Callable[[Failure], None]) -> None:
         """Every start checks the files again. An executor must read all that it needs of them while it loads."""
         self._checked = False
+        if self.pictures:
+            image.forks()
         self.chat_format = await find_format(self.prompt_tokenizer, self.options.dialect)
         try:
             await self.files.read(lambda: self._start_worker(forks, hang_seconds, on_failure))

@@ -15,6 +15,7 @@ from model_executors.protocol import Decoding, Rows, TensorFile
 from model_formats.text.dialects.form import ReplyForm
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.chat.conversation import Chat
+from runtime_service.media.image import Images
 from runtime_service.media.sound import Sounds
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
@@ -23,6 +24,7 @@ from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Request, Tensor
 from runtime_service.requests.options import Options
 from runtime_service.requests.outputs import Summary
+from runtime_service.requests.pictures import read_pictures
 from runtime_service.requests.places import Places
 from runtime_service.requests.quotas import Quotas, allowed_priority
 from runtime_service.requests.recordings import read_recording
@@ -31,7 +33,7 @@ from runtime_service.requests.usage import Usage
 from runtime_service.text.reading import Reading
 from runtime_service.worker.handle import Worker
 from service_core import lanes
-from service_core.errors import Unavailable
+from service_core.errors import InvalidArgument, Unavailable
 from service_core.rpc.caller import caller
 from service_core.rpc.health import shutting_down
 
@@ -60,6 +62,7 @@ class Admission:
         self._places = Places(max_requests)
         self._quotas = Quotas()
         self._sounds = Sounds()
+        self._images = Images()
         self._ids = itertools.count(1)
 
     def serves(self, model: str) -> bool:
@@ -78,9 +81,17 @@ class Admission:
         images: tuple[bytes, ...] = (),
     ) -> list[int]:
         """The ids that a request would have."""
-        if images:
-            raise prompts.sees_nothing()
-        return await prompts.tokenize(instance, prompt, add_special_tokens)
+        request = (
+            Request(chat=prompt, images=images) if isinstance(prompt, Chat) else Request(text=prompt, images=images)
+        )
+        with instance.in_use(), contextlib.ExitStack() as held:
+            request, shown = await read_pictures(self._images, instance, request, held)
+        if shown and shown.own_rows:
+            raise InvalidArgument(
+                "INVALID_PROMPT",
+                f"The picture takes {shown.own_rows} positions, which have no token ids.",
+            )
+        return await prompts.tokenize(instance, request.chat or request.text or "", add_special_tokens, shown)
 
     async def drain(self) -> None:
         """Refuse new requests, and wait for the others to end."""
@@ -128,16 +139,18 @@ class Admission:
         held: contextlib.ExitStack,
     ) -> Admitted:
         held.enter_context(instance.in_use())
-        given = await prompts.read_input(instance, request)
+        request, shown = await read_pictures(self._images, instance, request, held)
+        given = await prompts.read_input(instance, request, shown)
         ids, summary = given.ids, Summary(artifact=instance.artifact.digest, warnings=given.warnings)
         lora = await self._lora(instance, request, summary, held)
         table = await self._table(instance, request, summary, held)
         usage.lora, usage.prompt_table = request.lora.partition("@")[0], request.prompt_table.partition("@")[0]
         states = await _encoder_output(instance, request, held)
-        summary.prompt_tokens = states.count if states else len(ids or ())
+        summary.prompt_tokens = states.count if states else len(ids or ()) + (shown.own_rows if shown else 0)
         if request.audio is None:
             recording = None
-            prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, table.count if table else 0)
+            virtual_tokens = shown.virtual_tokens if shown else table.count if table else 0
+            prompt = prompts.lay_out(instance, ids, request.options.decoder_prefix, virtual_tokens)
         else:
             recording = await read_recording(self._sounds, instance, request, summary, held)
             prompt = recording.prompt
@@ -156,6 +169,7 @@ class Admission:
             prompt_table=table,
             tenant=usage.caller.tenant,
             pooling=given.pooling,
+            pictures=shown.pictures if shown else (),
         )
         ready = recording.complete(ready) if recording else ready
         check_request(ready, instance.worker.capabilities, instance.backend)

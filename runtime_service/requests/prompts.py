@@ -15,6 +15,7 @@ from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.conflicts import outside_vocabulary
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import Options, guides
+from runtime_service.requests.pictures import Shown
 from runtime_service.requests.texts import TextReader
 from service_core import lanes
 from service_core.errors import InvalidArgument
@@ -26,7 +27,7 @@ _SEARCHED_BYTES_PER_COST = 1024
 
 
 class Input(msgspec.Struct, frozen=True):
-    # None for an encoder's output, and for audio.
+    # None for an encoder's output, a picture in its place, and audio.
     ids: list[int] | None
     form: ReplyForm | None = None
     warnings: tuple[str, ...] = ()
@@ -41,17 +42,26 @@ class Prompt(msgspec.Struct, frozen=True):
     room: int
 
 
-async def tokenize(instance: ModelInstance, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+async def tokenize(
+    instance: ModelInstance, prompt: str | Chat, add_special_tokens: bool = True, shown: Shown | None = None
+) -> list[int]:
     if isinstance(prompt, Chat):
-        # The template writes the special tokens itself.
-        prompt, add_special_tokens = (await _render(instance, prompt))[0], False
+        prompt = (await _render(instance, prompt, shown))[0]
+        add_special_tokens = _chat_lacks_special_tokens(instance, prompt)
     if len(prompt) > (limit := _most_characters(instance)):
         raise InvalidArgument(
             "PROMPT_TOO_LONG", f"The prompt has {len(prompt)} characters; this model reads at most {limit}."
         )
-    tokenizer = instance.prompt_tokenizer
+    tokenizer, prompt = instance.prompt_tokenizer, shown.expand(prompt) if shown else prompt
     cost = len(prompt) * tokenizer.character_cost
     return await lanes.run(owner(instance), cost, tokenizer.encode, prompt, add_special_tokens)
+
+
+def _chat_lacks_special_tokens(instance: ModelInstance, text: str) -> bool:
+    """A template writes them itself. That of a processor, such as LLaVA's, may leave them to the tokenizer."""
+    template = instance.prompt_tokenizer.chat
+    start = template.special_tokens.get("bos_token") if template else None
+    return instance.pictures is not None and not (start and text.startswith(start))
 
 
 def _most_characters(instance: ModelInstance) -> int:
@@ -69,28 +79,27 @@ def check_id_count(count: int) -> None:
         raise InvalidArgument("PROMPT_TOO_LONG", f"The prompt has {count} tokens; no model takes over {MAX_IDS}.")
 
 
-async def read_input(instance: ModelInstance, request: Request) -> Input:
+async def read_input(instance: ModelInstance, request: Request, shown: Shown | None = None) -> Input:
     _check_task(instance, request)
     if request.texts:
         reader = TextReader(instance, request.texts, owner(instance), _most_characters(instance))
         joined, pooling, cuts = await reader.read(functools.partial(tokenize, instance))
         return Input(joined, warnings=cuts, pooling=pooling)
     _check_input_kind(instance, request)
-    if request.images:
-        raise sees_nothing()
-    if request.encoder_output is not None or request.audio is not None:
+    if request.encoder_output is not None or request.audio is not None or (shown and shown.replaces_prompt):
         return Input(None)
     form = None
     notes: tuple[str, ...] = ()
     if request.token_ids is not None:
         ids = request.token_ids.ids
     elif chat := request.chat:
-        text, continues = await _render(instance, chat)
+        text, continues = await _render(instance, chat, shown)
         guide = next(iter(guides(request.options)), "")
         form = reply_form(chat, instance.chat_format, text, continues, guide, instance.options.split_reasoning)
-        ids, notes = await tokenize(instance, text, False), warnings(chat, instance.prompt_tokenizer.chat, text)
+        ids = await tokenize(instance, text, _chat_lacks_special_tokens(instance, text), shown)
+        notes = warnings(chat, instance.prompt_tokenizer.chat, text)
     else:
-        ids = await tokenize(instance, request.text) if request.text else []
+        ids = await tokenize(instance, request.text or "", True, shown) if request.text or shown else []
     if not ids:
         raise InvalidArgument("PROMPT_EMPTY", "The prompt is empty. Give text, token_ids or chat.")
     ids = _truncated(instance, ids, request.options)
@@ -100,10 +109,6 @@ async def read_input(instance: ModelInstance, request: Request) -> Input:
     ):
         raise InvalidArgument("TOKEN_OUT_OF_RANGE", f"The prompt {problem}.")
     return Input(ids, form, notes)
-
-
-def sees_nothing() -> InvalidArgument:
-    return InvalidArgument("INVALID_PROMPT", "This model takes no pictures: its artifact has no vision tower.")
 
 
 def _truncated(instance: ModelInstance, ids: list[int], options: Options) -> list[int]:
@@ -141,10 +146,10 @@ def lay_out(instance: ModelInstance, ids: list[int] | None, prefix: tuple[int, .
     return Prompt(decoder, ids, min(limits.max_output_len, limits.max_seq_len - len(decoder) - virtual_tokens))
 
 
-async def _render(instance: ModelInstance, chat: Chat) -> tuple[str, bool]:
+async def _render(instance: ModelInstance, chat: Chat, shown: Shown | None) -> tuple[str, bool]:
     """Also says whether the text ends inside the last message."""
-    if chat.images:
-        raise sees_nothing()
+    if shown is None and chat.images:
+        raise InvalidArgument("INVALID_PROMPT", "A chat that is classified or embedded cannot hold pictures.")
     template = instance.prompt_tokenizer.chat
     if template is None:
         raise InvalidArgument("NO_CHAT_TEMPLATE", "This model has no chat template. Send text or token_ids instead.")
@@ -207,8 +212,10 @@ def _check_input_kind(instance: ModelInstance, request: Request) -> None:
         problem = "encoder_mask belongs to encoder_output, which this request lacks."
     elif states and not instance.spec.decoder.cross_attention:
         problem = "encoder_output needs a model with cross-attention; this one is a plain decoder."
-    elif not states and instance.spec.decoder.cross_attention and instance.spec.encoder is None:
+    elif not (states or request.images) and instance.spec.decoder.cross_attention and instance.spec.encoder is None:
         problem = "This model has no encoder of its own, so it takes encoder_output and no other prompt."
+        if instance.pictures:
+            problem = "This model reads a picture, so it takes images or encoder_output, and no other prompt."
     else:
         return
     raise InvalidArgument("INVALID_PROMPT", problem)

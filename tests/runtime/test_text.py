@@ -193,6 +193,7 @@ def test_a_model_that_sanitizes_control_tokens_never_gets_one_from_a_chats_text(
         limits=SimpleNamespace(max_input_len=99),
         scratch=tmp_path,
         chat_format=ChatFormat(),
+        pictures=None,
     )
 
     def ids(content, variables="{}"):
@@ -278,7 +279,9 @@ def test_slow_work_on_a_small_prompt_leaves_the_event_loop(tmp_path, monkeypatch
     monkeypatch.setattr("model_formats.text.tokenizer.Moses", lambda **_: SimpleNamespace(tokenize=note))
     monkeypatch.setattr(prompts, "_refuse_control_tokens", note)
     limits = SimpleNamespace(max_input_len=8)
-    instance = SimpleNamespace(prompt_tokenizer=Tokenizer(tmp_path), limits=limits, chat_format=ChatFormat())
+    instance = SimpleNamespace(
+        prompt_tokenizer=Tokenizer(tmp_path), limits=limits, chat_format=ChatFormat(), pictures=None
+    )
     chat = msgspec.convert({"messages": [{"role": "user", "content": "a" * 10_000}]}, Chat)
     asyncio.run(prompts.tokenize(instance, "a. " * 100 if slow == "moses" else chat))
     assert len(threads) == 1 and threads != [threading.current_thread()]

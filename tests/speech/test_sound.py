@@ -99,7 +99,7 @@ def test_segments_end_at_the_stop_string():
 def test_a_tenant_that_floods_the_decoders_leaves_others_their_turn_and_their_share(monkeypatch, tmp_path):
     asked = []
 
-    async def decode_an_hour(order):
+    async def decode_an_hour(self, forks, order):
         asked.append(order.data)
         await asyncio.sleep(0)
         return sound.Sound(Rows(TensorFile("", order.path), 3600 * 100), 3600 * SAMPLE_RATE)
@@ -112,7 +112,8 @@ def test_a_tenant_that_floods_the_decoders_leaves_others_their_turn_and_their_sh
         first = await asyncio.gather(*map(read, ["a"] * 60 + ["b"]), return_exceptions=True)
         return first, await asyncio.gather(read("a"), read("c"), return_exceptions=True)
 
-    monkeypatch.setattr(sound, "_ask", decode_an_hour)
+    monkeypatch.setattr(sound.Sounds, "_ask", decode_an_hour)
+    monkeypatch.setattr(sound, "_forks", lambda: None)
     sounds = sound.Sounds()
     with contextlib.ExitStack() as held:
         first, (refused, taken) = asyncio.run(flood())

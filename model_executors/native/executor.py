@@ -161,8 +161,7 @@ class NativeExecutor:
         self._unread = self._sampler.launch(forward)
         if self._speculator:
             self._speculator.launch(step, forward, self._unread, self._scheduler.load)
-        # Beams sit out while their draws are unread, so where they are most of the work, overlap only delays them.
-        if not self._overlap or 2 * len(self._recorder.searches) > len(self._jobs):
+        if not self._overlap:
             self._read()
         return True
 

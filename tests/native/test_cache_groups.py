@@ -59,12 +59,31 @@ class Machine:
             sequence.unread -= 1
         for job in dict.fromkeys(sequence.job for sequence in drawn):
             if job.beams:
-                self.scheduler.branch(job, self.rng.choices(job.sequences, k=job.width))
+                self.move_beams(job)
             job.awaits_host = False
             for sequence in [each for each in job.sequences if job.beams or each in drawn]:
                 sequence.tokens.append(self.rng.randrange(3))
                 if len(sequence.tokens) == job.max_len:
                     self.end(sequence)
+
+    def move_beams(self, job):
+        parents = self.rng.choices(job.sequences, k=job.width)
+        for heir in [beam for beam in job.sequences if beam.generated and beam not in parents]:
+            parent = self.rng.choice(parents)
+            last = (len(parent.tokens) - 1) // self.layout.page_size
+            for retention, own in self.layout.groups.items() if self.checks else ():
+                for table in own if retention != WHOLE_SOURCE else ():
+                    self.copy_block(table, parent, heir, last)
+                    self.tables.update(
+                        {(table, heir.row, at): self.tables[table, parent.row, at] for at in range(last)}
+                    )
+            for column in range(1, 1 + self.layout.state_blocks) if self.checks else ():
+                self.copy_block(self.layout.state_table, parent, heir, column)
+            self.cache.follow(parent, heir)
+            heir.follow(parent)
+
+    def copy_block(self, table, parent, heir, column):
+        self.memory[self.tables[table, heir.row, column]] = self.memory[self.tables[table, parent.row, column]][:]
 
     def end(self, sequence):
         self.scheduler.retire(sequence)

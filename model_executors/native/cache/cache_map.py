@@ -114,6 +114,10 @@ class CacheMap:
             group.fork(parent, child)
         child.computed = parent.computed
 
+    def follow(self, parent: Sequence, heir: Sequence) -> None:
+        for group in self._growing:
+            group.follow(parent, heir)
+
     def release(self, sequence: Sequence) -> None:
         for group in self._growing:
             group.release(sequence)

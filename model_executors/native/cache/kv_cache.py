@@ -9,6 +9,7 @@ import torch
 
 from model_executors.native.cache.layout import CacheLayout
 from model_executors.native.cache.needs import CacheNeed, StateNeed
+from model_executors.native.kernels import kernels_for
 from model_executors.native.kernels.protocol import Pages
 from model_executors.native.kernels.recurrence import NO_DRAFT, States
 from model_executors.native.kernels.transfer import upload
@@ -38,6 +39,9 @@ class KvCache:
         ]
         self.source_lens = self._tables[SOURCE_LENS].view(-1)
         self.first_drafts = self._tables[layout.state_table][:, 0] if layout.state_blocks else None
+        growing = (tables for retention, tables in layout.groups.items() if not retention.kind.holds_source)
+        self._token_tables = [self._tables[table] for tables in growing for table in tables]
+        self._state_tables = [self._tables[layout.state_table][:, 1:]] if layout.state_blocks else []
         self._views = {}
         for need, (table, lane, offset) in layout.places.items():
             own = self.memory[lane : lane + need.vectors, :, offset : offset + layout.page_size * need.vector_bytes]
@@ -76,6 +80,26 @@ class KvCache:
             words = self.memory if lane_bytes % 8 else self.memory.view(torch.int64)
             for lanes in words.split(max(1, _COPIED_BYTES // (len(copies) * lane_bytes))):
                 lanes[:, target] = lanes[:, source]
+
+    def move_beams(self, moves: torch.Tensor, last_position: int) -> None:
+        """`moves` are rows, the rows that they go on from, and the position that both have just computed.
+
+        A row keeps its own page of that position and its own state, and gets the other's content. It shares the other's
+        earlier pages, which the host learns later (`SequenceGroup.follow`).
+        """
+        rows, parents, positions = moves
+        column, width = (positions // self.page_size)[:, None], last_position // self.page_size + 1
+        earlier = torch.arange(width, device=moves.device) < column
+        sources = [table.index_select(0, parents) for table in self._state_tables]
+        targets = [table.index_select(0, rows) for table in self._state_tables]
+        for table in (table[:, :width] for table in self._token_tables):
+            theirs, own = table.index_select(0, parents), table.index_select(0, rows)
+            table.index_copy_(0, rows, theirs.where(earlier, own))
+            sources.append(theirs.gather(1, column))
+            targets.append(own.gather(1, column))
+        kernels_for(moves.device).copy_blocks(
+            self.memory, torch.cat(sources, 1).view(-1), torch.cat(targets, 1).view(-1)
+        )
 
     def write_tables(self, runs: list[PageRun]) -> None:
         places: list[int] = []

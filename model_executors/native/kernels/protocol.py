@@ -144,6 +144,9 @@ class Kernels(Protocol):
     ) -> None:
         """Adapt `y = x @ W.T + bias` in place. Its columns are modules of `widths`, with index rows from `row` on."""
 
+    def copy_blocks(self, memory: Tensor, sources: Tensor, targets: Tensor) -> None:
+        """In the cache's [lanes, blocks, lane bytes]. No block is a source and a target, unless its own."""
+
     def penalize(self, logits: Tensor, counts: Tensor, sources: Tensor, penalties: Tensor) -> Tensor:
         """New float32 logits, under each row's repetition, presence and frequency `penalties`.
 

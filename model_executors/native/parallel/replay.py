@@ -25,6 +25,13 @@ class _Map(msgspec.Struct, tag=True, array_like=True):
     changes: PageChanges
 
 
+class _MoveBeams(msgspec.Struct, tag=True, array_like=True):
+    """The moves themselves go from device to device."""
+
+    count: int
+    last_position: int
+
+
 class _Run(msgspec.Struct, tag=True, array_like=True):
     """A `Pass` whose arrays are their bytes."""
 
@@ -60,6 +67,9 @@ class FollowerChannels:
         if any(changes):
             self._send(_Map(changes))
 
+    def move_beams(self, count: int, last_position: int) -> None:
+        self._send(_MoveBeams(count, last_position))
+
     def run(self, work: Pass) -> None:
         inputs = work.inputs
         order = _Run(
@@ -89,7 +99,7 @@ class FollowerChannels:
         for failure in filter(None, failures):
             raise failure.error()
 
-    def _send(self, order: _Map | _Run | _Fill) -> None:
+    def _send(self, order: _Map | _MoveBeams | _Run | _Fill) -> None:
         encoded = msgspec.Raw(msgspec.msgpack.encode(order))
         for channel in self._channels:
             channel.send(encoded)
@@ -97,7 +107,7 @@ class FollowerChannels:
 
 def follow(rank: Rank, leader: Channel) -> None:
     """Returns once the leader has gone."""
-    kind = _Map | _Run | _Fill
+    kind = _Map | _MoveBeams | _Run | _Fill
     with rank.active():
         while True:
             try:
@@ -106,6 +116,9 @@ def follow(rank: Rank, leader: Channel) -> None:
                 return
             if isinstance(order, _Map):
                 rank.runner.map_pages(order.changes)
+            elif isinstance(order, _MoveBeams):
+                moves = torch.empty(3, order.count, dtype=torch.int64, device=rank.device)
+                rank.runner.move_beams(moves, order.last_position)
             elif isinstance(order, _Run):
                 _run(rank, order)
             else:

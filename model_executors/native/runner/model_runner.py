@@ -79,6 +79,13 @@ class Runner:
         """Keep drawn tokens as the next step's input. A row whose draw failed goes on with token 0, unread."""
         self._last_drawn.index_copy_(0, rows, tokens.clamp(min=0).int())
 
+    def move_beams(self, moves: Tensor, last_position: int) -> None:
+        """`KvCache.move_beams` on every rank, with the leader's `moves`."""
+        if self._followers is not None:
+            self._followers.move_beams(moves.shape[1], last_position)
+        self.model.group.broadcast(moves)
+        self._cache.move_beams(moves, last_position)
+
     def decode(self, inputs: Inputs, at_least: Shape) -> Tensor:
         if self._followers is not None:
             self._followers.run(Pass("decoder", inputs, at_least, self._lora_sites))

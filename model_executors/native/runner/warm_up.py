@@ -31,4 +31,6 @@ def warm_up(runner: Runner, sizes: Sizes) -> None:
     for count in (min(sizes.limits.max_batch_size, HEAD_ROWS), 1, 2, 16, 32):
         logits = model.logits(torch.zeros(count, model.hidden_size, dtype=model.dtype, device=model.device))
     warm_up_sampling(logits)
+    if sizes.limits.max_beam_width > 1:
+        runner.move_beams(torch.zeros(3, 1, dtype=torch.int64, device=model.device), 0)
     torch.cuda.synchronize(model.device)

@@ -1,22 +1,44 @@
-"""The bookkeeping of beam search. It ranks, finishes and stops as transformers does."""
+"""The bookkeeping of beam search, after the device has chosen. It finishes and stops as transformers does."""
 
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from model_executors.native.cache.cache_map import CacheMap
+from model_executors.native.sampling.beam_choice import Choice
 from model_executors.native.sampling.stops import append, ending
 from model_executors.native.scheduling.job import Job, Sequence, TokenScores
-from model_executors.protocol import Decoding, FinishReason
+from model_executors.protocol import FinishReason
+
+# Of a beam's candidate, by its rank and token.
+ScoresOf = Callable[[Sequence, int, int], TokenScores]
 
 
-class Candidate(NamedTuple):
-    """One way to continue a beam; `rank` is its place among that beam's."""
+class Chosen(NamedTuple):
+    """One search's row of a `Choice`."""
 
-    beam: Sequence
-    rank: int
-    token: int
-    logprob: float  # of the beam with this token
+    parents: list[int]
+    ranks: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+    heirs: list[int]
+    overflowed: bool
+
+
+@dataclass(slots=True)
+class BeamDraws:
+    """For searches of one width. The choice may be read once the step is done, and is None if memory ran out."""
+
+    jobs: list[Job]
+    choice: Choice | None
+
+    def rows(self) -> list[Chosen] | list[None]:
+        if self.choice is None:
+            return [None] * len(self.jobs)
+        return list(map(Chosen, *(tensor.tolist() for tensor in self.choice)))
 
 
 class Hypothesis(NamedTuple):
@@ -27,83 +49,62 @@ class Hypothesis(NamedTuple):
     dropped: int
 
 
-def candidates_needed(decoding: Decoding) -> int:
-    """Of one beam's: enough to fill the search, however many of them end."""
-    return decoding.beam_width + len(decoding.end_ids) + len(decoding.stop_sequences)
-
-
-def extend(beam: Sequence, candidate: Candidate, scores: TokenScores | None) -> None:
-    append(beam, candidate.token)
-    beam.logprob = candidate.logprob
-    if scores is not None:
-        beam.scores.append(scores)
-
-
 class BeamSearch:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._decoding = job.decoding
         self._finished: list[Hypothesis] = []
-        # Gathered from the step's draws until every beam has reported.
-        self._candidates: list[Candidate] = []
-        self._reported = 0
 
-    def offer(self, beam: Sequence, tokens: list[int], logprobs: NDArray[np.float32]) -> bool:
-        """Take one beam's best continuations. True once all beams have given theirs."""
-        totals = (np.float32(beam.logprob) + logprobs).tolist()
-        self._candidates += [
-            Candidate(beam, rank, token, total)
-            for rank, (token, total) in enumerate(zip(tokens, totals, strict=True))
-            if total > -np.inf
-        ]
-        self._reported += 1
-        return self._reported == len(self._job.sequences)
+    def advance(self, chosen: Chosen, scores_of: ScoresOf, cache: CacheMap) -> bool:
+        """Take in a step's choice. False if that ends the search."""
+        job, beams, width = self._job, self._job.sequences, self._job.width
+        parents, ranks, tokens, logprobs = [beams[number] for number in chosen.parents], *chosen[1:4]
 
-    def select(self) -> tuple[list[Candidate], list[Candidate]]:
-        """The offered candidates that go on, and those that finish."""
-        decoding, generated = self._decoding, self._job.sequences[0].generated
-        widths = decoding.beam_widths or (decoding.beam_width,)
-        width = widths[min(generated, len(widths) - 1)]
-        ranked = sorted(self._candidates, key=lambda each: each.rank * decoding.beam_diversity_rate - each.logprob)
-        self._candidates, self._reported = [], 0
-        considered = max(2, 1 + len(decoding.end_ids) + len(decoding.stop_sequences)) * width
-        going_on: list[Candidate] = []
-        finishing = []
-        for place, candidate in enumerate(ranked[:considered]):
-            if len(going_on) == width:
-                break
-            if ending(candidate.beam, candidate.token) is None:
-                going_on.append(candidate)
-            elif place < width:
-                finishing.append(candidate)
-        return going_on, finishing
+        def extend(beam: Sequence, place: int) -> None:
+            append(beam, tokens[place])
+            beam.logprob = logprobs[place]
+            if job.scores_tokens and beam.logprob > -math.inf:
+                beam.scores.append(scores_of(parents[place], ranks[place], tokens[place]))
 
-    def finish(self, candidate: Candidate, scores: TokenScores | None) -> None:
-        end = ending(candidate.beam, candidate.token)
-        assert end is not None
-        sequence = candidate.beam.branch()
-        extend(sequence, candidate, scores)
-        self._keep(Hypothesis(self._score(sequence.logprob, sequence.generated), sequence, *end))
+        for place in range(width, 2 * width):
+            if logprobs[place] > -math.inf:
+                end, sequence = ending(parents[place], tokens[place]), parents[place].branch()
+                assert end is not None
+                extend(sequence, place)
+                self._keep(Hypothesis(self._score(sequence.logprob, sequence.generated), sequence, *end))
+        if self._over(max(logprobs[:width])):
+            return False
+        job.sequences = heirs = [beams[number] for number in chosen.heirs]
+        # Before the first token all beams are alike, and a preempted job has no pages.
+        for parent, heir in zip(parents, heirs, strict=False) if beams[0].generated else ():
+            if parent is not heir:
+                if job.rows:
+                    cache.follow(parent, heir)
+                heir.follow(parent)
+        for place, heir in enumerate(heirs):
+            extend(heir, place)
+        return True
 
-    def over(self, going_on: list[Candidate]) -> bool:
+    def interrupt(self, reason: FinishReason) -> None:
+        """Count the running beams as finished."""
+        for beam in self._job.sequences:
+            if beam.logprob > -math.inf:
+                self._keep(Hypothesis(self._score(beam.logprob, max(beam.generated, 1)), beam.branch(), reason, 0))
+
+    def best(self) -> list[Hypothesis]:
+        return self._finished[: self._decoding.n]
+
+    def _over(self, best_going_on: float) -> bool:
         decoding = self._decoding
-        if not going_on:
+        if best_going_on == -math.inf:
             return True
         if len(self._finished) < decoding.beam_width:
             return False
         if decoding.early_stopping == "first":
             return True
         longest = decoding.early_stopping == "never" and decoding.length_penalty > 0
-        length = decoding.max_tokens if longest else going_on[0].beam.generated + 1
-        return self._score(max(each.logprob for each in going_on), length) <= self._finished[-1].score
-
-    def interrupt(self, reason: FinishReason) -> None:
-        """Count the running beams as finished."""
-        for beam in self._job.sequences:
-            self._keep(Hypothesis(self._score(beam.logprob, max(beam.generated, 1)), beam.branch(), reason, 0))
-
-    def best(self) -> list[Hypothesis]:
-        return self._finished[: self._decoding.n]
+        length = decoding.max_tokens if longest else self._job.sequences[0].generated + 1
+        return self._score(best_going_on, length) <= self._finished[-1].score
 
     def _keep(self, hypothesis: Hypothesis) -> None:
         ranked = sorted([*self._finished, hypothesis], key=lambda each: -each.score)

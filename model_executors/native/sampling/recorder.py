@@ -10,9 +10,8 @@ from model_executors.guides.guide import Guide
 from model_executors.logit_files import write_logits
 from model_executors.native.kernels.draw import NOT_FINITE, NOTHING_ALLOWED
 from model_executors.native.sampling import stops
-from model_executors.native.sampling.beams import BeamSearch, Candidate, candidates_needed, extend
-from model_executors.native.sampling.sampler import OUT_OF_MEMORY, Draws
-from model_executors.native.sampling.scores import DrawScores
+from model_executors.native.sampling.beams import BeamDraws, BeamSearch
+from model_executors.native.sampling.sampler import OUT_OF_MEMORY, Draws, LaunchedDraws
 from model_executors.native.scheduling.job import Job, Sequence, TokenScores
 from model_executors.native.scheduling.scheduler import Scheduler
 from model_executors.protocol import Details, FinishReason, Output
@@ -43,24 +42,11 @@ class Recorder:
         self._scheduler = scheduler
         self._on_end = on_end
 
-    def record(self, groups: list[Draws]) -> None:
-        score_rows: dict[Sequence, tuple[DrawScores, int]] = {}
-        for draws in groups:
-            if draws.logprobs is None:
-                self._record_tokens(draws)
-                continue
-            rows = zip(draws.sequences, draws.tokens.numpy(), draws.logprobs.numpy(), strict=True)
-            for row, (beam, tokens, logprobs) in enumerate(rows):
-                beam.unread -= 1
-                score_rows[beam] = draws.scores, row
-                if beam.ended:
-                    continue
-                job, own = beam.job, candidates_needed(beam.job.decoding)
-                if error := draws.errors.get(row) or _DRAW_ERRORS.get(tokens[0]):
-                    self.fail(job, error)
-                elif self.searches[job].offer(beam, tokens[:own].tolist(), logprobs[:own]):
-                    with self.failing_alone(job):
-                        self._advance_beams(job, score_rows)
+    def record(self, launched: LaunchedDraws) -> None:
+        for draws in launched.groups:
+            self._record_tokens(draws)
+        if launched.beams:
+            self._record_beams(launched.candidates, launched.beams)
 
     def interrupt(self, job: Job, reason: FinishReason, index: int | None = None) -> None:
         with self.failing_alone(job):
@@ -147,22 +133,27 @@ class Recorder:
         elif (decided := len(sequence.tokens) - stops.undecided(sequence)) > sequence.sent:
             self._send(sequence, decided)
 
-    def _advance_beams(self, job: Job, score_rows: dict[Sequence, tuple[DrawScores, int]]) -> None:
-        def scores_of(candidate: Candidate) -> TokenScores | None:
-            scores, row = score_rows[candidate.beam]
-            return scores.of(row, candidate.rank, candidate.token) if job.scores_tokens else None
+    def _record_beams(self, candidates: list[Draws], beams: list[BeamDraws]) -> None:
+        places = {beam: (draws, row) for draws in candidates for row, beam in enumerate(draws.sequences)}
 
-        search = self.searches[job]
-        going_on, finishing = search.select()
-        for candidate in finishing:
-            search.finish(candidate, scores_of(candidate))
-        if search.over(going_on):
-            self._end_search(job)
-            return
-        self._scheduler.branch(job, [candidate.beam for candidate in going_on])
-        for beam, candidate in zip(job.sequences, going_on, strict=True):
-            extend(beam, candidate, scores_of(candidate))
-        job.awaits_host = False
+        def scores_of(beam: Sequence, rank: int, token: int) -> TokenScores:
+            draws, row = places[beam]
+            return draws.scores.of(row, rank, token)
+
+        for beam, (draws, row) in places.items():
+            beam.unread -= 1
+            if row in draws.errors and not beam.ended and beam.logprob > -np.inf:
+                self.fail(beam.job, draws.errors[row])
+        for group in beams:
+            for job, chosen in zip(group.jobs, group.rows(), strict=True):
+                if (search := self.searches.get(job)) is None:
+                    continue
+                if chosen is None or chosen.overflowed:
+                    self.fail(job, OUT_OF_MEMORY if chosen is None else _DRAW_ERRORS[NOT_FINITE])
+                    continue
+                with self.failing_alone(job):
+                    if not search.advance(chosen, scores_of, self._scheduler.cache):
+                        self._end_search(job)
 
     def _end_search(self, job: Job) -> None:
         hypotheses = self.searches[job].best()

@@ -23,6 +23,14 @@ def ending(sequence: Sequence, token: int) -> Ending | None:
     return Ending("length", 0) if full else None
 
 
+def ending_tokens(sequence: Sequence) -> tuple[int, ...]:
+    """The tokens that would end the sequence, whatever its length."""
+    tokens, stops, state = sequence.job.decoding.end_ids, sequence.job.stops, sequence.stop_state
+    while stops is not None and state >= 0:
+        tokens, state = (*tokens, *stops.completions(state)), stops.fallback[state]
+    return tokens
+
+
 def append(sequence: Sequence, token: int) -> None:
     sequence.tokens.append(token)
     if (stops := sequence.job.stops) is not None:

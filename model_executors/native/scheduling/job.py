@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -88,13 +89,18 @@ class Sequence:
 
     def branch(self) -> Sequence:
         """A copy of the tokens and their scores, which holds no row and no pages."""
-        # Beams branch at every step, and `copy.copy` takes several times as long.
+        # Drafts branch at every step, and `copy.copy` takes several times as long.
         child = object.__new__(Sequence)
         for name in self.__slots__:
             setattr(child, name, getattr(self, name))
         child.tokens, child.scores, child.keys = self.tokens[:], self.scores[:], self.keys[:]
         child.row, child.computed = PADDING_ROW, 0
         return child
+
+    def follow(self, parent: Sequence) -> None:
+        """Take over another beam's past, and keep the row and the steps that are under way."""
+        self.tokens, self.scores, self.keys = parent.tokens[:], parent.scores[:], parent.keys[:]
+        self.stop_state, self.ban_state, self.counted = parent.stop_state, parent.ban_state, parent.counted
 
 
 class Job:
@@ -117,7 +123,9 @@ class Job:
         self.beams = decoding.beam_width > 1
         self.width = decoding.beam_width if self.beams else decoding.n
         # Only those that have not ended.
-        self.sequences = [Sequence(self, index, prompt[:]) for index in range(1 if self.beams else decoding.n)]
+        self.sequences = [Sequence(self, 0 if self.beams else index, prompt[:]) for index in range(self.width)]
+        for vacant in self.sequences[1:] if self.beams else ():
+            vacant.logprob = -math.inf
         self.guided = decoding.guided
         self.scores_prompt = decoding.context_logits or decoding.prompt_logprobs is not None
         self.scores_tokens = decoding.generation_logits or decoding.logprobs is not None

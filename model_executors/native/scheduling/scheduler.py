@@ -104,21 +104,6 @@ class Scheduler:
         if sequence.computed and (sequence.unread or not self.cache.states):
             sequence.computed += 1
 
-    def branch(self, job: Job, parents: list[Sequence]) -> None:
-        """Replace a job's beams by one for each entry of `parents`, sharing that parent's pages."""
-        for sequence in job.sequences:
-            if sequence not in parents:
-                self.cache.release(sequence)
-        spare_rows = list(set(job.rows) - {parent.row for parent in parents})
-        job.sequences = []
-        for parent in parents:
-            child = parent
-            if parent in job.sequences:
-                child = parent.branch()
-                self.cache.fork(parent, child)
-                child.row = spare_rows.pop() if job.rows else PADDING_ROW
-            job.sequences.append(child)
-
     def schedule(self) -> Step:
         self._take_back_slack()
         self._yield_to_priority()
@@ -136,7 +121,7 @@ class Scheduler:
                     sequence.computed += 1
                     sequence.unread += 1
                     decode(sequence)
-            elif not job.awaits_host:
+            elif not (job.awaits_host or (job.beams and self._advance_beams(job, step))):
                 self._advance(job, step)
         if self.preemptions == preemptions:
             self._admit(step)
@@ -156,6 +141,19 @@ class Scheduler:
             return False
         cache.trim(sequence)
         cache.grow(sequence, 1, step)
+        return True
+
+    def _advance_beams(self, job: Job, step: Step) -> bool:
+        """Their usual case: the step before decoded them all, each into a page of its own that has room."""
+        first = job.sequences[0]
+        if not (first.unread and job.prompt_len < first.computed < job.max_len - 1):
+            return False
+        if not first.computed % self.cache.page_size:
+            return False
+        for beam in job.sequences:
+            beam.computed += 1
+            beam.unread += 1
+        step.decodes += job.sequences
         return True
 
     def _advance(self, job: Job, step: Step) -> None:
@@ -234,7 +232,7 @@ class Scheduler:
         """How far each sequence goes in this step, by at most `most` tokens."""
         sequences = job.sequences if job.forked else job.sequences[:1]
         # After a preemption, beams catch up to their last token and then draw together.
-        held_back = job.beams and len(sequences) > 1 and any(s.computed + 1 < len(s.tokens) for s in sequences)
+        held_back = job.beams and job.forked and any(s.computed + 1 < len(s.tokens) for s in sequences)
         spare, advances, states = self._spare_tokens, [], self.cache.states
         for sequence in sequences:
             length = len(sequence.tokens) + sequence.unread
@@ -286,7 +284,7 @@ class Scheduler:
         if job.drafting:
             job.drafting.checking = len(draft)
         elif drawing:
-            job.awaits_host = job.beams or bool(draft)
+            job.awaits_host = bool(draft)
             if job.width == 1 and not (job.draft and follows_callers_draft(sequence)):
                 job.solo = sequence
 

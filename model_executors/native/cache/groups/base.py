@@ -107,6 +107,9 @@ class SequenceGroup(CacheGroup):
     def fork(self, parent: Sequence, child: Sequence) -> None:
         """Let `child` go on from where `parent` is."""
 
+    def follow(self, parent: Sequence, heir: Sequence) -> None:
+        """Record that the device has let `heir` go on from `parent`'s last token (`KvCache.move_beams`)."""
+
     @abstractmethod
     def release(self, sequence: Sequence) -> None:
         """Release all that the sequence holds, which may be nothing."""

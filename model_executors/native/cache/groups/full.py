@@ -71,10 +71,18 @@ class FullGroup(SequenceGroup):
             holding.published = columns
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        # A beam can branch while its job is preempted.
-        if holding := self._holdings.get(parent):
-            self._pool.share(holding.pages)
-            self._holdings[child] = Holding(holding.pages[:], holding.published)
+        holding = self._holdings[parent]
+        self._pool.share(holding.pages)
+        self._holdings[child] = Holding(holding.pages[:], holding.published)
+
+    def follow(self, parent: Sequence, heir: Sequence) -> None:
+        theirs, own = self._holdings[parent], self._holdings[heir]
+        columns = slice(parent.job.prompt_len // self._page_size, (len(parent.tokens) - 1) // self._page_size)
+        if (shared := theirs.pages[columns]) != own.pages[columns]:
+            self._pool.share(shared)
+            self._pool.release(own.pages[columns], self.page_blocks)
+            own.pages[columns] = shared
+        own.published = theirs.published
 
     def release(self, sequence: Sequence) -> None:
         if holding := self._holdings.pop(sequence, None):

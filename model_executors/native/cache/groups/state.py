@@ -40,8 +40,7 @@ class StateGroup(SequenceGroup):
 
     def most_blocks(self, job: Job, length: int, found: list[int]) -> int:
         # Each sequence that shares a state is counted as copying it, though the last need not.
-        shared = job.width // 2 if job.beams else job.width > 1
-        return (job.width + shared) * self.page_blocks
+        return (job.width + (job.width > 1)) * self.page_blocks
 
     def longest_hit(self, job: Job, tokens: int) -> int:
         ends = range(tokens - tokens % self._page_size, 0, -self._page_size)

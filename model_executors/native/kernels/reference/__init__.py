@@ -1,6 +1,7 @@
 """Each kernel in plain PyTorch: the CPU path, and the oracle that the Triton kernels are tested against."""
 
 from model_executors.native.kernels.reference.attention import ReferenceAttention
+from model_executors.native.kernels.reference.blocks import copy_blocks
 from model_executors.native.kernels.reference.draw import draw
 from model_executors.native.kernels.reference.experts import experts_down, experts_up, given_routes, route
 from model_executors.native.kernels.reference.logits import mask_logits, penalize, summarize_blocks
@@ -14,6 +15,7 @@ __all__ = [
     "add_lora",
     "add_norm",
     "attention",
+    "copy_blocks",
     "draw",
     "experts_down",
     "experts_up",

@@ -10,6 +10,7 @@ from torch.nn import functional
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.experts import Nonlinearity
 from model_executors.native.kernels.protocol import Heads, Norm, Pages
+from model_executors.native.kernels.triton.blocks import copy_blocks
 from model_executors.native.kernels.triton.cache_write import write_cache
 from model_executors.native.kernels.triton.decode_attention import attend_decodes
 from model_executors.native.kernels.triton.draw import draw
@@ -35,6 +36,7 @@ __all__ = [
     "add_lora",
     "add_norm",
     "attention",
+    "copy_blocks",
     "draw",
     "experts_down",
     "experts_up",

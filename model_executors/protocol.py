@@ -305,6 +305,10 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     peak_memory_bytes: int = 0
+    host_pages: int = 0
+    used_host_pages: int = 0
+    offloaded_pages: int = 0
+    restored_pages: int = 0
     lora_slots: int = 0
     device_adapters: tuple[str, ...] = ()
     host_adapters: tuple[str, ...] = ()

@@ -34,12 +34,16 @@ _GAUGES = {
     "waiting": ("waiting_requests", "Requests waiting for a place in the batch."),
     "total_pages": ("kv_cache_pages", "Pages in the KV cache."),
     "free_pages": ("kv_cache_free_pages", "Pages that no request holds."),
+    "host_pages": ("kv_host_pages", "Pages in the KV cache's host tier."),
+    "used_host_pages": ("kv_host_used_pages", "Those of them that hold a prefix."),
     "peak_memory_bytes": ("peak_memory_bytes", "The most device memory held."),
 }
 _TOTALS = {
     "steps": ("steps", "Steps run."),
     "preemptions": ("preemptions", "Times that a request gave up its pages."),
     "cached_tokens": ("cached_tokens", "Prompt tokens whose keys and values were reused."),
+    "offloaded_pages": ("kv_offloaded_pages", "Pages copied to the host tier."),
+    "restored_pages": ("kv_restored_pages", "Pages copied back from the host tier."),
     "drafted_tokens": ("drafted_tokens", "Draft tokens tried."),
     "accepted_tokens": ("accepted_tokens", "Draft tokens kept."),
 }

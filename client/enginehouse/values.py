@@ -143,6 +143,10 @@ class ModelStats:
     drafted_tokens: int
     accepted_tokens: int
     peak_memory_bytes: int
+    host_pages: int
+    used_host_pages: int
+    offloaded_pages: int
+    restored_pages: int
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,11 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     max_num_tokens: Positive | None = None
     lora_slots: Positive | None = None
     lora_host_bytes: Positive | None = None
+    kv_host_bytes: NonNegative = 0
 
     prefix_reuse: bool | None = None
     chunked_prefill: bool | None = None
+    target_gap_seconds: Annotated[float, msgspec.Meta(ge=0, le=60)] | None = None
     cuda_graphs: bool | None = None
     overlap: bool | None = None
     prompt_lookup_tokens: Annotated[int, msgspec.Meta(ge=0, le=64)] = 0
@@ -66,7 +68,7 @@ FRONT_ONLY = frozenset({"dialect", "split_reasoning", "aliases"})
 # A backend that lacks one of these lists it as unapplied. It refuses any other option that it lacks.
 SPEED_ONLY = frozenset(
     {"cross_kv_cache_fraction", "lora_slots", "lora_host_bytes", "executor"}
-    | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap"}
+    | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap", "kv_host_bytes", "target_gap_seconds"}
     | {"prompt_lookup_tokens", "speculation", "max_draft_tokens"}
 )
 

@@ -33,8 +33,10 @@ class LoadOptions(google.protobuf.message.Message):
     MAX_NUM_TOKENS_FIELD_NUMBER: builtins.int
     LORA_SLOTS_FIELD_NUMBER: builtins.int
     LORA_HOST_BYTES_FIELD_NUMBER: builtins.int
+    KV_HOST_BYTES_FIELD_NUMBER: builtins.int
     PREFIX_REUSE_FIELD_NUMBER: builtins.int
     CHUNKED_PREFILL_FIELD_NUMBER: builtins.int
+    TARGET_GAP_SECONDS_FIELD_NUMBER: builtins.int
     CUDA_GRAPHS_FIELD_NUMBER: builtins.int
     OVERLAP_FIELD_NUMBER: builtins.int
     PROMPT_LOOKUP_TOKENS_FIELD_NUMBER: builtins.int
@@ -74,10 +76,16 @@ class LoadOptions(google.protobuf.message.Message):
     """The number of LoRA adapters held on the device."""
     lora_host_bytes: builtins.int
     """The host memory for LoRA adapters, in bytes."""
+    kv_host_bytes: builtins.int
+    """The host memory that keeps prefixes which the KV cache evicts, in bytes, for all ranks together. None by default."""
     prefix_reuse: builtins.bool
     """Reuse the keys and values of prompts that begin alike. On by default."""
     chunked_prefill: builtins.bool
     """Read long prompts over several steps. On by default."""
+    target_gap_seconds: builtins.float
+    """While requests decode, prompts are read in chunks that keep a step about this short, unless the model is
+    overloaded. 0 turns that off. The default is 0.026 on a GPU, and 0 on the CPU.
+    """
     cuda_graphs: builtins.bool
     """Replay steps as CUDA graphs. On by default."""
     overlap: builtins.bool
@@ -126,8 +134,10 @@ class LoadOptions(google.protobuf.message.Message):
         max_num_tokens: builtins.int | None = ...,
         lora_slots: builtins.int | None = ...,
         lora_host_bytes: builtins.int | None = ...,
+        kv_host_bytes: builtins.int | None = ...,
         prefix_reuse: builtins.bool | None = ...,
         chunked_prefill: builtins.bool | None = ...,
+        target_gap_seconds: builtins.float | None = ...,
         cuda_graphs: builtins.bool | None = ...,
         overlap: builtins.bool | None = ...,
         prompt_lookup_tokens: builtins.int | None = ...,
@@ -140,8 +150,8 @@ class LoadOptions(google.protobuf.message.Message):
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         executor: global___ExecutorOptions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_draft_tokens", b"_max_draft_tokens", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_speculation", b"_speculation", "_split_reasoning", b"_split_reasoning", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_draft_tokens", b"max_draft_tokens", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "speculation", b"speculation", "split_reasoning", b"split_reasoning"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_draft_tokens", b"_max_draft_tokens", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_speculation", b"_speculation", "_split_reasoning", b"_split_reasoning", "aliases", b"aliases", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_draft_tokens", b"max_draft_tokens", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "speculation", b"speculation", "split_reasoning", b"split_reasoning"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_kv_host_bytes", b"_kv_host_bytes", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_draft_tokens", b"_max_draft_tokens", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_speculation", b"_speculation", "_split_reasoning", b"_split_reasoning", "_target_gap_seconds", b"_target_gap_seconds", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "kv_host_bytes", b"kv_host_bytes", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_draft_tokens", b"max_draft_tokens", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "speculation", b"speculation", "split_reasoning", b"split_reasoning", "target_gap_seconds", b"target_gap_seconds"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attention_window", b"_attention_window", "_backend", b"_backend", "_chunked_prefill", b"_chunked_prefill", "_cross_kv_cache_fraction", b"_cross_kv_cache_fraction", "_cuda_graphs", b"_cuda_graphs", "_device", b"_device", "_dialect", b"_dialect", "_kv_cache_fraction", b"_kv_cache_fraction", "_kv_cache_tokens", b"_kv_cache_tokens", "_kv_host_bytes", b"_kv_host_bytes", "_load_check", b"_load_check", "_lora_host_bytes", b"_lora_host_bytes", "_lora_slots", b"_lora_slots", "_max_batch_size", b"_max_batch_size", "_max_draft_tokens", b"_max_draft_tokens", "_max_num_tokens", b"_max_num_tokens", "_memory_fraction", b"_memory_fraction", "_overlap", b"_overlap", "_prefix_reuse", b"_prefix_reuse", "_prompt_lookup_tokens", b"_prompt_lookup_tokens", "_ranks", b"_ranks", "_sink_tokens", b"_sink_tokens", "_speculation", b"_speculation", "_split_reasoning", b"_split_reasoning", "_target_gap_seconds", b"_target_gap_seconds", "aliases", b"aliases", "attention_window", b"attention_window", "backend", b"backend", "chunked_prefill", b"chunked_prefill", "cross_kv_cache_fraction", b"cross_kv_cache_fraction", "cuda_graphs", b"cuda_graphs", "device", b"device", "device_ids", b"device_ids", "dialect", b"dialect", "executor", b"executor", "kv_cache_fraction", b"kv_cache_fraction", "kv_cache_tokens", b"kv_cache_tokens", "kv_host_bytes", b"kv_host_bytes", "load_check", b"load_check", "lora_host_bytes", b"lora_host_bytes", "lora_slots", b"lora_slots", "max_batch_size", b"max_batch_size", "max_draft_tokens", b"max_draft_tokens", "max_num_tokens", b"max_num_tokens", "memory_fraction", b"memory_fraction", "overlap", b"overlap", "prefix_reuse", b"prefix_reuse", "prompt_lookup_tokens", b"prompt_lookup_tokens", "ranks", b"ranks", "sink_tokens", b"sink_tokens", "speculation", b"speculation", "split_reasoning", b"split_reasoning", "target_gap_seconds", b"target_gap_seconds"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attention_window", b"_attention_window"]) -> typing.Literal["attention_window"] | None: ...
     @typing.overload
@@ -160,6 +170,8 @@ class LoadOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_kv_cache_fraction", b"_kv_cache_fraction"]) -> typing.Literal["kv_cache_fraction"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kv_cache_tokens", b"_kv_cache_tokens"]) -> typing.Literal["kv_cache_tokens"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_kv_host_bytes", b"_kv_host_bytes"]) -> typing.Literal["kv_host_bytes"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_load_check", b"_load_check"]) -> typing.Literal["load_check"] | None: ...
     @typing.overload
@@ -188,6 +200,8 @@ class LoadOptions(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_speculation", b"_speculation"]) -> typing.Literal["speculation"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_split_reasoning", b"_split_reasoning"]) -> typing.Literal["split_reasoning"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_target_gap_seconds", b"_target_gap_seconds"]) -> typing.Literal["target_gap_seconds"] | None: ...
 
 global___LoadOptions = LoadOptions
 

@@ -401,6 +401,10 @@ class ModelStats(google.protobuf.message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: builtins.int
     PEAK_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    HOST_PAGES_FIELD_NUMBER: builtins.int
+    USED_HOST_PAGES_FIELD_NUMBER: builtins.int
+    OFFLOADED_PAGES_FIELD_NUMBER: builtins.int
+    RESTORED_PAGES_FIELD_NUMBER: builtins.int
     running: builtins.int
     """Requests in the batch."""
     waiting: builtins.int
@@ -423,6 +427,14 @@ class ModelStats(google.protobuf.message.Message):
     """Draft tokens kept."""
     peak_memory_bytes: builtins.int
     """The most device memory held, in bytes."""
+    host_pages: builtins.int
+    """Pages in the KV cache's host tier."""
+    used_host_pages: builtins.int
+    """Those of them that hold a prefix."""
+    offloaded_pages: builtins.int
+    """Pages copied to the host tier."""
+    restored_pages: builtins.int
+    """Pages copied back from it."""
     def __init__(
         self,
         *,
@@ -437,8 +449,12 @@ class ModelStats(google.protobuf.message.Message):
         drafted_tokens: builtins.int = ...,
         accepted_tokens: builtins.int = ...,
         peak_memory_bytes: builtins.int = ...,
+        host_pages: builtins.int = ...,
+        used_host_pages: builtins.int = ...,
+        offloaded_pages: builtins.int = ...,
+        restored_pages: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "free_pages", b"free_pages", "page_size", b"page_size", "peak_memory_bytes", b"peak_memory_bytes", "preemptions", b"preemptions", "running", b"running", "steps", b"steps", "total_pages", b"total_pages", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "free_pages", b"free_pages", "host_pages", b"host_pages", "offloaded_pages", b"offloaded_pages", "page_size", b"page_size", "peak_memory_bytes", b"peak_memory_bytes", "preemptions", b"preemptions", "restored_pages", b"restored_pages", "running", b"running", "steps", b"steps", "total_pages", b"total_pages", "used_host_pages", b"used_host_pages", "waiting", b"waiting"]) -> None: ...
 
 global___ModelStats = ModelStats
 

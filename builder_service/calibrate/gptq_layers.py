@@ -14,12 +14,12 @@ from builder_service.sources.quantized.matrix import QuantizedMatrix, paired
 from model_executors.native.devices import pick_device
 from model_executors.native.model.layerwise import Layerwise
 from model_formats.checkpoint.reader import open_stack
+from model_formats.conversion.rounding import non_finite
 from model_formats.generation_defaults import read_defaults
 from model_formats.spec.stack import ModelSpec, StackSpec
 from model_formats.spec.tensors import stack_tensors
 from model_formats.spec.weight_formats import INT4_GPTQ
 from model_formats.tensor_files import LazyTensor, open_tensors
-from service_core.errors import FailedPrecondition
 from service_core.progress import Progress, Tally
 
 _GROUP = INT4_GPTQ.group or 0
@@ -107,14 +107,6 @@ def _factored(name: str, hessian: Hessian) -> Factors:
     if not hessian.finite:
         raise non_finite(name)
     return hessian.factored()
-
-
-def non_finite(module: str) -> FailedPrecondition:
-    return FailedPrecondition(
-        "NON_FINITE_ACTIVATIONS",
-        f"Calibration met values that are not finite at {module}. If the dtype is float16, build with "
-        "dtype=bfloat16; otherwise the weights may be damaged.",
-    )
 
 
 def _expanded(tensors: dict[str, LazyTensor], weight: str) -> Tensor:

@@ -4,26 +4,24 @@ Int8 and int4 only mark the spec, since each executor packs the float weights fo
 cast weights, with scales for them, for their inputs and for the KV cache. `int4-gptq` and `fp8-dynamic` are packed.
 """
 
-import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from builder_service.calibrate.calibration import gptq_prompts
-from builder_service.calibrate.gptq_layers import non_finite, round_layers
+from builder_service.calibrate.gptq_layers import round_layers
 from builder_service.sources.quantized.matrix import matrix_infos, with_formats
 from model_formats.checkpoint.reader import open_stack
 from model_formats.checkpoint.spec_file import read_spec, write_stack_spec
 from model_formats.checkpoint.writer import stack_bytes, write_stack
-from model_formats.spec.base import TensorInfo
+from model_formats.conversion.rounding import by_rows, in_static_fp8, sharing_scales, static_scale
 from model_formats.spec.stack import ModelSpec, StackSpec
-from model_formats.spec.tensors import stack_tensors
-from model_formats.spec.weight_formats import FORMATS, FP8_MAX, Float, Mxfp4, Packed
+from model_formats.spec.tensors import matrix_formats, stack_tensors
+from model_formats.spec.weight_formats import FORMATS, Float, Mxfp4, Packed
 from model_formats.tensor_files import LazyTensor
 from model_formats.trtllm.config import CONFIG_FILE
 from service_core.options.build import BuildOptions
@@ -33,12 +31,8 @@ from service_core.textfiles import read_json
 # The largest magnitude that calibration met, by "encoder" or "decoder" and the name of its scale.
 Ranges = Mapping[tuple[str, str], float]
 
-_FP8 = torch.float8_e4m3fn
 # Real traffic exceeds a calibration set. Clipping hurts much, and room to spare costs a float format little.
 _HEADROOM = 2.0
-_SMALLEST_PEAK = 1e-6
-# Maps that run as one product, and so share their scales.
-_JOINED_WITH = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj", "a_proj": "z_proj", "b_proj": "z_proj"}
 
 
 def needs_quantizing(spec: ModelSpec, options: BuildOptions) -> bool:
@@ -100,68 +94,29 @@ def _pack(checkpoint: Path, spec: ModelSpec, options: BuildOptions, progress: Pr
         tally = Tally(sum(map(stack_bytes, targets.values())), progress)
         for key, target in targets.items():
             stored = open_stack(checkpoint / key)
-            packed = rounded[key] if rounded else _fp8_by_rows(target, stored)
+            packed = rounded[key] if rounded else _by_rows(target, stored)
             write_stack(checkpoint / key, target, stored | packed, _config(checkpoint / key), tally.advance)
 
 
-def _fp8_by_rows(spec: StackSpec, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-    def scales(matrix: torch.Tensor) -> torch.Tensor:
-        return matrix.abs().amax(-1, keepdim=True).float().clamp_(min=_SMALLEST_PEAK) / FP8_MAX
-
-    def codes(matrix: torch.Tensor) -> torch.Tensor:
-        return _cast(matrix, scales(matrix)[..., 0])
-
-    def each(weight: LazyTensor, make: Callable[[torch.Tensor], torch.Tensor], info: TensorInfo) -> LazyTensor:
-        if weight.ndim > 2:
-            return LazyTensor.stacked(info.shape, getattr(torch, info.dtype), lambda: map(make, weight.slices()))
-        return weight.map(make, info.shape, getattr(torch, info.dtype))
-
-    infos = stack_tensors(spec)
-    return {
-        f"{name}.{suffix}": each(stored[f"{name}.weight"], make, infos[f"{name}.{suffix}"])
-        for name in matrix_infos(spec)
-        if f"{name}.weight_scales" in infos
-        for suffix, make in (("weight", codes), ("weight_scales", scales))
-    }
+def _by_rows(spec: StackSpec, stored: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    packed: dict[str, LazyTensor] = {}
+    for name, format in matrix_formats(spec).items():
+        if isinstance(format, Packed):
+            packed |= by_rows(name, stored[f"{name}.weight"], format)
+    return packed
 
 
 def _fp8_tensors(spec: StackSpec, stored: Mapping[str, LazyTensor], ranges: Ranges) -> dict[str, LazyTensor]:
-    sharing: dict[tuple[str, str, str], list[str]] = defaultdict(list)
+    lacking: dict[str, list[str]] = defaultdict(list)
     for name in stack_tensors(spec):
         if name not in stored:
-            parent, module, kind = name.rsplit(".", 2)
-            sharing[parent, _JOINED_WITH.get(module, module), kind].append(f"{parent}.{module}")
-    tensors, stack = dict(stored), spec.role
-    for (_, _, kind), modules in sharing.items():
+            module, _, kind = name.rpartition(".")
+            lacking[kind].append(module)
+    tensors = dict(stored)
+    for kind, modules in ((kind, group) for kind, names in lacking.items() for group in sharing_scales(names)):
         if kind == "weight_scale":
-            scale = _scale(modules[0], [_weight_peak(stored[f"{module}.weight"]) for module in modules])
-            for name in (f"{module}.weight" for module in modules):
-                tensors[name] = _in_fp8(stored[name], scale)
+            tensors |= in_static_fp8({module: stored[f"{module}.weight"] for module in modules})
         else:
-            scale = _scale(modules[0], [torch.tensor([_HEADROOM * ranges[stack, f"{m}.{kind}"]]) for m in modules])
-        tensors |= {f"{module}.{kind}": LazyTensor.of(scale) for module in modules}
+            peaks = [torch.tensor([_HEADROOM * ranges[spec.role, f"{module}.{kind}"]]) for module in modules]
+            tensors |= dict.fromkeys((f"{m}.{kind}" for m in modules), LazyTensor.of(static_scale(modules[0], peaks)))
     return tensors
-
-
-def _weight_peak(weight: LazyTensor) -> torch.Tensor:
-    """[1], or [experts, 1]."""
-    matrices = weight.slices() if weight.ndim > 2 else [weight.read()]
-    peaks = [torch.maximum(matrix.amax(), -matrix.amin()) for matrix in matrices]
-    return torch.stack(peaks).float().view(*weight.shape[:-2], 1)
-
-
-def _in_fp8(weight: LazyTensor, scale: torch.Tensor) -> LazyTensor:
-    if weight.ndim > 2:
-        return LazyTensor.stacked(weight.shape, _FP8, lambda: map(_cast, weight.slices(), scale))
-    return weight.map(partial(_cast, scale=scale), dtype=_FP8)
-
-
-def _scale(module: str, peaks: list[torch.Tensor]) -> torch.Tensor:
-    peak = torch.stack(peaks).amax(0)
-    if not math.isfinite(peak.max()):
-        raise non_finite(module)
-    return peak.clamp(min=_SMALLEST_PEAK) / FP8_MAX
-
-
-def _cast(values: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
-    return (values / scale[..., None]).clamp_(-FP8_MAX, FP8_MAX).to(_FP8)

@@ -8,12 +8,12 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from builder_service.convert import Conversion, plan_conversion
-from builder_service.convert.binding import Binder
 from builder_service.drafters import eagle3
 from builder_service.drafters.mtp import read_mtp
 from builder_service.sources import is_hugging_face
 from builder_service.sources.hf.weights import open_model_weights
 from model_formats.checkpoint.writer import write_stack
+from model_formats.conversion.binding import Binder
 from model_formats.families.hf_config import HfConfig, Tensors
 from model_formats.families.rules import Stack
 from model_formats.spec.draft_head import DRAFTER_FOLDER

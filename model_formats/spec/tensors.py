@@ -14,6 +14,7 @@ Each takes the suffix `.weight`, and `.bias` where the spec says so. A matrix's 
 from model_formats.spec.attention import Attention
 from model_formats.spec.base import Residual, TensorInfo, Tensors
 from model_formats.spec.stack import Layer, StackSpec
+from model_formats.spec.weight_formats import WeightFormat
 
 
 def stack_tensors(spec: StackSpec) -> dict[str, TensorInfo]:
@@ -40,6 +41,16 @@ def layer_tensors(spec: StackSpec, layer: Layer) -> dict[str, TensorInfo]:
     if layer.gain:
         tensors["gain.weight"] = TensorInfo((1,), "float32")
     return tensors
+
+
+def matrix_formats(spec: StackSpec) -> dict[str, WeightFormat]:
+    """By the name in the stack of each matrix that can have a format."""
+    infos = stack_tensors(spec)
+    blocks = (
+        (f"layers.{index}.{block.name}", block) for index, layer in enumerate(spec.layers) for block in layer.blocks
+    )
+    formats = {f"{prefix}.{name}": matrix.format for prefix, block in blocks for name, matrix in block.matrices.items()}
+    return {name: format for name, format in formats.items() if f"{name}.weight" in infos}
 
 
 def split_layer(name: str) -> tuple[int | None, str]:

@@ -5,10 +5,7 @@ from typing import Any
 
 from builder_service.sources.base import Source
 from builder_service.sources.end_tokens import with_turn_end
-from builder_service.sources.nemo import family
-from builder_service.sources.nemo.config import nemo1_config, nemo2_config
 from builder_service.sources.nemo.fp8 import trained_in_fp8
-from builder_service.sources.nemo.namings import hugging_face_names
 from builder_service.sources.nemo.tokenizer import (
     find_tokenizer,
     loose_tokenizer,
@@ -18,9 +15,12 @@ from builder_service.sources.nemo.tokenizer import (
 )
 from builder_service.sources.vocabulary.converted import Converted
 from model_formats.generation_defaults import GenerationDefaults
+from model_formats.nemo import family
 from model_formats.nemo.archive import Archive, is_tar, open_archive
+from model_formats.nemo.config import nemo1_config, nemo2_config
 from model_formats.nemo.documents import NEMO1_CONFIG, NEMO2_CONFIG, section
 from model_formats.nemo.names import EMBEDDING
+from model_formats.nemo.namings import hugging_face_names
 from model_formats.nemo.weights import Weights, read_weights
 from model_formats.spec.stack import StackSpec
 from service_core.errors import InvalidArgument
@@ -47,10 +47,10 @@ def open_source(path: Path, options: BuildOptions) -> Source:
     config = (nemo2_config if is_nemo2 else nemo1_config)(document, archive.describe(config_name))
     kind = family.model_type(config, options.model_type)
     spec = family.spec(config, kind, weights)
-    stack, ignored = hugging_face_names(spec, weights.tensors) or (
-        family.stack(spec, config, weights),
-        family.ignored(spec),
-    )
+    if any(name.endswith("embed_tokens.weight") for name in weights.tensors):
+        stack, ignored = hugging_face_names(spec, weights.tensors)
+    else:
+        stack, ignored = family.stack(spec, config, weights), family.ignored(spec)
     tokenizer = _tokenizer(archive, document, is_nemo2, options)
     if kind not in _TYPES_WITH_BOS:
         # NeMo never lets a Hugging Face tokenizer add tokens of its own.

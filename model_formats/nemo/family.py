@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from builder_service.sources.nemo.config import MODEL_TYPES, Config
 from model_formats.families.rules import Rule, Stack, Transform, plus_one, qkv_rules, rows
+from model_formats.nemo.config import MODEL_TYPES, Config
 from model_formats.nemo.names import EMBEDDING
 from model_formats.nemo.weights import Weights, gated_half
 from model_formats.spec.attention import Attention

@@ -13,7 +13,7 @@ from model_formats.spec.pooler import Dense, HeadActivation, Mode, Pooler
 # Linear maps by their names in the source, each with its activation. The last gives the logits.
 Head = Sequence[tuple[str, HeadActivation | None]]
 _MAX_LABELS = 2**15
-_LANGUAGE_HEADS = ("*lm_head.*", "embed_out.*")
+LANGUAGE_HEADS = ("*lm_head.*", "embed_out.*")
 
 
 def architecture(config: HfConfig) -> str:
@@ -50,14 +50,14 @@ def pooled(mapped: Mapped, config: HfConfig) -> Mapped:
         if config.values.get("model_type") not in ("t5", "mt5") or is_classifier(config):
             config.complaints.append("of the encoder-decoder models, only T5 embeds, and none classifies")
         stack = with_mean(mapped.encoder or mapped.decoder)
-        return Mapped(decoder=stack, ignored=(*mapped.ignored, "decoder.*", *_LANGUAGE_HEADS))
+        return Mapped(decoder=stack, ignored=(*mapped.ignored, "decoder.*", *LANGUAGE_HEADS))
     if is_classifier(config):
         stack = with_classifier(mapped.decoder, config, "lasttoken", [("score", None)], bias=False)
     else:
         # As sentence-transformers chooses for a folder that has none of its files.
         mode: Mode = "lasttoken" if architecture(config).endswith("ForCausalLM") else "mean"
         stack = with_pooler(mapped.decoder, Pooler(modes=(mode,)))
-    return Mapped(decoder=stack, ignored=(*mapped.ignored, *_LANGUAGE_HEADS))
+    return Mapped(decoder=stack, ignored=(*mapped.ignored, *LANGUAGE_HEADS))
 
 
 def _require_library_code(config: HfConfig) -> None:

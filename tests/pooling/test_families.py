@@ -82,6 +82,21 @@ def test_a_generator_embeds_when_asked_and_an_embedder_can_still_generate(source
     assert convert(embedder, tmp_path / "embeds").spec.decoder.pooler.task == "embed"
     assert not (tmp_path / "embeds/checkpoint/config.json").exists(), "release 0.1 would generate from it"
     assert convert(embedder, tmp_path / "generates", task="generate").spec.decoder.pooler is None
+    # Qwen3-Embedding names the class that generates, and was saved from the bare model.
+    edit_json(embedder / "config.json", architectures=["Qwen3ForCausalLM"])
+    assert open_source(embedder, BuildOptions()).decoder.spec.pooler.task == "embed"
+
+
+@pytest.mark.parametrize(
+    ("family", "config"), [("llama", {"tie_word_embeddings": tie}) for tie in (True, False)] + [("t5", {})]
+)
+def test_a_folder_with_a_language_head_generates_as_in_the_first_release(family, config, source, tmp_path):
+    def files(subject):
+        return {path.relative_to(subject.folder): path.read_bytes() for path in subject.folder.glob("*/*.*")}
+
+    both = with_modules(shutil.copytree(plain := source(family, **config), tmp_path / "both"), after=())
+    assert files(convert(both, tmp_path / "generates")) == files(convert(plain, tmp_path / "plain"))
+    assert open_source(both, BuildOptions(task="embed")).decoder.spec.pooler.modes == ("mean",)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A Hugging Face folder whose model embeds or classifies, with or without sentence-transformers' files."""
 
 import dataclasses
+import fnmatch
 import json
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,14 @@ from msgspec.structs import replace
 from builder_service.sources import hf, wanted_module_files
 from builder_service.sources.base import Source
 from builder_service.sources.hf.tokenizer_files import SETTINGS
+from builder_service.sources.hf.weights import open_weights
 from builder_service.sources.pooled.modules import lists_pooling, read_modules
 from model_formats.families.bert import ENCODERS, unplaced_id
 from model_formats.families.hf_config import HfConfig, Mapped
-from model_formats.families.poolers import architecture, is_classifier, pooled, with_pooler
+from model_formats.families.poolers import LANGUAGE_HEADS, architecture, is_classifier, pooled, with_pooler
 from model_formats.generation_defaults import GenerationDefaults
 from model_formats.spec.pooler import Pooler
+from model_formats.tensor_files import open_tensors
 from model_formats.text.framing import Framing, write_framing
 from service_core.errors import InvalidArgument
 from service_core.locations.paths import list_files
@@ -24,6 +27,8 @@ from service_core.textfiles import read_json, read_text
 
 # An encoder of these classes was trained for no task of its own, or for ours.
 _PLAIN_ENCODERS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
+_GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_BODIES = ("model.*", "transformer.*", "gpt_neox.*", "backbone.*", "language_model.model.*", "decoder.block.*")
 _TOKENIZER_SETTINGS = ("model_max_length", "model_input_names", "truncation_side")
 
 
@@ -35,7 +40,26 @@ def detect(folder: Path, options: BuildOptions) -> bool:
         return True
     if options.task:
         return options.task != "generate"
-    return architecture(config).endswith("T5EncoderModel") or lists_pooling(folder)
+    if architecture(config).endswith("T5EncoderModel"):
+        return True
+    return lists_pooling(folder) and not _has_language_head(folder, config)
+
+
+def _has_language_head(folder: Path, config: HfConfig) -> bool:
+    """Such a model generates unless the build says otherwise, as in release 0.1, which had no `task`.
+
+    A tied head is not stored. The weights of a model that had one lie under the name of its body.
+    """
+    names = open_weights(folder, open_tensors)
+    tied = architecture(config).endswith(_GENERATORS) and config.values.get("tie_word_embeddings") is not False
+    patterns = (*LANGUAGE_HEADS, *(_BODIES if tied else ()))
+    return any(fnmatch.filter(names, pattern) for pattern in patterns)
+
+
+def with_task_note(generator: Source, folder: Path, options: BuildOptions) -> Source:
+    note = "The source has a language head, so it is built to generate. To follow its modules.json, set task=embed."
+    wanted = not options.task and lists_pooling(folder)
+    return dataclasses.replace(generator, notes=[*generator.notes, note]) if wanted else generator
 
 
 def open_source(folder: Path, options: BuildOptions) -> Source:

@@ -64,6 +64,10 @@ def _pieces(data: bytes) -> Iterator[Floats]:
                         raise Sounds.unreadable(f"sound is missing after {reached:.1f} s")
                     reached = frame.time + frame.samples / frame.sample_rate
                 yield from map(_mono, resampler.resample(frame))
+            # FLAC states its length in samples.
+            stated = stream.duration * stream.time_base if stream.duration and stream.time_base else 0
+            if container.format.name == "flac" and stated > reached + _LONGEST_GAP_SECONDS:
+                raise Sounds.unreadable("it is shorter than its headers say")
             yield from map(_mono, resampler.resample(None))
 
 

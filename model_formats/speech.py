@@ -36,6 +36,7 @@ class Speech(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     # What a fine-tuned model does unless it is told otherwise.
     language: str | None = None
     translates: bool = False
+    timestamps: bool = False
 
 
 def read_speech(tokenizer: Path) -> Speech:

@@ -17,8 +17,10 @@ _LEAST_MULTILINGUAL_VOCABULARY = 51865
 # Applied here, or of use only for the timestamps of single words.
 _OWN_SETTINGS = re.compile(
     "generation setting (begin_suppress_tokens|forced_decoder_ids|is_multilingual|lang_to_id|task_to_id|language|task"
-    "|max_initial_timestamp_index|no_timestamps_token_id|prev_sot_token_id|alignment_heads)="
+    "|max_initial_timestamp_index|no_timestamps_token_id|prev_sot_token_id|alignment_heads|condition_on_prev_tokens)="
 )
+# With these, transformers retries a window at a higher temperature, drops it as silence, or prompts the next with it.
+_NOT_HONOURED = ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold", "condition_on_prev_tokens")
 
 
 def detect(folder: Path) -> bool:
@@ -64,6 +66,11 @@ def _speech(settings: HfConfig, config: HfConfig, tokenizer: Any, vocab_size: in
             raise InvalidArgument("INVALID_TOKENIZER", f"Whisper's tokenizer lacks the token <|{name}|>.")
         return int(vocabulary[f"<|{name}|>"])
 
+    settings.complaints += [
+        f"the generation setting {name} is not supported, since each window is heard once and alone; remove it"
+        for name in _NOT_HONOURED
+        if (value := settings.values.get(name)) is not None and value is not False
+    ]
     multilingual = settings.flag("is_multilingual", vocab_size >= _LEAST_MULTILINGUAL_VOCABULARY)
     ids = {code: token(code) for code in LANGUAGES if multilingual and f"<|{code}|>" in vocabulary}
     # As in transformers: the config's count if the settings have none, and neither if those name a language or a task.
@@ -88,4 +95,5 @@ def _speech(settings: HfConfig, config: HfConfig, tokenizer: Any, vocab_size: in
         blank_ids=tuple(blank for blank in blanks if 0 <= blank < vocab_size),
         language=language if ids else "en",
         translates=bool(ids) and task == "translate",
+        timestamps=settings.flag("return_timestamps", False),
     )

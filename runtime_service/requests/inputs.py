@@ -62,7 +62,7 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     audio: File | None = None
     language: Name = ""
     translate: bool | None = None
-    timestamps: bool = False
+    timestamps: bool | None = None
     images: Annotated[tuple[File, ...], Meta(max_length=MAX_IMAGES)] = ()
     # Not in the protos: the text is to be joined to the prompt, so its first word keeps its space.
     joins_prompt: bool = False

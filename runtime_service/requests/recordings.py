@@ -49,7 +49,7 @@ async def read_recording(
     window = encoder.max_positions * FRAMES_PER_POSITION
     sound = await sounds.read(request.audio, encoder.mel_bins, window, instance.scratch, held)
     frames = max(sound.samples // HOP, 1)
-    if timestamps := request.timestamps or frames > window:
+    if timestamps := (speech.timestamps if request.timestamps is None else request.timestamps) or frames > window:
         _check_options(request.options, window)
     decoder, language_at = [*await _earlier_text(instance, speech, request.text), instance.decoder_start_id], None
     if speech.language_ids:
@@ -109,8 +109,8 @@ def _check_options(options: Options, window: int) -> None:
     if given := [name for name in _NOT_WITH_TIMESTAMPS if getattr(options, name) != getattr(_UNSET, name)]:
         raise InvalidArgument(
             "INVALID_OPTIONS",
-            f"{', '.join(given)} cannot be used with timestamps, nor with audio of over "
-            f"{window / FRAMES_PER_SECOND:g} s.",
+            f"{', '.join(given)} cannot be used with timestamps (which may be the model's default), nor with "
+            f"audio of over {window / FRAMES_PER_SECOND:g} s.",
         )
 
 

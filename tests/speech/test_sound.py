@@ -83,6 +83,24 @@ def test_a_file_that_is_cut_short_is_refused_and_one_that_was_streamed_is_not(co
         assert 3 <= len(decode(data, 10)) / SAMPLE_RATE < 3.2
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "options", "mark", "after"),
+    [
+        ("wav", "pcm_s16le", {"rf64": "always"}, b"data", 9000),
+        ("flac", "flac", {}, b"\xff\xf8", 0),
+        ("ogg", "libopus", {}, b"OggS", 3),
+        ("ogg", "libopus", {}, b"OggS", 20),
+        ("ipod", "aac", {"movflags": "frag_keyframe+empty_moov", "frag_duration": "500000"}, b"moof", 16),
+        ("webm", "libopus", {"seekable": False}, b"\x1f\x43\xb6\x75", 3000),
+    ],
+)
+def test_a_cut_that_ffmpeg_passes_over_is_refused(container, codec, options, mark, after):
+    whole = encoded([tone(3, 16000)], 16000, container, codec, **options)
+    assert len(decode(whole, 10)) >= 3 * SAMPLE_RATE
+    with pytest.raises(InvalidArgument, match="shorter than its headers say"):
+        decode(whole[: whole.rindex(mark, 0, len(whole) * 4 // 5) + after], 10)
+
+
 @pytest.mark.parametrize("stated", [0, 0x7FFFF000, 0xFFFFFFFF])
 def test_a_wav_of_unknown_length_is_heard_whole(stated):
     header, name, rest = encoded([tone(1, 16000)], 16000).partition(b"data")
@@ -193,3 +211,18 @@ def test_a_models_own_language_is_found_as_transformers_finds_it(settings, langu
     tokenizer = SimpleNamespace(get_vocab=lambda: {f"<|{name}|>": token for token, name in enumerate(names)})
     config = HfConfig({"forced_decoder_ids": [[1, 1], [2, 2]]})
     assert _speech(HfConfig(settings), config, tokenizer, 51865).language == language
+
+
+def test_a_models_settings_for_its_windows_are_kept_or_refused_by_name():
+    names = ["transcribe", "translate", "startofprev", "endoftext", "notimestamps"]
+    tokenizer = SimpleNamespace(get_vocab=lambda: {f"<|{name}|>": token for token, name in enumerate(names)})
+    settings = HfConfig({"return_timestamps": True, "condition_on_prev_tokens": False, "logprob_threshold": None})
+    assert _speech(settings, settings, tokenizer, 9).timestamps and not settings.complaints
+    for name, value in {
+        "compression_ratio_threshold": 1.35,
+        "logprob_threshold": 0,
+        "condition_on_prev_tokens": True,
+    }.items():
+        settings = HfConfig({name: value})
+        assert not _speech(settings, settings, tokenizer, 9).timestamps
+        assert name in settings.complaints[0]

@@ -99,7 +99,7 @@ class Request(google.protobuf.message.Message):
     translate: builtins.bool
     """Write `audio` in English, whatever its language."""
     timestamps: builtins.bool
-    """Give the summary's `segments`, as `audio` of over 30 s always does."""
+    """Give the summary's `segments`, as `audio` of over 30 s always does. The default is the model's, and mostly off."""
     @property
     def token_ids(self) -> enginehouse.v1.common_pb2.TokenIds:
         """Token ids, used as given."""
@@ -147,13 +147,15 @@ class Request(google.protobuf.message.Message):
         audio: builtins.bytes | None = ...,
         language: builtins.str = ...,
         translate: builtins.bool | None = ...,
-        timestamps: builtins.bool = ...,
+        timestamps: builtins.bool | None = ...,
         images: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_audio", b"_audio", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_audio", b"_audio", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "images", b"images", "input", b"input", "language", b"language", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_audio", b"_audio", "_timestamps", b"_timestamps", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_audio", b"_audio", "_timestamps", b"_timestamps", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "images", b"images", "input", b"input", "language", b"language", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_audio", b"_audio"]) -> typing.Literal["audio"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_timestamps", b"_timestamps"]) -> typing.Literal["timestamps"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_translate", b"_translate"]) -> typing.Literal["translate"] | None: ...
     @typing.overload

@@ -56,7 +56,7 @@ async def hear(models: Models, admission: Admission, translate: bool, request: w
         "language": form.language,
         **adapter,
     }
-    fields |= {"translate": translate, "timestamps": form.response_format not in ("json", "text")}
+    fields |= {"translate": translate, "timestamps": None if form.response_format in ("json", "text") else True}
     options = {name: value for name in _OPTIONS if (value := getattr(form, name)) is not None}
     asked = checked({**fields, "session_id": form.session_id, "options": options}, Request)
     (answer,), summary = await generate(admission, asked, guard.CALL_ID.get(), admission.answer_limit())

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from builder_service.convert.binding import Binder
 from builder_service.convert.merge_lora import merge_lora
 from builder_service.convert.packing import keep_quantized
 from builder_service.planning.outline import outline, refuse
 from builder_service.sources.base import Source
 from builder_service.sources.detect import open_source
 from model_formats.checkpoint.writer import stack_bytes, write_stack
+from model_formats.conversion.binding import Binder
 from model_formats.families.rules import Stack
 from model_formats.generation_defaults import GenerationDefaults, write_defaults
 from model_formats.spec.stack import ModelSpec

@@ -31,7 +31,7 @@ class Native(Backend):
     load_options = frozenset(
         {"backend", "device", "device_ids", "ranks", "load_check"}
         | {"memory_fraction", "kv_cache_fraction", "kv_cache_tokens", "max_batch_size", "max_num_tokens"}
-        | {"lora_slots", "lora_host_bytes"}
+        | {"lora_slots", "lora_host_bytes", "kv_host_bytes", "target_gap_seconds"}
         | {"prefix_reuse", "chunked_prefill", "cuda_graphs", "overlap"}
         | {"speculation", "max_draft_tokens", "prompt_lookup_tokens"}
         | {"attention_window", "sink_tokens"}

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import SafetensorError
@@ -15,15 +16,19 @@ from model_executors.native.model import Transformer
 from model_executors.native.scheduling.job import NO_LORA, Job
 from model_executors.native.speech.stem import Stem
 from model_executors.protocol import Rows
-from service_core.errors import DataLoss, InvalidArgument, ServiceError
+from service_core.errors import DataLoss, InvalidArgument, ServiceError, Unimplemented
+
+if TYPE_CHECKING:
+    from model_executors.native.pictures.tower import Tower
 
 _CACHED_TABLES = 64
 
 
 class Intake:
-    def __init__(self, folder: Path, model: Transformer, lora: LoraSlots | None) -> None:
+    def __init__(self, folder: Path, model: Transformer, lora: LoraSlots | None, tower: "Tower | None" = None) -> None:
         self._model = model
         self._lora = lora
+        self._tower = tower
         self.guides = Guides(folder, model.vocab_size)
         # A job's one guide while its grammar compiles, and then those of its sequences.
         self._compiling: dict[Job, Guide] = {}
@@ -35,9 +40,15 @@ class Intake:
 
     def begin(self, job: Job) -> None:
         request, model = job.request, self._model
-        if request.prompt_table is not None and request.audio is None:
+        if request.pictures:
+            if self._tower is None:
+                raise Unimplemented("OPTION_UNSUPPORTED", "As this model is built and loaded, it takes no pictures.")
+            self._tower.begin(job)
+        elif request.prompt_table is not None and request.audio is None:
             job.table = self._table("prompt_table", request.prompt_table, model.hidden_size)
-        if request.encoder_output is not None:
+            if model.row_width > model.hidden_size:
+                job.table = torch.nn.functional.pad(job.table, (0, model.row_width - model.hidden_size))
+        if request.encoder_output is not None and not request.pictures:
             job.encoder_output = self._load(
                 "encoder_output", request.encoder_output, model.spec.decoder.encoder_hidden_size or 0
             )

@@ -28,7 +28,7 @@ class TowerSpec(Strict, frozen=True, kw_only=True, omit_defaults=True):
     # So many further rows come with each, and are added to its hidden state after the first layers.
     deepstack: int = 0
     # The layers in which a picture's tokens see each other. It then has at most `most_rows`, all in one step.
-    bidirectional: Literal["all", "windowed"] | None = None
+    bidirectional_layers: tuple[int, ...] = ()
     most_rows: int = 0
 
 

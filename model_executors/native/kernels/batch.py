@@ -14,6 +14,9 @@ from model_formats.spec.stack import Stack
 # Row 0 of each page table holds only page 0, which no sequence owns. Padding tokens have row 0 and position 0.
 PADDING_ROW = 0
 PADDING_PAGE = 0
+# The columns of `Batch.offsets`: one for each of M-RoPE's three axes, and then this.
+AHEAD = 3
+OFFSET_COLUMNS = 4
 
 # Fused outputs are in the order of the name. Without a gate, `gate_up_proj` is `up_proj` alone.
 Projection = Literal[
@@ -57,3 +60,6 @@ class Batch:
     lora: LoraDeltas | None = None
     # In int64: the only tokens whose final hidden states are read, if the others' need not be finished.
     wanted: Tensor | None = None
+    # [tokens, 4], for a model whose pictures need it. Added to a token's position, these give its rotary position on
+    # each axis, and the last position that it sees. A token that sees ahead lies in a tile, with all that it sees.
+    offsets: Tensor | None = None

@@ -34,6 +34,7 @@ class Norm:
 class Rotary:
     table: Tensor  # [positions, 2, pairs] in float32: cosines and sines
     interleaved: bool = False  # pairs are neighbours (GPT-J), not half a width apart
+    axes: Tensor | None = None  # M-RoPE: [pairs] in int32, each pair's column of `Batch.offsets`
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +59,7 @@ class Heads:
     v_norm: bool = False  # with `qk_norms`: value heads are normed too, without a weight
     null_logits: Tensor | None = None  # [queries] in float32: the score of one more key, whose value is zero
     shared_kv: bool = False  # another layer has stored this step's keys and values, so `qkv` is q alone
+    sees_ahead: bool = False  # as far as `Batch.offsets` says
 
 
 @dataclass(frozen=True, slots=True)

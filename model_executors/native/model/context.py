@@ -31,6 +31,8 @@ class ForwardContext:
     group: Group
     # For per-layer embeddings: the tokens' ids, and their embeddings at the stack's start.
     tokens: tuple[Tensor, Tensor] | None = None
+    # [tokens, layers, hidden]: what joins the residual after each of the first layers. Zero but for pictures.
+    deepstack: Tensor | None = None
 
 
 class Block(Protocol):

@@ -25,6 +25,8 @@ class Sublayer:
     gain: float = 1.0
     # Gets a copy of the residual before this block, for a draft head.
     tap: Tensor | None = None
+    # Which of the context's `deepstack` rows join the residual after this block.
+    deepstack: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,8 @@ class LayerStack:
         x = self.embed(batch, context.kernels)
         if self.spec.layers[0].embedding:
             context = replace(context, tokens=(batch.token_ids, x.clone()))
+        if batch.virtual is not None and batch.virtual.shape[1] > x.shape[1]:
+            context = replace(context, deepstack=self._deepstack_rows(batch.token_ids, batch.virtual))
         x, residual = self._through(inner, x, None, context)
         if batch.wanted is None or not last.per_token:
             return self._finish(last, x, residual, context)
@@ -63,6 +67,18 @@ class LayerStack:
             first += 1 if sublayers[first].beside else len(layer.blocks)
         return replace(self, sublayers=tuple(sublayers))
 
+    def with_deepstack(self, layers: int) -> "LayerStack":
+        sublayers, last = list(self.sublayers), -1
+        for index, layer in enumerate(self.spec.layers[:layers]):
+            last += len(layer.blocks)
+            sublayers[last] = replace(sublayers[last], deepstack=index, per_token=False)
+        return replace(self, sublayers=tuple(sublayers))
+
+    def _deepstack_rows(self, ids: Tensor, virtual: Tensor) -> Tensor:
+        vocab_size, hidden = self.spec.vocab_size, self.spec.hidden_size
+        rows = virtual[:, hidden:].index_select(0, (ids - vocab_size).clamp_(min=0))
+        return rows.masked_fill_((ids < vocab_size)[:, None], 0).unflatten(1, (-1, hidden))
+
     def _through(
         self, sublayers: list[Sublayer], x: Tensor, residual: Tensor | None, context: ForwardContext
     ) -> tuple[Tensor, Tensor | None]:
@@ -78,6 +94,8 @@ class LayerStack:
             else:
                 x, residual = _after_norm(sublayer, x, residual, context)
                 x = self._scaled(x)
+                if sublayer.deepstack is not None and context.deepstack is not None:
+                    x += context.deepstack[:, sublayer.deepstack]
                 if sublayer.gain != 1:
                     x, residual = residual.add_(x).mul_(sublayer.gain), None
         return x, residual
@@ -102,7 +120,7 @@ class LayerStack:
         if scale != 1:
             x *= scale
         if batch.virtual is not None and len(batch.virtual):
-            virtual = batch.virtual.index_select(0, (ids - vocab_size).clamp_(min=0))
+            virtual = batch.virtual[:, : x.shape[1]].index_select(0, (ids - vocab_size).clamp_(min=0))
             x = torch.where(
                 (ids >= vocab_size)[:, None],
                 (virtual * scale if self.spec.scales_prompt_rows else virtual).to(x.dtype),

@@ -13,6 +13,7 @@ from model_executors.native.model.context import CachingBlock, ForwardContext, O
 from model_executors.native.model.group import Group
 from model_executors.native.model.stack import LayerStack
 from model_formats.spec.stack import ModelSpec
+from model_formats.spec.tower import TowerSpec
 
 
 class Transformer:
@@ -21,6 +22,8 @@ class Transformer:
     tile_size = TILE_SIZE
     # Why CUDA graphs cannot hold its forward passes; empty if they can.
     why_no_graphs = ""
+    # How it takes the rows of pictures, if it does.
+    tower: TowerSpec | None = None
 
     def __init__(
         self, kernels: Kernels, encoder: LayerStack | None, decoder: LayerStack, head: Weight | None, group: Group
@@ -40,6 +43,15 @@ class Transformer:
     @property
     def embedding(self) -> Tensor:
         return self._decoder.embedding
+
+    @property
+    def row_width(self) -> int:
+        """Of `Batch.virtual`."""
+        return self.hidden_size * (1 + (self.tower.deepstack if self.tower else 0))
+
+    @property
+    def reads_offsets(self) -> bool:
+        return bool(self.tower and (self.tower.rope_axes or self.tower.bidirectional_layers))
 
     def tap(self, taps: dict[int, Tensor]) -> None:
         """From now on `decode` leaves the residual before each of these layers in the first rows of its tensor."""

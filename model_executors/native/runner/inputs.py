@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_executors.native.kernels.batch import Site
+from model_executors.native.kernels.batch import OFFSET_COLUMNS, Site
 from model_executors.native.scheduling.job import NO_LORA, Job, Sequence
 from model_executors.native.scheduling.step import Chunk, PageRun, Step
 from model_formats.spec.stack import Stack
@@ -38,11 +38,13 @@ class Inputs:
     rows: Ints
     decodes: int
     tiles: list[tuple[int, int]]
-    # The rows of prompt tables that the step embeds, which its token ids number as one table.
+    # The rows of prompt tables and pictures that the step embeds, which its token ids number as one table.
     virtual: list[Tensor]
     lora_slots: Ints | None
     # The tokens whose hidden states are read, where they are few.
     wanted: list[int] | None = None
+    # As in `Batch`; None for zeros.
+    offsets: Ints | None = None
 
     @property
     def shape(self) -> Shape:
@@ -87,13 +89,22 @@ def decoder_inputs(step: Step, tile_size: int, vocab_size: int) -> tuple[Inputs,
     return inputs, placed
 
 
+def picture_offsets(inputs: Inputs, step: Step, chunks: list[tuple[Chunk, int]]) -> Ints:
+    offsets = np.zeros((len(inputs.positions), OFFSET_COLUMNS), np.int32)
+    runs = [(sequence, index, 1) for index, sequence in enumerate(step.decodes) if sequence.job.spans]
+    for sequence, first, count in runs + [(chunk.sequence, first, len(chunk.tokens)) for chunk, first in chunks]:
+        if spans := sequence.job.spans:
+            offsets[first : first + count] = spans.offsets(inputs.positions[first : first + count])
+    return offsets
+
+
 def encoder_inputs(jobs: list[Job], tile_size: int, vocab_size: int) -> Inputs:
     runs = [_Run(job, job.rows[0], 0, np.array(job.source or [0] * job.source_len, dtype=np.int32)) for job in jobs]
     return _lay_out([], runs, 0, tile_size, vocab_size)[0]
 
 
 def _is_short(chunk: Chunk) -> bool:
-    """Attention that reads a text both ways takes only tiles."""
+    """Attention that reads a text or a picture both ways takes only tiles, and only a step with tiles embeds one."""
     short = len(chunk.tokens) <= _SHORT_CHUNK or chunk.drafts is not None
     return short and chunk.sequence.job.request.pooling is None
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.batch import AHEAD, Batch
 from model_executors.native.kernels.protocol import Heads
 
 # Contexts within a factor of two share a group, and so do all below this length.
@@ -55,9 +55,15 @@ def _continues(run: Run, following: Run) -> bool:
     return end == (following.row, following.first, following.position)
 
 
-def causal_groups(runs: list[Run], heads: Heads, device: torch.device) -> list[Group]:
+def causal_groups(runs: list[Run], heads: Heads, device: torch.device, offsets: Tensor | None = None) -> list[Group]:
     ends = [run.position + run.tokens for run in runs]
-    return _groups(runs, ends, device, causal=True, window=heads.window, sinks=heads.sinks, chunk=heads.chunk)
+    ahead = offsets[:, AHEAD] if heads.sees_ahead and offsets is not None else None
+    if ahead is not None:
+        further = ahead.tolist()
+        ends = [end + further[run.first + run.tokens - 1] for run, end in zip(runs, ends, strict=True)]
+    return _groups(
+        runs, ends, device, causal=True, window=heads.window, sinks=heads.sinks, chunk=heads.chunk, ahead=ahead
+    )
 
 
 def source_groups(runs: list[Run], source_lens: Tensor) -> list[Group]:
@@ -74,6 +80,7 @@ def _groups(
     window: int | None = None,
     sinks: int = 0,
     chunk: int | None = None,
+    ahead: Tensor | None = None,
 ) -> list[Group]:
     alike: dict[tuple[int, int], list[tuple[int, ...]]] = defaultdict(list)
     for run, end in zip(runs, ends, strict=True):
@@ -81,12 +88,14 @@ def _groups(
         length_class = max(end - skipped, _SHORT_CONTEXT).bit_length()
         alike[run.tokens, length_class].append((run.first, run.row, run.position, skipped, end - skipped))
     return [
-        _group(torch.tensor(members, device=device), count, causal, window, sinks, chunk)
+        _group(torch.tensor(members, device=device), count, causal, window, sinks, chunk, ahead)
         for (count, _), members in alike.items()
     ]
 
 
-def _group(members: Tensor, count: int, causal: bool, window: int | None, sinks: int, chunk: int | None) -> Group:
+def _group(
+    members: Tensor, count: int, causal: bool, window: int | None, sinks: int, chunk: int | None, ahead: Tensor | None
+) -> Group:
     first, rows, position, skipped, length = members[:, :, None].unbind(1)
     steps = torch.arange(count, device=members.device)
     places = torch.arange(int(length.max()), device=members.device)
@@ -96,7 +105,7 @@ def _group(members: Tensor, count: int, causal: bool, window: int | None, sinks:
     visible = (places < length)[:, None]
     if causal:
         distance = queries[:, :, None] - keys[:, None]
-        visible = visible & (distance >= 0)
+        visible = visible & (distance >= (0 if ahead is None else -ahead[first + steps, None]))
         if window is not None:
             near = distance < window
             if chunk is not None:

@@ -4,11 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.batch import OFFSET_COLUMNS, Batch
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.triton.launch import await_inputs, narrow, overlap
 
 _HEAD_BLOCK = 16
+_OFFSET_COLUMNS = tl.constexpr(OFFSET_COLUMNS)
 
 
 def write_cache(x: Tensor, batch: Batch, heads: Heads, pages: Pages) -> None:
@@ -16,9 +17,11 @@ def write_cache(x: Tensor, batch: Batch, heads: Heads, pages: Pages) -> None:
     count, keys = x.shape[1] // heads.size, 0 if heads.shared_kv else heads.keys
     rotary = heads.rotary
     q_norm, k_norm = heads.qk_norms or (None, None)
+    axes = rotary.axes if rotary and batch.offsets is not None else None
     _write_cache[(len(x) * triton.cdiv(count, _HEAD_BLOCK),)](
         x, pages.data, batch.rows, batch.positions, pages.table,
         rotary.table if rotary else None, q_norm.weight if q_norm else None, k_norm.weight if k_norm else None,
+        axes, None if axes is None else batch.offsets,
         pages.table.stride(0), pages.data.shape[1], q_norm.epsilon if q_norm else 0.0, 1 / pages.scale,
         QUERIES=count - 2 * keys, KEYS=keys, SIZE=heads.size, V_NORM=heads.v_norm,
         PAGE=pages.data.shape[2], PAGE_STRIDE=pages.page_stride,
@@ -30,7 +33,7 @@ def write_cache(x: Tensor, batch: Batch, heads: Heads, pages: Pages) -> None:
 
 @triton.jit(do_not_specialize=["rows_ptr", "positions_ptr", "table_ptr", "table_stride", "page_count"])
 def _write_cache(
-    x_ptr, cache_ptr, rows_ptr, positions_ptr, table_ptr, rotary_ptr, q_norm_ptr, k_norm_ptr,
+    x_ptr, cache_ptr, rows_ptr, positions_ptr, table_ptr, rotary_ptr, q_norm_ptr, k_norm_ptr, axes_ptr, offsets_ptr,
     table_stride, page_count, epsilon, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     PAIRS: tl.constexpr, INTERLEAVED: tl.constexpr, HEAD_BLOCK: tl.constexpr, HALF_BLOCK: tl.constexpr,
@@ -61,6 +64,9 @@ def _write_cache(
             a, b = tl.where(is_value, a * factor, a), tl.where(is_value, b * factor, b)
     if PAIRS > 0:
         rotary_ptr += position.to(tl.int64) * (2 * PAIRS) + pair + 0 * head
+        if axes_ptr is not None:
+            offset = tl.load(offsets_ptr + token * _OFFSET_COLUMNS + tl.load(axes_ptr + pair, pair < PAIRS, 0))
+            rotary_ptr += offset.to(tl.int64) * (2 * PAIRS)
         turns = (pair < PAIRS) & ~is_value
         cos, sin = tl.load(rotary_ptr, turns, 1.0), tl.load(rotary_ptr + PAIRS, turns, 0.0)
         a, b = a * cos - b * sin, b * cos + a * sin

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.batch import AHEAD, OFFSET_COLUMNS, Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Heads, Pages
 from model_executors.native.kernels.triton.attention_scores import (
     NO_SCORE,
@@ -25,6 +25,8 @@ from model_executors.native.kernels.triton.attention_scores import (
     to_scores,
 )
 from model_executors.native.kernels.triton.launch import await_inputs, inverse, is_hopper, narrow, overlap
+
+_AHEAD, _OFFSET_COLUMNS = tl.constexpr(AHEAD), tl.constexpr(OFFSET_COLUMNS)
 
 
 class Tuning(NamedTuple):
@@ -66,7 +68,7 @@ def attend_tiles(
     _attend_tiles[(len(batch.tiles) * (TILE_SIZE // tuned.queries) * heads.queries,)](
         x, blocks, pages.data if pages else None, out, position_bias(heads), heads.null_logits,
         batch.tiles, batch.rows, batch.positions, pages.table if pages else None,
-        run_starts if causal else batch.source_lens,
+        run_starts if causal else batch.source_lens, batch.offsets if causal and heads.sees_ahead else None,
         pages.table.stride(0) if pages else 0, pages.data.shape[1] if pages else 0,
         heads.scale * kv_scale, kv_scale, inverse(fp8_scale),
         STRIDE=x.stride(0), PAGE=pages.data.shape[2] if pages else 1, PAGE_STRIDE=pages.page_stride if pages else 1,
@@ -88,7 +90,7 @@ def attend_tiles(
 )
 def _attend_tiles(
     x_ptr, x_blocks, cache_ptr, out_ptr, bias_ptr, null_ptr, tiles_ptr, rows_ptr, positions_ptr, table_ptr, extent_ptr,
-    table_stride, page_count, scale, value_scale, inverse_scale,
+    offsets_ptr, table_stride, page_count, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr, REACH: tl.constexpr,
     STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CAUSAL: tl.constexpr,
@@ -117,6 +119,12 @@ def _attend_tiles(
     columns = tl.arange(0, SIZE_BLOCK)[None, :]
     inside = (steps < count) & (columns < SIZE)
     queries = position + steps
+    last_seen = queries
+    if offsets_ptr is not None:
+        last_seen += tl.load(offsets_ptr + (first + steps) * _OFFSET_COLUMNS + _AHEAD, steps < count, 0)
+        end += tl.load(offsets_ptr + (first + count - 1) * _OFFSET_COLUMNS + _AHEAD)
+        if SHARED_KV:
+            cached = end
     q = tl.load(x_ptr + first.to(tl.int64) * STRIDE + head * SIZE + (steps * STRIDE + columns), inside, 0.0)
     top = tl.full([ROWS], NO_SCORE, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
@@ -134,7 +142,7 @@ def _attend_tiles(
                 live = in_window(keys < cached, keys, position, WINDOW, SINKS, CHUNK)
                 slots = tl.load(table_ptr + row * table_stride + keys // PAGE, live, 0) * PAGE_STRIDE + keys % PAGE
                 k_ptr = cache_ptr + key_head * head_stride + slots.to(tl.int64)[:, None] * SIZE + columns
-                visible = keys[None, :] <= queries if SHARED_KV else keys[None, :] < cached
+                visible = keys[None, :] <= last_seen if SHARED_KV else keys[None, :] < cached
                 visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS, CHUNK)
                 k, v = _load_pair(k_ptr, KEYS * head_stride, live[:, None] & (columns < SIZE))
                 acc, top, total = _absorb(
@@ -167,7 +175,7 @@ def _attend_tiles(
             for block in range(start, end, BLOCK):
                 keys = block + tl.arange(0, BLOCK)
                 k_ptr = x_ptr + tl.cast(block, tl.int64) * STRIDE + block_offsets
-                visible = keys[None, :] <= queries if CAUSAL else keys[None, :] < end
+                visible = keys[None, :] <= last_seen if CAUSAL else keys[None, :] < end
                 visible = in_window(visible, keys[None, :], queries, WINDOW, SINKS, CHUNK)
                 k, v = _load_pair(k_ptr, KEYS * SIZE, (keys[:, None] < end) & (columns < SIZE))
                 acc, top, total = _absorb(

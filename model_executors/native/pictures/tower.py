@@ -1,0 +1,208 @@
+"""Computes the rows of the pictures that a step reads, just before it.
+
+So a step's budget of tokens also bounds the tower's work, and a picture inside a cached prefix costs nothing.
+"""
+
+import logging
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from msgspec.structs import replace
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import Tensor
+
+from model_executors.native.cache.budget import CACHED_PICTURE_BYTES
+from model_executors.native.model import Transformer
+from model_executors.native.scheduling.job import Job
+from model_executors.native.scheduling.spans import Spans
+from model_executors.native.scheduling.step import Step
+from model_executors.protocol import Picture, Request, Rows, TensorFile
+from model_formats.pictures.tower import TowerModules
+from model_formats.spec.tower import TOWER_FOLDER, TOWER_WEIGHTS
+from service_core.errors import DataLoss, FailedPrecondition, InvalidArgument, ResourceExhausted, ServiceError
+
+_log = logging.getLogger(__name__)
+# Of the inputs of one call, which bounds its activations. A larger picture goes alone.
+_BATCH_VALUES = 1 << 24
+
+
+class _Loaded(NamedTuple):
+    name: str
+    rows: int
+    inputs: dict[str, Tensor]
+
+
+class Tower:
+    def __init__(self, checkpoint: Path, model: Transformer) -> None:
+        assert model.tower
+        self._spec, self._model = model.tower, model
+        stored = load_file(checkpoint / TOWER_FOLDER / TOWER_WEIGHTS)
+        self._modules = TowerModules(self._spec.config, stored, model.dtype)
+        if missing := {name for rule in self._modules.rules.values() for name in rule.names} - stored.keys():
+            raise FailedPrecondition(
+                "IMPLEMENTATION_MISMATCH",
+                f"This version of transformers needs {min(missing)} for the vision tower, which the artifact lacks. "
+                "Install the builder's version, or build it again.",
+            )
+        self._modules.fill(stored, model.device)
+        # Rows by the picture's name, least recently used first.
+        self._cached: OrderedDict[str, Tensor] = OrderedDict()
+        self._cached_bytes = 0
+        self._lent: list[Job] = []
+        # A step that lacked a picture's rows has published pages all the same. Later names must not find those.
+        self._failures = 0
+
+    def restate(self, request: Request) -> Request:
+        """Names each picture by all that its rows may be shared within, and lets a lone one stand for its rows."""
+        scope = f"{self._failures} {request.tenant!r} {request.decoding.cache_salt!r}"
+        pictures = tuple(
+            Picture(replace(each.file, digest=f"{each.file.digest} {scope}"), each.rows) for each in request.pictures
+        )
+        request = replace(request, pictures=pictures)
+        if self._spec.entry == "tokens" or request.prompt_table or request.encoder_output:
+            return request
+        return replace(request, **{self._spec.entry: Rows(pictures[0].file, pictures[0].rows)})
+
+    def begin(self, job: Job) -> None:
+        """For a request that was restated."""
+        request, spec = job.request, self._spec
+        pictures, given = request.pictures, request.prompt_table or request.encoder_output
+        if given and given.file != pictures[0].file:
+            raise InvalidArgument("INVALID_PROMPT", "Pictures cannot go with a prompt table or encoder_output.")
+        if spec.entry != "tokens":
+            if len(pictures) > 1:
+                raise InvalidArgument("PICTURE_COUNT", f"This model takes one picture, not {len(pictures)}.")
+            return
+        names, counts = [each.file.digest for each in pictures], [each.rows for each in pictures]
+        if min(counts) < 1 or (spec.bidirectional_layers and max(counts) > spec.most_rows):
+            raise InvalidArgument("INVALID_PICTURE", f"The model's tower cannot make {counts} rows of the pictures.")
+        job.spans = spans = Spans(request.prompt, spec.placeholder_id, names, counts)
+        if spec.bidirectional_layers:
+            spans.see_each_other()
+        if spec.rope_axes:
+            spans.place_on_grids([_grid_width(each.file) // spec.merge_size for each in pictures])
+
+    def supply(self, step: Step) -> dict[str, ServiceError]:
+        """Lend the step's jobs their rows until the next. Those of a picture that fails are zeros; gives its name."""
+        for job in self._lent:
+            job.table = job.encoder_output = None
+            job.picture_rows.clear()
+        needs = list(_needs(step))
+        self._lent = [job for job, _ in needs]
+        pictures = {each.file.digest: each for each in (job.request.pictures[index] for job, index in needs)}
+        failed = self._compute([each for name, each in pictures.items() if name not in self._cached])
+        self._failures += bool(failed)
+        for job, index in needs:
+            picture = job.request.pictures[index]
+            if (name := picture.file.digest) in failed:
+                rows = torch.zeros(picture.rows, self._width, dtype=self._model.dtype)
+            else:
+                rows = self._cached[name]
+                self._cached.move_to_end(name)
+            if self._spec.entry == "tokens":
+                job.picture_rows[index] = rows
+            elif self._spec.entry == "prompt_table":
+                job.table = rows
+            else:
+                job.encoder_output = rows
+        # What this step reads stays, since the next chunk of a large picture will too.
+        while self._cached_bytes > CACHED_PICTURE_BYTES and next(iter(self._cached)) not in pictures:
+            self._cached_bytes -= self._cached.popitem(last=False)[1].nbytes
+        return failed
+
+    @property
+    def _width(self) -> int:
+        encoded = self._model.spec.decoder.encoder_hidden_size if self._spec.entry == "encoder_output" else None
+        return encoded or self._model.row_width
+
+    def _compute(self, pictures: list[Picture]) -> dict[str, ServiceError]:
+        failed: dict[str, ServiceError] = {}
+        loaded = []
+        for picture in pictures:
+            try:
+                with _reading(picture.file) as path:
+                    loaded.append(_Loaded(picture.file.digest, picture.rows, load_file(path)))
+            except ServiceError as error:
+                failed[picture.file.digest] = error
+        batches = list(_batches(loaded))
+        while batches:
+            batch = batches.pop()
+            try:
+                self._run(batch)
+            except (RuntimeError, ValueError, IndexError, KeyError, TypeError) as error:
+                if len(batch) > 1:
+                    batches += [[one] for one in batch]
+                else:
+                    failed[batch[0].name] = _explained(error)
+        return failed
+
+    def _run(self, batch: list[_Loaded]) -> None:
+        model, counts = self._model, [each.rows for each in batch]
+        joined = {name: torch.cat([each.inputs[name] for each in batch]).to(model.device) for name in batch[0].inputs}
+        rows = self._modules(joined)
+        if rows.shape != (sum(counts), self._width):
+            raise ValueError(f"it gave {list(rows.shape)} in place of {[sum(counts), self._width]}")
+        # The other ranks get them from the host.
+        device = model.device if model.group.size == 1 else torch.device("cpu")
+        for each, own in zip(batch, rows.split(counts), strict=True):
+            self._cached[each.name] = own = own.to(device, model.dtype, copy=True)
+            self._cached_bytes += own.nbytes
+
+
+def _needs(step: Step) -> Iterator[tuple[Job, int]]:
+    """Each job with the index of a picture."""
+    yield from ((job, 0) for job in step.encoded if job.request.pictures)
+    for sequence, start, tokens, *_ in step.chunks:
+        job = sequence.job
+        if job.spans:
+            yield from ((job, span.picture) for span in job.spans.within(start, start + len(tokens)))
+        elif job.request.pictures and start < job.virtual_len:
+            yield job, 0
+
+
+def _batches(pictures: list[_Loaded]) -> Iterator[list[_Loaded]]:
+    alike: dict[Hashable, list[_Loaded]] = defaultdict(list)
+    for each in pictures:
+        shapes = tuple((name, tensor.shape[1:]) for name, tensor in each.inputs.items())
+        # Pixtral would join them into one sequence, with a mask of its length squared.
+        alike[each.name if "image_sizes" in each.inputs else shapes].append(each)
+    for group in alike.values():
+        batch: list[_Loaded] = []
+        for each in group:
+            if (
+                batch
+                and sum(tensor.numel() for one in (*batch, each) for tensor in one.inputs.values()) > _BATCH_VALUES
+            ):
+                yield batch
+                batch = []
+            batch.append(each)
+        yield batch
+
+
+def _grid_width(file: TensorFile) -> int:
+    with _reading(file) as path, safe_open(path, "pt") as tensors:
+        return int(tensors.get_tensor("image_grid_thw")[0, 2])
+
+
+@contextmanager
+def _reading(file: TensorFile) -> Iterator[Path]:
+    try:
+        with file.reading() as path:
+            yield path
+    except (OSError, SafetensorError) as error:
+        raise DataLoss("UNREADABLE_PICTURE", f"A processed picture's file cannot be read: {error}") from error
+
+
+def _explained(error: Exception) -> ServiceError:
+    if isinstance(error, torch.OutOfMemoryError):
+        return ResourceExhausted(
+            "OUT_OF_MEMORY",
+            "The vision tower has no room for this picture. Shrink it, or the KV cache.",
+        )
+    _log.warning("The vision tower failed on a picture", exc_info=error)
+    return InvalidArgument("INVALID_PICTURE", f"The model's vision tower cannot take this picture: {error!s:.200}")

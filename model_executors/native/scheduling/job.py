@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from model_executors.guides.guide import Guide
     from model_executors.native.sampling.bans import Bans
+    from model_executors.native.scheduling.spans import Spans
 
 NO_LORA = -1
 
@@ -147,6 +148,9 @@ class Job:
 
         self.table: Tensor | None = None
         self.encoder_output: Tensor | None = None
+        # Of pictures that replace placeholders. The tower lends the rows of those that a step reads, by their index.
+        self.spans: Spans | None = None
+        self.picture_rows: dict[int, Tensor] = {}
         self.lora_slot = NO_LORA
 
         self.rows: list[int] = []

@@ -174,9 +174,9 @@ class Scheduler:
                 missing += cache.missing(sequence, count)
                 if sliding and count > 1:
                     slack += cache.slack(sequence.computed, sequence.computed + count)
-            if not slack or (missing <= cache.pool.free and self._borrow(job, advances, slack)):
+            if not slack or most == 1 or (missing <= cache.pool.free and self._borrow(job, advances, slack)):
                 break
-            most = max(advance.tokens for advance in advances) // 2
+            most = max(1, min(most, max(advance.tokens for advance in advances)) // 2)
         while missing > cache.pool.free:
             if self._preempt_last() is job:
                 return
@@ -243,6 +243,10 @@ class Scheduler:
                 continue
             if states and count > 1:
                 count = states.chunk_limit(sequence, count)
+            if job.spans:
+                # This leaves the step no spare tokens, so only one chunk passes its limit.
+                count = job.spans.chunk_end(sequence.computed + count) - sequence.computed
+                longest = max(longest, count)
             draft = array("i")
             if sequence.computed + count == length and not sequence.unread:
                 room = longest - count

@@ -30,7 +30,7 @@ from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
 from model_executors.native.speech.timestamps import speech_processors
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
-from service_core.errors import InvalidArgument, Unimplemented
+from service_core.errors import InvalidArgument, ServiceError, Unimplemented
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
 
@@ -60,11 +60,11 @@ class NativeExecutor:
             )
             self._speculator = Speculator(drafter, self._runner, tuner if options.speculation == "auto" else None)
 
-        self._intake = Intake(folder, model, self._lora)
+        self._intake = Intake(folder, model, self._lora, rank.tower)
         self._cache = CacheMap(sizes.layout, sizes.pages, reuse=options.prefix_reuse is not False)
         step_limits = StepLimits(
             sizes.limits.max_batch_size,
-            sizes.step_tokens,
+            sizes.limits.max_num_tokens or sizes.step_tokens,
             chunked_prefill=options.chunked_prefill is not False,
         )
         self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready, self._speculator)
@@ -83,6 +83,8 @@ class NativeExecutor:
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
+            if request.pictures and self._rank.tower:
+                request = self._rank.tower.restate(request)
             self._jobs[request.id] = job = Job(request, next(self._arrivals), self._model.vocab_size)
             self._scheduler.add(job)
             if job.beams:
@@ -90,8 +92,8 @@ class NativeExecutor:
             if (seconds := request.decoding.deadline_seconds) is not None:
                 heapq.heappush(self._deadlines, (time.monotonic() + seconds, job.order, request.id))
             with self._recorder.failing_alone(job):
-                self._check_fit(job)
                 self._intake.begin(job)
+                self._check_fit(job)
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
         if job := self._jobs.get(request_id):
@@ -145,6 +147,8 @@ class NativeExecutor:
         reading = self._unread is not None
         self._guidance.settle()
         step = self._scheduler.schedule()
+        if self._rank.tower:
+            self._fail_pictures(self._rank.tower.supply(step))
         forward = self._runner.launch(step) if step else None
         while self._intake.failed:
             self._recorder.fail(*self._intake.failed.popitem())
@@ -172,6 +176,13 @@ class NativeExecutor:
             if self._speculator:
                 self._speculator.read()
             self._guidance.settle()
+
+    def _fail_pictures(self, failed: dict[str, ServiceError]) -> None:
+        """Also for the requests that wait, which would find the pages that this step fills without them."""
+        for job in self._jobs.values() if failed else ():
+            for picture in job.request.pictures:
+                if error := failed.get(picture.file.digest):
+                    self._intake.failed[job] = error
 
     def _score_prompts(self, forward: Forward) -> None:
         for chunk, first in forward.chunks:

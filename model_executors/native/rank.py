@@ -43,6 +43,12 @@ class Rank:
                 sink_tokens=options.sink_tokens,
                 group=group,
             )
+            self.tower = None
+            if model.tower and group.leads:
+                # Only now, since transformers takes seconds to import.
+                from model_executors.native.pictures.tower import Tower
+
+                self.tower = Tower(folder / "checkpoint", model)
             self.lora = None
             if limits.max_lora_rank:
                 whole = read_spec(folder / "checkpoint")

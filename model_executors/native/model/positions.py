@@ -10,14 +10,23 @@ from model_executors.native.kernels.protocol import Rotary
 from model_executors.native.model.shard import ShardReader
 from model_formats.spec.rope import LongRopeScaling, RopeSpec
 from model_formats.spec.stack import RelativeSpec
+from model_formats.spec.tower import TowerSpec
 
 
 class Positions:
-    def __init__(self, reader: ShardReader, max_positions: int, window: int | None = None, sinks: int = 0) -> None:
+    def __init__(
+        self,
+        reader: ShardReader,
+        max_positions: int,
+        window: int | None = None,
+        sinks: int = 0,
+        tower: TowerSpec | None = None,
+    ) -> None:
         """`window` and `sinks` are the load's own."""
         self._max_positions, self._window, self._sinks = max_positions, window, sinks
         spec, group, device = reader.shard.spec, reader.shard.group, reader.device
-        self.rotary = cache(lambda rope: _rotary(rope, max_positions, device))
+        self.rotary = cache(lambda rope: _rotary(rope, max_positions, device, tower.rope_axes if tower else ()))
+        self.bidirectional_layers = tower.bidirectional_layers if tower else ()
         # Takes the heads of one rank.
         self.alibi_slopes = cache(
             lambda heads, scale: _alibi_slopes(heads * group.size, scale, device).chunk(group.size)[group.rank].clone()
@@ -32,12 +41,13 @@ class Positions:
         return (window, self._sinks) if window < self._max_positions else (None, 0)
 
 
-def _rotary(rope: RopeSpec, positions: int, device: torch.device) -> Rotary:
+def _rotary(rope: RopeSpec, positions: int, device: torch.device, axes: tuple[int, ...]) -> Rotary:
     # Cached keys cannot be turned again as a sequence grows, so the longest allowed one picks LongRoPE's factors.
     long = isinstance(rope.scaling, LongRopeScaling) and positions > rope.scaling.original_max_positions
     frequencies = torch.tensor(rope.frequencies(long), dtype=torch.float32, device=device)
     angles = torch.arange(positions, device=device)[:, None] * frequencies
-    return Rotary(torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude, rope.style == "gptj")
+    table = torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
+    return Rotary(table, rope.style == "gptj", torch.tensor(axes, dtype=torch.int32, device=device) if axes else None)
 
 
 def _alibi_slopes(heads: int, scale: float, device: torch.device) -> Tensor:

@@ -47,6 +47,7 @@ class _Run(msgspec.Struct, tag=True, array_like=True):
     wanted: list[int] | None
     lora_sites: frozenset[Site]
     features: bytes | None
+    offsets: bytes | None
 
 
 class _Fill(msgspec.Struct, tag=True, array_like=True):
@@ -85,6 +86,7 @@ class FollowerChannels:
             inputs.wanted,
             work.lora_sites,
             None if work.features is None else _bytes(work.features),
+            None if inputs.offsets is None else inputs.offsets.tobytes(),
         )
         self._send(order)
 
@@ -128,10 +130,11 @@ def follow(rank: Rank, leader: Channel) -> None:
 
 def _run(rank: Rank, order: _Run) -> None:
     model = rank.model
-    virtual = [_rows(data, model.dtype, model.hidden_size) for data in order.virtual]
+    virtual = [_rows(data, model.dtype, model.row_width) for data in order.virtual]
     slots = None if order.lora_slots is None else _ints(order.lora_slots)
     token_ids, positions, rows = _ints(order.token_ids), _ints(order.positions), _ints(order.rows)
     inputs = Inputs(token_ids, positions, rows, order.decodes, order.tiles, virtual, slots, order.wanted)
+    inputs.offsets = None if order.offsets is None else _ints(order.offsets)
     if rank.lora is not None:
         rank.lora.sites = order.lora_sites
     if order.stack == "decoder":

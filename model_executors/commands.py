@@ -22,9 +22,50 @@ class Wake(BaseCommand, frozen=True):
     """If the memory is not there, this is refused with `OUT_OF_MEMORY` and the executor sleeps on."""
 
 
-Command = Sleep | Wake
+class StageTensors(BaseCommand, frozen=True):
+    """Begin to stage the tensors of a safetensors file, which has the source's names and stays until the commit."""
+
+    path: str
+    # Whether it came through shared memory, and so from a process that may lend tensors by CUDA IPC.
+    shared: bool = False
+
+
+class StageArtifact(BaseCommand, frozen=True):
+    """Begin to stage the weights of an artifact that differs in nothing else that the executor reads."""
+
+    folder: str
+
+
+class StageMore(BaseCommand, frozen=True):
+    """Follows while the outcome is `pending`."""
+
+
+class DropStaged(BaseCommand, frozen=True):
+    """Let go of what is staged, if anything is."""
+
+
+class CommitWeights(BaseCommand, frozen=True):
+    """Put what is staged in place, and forget all cached prefixes."""
+
+    needs_idle: ClassVar[bool] = True
+
+
+class Drain(BaseCommand, frozen=True):
+    """Only waits."""
+
+    needs_idle: ClassVar[bool] = True
+
+
+WeightCommand = StageTensors | StageArtifact | StageMore | DropStaged | CommitWeights
+Command = Sleep | Wake | Drain | WeightCommand
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Why the command was refused, which leaves the executor as it was.
     failure: Failure | None = None
+    # Staging has more to do. Once it has not: the stored tensors that the commit will write, the given ones that it
+    # passes over, and whether it took any from the artifact's files.
+    pending: bool = False
+    written: list[str] = []
+    ignored: list[str] = []
+    read_artifact: bool = False

@@ -30,6 +30,7 @@ from model_formats.spec.base import TensorInfo
 from model_formats.spec.feed_forward import FeedForward
 from model_formats.spec.stack import StackSpec
 from model_formats.spec.tensors import matrix_formats, stack_tensors
+from model_formats.spec.tower import read_tower_spec
 from model_formats.spec.weight_formats import Float, Fp8, Int4, Int8, Packed, WeightFormat
 from model_formats.tensor_files import LazyTensor
 from model_formats.training_leftovers import is_value_head, without_wrappers
@@ -53,6 +54,7 @@ class Converter:
         """Tensors are cast and rounded on `device`."""
         self._source, self._device = artifact / "source", device
         self._spec = read_spec(artifact / "checkpoint")
+        self._has_tower = read_tower_spec(artifact / "checkpoint") is not None
         # Finding the rules of transformers' own modules takes a second, and a trainer sends the same names each time.
         self._last: tuple[frozenset[str], Mapped, bool] | None = None
 
@@ -65,6 +67,10 @@ class Converter:
         binder, bound = self._bind(mapped, tensors, present)
         complaints = binder.complaints(mapped.ignored)
         refuse_all(next(iter(complaints), ""), _REFUSED, [text for texts in complaints.values() for text in texts])
+        if self._has_tower and binder.unused:
+            raise FailedPrecondition(
+                "NOT_UPDATABLE", f"{_REFUSED}: only the text half can be, so leave out {some(binder.unused)}."
+            )
         stored = {key: self._stored(spec, bound[key], present[key]) for key, spec in self._spec.stacks.items()}
         return Update(stored, [*binder.unused, *filter(is_value_head, without_wrappers(given))])
 
@@ -112,10 +118,13 @@ class Converter:
             stack = family.stack(megatron_spec, read(open_archive(self._source).yaml(nemo), nemo), weights)
             yield Mapped(decoder=stack, ignored=tuple(family.ignored(megatron_spec))), True
         elif (self._source / "config.json").exists():
+            implementation = "transformers" if spec.hf_model else "tuned"
             # A head of its own stays one, even if only the embedding is given.
             untied = {} if spec.tied_head else {"tie_word_embeddings": False}
             values = read_json(self._source / "config.json") | untied
-            mapped = map_model(HfConfig(values), tensors, "transformers" if spec.hf_model else "tuned", preview=True)
+            # The survey of transformers' own modules watches tensors' version counters.
+            with torch.inference_mode(False):
+                mapped = map_model(HfConfig(values), tensors, implementation, preview=True)
             yield mapped, False
             if plain:
                 with suppress(KeyError, ServiceError):

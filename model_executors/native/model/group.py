@@ -1,10 +1,12 @@
 """The ranks that compute one model together. The first leads: it alone schedules and samples."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
 from torch import Tensor
 
+from model_executors.commands import Outcome, WeightCommand
 from model_executors.native.runner.inputs import PageChanges, Pass
 from model_executors.protocol import TensorFile
 
@@ -41,6 +43,9 @@ class Followers(Protocol):
     def move_beams(self, count: int, last_position: int) -> None: ...
 
     def run(self, work: Pass) -> None: ...
+
+    def also(self, command: WeightCommand, own: Callable[[WeightCommand], Outcome]) -> Outcome:
+        """Has them perform it while the leader does, by `own`. The outcome is that of all ranks together."""
 
     def filling(self, slot: int, file: TensorFile) -> AbstractContextManager[None]:
         """Ends when all of them have the adapter in that slot, or raises why one has not. For any thread."""

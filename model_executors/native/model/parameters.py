@@ -10,6 +10,7 @@ from torch import Tensor
 from model_executors.native.cache.needs import CacheNeed
 from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.protocol import Kernels, Norm
+from model_executors.native.kernels.weight import Weight, dense_weight
 from model_executors.native.model import weights
 from model_executors.native.model.linear import Linear
 from model_executors.native.model.positions import Positions
@@ -32,8 +33,19 @@ class StackParameters:
         return self.reader.shard.spec
 
     def norm(self, name: str) -> Norm:
-        bias = self.reader.optional(f"{name}.bias")
-        return Norm(self.reader.tensor(f"{name}.weight"), bias, self.spec.norm_epsilon, centered=bias is not None)
+        def make() -> Norm:
+            bias = self.reader.optional(f"{name}.bias")
+            return Norm(self.reader.tensor(f"{name}.weight"), bias, self.spec.norm_epsilon, centered=bias is not None)
+
+        return self.reader.part(name, make)
+
+    def head(self) -> Weight:
+        def make() -> Weight:
+            reader = self.reader
+            matrix = reader.held("embedding.weight") if self.spec.tied_head else reader.tensor("head.weight")
+            return self.kernels.prepare(dense_weight(matrix, reader.optional("head.bias")))
+
+        return self.reader.part("head", make)
 
     def optional_norm(self, name: str) -> Norm | None:
         return self.norm(name) if f"{name}.weight" in self.reader.shard.infos else None
@@ -63,6 +75,9 @@ class BlockParameters:
     def linear(self, projection: Projection, *names: str) -> Linear:
         """Matrices that read the same input. Neighbours of one format become one weight."""
         matrices = tuple(self._prefix + name for name in names)
+        return self._reader.part(" and ".join(matrices), lambda: self._linear(projection, matrices))
+
+    def _linear(self, projection: Projection, matrices: tuple[str, ...]) -> Linear:
         alike = groupby(matrices, self._formats.__getitem__)
         runs = [(format, run) for format, names in alike for run in weights.joinable(self._reader, format, list(names))]
         loaded = (weights.load_weight(self._reader, format, run, self._bias(run)) for format, run in runs)

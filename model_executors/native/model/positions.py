@@ -32,8 +32,10 @@ class Positions:
             lambda heads, scale: _alibi_slopes(heads * group.size, scale, device).chunk(group.size)[group.rank].clone()
         )
         self.relative_bias = None
-        if spec.relative:
-            self.relative_bias = _relative_bias(reader.tensor("relative_bias.weight"), spec.relative, spec.causal)
+        if relative := spec.relative:
+            self.relative_bias = reader.part(
+                "relative_bias", lambda: _relative_bias(reader.tensor("relative_bias.weight"), relative, spec.causal)
+            )
 
     def window(self, own: int | None) -> tuple[int | None, int]:
         """The window and the sink tokens of a layer that the spec gives the window `own`."""

@@ -2,18 +2,22 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from model_executors.native.kernels.weight import has_fp8
 from model_executors.native.model.group import Group
+from model_executors.native.model.parts import Parts, Read
 from model_executors.native.model.random_weights import RandomWeights
 from model_formats.checkpoint.layout import Slice, rank_slice
 from model_formats.checkpoint.reader import open_stack
 from model_formats.spec.block import Block
 from model_formats.spec.stack import StackSpec
 from model_formats.spec.tensors import stack_tensors
+
+T = TypeVar("T")
 
 
 class Shard:
@@ -40,17 +44,25 @@ class Shard:
 class ShardReader:
     """Reads a shard's tensors, by the names of `model_formats.spec.tensors`."""
 
-    def __init__(self, folder: Path, shard: Shard, device: torch.device) -> None:
+    def __init__(self, folder: Path, shard: Shard, device: torch.device, parts: Parts | None = None) -> None:
         if not has_fp8(device):
             shard = Shard(shard.whole.with_kv_cache(None), shard.group)
         self.shard, self.device = shard, device
         self.dtype: torch.dtype = getattr(torch, shard.spec.dtype)
-        self.read_whole: Callable[[str], Tensor]
-        if shard.spec.random_weights:
-            self.read_whole = RandomWeights(shard.whole, device)
-        else:
-            tensors = open_stack(folder)
-            self.read_whole = lambda name: tensors[name].read()
+        self.read_whole, self._parts = stored_tensors(folder, shard.whole, device), parts
+        if parts:
+            parts.source, self.read_whole = self.read_whole, parts.read
+
+    def part(self, key: str, make: Callable[[], T]) -> T:
+        """What `make` reads can be updated in place. The model must hold the result itself, or views of its tensors."""
+        return self._parts.get(key, make) if self._parts else make()
+
+    def held(self, name: str) -> Tensor:
+        """`tensor`, as a part."""
+        return self.part(name, lambda: self.tensor(name))
+
+    def optional_held(self, name: str) -> Tensor | None:
+        return self.held(name) if name in self.shard.infos else None
 
     def read(self, name: str) -> Tensor:
         """May be a view of the file."""
@@ -65,4 +77,11 @@ class ShardReader:
         return self.tensor(name) if name in self.shard.infos else None
 
     def scale(self, name: str) -> float:
-        return float(self.read(name)) if name in self.shard.infos else 1.0
+        return self.part(name, lambda: float(self.read(name))) if name in self.shard.infos else 1.0
+
+
+def stored_tensors(folder: Path, spec: StackSpec, device: torch.device) -> Read:
+    if spec.random_weights:
+        return RandomWeights(spec, device)
+    tensors = open_stack(folder)
+    return lambda name: tensors[name].read()

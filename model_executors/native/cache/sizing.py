@@ -44,6 +44,7 @@ class Sizes:
     layout: CacheLayout
     # Each has room for a page's tokens in every layer, with or without a window.
     pages: int
+    # The most that a step can hold. The scheduler plans with `limits.max_num_tokens`.
     step_tokens: int
     # Whether other processes on the device made the cache smaller.
     crowded: bool
@@ -69,12 +70,15 @@ def choose_sizes(
     layout = model.cache_layout(page_size_of(limits))
     step_tokens = options.max_num_tokens or limits.max_num_tokens or _STEP_TOKENS[model.device.type]
     rows = min(_rows(model, limits, options), step_tokens)
+    # A chunk runs on to the end of a picture whose tokens see each other.
+    scheduled, step_tokens = step_tokens, step_tokens + (model.tower.most_rows if model.tower else 0)
 
     source_tokens = limits.max_input_len if layout.source_blocks else 0
     layouts = filter(None, (layout, drafts.layout))
     tables = rows * sum(sum(each.table_columns(limits.max_seq_len, source_tokens)) for each in layouts)
     working = budget.working_bytes(model, min(rows * (1 + drafts.tokens), step_tokens), max(step_tokens, source_tokens))
     working += tables * _TABLE_ENTRY_BYTES + step_tokens * drafts.width * model.dtype.itemsize
+    working += budget.tower_bytes(model, step_tokens)
     memory = budget.measure(model, working, ranks)
     room = budget.cache_bytes(memory, options)
     page_bytes = layout.page_blocks * layout.block_bytes
@@ -104,7 +108,7 @@ def choose_sizes(
         _lengths_that_fit(limits, layout, pages),
         max_batch_size=rows,
         max_beam_width=min(limits.max_beam_width, rows),
-        max_num_tokens=step_tokens,
+        max_num_tokens=scheduled,
         tokens_per_block=layout.page_size,
     )
     return Sizes(lowered, layout, pages, step_tokens, pages < alone, unapplied, drafts, draft_pages)

@@ -23,6 +23,7 @@ from model_executors.native.runner.inputs import (
     Shape,
     decoder_inputs,
     encoder_inputs,
+    picture_offsets,
 )
 from model_executors.native.runner.rounds import Rounds
 from model_executors.native.scheduling.job import Job, Sequence
@@ -70,6 +71,8 @@ class Runner:
         if step.encoded:
             self._encode(step.encoded)
         inputs, chunks = decoder_inputs(step, self.model.tile_size, self.model.vocab_size)
+        if self.model.reads_offsets:
+            inputs.offsets = picture_offsets(inputs, step, chunks)
         hidden = self.decode(inputs, inputs.shape)
         draws = list(zip(step.decodes, range(len(step.decodes)), strict=True))
         draws += [(sequence, first + index) for chunk, first in chunks for sequence, index in chunk.draws]

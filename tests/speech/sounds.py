@@ -1,4 +1,5 @@
 import io
+import subprocess
 from types import SimpleNamespace
 
 import av
@@ -18,3 +19,9 @@ def encoded(channels, rate, container="wav", codec="pcm_f32le", seekable=True, *
 
 def tone(seconds, rate, hertz=440):
     return 0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * rate)) / rate)
+
+
+def spoken(text, voice="en-us"):
+    return subprocess.run(
+        ["espeak-ng", "-s140", f"-v{voice}", "--stdout", text], check=True, capture_output=True
+    ).stdout

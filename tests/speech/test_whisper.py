@@ -3,16 +3,17 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import transformers
 
 import enginehouse
+from enginehouse.cli import command_parser, generating
+from enginehouse.results import join
 from runtime_service.media.sound_child import decode
-from tests.speech.sounds import encoded
+from tests.speech.sounds import encoded, spoken
 from tests.support.forms import send_form
 
 pytestmark = [
@@ -23,12 +24,6 @@ pytestmark = [
 NAME = os.environ.get("ENGINEHOUSE_TEST_WHISPER", "openai/whisper-tiny")
 ENGLISH = "The weather is very nice today. We are going to the market to buy some bread."
 SPANISH = "Buenos días. Hoy vamos al mercado para comprar pan."
-
-
-def spoken(text, voice="en-us"):
-    return subprocess.run(
-        ["espeak-ng", "-s140", f"-v{voice}", "--stdout", text], check=True, capture_output=True
-    ).stdout
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +67,7 @@ def test_a_short_recording(client, whisper, truth):
 
 def test_translation(client, whisper, truth):
     file = spoken(SPANISH, "es")
-    result = client.generate(whisper, audio=file, translate=True, max_tokens=12)
+    result = join(list(client.stream(whisper, audio=file, translate=True, max_tokens=12)))
     assert result.summary.language == "es"
     assert result.text == truth(file, task="translate", max_new_tokens=12)
 
@@ -81,7 +76,9 @@ def test_a_long_recording(client, whisper, truth):
     texts = [ENGLISH, "My brother lives in a small house near the river.", "Thank you very much for your help."]
     parts = [np.pad(decode(spoken(text), 100), (0, 11 * 16000))[: 13 * 16000] for text in texts]
     file = encoded([np.concatenate(parts)[: 31 * 16000]], 16000)
-    result = client.generate(whisper, audio=file, language="en")
+    deltas = list(client.stream(whisper, audio=file, language="en"))
+    assert sum(bool(delta.text) for delta in deltas) == 2, "one for each window"
+    result = join(deltas)
     expected = truth(file, language="en", return_timestamps=True, return_segments=True)
     segments = result.summary.segments
     assert [each.text for each in segments] == [text for *_, text in expected]
@@ -114,7 +111,7 @@ def post(client, route, headers=None, **fields):
     return reply.status, reply.data.decode() if reply.status == 200 else json.loads(reply.data)["error"]["code"]
 
 
-def test_the_routes_and_the_command(client, whisper, tmp_path):
+def test_the_routes_and_the_command(client, whisper, tmp_path, monkeypatch, capsys):
     form = {"model": whisper, "file": spoken("We are going to the market."), "language": "en"}
     text = json.loads(post(client, "transcriptions", **form, temperature="0")[1])["text"]
     assert "market" in text
@@ -125,8 +122,11 @@ def test_the_routes_and_the_command(client, whisper, tmp_path):
     assert post(client, "transcriptions", {"Origin": "http://page.example"}, **form) == (403, "FORBIDDEN")
     assert post(client, "transcriptions", **form, timestamp_granularities="word") == (400, "INVALID_FIELD")
     assert post(client, "transcriptions", **form, chunking_strategy="auto") == (400, "UNSUPPORTED_FIELD")
+    assert post(client, "transcriptions", **form, response_format="srt", stream="true") == (400, "INVALID_FIELD")
     assert post(client, "transcriptions", model=whisper) == (400, "INVALID_FIELD")
     (tmp_path / "call.wav").write_bytes(form["file"])
-    command = ["generate", whisper, "--audio", tmp_path / "call.wav", "--runtime", client.runtime_address]
-    printed = subprocess.run([sys.executable, "-m", "enginehouse", *command], capture_output=True, text=True)
-    assert printed.stdout.strip() == text
+    # In place of services of its own, which other tests start.
+    monkeypatch.setattr(generating, "private_model", lambda *_: nullcontext((client, client.get_model(whisper))))
+    arguments = command_parser("run").parse_args([NAME, "--audio", str(tmp_path / "call.wav"), "--language", "en"])
+    arguments.handler(arguments)
+    assert capsys.readouterr().out.strip() == text

@@ -1,5 +1,6 @@
 """`/v1/audio/transcriptions` and `/v1/audio/translations`, as OpenAI has them."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,16 +9,18 @@ from aiohttp.http import HttpProcessingError
 from msgspec import Meta
 
 from runtime_service.api.http import guard, names
+from runtime_service.api.http.calls import Json, event
 from runtime_service.api.http.cors import refuse_other_origins
 from runtime_service.api.http.fields import invalid
-from runtime_service.api.transcripts import deadline_passed
+from runtime_service.api.http.streams import stream_answer
+from runtime_service.api.transcripts import Transcript, start
 from runtime_service.models.catalog import Models
 from runtime_service.requests.admission import Admission
 from runtime_service.requests.inputs import Name, Request
-from runtime_service.requests.outputs import Segment, Summary
-from runtime_service.requests.session import generate
+from runtime_service.requests.outputs import Delta, Segment, Summary
+from runtime_service.requests.session import Session
 from service_core import lanes
-from service_core.errors import InvalidArgument
+from service_core.errors import DeadlineExceeded, InvalidArgument
 from service_core.options.validation import checked
 from service_core.rpc.wire import MAX_REQUEST_BYTES
 
@@ -25,6 +28,11 @@ _MAX_PARTS = 64
 _MAX_FIELD_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 18
 _SEGMENT_COST = 8
+_CONTENT_TYPES = {
+    **dict.fromkeys(("json", "verbose_json"), "application/json"),
+    **dict.fromkeys(("text", "srt"), "text/plain; charset=utf-8"),
+    "vtt": "text/vtt; charset=utf-8",
+}
 _OPTIONS = ("temperature", "seed", "beam_width", "max_tokens", "priority", "deadline_seconds")
 
 
@@ -35,7 +43,7 @@ class AudioForm(msgspec.Struct, frozen=True, kw_only=True):
     prompt: Annotated[str, Meta(max_length=_MAX_FIELD_BYTES)] | None = None
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     timestamp_granularities: Literal["segment"] = "segment"
-    stream: Literal["false", "False"] = "false"
+    stream: bool = False
     session_id: Name = ""
     # `Options` has their limits.
     temperature: float | None = None
@@ -46,8 +54,11 @@ class AudioForm(msgspec.Struct, frozen=True, kw_only=True):
     deadline_seconds: float | None = None
 
 
-async def hear(models: Models, admission: Admission, translate: bool, request: web.Request) -> web.Response:
+async def hear(models: Models, admission: Admission, translate: bool, request: web.Request) -> web.StreamResponse:
     form = await _read_form(request)
+    timed = form.response_format not in ("json", "text")
+    if timed and form.stream:
+        raise invalid(f"stream needs a response_format of json or text, not {form.response_format}.")
     model, adapter = await names.resolve(models, form.model)
     fields: dict[str, Any] = {
         "model": model,
@@ -56,15 +67,17 @@ async def hear(models: Models, admission: Admission, translate: bool, request: w
         "language": form.language,
         **adapter,
     }
-    fields |= {"translate": translate, "timestamps": None if form.response_format in ("json", "text") else True}
+    fields |= {"translate": translate, "timestamps": timed or None}
     options = {name: value for name in _OPTIONS if (value := getattr(form, name)) is not None}
     asked = checked({**fields, "session_id": form.session_id, "options": options}, Request)
-    (answer,), summary = await generate(admission, asked, guard.CALL_ID.get(), admission.answer_limit())
-    if answer.finish_reason == "deadline":
-        raise deadline_passed()
-    cost = _SEGMENT_COST * len(summary.segments)
-    body, kind = await lanes.run(model, cost, _answer, form, translate, answer.text.strip(), summary)
-    return web.Response(body=body, headers=guard.headers(kind))
+    answer = _Transcription(form, translate)
+    with Session(admission, guard.CALL_ID.get(), admission.answer_limit()) as session:
+        await start(session, [asked], whole=not form.stream)
+        if form.stream:
+            return await stream_answer(request, session, answer)
+        await answer.transcript.finish(session)
+    body = await lanes.run(model, answer.cost(), answer.whole)
+    return web.Response(body=body, headers=guard.headers(_CONTENT_TYPES[form.response_format]))
 
 
 async def _read_form(request: web.Request) -> AudioForm:
@@ -103,18 +116,52 @@ async def _read_part(part: BodyPartReader, most: int) -> bytes:
     return b"".join(chunks)
 
 
-def _answer(form: AudioForm, translate: bool, text: str, summary: Summary) -> tuple[bytes, str]:
-    if form.response_format in ("srt", "vtt"):
-        kind = "text/vtt" if form.response_format == "vtt" else "text/plain"
-        return subtitles(summary.segments, form.response_format == "vtt").encode(), f"{kind}; charset=utf-8"
-    if form.response_format == "text":
-        return f"{text}\n".encode(), "text/plain; charset=utf-8"
-    answer: dict[str, Any] = {"text": text, "usage": {"type": "duration", "seconds": summary.audio_seconds}}
-    if form.response_format == "verbose_json":
-        segments = [{"id": index, **msgspec.structs.asdict(each)} for index, each in enumerate(summary.segments)]
-        answer |= {"task": "translate" if translate else "transcribe", "language": summary.language}
-        answer |= {"duration": summary.audio_seconds, "segments": segments}
-    return msgspec.json.encode(answer), "application/json"
+class _Transcription:
+    """A `Writer`."""
+
+    def __init__(self, form: AudioForm, translate: bool) -> None:
+        self.transcript = Transcript()
+        self._format, self._task = form.response_format, "translate" if translate else "transcribe"
+        self._begun = False
+
+    def whole(self) -> bytes:
+        text, summary = self._ended()
+        if self._format in ("srt", "vtt"):
+            return subtitles(summary.segments, self._format == "vtt").encode()
+        if self._format == "text":
+            return f"{text}\n".encode()
+        answer: Json = {"text": text, "usage": {"type": "duration", "seconds": summary.audio_seconds}}
+        if self._format == "verbose_json":
+            segments = [{"id": index, **msgspec.structs.asdict(each)} for index, each in enumerate(summary.segments)]
+            answer |= {"task": self._task, "language": summary.language}
+            answer |= {"duration": summary.audio_seconds, "segments": segments}
+        return msgspec.json.encode(answer)
+
+    def chunks(self, batch: Iterable[Delta]) -> bytes:
+        text = "".join(delta.text for delta in batch)
+        if not (text := text if self._begun else text.lstrip()):
+            return b""
+        self._begun = True
+        return event({"type": "transcript.text.delta", "delta": text})
+
+    def last_chunks(self) -> bytes:
+        text, summary = self._ended()
+        usage = {"input_tokens": summary.prompt_tokens, "output_tokens": summary.output_tokens}
+        usage["total_tokens"] = sum(usage.values())
+        return event({"type": "transcript.text.done", "text": text, "usage": {"type": "tokens", **usage}})
+
+    def failure(self, body: Json) -> bytes:
+        return event(body)
+
+    def cost(self, batch: Iterable[Delta] | None = None) -> int:
+        return _SEGMENT_COST * len(self.transcript.summaries[0].segments) if batch is None else 0
+
+    def _ended(self) -> tuple[str, Summary]:
+        """No field of the answer could tell a part of the transcript from the whole."""
+        (answer,) = self.transcript.sequences(0)
+        if answer.finish_reason == "deadline":
+            raise DeadlineExceeded("DEADLINE_EXCEEDED", "deadline_seconds passed before the transcript was complete.")
+        return answer.text.strip(), self.transcript.summaries[0]
 
 
 def subtitles(segments: list[Segment], vtt: bool) -> str:

@@ -13,6 +13,7 @@ from runtime_service.api.anthropic.bodies import MessagesBody, read_messages
 from runtime_service.api.http import audio, guard, names
 from runtime_service.api.http.calls import Call, Writer
 from runtime_service.api.http.pooling import EmbeddingsBody, PooledBody, RerankBody, read_pooled
+from runtime_service.api.http.streams import stream_answer
 from runtime_service.api.openai.answers import Answer
 from runtime_service.api.openai.bodies import CompletionBody, read_chat, read_completion
 from runtime_service.api.openai.offsets import Echo, read_echo
@@ -98,10 +99,10 @@ class Routes:
     async def rerank(self, request: web.Request) -> web.Response:
         return await self._pool(request, RerankBody)
 
-    async def transcribe(self, request: web.Request) -> web.Response:
+    async def transcribe(self, request: web.Request) -> web.StreamResponse:
         return await audio.hear(self._models, self._admission, False, request)
 
-    async def translate(self, request: web.Request) -> web.Response:
+    async def translate(self, request: web.Request) -> web.StreamResponse:
         return await audio.hear(self._models, self._admission, True, request)
 
     async def count_tokens(self, request: web.Request) -> web.Response:
@@ -128,7 +129,7 @@ class Routes:
         with Session(self._admission, guard.CALL_ID.get(), limit, arrival, answer.transcript.admit) as session:
             await start(session, requests, whole=_echoes_prompt(call) or not call.body.stream)
             if call.body.stream:
-                return await _stream(request, session, answer)
+                return await stream_answer(request, session, answer)
             await answer.transcript.finish(session)
         return guard.respond(await lanes.run(requests[0].model, answer.cost(), answer.whole))
 
@@ -188,23 +189,6 @@ async def _echoes(instance: ModelInstance, requests: list[Request], limit: Answe
         if n <= instance.limits.max_batch_size:
             limit.reserve(n * len(echo.text) + (n - 1) * scores)
     return echoes
-
-
-async def _stream(request: web.Request, session: Session, answer: Writer) -> web.StreamResponse:
-    """The headers wait for the first output, so that a refused request still gets its status."""
-    response = web.StreamResponse(headers=guard.headers("text/event-stream") | {"Cache-Control": "no-cache"})
-    try:
-        async for batch in answer.transcript.follow(session):
-            await response.prepare(request)
-            await response.write(await lanes.run("", answer.cost(batch), answer.chunks, batch))
-        await response.write(answer.last_chunks())
-    except ConnectionError:
-        pass  # The caller has gone.
-    except Exception as error:
-        if not response.prepared:
-            raise
-        await response.write(answer.failure(guard.explain(request, error)[0]))
-    return response
 
 
 async def _body(request: web.Request) -> bytes:

@@ -67,7 +67,7 @@ class ReferenceAttention:
     def _attend_causally(self, q: Tensor, heads: Heads, pages: Pages) -> Tensor:
         calls = self._once(
             ("causal", *_addressing(pages), *_masking(heads)),
-            lambda: self._paged_calls(causal_groups(self._runs, heads, q.device), heads, pages),
+            lambda: self._paged_calls(causal_groups(self._runs, heads, q.device, self._batch.offsets), heads, pages),
         )
         return self._attend(q, _vectors(pages), pages.scale, calls, heads)
 
@@ -95,7 +95,7 @@ class ReferenceAttention:
         return known
 
     def _rotate(self, x: Tensor, rotary: Rotary) -> None:
-        cos, sin = self._once(id(rotary), lambda: _turns(rotary, self._batch.positions))
+        cos, sin = self._once(id(rotary), lambda: _turns(rotary, self._batch))
         x = x[..., : cos.shape[-1]]
         if rotary.interleaved:
             partners = x.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
@@ -150,9 +150,13 @@ class ReferenceAttention:
         return out
 
 
-def _turns(rotary: Rotary, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _turns(rotary: Rotary, batch: Batch) -> tuple[Tensor, Tensor]:
     """The factors of each element and of its partner."""
-    cos, sin = rotary.table[positions, None].unbind(2)
+    if rotary.axes is None or batch.offsets is None:
+        cos, sin = rotary.table[batch.positions, None].unbind(2)
+    else:
+        positions = (batch.positions[:, None] + batch.offsets[:, rotary.axes]).long()
+        cos, sin = rotary.table.gather(0, positions[:, None].expand(-1, 2, -1))[:, None].unbind(2)
     axis = -1 if rotary.interleaved else -2
     return torch.stack([cos, cos], axis).flatten(-2), torch.stack([-sin, sin], axis).flatten(-2)
 
@@ -180,7 +184,8 @@ def _addressing(pages: Pages) -> tuple[Hashable, ...]:
 def _masking(heads: Heads) -> tuple[Hashable, ...]:
     """All that a `_Call` takes from the heads."""
     biases = id(heads.slopes), id(heads.relative_bias)
-    return heads.queries, heads.keys, _plain_softmax(heads), heads.window, heads.sinks, heads.chunk, *biases
+    reach = heads.window, heads.sinks, heads.chunk, heads.sees_ahead
+    return heads.queries, heads.keys, _plain_softmax(heads), *reach, *biases
 
 
 def _plain_softmax(heads: Heads) -> bool:

@@ -268,6 +268,18 @@ class Output(msgspec.Struct, array_like=True, gc=False):
     details: Details | None = None
 
 
+class Footprint(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's memory in bytes, on each of its devices. 0 is unknown."""
+
+    # All that the device has.
+    capacity: int = 0
+    # The most that the model holds there, and what it keeps after `Sleep`.
+    awake: int = 0
+    asleep: int = 0
+    # Of the host, for its weights while it sleeps. None if it takes no `Sleep`.
+    host: int | None = None
+
+
 class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     device: str
     # Why it is on the CPU, unless that was asked for.
@@ -283,6 +295,7 @@ class Capabilities(msgspec.Struct, frozen=True, kw_only=True):
     unapplied_options: dict[str, str] = {}
     # Whether its cache is smaller than it would be with the device to itself.
     crowded: bool = False
+    footprint: Footprint = Footprint()
     # The kind of drafter in use, if any.
     drafter: str = ""
     # Of the spectrograms that it takes.

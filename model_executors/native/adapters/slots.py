@@ -1,7 +1,7 @@
 """The scheduler's and the runner's one door to LoRA."""
 
 from collections.abc import Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from model_executors.native.adapters.tiers import HostTier, SlotLoader
 from model_executors.native.kernels import kernels_for, lora
 from model_executors.native.kernels.batch import LoraDeltas, Projection, Site
 from model_executors.native.model.group import ALONE, Followers, Group
+from model_executors.native.sleep.memory import Memory
 from model_executors.protocol import TensorFile
 from model_formats.adapters.modules import ALL, resolve_targets
 from model_formats.spec.stack import ModelSpec, Stack
@@ -103,6 +104,16 @@ class LoraSlots:
         loads = {digest: self._loader.loads[slot] for digest, slot in self._assignment.numbers().items()}
         loaded = tuple(digest for digest, load in loads.items() if load.done() and not load.exception())
         return loaded, self._host.digests()
+
+    def register(self, memory: Memory) -> None:
+        memory.dispose_of(self._bank.values)
+
+    def vacate(self) -> None:
+        """Empty all slots, which no request may pin. The host tier keeps the adapters."""
+        # A load whose request was cancelled may still be writing.
+        wait(self._loader.loads.values())
+        for digest in self._assignment.numbers():
+            self._assignment.clear(digest)
 
     def close(self) -> None:
         self._loader.close()

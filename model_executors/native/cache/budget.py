@@ -29,7 +29,7 @@ _SOLE_FRACTION = 0.9
 # For workspaces and the allocator's slack.
 _CUDA_SLACK = 2 * GIB
 # Above what CUDA's context takes, or the interpreter and its libraries.
-_PROCESS_BYTES = GIB
+PROCESS_BYTES = GIB
 
 
 class DeviceMemory(NamedTuple):
@@ -42,7 +42,7 @@ class DeviceMemory(NamedTuple):
     @property
     def alone(self) -> "DeviceMemory":
         """As it would be without other processes."""
-        return self._replace(free=max(self.free, self.total - self.needed - _PROCESS_BYTES))
+        return self._replace(free=max(self.free, self.total - self.needed - PROCESS_BYTES))
 
 
 def measure(model: Transformer, working: int, ranks: int) -> DeviceMemory:
@@ -74,7 +74,7 @@ def _default_bytes(memory: DeviceMemory) -> float:
     """It depends on the device's size and not on what else runs there, so a swap gets what a first load does."""
     rest = memory.total - memory.needed
     modest = max(_MEMORY_FRACTION * memory.total - memory.needed, _LEAST_FRACTION * rest)
-    room_for_another = rest - modest > memory.needed + _PROCESS_BYTES
+    room_for_another = rest - modest > memory.needed + PROCESS_BYTES
     return modest if room_for_another else _SOLE_FRACTION * rest
 
 

@@ -10,6 +10,7 @@ from model_executors.native.cache import budget
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.cache.layout import CacheLayout
 from model_executors.native.model import Transformer
+from model_executors.protocol import Footprint
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -48,6 +49,7 @@ class Sizes:
     step_tokens: int
     # Whether other processes on the device made the cache smaller.
     crowded: bool
+    footprint: Footprint
     # Load options that the memory could not meet, and why.
     unapplied: dict[str, str]
     drafts: DraftNeeds = NO_DRAFTS
@@ -104,6 +106,8 @@ def choose_sizes(
     # Beside a fraction it is one of two upper bounds.
     if options.kv_cache_tokens and pages < useful and not (options.memory_fraction or options.kv_cache_fraction):
         unapplied["kv_cache_tokens"] = f"the memory of {model.device} holds only {pages * layout.page_size} tokens"
+    held = memory.needed + pages * page_bytes + draft_bytes + budget.PROCESS_BYTES * (model.device.type == "cuda")
+    footprint = Footprint(capacity=memory.total, awake=ranks * held, host=memory.needed - working)
     lowered = replace(
         _lengths_that_fit(limits, layout, pages),
         max_batch_size=rows,
@@ -111,7 +115,7 @@ def choose_sizes(
         max_num_tokens=scheduled,
         tokens_per_block=layout.page_size,
     )
-    return Sizes(lowered, layout, pages, step_tokens, pages < alone, unapplied, drafts, draft_pages)
+    return Sizes(lowered, layout, pages, step_tokens, pages < alone, footprint, unapplied, drafts, draft_pages)
 
 
 def _rows(model: Transformer, limits: Limits, options: LoadOptions) -> int:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
@@ -24,7 +25,7 @@ class Graphs:
         # Largest first: captured in this order, later graphs fit in the memory of the first.
         self.decoder_shapes = sorted(self._decode + self._mixed, reverse=True)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
-        self._pool = torch.cuda.graph_pool_handle()
+        self.pool: Any = torch.cuda.graph_pool_handle()
 
     def decoder_shape(self, needed: Shape) -> Shape | None:
         return _fitting(self._mixed if needed.tiles else self._decode, needed)
@@ -40,7 +41,7 @@ class Graphs:
         launch()
         graph = torch.cuda.CUDAGraph()
         # Other threads may be copying adapters meanwhile.
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        graph.capture_begin(self.pool, capture_error_mode="thread_local")
         try:
             launch()
         finally:

@@ -28,6 +28,7 @@ from model_executors.native.runner.inputs import (
 from model_executors.native.runner.rounds import Rounds
 from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.scheduling.step import PENDING, Chunk, Step
+from model_executors.native.sleep.memory import Memory
 
 
 @dataclass(slots=True)
@@ -77,6 +78,10 @@ class Runner:
         draws = list(zip(step.decodes, range(len(step.decodes)), strict=True))
         draws += [(sequence, first + index) for chunk, first in chunks for sequence, index in chunk.draws]
         return Forward(hidden, draws, chunks)
+
+    def register(self, memory: Memory) -> None:
+        memory.dispose_of(self._cache.memory)
+        memory.adopt(self.graphs)
 
     def remember(self, rows: Tensor, tokens: Tensor) -> None:
         """Keep drawn tokens as the next step's input. A row whose draw failed goes on with token 0, unread."""

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from model_executors.native.scheduling.job import Sequence
+from model_executors.native.sleep.memory import Memory
 
 
 class Run(NamedTuple):
@@ -60,6 +61,9 @@ class Drafter(ABC):
 
     def release(self, sequence: Sequence) -> None:  # noqa: B027
         """Forget the sequence."""
+
+    def register(self, memory: Memory) -> None:  # noqa: B027
+        """Show it the drafter's own cache and graphs."""
 
     def warm_up(self) -> None:  # noqa: B027
         """Compile its kernels and capture its graphs."""

@@ -22,6 +22,7 @@ from model_executors.native.runner.inputs import Inputs, Shape
 from model_executors.native.sampling.settings import draw_tokens, noise_keys
 from model_executors.native.sampling.warm_up import warm_up_sampling
 from model_executors.native.scheduling.job import Sequence
+from model_executors.native.sleep.memory import Memory
 from model_executors.native.speculation.drafter import Drafter, Round, Run
 from model_executors.native.speculation.pages import DraftPages
 
@@ -117,6 +118,10 @@ class ModelDrafter(Drafter):
 
     def release(self, sequence: Sequence) -> None:
         self.pages.release(sequence)
+
+    def register(self, memory: Memory) -> None:
+        memory.dispose_of(self._cache.memory)
+        memory.adopt(self._graphs)
 
     def warm_up(self) -> None:
         longest = Shape(self._most_room, 1, -(-self._most_room // self._network.tile_size))

@@ -1,16 +1,17 @@
 """Assembles a `Transformer` from a checkpoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from model_executors.native.kernels import kernels_for
-from model_executors.native.kernels.weight import dense_weight
+from model_executors.native.model import context
 from model_executors.native.model.blocks import BLOCKS
 from model_executors.native.model.group import ALONE, Group
 from model_executors.native.model.parameters import BlockParameters, StackParameters
+from model_executors.native.model.parts import Parts
 from model_executors.native.model.positions import Positions
 from model_executors.native.model.shard import Shard, ShardReader
 from model_executors.native.model.stack import LayerStack, Sublayer
@@ -29,12 +30,14 @@ def load_transformer(
     attention_window: int | None = None,
     sink_tokens: int = 0,
     group: Group = ALONE,
+    parts: Mapping[str, Parts] | None = None,
 ) -> Transformer:
     """With `attention_window`, a decoder token sees that many tokens, itself included, and the first `sink_tokens`."""
     spec = read_spec(checkpoint_folder)
     kernels = kernels_for(device)
     *sources, target = (
-        ShardReader(checkpoint_folder / name, Shard(stack, group), device) for name, stack in spec.stacks.items()
+        ShardReader(checkpoint_folder / name, Shard(stack, group), device, parts[name] if parts else None)
+        for name, stack in spec.stacks.items()
     )
     if spec.decoder.hf_model:
         # Only now, since the library takes seconds to import.
@@ -43,11 +46,9 @@ def load_transformer(
         positions = Positions(target, max_positions, attention_window, sink_tokens)
         return HfTransformer(StackParameters(target, positions, kernels), max_positions)
     encoder = _stack(StackParameters(sources[0], Positions(sources[0], max_positions), kernels)) if sources else None
-    decoder = _stack(StackParameters(target, Positions(target, max_positions, attention_window, sink_tokens), kernels))
-    head = None
-    if group.leads and not spec.decoder.pooler:
-        matrix = decoder.embedding if spec.decoder.tied_head else target.tensor("head.weight")
-        head = kernels.prepare(dense_weight(matrix, target.optional("head.bias")))
+    parameters = StackParameters(target, Positions(target, max_positions, attention_window, sink_tokens), kernels)
+    decoder = _stack(parameters)
+    head = parameters.head() if group.leads and not spec.decoder.pooler else None
     return Transformer(kernels, encoder, decoder, head, group)
 
 
@@ -55,12 +56,12 @@ def _stack(parameters: StackParameters) -> LayerStack:
     spec = parameters.spec
     return LayerStack(
         spec,
-        parameters.reader.tensor("embedding.weight"),
-        parameters.reader.optional("position_embedding.weight"),
+        parameters.reader.held("embedding.weight"),
+        parameters.reader.optional_held("position_embedding.weight"),
         parameters.optional_norm("embedding_norm"),
         load_sublayers(parameters),
         parameters.optional_norm("final_norm"),
-        parameters.reader.optional("token_type_embedding.weight"),
+        parameters.reader.optional_held("token_type_embedding.weight"),
     )
 
 
@@ -70,10 +71,14 @@ def load_sublayers(parameters: StackParameters) -> tuple[Sublayer, ...]:
 
 
 def layer_sublayers(parameters: StackParameters, index: int, layer: Layer) -> Iterator[Sublayer]:
+    def block(spec: Block) -> context.Block:
+        own = BlockParameters(parameters, index, spec)
+        return parameters.reader.part(own.name, lambda: BLOCKS[type(spec)](spec, own))
+
     def sublayer(spec: Block) -> Sublayer:
         prefix = f"layers.{index}.{spec.name}"
         return Sublayer(
-            BLOCKS[type(spec)](spec, BlockParameters(parameters, index, spec)),
+            block(spec),
             None if spec.reads_residual else parameters.norm(f"{prefix}_norm"),
             parameters.optional_norm(f"{prefix}_output_norm"),
             per_token=isinstance(spec, FeedForward),
@@ -81,7 +86,7 @@ def layer_sublayers(parameters: StackParameters, index: int, layer: Layer) -> It
         )
 
     if parameters.spec.parallel_residual and layer.mixer and (spec := layer.feed_forward):
-        beside = BLOCKS[type(spec)](spec, BlockParameters(parameters, index, spec))
+        beside = block(spec)
         norm = parameters.optional_norm(f"layers.{index}.{spec.name}_norm")
         yield replace(sublayer(layer.mixer), beside=beside, beside_norm=norm)
     else:

@@ -1,6 +1,7 @@
 """The library's model as the runner's `Transformer`. Its tensors go from the files to the device one at a time."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,13 @@ from torch import Tensor
 
 from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.kernels.batch import Batch
-from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.hf_modules.attention import ATTENTION, PagedAttention
 from model_executors.native.model.hf_modules.experts import GroupedExperts
 from model_executors.native.model.hf_modules.host_reads import HostReads, synchronizations
 from model_executors.native.model.hf_modules.linear import Head, Member, Product
 from model_executors.native.model.hf_modules.operator import forward_pass
 from model_executors.native.model.parameters import BlockParameters, StackParameters
+from model_executors.native.model.shard import ShardReader
 from model_executors.native.model.stack import LayerStack
 from model_executors.native.model.transformer import Transformer
 from model_formats.hf_modules.experts import experts_form
@@ -31,7 +32,7 @@ _COMPILER = {"suppress_errors": True, "recompile_limit": 32}
 class HfTransformer(Transformer):
     def __init__(self, stack: StackParameters, max_positions: int) -> None:
         spec, reader, group = stack.spec, stack.reader, stack.reader.shard.group
-        embedding = reader.tensor("embedding.weight")
+        embedding = reader.held("embedding.weight")
         super().__init__(stack.kernels, None, LayerStack(spec, embedding, None, None, (), None), None, group)
         self._attentions: list[PagedAttention] = []
         try:
@@ -78,8 +79,8 @@ class HfTransformer(Transformer):
                 path = within + parameter.path
                 if model.get_parameter_or_buffer(path).shape != parameter.shape:
                     raise ValueError(f"{path} has another shape")
-                values = reader.tensor(prefix + parameter.name).view(parameter.shape)
-                put(model, path, values.to(torch.float32 if path in float32 else self.dtype))
+                name, dtype = prefix + parameter.name, torch.float32 if path in float32 else self.dtype
+                put(model, path, reader.part(name, partial(_cast, reader, name, dtype)).view(parameter.shape))
 
         for path, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
             put(model, path, buffer.to(self.device))
@@ -92,9 +93,7 @@ class HfTransformer(Transformer):
             self._layers.append(module := model.get_submodule(layer.path))
             self._insert(module, layer, parameters)
         if self.group.leads:
-            matrix = embedding if spec.tied_head else reader.tensor("head.weight")
-            head = stack.kernels.prepare(dense_weight(matrix, reader.optional("head.bias")))
-            model.set_submodule(spec.hf_model.head, Head(stack.kernels, head, self.device), strict=True)
+            model.set_submodule(spec.hf_model.head, Head(stack.kernels, stack.head(), self.device), strict=True)
         unfilled = (path for path, tensor in model.state_dict().items() if tensor.is_meta)
         if new := next((path for path in unfilled if not _is_unused(path, spec.hf_model)), None):
             raise ValueError(f"the artifact has no {new}")
@@ -131,6 +130,10 @@ class HfTransformer(Transformer):
         if waits and not reads.found:
             return f"its code waits for the GPU in every step ({Path(waits[0].filename).name}:{waits[0].lineno})"
         return reads.found
+
+
+def _cast(reader: ShardReader, name: str, dtype: torch.dtype) -> Tensor:
+    return reader.tensor(name).to(dtype)
 
 
 def _is_unused(path: str, model: HfModel) -> bool:

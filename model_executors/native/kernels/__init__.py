@@ -1,15 +1,26 @@
-"""The operations of a transformer step, as `triton` kernels and as `reference` kernels in plain PyTorch."""
+"""The operations of a transformer step: `triton` kernels, `llvm` kernels, and `reference` kernels in plain PyTorch."""
+
+from importlib.util import find_spec
+from typing import cast
 
 import torch
 
 from model_executors.native.kernels import reference
 from model_executors.native.kernels.protocol import Kernels
 
+# A narrower model is a toy, whose steps would not earn back the second that compiling takes.
+_LEAST_COMPILED_WIDTH = 256
 
-def kernels_for(device: torch.device) -> Kernels:
-    if device.type != "cuda":
-        return reference
-    # Imported late, since an install for the CPU has no Triton.
-    from model_executors.native.kernels.triton import dispatch
 
-    return dispatch
+def kernels_for(device: torch.device, hidden_size: int = 0) -> Kernels:
+    """`hidden_size` is given for a model's layers. Triton and llvmlite are each installed only where they run."""
+    if device.type == "cuda":
+        from model_executors.native.kernels.triton import dispatch as triton
+
+        return triton
+    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if hidden_size >= _LEAST_COMPILED_WIDTH and has_avx2 and find_spec("llvmlite"):
+        from model_executors.native.kernels.llvm import dispatch as llvm
+
+        return cast(Kernels, llvm)
+    return reference

@@ -49,6 +49,15 @@ class Groups:
 
 
 @dataclass(frozen=True, slots=True)
+class Panels:
+    """Goes with values that are laid out for `llvm/matmul.py`."""
+
+    rows: int
+    kernel: Callable[..., None]
+    scratch_bytes: int  # for each token
+
+
+@dataclass(frozen=True, slots=True)
 class Weight:
     """With experts, every tensor has one more axis in front."""
 
@@ -64,6 +73,7 @@ class Weight:
     four_bit: FourBit | None = None
     groups: Groups | None = None  # in place of `scale`
     inputs: Inputs | None = None
+    panels: Panels | None = None
 
     @property
     def rounds_inputs(self) -> bool:
@@ -71,7 +81,8 @@ class Weight:
 
     @property
     def rows(self) -> int:
-        return self.four_bit.rows if self.four_bit else self.values.shape[-2]
+        layout = self.four_bit or self.panels
+        return layout.rows if layout else self.values.shape[-2]
 
     def dequantize(self) -> Tensor:
         """The float32 matrix that multiplies the input, after the input's cast if it has one."""
@@ -117,6 +128,13 @@ def fp8_weight(
 def int8_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
     values, scale = _rounded(matrix, _to_int8)
     return Weight(values, matrix.dtype, matrix.shape[-1], bias, scale)
+
+
+def dynamic_int8_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    """Each token's input is rounded too."""
+    values, scale = _rounded(matrix, _to_int8)
+    groups = Groups("int8", None, scale[..., None])
+    return Weight(values, matrix.dtype, matrix.shape[-1], bias, groups=groups, inputs=Inputs(rounding="int8"))
 
 
 def int4_weight(matrix: Tensor, bias: Tensor | None = None) -> Weight:

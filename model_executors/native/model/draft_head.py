@@ -25,7 +25,7 @@ class DraftHead(Transformer):
     """It runs whole on the leading rank, which has all of the target's residual. Its logits are in the target's ids."""
 
     def __init__(self, folder: Path, target: Transformer, max_positions: int) -> None:
-        spec, kernels = read_stack_spec(folder), kernels_for(target.device)
+        spec, kernels = read_stack_spec(folder), kernels_for(target.device, target.hidden_size)
         assert spec.draft_head
         self.form = form = spec.draft_head
         reader = ShardReader(folder, Shard(spec, ALONE), target.device)

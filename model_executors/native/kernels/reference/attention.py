@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Norm, Pages, Rotary
-from model_executors.native.kernels.reference.groups import Group, causal_groups, find_runs, source_groups
+from model_executors.native.kernels.reference.groups import Group, Run, causal_groups, find_runs, source_groups
 from model_executors.native.kernels.reference.pointwise import cast, normalize
 from model_executors.native.kernels.weight import FP8, to_fp8
 
@@ -34,18 +35,19 @@ class ReferenceAttention:
         self._batch = batch
         self._page_size = page_size
         self._dtype = dtype
-        self._runs = find_runs(batch)
-        self._all_attend = sum(run.tokens for run in self._runs) == len(batch.rows)
         self._known: dict[Hashable, Any] = {}
+
+    @cached_property
+    def _runs(self) -> list[Run]:
+        return find_runs(self._batch)
+
+    @cached_property
+    def _all_attend(self) -> bool:
+        return sum(run.tokens for run in self._runs) == len(self._batch.rows)
 
     def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         qkv = qkv.unflatten(1, (-1, heads.size))
-        if heads.qk_norms:
-            q, k, v = qkv.tensor_split([heads.queries, heads.queries + heads.keys], 1)
-            for part, norm in zip((q, k), heads.qk_norms, strict=True):
-                part.copy_(normalize(part, norm))
-            if heads.v_norm:
-                v.copy_(torch.rms_norm(v, [heads.size], eps=heads.qk_norms[1].epsilon))
+        normalize_heads(qkv, heads)
         if heads.rotary:
             self._rotate(qkv[:, : heads.queries + heads.keys], heads.rotary)
         if not heads.shared_kv:
@@ -148,6 +150,16 @@ class ReferenceAttention:
         for call in calls:
             out[call.tokens] = _attend_group(q[call.tokens], data, scale, call, heads)
         return out
+
+
+def normalize_heads(qkv: Tensor, heads: Heads) -> None:
+    """In place, in [tokens, heads, size]."""
+    if heads.qk_norms:
+        q, k, v = qkv.tensor_split([heads.queries, heads.queries + heads.keys], 1)
+        for part, norm in zip((q, k), heads.qk_norms, strict=True):
+            part.copy_(normalize(part, norm))
+        if heads.v_norm:
+            v.copy_(torch.rms_norm(v, [heads.size], eps=heads.qk_norms[1].epsilon))
 
 
 def _turns(rotary: Rotary, batch: Batch) -> tuple[Tensor, Tensor]:

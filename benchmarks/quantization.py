@@ -31,6 +31,7 @@ from service_core.options.build import BuildOptions
 VARIANTS: dict[str, dict[str, Any]] = {
     "none": {},
     "int8": {"quantization": "int8"},
+    "int8-dynamic": {"quantization": "int8-dynamic"},
     "int4": {"quantization": "int4"},
     "int4-gptq": {"quantization": "int4-gptq"},
     "fp8-dynamic": {"quantization": "fp8-dynamic"},

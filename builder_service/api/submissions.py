@@ -31,7 +31,7 @@ _SPELLINGS = {
     "word_tokenizer": {},
     "quantization": _FP8
     | {"int8_wo": "int8", "w8a16": "int8", "int4_wo": "int4", "w4a16": "int4"}
-    | {"int4_gptq": "int4-gptq", "fp8_dynamic": "fp8-dynamic"},
+    | {"int4_gptq": "int4-gptq", "fp8_dynamic": "fp8-dynamic", "int8_dynamic": "int8-dynamic"},
     "kv_cache_quantization": _FP8 | {"none": ""},
 }
 _ENGINE_SPELLINGS = {"gpu": {}, "gpt_attention_plugin": _DTYPES, "gemm_plugin": _DTYPES}

@@ -80,10 +80,9 @@ def open_source(shape: str, options: BuildOptions) -> Source:
     format = FORMATS[options.quantization] if options.quantization else _PUBLISHED_FORMATS.get(shape, Float())
 
     def drawn(stack: Stack) -> Stack:
-        layers = stack.spec.with_floats_as(format).with_kv_cache(options.kv_cache_quantization).layers
-        return stack.with_spec(
-            layers=layers, random_weights=True, dtype="float32" if shape.startswith("tiny") else "bfloat16"
-        )
+        spec = stack.spec.with_floats_as(format).with_kv_cache(options.kv_cache_quantization)
+        dtype = "float32" if shape.startswith("tiny") else "bfloat16"
+        return stack.with_spec(layers=spec.layers, int8_head=spec.int8_head, random_weights=True, dtype=dtype)
 
     unusable = [name for name in ("tokenizer", "merge_lora", "calibration_prompts") if getattr(options, name)]
     return Source(

@@ -30,7 +30,7 @@ from model_formats.spec.layer_embedding import LayerEmbedding
 from model_formats.spec.pooler import Pooler
 from model_formats.spec.recurrent import GatedDeltaNet, Mamba2
 from model_formats.spec.rope import LongRopeScaling, RopeSpec
-from model_formats.spec.weight_formats import Float, WeightFormat
+from model_formats.spec.weight_formats import INT8_DYNAMIC, Float, WeightFormat
 from service_core.errors import refuse_all
 from service_core.options.build import Dtype
 
@@ -121,6 +121,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     logit_soft_cap: float | None = None
     # The head's weight equals the embedding, so an executor needs one copy.
     tied_head: bool = False
+    # The head is stored as floats, which the executor rounds with a scale for each row, and its input by token.
+    int8_head: bool = False
     # Set where the stack is no model of its own.
     draft_head: DraftHead | None = None
     # In place of the head. Such a stack is the whole model, and so is `ModelSpec.decoder` even if it is not causal.
@@ -186,7 +188,10 @@ class StackSpec(Strict, frozen=True, kw_only=True):
             names = [name for name, matrix in block.matrices.items() if matrix.format == Float()]
             return block.with_matrices(*names, format=format) if names else block
 
-        return self.map(Block, change)
+        spec = self.map(Block, change)
+        # This format is for the CPU, where a small model's head in floats would be most of what a step reads.
+        has_head = self.causal and self.pooler is None and self.draft_head is None
+        return replace(spec, int8_head=True) if format == INT8_DYNAMIC and has_head else spec
 
     def with_kv_cache(self, kv_cache: Literal["fp8"] | None) -> "StackSpec":
         """An encoder has no cache."""

@@ -125,11 +125,13 @@ class Packed(_Format, frozen=True, kw_only=True, tag="packed"):
 
 WeightFormat = Float | Int8 | Int4 | Fp8 | Mxfp4 | Packed
 INT4_GPTQ = Packed(codes="int4", group=128, scale_dtype="float16", zero_points=True)
+INT8_DYNAMIC = Packed(codes="int8", inputs="token")
 # By the value of the build option `quantization`.
 FORMATS: dict[str | None, WeightFormat] = {
     None: Float(),
     "none": Float(),
     "int8": Int8(),
+    "int8-dynamic": INT8_DYNAMIC,
     "int4": Int4(),
     "int4-gptq": INT4_GPTQ,
     "fp8": Fp8(),

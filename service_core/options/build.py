@@ -59,7 +59,7 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     implicit_relative_attention: bool = False
     skip_cross_kv: bool = False
 
-    quantization: Literal["none", "int8", "int4", "int4-gptq", "fp8", "fp8-dynamic"] | None = None
+    quantization: Literal["none", "int8", "int8-dynamic", "int4", "int4-gptq", "fp8", "fp8-dynamic"] | None = None
     kv_cache_quantization: Literal["fp8"] | None = None
     calibration_prompts: tuple[str, ...] = ()
 

@@ -1,4 +1,4 @@
-"""`int4-gptq` and `fp8-dynamic`."""
+"""`int4-gptq`, `fp8-dynamic` and `int8-dynamic`."""
 
 import pytest
 import torch
@@ -12,9 +12,9 @@ from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.weight_formats import FORMATS
 from tests.convert.helpers import refusal
 from tests.model.running import all_logits, build, convert, token_lists
-from tests.quantized.samples import IDS, error, library_logits, logits, sample
+from tests.quantized.samples import IDS, VOCABULARY, error, library_logits, logits, sample
 from tests.support.marks import quick
-from tests.support.tiny_models import ENCODER_DECODERS
+from tests.support.tiny_models import ENCODER_DECODERS, reference_model
 
 TEXTS = (
     "The ferry leaves at 7:45, so we should buy our tickets tonight. " * 3,
@@ -84,6 +84,23 @@ def test_fp8_dynamic_is_packed_without_calibration(family, source, tmp_path):
     assert 1e-4 < error(*(all_logits(model, token_lists(30))[0] for model in models)) < 0.3
 
 
+@pytest.mark.parametrize("implementation", quick(["tuned", "transformers"], "tuned"))
+def test_int8_dynamic_rounds_the_weights_and_inputs_of_every_map_and_of_the_head(implementation, source, tmp_path):
+    def rounded(x, largest):
+        scale = x.abs().amax(-1, keepdim=True) / largest
+        return (x / scale).round().clamp(-128, 127) * scale
+
+    model = reference_model(source("llama"))
+    exact = model(torch.tensor([IDS])).logits[0, :, :VOCABULARY]
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear):
+            module.weight = torch.nn.Parameter(rounded(module.weight, 127))
+            module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], 127.5))
+    expected = model(torch.tensor([IDS])).logits[0, :, :VOCABULARY]
+    build(source("llama"), tmp_path, quantization="int8-dynamic", implementation=implementation)
+    assert error(logits(tmp_path), expected) < 1e-5 < 1e-3 < error(exact, expected)
+
+
 def test_fp8_dynamic_is_llm_compressors(tmp_path):
     """Its weights, expanded and rounded anew, are the same ones."""
     build(sample("ct-fp8-dynamic", tmp_path / "source"), tmp_path, quantization="fp8-dynamic")
@@ -96,7 +113,7 @@ def test_what_gptq_cannot_take_is_refused(family, options, source):
     assert "int4-gptq" in refusal(source(family), quantization="int4-gptq", **options).message
 
 
-@pytest.mark.parametrize("quantization", ["int4-gptq", "fp8-dynamic"])
+@pytest.mark.parametrize("quantization", ["int4-gptq", "fp8-dynamic", "int8-dynamic"])
 def test_random_weights_for_benchmarks_keep_activations_in_range(quantization, tmp_path):
     convert("random:tiny-llama", tmp_path, quantization=quantization)
     assert 1 < logits(tmp_path).std() < 4

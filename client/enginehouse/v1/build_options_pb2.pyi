@@ -90,8 +90,8 @@ class BuildOptions(google.protobuf.message.Message):
     skip_cross_kv: builtins.bool
     """Encoder-decoder: have the engine skip cross-attention keys and values after the first step."""
     quantization: builtins.str
-    """`fp8` or `fp8-dynamic`, or weight-only `int8`, `int4` or `int4-gptq`. If unset, a quantized source keeps its own
-    format. `none` expands it to floats, unless it is the static FP8 that TensorRT-LLM runs, or gpt-oss.
+    """`fp8`, `fp8-dynamic` or `int8-dynamic`, or weight-only `int8`, `int4` or `int4-gptq`. If unset, a quantized source
+    keeps its own format. `none` expands it to floats, unless it is the static FP8 that TensorRT-LLM runs, or gpt-oss.
     """
     kv_cache_quantization: builtins.str
     """`fp8` to quantize the KV cache."""

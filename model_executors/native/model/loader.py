@@ -34,7 +34,7 @@ def load_transformer(
 ) -> Transformer:
     """With `attention_window`, a decoder token sees that many tokens, itself included, and the first `sink_tokens`."""
     spec = read_spec(checkpoint_folder)
-    kernels = kernels_for(device)
+    kernels = kernels_for(device, spec.decoder.hidden_size)
     *sources, target = (
         ShardReader(checkpoint_folder / name, Shard(stack, group), device, parts[name] if parts else None)
         for name, stack in spec.stacks.items()

@@ -10,7 +10,7 @@ from torch import Tensor
 from model_executors.native.cache.needs import CacheNeed
 from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.protocol import Kernels, Norm
-from model_executors.native.kernels.weight import Weight, dense_weight
+from model_executors.native.kernels.weight import Weight, dense_weight, dynamic_int8_weight
 from model_executors.native.model import weights
 from model_executors.native.model.linear import Linear
 from model_executors.native.model.positions import Positions
@@ -43,7 +43,8 @@ class StackParameters:
         def make() -> Weight:
             reader = self.reader
             matrix = reader.held("embedding.weight") if self.spec.tied_head else reader.tensor("head.weight")
-            return self.kernels.prepare(dense_weight(matrix, reader.optional("head.bias")))
+            form = dynamic_int8_weight if self.spec.int8_head else dense_weight
+            return self.kernels.prepare(form(matrix, reader.optional("head.bias")))
 
         return self.reader.part("head", make)
 

@@ -17,9 +17,10 @@ from model_formats.trtllm.tensor_names import with_matrix_names
 _WEIGHT_RANGE = 5.0
 _ACTIVATION_RANGE = 24.0
 _LOGIT_SPREAD = 2.0
-# Of the 16 numbers that a code can stand for.
+# Of the numbers that a code can stand for.
 _MXFP4_SPREAD = 2.93
 _INT4_SPREAD = 4.64
+_INT8_SPREAD = 73.9
 
 
 class RandomWeights:
@@ -66,9 +67,11 @@ class RandomWeights:
         return spread * _LOGIT_SPREAD if owner in ("head", "embedding") else spread
 
     def _packed_scale(self, owner: str) -> float:
-        """Of FP8 numbers, or of int4 codes, of which a byte holds two."""
+        """Of FP8 numbers, of int8 codes, or of int4 codes, of which a byte holds two and which have zero points."""
         if self._infos[f"{owner}.weight"].dtype != "uint8":
             return self._weight_scale(owner)
+        if f"{owner}.weight_zeros" not in self._infos:
+            return self._spread(owner) / _INT8_SPREAD
         return self._spread(owner) / 2**0.5 / _INT4_SPREAD
 
     def _weight_scale(self, owner: str) -> float:

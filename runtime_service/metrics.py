@@ -12,6 +12,8 @@ from runtime_service.requests.outputs import Summary
 _SECONDS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5))
 
 WORKER_FAILURES = Counter("enginehouse_worker_failures", "Workers that crashed or hung.", ["model"])
+SLEEPS = Counter("enginehouse_sleeps", "Times that a model went to sleep, or on to disk.", ["model", "place", "cause"])
+WAKES = Histogram("enginehouse_wake_seconds", "From a wake's demand to its end.", ["model", "place"], buckets=_SECONDS)
 _REQUESTS = Counter("enginehouse_requests", "Requests by finish reason or error reason.", ["model", "outcome"])
 _PROMPT_TOKENS = Counter("enginehouse_prompt_tokens", "Prompt tokens of ended requests.", ["model"])
 _OUTPUT_TOKENS = Counter("enginehouse_output_tokens", "Output tokens of ended requests.", ["model"])
@@ -107,3 +109,17 @@ class ModelCollector(Collector):
             adapters.add_metric([model, "device"], len(stats.device_adapters))
             adapters.add_metric([model, "host"], len(stats.host_adapters))
         yield adapters
+
+
+class SleepCollector(Collector):
+    """Reads where each model sleeps when scraped."""
+
+    def __init__(self, read: Callable[[], Mapping[str, str | None]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        asleep = GaugeMetricFamily("enginehouse_model_asleep", "1 where the model sleeps.", labels=["model", "place"])
+        for model, present in self._read().items():
+            for place in ("host", "disk"):
+                asleep.add_metric([model, place], place == present)
+        yield asleep

@@ -13,15 +13,18 @@ from runtime_service.api.grpc.pooling import POOLING_METHODS, PoolingServicer
 from runtime_service.api.grpc.runtime import GENERATE_METHODS, RuntimeServicer
 from runtime_service.api.triton.servicer import add_triton
 from runtime_service.chat import rendering
-from runtime_service.metrics import ModelCollector
+from runtime_service.metrics import ModelCollector, SleepCollector
 from runtime_service.models.catalog import Models
 from runtime_service.models.replicas import Replicas
+from runtime_service.models.room import Room
+from runtime_service.models.served import SERVING
 from runtime_service.models.slot import Replica
 from runtime_service.requests.admission import Admission
 from runtime_service.routing import RouterCollector
 from runtime_service.settings import RuntimeSettings
 from service_core import tracing
 from service_core.errors import InvalidArgument
+from service_core.hardware.memory import host_memory
 from service_core.processes.children import ForkServer
 from service_core.processes.gc_tuning import relax_garbage_collection
 from service_core.processes.scratch import own_folder, remove_abandoned
@@ -49,7 +52,9 @@ async def serve(settings: RuntimeSettings) -> None:
         history = History(store, settings.pool, settings.keep_versions)
         pool = Pool(store, settings.pool, history.note)
         adapters = AdapterRegistry(store, pool, forks, folder)
-        models = Models(Replica(store, pool, forks, adapters, folder, settings.hang_seconds))
+        asleep_bytes = host_memory().total // 2 if settings.asleep_bytes is None else settings.asleep_bytes
+        room = Room(settings.awake_bytes, asleep_bytes, settings.turn_seconds)
+        models = Models(Replica(store, pool, forks, adapters, folder, settings.hang_seconds, room))
         stack.push_async_callback(models.close)
         admission = Admission(models, adapters, settings.max_requests, settings.max_backlog_bytes)
         locations = settings.open_locations(store)
@@ -62,6 +67,7 @@ async def serve(settings: RuntimeSettings) -> None:
         server.add(_POOLING, PoolingServicer(admission), POOLING_METHODS)
         add_triton(server, models, admission, adapters)
         prometheus_client.REGISTRY.register(ModelCollector(models.statistics))
+        prometheus_client.REGISTRY.register(SleepCollector(models.resting_places))
         prometheus_client.REGISTRY.register(RouterCollector(models))
         await models.refresh()
         await server.set_health(_RUNTIME.full_name, False)
@@ -89,9 +95,9 @@ async def _report_health(server: Server, models: Models, healthy: asyncio.Event,
         states = {served.name: served.state for served in models.listed() if served.name in models.pool.records}
         known |= states.keys()
         for name in known:
-            await server.set_health(f"models/{name}", states.get(name) == "ready")
+            await server.set_health(f"models/{name}", states.get(name) in SERVING)
         warmed = warmed or "loading" not in states.values()
-        serves = "ready" in states.values() if states else not require_model
+        serves = not SERVING.isdisjoint(states.values()) if states else not require_model
         (healthy.set if warmed and serves else healthy.clear)()
         await server.set_health(_RUNTIME.full_name, healthy.is_set())
         await changed.wait()

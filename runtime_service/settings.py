@@ -29,3 +29,14 @@ class RuntimeSettings(ServerSettings, frozen=True, kw_only=True):
     hang_seconds: Annotated[
         float, Meta(ge=1, description="A worker that makes no progress for this long is replaced.")
     ] = 300.0
+    awake_bytes: Annotated[
+        Annotated[int, Meta(ge=1)] | None,
+        Meta(description="Models sleep to keep each device's memory in use below this. By default, all that it has."),
+    ] = None
+    asleep_bytes: Annotated[
+        Annotated[int, Meta(ge=0)] | None,
+        Meta(description="Host memory for the weights of sleeping models; others sleep on disk. By default, half."),
+    ] = None
+    turn_seconds: Annotated[
+        float, Meta(ge=0, le=3600, description="How long a busy model keeps a device for which another waits.")
+    ] = 5.0

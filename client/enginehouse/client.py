@@ -138,6 +138,8 @@ class Client:
     watch_model = _iterating(AsyncClient.watch_model)
     rollback = _blocking(AsyncClient.rollback)
     refit = _blocking(AsyncClient.refit)
+    sleep = _blocking(AsyncClient.sleep)
+    wake = _blocking(AsyncClient.wake)
     unload = _blocking(AsyncClient.unload)
     get_model = _blocking(AsyncClient.get_model)
     list_models = _blocking(AsyncClient.list_models)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 FinishReason = Literal["end", "stop", "length", "cancelled", "deadline", "tool_calls"]
-ModelState = Literal["loading", "ready", "failed", "unloaded"]
+ModelState = Literal["loading", "ready", "failed", "unloaded", "asleep"]
 
 
 @dataclass(frozen=True)
@@ -191,6 +191,9 @@ class Model:
     prompts: dict[str, str] = field(default_factory=dict)
     labels: dict[str, str] = field(default_factory=dict)
     canary: Canary | None = None
+    asleep_in: str = ""
+    awake_bytes: int = 0
+    asleep_bytes: int = 0
 
 
 @dataclass(frozen=True)

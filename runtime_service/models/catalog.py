@@ -120,6 +120,28 @@ class Models:
         instances = {name: self.serving(name) for name in list(self.pool.records)}
         return {name: instance.stats if instance else None for name, instance in instances.items()}
 
+    def resting_places(self) -> dict[str, str | None]:
+        """Where each model that takes requests sleeps, if it does. Any thread may call this."""
+        instances = {name: self.serving(name) for name in list(self.pool.records)}
+        return {name: instance.asleep for name, instance in instances.items() if instance}
+
+    async def sleep(self, name: str) -> Served:
+        """This and `wake` concern only this replica, and include a canary."""
+        await self.ready(name)
+        sleepers = [self._replica.room.sleepers[instance] for instance in self.instances(name)]
+        await asyncio.gather(*(sleeper.sleep() for sleeper in sleepers))
+        audit("sleep", model=name)
+        return await self.find(name)
+
+    async def wake(self, name: str) -> Served:
+        await self.ready(name)
+        # The stable version last, in case there is room for only one.
+        for instance in reversed(self.instances(name)):
+            with instance.in_use():
+                (await instance.awake()).close()
+        audit("wake", model=name)
+        return await self.find(name)
+
     async def load(self, name: str, reference: str, order: Order) -> Served:
         """Without a reference, a canary gets no new artifact, and anything else the one called `name`."""
         if reference or order.traffic is None:
@@ -185,8 +207,7 @@ class Models:
 
     async def close(self) -> None:
         self._closed = True
-        slots = [slot for served in self._served.values() for slot in (served.stable, served.canary)]
-        await asyncio.gather(*(slot.instance.stop() for slot in slots if slot.instance))
+        await asyncio.gather(*(sleeper.close() for sleeper in self._replica.room.sleepers.values()))
 
     async def _adjust_canary(self, action: str, name: str, traffic: float | None, labels: dict[str, str]) -> Served:
         """Give it another share, or with None remove it. Nothing starts, so this need not wait its turn."""

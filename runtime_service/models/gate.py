@@ -37,7 +37,7 @@ class Gate:
 
     def open(self) -> None:
         """Those who waited are inside at once, so that closing again cannot keep them out."""
-        self._open, self.last_use = True, time.monotonic()
+        self._open = True
         for waiter in self._take_waiters():
             self.inside += 1
             waiter.set_result(None)

@@ -7,6 +7,9 @@ import tempfile
 from collections.abc import Callable, Iterator
 from datetime import datetime, timezone
 from pathlib import Path
+from typing import Literal
+
+from msgspec.structs import replace
 
 from model_executors import BACKENDS
 from model_executors.choice import Choice, choose_load_backend
@@ -20,6 +23,7 @@ from model_formats.text.framing import read_framing
 from model_formats.text.tokenizer import Tokenizer
 from runtime_service.chat.forms import find_format
 from runtime_service.media import image
+from runtime_service.models.gate import Gate
 from runtime_service.worker.handle import Worker
 from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition
@@ -65,6 +69,11 @@ class ModelInstance:
         self.pictures = read_pictures(self.folder / "tokenizer")
         self.chat_format = ChatFormat()
         self.files = files
+        self.gate = Gate()
+        # Where its weights are while it sleeps. On disk, it has no worker running.
+        self.asleep: Literal["host", "disk"] | None = None
+        # Whether the worker has weights that the artifact lacks, which stopping it would lose.
+        self.unsaved = False
         self._started = False
         # Whether all that the worker read has been checked.
         self._checked = False
@@ -90,12 +99,18 @@ class ModelInstance:
             raise
 
     @property
+    def has_worker(self) -> bool:
+        return self._started and self.worker.failure is None
+
+    @property
     def running(self) -> bool:
-        return self._checked and self.worker.failure is None
+        """Whether it takes requests, which a sleeper does."""
+        return self.asleep is not None or (self._checked and self.has_worker)
 
     @property
     def stats(self) -> Stats:
-        return self.worker.stats if self.running else Stats()
+        stats = self.worker.stats if self.running and self.has_worker else Stats()
+        return replace(stats, waiting=stats.waiting + self.gate.waiting)
 
     @property
     def beam_width(self) -> int:
@@ -137,6 +152,10 @@ class ModelInstance:
             self._users -= 1
             if not self._users:
                 self._unused.set()
+
+    async def awake(self) -> contextlib.ExitStack:
+        """Wake it if need be, and keep it awake until the result is closed. Call this once, inside `in_use`."""
+        return await self.gate.enter()
 
     async def drain(self) -> None:
         while self._users:

@@ -48,11 +48,15 @@ class Loading:
             options, self._adapters = record.canary.options, self._adapters or record.canary.adapters
         version = Version(self._artifact.reference, order.options or options)
         self._check(record, version)
+        if version.options.idle_seconds and not version.options.may_sleep:
+            raise InvalidArgument("CONFLICTING_OPTIONS", "idle_seconds needs allow_sleep. Leave one out.")
         await self._require_choice(record)
         if record and self._is_canary:
             self._same_weights = await self._has_same_weights(record)
         slot = served.canary if self._is_canary or served.canary.running(version) else served.stable
         if instance := slot.running(version):
+            with instance.in_use():
+                (await instance.awake()).close()
             await self._commit(instance)
         else:
             beside = served.stable.instance if self._is_canary else None

@@ -11,7 +11,9 @@ from runtime_service.models.instance import ModelInstance
 from runtime_service.models.slot import Replica, Slot
 from service_core.store.pools import ModelRecord, Version
 
-State = Literal["loading", "ready", "failed"]
+State = Literal["loading", "ready", "asleep", "failed"]
+# In these, a model takes requests.
+SERVING = frozenset({"ready", "asleep"})
 
 
 class Served:
@@ -41,8 +43,8 @@ class Served:
 
     @property
     def state(self) -> State:
-        if self.stable.ready:
-            return "ready"
+        if instance := self.stable.ready:
+            return state_of(instance)
         return "failed" if self.stable.failure and not self.busy and not self.due else "loading"
 
     @property
@@ -92,13 +94,7 @@ class Served:
 
     def make_way(self) -> None:
         """During a change: a canary's load may take long, and must hold up neither its own end nor a restart."""
-        record, following = self.record, self._following
-        if record is None:
-            stale = following is not None
-        else:
-            stale = following not in (None, record.version, record.canary and record.canary.version)
-            stale |= self.stable.due(record.version) and (following != record.version or not self.stable.ready)
-        if stale:
+        if self._canary_is_unwanted() or self._stable_comes_first():
             self.canary.interrupt()
 
     def settle(self) -> None:
@@ -129,6 +125,24 @@ class Served:
         self._on_change()
         if self._retiring:
             await asyncio.wait(self._retiring)
+
+    def _canary_is_unwanted(self) -> bool:
+        """The record no longer names the canary that is loading, on either side."""
+        record, loading = self.record, self._following
+        if loading is None or record is None:
+            return loading is not None
+        return loading != record.version and not (record.canary and loading == record.canary.version)
+
+    def _stable_comes_first(self) -> bool:
+        if (record := self.record) is None or not self.stable.due(record.version):
+            return False
+        # A canary that was promoted while it loads is the stable side's due work, if that side serves meanwhile.
+        promoted = self._following == record.version
+        return not (promoted and self.stable.ready)
+
+
+def state_of(instance: ModelInstance) -> State:
+    return "asleep" if instance.asleep else "ready"
 
 
 def _point(key: str) -> float:

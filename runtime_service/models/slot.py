@@ -13,6 +13,8 @@ from model_executors.protocol import Capabilities
 from runtime_service import metrics
 from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.instance import ModelInstance
+from runtime_service.models.room import Room
+from runtime_service.models.sleeper import Sleeper
 from service_core.errors import Aborted, ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
@@ -39,6 +41,7 @@ class Replica:
     adapters: AdapterRegistry
     folder: Path
     hang_seconds: float
+    room: Room
 
 
 class Slot:
@@ -154,10 +157,16 @@ class Slot:
             await self._start(self.instance)
             log.info("Restarted", extra={"model": self.name, "worker_pid": self.instance.worker.pid})
 
-    async def _start(self, instance: ModelInstance) -> None:
+    def _sleeper(self, instance: ModelInstance) -> Sleeper:
+        """Every start and stop of a worker goes through this."""
+        replica = self._replica
+        launch = functools.partial(instance.start, replica.forks, replica.hang_seconds)
         on_failure = functools.partial(self._worker_failed, instance)
-        start = instance.start(self._replica.forks, self._replica.hang_seconds, on_failure)
-        self._starting = starting = asyncio.create_task(start)
+        known = replica.room.sleepers.get(instance)
+        return known or Sleeper(self.name, instance, replica.room, launch, on_failure, self._on_change)
+
+    async def _start(self, instance: ModelInstance) -> None:
+        self._starting = starting = asyncio.create_task(self._sleeper(instance).start())
         try:
             await starting
         except asyncio.CancelledError:
@@ -183,10 +192,10 @@ class Slot:
             room = False
         if not room:
             log.info("No room for both; requests wait while the old model makes way", extra={"model": self.name})
-            await new.stop()
+            await self._sleeper(new).stop()
             self._paused = True
             await asyncio.gather(old.drain(), *self._retiring)
-            await old.stop()
+            await self._sleeper(old).stop()
             await self._start(new)
         was, lowered = (each.worker.capabilities.unapplied_options.get("kv_cache_tokens") for each in (old, new))
         if lowered and not was:
@@ -225,6 +234,7 @@ class Slot:
     async def _discard(self, instance: ModelInstance) -> None:
         await instance.drain()
         self._replica.adapters.forget(instance)
+        await self._sleeper(instance).close()
         await instance.remove()
 
 

@@ -139,6 +139,8 @@ class Admission:
         held: contextlib.ExitStack,
     ) -> Admitted:
         held.enter_context(instance.in_use())
+        # First, since a model that wakes from disk may come back with other limits.
+        held.enter_context(await instance.awake())
         request, shown = await read_pictures(self._images, instance, request, held)
         given = await prompts.read_input(instance, request, shown)
         ids, summary = given.ids, Summary(artifact=instance.artifact.digest, warnings=given.warnings)

@@ -56,15 +56,23 @@ class LoadOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True,
     attention_window: Positive | None = None
     sink_tokens: NonNegative = 0
 
+    allow_sleep: bool | None = None
+    idle_seconds: Annotated[float, msgspec.Meta(gt=0, le=1e9)] | None = None
+
     dialect: str = "auto"
     split_reasoning: bool = False
     aliases: tuple[Annotated[str, msgspec.Meta(pattern=r"\A[^:\s]+\Z")], ...] = ()
 
     executor: ExecutorOptions = ExecutorOptions()
 
+    @property
+    def may_sleep(self) -> bool:
+        """Without being asked to."""
+        return self.idle_seconds is not None if self.allow_sleep is None else self.allow_sleep
 
-# No backend has anything to do for these.
-FRONT_ONLY = frozenset({"dialect", "split_reasoning", "aliases"})
+
+# The front can honour these with any backend.
+FRONT_ONLY = frozenset({"dialect", "split_reasoning", "aliases", "allow_sleep", "idle_seconds"})
 # A backend that lacks one of these lists it as unapplied. It refuses any other option that it lacks.
 SPEED_ONLY = frozenset(
     {"cross_kv_cache_fraction", "lora_slots", "lora_host_bytes", "executor"}

@@ -12,7 +12,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import model_executors as executors
-from model_executors.protocol import Capabilities, Output, Stats
+from model_executors.commands import Outcome, Sleep, Wake
+from model_executors.protocol import Capabilities, Footprint, Output, Stats
+from service_core.errors import ResourceExhausted
+from service_core.failure import Failure
 
 STEP_SECONDS = 0.005
 
@@ -27,12 +30,17 @@ class EchoExecutor:
         lowered = {"kv_cache_tokens": "only 5000 fit"} if (options.kv_cache_tokens or 0) > 5000 else {}
         if (self.faults / f"broken-{limits.max_seq_len}").exists():
             raise RuntimeError("this model is broken")
-        while (self.faults / "endless-load").exists():
-            time.sleep(0.05)
+        self.wait_out("endless-load")
         fields = frozenset({"end_ids", "n", "priority", "deadline_seconds", "reply", "tenant"})
         self.capabilities = Capabilities(
             device="cpu", limits=limits, fields=fields, max_top_logprobs=0, unapplied_options=lowered, crowded=crowded
         )
+        if share := options.memory_fraction:
+            # A device of 100 bytes. Without this option it is like trtllm, which cannot tell its size.
+            context = 5 * (self.faults / "contexts").exists()
+            footprint = Footprint(capacity=100, awake=round(100 * share), asleep=context, host=10)
+            self.capabilities = replace(self.capabilities, footprint=footprint)
+        self.asleep = False
         self.running = {}
         self.cancelled = []
         self.steps = 0
@@ -48,7 +56,27 @@ class EchoExecutor:
                 return False
         return True
 
+    def wait_out(self, fault):
+        while (self.faults / fault).exists():
+            (self.faults / f"in-{fault}").touch()
+            time.sleep(0.05)
+
+    def perform(self, command):
+        assert self.asleep == isinstance(command, Wake)
+        assert not self.running
+        if isinstance(command, Sleep):
+            self.wait_out("endless-sleep")
+            self.memory, has_room = None, not (self.faults / "full-host").exists()
+        else:
+            self.wait_out("endless-wake")
+            has_room = self.take_memory("room-for-one")
+        if not has_room:
+            return Outcome(failure=Failure.of(ResourceExhausted("OUT_OF_MEMORY", "There is no memory.")))
+        self.asleep = not self.asleep
+        return Outcome()
+
     def submit(self, requests):
+        assert not self.asleep
         for request in requests:
             self.running[request.id] = request, dict.fromkeys(range(request.decoding.n), 0)
             if request.decoding.priority == -13:

@@ -75,6 +75,13 @@ class ModelCalls(Connections):
         """Returns how many adapters are kept for the next load of `name`; `adapters="drop"` keeps none."""
         return int((await self._runtime.call("UnloadModel", name=name, adapters=adapters)).kept_adapters)
 
+    async def sleep(self, name: str) -> Model:
+        """Have the model give back its device's memory, on the replica that answers. A request wakes it."""
+        return decode(Model, (await self._runtime.call("SleepModel", name=name)).model)
+
+    async def wake(self, name: str) -> Model:
+        return decode(Model, (await self._runtime.call("WakeModel", name=name)).model)
+
     async def get_model(self, name: str) -> Model:
         return decode(Model, (await self._runtime.call("GetModel", name=name)).model)
 

@@ -19,6 +19,8 @@ COMMANDS = {
     "update": ("serving", "update", "change some of a served model's load options or labels"),
     "rollout": ("rollout", "rollout", "promote or cancel a canary, wait for the replicas, or list versions"),
     "rollback": ("serving", "rollback", "go back to the artifact that a swap replaced"),
+    "sleep": ("serving", "sleep", "have a model give back its device's memory until it is needed"),
+    "wake": ("serving", "wake", "wake a sleeping model"),
     "unload": ("serving", "unload", "stop serving a model"),
     "models": ("serving", "models", "list the served models, or show one"),
     "lora": ("serving", "lora", "put, list, show, roll back or delete LoRA adapters"),

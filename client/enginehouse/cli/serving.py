@@ -1,4 +1,4 @@
-"""`load`, `update`, `rollback`, `unload`, `models`, `lora` and `prompt-table`."""
+"""`load`, `update`, `rollback`, `sleep`, `wake`, `unload`, `models`, `lora` and `prompt-table`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -41,6 +41,16 @@ def rollback(parser: Parser) -> None:
     parser.handle(_rollback)
     parser.add_argument("--adapters", choices=("keep", "drop"), help="required if the base weights differ")
     parser.add_argument("--version", type=int, metavar="N", help="one that `rollout history` lists")
+
+
+def sleep(parser: Parser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.handle(_sleep)
+
+
+def wake(parser: Parser) -> None:
+    parser.add_argument("model", help=MODEL_HELP)
+    parser.handle(_wake)
 
 
 def unload(parser: Parser) -> None:
@@ -115,6 +125,21 @@ def serve_change(arguments: Arguments, change: Callable[[Client], Model]) -> Mod
         text += f", and {short(canary.artifact)} to {100 * canary.traffic:g}% of its requests"
     answer(arguments, model, text)
     return model
+
+
+def _sleep(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        _say_state(arguments, client.sleep(arguments.model))
+
+
+def _wake(arguments: Arguments) -> None:
+    with connect(arguments) as client:
+        _say_state(arguments, client.wake(arguments.model))
+
+
+def _say_state(arguments: Arguments, model: Model) -> None:
+    place = {"host": " in host memory", "disk": " on disk"}.get(model.asleep_in, "")
+    answer(arguments, model, f"{model.name} is {model.state}{place}")
 
 
 def _unload(arguments: Arguments) -> None:

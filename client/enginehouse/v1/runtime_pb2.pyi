@@ -40,6 +40,8 @@ class _ModelStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Its worker failed, and will be started again."""
     MODEL_STATE_UNLOADED: _ModelState.ValueType  # 4
     """It was unloaded, and only its adapters are kept."""
+    MODEL_STATE_ASLEEP: _ModelState.ValueType  # 5
+    """It has given back its device's memory. It takes requests, which wait while it wakes."""
 
 class ModelState(_ModelState, metaclass=_ModelStateEnumTypeWrapper):
     """Where a served model stands on this replica."""
@@ -54,6 +56,8 @@ MODEL_STATE_FAILED: ModelState.ValueType  # 3
 """Its worker failed, and will be started again."""
 MODEL_STATE_UNLOADED: ModelState.ValueType  # 4
 """It was unloaded, and only its adapters are kept."""
+MODEL_STATE_ASLEEP: ModelState.ValueType  # 5
+"""It has given back its device's memory. It takes requests, which wait while it wakes."""
 global___ModelState = ModelState
 
 @typing.final
@@ -139,6 +143,9 @@ class Model(google.protobuf.message.Message):
     PROMPTS_FIELD_NUMBER: builtins.int
     LABELS_FIELD_NUMBER: builtins.int
     CANARY_FIELD_NUMBER: builtins.int
+    ASLEEP_IN_FIELD_NUMBER: builtins.int
+    AWAKE_BYTES_FIELD_NUMBER: builtins.int
+    ASLEEP_BYTES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -173,6 +180,12 @@ class Model(google.protobuf.message.Message):
     """What drafts tokens: `eagle3`, `mtp`, `model` or `prompt_lookup`. Empty if nothing does."""
     embedding_size: builtins.int
     """The width of its embeddings, if it embeds."""
+    asleep_in: builtins.str
+    """While it is asleep, where its weights are: `host` or `disk`."""
+    awake_bytes: builtins.int
+    """The most memory that it holds on each of its devices while it is awake, in bytes. 0 if its backend cannot tell."""
+    asleep_bytes: builtins.int
+    """The host memory that its weights take while it sleeps there, in bytes. 0 if it can sleep only on disk."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """Why it failed."""
@@ -253,9 +266,12 @@ class Model(google.protobuf.message.Message):
         prompts: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         canary: global___Canary | None = ...,
+        asleep_in: builtins.str = ...,
+        awake_bytes: builtins.int = ...,
+        asleep_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["canary", b"canary", "defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "backend", b"backend", "backend_reason", b"backend_reason", "canary", b"canary", "chat", b"chat", "classes", b"classes", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "embedding_size", b"embedding_size", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "labels", b"labels", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "prompts", b"prompts", "state", b"state", "stats", b"stats", "tasks", b"tasks", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "asleep_bytes", b"asleep_bytes", "asleep_in", b"asleep_in", "awake_bytes", b"awake_bytes", "backend", b"backend", "backend_reason", b"backend_reason", "canary", b"canary", "chat", b"chat", "classes", b"classes", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "embedding_size", b"embedding_size", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "labels", b"labels", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "prompts", b"prompts", "state", b"state", "stats", b"stats", "tasks", b"tasks", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
 
 global___Model = Model
 
@@ -795,6 +811,76 @@ class UnloadModelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["kept_adapters", b"kept_adapters"]) -> None: ...
 
 global___UnloadModelResponse = UnloadModelResponse
+
+@typing.final
+class SleepModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___SleepModelRequest = SleepModelRequest
+
+@typing.final
+class SleepModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> global___Model:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: global___Model | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___SleepModelResponse = SleepModelResponse
+
+@typing.final
+class WakeModelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name"]) -> None: ...
+
+global___WakeModelRequest = WakeModelRequest
+
+@typing.final
+class WakeModelResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> global___Model:
+        """The model."""
+
+    def __init__(
+        self,
+        *,
+        model: global___Model | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___WakeModelResponse = WakeModelResponse
 
 @typing.final
 class GetModelRequest(google.protobuf.message.Message):

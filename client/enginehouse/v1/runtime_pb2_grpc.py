@@ -50,6 +50,16 @@ class RuntimeServiceStub(object):
                 request_serializer=enginehouse_dot_v1_dot_runtime__pb2.UnloadModelRequest.SerializeToString,
                 response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UnloadModelResponse.FromString,
                 )
+        self.SleepModel = channel.unary_unary(
+                '/enginehouse.v1.RuntimeService/SleepModel',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.SleepModelRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.SleepModelResponse.FromString,
+                )
+        self.WakeModel = channel.unary_unary(
+                '/enginehouse.v1.RuntimeService/WakeModel',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.WakeModelRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.WakeModelResponse.FromString,
+                )
         self.GetModel = channel.unary_unary(
                 '/enginehouse.v1.RuntimeService/GetModel',
                 request_serializer=enginehouse_dot_v1_dot_runtime__pb2.GetModelRequest.SerializeToString,
@@ -135,6 +145,20 @@ class RuntimeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SleepModel(self, request, context):
+        """Has a model give back its device's memory on this replica, after its running requests. A request wakes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeModel(self, request, context):
+        """Wakes a model on this replica. Returns when it is ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetModel(self, request, context):
         """Describes a served model.
         """
@@ -214,6 +238,16 @@ def add_RuntimeServiceServicer_to_server(servicer, server):
                     servicer.UnloadModel,
                     request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UnloadModelRequest.FromString,
                     response_serializer=enginehouse_dot_v1_dot_runtime__pb2.UnloadModelResponse.SerializeToString,
+            ),
+            'SleepModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.SleepModel,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.SleepModelRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.SleepModelResponse.SerializeToString,
+            ),
+            'WakeModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeModel,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.WakeModelRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.WakeModelResponse.SerializeToString,
             ),
             'GetModel': grpc.unary_unary_rpc_method_handler(
                     servicer.GetModel,
@@ -372,6 +406,40 @@ class RuntimeService(object):
         return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/UnloadModel',
             enginehouse_dot_v1_dot_runtime__pb2.UnloadModelRequest.SerializeToString,
             enginehouse_dot_v1_dot_runtime__pb2.UnloadModelResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def SleepModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/SleepModel',
+            enginehouse_dot_v1_dot_runtime__pb2.SleepModelRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.SleepModelResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def WakeModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/WakeModel',
+            enginehouse_dot_v1_dot_runtime__pb2.WakeModelRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.WakeModelResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -63,6 +63,18 @@ class RuntimeServiceStub:
     ]
     """Stops serving a model, after its running requests. Its adapters are kept for the next load of that name."""
 
+    SleepModel: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.SleepModelRequest,
+        enginehouse.v1.runtime_pb2.SleepModelResponse,
+    ]
+    """Has a model give back its device's memory on this replica, after its running requests. A request wakes it."""
+
+    WakeModel: grpc.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.WakeModelRequest,
+        enginehouse.v1.runtime_pb2.WakeModelResponse,
+    ]
+    """Wakes a model on this replica. Returns when it is ready."""
+
     GetModel: grpc.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.GetModelRequest,
         enginehouse.v1.runtime_pb2.GetModelResponse,
@@ -143,6 +155,18 @@ class RuntimeServiceAsyncStub:
         enginehouse.v1.runtime_pb2.UnloadModelResponse,
     ]
     """Stops serving a model, after its running requests. Its adapters are kept for the next load of that name."""
+
+    SleepModel: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.SleepModelRequest,
+        enginehouse.v1.runtime_pb2.SleepModelResponse,
+    ]
+    """Has a model give back its device's memory on this replica, after its running requests. A request wakes it."""
+
+    WakeModel: grpc.aio.UnaryUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.WakeModelRequest,
+        enginehouse.v1.runtime_pb2.WakeModelResponse,
+    ]
+    """Wakes a model on this replica. Returns when it is ready."""
 
     GetModel: grpc.aio.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.GetModelRequest,
@@ -238,6 +262,22 @@ class RuntimeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.runtime_pb2.UnloadModelResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.UnloadModelResponse]]:
         """Stops serving a model, after its running requests. Its adapters are kept for the next load of that name."""
+
+    @abc.abstractmethod
+    def SleepModel(
+        self,
+        request: enginehouse.v1.runtime_pb2.SleepModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.runtime_pb2.SleepModelResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.SleepModelResponse]]:
+        """Has a model give back its device's memory on this replica, after its running requests. A request wakes it."""
+
+    @abc.abstractmethod
+    def WakeModel(
+        self,
+        request: enginehouse.v1.runtime_pb2.WakeModelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.runtime_pb2.WakeModelResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.WakeModelResponse]]:
+        """Wakes a model on this replica. Returns when it is ready."""
 
     @abc.abstractmethod
     def GetModel(

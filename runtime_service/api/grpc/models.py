@@ -13,7 +13,7 @@ from enginehouse.v1 import runtime_pb2 as pb
 from runtime_service.models.catalog import Models
 from runtime_service.models.loading import AdapterChoice, Order
 from runtime_service.models.replicas import Replicas, goal
-from runtime_service.models.served import Served
+from runtime_service.models.served import Served, state_of
 from runtime_service.requests.decoding import shown_defaults
 from service_core.errors import InvalidArgument, NotFound
 from service_core.labels import checked_labels, has_labels
@@ -72,6 +72,12 @@ class ModelServicer:
     async def UnloadModel(self, request: pb.UnloadModelRequest, context: Context) -> pb.UnloadModelResponse:
         call = to_struct(request, _Call)
         return pb.UnloadModelResponse(kept_adapters=await self._models.unload(call.name, call.adapters))
+
+    async def SleepModel(self, request: pb.SleepModelRequest, context: Context) -> pb.SleepModelResponse:
+        return pb.SleepModelResponse(model=_describe(await self._models.sleep(request.name)))
+
+    async def WakeModel(self, request: pb.WakeModelRequest, context: Context) -> pb.WakeModelResponse:
+        return pb.WakeModelResponse(model=_describe(await self._models.wake(request.name)))
 
     async def GetModel(self, request: pb.GetModelRequest, context: Context) -> pb.GetModelResponse:
         return pb.GetModelResponse(model=_describe(await self._models.find(request.name)))
@@ -153,7 +159,7 @@ def _describe(served: Served) -> pb.Model:
         fields |= {"options": record.options, "previous_options": record.previous_options, "labels": record.labels}
     if record and record.canary:
         slot, running = served.canary, served.canary.running(record.canary.version)
-        state = "ready" if running else "failed" if slot.failure else "loading"
+        state = state_of(running) if running else "failed" if slot.failure else "loading"
         fields["canary"] = to_message(
             record.canary, pb.Canary, state=state, error=slot.failure, stats=running and running.stats
         )
@@ -179,6 +185,9 @@ def _describe(served: Served) -> pb.Model:
             "implementation": instance.artifact.implementation,
             "drafter": capabilities.drafter,
             "tasks": instance.artifact.tasks,
+            "asleep_in": instance.asleep,
+            "awake_bytes": capabilities.footprint.awake,
+            "asleep_bytes": capabilities.footprint.host,
         }
         if instance.framing and (pooler := spec.decoder.pooler):
             width = 0 if pooler.labels else pooler.widths(spec.decoder.hidden_size)[-1]

@@ -22,6 +22,7 @@ from runtime_service.api.triton.sent_loras import SentLoras
 from runtime_service.api.triton.stream import Stream
 from runtime_service.api.triton.tensors import MAX_OUTPUT_BYTES
 from runtime_service.models.catalog import Models
+from runtime_service.models.served import SERVING
 from runtime_service.requests.admission import Admission
 from runtime_service.requests.session import Session
 from service_core.rpc import failures
@@ -30,7 +31,7 @@ from service_core.rpc.handlers import Context, header
 from service_core.rpc.server import Server
 
 _NAME = "enginehouse"
-_STATES = {"ready": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
+_STATES = {"ready": "READY", "asleep": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 
 
 def add_triton(server: Server, models: Models, admission: Admission, adapters: AdapterRegistry) -> None:
@@ -51,7 +52,7 @@ class TritonServicer:
 
     async def ServerReady(self, request: pb.Nothing, context: Context) -> pb.Answer:
         states = {served.state for served in self._models.listed()}
-        return pb.Answer(yes=not self._admission.draining.is_set() and (not states or "ready" in states))
+        return pb.Answer(yes=not self._admission.draining.is_set() and (not states or not SERVING.isdisjoint(states)))
 
     async def ModelReady(self, request: pb.ModelName, context: Context) -> pb.Answer:
         name = request.name.removesuffix(DECOUPLED_SUFFIX)
@@ -81,7 +82,7 @@ class TritonServicer:
     async def RepositoryIndex(self, request: pb.IndexRequest, context: Context) -> pb.IndexResponse:
         response = pb.IndexResponse()
         for served in self._models.visible():
-            if served.state == "ready" or not request.only_ready:
+            if served.state in SERVING or not request.only_ready:
                 reason = served.stable.failure.message if served.stable.failure else ""
                 response.models.add(name=served.name, version=VERSION, state=_STATES[served.state], reason=reason)
         return response

@@ -12,6 +12,7 @@ from model_executors.native.model import load_transformer
 from model_executors.native.model.group import ALONE, Followers, Group
 from model_executors.native.placement import Placement
 from model_executors.native.runner.model_runner import Runner
+from model_executors.native.sleep import memory_for
 from model_executors.native.speculation.choice import DrafterChoice
 from model_formats.checkpoint.spec_file import read_spec
 from service_core.options.build import Limits
@@ -35,32 +36,38 @@ class Rank:
         # Graphs cannot be captured on the default stream.
         self._stream = torch.cuda.Stream(device) if placement.on_gpu else None
         with self.active():
-            self.model = model = load_transformer(
-                folder / "checkpoint",
-                device,
-                max_positions=max(limits.max_seq_len, limits.max_input_len),
-                attention_window=options.attention_window,
-                sink_tokens=options.sink_tokens,
-                group=group,
-            )
-            self.tower = None
-            if model.tower and group.leads:
-                # Only now, since transformers takes seconds to import.
-                from model_executors.native.pictures.tower import Tower
+            self.memory = memory_for(device, placement, options)
+            with self.memory.lasting():
+                self.model = model = load_transformer(
+                    folder / "checkpoint",
+                    device,
+                    max_positions=max(limits.max_seq_len, limits.max_input_len),
+                    attention_window=options.attention_window,
+                    sink_tokens=options.sink_tokens,
+                    group=group,
+                )
+                self.tower = None
+                if model.tower and group.leads:
+                    # Only now, since transformers takes seconds to import.
+                    from model_executors.native.pictures.tower import Tower
 
-                self.tower = Tower(folder / "checkpoint", model)
-            self.lora = None
-            if limits.max_lora_rank:
-                whole = read_spec(folder / "checkpoint")
-                self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, followers)
-            choice = DrafterChoice(folder, model, limits, options)
+                    self.tower = Tower(folder / "checkpoint", model)
+                self.lora = None
+                if limits.max_lora_rank:
+                    whole = read_spec(folder / "checkpoint")
+                    self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, followers)
+                choice = DrafterChoice(folder, model, limits, options)
             sharing = placement.devices.count(placement.devices[group.rank])
             self.sizes = choose_sizes(model, limits, options, sharing, choice.needs)
             graphs = placement.allows_graphs and options.cuda_graphs is not False and not model.why_no_graphs
             if graphs:
                 model.prepare_for_graphs()
-            self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
-            self.drafter = choice.open(self.sizes, graphs=graphs)
+            with self.memory.lasting():
+                self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
+                self.drafter = choice.open(self.sizes, graphs=graphs)
+            for part in filter(None, (self.runner, self.lora, self.drafter)):
+                part.register(self.memory)
+            self.footprint = self.memory.footprint(self.sizes.footprint)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -81,3 +88,5 @@ class Rank:
             self.lora.close()
         if self._stream is not None:
             self._stream.synchronize()
+        with self.active():
+            self.memory.close()

@@ -74,6 +74,8 @@ SUITES = {
         },
         FP8,
     ),
+    "fp8-5000": Suite("llama-3.1-8b", {"5000/500": Workload(128, 128, 5000, 500, warmup=2)}, FP8),
+    "fp8-20000": Suite("llama-3.1-8b", {"20000/2000": Workload(36, 36, 20_000, 2000, warmup=0)}, FP8),
     "int8": Suite("llama-3.1-8b", {"one": ONE_REQUEST}, {"quantization": "int8"}, {}),
     "int4": Suite(
         "llama-3.1-8b",

@@ -59,6 +59,8 @@ def _unapplied(model: Transformer, options: LoadOptions, limits: Limits, placeme
         unapplied["cuda_graphs"] = model.why_no_graphs
     elif wants_graphs and not placement.allows_graphs:
         unapplied["cuda_graphs"] = "ranks share a GPU" if placement.on_gpu else "the model runs on the CPU"
+    if options.target_gap_seconds and options.chunked_prefill is False:
+        unapplied["target_gap_seconds"] = "prompts are not read in chunks"
     for name in ("lora_slots", "lora_host_bytes"):
         if getattr(options, name) and not limits.max_lora_rank:
             unapplied[name] = "the artifact was built without max_lora_rank"

@@ -24,6 +24,7 @@ from model_executors.native.sampling.prompt_scores import score_prompt
 from model_executors.native.sampling.recorder import Recorder
 from model_executors.native.sampling.sampler import LaunchedDraws, Sampler
 from model_executors.native.scheduling.job import Job
+from model_executors.native.scheduling.pacing import pacer_for
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
 from model_executors.native.speculation.speculator import Speculator
 from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
@@ -61,13 +62,16 @@ class NativeExecutor:
             self._speculator = Speculator(drafter, self._runner, tuner if options.speculation == "auto" else None)
 
         self._intake = Intake(folder, model, self._lora, rank.tower)
-        self._cache = CacheMap(sizes.layout, sizes.pages, reuse=options.prefix_reuse is not False)
+        self._cache = CacheMap(
+            sizes.layout, sizes.pages, reuse=options.prefix_reuse is not False, host=self._runner.host_tier
+        )
         step_limits = StepLimits(
             sizes.limits.max_batch_size,
             sizes.limits.max_num_tokens or sizes.step_tokens,
             chunked_prefill=options.chunked_prefill is not False,
         )
-        self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready, self._speculator)
+        self._pacer = pacer_for(options, on_gpu)
+        self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready, self._speculator, self._pacer)
         self._sampler = Sampler(self._runner, processors, sizes.limits.max_batch_size)
         self._recorder = Recorder(self._scheduler, self._forget)
         self._guidance = Guidance(self._intake.guides, self._recorder, model.device)
@@ -127,6 +131,7 @@ class NativeExecutor:
             total_pages=cache.pool.total // cache.page_blocks,
             free_pages=cache.pool.free // cache.page_blocks,
             page_size=cache.page_size,
+            **cache.host_stats()._asdict(),
             steps=self._steps,
             awaited_masks=self._intake.guides.unanswered,
             preemptions=scheduler.preemptions,
@@ -149,6 +154,7 @@ class NativeExecutor:
         step = self._scheduler.schedule()
         if self._rank.tower:
             self._fail_pictures(self._rank.tower.supply(step))
+        self._runner.prepare(step)
         forward = self._runner.launch(step) if step else None
         while self._intake.failed:
             self._recorder.fail(*self._intake.failed.popitem())
@@ -163,6 +169,8 @@ class NativeExecutor:
         if (forward := self._guidance.drawable(forward)) is None:
             return reading
         self._unread = self._sampler.launch(forward)
+        if self._pacer:
+            self._pacer.launched(step)
         if self._speculator:
             self._speculator.launch(step, forward, self._unread, self._scheduler.load)
         if not self._overlap:
@@ -172,6 +180,8 @@ class NativeExecutor:
     def _read(self) -> None:
         if self._unread is not None:
             draws, self._unread = self._unread.wait(), None
+            if self._pacer:
+                self._pacer.read()
             self._recorder.record(draws)
             if self._speculator:
                 self._speculator.read()

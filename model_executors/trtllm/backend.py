@@ -39,6 +39,8 @@ class Trtllm(Backend):
     lacks: ClassVar[Mapping[str, str]] = {
         "prompt_lookup_tokens": "TensorRT-LLM's executor has no prompt lookup",
         **dict.fromkeys(("speculation", "max_draft_tokens"), "only the native backend runs an artifact's drafter"),
+        "kv_host_bytes": "only the native backend keeps prefixes in host memory",
+        "target_gap_seconds": "TensorRT-LLM sizes chunks by max_num_tokens alone",
         "sink_tokens": "TensorRT-LLM 1.2 has no attention sinks",
     }
     runs_engine = True

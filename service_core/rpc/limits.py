@@ -66,7 +66,7 @@ LIMITS = {
     **_each("LoadOptions", "max_batch_size lora_slots", Most(1 << 16)),
     **_each("LoadOptions", "attention_window sink_tokens", Most(1 << 24)),
     "LoadOptions.max_num_tokens": Most(1 << 28),
-    **_each("LoadOptions", "kv_cache_tokens lora_host_bytes", Most(1 << 50)),
+    **_each("LoadOptions", "kv_cache_tokens kv_host_bytes lora_host_bytes", Most(1 << 50)),
     **_each("ExecutorOptions", "medusa_choices eagle_choices", Most(characters=1 << 16)),
     **_each("ExecutorOptions", "lookahead_window lookahead_ngram lookahead_verification_set", Most(1 << 10)),
 }

@@ -1,7 +1,7 @@
 """The scheduler and the cache groups without a model. A pretend device checks what every token would read."""
 
 import random
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import pytest
 import torch
@@ -10,7 +10,9 @@ from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.cache.layout import lay_out
 from model_executors.native.cache.needs import WHOLE_SOURCE, CacheNeed, StateNeed, earlier_tokens
+from model_executors.native.cache.tiered_pool import HostTier
 from model_executors.native.scheduling.job import Job
+from model_executors.native.scheduling.pacing import Pacer
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
 from model_executors.native.scheduling.step import SOURCE_LENS
 from model_executors.protocol import Decoding, Request
@@ -24,13 +26,20 @@ def layers(count, retention=FULL, vectors=2, size=8, dtype=torch.bfloat16):
 
 
 class Machine:
-    """A slot of its memory holds the source and the tokens that the keys in it were computed from."""
+    """A slot of its memory holds the source and the tokens that the keys in it were computed from.
 
-    def __init__(self, needs, tokens, step_tokens=32, page_size=4, rows=8, checks=True):
+    Its transfers run at any time that a GPU's could. It is a follower too: the leader's may end before its own.
+    """
+
+    def __init__(self, needs, tokens, step_tokens=32, page_size=4, rows=8, checks=True, host_tokens=0, paced=False):
         states = [need for need in needs if isinstance(need, StateNeed)]
         self.layout = lay_out([need for need in needs if need not in states], page_size, states)
-        self.cache = CacheMap(self.layout, tokens // page_size, reuse=True)
-        self.scheduler = Scheduler(self.cache, StepLimits(rows, step_tokens), lambda job: True)
+        host = HostTier(host_tokens // page_size * self.layout.page_blocks, lambda: self.finished)
+        self.cache = CacheMap(self.layout, tokens // page_size, reuse=True, host=host if host_tokens else None)
+        self.host, self.transfers, self.finished, self.bus_is_free = {}, deque(), 0, True
+        # A token takes a unit of time.
+        self.time, self.pacer = 0, Pacer(20, 2, lambda: self.time) if paced else None
+        self.scheduler = Scheduler(self.cache, StepLimits(rows, step_tokens), lambda job: True, pacer=self.pacer)
         self.memory, self.tables = defaultdict(lambda: [None] * page_size), {}
         self.checks, self.rng, self.jobs = checks, random.Random(0), []
 
@@ -51,6 +60,10 @@ class Machine:
 
     def step(self):
         step = self.scheduler.schedule()
+        if self.pacer:
+            self.pacer.launched(step)
+            self.time += len(step.decodes) + sum(len(chunk.tokens) for chunk in step.chunks)
+            self.pacer.read()
         if self.checks:
             self.compute(step)
             audit(self.scheduler)
@@ -92,7 +105,14 @@ class Machine:
             self.scheduler.remove(sequence.job)
 
     def compute(self, step):
+        if step.transfers:
+            self.transfers.append((step.transfers.evicted, True))
+            self.transfer(step.transfers.awaited)
+        self.transfer_some()
         self.memory.update({target: self.memory[source][:] for source, target in step.block_copies})
+        if step.transfers:
+            self.transfers += [(step.transfers.restored, False), (step.transfers.ahead, True)]
+        self.transfer_some()
         for table, row, first, entries in step.page_runs:
             self.tables.update({(table, row, column): entry for column, entry in enumerate(entries, first)})
         tokens = [(sequence, sequence.computed - 1) for sequence in step.decodes]
@@ -112,6 +132,23 @@ class Machine:
                     page, offset = self.slot(table, sequence, at)
                     assert page[offset] == content(retention, table, sequence, at)
         self.advance_states(tokens)
+
+    def transfer_some(self):
+        if self.transfers and self.bus_is_free and self.rng.random() < 0.3:
+            self.finished = max(self.finished, self.rng.choice(self.transfers)[0].number)
+            self.transfer(self.rng.choice([0, self.finished]))
+        elif self.transfers and self.bus_is_free and self.rng.random() < 0.1:
+            self.transfer(self.transfers[-1][0].number)
+
+    def transfer(self, last):
+        while self.transfers and self.transfers[0][0].number <= last:
+            (number, blocks, host_blocks), to_host = self.transfers.popleft()
+            for block, host_block in zip(blocks, host_blocks, strict=True):
+                if to_host:
+                    self.host[host_block] = self.memory[block][:]
+                else:
+                    self.memory[block] = self.host[host_block][:]
+            self.finished = max(self.finished, number)
 
     def advance_states(self, tokens):
         """Each block of a state holds its column and the tokens so far."""
@@ -148,10 +185,10 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed, host_tokens", [(0, 0), (1, 0), (2, 48), (3, 400)])
 @pytest.mark.parametrize("model", MODELS)
-def test_every_token_reads_its_own_past_and_no_block_leaks(model, seed):
-    rng, machine = random.Random(seed), Machine(*MODELS[model])
+def test_every_token_reads_its_own_past_and_no_block_leaks(model, seed, host_tokens):
+    rng, machine = random.Random(seed), Machine(*MODELS[model], host_tokens=host_tokens, paced=seed % 2)
     stems = [rng.choices(range(3), k=40) for _ in range(2)]
     for _ in range(80):
         prompt = rng.choice(stems)[: rng.randrange(40)] + rng.choices(range(3), k=rng.randint(1, 5))
@@ -168,6 +205,7 @@ def test_every_token_reads_its_own_past_and_no_block_leaks(model, seed):
     audit(machine.scheduler)
     assert machine.scheduler.preemptions and machine.scheduler.cached_tokens
     assert machine.cache.pool.free == machine.cache.pool.total
+    assert bool(machine.cache.host_stats().restored_pages) == bool(host_tokens)
 
 
 def test_a_hit_needs_the_window_before_it_and_nothing_older():
@@ -214,11 +252,89 @@ def test_a_hybrid_reuses_a_system_prompt_once_two_requests_have_shared_it():
     assert cached_tokens(Machine(HYBRID, 1024), *prompts) == [0, 0, 40]
 
 
+END = 99
+
+
+def test_a_hybrid_reuses_a_system_prompt_from_its_second_chat():
+    """The first two questions begin alike, so the place where their prompts part is of no use to the third."""
+    questions = [50] * 9 + [51] * 30, [50] * 9 + [52] * 30, [53] * 30
+    chats = [[END, *range(41), END, *question, END] for question in questions]
+    assert cached_tokens(Machine(HYBRID, 1024), *chats, end_ids=(98, END)) == [0, 40, 40]
+
+
+def test_chats_that_arrive_together_read_their_system_prompt_once():
+    machine = Machine(HYBRID, 1024, step_tokens=256)
+    jobs = [machine.submit([*range(42), END, *[own] * 30], max_tokens=2, end_ids=(END,)) for own in range(50, 54)]
+    machine.run()
+    assert [job.cached_tokens for job in jobs] == [0, 40, 40, 40]
+
+
+def test_a_long_output_takes_few_snapshots_and_a_next_turn_one():
+    machine, copies = Machine(HYBRID, 2048, page_size=16), []
+    compute = machine.compute
+    machine.compute = lambda step: copies.extend(step.block_copies) or compute(step)
+    machine.submit(range(64), max_tokens=128)
+    machine.run()
+    # At 48 for the prompt, and at 64, 128 and 176 for the output.
+    assert len(copies) == 4 * machine.layout.state_blocks
+    # Its pages reach 16 tokens beyond the snapshot, which is not worth another.
+    assert cached_tokens(machine, [*range(64), *[70] * 40]) == [48]
+    assert len(copies) == 6 * machine.layout.state_blocks
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_an_evicted_prefix_comes_back_from_the_host_while_others_decode(model):
+    needs, tokens = MODELS[model]
+    machine = Machine(needs, 2 * tokens, host_tokens=40 * tokens)
+    source = {"source": [1] * 9} if machine.layout.source_blocks else {}
+    prompts = [[first, *range(40)] for first in range(12)]
+    *_, on_device = cached_tokens(machine, prompts[0], prompts[0], **source)
+    cached_tokens(machine, *prompts[1:], **{name: [2] * 9 for name in source})
+    machine.transfer(10**9)
+    other = machine.submit([77], max_tokens=9, **{name: [3] for name in source}).sequences[0]
+    again, machine.bus_is_free = machine.submit(prompts[0], max_tokens=1, **source), False
+    for _ in range(5):
+        machine.step()
+    assert (other.generated, again.sequences[0].generated) == (5, 0)
+    machine.bus_is_free = True
+    machine.run()
+    assert again.cached_tokens == on_device > 0
+
+
+def test_no_step_waits_for_an_eviction_and_a_moving_snapshot_stays_on_the_device():
+    machine, evicted = Machine(HYBRID, 512, host_tokens=2048), []
+    compute = machine.compute
+    machine.compute = lambda step: (
+        evicted.extend(step.transfers.evicted.blocks if step.transfers else ()) or compute(step)
+    )
+    cached_tokens(machine, *([first] * 40 for first in range(12)))
+    assert machine.cache.pool.offloaded_blocks > machine.cache.pool.total and not evicted
+    machine.step()
+    before = machine.cache.pool.offloaded_blocks
+    machine.submit([77], max_tokens=150)
+    machine.run()
+    machine.step()
+    assert machine.cache.pool.offloaded_blocks - before == 150 // 4 + machine.layout.state_blocks
+
+
 def test_a_snapshot_serves_a_request_that_needs_its_blocks():
     machine = Machine(HYBRID, 40 + 16)
     machine.submit(range(24), max_tokens=1)
     machine.run()
     assert cached_tokens(machine, [*range(8), *[50] * 30]) == [8]
+
+
+def test_a_paced_prompt_leaves_room_for_another_tenants():
+    machine = Machine(layers(1), 4096, step_tokens=256, paced=True)
+    cached_tokens(machine, *([first] * first for first in range(5, 10)))
+    machine.submit([1], max_tokens=50)
+    machine.step()
+    long = machine.submit(range(900), max_tokens=1).sequences[0]
+    machine.step()
+    short = Job(Request(id=99, prompt=[2] * 8, decoding=Decoding(max_tokens=1), tenant="another"), 99, 10**6)
+    machine.scheduler.add(short)
+    machine.step()
+    assert not short.sequences and long.computed < 32
 
 
 def test_gemma_2s_windows_make_room_for_a_third_more_sequences():

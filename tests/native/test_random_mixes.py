@@ -17,6 +17,7 @@ from tests.native.cache_audit import audit
 from tests.native.driving import Driver, convert
 
 VOCABULARY = range(4, 320)
+HOST = {"kv_host_bytes": 1 << 21}
 
 
 def random_decoding(rng):
@@ -92,7 +93,7 @@ def with_adapters_and_deadlines(rng, requests, artifact):
         pytest.param(
             "llama", 2, {"attention_window": 10, "sink_tokens": 2, "kv_cache_tokens": 320}, marks=pytest.mark.slow
         ),
-        pytest.param("gemma2", 8, {"kv_cache_tokens": 208}, marks=pytest.mark.slow),
+        pytest.param("gemma2", 8, {"kv_cache_tokens": 208} | HOST, marks=pytest.mark.slow),
         pytest.param(
             "gemma2",
             9,
@@ -106,10 +107,10 @@ def with_adapters_and_deadlines(rng, requests, artifact):
             {"chunked_prefill": False, "prefix_reuse": False, "kv_cache_tokens": 208},
             marks=pytest.mark.slow,
         ),
-        pytest.param("flan-t5", 4, {}, marks=pytest.mark.slow),
+        pytest.param("flan-t5", 4, HOST, marks=pytest.mark.slow),
         pytest.param("bart", 5, {"overlap": False}, marks=pytest.mark.slow),
         ("llama", 6, {"lora_slots": 2}),
-        pytest.param("granite4", 11, {"kv_cache_tokens": 480}, marks=pytest.mark.slow),
+        pytest.param("granite4", 11, {"kv_cache_tokens": 480} | HOST, marks=pytest.mark.slow),
         pytest.param(
             "qwen3-next",
             12,
@@ -170,4 +171,5 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, d
     assert sorted(mixed.end_order) == list(range(len(requests)))
     assert (stats.free_pages, stats.running, stats.waiting) == (stats.total_pages, 0, 0)
     assert stats.preemptions > 0
+    assert bool(stats.restored_pages) == ("kv_host_bytes" in load)
     assert any("deadline" in answer.reasons.values() for answer in mixed.answers.values()) == bool(adapters)

@@ -1,11 +1,12 @@
 """All cache groups as one, which is how the scheduler sees them. Amounts of memory are in the pool's blocks."""
 
+from itertools import chain
 from typing import NamedTuple
 
 from model_executors.native.cache.groups.base import SequenceGroup
 from model_executors.native.cache.groups.state import StateGroup
 from model_executors.native.cache.layout import CacheLayout
-from model_executors.native.cache.pool import PagePool
+from model_executors.native.cache.tiered_pool import HostTier, TieredPool, open_pool
 from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.scheduling.step import Step
 
@@ -21,12 +22,21 @@ class Hit(NamedTuple):
     paged_tokens: int = 0
 
 
+class HostStats(NamedTuple):
+    """As in `Stats`."""
+
+    host_pages: int = 0
+    used_host_pages: int = 0
+    offloaded_pages: int = 0
+    restored_pages: int = 0
+
+
 class CacheMap:
     """`pages` is the cache's size in pages of every layer. The calls for a sequence are those of `SequenceGroup`."""
 
-    def __init__(self, layout: CacheLayout, pages: int, *, reuse: bool) -> None:
+    def __init__(self, layout: CacheLayout, pages: int, *, reuse: bool, host: HostTier | None = None) -> None:
         self.page_size, self.page_blocks = layout.page_size, layout.page_blocks
-        self.pool = PagePool(pages * self.page_blocks)
+        self.pool = open_pool(pages * self.page_blocks, host)
         self._reuse = reuse
         self._groups = [
             retention.kind(retention, tables, self.pool, self.page_size, reuse)
@@ -46,6 +56,12 @@ class CacheMap:
     def tokens_in(self, blocks: int) -> int:
         """As many tokens in every layer take this much memory."""
         return -(-blocks // self.page_blocks) * self.page_size
+
+    def host_stats(self) -> HostStats:
+        if not isinstance(pool := self.pool, TieredPool):
+            return HostStats()
+        blocks = pool.host.total, pool.host.used_blocks, pool.offloaded_blocks, pool.restored_blocks
+        return HostStats(*(-(-count // self.page_blocks) for count in blocks))
 
     def sequence_blocks(self, length: int) -> int:
         return sum(group.sequence_blocks(length) for group in self._growing)
@@ -76,10 +92,13 @@ class CacheMap:
         # Before any group takes a page, which could evict another group's hit.
         for pages in hit.pages:
             self.pool.share(pages)
-        for group, pages in zip(self._groups, hit.pages, strict=True):
+        found = [self.pool.restore(own, group.page_blocks) for group, own in zip(self._groups, hit.pages, strict=True)]
+        job.awaited_transfer = self.pool.arrival(chain.from_iterable(found))
+        for group, pages in zip(self._groups, found, strict=True):
             group.admit(job, pages, step)
         job.sequences[0].computed = hit.tokens
-        job.shared_tokens = hit.paged_tokens if hit.paged_tokens <= job.prompt_len else 0
+        if self.states:
+            self.states.plan_snapshots(job, hit.tokens, hit.paged_tokens)
 
     def slack(self, start: int, end: int) -> int:
         blocks = 0

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from itertools import accumulate
 
 import numpy as np
 import torch
 
+from model_executors.native.cache.host_cache import HostCache
 from model_executors.native.cache.layout import CacheLayout
 from model_executors.native.cache.needs import CacheNeed, StateNeed
 from model_executors.native.kernels import kernels_for
 from model_executors.native.kernels.protocol import Pages
 from model_executors.native.kernels.recurrence import NO_DRAFT, States
 from model_executors.native.kernels.transfer import upload
-from model_executors.native.scheduling.step import SOURCE_LENS, PageRun
+from model_executors.native.scheduling.step import SOURCE_LENS, PageRun, Transfers
 
 # Tables begin on 16 bytes, since Triton compiles a kernel again for any other alignment.
 _ALIGNMENT = 4
@@ -24,10 +26,19 @@ _COPIED_BYTES = 2**28
 class KvCache:
     """Every tensor stays where it is and only its content changes, so graphs can hold them."""
 
-    def __init__(self, layout: CacheLayout, blocks: int, rows: int, columns: list[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        layout: CacheLayout,
+        blocks: int,
+        rows: int,
+        columns: list[int],
+        device: torch.device,
+        host_blocks: int = 0,
+    ) -> None:
         """Padding has a block and a row beyond these. `columns` are the tables' widths."""
         self.page_size = layout.page_size
         self.memory = torch.zeros(layout.lanes, blocks + 1, layout.lane_bytes, dtype=torch.uint8, device=device)
+        self.host = HostCache(self._words, host_blocks) if host_blocks else None
         sizes = [(rows + 1) * width for width in columns]
         self._columns = columns
         self._starts = list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
@@ -71,15 +82,13 @@ class KvCache:
     def states(self, need: StateNeed) -> States:
         return self._states[need]
 
-    def copy_blocks(self, copies: list[tuple[int, int]]) -> None:
+    def copy_blocks(self, copies: list[tuple[int, int]], transfers: Transfers | None = None) -> None:
         """Every source is read before any target is written."""
-        if copies:
-            source, target = upload(np.transpose(copies).copy(), self.memory.device)
-            lane_bytes = self.memory.shape[2]
-            # Indexing goes element by element, so wide ones are faster.
-            words = self.memory if lane_bytes % 8 else self.memory.view(torch.int64)
-            for lanes in words.split(max(1, _COPIED_BYTES // (len(copies) * lane_bytes))):
-                lanes[:, target] = lanes[:, source]
+        with self.host.around(transfers) if self.host and transfers else nullcontext():
+            if copies:
+                source, target = upload(np.transpose(copies).copy(), self.memory.device)
+                for lanes in self._words.split(max(1, _COPIED_BYTES // (len(copies) * self.memory.shape[2]))):
+                    lanes[:, target] = lanes[:, source]
 
     def move_beams(self, moves: torch.Tensor, last_position: int) -> None:
         """`moves` are rows, the rows that they go on from, and the position that both have just computed.
@@ -111,3 +120,8 @@ class KvCache:
         if places:
             at, written = upload([places, values], self._entries.device)
             self._entries.index_copy_(0, at, written.int())
+
+    @property
+    def _words(self) -> torch.Tensor:
+        """Indexing goes element by element, so wide ones are faster."""
+        return self.memory if self.memory.shape[2] % 8 else self.memory.view(torch.int64)

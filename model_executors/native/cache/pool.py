@@ -4,13 +4,15 @@ from collections import OrderedDict
 from collections.abc import Iterable
 
 from model_executors.native.kernels.batch import PADDING_PAGE
+from model_executors.native.scheduling.step import Transfers
 
 
 class PagePool:
     """A page is one or more blocks, and goes by the number of its first. They need not be neighbours, so any free
     block serves any group, and pages of unequal sizes leave no gaps.
 
-    A page published under a key can be found again after its release, until the pool needs its space.
+    A page published under a key can be found again after its release, until the pool needs its space. The calls
+    that concern a host tier do nothing here: see `TieredPool`.
     """
 
     def __init__(self, total: int) -> None:
@@ -23,6 +25,11 @@ class PagePool:
         self._idle: OrderedDict[int, int] = OrderedDict()
         self._page_by_key: dict[bytes, int] = {}
         self._key_by_page: dict[int, bytes] = {}
+
+    @property
+    def used_blocks(self) -> int:
+        """Held, or released and still published."""
+        return self.total - len(self._blank)
 
     def holders(self, page: int) -> int:
         return self._holders[page]
@@ -101,6 +108,27 @@ class PagePool:
                 break
             pages.append(page)
         return pages
+
+    def restore(self, pages: list[int], size: int) -> list[int]:
+        """Pages that were found and then shared, with a page of the device in place of each of the host's."""
+        return pages
+
+    def arrival(self, pages: Iterable[int]) -> int:
+        """The transfer after which these pages can be read, or 0."""
+        return 0
+
+    def has_arrived(self, transfer: int) -> bool:
+        return True
+
+    def wait_for(self, transfer: int) -> None:
+        """Have the next step wait for a transfer, on the device."""
+
+    def set_provisional(self, key: bytes, provisional: bool) -> None:
+        """A page that is likely to be withdrawn soon is not worth a transfer."""
+
+    def transfers(self) -> Transfers | None:
+        """Call this once a step is planned, and launch them with it."""
+        return None
 
     def _evict(self) -> None:
         self._erase(self._idle.popitem(last=False)[0])

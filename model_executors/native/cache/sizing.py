@@ -12,6 +12,7 @@ from model_executors.native.cache.layout import CacheLayout
 from model_executors.native.model import Transformer
 from model_executors.protocol import Footprint
 from service_core.errors import InvalidArgument, ResourceExhausted
+from service_core.hardware.memory import host_memory
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 
@@ -54,6 +55,8 @@ class Sizes:
     unapplied: dict[str, str]
     drafts: DraftNeeds = NO_DRAFTS
     draft_pages: int = 0
+    # Of the host tier. A drafter has as many there.
+    host_pages: int = 0
 
     @property
     def decodes(self) -> int:
@@ -108,6 +111,7 @@ def choose_sizes(
         unapplied["kv_cache_tokens"] = f"the memory of {model.device} holds only {pages * layout.page_size} tokens"
     held = memory.needed + pages * page_bytes + draft_bytes + budget.PROCESS_BYTES * (model.device.type == "cuda")
     footprint = Footprint(capacity=memory.total, awake=ranks * held, host=memory.needed - working)
+    host_pages = _host_pages(model, layout, drafts.layout, options, unapplied)
     lowered = replace(
         _lengths_that_fit(limits, layout, pages),
         max_batch_size=rows,
@@ -115,7 +119,32 @@ def choose_sizes(
         max_num_tokens=scheduled,
         tokens_per_block=layout.page_size,
     )
-    return Sizes(lowered, layout, pages, step_tokens, pages < alone, footprint, unapplied, drafts, draft_pages)
+    return Sizes(
+        lowered, layout, pages, step_tokens, pages < alone, footprint, unapplied, drafts, draft_pages, host_pages
+    )
+
+
+def _host_pages(
+    model: Transformer, layout: CacheLayout, drafts: CacheLayout | None, options: LoadOptions, unapplied: dict[str, str]
+) -> int:
+    """`kv_host_bytes` is for all ranks and the drafter together."""
+    if not (wanted := options.kv_host_bytes):
+        return 0
+    if options.prefix_reuse is False:
+        unapplied["kv_host_bytes"] = "prefixes are not reused"
+        return 0
+    # No rank leaves this call, to take its share, before all have looked.
+    if wanted > (available := model.group.least(host_memory().available)):
+        raise ResourceExhausted(
+            "OUT_OF_MEMORY",
+            f"kv_host_bytes is {wanted / budget.GIB:.2f} GiB, but the host has {available / budget.GIB:.2f} GiB free.",
+        )
+    page_bytes = model.group.size * layout.page_blocks * layout.block_bytes
+    pages = model.group.least(wanted // (page_bytes + (drafts.page_blocks * drafts.block_bytes if drafts else 0)))
+    if pages * layout.page_blocks < layout.page_blocks + layout.source_blocks + layout.state_blocks:
+        unapplied["kv_host_bytes"] = "it is too small for the shortest prefix"
+        return 0
+    return pages
 
 
 def _rows(model: Transformer, limits: Limits, options: LoadOptions) -> int:

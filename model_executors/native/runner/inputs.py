@@ -11,7 +11,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.batch import OFFSET_COLUMNS, Site
 from model_executors.native.scheduling.job import NO_LORA, Job, Sequence
-from model_executors.native.scheduling.step import Chunk, PageRun, Step
+from model_executors.native.scheduling.step import Chunk, PageRun, Step, Transfers
 from model_formats.spec.stack import Stack
 
 # In place of a token id: the token that was last drawn for this row, which is still on the device.
@@ -66,6 +66,7 @@ class PageChanges(NamedTuple):
 
     copies: list[tuple[int, int]]
     runs: list[PageRun]
+    transfers: Transfers | None = None
 
 
 class _Run(NamedTuple):

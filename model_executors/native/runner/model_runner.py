@@ -56,7 +56,9 @@ class Runner:
         limits, layout, rows = sizes.limits, sizes.layout, sizes.limits.max_batch_size
         source_tokens = limits.max_input_len if layout.source_blocks else 0
         columns = layout.table_columns(limits.max_seq_len, source_tokens)
-        self._cache = KvCache(layout, sizes.pages * layout.page_blocks, rows, columns, model.device)
+        blocks, host_blocks = sizes.pages * layout.page_blocks, sizes.host_pages * layout.page_blocks
+        self._cache = KvCache(layout, blocks, rows, columns, model.device, host_blocks)
+        self.host_tier = self._cache.host.tier if self._cache.host else None
         self._last_drawn = torch.zeros(rows + 1, dtype=torch.int32, device=model.device)
         self.rounds = None
         if sizes.drafts.tokens:
@@ -67,10 +69,13 @@ class Runner:
         longest = self.graphs.decoder_shapes[0].tokens if self.graphs else 0
         self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 
-    def launch(self, step: Step) -> Forward:
-        self.map_pages(PageChanges(step.block_copies, step.page_runs))
+    def prepare(self, step: Step) -> None:
+        """For every step, also one that computes no token and is not launched."""
+        self.map_pages(PageChanges(step.block_copies, step.page_runs, step.transfers))
         if step.encoded:
             self._encode(step.encoded)
+
+    def launch(self, step: Step) -> Forward:
         inputs, chunks = decoder_inputs(step, self.model.tile_size, self.model.vocab_size)
         if self.model.reads_offsets:
             inputs.offsets = picture_offsets(inputs, step, chunks)
@@ -137,7 +142,7 @@ class Runner:
     def map_pages(self, changes: PageChanges) -> None:
         if self._followers is not None:
             self._followers.map_pages(changes)
-        self._cache.copy_blocks(changes.copies)
+        self._cache.copy_blocks(changes.copies, changes.transfers)
         self._cache.write_tables(changes.runs)
 
     @property

@@ -162,12 +162,21 @@ class Job:
         # The job's only sequence, if that advances by one token a step.
         self.solo: Sequence | None = None
 
-        self.start_time = 0.0
+        # The transfer from the host tier that it waits for, if any.
+        self.awaited_transfer = 0
+
+        self.queued_time = self.start_time = 0.0
         # Prompt tokens found in the cache at its first admission.
         self.cached_tokens: int | None = None
-        # How much of the prompt had pages in the cache, with or without a recurrent state to go with them.
-        self.shared_tokens = 0
+        # Where in the prompt a recurrent state is kept for reuse.
+        self.snapshot_stops: tuple[int, ...] = ()
         self.scored_prompt_len = self.virtual_len
+
+    @property
+    def reads_prompt(self) -> bool:
+        """Or computes its output again, after a preemption."""
+        first = self.sequences[0]
+        return first.computed < max(self.prompt_len, len(first.tokens) - 1) and not first.unread
 
     def pause(self) -> None:
         """Keep the job out of further steps until one of its draws has been recorded."""

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 from model_executors.native.cache.cache_map import CacheMap, Hit
 from model_executors.native.kernels.batch import PADDING_ROW
 from model_executors.native.scheduling.job import Drafting, Job, Sequence
+from model_executors.native.scheduling.pacing import Pacer
 from model_executors.native.scheduling.step import PENDING, Chunk, Step
 from model_executors.native.scheduling.tenants import Tenants, by_order
 from model_executors.native.speculation.guesses import callers_draft, follows_callers_draft, guesses
@@ -57,7 +58,12 @@ class Scheduler:
     """Both queues are in order of priority, then arrival. `ready` says whether a waiting job could start."""
 
     def __init__(
-        self, cache: CacheMap, limits: StepLimits, ready: Callable[[Job], bool], speculation: Speculation | None = None
+        self,
+        cache: CacheMap,
+        limits: StepLimits,
+        ready: Callable[[Job], bool],
+        speculation: Speculation | None = None,
+        pacer: Pacer | None = None,
     ) -> None:
         self.cache = cache
         self.waiting: list[Job] = []
@@ -66,6 +72,7 @@ class Scheduler:
         self._limits = limits
         self._ready = ready
         self._speculation = speculation
+        self._pacer = pacer
         self._tenants = Tenants(limits.rows, cache.pool.total)
         self._free_rows = list(range(limits.rows, PADDING_ROW, -1))
         # Blocks that no running job has claimed, and that are not the slack of the latest step's chunks.
@@ -83,6 +90,8 @@ class Scheduler:
         return self._limits.rows - len(self._free_rows) + len(self.waiting)
 
     def add(self, job: Job) -> None:
+        if self._pacer:
+            job.queued_time = self._pacer.clock()
         insort(self.waiting, job, key=by_order)
         self._tenants.enqueue(job)
 
@@ -111,6 +120,10 @@ class Scheduler:
         step = Step()
         self._spare_tokens = self._limits.tokens - self._limits.rows + len(self._free_rows)
         self._kept_for_prompts = self._spare_tokens // 2
+        if self._pacer:
+            reading = sum([len(job.rows) for job in self.running if job.solo is None and job.reads_prompt])
+            decoding, pool = self._limits.rows - len(self._free_rows) - reading, self.cache.pool
+            self._pacer.begin(decoding, reading, pool.total - pool.free, self.waiting)
         preemptions, page_size, decode = self.preemptions, self.cache.page_size, step.decodes.append
         # Preemption pops jobs from the end of the list while it is walked, which skips them as it should.
         for job in self.running:
@@ -125,6 +138,7 @@ class Scheduler:
                 self._advance(job, step)
         if self.preemptions == preemptions:
             self._admit(step)
+        step.transfers = self.cache.pool.transfers()
         return step
 
     def _take_back_slack(self) -> None:
@@ -157,13 +171,21 @@ class Scheduler:
         return True
 
     def _advance(self, job: Job, step: Step) -> None:
+        if job.awaited_transfer:
+            if not self.cache.pool.has_arrived(job.awaited_transfer):
+                return
+            job.awaited_transfer = 0
         drafting = job.drafting
         if drafting and job.sequences[0].unread and (self._append_pending(job, drafting, step) or drafting.checking):
             return
         cache, most = self.cache, _SCORED_CHUNK if job.scores_prompt else self._limits.tokens
+        spare, pacer = self._spare_tokens, self._pacer if self._pacer and job.reads_prompt else None
+        if pacer:
+            spare = max(0, pacer.room(job.sequences[0].computed, 1 + spare) - 1)
+            most = min(most, 1 + spare)
         if self._tenants.several and self._limits.chunked_prefill and self._tenants.others_wait(job):
             # One long prompt must not keep another tenant's out of every step until it has been read.
-            most = min(most, 1 + self._spare_tokens // 2)
+            most = min(most, 1 + spare // 2)
         if sliding := cache.has_windows:
             for sequence in job.sequences:
                 cache.trim(sequence)
@@ -185,6 +207,8 @@ class Scheduler:
             if draft and not self._room_for_draft(sequence, count, len(draft)):
                 del draft[:]
             self._spare_tokens -= count + len(draft) - 1
+            if pacer:
+                pacer.spend(sequence.computed, count)
             cache.grow(sequence, count + len(draft), step)
             self._append(sequence, count, draft, step)
 
@@ -298,6 +322,8 @@ class Scheduler:
             if not self._can_start(job):
                 continue
             hit = self._find(job)
+            if self.cache.states and self.cache.states.is_coming(job, hit.tokens, hit.paged_tokens):
+                continue
             source_tokens += 0 if hit.source else job.source_len
             claim = self._claim(job, hit)
             if claim is None or not self._fits_step(job, hit):
@@ -333,6 +359,8 @@ class Scheduler:
         return max(0, self.cache.most_blocks(job, min(length + self._reserve_tokens, job.max_len - 1), hit))
 
     def _fits_step(self, job: Job, hit: Hit) -> bool:
+        if self._pacer and not self._pacer.room(hit.tokens, 1):
+            return False
         if self._limits.chunked_prefill or not self.running:
             return job.width <= self._spare_tokens
         uncomputed = len(job.sequences[0].tokens) - hit.tokens

@@ -39,8 +39,29 @@ class PageRun(NamedTuple):
     entries: list[int]
 
 
+class Transfer(NamedTuple):
+    """Blocks that are copied between the device and the host tier, in pairs."""
+
+    number: int
+    blocks: list[int]
+    host_blocks: list[int]
+
+
+class Transfers(NamedTuple):
+    """A step's transfers, in the order in which they run."""
+
+    evicted: Transfer
+    restored: Transfer
+    # To the host, though their pages stay on the device for now.
+    ahead: Transfer
+    # The step waits for the transfers up to this number.
+    awaited: int
+
+
 @dataclass(slots=True)
 class Step:
+    """One that computes no token is false, but may still change pages and encode sources."""
+
     # Each computes its last token, which may still be on the device, and draws the next.
     decodes: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
@@ -49,6 +70,7 @@ class Step:
     block_sources: dict[int, int] = field(default_factory=dict)
     # Jobs whose source is not yet in its pages.
     encoded: list[Job] = field(default_factory=list)
+    transfers: Transfers | None = None
 
     @property
     def block_copies(self) -> list[tuple[int, int]]:

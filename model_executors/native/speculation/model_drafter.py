@@ -42,9 +42,11 @@ class ModelDrafter(Drafter):
         self.kind = head.form.kind if head else "model"
         self.most_tokens, self.cost = sizes.drafts.tokens, sizes.drafts.cost
         layout, rows, device = sizes.drafts.layout, sizes.limits.max_batch_size, target.device
+        blocks, host_blocks = sizes.draft_pages * layout.page_blocks, sizes.host_pages * layout.page_blocks
+        self._cache = KvCache(layout, blocks, rows, layout.table_columns(positions, 0), device, host_blocks)
+        host = self._cache.host.tier if self._cache.host else None
         # A model of its own also reads the first token, which follows no state.
-        self.pages = DraftPages(layout, sizes.draft_pages, 0 if head else -1, reuse=reuse)
-        self._cache = KvCache(layout, self.pages.pool.total, rows, layout.table_columns(positions, 0), device)
+        self.pages = DraftPages(layout, sizes.draft_pages, 0 if head else -1, reuse=reuse, host=host)
         self._room = self._most_room = sizes.step_tokens + (0 if head else rows + 8 * _BACKLOG_TOKENS)
         self._buffer = InputBuffer(network, self._cache.source_lens, None, self._room, False)
         longest = min(_LONGEST_GRAPH, self._room)
@@ -86,7 +88,7 @@ class ModelDrafter(Drafter):
 
     def propose(self, step: Round, count: int) -> Tensor:
         self._room = self._most_room
-        self._cache.write_tables(self.pages.take_runs())
+        self.map_pages()
         hidden, lasts = self._catch_up(step)
         if hidden is None or not (count and step.drawing):
             return step.drawn[:, :0]
@@ -115,6 +117,10 @@ class ModelDrafter(Drafter):
             # A copy, since Triton compiles a kernel again for a pointer of another alignment.
             drafts.append(draw_tokens(self._logits(hidden), sequences, None if keys is None else keys[index].clone()))
         return torch.stack(drafts, 1)
+
+    def map_pages(self) -> None:
+        self._cache.copy_blocks([], self.pages.pool.transfers())
+        self._cache.write_tables(self.pages.take_runs())
 
     def release(self, sequence: Sequence) -> None:
         self.pages.release(sequence)

@@ -7,8 +7,8 @@ middle: its entries then begin at `origin`, and the drafter sees nothing earlier
 from dataclasses import dataclass, field
 
 from model_executors.native.cache.layout import CacheLayout
-from model_executors.native.cache.pool import PagePool
 from model_executors.native.cache.prefix_keys import prefix_keys
+from model_executors.native.cache.tiered_pool import HostTier, open_pool
 from model_executors.native.scheduling.job import Sequence
 from model_executors.native.scheduling.step import SOURCE_LENS, PageRun
 
@@ -28,8 +28,10 @@ class Holding:
 class DraftPages:
     """A pool apart from the target's, so that drafts never cost a preemption. Layers with windows keep all pages."""
 
-    def __init__(self, layout: CacheLayout, pages: int, first_entry: int, *, reuse: bool) -> None:
-        self.pool = PagePool(pages * layout.page_blocks)
+    def __init__(
+        self, layout: CacheLayout, pages: int, first_entry: int, *, reuse: bool, host: HostTier | None = None
+    ) -> None:
+        self.pool = open_pool(pages * layout.page_blocks, host)
         self.holdings: dict[Sequence, Holding] = {}
         self._page_size, self._page_blocks = layout.page_size, layout.page_blocks
         self._first_entry = first_entry
@@ -44,6 +46,9 @@ class DraftPages:
 
     def begin_whole(self, sequence: Sequence, cached_tokens: int) -> None:
         self.pool.share(pages := self._find(sequence, cached_tokens))
+        pages = self.pool.restore(pages, self._page_blocks)
+        # They are far fewer bytes than the target's, so the drafter's next pass just waits for them.
+        self.pool.wait_for(self.pool.arrival(pages))
         first = self._first_entry
         self.holdings[sequence] = Holding(first, first + cached_tokens, pages, 0, len(pages) if self._reuse else None)
 
@@ -84,7 +89,12 @@ class DraftPages:
         self.pool.release(self.holdings.pop(sequence).pages, self._page_blocks)
 
     def _find(self, sequence: Sequence, tokens: int) -> list[int]:
-        return self.pool.find(self._keys(sequence, range(tokens // self._page_size)))
+        """As many as the device has room for, since some may be in the host tier."""
+        pages, room = self.pool.find(self._keys(sequence, range(tokens // self._page_size))), self.pool.free
+        for count, page in enumerate(pages):
+            if not self.pool.holders(page) and (room := room - self._page_blocks) < 0:
+                return pages[:count]
+        return pages
 
     def _keys(self, sequence: Sequence, columns: range) -> list[bytes]:
         size, beyond = self._page_size, self._first_entry + 1

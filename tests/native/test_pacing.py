@@ -1,0 +1,71 @@
+"""Chunks that are sized by time. The clock is simulated, so no test depends on this machine's speed."""
+
+import random
+from itertools import pairwise
+
+import pytest
+
+from benchmarks.arrivals import Arrival, mixed_lengths
+from benchmarks.simulation import MIXED_OVERHEAD, simulate
+from model_executors.native.scheduling.pacing import StepTimes, Work
+from model_executors.protocol import Decoding, Request
+from tests.native.driving import Driver, convert
+from tests.native.oracle import random_prompts
+
+
+def test_mixed_arrivals_keep_short_gaps_and_early_first_tokens():
+    whole, paced = (simulate(mixed_lengths(45), target, MIXED_OVERHEAD).figures() for target in (0, None))
+    assert whole["gap_ms_p99"] > 60 > 30 > paced["gap_ms_p99"]
+    assert paced["first_token_ms_p99"] < 250
+    assert paced["output_tokens_per_second"] > 0.99 * whole["output_tokens_per_second"]
+
+
+def test_chunks_get_shorter_as_a_long_prompt_goes_on():
+    arrivals = [Arrival(0, 100, 900), *(Arrival(0.1 * n, 700 * n, 1) for n in range(1, 6)), Arrival(0.7, 40_000, 1)]
+    decoded, *_, long = simulate(arrivals).times
+    gaps = [later - earlier for earlier, later in pairwise(decoded) if long[0] < later < long[1]]
+    assert len(gaps) > 60 and max(gaps) < 0.031
+
+
+@pytest.mark.parametrize("count, input_len, output_len", [(256, 128, 16), (64, 2048, 32), (12, 20_000, 64)])
+def test_a_saturated_model_takes_full_steps(count, input_len, output_len):
+    arrivals = [Arrival(0.0003 * number, input_len, output_len) for number in range(count)]
+    assert simulate(arrivals).steps == simulate(arrivals, 0).steps
+
+
+def test_step_times_follow_a_change_and_shrug_off_stalls():
+    rng, times = random.Random(0), StepTimes()
+    for per_token in (1e-5, 3e-5):
+        for number in range(300):
+            tokens = rng.randrange(200, 2000)
+            work = Work(tokens, tokens * rng.randrange(8000), rng.randrange(9000))
+            seconds = 0.003 + per_token * work.tokens + 2e-9 * work.pairs + 4e-7 * work.blocks
+            times.add(work, seconds * rng.uniform(0.95, 1.05) + (number % 50 == 0))
+        expected = 0.003 + per_token * 1000 + 0.004 + 0.002
+        assert sum(map(float.__mul__, times.costs, (1000, 2e6, 5000, 1))) == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+def test_the_executor_times_its_steps(source, oracle, tmp_path, monkeypatch, overlap):
+    """Here a token takes a millisecond, and the clock moves when a step's draws are waited for."""
+    executor = convert(source("llama"), tmp_path)(device="cpu", overlap=overlap, target_gap_seconds=0.025)
+    driver, lengths, reads = Driver(executor), [], [0]
+    launch, read = executor._runner.launch, executor._pacer.read
+
+    def count(step):
+        lengths.append(len(step.decodes) + sum(len(chunk.tokens) for chunk in step.chunks))
+        return launch(step)
+
+    monkeypatch.setattr(executor._runner, "launch", count)
+    monkeypatch.setattr(executor._pacer, "read", lambda: reads.append(lengths[len(reads) - 1]) or read())
+    executor._pacer.clock = lambda: sum(reads) / 1000
+    driver.submit(Request(id=0, prompt=[9], decoding=Decoding(max_tokens=40)))
+    *short, long = random_prompts([12, 30, 18, 44, 25, 100])
+    for number, prompt in enumerate(short, 1):
+        driver.submit(Request(id=number, prompt=prompt, decoding=Decoding(max_tokens=1)))
+        for _ in range(3):
+            driver.poll()
+    first = len(lengths)
+    (answer,) = driver.run(Request(id=9, prompt=long, decoding=Decoding(max_tokens=3)))
+    assert lengths[first : first + 5] == [24, 24, 24, 24, 9]
+    assert answer.tokens[0] == oracle("llama").tokens(long, 3, eos_token_id=[10**6])

@@ -4,17 +4,21 @@ host:    schedule N+1, launch forward N+1 | read draws N | launch draws N+1 | ha
 device:  ... forward N, draws N           | forward N+1 ...
 """
 
+import functools
 import heapq
 import itertools
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from model_executors.commands import Command, Outcome
+from msgspec.structs import replace
+
+from model_executors.commands import Command, Outcome, Sleep, Wake
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.capabilities import capabilities_of
 from model_executors.native.intake import Intake
 from model_executors.native.pooling.pooler import Pooler
+from model_executors.native.prefixes import offload_prefixes
 from model_executors.native.rank import Rank
 from model_executors.native.runner.model_runner import Forward
 from model_executors.native.runner.warm_up import warm_up
@@ -31,7 +35,7 @@ from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
 from model_executors.native.speech.timestamps import speech_processors
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
-from service_core.errors import InvalidArgument, ServiceError, Unimplemented
+from service_core.errors import InvalidArgument, ServiceError
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
 
@@ -53,6 +57,7 @@ class NativeExecutor:
                     rank.drafter.warm_up()
                 warm_up(self._runner, sizes)
         self.capabilities = capabilities_of(model, rank.placement, sizes, options, frozenset(processors), rank.drafter)
+        self.capabilities = replace(self.capabilities, footprint=rank.footprint)
         self._overlap = on_gpu if options.overlap is None else options.overlap
         self._speculator = None
         if drafter := rank.drafter:
@@ -72,7 +77,8 @@ class NativeExecutor:
         )
         self._pacer = pacer_for(options, on_gpu)
         self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready, self._speculator, self._pacer)
-        self._sampler = Sampler(self._runner, processors, sizes.limits.max_batch_size)
+        self._new_sampler = functools.partial(Sampler, self._runner, processors, sizes.limits.max_batch_size)
+        self._sampler = self._new_sampler()
         self._recorder = Recorder(self._scheduler, self._forget)
         self._guidance = Guidance(self._intake.guides, self._recorder, model.device)
         self._pooler = None
@@ -118,9 +124,15 @@ class NativeExecutor:
             if command.needs_idle:
                 # Overlap may have left a step of requests that have ended.
                 self._read()
-            match command:
-                case _:
-                    return Outcome(failure=Failure.of(Unimplemented("OPTION_UNSUPPORTED", "This model cannot sleep.")))
+            try:
+                match command:
+                    case Sleep():
+                        self._sleep()
+                    case Wake():
+                        self._rank.memory.wake()
+            except ServiceError as error:
+                return Outcome(failure=Failure.of(error))
+            return Outcome()
 
     def stats(self) -> Stats:
         scheduler, cache = self._scheduler, self._cache
@@ -147,6 +159,14 @@ class NativeExecutor:
     def close(self) -> None:
         self._intake.close()
         self._rank.close()
+
+    def _sleep(self) -> None:
+        offload_prefixes(self._cache, self._rank)
+        if self._lora:
+            self._lora.vacate()
+        # Its table of counts may have grown large.
+        self._sampler = self._new_sampler()
+        self._rank.memory.sleep()
 
     def _step(self) -> bool:
         reading = self._unread is not None

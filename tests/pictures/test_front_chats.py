@@ -1,6 +1,5 @@
 """Each way to send a picture gives the same conversation, and a template gets it in the form that it reads."""
 
-import base64
 import json
 
 import pytest
@@ -18,7 +17,7 @@ from runtime_service.chat.templating import template_input
 from runtime_service.requests.inputs import Request
 from service_core.errors import InvalidArgument
 from service_core.rpc.messages import to_struct
-from tests.pictures.files import data_url
+from tests.pictures.files import anthropic_part, data_url, openai_part
 
 ONE, TWO = b"\xffone", b"\xfetwo"
 PARTS = (ContentPart(image=ONE), ContentPart("or"), ContentPart(image=TWO))
@@ -29,15 +28,6 @@ REMOTE = "https://pictures.invalid/a.png"
 def over_http(read, *content):
     body = {"input" if read is read_response else "messages": [{"role": "user", "content": content}]}
     return read(json.dumps(body).encode()).requests("m", {}, True)[0].chat.messages
-
-
-def openai_part(url, **more):
-    return {"type": "image_url", "image_url": {"url": url, **more}}
-
-
-def anthropic_part(file):
-    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(file).decode()}
-    return {"type": "image", "source": source}
 
 
 def test_each_api_spells_the_same_pictures(tmp_path):

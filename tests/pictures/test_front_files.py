@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import struct
-import zlib
 
 import numpy as np
 import pytest
@@ -12,7 +10,7 @@ from PIL import ExifTags, Image
 from runtime_service.media import image
 from runtime_service.media.pixels import decode
 from service_core.errors import FailedPrecondition, InvalidArgument
-from tests.pictures.files import noise, saved
+from tests.pictures.files import claiming, noise, saved
 
 # Four flat quarters, which lossy formats keep.
 COLOURS = np.array([[[220, 30, 30], [30, 200, 30]], [[30, 30, 220], [240, 240, 240]]], np.uint8)
@@ -87,12 +85,6 @@ def test_inks_become_colours(format):
 def test_an_animation_gives_its_first_frame():
     for format in ("GIF", "PNG", "WEBP"):
         assert_quarters(saved(QUARTERS, format, save_all=True, append_images=[Image.new("RGB", (96, 64))]))
-
-
-def claiming(side):
-    """A small PNG whose header says that it is large."""
-    file, header = saved(noise(0)), b"IHDR" + struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0)
-    return file[:12] + header + struct.pack(">I", zlib.crc32(header)) + file[33:]
 
 
 def test_bad_files_are_refused_by_name():

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from model_executors.protocol import Audio, Decoding, Executor, Output, Request, Rows, TensorFile
+from model_executors.protocol import Audio, Decoding, Executor, Output, Picture, Request, Rows, TensorFile
 from model_formats.speech import FRAMES_PER_POSITION, HOP, SAMPLE_RATE, log_mel
 from service_core.digests import digest_file
 from service_core.store.load_sample import Probe
@@ -25,13 +25,18 @@ class Answer(NamedTuple):
     cached_tokens: int
 
 
-def run_probes(executor: Executor, probes: Sequence[tuple[Probe, Decoding]], feature_width: int | None) -> list[Answer]:
-    """In one batch, on an idle executor."""
+def run_probes(
+    executor: Executor,
+    probes: Sequence[tuple[Probe, Decoding]],
+    feature_width: int | None,
+    pictures: tuple[Picture, ...] = (),
+) -> list[Answer]:
+    """In one batch, on an idle executor. Each has all of `pictures`."""
     with tempfile.TemporaryDirectory() as folder:
         requests = []
         for index, (probe, decoding) in enumerate(probes):
             path, own = Path(folder, str(index)), executor.capabilities
-            request = Request(id=index, prompt=probe.prompt, source=probe.source, decoding=decoding)
+            request = Request(id=index, prompt=probe.prompt, source=probe.source, decoding=decoding, pictures=pictures)
             if own.mel_bins:
                 frames = own.limits.max_input_len * FRAMES_PER_POSITION
                 rows = _as_rows(log_mel(stand_in_sound(probe)[: frames * HOP], own.mel_bins, frames), path)

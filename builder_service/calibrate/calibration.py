@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from builder_service.verify.prompts import encode, longest_prompt
+from builder_service.verify.prompts import encode
+from builder_service.verify.samples import longest_prompt
 from model_executors.native.devices import DeviceChoice, pick_device
 from model_executors.native.model import load_transformer
 from model_executors.native.model.ranges import RangeMeter

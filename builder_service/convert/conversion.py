@@ -52,6 +52,8 @@ class Conversion:
         tally = Tally(total, progress)
         for key, spec in self.spec.stacks.items():
             write_stack(artifact / "checkpoint" / key, spec, self.tensors[key], self.stacks[key].config, tally.advance)
+        if self.source.write_tower:
+            self.source.write_tower(artifact / "checkpoint", self.source.tensors)
         progress(total, total)
 
 

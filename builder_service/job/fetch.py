@@ -1,18 +1,20 @@
 """Brings a build's source, tokenizer and adapter to this machine."""
 
 import fnmatch
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from builder_service import sources
 from builder_service.job.child import Job
 from builder_service.job.messages import Input
-from builder_service.planning.preview import FEATURE_FILES, INDEXES, check_features, preview_config
+from builder_service.planning.preview import INDEXES, check_features, preview_config
 from builder_service.sources.quantized.schemes import SETTINGS_FILES
 from builder_service.sources.wanted import WANTED
 from model_executors.choice import build_target
 from model_formats.adapters.files import wanted_adapter_files
 from model_formats.families.hf_config import HfConfig
+from model_formats.pictures.families import TOWERS
 from service_core.digests import digest_value
 from service_core.errors import Aborted, Unavailable
 from service_core.locations import Locations
@@ -51,10 +53,13 @@ def _fetch(job: Job, field: str, preview: bool = False) -> Input:
 
     def wanted(names: list[str]) -> Sequence[str]:
         chosen = WANTED[field](names)
-        if preview and sources.is_hugging_face(chosen):
-            features[:] = (name for name in FEATURE_FILES if name in names)
+        if field != "source" or not sources.is_hugging_face(chosen):
+            return chosen
+        processor = [name for name in sources.PROCESSOR_FILES if name in names]
+        if preview:
+            features[:] = processor
             _preview(job, locations, chosen)
-        return chosen
+        return [*chosen, *processor] if processor and _has_tower(job, locations) else chosen
 
     fetched = locations.fetch(
         submission.locations[field],
@@ -76,8 +81,18 @@ def _weights_digest(field: str, files: dict[str, str]) -> str:
     return digest_value(sorted(digest for name, digest in files.items() if not name.endswith(_NOT_WEIGHTS)))
 
 
+def _has_tower(job: Job, locations: Locations) -> bool:
+    """Only then is the processor a part of the source, since it would change the digests of other models."""
+    source, revision = job.submission.source, job.submission.revision
+    with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
+        found = locations.fetch(
+            source, Path(scratch), revision=revision, wanted=lambda _: ["config.json"], log=job.log, preview=True
+        )
+        return HfConfig(read_json(found.path / "config.json")).get("model_type", str, "") in TOWERS
+
+
 def _check_features(job: Job, locations: Locations, config: HfConfig, names: list[str]) -> None:
-    """These files can only refuse a build. As part of the source, they would change the digests of other models."""
+    """Whisper's processor can only refuse a build."""
     if config.values.get("model_type") == "whisper":
         source, revision, scratch = job.submission.source, job.submission.revision, job.folder / "features"
         found = locations.fetch(source, scratch, revision=revision, wanted=lambda _: names, log=job.log, preview=True)

@@ -156,6 +156,8 @@ class _Pipeline:
         # A model may need prompt tables without the build asking for them.
         needed = replace(self._options, max_virtual_tokens=conversion.limits.max_virtual_tokens)
         obstacles = self._setbacks or engine_obstacles(conversion.spec, needed, self._machine)
+        if conversion.source.write_tower:
+            obstacles = [*obstacles, "it runs no vision tower (backend=trtllm builds the text half)"]
         if not obstacles and engine_is_optional(needed):
             obstacles = memory_obstacles(conversion.spec, conversion.limits, needed, self._machine)
         choice = choose_build_backend(needed, obstacles, self._machine)
@@ -211,7 +213,7 @@ class _Pipeline:
         else:
             lora = Path(self._options.merge_lora) if self._options.merge_lora else None
             convert = self._convert_plainly if manifest.native_can_serve else None
-            original = Original(Path(self._source), lora)
+            original = Original(Path(self._source), lora, references and references.pretrained)
             if manifest.options.task and references:
                 verification = pooled.verify(subject, original, references.pretrained, convert, self._job.log)
             else:

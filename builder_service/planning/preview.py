@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from builder_service.compile.remote_code import require_known_type
 from builder_service.planning.outline import outline, refuse
+from builder_service.sources import PROCESSOR_FILES
 from builder_service.sources.quantized.schemes import refuse_unsupported
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.poolers import is_classifier, pooled
@@ -17,8 +18,6 @@ from service_core.textfiles import read_json
 
 # Read if they lie beside the config.
 INDEXES = "*.index.json"
-# Whisper's settings for its spectrogram. Later releases of transformers write them into the second.
-FEATURE_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = False) -> None:
@@ -46,7 +45,7 @@ def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = 
 
 
 def check_features(config: HfConfig, folder: Path) -> None:
-    """Refuse a Whisper whose `FEATURE_FILES` in `folder` describe another spectrogram than ours."""
+    """Refuse a Whisper whose `PROCESSOR_FILES` in `folder` describe another spectrogram than ours."""
     ours = {
         "feature_extractor_type": "WhisperFeatureExtractor",
         "feature_size": config.size("num_mel_bins", 80),
@@ -59,7 +58,7 @@ def check_features(config: HfConfig, folder: Path) -> None:
         "padding_side": "right",
     }
     complaints = []
-    for name in (name for name in FEATURE_FILES if (folder / name).exists()):
+    for name in (name for name in PROCESSOR_FILES if (folder / name).exists()):
         file = HfConfig(read_json(folder / name), label=name)
         values = {**file.values, **file.section("feature_extractor").values}
         complaints += [

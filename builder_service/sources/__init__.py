@@ -27,6 +27,8 @@ _TOKENIZER_FILES = (
 _MODEL_CONFIGS = ("config.json", "generation_config.json")
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "*.model")
 TEKKEN = "tekken.json"
+# A processor's settings for pictures or sound. Later releases of transformers write them into the second.
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 # sentence-transformers' list of modules, the model's settings, and the names that its first module's have had.
 MODULES_FILE = "modules.json"
 SENTENCE_SETTINGS = "config_sentence_transformers.json"

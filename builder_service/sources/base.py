@@ -30,6 +30,8 @@ class Source:
     generation: GenerationDefaults
     # Fills an existing folder with `tokenizer.json`, `tokenizer_config.json` and any chat template.
     write_tokenizer: Callable[[Path], None]
+    # For a model that takes pictures: adds its tower to a checkpoint folder, from `tensors` as they are by then.
+    write_tower: Callable[[Path, Mapping[str, LazyTensor]], None] | None = None
     # What verification compares that tokenizer with.
     text_references: TextReferences = field(default_factory=TextReferences)
     # The source's own config files, by name. The artifact keeps them under `source/`, to be built from again.

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from builder_service.queue.builds import RANDOM_SCHEME
-from builder_service.sources import fairseq, hf, nemo, pooled, random, speech, trtllm
+from builder_service.sources import fairseq, hf, nemo, pictures, pooled, random, speech, trtllm
 from builder_service.sources.base import Source
 from builder_service.sources.nemo.namings import with_megatron_names
 from service_core.errors import NotFound
@@ -27,4 +27,4 @@ def open_source(location: Path | str, options: BuildOptions) -> Source:
         return speech.open_source(path, options)
     if pooled.detect(path, options):
         return pooled.open_source(path, options)
-    return with_megatron_names(hf.open_source(path, options))
+    return with_megatron_names(pictures.with_tower(hf.open_source(path, options), path, options))

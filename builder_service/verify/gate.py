@@ -19,6 +19,7 @@ from model_executors import BACKENDS, REFERENCE_BACKEND, load_check
 from model_executors.native.devices import pick_device
 from model_formats.checkpoint.writer import stack_bytes
 from model_formats.spec.stack import ModelSpec
+from model_formats.spec.tower import read_tower_spec
 from model_formats.spec.weight_formats import Float
 from service_core.errors import FailedPrecondition, ResourceExhausted
 from service_core.hardware.machine import visible_gpus
@@ -68,6 +69,8 @@ def verify(subject: Subject, original: Original, convert: Convert | None, log: C
         log(f"{cause} costs this model {loss:.2g} nats a token, which will show in its answers")
     outcome = f"The artifact's loss is {loss:.2g} nats" if quantized else f"The artifact {final.matches(dtype)}"
     strict = f"; the plain conversion {plain.matches(strict_dtype)}" if plain else ""
+    if read_tower_spec(subject.folder / "checkpoint") and not any(each.shown for each in (plain or final).samples):
+        strict += "; no picture was compared, since the limits leave no room for one"
     verification = describe(comparison, subject.backend, outcome + strict + cpu_note(final.samples))
     # Weights are rounded alike on every device, so their loss is no noise.
     noise = comparison.error if not quantized or load_check.rounds_activations(subject.spec) else comparison.noise
@@ -150,12 +153,12 @@ def _run(subject: Subject, long: bool) -> list[Sample]:
     prompts = gate_prompts(subject.folder, spec, limits, new_tokens)
     hard = long_prompts(prompts, spec, limits, new_tokens) if long else None
     try:
-        samples = run_samples(subject, prompts, new_tokens, hard)
+        samples = run_samples(subject, prompts, new_tokens, hard, picture=long)
     except (ResourceExhausted, torch.OutOfMemoryError):
         # The GPU may be serving, or one of several that the model is meant for.
         if BACKENDS[subject.backend].runs_engine or pick_device().device == "cpu":
             raise
-        samples = run_samples(dataclasses.replace(subject, device="cpu"), prompts, new_tokens, hard)
+        samples = run_samples(dataclasses.replace(subject, device="cpu"), prompts, new_tokens, hard, picture=long)
         samples = [dataclasses.replace(sample, why_cpu="the GPU has no room for it") for sample in samples]
     require_finite(samples, spec.decoder.dtype)
     return samples

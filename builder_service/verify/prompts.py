@@ -7,7 +7,7 @@ from typing import Any
 
 import transformers
 
-from builder_service.verify.samples import LongPrompts
+from builder_service.verify.samples import LongPrompts, longest_prompt
 from model_formats.spec.stack import ModelSpec
 from service_core.options.build import Limits
 
@@ -33,12 +33,6 @@ _OWN_TOKENS = 20
 
 def load_tokenizer(folder: Path) -> Any:
     return transformers.PreTrainedTokenizerFast(tokenizer_file=str(folder / "tokenizer.json"))
-
-
-def longest_prompt(spec: ModelSpec, limits: Limits, new_tokens: int) -> int:
-    if spec.decoder.cross_attention:
-        return limits.max_input_len
-    return min(limits.max_input_len, limits.max_seq_len - new_tokens)
 
 
 def encode(folder: Path, texts: Sequence[str]) -> list[list[int]]:

@@ -3,17 +3,18 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
+from builder_service.sources import PROCESSOR_FILES
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from builder_service.sources.hf.tokenizer_files import find_tokenizer
 from builder_service.sources.wanted import WANTED
 from builder_service.verify import gate, pooled, prompts
 from builder_service.verify.comparison import Comparison, compare
 from builder_service.verify.reference import Original, Reference, uses_long_rope, why_no_reference
-from builder_service.verify.samples import Sample, Subject, run_samples
+from builder_service.verify.samples import Sample, Subject, longest_prompt, run_samples
 from builder_service.verify.text import verify_text
 from model_executors.choice import choose_load_backend
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
@@ -85,7 +86,9 @@ def check_published(
                 raise InvalidArgument("INVALID_PROMPT", "This model is verified on made-up sounds. Leave out --prompt.")
             texts = [f"made-up sound {number}" for number in range(1, len(texts) + 1)]
         log(f"Running the artifact in the {subject.backend} executor")
-        samples = run_samples(subject, _encode(subject, question), question.max_tokens)
+        samples = run_samples(subject, _encode(subject, question), question.max_tokens, picture=not question.prompt)
+        if samples[-1].shown:
+            texts, original = [*texts, "a made-up picture"], original._replace(tokenizer=_tokenizer(original))
         gate.require_finite(samples, subject.spec.decoder.dtype)
         log("Running the source model under transformers")
         small = gate.fits_in_float32(subject.spec)
@@ -102,11 +105,14 @@ def check_published(
         )
 
 
-def _check_pooled(artifact: Artifact, original: Original, subject: Subject, question: Question) -> Report:
+def _tokenizer(original: Original) -> Any:
     options = BuildOptions(merge_lora=str(original.merged_lora) if original.merged_lora else None)
-    tokenizer = load_tokenizer(find_tokenizer(original.folder, options)[0]).references.pretrained
+    return load_tokenizer(find_tokenizer(original.folder, options)[0]).references.pretrained
+
+
+def _check_pooled(artifact: Artifact, original: Original, subject: Subject, question: Question) -> Report:
     trial = pooled.run_trial(subject, question.prompt)
-    found = pooled.compare(subject, trial, pooled.reference_values(subject, original, tokenizer, trial))
+    found = pooled.compare(subject, trial, pooled.reference_values(subject, original, _tokenizer(original), trial))
     problem, reason = _judge(subject, found.mismatch(subject.spec.decoder.dtype))
     verification = pooled.describe(subject, trial, found, reason)
     return Report(
@@ -125,7 +131,14 @@ def _fetch_original(store: Store, home: Path, artifact: Artifact, question: Ques
         # The user's own process may read whatever the user may.
         locations = Locations(store, home / "cache", [Path("/")], [location])
         location = str(Path(location).absolute()) if Path(location).exists() else location
-        fetched = locations.fetch(location, scratch / field, revision=revision, wanted=WANTED[field])
+        # The artifact keeps a copy of those that its build read.
+        kept = {file.path for file in manifest.files}
+        processor = {name for name in PROCESSOR_FILES if field == "source" and f"source/{name}" in kept}
+
+        def wanted(names: list[str]) -> list[str]:
+            return [*WANTED[field](names), *processor.intersection(names)]
+
+        fetched = locations.fetch(location, scratch / field, revision=revision, wanted=wanted)
         return fetched.path, fetched.digest
 
     origin = artifact.origin
@@ -156,7 +169,7 @@ def _encode(subject: Subject, question: Question) -> list[list[int]]:
         raise InvalidArgument("LIMIT_EXCEEDED", f"--max-tokens is {new_tokens}; this artifact allows 1 to {most}.")
     if not question.prompt:
         return prompts.gate_prompts(subject.folder, spec, limits, new_tokens)
-    encoded, longest = prompts.encode(subject.folder, question.prompt), prompts.longest_prompt(spec, limits, new_tokens)
+    encoded, longest = prompts.encode(subject.folder, question.prompt), longest_prompt(spec, limits, new_tokens)
     complaints = [
         f"prompt {number} has {len(ids)} tokens, and 1 to {longest} fit"
         for number, ids in enumerate(encoded, 1)

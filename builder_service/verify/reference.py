@@ -2,12 +2,15 @@
 
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+import transformers
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from builder_service.verify.reference_model import load_model
+from builder_service.verify.pictures import Shown, library_inputs
+from builder_service.verify.reference_model import load_model, text_part
 from builder_service.verify.samples import Sample, Subject
 from builder_service.verify.sounds import heard_features
 from model_executors import BACKENDS
@@ -19,6 +22,8 @@ _PRODUCTS = (torch.nn.functional.linear, torch.addmm, torch.matmul)
 class Original(NamedTuple):
     folder: Path
     merged_lora: Path | None
+    # transformers' own, for a prompt with a picture.
+    tokenizer: Any = None
 
 
 class _OnUse(torch.nn.Module):
@@ -48,8 +53,10 @@ class Reference:
     ) -> None:
         """Unless `in_float32`, the weights stay as stored, and transformers rounds a few constants to match."""
         self._cast = _OnUse(torch.device(pick_device().device))
-        self._model = load_model(*original, torch.float32 if in_float32 else None, long_rope, window_cut, model_class)
-        for module in list(self._model.modules()):
+        self._original, dtype = original, torch.float32 if in_float32 else None
+        self._whole = load_model(original.folder, original.merged_lora, dtype, long_rope, window_cut, model_class)
+        self._model = text_part(self._whole)
+        for module in list(self._whole.modules()):
             for name, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, name, buffer.to(self._cast.device))
             for name, _ in list(module.named_parameters(recurse=False)):
@@ -61,7 +68,9 @@ class Reference:
         self._cast.dtype = dtype
         ids = self._batch(sample.inputs)
         with _WideProducts():
-            if sample.source is not None:
+            if sample.shown:
+                output = self._with_picture(sample.shown, sample.inputs)
+            elif sample.source is not None:
                 output = self._model(input_ids=self._batch(sample.source), decoder_input_ids=ids, use_cache=False)
             elif self._model.config.model_type == "whisper":
                 features = self._cast(heard_features(self._model.config, sample.probe))
@@ -80,6 +89,16 @@ class Reference:
         self._cast.dtype = dtype
         with _WideProducts():
             return self._model(**{name: each.to(self._cast.device) for name, each in inputs.items()})
+
+    def _with_picture(self, shown: Shown, ids: list[int]) -> Any:
+        cast, original = self._cast, self._original
+        inputs = library_inputs(shown, self._whole, original.folder, original.tokenizer, ids)
+        inputs = {
+            name: cast(each) if each.is_floating_point() else each.to(cast.device) for name, each in inputs.items()
+        }
+        # Towers ask for these, and would be told those of the stored weights.
+        with mock.patch.multiple(transformers.PreTrainedModel, dtype=cast.dtype, device=cast.device):
+            return self._whole(**inputs, use_cache=False)
 
     def _batch(self, ids: list[int]) -> torch.Tensor:
         return torch.tensor([ids], device=self._cast.device)

@@ -20,10 +20,11 @@ from model_formats.adapters.peft_edits import Edit, read_edits
 from model_formats.adapters.peft_selection import is_head
 from model_formats.adapters.sources import find_adapter
 from model_formats.hf_modules import skeleton
+from model_formats.pictures.families import TOWERS
 from service_core.errors import FailedPrecondition
 from service_core.textfiles import read_json
 
-# Of a vision model, an artifact holds only this submodule.
+# Of these vision models, only a submodule runs without a picture.
 _TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
 # These say how to load, run or generate, and some could name other files or code. None changes the logits.
 _LEFT_OUT = {
@@ -73,11 +74,11 @@ def load_model(
         model = kind.from_pretrained(
             None, config=config, state_dict=tensors, dtype=dtype or "auto", attn_implementation=attention
         )
-        model = getattr(model, _TEXT_PARTS[model_type]) if model_type in _TEXT_PARTS else model
         unclamp_time_steps(model)
+        restore_sinusoids(model)
         if model_type == "deepseek_v2" and transformers.__version__.startswith("4."):
             _add_yarn_temperature(model)
-        _edit_tables(model, list(filter(is_table_edit, edits)))
+        _edit_tables(text_part(model), list(filter(is_table_edit, edits)))
     except Exception as error:  # Its failures share no type.
         raise FailedPrecondition(
             "REFERENCE_UNAVAILABLE",
@@ -85,6 +86,10 @@ def load_model(
             "Upgrade it, or build with verify=false.",
         ) from error
     return model.eval()
+
+
+def text_part(model: Any) -> Any:
+    return getattr(model, _TEXT_PARTS[kind]) if (kind := model.config.model_type) in _TEXT_PARTS else model
 
 
 def _config(values: dict[str, Any], long_rope: bool) -> Any:
@@ -167,6 +172,13 @@ def unclamp_time_steps(model: Any) -> None:
             module.time_step_limit = (0.0, float("inf"))
 
 
+def restore_sinusoids(model: Any) -> None:
+    """transformers 5 leaves TrOCR's on the meta device."""
+    for module in model.modules():
+        if type(module).__name__ == "TrOCRSinusoidalPositionalEmbedding":
+            module.weights = torch.nn.Parameter(module.get_embedding(*module.weights.shape, module.padding_idx))
+
+
 def _make_alibi_exact() -> None:
     """Falcon's is rounded to bfloat16 in every dtype, far beyond the tolerance of float32. Bloom's is not."""
     from transformers.models.bloom import modeling_bloom
@@ -177,7 +189,7 @@ def _make_alibi_exact() -> None:
 
 def _model_class(config: Any) -> tuple[Any, Any]:
     """And the part of the config that it takes."""
-    if config.model_type in (*_TEXT_PARTS, "qwen3_5", "qwen3_5_moe"):
+    if config.model_type in TOWERS:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config
     if config.model_type == "whisper":
         return transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING[type(config)], config

@@ -1,6 +1,8 @@
 """Generates from an artifact, and keeps the logits."""
 
+import dataclasses
 import gc
+import tempfile
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 from msgspec.structs import replace
 
+from builder_service.verify.pictures import Shown, show_picture
 from model_executors import BACKENDS, open_executor
 from model_executors.probes import Answer, run_probes, stand_in_features
 from model_executors.protocol import Decoding, Executor
@@ -24,7 +27,7 @@ from service_core.store.load_sample import Probe
 
 # The positions at a long prompt's end that are compared. They lie past its first chunk and its windows.
 LONG_PROMPT_ROWS = 48
-HardPart = Literal["a long prompt", "a reused prefix"]
+HardPart = Literal["a long prompt", "a reused prefix", "a picture"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +60,7 @@ class Sample:
     probe: Probe
     # For a decoder that has no encoder, the states that stood in for its output.
     encoder_output: torch.Tensor | None = None
+    shown: Shown | None = None
     generated: list[int]
     # The rows of the last positions of `inputs`: some of the prompt's, and then one for each generated token.
     logits: torch.Tensor
@@ -76,26 +80,43 @@ class Sample:
 
 
 def run_samples(
-    subject: Subject, prompts: Sequence[list[int]], new_tokens: int, long: LongPrompts | None = None
+    subject: Subject,
+    prompts: Sequence[list[int]],
+    new_tokens: int,
+    long: LongPrompts | None = None,
+    picture: bool = False,
 ) -> list[Sample]:
-    """Decode all prompts greedily in one batch. The executor's memory is free again afterwards."""
+    """Decode all prompts greedily in one batch. The executor's memory is free again afterwards.
+
+    With `picture`, the last sample is of one, if the artifact takes pictures and has room for it.
+    """
     # A sound always fills the encoder.
     least = subject.limits.max_input_len if subject.spec.mel_bins else 0
-    options = load_options(subject, [max(len(prompt), least) + new_tokens for prompt in (*prompts, *(long or ()))])
+    lengths = [max(len(prompt), least) + new_tokens for prompt in (*prompts, *(long or ()))]
 
-    def run() -> list[Sample]:
+    def run(scratch: Path) -> list[Sample]:
+        shown = show_picture(subject.folder, scratch) if picture else None
+        if shown and shown.tokens > longest_prompt(subject.spec, subject.limits, new_tokens):
+            shown = None
+        options = load_options(subject, [*lengths, shown.tokens + new_tokens] if shown else lengths)
         with closing(open_executor(subject.backend, subject.folder, subject.limits, options)) as executor:
-            return _run(subject, executor, prompts, new_tokens, long)
+            return _run(subject, executor, prompts, new_tokens, long, shown)
 
     try:
-        return run()
+        with tempfile.TemporaryDirectory() as scratch:
+            return run(Path(scratch))
     finally:
         gc.collect()
         torch.cuda.empty_cache()
 
 
 def _run(
-    subject: Subject, executor: Executor, prompts: Sequence[list[int]], new_tokens: int, long: LongPrompts | None
+    subject: Subject,
+    executor: Executor,
+    prompts: Sequence[list[int]],
+    new_tokens: int,
+    long: LongPrompts | None,
+    shown: Shown | None,
 ) -> list[Sample]:
     spec, capabilities = subject.spec, executor.capabilities
     width = spec.decoder.encoder_hidden_size
@@ -131,7 +152,17 @@ def _run(
             (answer,) = run_probes(executor, again, width)
         if answer.cached_tokens:
             samples.append(sample(probes[-1], answer, "a reused prefix"))
+    if shown:
+        probe = replace(_probe(subject, shown.ids), feature_rows=0)
+        (answer,) = run_probes(executor, [(probe, decoding)], width, (shown.picture,))
+        samples.append(dataclasses.replace(sample(probe, answer, "a picture"), shown=shown))
     return samples
+
+
+def longest_prompt(spec: ModelSpec, limits: Limits, new_tokens: int) -> int:
+    if spec.decoder.cross_attention:
+        return limits.max_input_len
+    return min(limits.max_input_len, limits.max_seq_len - new_tokens)
 
 
 def load_options(subject: Subject, lengths: list[int]) -> LoadOptions:

@@ -17,7 +17,7 @@ _LEAST_STEP_TOKENS = 144
 class Native(Backend):
     name = "native"
     request_options = frozenset(
-        {"source", "encoder_output", "lora", "prompt_table", "tenant", "pooling", "audio"}
+        {"source", "encoder_output", "lora", "prompt_table", "tenant", "pooling", "audio", "pictures"}
         | {"max_tokens", "min_tokens", "end_ids", "pad_id", "stop_sequences"}
         | {"temperature", "top_k", "top_p", "min_p", "top_p_decay", "top_p_min", "top_p_reset_id", "seed", "n"}
         | {"repetition_penalty", "presence_penalty", "frequency_penalty", "prompt_ignore_length"}

@@ -33,6 +33,7 @@ def capabilities_of(
         "encoder_output": model.spec.decoder.cross_attention,
         "pooling": model.spec.decoder.pooler is not None,
         "audio": model.spec.mel_bins > 0,
+        "pictures": model.tower is not None,
         "lora": limits.max_lora_rank > 0,
         "prompt_table": limits.max_virtual_tokens > 0,
     }

@@ -25,7 +25,7 @@ _CACHED_TABLES = 64
 
 
 class Intake:
-    def __init__(self, folder: Path, model: Transformer, lora: LoraSlots | None, tower: "Tower | None" = None) -> None:
+    def __init__(self, folder: Path, model: Transformer, lora: LoraSlots | None, tower: "Tower | None") -> None:
         self._model = model
         self._lora = lora
         self._tower = tower

@@ -1,11 +1,11 @@
-"""BART, mBART, and the mBART decoder of Nougat and Donut."""
+"""BART, mBART, and the decoders of Nougat, Donut and TrOCR."""
 
 import math
 
 from msgspec.structs import replace
 
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors, first_present, prefix_of, tied
-from model_formats.families.rules import Rule, Stack, layer_rules, rows
+from model_formats.families.rules import Rule, Stack, layer_rules, rows, sinusoids
 from model_formats.spec.attention import QKV, Attention
 from model_formats.spec.feed_forward import mlp
 from model_formats.spec.stack import Layer, StackSpec
@@ -30,16 +30,25 @@ def bart(config: HfConfig, tensors: Tensors) -> Mapped:
 
 
 def vision_encoder_decoder(config: HfConfig, tensors: Tensors) -> Mapped:
-    """The request carries what cross-attention reads, so any `enc_to_dec_proj` is the caller's to apply."""
+    """Any `enc_to_dec_proj` belongs to the tower, and so is applied by a caller who gives `encoder_output`."""
     text = config.section("decoder")
-    if text.values.get("model_type") not in ("bart", "mbart"):
-        config.complaints.append("a vision encoder-decoder is supported with a BART or mBART decoder only")
-    embedding = "decoder.model.decoder.embed_tokens"
-    rules = _rules("decoder.model.decoder.", tensors, embedding) | {"head": "decoder.lm_head"}
-    if text.flag("tie_word_embeddings", True):
-        rules["head"] = first_present(tensors, "decoder.lm_head", embedding)
-    spec = tied(_spec(text, "decoder"), rules, tensors)
-    return Mapped(decoder=Stack(spec, rules, _KEYS), ignored=("encoder.*", "enc_to_dec_proj.*"))
+    if (kind := text.values.get("model_type")) not in ("bart", "mbart", "trocr"):
+        config.complaints.append("a vision encoder-decoder is supported with a BART, mBART or TrOCR decoder only")
+    embedding, head = "decoder.model.decoder.embed_tokens", "decoder.lm_head"
+    spec, rules = _spec(text, "decoder"), _rules("decoder.model.decoder.", tensors, embedding)
+    if kind == "trocr":
+        head = "decoder.output_projection"
+        spec = replace(
+            spec,
+            max_positions=text.size("max_position_embeddings", 512),
+            encoder_hidden_size=text.size("cross_attention_hidden_size", spec.hidden_size),
+            embedding_norm=text.flag("layernorm_embedding", True),
+        )
+        if not text.flag("use_learned_position_embeddings", True):
+            rules["position_embedding"] = sinusoids(spec, text.get("pad_token_id", int, 1) + 1)
+    rules["head"] = first_present(tensors, head, embedding) if text.flag("tie_word_embeddings", True) else head
+    ignored = ("encoder.*", "enc_to_dec_proj.*", "*embed_positions._float_tensor")
+    return Mapped(decoder=Stack(tied(spec, rules, tensors), rules, _KEYS), ignored=ignored)
 
 
 def _spec(config: HfConfig, side: str) -> StackSpec:

@@ -14,7 +14,7 @@ from model_formats.spec.stack import Layer, StackSpec
 
 Names = dict[str, Rule | str]
 # Where the decoder lies: in a wrapper as transformers 5 and 4 save it, or alone.
-_ROOTS = ("model.language_model.", "language_model.model.", "model.")
+_ROOTS = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
 
 
 def read_attention(

@@ -18,6 +18,7 @@ from model_formats.families import (
     nemotron_h,
     qwen_next,
     t5,
+    vision_language,
     whisper,
 )
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
@@ -26,6 +27,7 @@ from service_core.errors import InvalidArgument
 Family = Callable[[HfConfig, Tensors], Mapped]
 FAMILIES: dict[str, Family] = {
     **bert.ENCODERS,
+    **vision_language.FAMILIES,
     "bart": bart.bart,
     "blip-2": t5.blip2,
     "bloom": gpt.bloom,
@@ -83,7 +85,7 @@ def map_model(config: HfConfig, tensors: Tensors, implementation: str, *, previe
 
     A `preview` runs those modules once, and leaves their other checks to the build. Its result is not to be built.
     """
-    known = config.get("model_type", str, "") in FAMILIES
+    known = config.get("model_type", str, "") in FAMILIES and not vision_language.has_untuned_text(config)
     if implementation == "transformers" or (implementation == "auto" and not known):
         return _from_modules(config, tensors, preview)
     mapped = family_of(config)(config, tensors)

@@ -13,6 +13,7 @@ Families import no torch, so that a config can be checked before anything heavy 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -83,6 +84,20 @@ def rows(start: int, stop: int | None = None) -> Transform:
 def half(index: int) -> Transform:
     """The first (0) or second (1) half of the rows."""
     return lambda tensor: tensor.chunk(2)[index]
+
+
+def sinusoids(spec: StackSpec, first: int) -> Rule:
+    """fairseq's table of positions from `first` on. In float32, whose rounding the model was trained with."""
+
+    def table() -> Tensor:
+        import torch
+
+        count, pairs = spec.max_positions, spec.hidden_size // 2
+        frequencies = torch.exp(torch.arange(pairs, dtype=torch.float32) * -(math.log(10000) / max(1, pairs - 1)))
+        angles = torch.arange(first, first + count, dtype=torch.float32)[:, None] * frequencies
+        return torch.cat([angles.sin(), angles.cos(), torch.zeros(count, spec.hidden_size % 2)], dim=1)
+
+    return Rule((), table)
 
 
 def fused_qkv(attention: Attention, part: str, groups: int = 1) -> Transform:

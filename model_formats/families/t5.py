@@ -4,6 +4,7 @@ import dataclasses
 
 from msgspec.structs import replace
 
+from model_formats.families.gpt import opt
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors, first_present, tied
 from model_formats.families.rules import Rule, Stack, layer_rules, transposed
 from model_formats.spec.attention import QKV, Attention
@@ -40,14 +41,22 @@ def t5(config: HfConfig, tensors: Tensors, root: str = "") -> Mapped:
 def blip2(config: HfConfig, tensors: Tensors) -> Mapped:
     """The Q-Former's projected output goes before the prompt, as a prompt table."""
     text = config.section("text_config")
-    if text.values.get("model_type") != "t5":
-        config.complaints.append("BLIP-2 is supported with a T5 language model only")
-    mapped = t5(text, tensors, "language_model.")
+    if (kind := text.values.get("model_type")) not in ("t5", "opt"):
+        config.complaints.append("BLIP-2 is supported with a T5 or OPT language model only")
+    mapped = _opt(text, tensors, "language_model.") if kind == "opt" else t5(text, tensors, "language_model.")
     return dataclasses.replace(
         mapped,
         ignored=(*mapped.ignored, "vision_model.*", "qformer.*", "query_tokens", "language_projection.*"),
         virtual_tokens=config.size("num_query_tokens", 32),
     )
+
+
+def _opt(config: HfConfig, tensors: Tensors, root: str) -> Mapped:
+    sizes = {"vocab_size": 50272, "hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12}
+    within = {name.removeprefix(root): tensor for name, tensor in tensors.items() if name.startswith(root)}
+    stack = opt(config.with_defaults(**sizes, ffn_dim=3072), within).decoder
+    rules = {name: Rule(rule) if isinstance(rule, str) else rule for name, rule in stack.rules.items()}
+    return Mapped(decoder=Stack(stack.spec, {name: rule.renamed(root.__add__) for name, rule in rules.items()}))
 
 
 def pix2struct(config: HfConfig, tensors: Tensors) -> Mapped:

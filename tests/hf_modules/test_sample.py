@@ -9,7 +9,7 @@ from tests.support.marks import quick
 RIGHT = (
     *("olmo2", "olmo3", "olmoe", "smollm3", "cohere", "cohere2", "phi", "phimoe", "glm4", "exaone4", "ernie4_5"),
     *("ministral3", "minimax_m2", "seed_oss", "stablelm", "dbrx", "llama4"),
-    *("minicpm3", "granite_swa", "diffllama", "gemma3n_text", "electra", "mistral3", "longcat_flash"),
+    *("minicpm3", "granite_swa", "diffllama", "gemma3n_text", "electra", "vipllava", "longcat_flash"),
 )
 REFUSED = {
     "lfm2": "layers of the type conv",

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
-import torch
 
 from builder_service.sources.fairseq.languages import task_complaints
-from model_formats.families.rules import Rule, Stack, rows
+from model_formats.families.rules import Rule, Stack, rows, sinusoids
 from model_formats.spec.attention import QKV, Attention
 from model_formats.spec.feed_forward import Activation, mlp
 from model_formats.spec.stack import Layer, StackSpec
@@ -141,7 +140,7 @@ def _rules(side: Side, spec: StackSpec, own: _SideOptions, tensors: Mapping[str,
         "embedding_norm": f"{side}.layernorm_embedding",
         "position_embedding": Rule(f"{side}.embed_positions", rows(_FIRST_POSITION))
         if own.learned_pos
-        else Rule((), lambda: _sinusoids(spec.max_positions, spec.hidden_size)),
+        else sinusoids(spec, _FIRST_POSITION),
         "layers.{i}.mlp.up_proj": f"{layer}.fc1",
         "layers.{i}.mlp.down_proj": f"{layer}.fc2",
         "final_norm": f"{side}.layer_norm",
@@ -166,11 +165,3 @@ def _attention_rules(target: str, source: str, width: int, fused: bool) -> dict[
             third = Rule(f"{source}.in_proj_{suffix}", rows(index * width, (index + 1) * width))
             rules[f"{target}.{part}.{suffix}"] = third if fused else f"{source}.{part}.{suffix}"
     return rules
-
-
-def _sinusoids(positions: int, width: int) -> torch.Tensor:
-    """In float32 like fairseq's, whose rounding at far positions the model was trained with."""
-    half = width // 2
-    frequencies = torch.exp(torch.arange(half, dtype=torch.float32) * -(math.log(10000) / max(1, half - 1)))
-    angles = torch.arange(_FIRST_POSITION, _FIRST_POSITION + positions, dtype=torch.float32)[:, None] * frequencies
-    return torch.cat([angles.sin(), angles.cos(), torch.zeros(positions, width % 2)], dim=1)

@@ -26,10 +26,14 @@ def source_keys(job: Job, pages: int) -> list[bytes]:
 
 def prefix_keys(sequence: Sequence, columns: range, page_size: int) -> list[bytes]:
     """The keys of these pages of the sequence, which must be full."""
-    keys = sequence.keys
+    keys, spans = sequence.keys, sequence.job.spans
     if columns and len(keys) < columns.stop:
         key = keys[-1] if keys else _context_key(sequence.job)
         for start in range(len(keys) * page_size, columns.stop * page_size, page_size):
-            key = _digest(key + sequence.tokens[start : start + page_size].tobytes())
+            content = sequence.tokens[start : start + page_size].tobytes()
+            if spans and (shown := spans.within(start, start + page_size)):
+                # All pictures have the same placeholder.
+                content += msgspec.msgpack.encode([(span, spans.names[span.picture]) for span in shown])
+            key = _digest(key + content)
             keys.append(key)
     return keys[columns.start : columns.stop]

@@ -20,6 +20,7 @@ from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.block import Block
 from model_formats.spec.feed_forward import FeedForward
 from model_formats.spec.stack import Layer
+from model_formats.spec.tower import read_tower_spec
 
 
 def load_transformer(
@@ -39,17 +40,23 @@ def load_transformer(
         ShardReader(checkpoint_folder / name, Shard(stack, group), device, parts[name] if parts else None)
         for name, stack in spec.stacks.items()
     )
+    tower = read_tower_spec(checkpoint_folder)
+    positions = Positions(target, max_positions, attention_window, sink_tokens, tower)
+    parameters = StackParameters(target, positions, kernels)
+    model: Transformer
     if spec.decoder.hf_model:
         # Only now, since the library takes seconds to import.
         from model_executors.native.model.hf_modules.transformer import HfTransformer
 
-        positions = Positions(target, max_positions, attention_window, sink_tokens)
-        return HfTransformer(StackParameters(target, positions, kernels), max_positions)
+        model = HfTransformer(parameters, max_positions)
+        model.tower = tower
+        return model
     encoder = _stack(StackParameters(sources[0], Positions(sources[0], max_positions), kernels)) if sources else None
-    parameters = StackParameters(target, Positions(target, max_positions, attention_window, sink_tokens), kernels)
-    decoder = _stack(parameters)
+    decoder = _stack(parameters).with_deepstack(tower.deepstack if tower else 0)
     head = parameters.head() if group.leads and not spec.decoder.pooler else None
-    return Transformer(kernels, encoder, decoder, head, group)
+    model = Transformer(kernels, encoder, decoder, head, group)
+    model.tower = tower
+    return model
 
 
 def _stack(parameters: StackParameters) -> LayerStack:

@@ -106,6 +106,8 @@ def encoder_inputs(jobs: list[Job], tile_size: int, vocab_size: int) -> Inputs:
 
 def _is_short(chunk: Chunk) -> bool:
     """Attention that reads a text or a picture both ways takes only tiles, and only a step with tiles embeds one."""
+    if (spans := chunk.sequence.job.spans) and spans.within(chunk.start, chunk.start + len(chunk.tokens)):
+        return False
     short = len(chunk.tokens) <= _SHORT_CHUNK or chunk.drafts is not None
     return short and chunk.sequence.job.request.pooling is None
 
@@ -145,6 +147,11 @@ def _lay_out(
             token_ids[first : first + virtual] += virtual_rows - start
             inputs.virtual.append(job.table[start : start + virtual])
             virtual_rows += virtual
+        for span in job.spans.within(start, start + len(ids)) if job.spans else ():
+            low, high = max(span.start, start), min(span.stop, start + len(ids))
+            token_ids[first + low - start : first + high - start] = vocab_size + virtual_rows + np.arange(high - low)
+            inputs.virtual.append(job.picture_rows[span.picture][span.first_row + low - span.start :][: high - low])
+            virtual_rows += high - low
         if index < short_runs:
             inputs.decodes = count
         else:

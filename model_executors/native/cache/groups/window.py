@@ -17,7 +17,9 @@ class WindowGroup(FullGroup):
     def most_blocks(self, job: Job, length: int, found: list[int]) -> int:
         # A sequence that outgrows the window leaves the pages that it shared behind.
         copy_in_passing = job.width > 1
-        windows = job.width * (self._most_pages + copy_in_passing) * self.page_blocks
+        # A chunk cannot be made shorter than a picture whose tokens see each other.
+        picture = self._pages_for(job.spans.whole) if job.spans else 0
+        windows = (job.width * (self._most_pages + copy_in_passing) + picture) * self.page_blocks
         return min(super().most_blocks(job, length, found), windows)
 
     def slack(self, start: int, end: int) -> int:

@@ -40,6 +40,7 @@ class SelfAttention:
             v_norm=spec.v_norm,
             null_logits=parameters.tensor("null_logits.weight") if spec.null_logits else None,
             shared_kv=shared_kv,
+            sees_ahead=parameters.layer in positions.bidirectional_layers,
         )
         own = _keys_and_values(spec, parameters, earlier_tokens(window, sinks)), parameters.scale("kv_scale")
         self._need, self._kv_scale = own if spec.kv_layer is None else parameters.stack.kept[spec.kv_layer]

@@ -1,0 +1,147 @@
+"""The vision tower of a Hugging Face folder, and its processor. Where they cannot be served, the text half is built."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from msgspec.structs import replace
+from safetensors.torch import save_file
+
+from builder_service.sources import PROCESSOR_FILES
+from builder_service.sources.base import Source
+from model_formats.adapters.fit import some
+from model_formats.families.hf_config import Tensors
+from model_formats.pictures.families import TOWERS, Given, Unserved
+from model_formats.pictures.settings import Pictures, write_pictures
+from model_formats.spec.tower import TOWER_FOLDER, TOWER_WEIGHTS, TowerSpec, write_tower_spec
+from service_core.options.build import BuildOptions
+from service_core.textfiles import read_json, read_text
+
+_NAMES_OF_CODE = ("image_processor_type", "feature_extractor_type", "processor_class", "auto_map")
+# For counting the rows of a tower that gives every picture as many.
+_ANY_SIZE = (64, 64)
+
+
+def with_tower(source: Source, folder: Path, options: BuildOptions) -> Source:
+    config = read_json(folder / "config.json")
+    if source.complaints or (config["model_type"] not in TOWERS and not config.get("vision_config")):
+        return source
+    try:
+        if config["model_type"] not in TOWERS:
+            raise Unserved(f"towers run only in these: {', '.join(TOWERS)}")
+        kept = {name: read_text(folder / name) for name in PROCESSOR_FILES if (folder / name).exists()}
+        source = dataclasses.replace(source, configs={**source.configs, **kept})
+        if options.backend == "trtllm":
+            raise Unserved("the trtllm backend runs no tower")
+        pictures, tower, names = _plan(source, folder, config)
+    except Unserved as why:
+        return dataclasses.replace(source, notes=[*source.notes, f"The artifact takes no pictures, since {why}."])
+    template = None if options.tokenizer else _processors_template(folder)
+    if template:
+        source.text_references.pretrained.chat_template = template
+
+    def write_tokenizer(target: Path) -> None:
+        source.write_tokenizer(target)
+        write_pictures(target, pictures)
+        if template:
+            settings = read_json(path := target / "tokenizer_config.json") | {"chat_template": template}
+            path.write_text(json.dumps(settings, indent=2, sort_keys=True), encoding="utf-8")
+
+    def write_tower(checkpoint: Path, tensors: Tensors) -> None:
+        (checkpoint / TOWER_FOLDER).mkdir()
+        write_tower_spec(checkpoint, tower)
+        stored = {name: tensors[name].read().clone(memory_format=torch.contiguous_format) for name in names}
+        save_file(stored, checkpoint / TOWER_FOLDER / TOWER_WEIGHTS)
+
+    return dataclasses.replace(source, write_tokenizer=write_tokenizer, write_tower=write_tower)
+
+
+def _plan(source: Source, folder: Path, values: dict[str, Any]) -> tuple[Pictures, TowerSpec, list[str]]:
+    """Also gives the names of the tower's tensors."""
+    whole, settings = _read_processor(folder)
+    _require_libraries()
+    from model_formats.hf_modules.skeleton import config_text
+    from model_formats.pictures.processor import image_processor
+    from model_formats.pictures.tower import TowerModules
+
+    text, tokenizer = source.decoder.spec, source.text_references.pretrained
+    named = str(settings.get("image_processor_type") or settings.get("feature_extractor_type"))
+    pictures = Pictures(
+        entry="tokens",
+        processor=re.sub("(ImageProcessor(Fast|Pil)?|FeatureExtractor)$", "", named) + "ImageProcessorPil",
+        settings={key: value for key, value in settings.items() if key not in _NAMES_OF_CODE},
+    )
+    tower = TowerSpec(config=config_text(values), entry="tokens")
+
+    def token(token_id: int) -> str:
+        if token_id >= text.vocab_size or (found := tokenizer.convert_ids_to_tokens(token_id)) is None:
+            raise Unserved(f"config.json marks pictures with the id {token_id}, which its vocabulary lacks")
+        return str(found)
+
+    try:
+        modules = TowerModules(tower.config, source.tensors, torch.float32, "eager")
+        _check_tensors(modules, source.tensors)
+        given = Given(modules.config, whole, text, token, pictures, tower)
+        pictures, tower = TOWERS[values["model_type"]](given)
+        if pictures.entry == "tokens":
+            placeholder = token(token_id := modules.config.image_token_id)
+            pictures = replace(pictures, token=placeholder, token_id=token_id, marker=pictures.marker or placeholder)
+            tower = replace(tower, placeholder_id=token_id)
+        processor = image_processor(pictures)
+        if pictures.layout == "fixed" and not pictures.rows:
+            pictures = replace(pictures, rows=_count_rows(modules, pictures, processor))
+    except Unserved:
+        raise
+    except Exception as error:  # The library's failures share no type.
+        raise Unserved(f"transformers cannot make its tower or its processor ({error!s:.300})") from error
+    if text.hf_model and (text.hf_model.why_no_tables or tower.bidirectional_layers or tower.rope_axes):
+        raise Unserved("its tower needs the tuned implementation")
+    return pictures, tower, sorted({name for rule in modules.rules.values() for name in rule.names})
+
+
+def _read_processor(folder: Path) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The settings of the whole processor, and of its part for pictures. Later releases save them in one file."""
+    older, whole = (read_json(folder / name) if (folder / name).exists() else {} for name in PROCESSOR_FILES)
+    if not isinstance(settings := whole.get("image_processor") or older or None, dict):
+        raise Unserved(f"the source has no {PROCESSOR_FILES[0]}")
+    return whole, settings
+
+
+def _require_libraries() -> None:
+    import transformers
+
+    if not transformers.utils.is_vision_available():
+        raise Unserved("the builder lacks Pillow: install enginehouse[pictures]")
+    if not hasattr(transformers, "CLIPImageProcessorPil"):
+        raise Unserved(f"the builder's transformers {transformers.__version__} is too old for that")
+
+
+def _check_tensors(modules: Any, stored: Tensors) -> None:
+    if missing := [name for rule in modules.rules.values() for name in rule.names if name not in stored]:
+        raise Unserved(f"tensors of its tower are missing: {some(missing)}")
+    for path, rule in modules.rules.items():
+        shape = rule.transform(*(torch.empty(stored[name].shape, device="meta") for name in rule.names)).shape
+        if shape != modules.tensors[path].shape:
+            raise Unserved(f"{rule.names[0]} of shape {list(shape)} does not fit the config")
+
+
+def _count_rows(modules: Any, pictures: Pictures, processor: Any) -> int:
+    from PIL import Image
+
+    from model_formats.pictures.processor import process
+
+    tensors = process(pictures, processor, Image.linear_gradient("L").resize(_ANY_SIZE).convert("RGB"))[0]
+    with torch.no_grad():
+        return len(modules({name: each.to("meta") for name, each in tensors.items()}))
+
+
+def _processors_template(folder: Path) -> str | None:
+    """Where an older processor has one of its own, the tokenizer's may know nothing of pictures."""
+    if (folder / "chat_template.jinja").exists() or not (folder / "chat_template.json").exists():
+        return None
+    template = read_json(folder / "chat_template.json").get("chat_template")
+    return template if isinstance(template, str) else None

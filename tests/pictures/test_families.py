@@ -1,0 +1,44 @@
+"""Each family, from a picture to logits, against transformers' `generate`."""
+
+import numpy as np
+import pytest
+
+from builder_service.verify import gate
+from builder_service.verify.reference import Original
+from builder_service.verify.text import verify_text
+from tests.pictures.running import Built, assert_close, run
+from tests.pictures.tiny import FAMILIES, picture, write_source
+
+QUICK = ("llava", "qwen3_vl", "gemma3")
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in FAMILIES]
+)
+def built(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    return Built(write_source(request.param, folder / "source"), folder / "artifact")
+
+
+def test_a_batch_in_short_chunks_gives_transformers_logits(built):
+    chats = [("What is {} the house?", [picture(seed)]) for seed in (0, 1)]
+    if built.pictures.entry == "tokens":
+        chats += [("Hello {} and {} there", [picture(2, 30, 70), picture(0)]), ("The quick brown fox", [])]
+    else:
+        chats += [("{}", [picture(2, 30, 70)])]
+    expected = [built.expected(*chat) for chat in chats]
+    assert np.abs(expected[0][0] - expected[1][0]).max() > 0.01
+    with built.open(max_num_tokens=13) as executor:
+        for _ in range(2):
+            results = run(executor, *(built.request(*chat) for chat in chats))
+            for (logits, _), theirs in zip(results, expected, strict=True):
+                assert_close(logits, theirs)
+        assert built.pictures.entry != "tokens" or results[2][1] >= 16
+
+
+@pytest.mark.slow
+def test_verification_compares_a_picture(built):
+    references = built.conversion.source.text_references
+    verify_text(built.folder, references)
+    found = gate.verify(built.subject, Original(built.source, None, references.pretrained), None, lambda _: None)
+    assert "and a picture" in found.reason or "on a picture" in found.reason

@@ -5,7 +5,7 @@ step that fits its shapes. Index tensors are int32.
 """
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -44,6 +44,15 @@ class LoraDeltas(Protocol):
         """Likewise for a matrix that each head has one of."""
 
 
+class TokenRun(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    first: int
+    tokens: int
+    row: int
+    position: int
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     token_ids: Tensor  # [tokens]; id `vocab_size + i` stands for `virtual[i]`
@@ -58,6 +67,8 @@ class Batch:
     tiles: Tensor
     virtual: Tensor | None = None  # [rows, hidden]
     lora: LoraDeltas | None = None
+    # What the tiles cover, for a kernel that needs it on the host. A step that a graph may hold has none.
+    runs: tuple[TokenRun, ...] = ()
     # In int64: the only tokens whose final hidden states are read, if the others' need not be finished.
     wanted: Tensor | None = None
     # [tokens, 4], for a model whose pictures need it. Added to a token's position, these give its rotary position on

@@ -36,6 +36,14 @@ class Tuning(NamedTuple):
     stages: int
 
 
+class Past(NamedTuple):
+    """Attention to each token's first keys, where that has been computed elsewhere."""
+
+    keys: Tensor  # [tokens]: how many, in whole blocks. Where it is 0, the other two are not read
+    result: Tensor  # [tokens, heads, size] in float32
+    log_sums: Tensor  # [tokens, heads]: the log-sum-exp of the scores
+
+
 def tuning(size: int, item_bytes: int) -> Tuning:
     if size > 256:
         return Tuning(16, 16, 4, 1) if item_bytes == 4 else Tuning(32, 16, 4, 2)
@@ -52,6 +60,7 @@ def attend_tiles(
     pages: Pages | None,
     run_starts: Tensor | None,
     fp8_scale: float | None,
+    past: Past | None = None,
 ) -> None:
     """Causal with `run_starts`; otherwise over the whole source, in `pages` or else in `x`.
 
@@ -74,6 +83,7 @@ def attend_tiles(
         STRIDE=x.stride(0), PAGE=pages.data.shape[2] if pages else 1, PAGE_STRIDE=pages.page_stride if pages else 1,
         CAUSAL=causal, SHARED_KV=heads.shared_kv, PARTS=TILE_SIZE // tuned.queries, ROWS=tuned.queries,
         BLOCK=tuned.keys, num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(x.device),
+        past_keys_ptr=past and past.keys, past_ptr=past and past.result, log_sums_ptr=past and past.log_sums,
     )  # fmt: skip
 
 
@@ -95,6 +105,7 @@ def _attend_tiles(
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr, REACH: tl.constexpr,
     STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, CAUSAL: tl.constexpr,
     SHARED_KV: tl.constexpr, PARTS: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    past_keys_ptr, past_ptr, log_sums_ptr,
 ):  # fmt: skip
     # Last tiles first: they have the most keys, and the short ones then fill the gaps.
     part = (tl.num_programs(0) - 1 - tl.program_id(0)) // QUERIES
@@ -131,11 +142,21 @@ def _attend_tiles(
     if null_ptr is not None:
         top, total = null_key(null_ptr, head, tl.arange(0, ROWS) < count, top, total)
     acc = tl.zeros([ROWS, SIZE_BLOCK], tl.float32)
+    if past_ptr is not None:
+        past_keys = tl.load(past_keys_ptr + first)
+        places = (first + tl.arange(0, ROWS)).to(tl.int64) * QUERIES + head
+        begun = tl.arange(0, ROWS) < tl.where(past_keys > 0, count, 0)
+        log_sums = tl.load(log_sums_ptr + places, begun, -float("inf"))
+        # The whole past counts as one key, with that score and its result as the value.
+        weights, _, top, total = softmax_step(log_sums[:, None], 1.0, top, total)
+        acc = weights * tl.load(past_ptr + places[:, None] * SIZE + columns, inside & begun[:, None], 0.0)
 
     # Each loop has a guard of its own: where a loop may run no times, the assembler serializes its products.
     if cache_ptr is not None:
         head_stride = page_count.to(tl.int64) * (PAGE_STRIDE * SIZE)
         skipped = skipped_keys(tl.minimum(position, cached), WINDOW, SINKS, BLOCK, CHUNK)
+        if past_ptr is not None:
+            skipped += past_keys
         if cached - skipped > 0:
             for block in range(0, cached - skipped, BLOCK):
                 keys = block_keys(block, skipped, SINKS, BLOCK)

@@ -18,7 +18,7 @@ from model_executors.native.kernels.triton import lora as lora_triton
 LAYERS, SLOTS, RANK, HIDDEN = 32, 256, 16, 4096
 PROJECTIONS = {0: (4096, 1024, 1024), 3: (4096,)}
 # Tokens, adapters, and how many tokens in a row have the same adapter.
-BATCHES = [(1, 1, 1), (64, 32, 1), (512, 32, 1), (512, 256, 1), (1024, 32, 1), (1024, 256, 1), (8192, 64, 128)]
+BATCHES = [(1, 1, 1), (64, 32, 1), (384, 32, 1), (384, 256, 1), (1024, 32, 1), (1024, 256, 1), (8192, 64, 128)]
 SWEEP = {
     "SHRINK_BLOCK": (128, 512),
     "SHRINK_WARPS": (1, 2),
@@ -27,6 +27,7 @@ SWEEP = {
     "EXPAND_WARPS": (2, 8),
     "MAX_SPLITS": (4,),
     "WANTED_PROGRAMS": (256, 768, 4096),
+    "MAX_SPREAD": (1,),
 }
 
 

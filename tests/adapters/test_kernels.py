@@ -22,6 +22,17 @@ def test_the_kernels_are_right_in_tritons_interpreter(dtype):
         check(random_case(**settings, dtype=dtype), add_lora)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize("used", [1, 2, 4, 5])
+def test_tiles_in_use_share_out_the_programs_of_idle_ones(monkeypatch, used):
+    """The plan has nine tiles, so these split their inputs 8, 4, 2 and 1 ways."""
+    kernels = pytest.importorskip("model_executors.native.kernels.triton.lora")
+    monkeypatch.setattr(kernels, "WANTED_PROGRAMS", 1)
+    monkeypatch.setattr(kernels, "SHRINK_BLOCK", 32)
+    check(random_case([token % used for token in range(9)], 136, (24, 8), [(3, 17)] * 9), kernels.add_lora)
+
+
 @pytest.mark.parametrize("name", EXPERT_CASES)
 def test_the_reference_kernel_gives_each_pair_its_experts_matrices(name):
     check(expert_case(**EXPERT_CASES[name]), reference.add_lora)
@@ -50,9 +61,9 @@ def test_the_kernels_are_right(name, dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 200, 3000])
-def test_the_kernels_are_right_at_a_real_size(tokens):
-    slots = np.random.default_rng(0).integers(-1, 40, tokens).tolist()
+@pytest.mark.parametrize("tokens, used", [(1, 40), (200, 40), (3000, 40), (200, 2)])
+def test_the_kernels_are_right_at_a_real_size(tokens, used):
+    slots = np.random.default_rng(0).integers(-1, used, tokens).tolist()
     ranks = [(16, 16, 16), (8, 0, 64)] * 20
     case = random_case(slots, 4096, (4096, 1024, 1024), ranks, dora=(3,), dtype=torch.bfloat16, device="cuda")
     add_lora = kernels_for(torch.device("cuda")).add_lora

@@ -40,6 +40,8 @@ class Plan:
     words: Tensor
     tokens: int
     experts: int = 1
+    # Otherwise the tiles in use come first.
+    regrouped: bool = False
 
     @property
     def tiles(self) -> int:
@@ -61,7 +63,7 @@ class Plan:
             # Hardly two share an expert, so each gets a tile, unsorted.
             words = keys.new_full((count * (TILE + 1),), -1)
             words[: count * TILE : TILE], words[count * TILE :] = pairs, keys
-            return Plan(words, count, experts)
+            return Plan(words, count, experts, regrouped=True)
         keys, order = keys.sort(stable=True)
         lanes = (pairs - torch.searchsorted(keys, keys)) % TILE
         tiles = (lanes == 0).cumsum(0) - 1
@@ -69,7 +71,7 @@ class Plan:
         words = keys.new_full((plan_size(count, slots * experts + 1),), -1)
         words.scatter_(0, tiles * TILE + lanes, order.int())
         words[len(words) // (TILE + 1) * TILE :].scatter_(0, tiles, keys)
-        return Plan(words, count, experts)
+        return Plan(words, count, experts, regrouped=True)
 
     @cached_property
     def _token_slots(self) -> Tensor:

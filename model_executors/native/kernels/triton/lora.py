@@ -23,6 +23,10 @@ SHRINK_STAGES = 3
 # fixed order, so results are reproducible, as they would not be with atomics.
 MAX_SPLITS = 8
 WANTED_PROGRAMS = 1536
+# A plan has room for the worst case, in which all slots are in use. Where few of its tiles are, each splits its inputs
+# up to this many times further, among the programs of the idle ones.
+MAX_SPREAD = 8
+_SIZES = ["tiles", "row", "parts", "splits", "room"]
 
 
 @triton.jit
@@ -31,15 +35,26 @@ def _program(EXPERTS: tl.constexpr):
     return tl.program_id(0 if EXPERTS == 1 else 1), tl.program_id(1 if EXPERTS == 1 else 0)
 
 
-@triton.jit(do_not_specialize=["tiles", "row", "parts", "splits"], do_not_specialize_on_alignment=["plan"])
+@triton.jit
+def _spread(slots, tiles, room, DOUBLINGS: tl.constexpr):
+    """The largest power of two, up to `room`, for which that many times the tiles in use fit into the plan."""
+    spread = 1
+    for power in tl.static_range(1, DOUBLINGS + 1):
+        spread = tl.where(tl.load(slots + (tiles >> power), room >= 1 << power, 0) < 0, 1 << power, spread)
+    return spread
+
+
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["plan"])
 def shrink(
-    x, partial, values, index, plan, x_stride, values_stride, index_stride, inputs, tiles, row, parts, splits,
+    x, partial, values, index, plan, x_stride, values_stride, index_stride, inputs, tiles, row, parts, splits, room,
     TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr, EXPERTS: tl.constexpr,
-    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, OVERLAP: tl.constexpr,
+    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, DOUBLINGS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     job, tile = _program(EXPERTS)
-    part, split = job % parts, job // parts
+    spread = _spread(plan + tiles * TILE, tiles, room, DOUBLINGS)
+    part, split = job % parts, job // parts * spread + tile % spread
+    tile, splits = tile // spread, splits * spread
     slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
     if slot < 0:
         return
@@ -65,15 +80,17 @@ def shrink(
         tl.store(out + lanes[:, None] * RANKS + ranks[None, :], total, tokens[:, None] >= 0)
 
 
-@triton.jit(do_not_specialize=["tiles", "row", "parts", "splits"], do_not_specialize_on_alignment=["plan"])
+@triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["plan"])
 def expand(
     y, bias, partial, values, index, plan, y_stride, values_stride, index_stride, first_width, later_width,
-    tiles, row, parts, splits,
+    tiles, row, parts, splits, room,
     TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr, EXPERTS: tl.constexpr,
-    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr, OVERLAP: tl.constexpr,
+    RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr, DOUBLINGS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     block, tile = _program(EXPERTS)
+    splits *= _spread(plan + tiles * TILE, tiles, room, DOUBLINGS)
     slot = tl.load(plan + tiles * TILE + tile).to(tl.int64)
     if slot < 0:
         return
@@ -123,20 +140,22 @@ def add_lora(
     tiles, parts, inputs = plan.tiles, len(widths), x.shape[1]
     ranks = -(-bank.max_rank // RANK_BLOCK) * RANK_BLOCK
     shrink_block = SHRINK_BLOCK * 2 // x.element_size()
-    splits = max(1, min(MAX_SPLITS, WANTED_PROGRAMS // (tiles * parts), inputs // shrink_block))
+    most_splits = max(1, min(MAX_SPLITS, inputs // shrink_block))
+    splits = max(1, min(most_splits, WANTED_PROGRAMS // (tiles * parts)))
     splits = 1 << splits.bit_length() - 1
     partial = torch.empty(tiles * parts * splits * TILE * ranks, dtype=torch.float32, device=x.device)
     tensors = partial, bank.values, bank.index, plan.words
     strides = bank.values.stride(0), bank.index.stride(0)
-    sizes = tiles, row, parts, splits
+    sizes = tiles, row, parts, splits, most_splits // splits
+    doublings = 0 if plan.regrouped else MAX_SPREAD.bit_length() - 1
     constants = TILE, INDEX_FIELDS, bank.alignment, ranks, plan.experts, RANK_BLOCK
     order = 1 if plan.experts == 1 else -1
     shrink[(parts * splits, tiles)[::order]](
-        x, *tensors, x.stride(0), *strides, inputs, *sizes, *constants, shrink_block, len(y) // len(x),
+        x, *tensors, x.stride(0), *strides, inputs, *sizes, *constants, shrink_block, len(y) // len(x), doublings,
         num_warps=SHRINK_WARPS, num_stages=SHRINK_STAGES, **overlap(x.device),
     )  # fmt: skip
     blocks = sum(-(-width // EXPAND_BLOCK) for width in widths)
     expand[(blocks, tiles)[::order]](
         y, bias, *tensors, y.stride(0), *strides, widths[0], widths[-1], *sizes, *constants, EXPAND_BLOCK,
-        MAX_SPLITS, num_warps=EXPAND_WARPS, **overlap(x.device),
+        MAX_SPLITS, doublings, num_warps=EXPAND_WARPS, **overlap(x.device),
     )  # fmt: skip

@@ -28,6 +28,8 @@ SWEEP = {
     "MAX_SPLITS": (4,),
     "WANTED_PROGRAMS": (256, 768, 4096),
     "MAX_SPREAD": (1,),
+    "EXPAND_STEPS": (1, 2),
+    "STREAMING_TILES": (16, 256),
 }
 
 

@@ -33,6 +33,16 @@ def test_tiles_in_use_share_out_the_programs_of_idle_ones(monkeypatch, used):
     check(random_case([token % used for token in range(9)], 136, (24, 8), [(3, 17)] * 9), kernels.add_lora)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="needs TRITON_INTERPRET=1")
+@pytest.mark.parametrize("name", ["qkv", "dora-with-bias"])
+def test_programs_that_expand_several_blocks(monkeypatch, name):
+    kernels = pytest.importorskip("model_executors.native.kernels.triton.lora")
+    for setting, value in {"STREAMING_TILES": 1, "EXPAND_BLOCK": 16, "EXPAND_STEPS": 3}.items():
+        monkeypatch.setattr(kernels, setting, value)
+    check(random_case(**CASES[name]), kernels.add_lora)
+
+
 @pytest.mark.parametrize("name", EXPERT_CASES)
 def test_the_reference_kernel_gives_each_pair_its_experts_matrices(name):
     check(expert_case(**EXPERT_CASES[name]), reference.add_lora)

@@ -26,6 +26,10 @@ WANTED_PROGRAMS = 1536
 # A plan has room for the worst case, in which all slots are in use. Where few of its tiles are, each splits its inputs
 # up to this many times further, among the programs of the idle ones.
 MAX_SPREAD = 8
+# A program of `expand` waits for three loads in turn before it can read a weight. From this many tiles on there are
+# programs to spare, so each takes several blocks.
+STREAMING_TILES = 64
+EXPAND_STEPS = 4
 _SIZES = ["tiles", "row", "parts", "splits", "room"]
 
 
@@ -86,7 +90,7 @@ def expand(
     tiles, row, parts, splits, room,
     TILE: tl.constexpr, FIELDS: tl.constexpr, ALIGN: tl.constexpr, RANKS: tl.constexpr, EXPERTS: tl.constexpr,
     RANK_BLOCK: tl.constexpr, BLOCK: tl.constexpr, MAX_SPLITS: tl.constexpr, DOUBLINGS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    STEPS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     await_inputs(OVERLAP)
     block, tile = _program(EXPERTS)
@@ -95,11 +99,12 @@ def expand(
     if slot < 0:
         return
     slot, expert = slot // EXPERTS, slot % EXPERTS
+    SPAN: tl.constexpr = STEPS * BLOCK
     part, width, start = 0, first_width, 0
-    if block >= tl.cdiv(first_width, BLOCK):
-        block -= tl.cdiv(first_width, BLOCK)
-        part = 1 + block // tl.cdiv(later_width, BLOCK)
-        block %= tl.cdiv(later_width, BLOCK)
+    if block >= tl.cdiv(first_width, SPAN):
+        block -= tl.cdiv(first_width, SPAN)
+        part = 1 + block // tl.cdiv(later_width, SPAN)
+        block %= tl.cdiv(later_width, SPAN)
         width, start = later_width, first_width + (part - 1) * later_width
     entry = index + slot * index_stride + (row + part) * FIELDS
     rank, gain = tl.load(entry), tl.load(entry + 3)
@@ -109,28 +114,48 @@ def expand(
     tokens = tl.load(plan + tile * TILE + lanes).to(tl.int64)
     if rank == 0:
         return
-    columns = block * BLOCK + tl.arange(0, BLOCK)
-    inside, present = columns[None, :] < width, tokens[:, None] >= 0
-    outputs = y + tokens[:, None] * y_stride + start + columns[None, :]
-    base = tl.load(outputs, present & inside, 0.0)
+    y += tokens[:, None] * y_stride + start
     sums = partial + (tile * parts + part).to(tl.int64) * splits * TILE * RANKS + lanes[:, None] * RANKS
-    total = tl.zeros((TILE, BLOCK), tl.float32)
-    for first_rank in tl.range(0, rank, RANK_BLOCK, num_stages=1):
-        ranks = first_rank + tl.arange(0, RANK_BLOCK)
-        weights = tl.load(up + ranks[:, None] * stride + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
-        hidden = tl.zeros((TILE, RANK_BLOCK), tl.float32)
-        for split in tl.static_range(MAX_SPLITS):
-            written = tl.where(split < splits, tokens, -1)[:, None] >= 0
-            hidden += tl.load(sums + split * TILE * RANKS + ranks[None, :], written, 0.0)
-        total = tl.dot(hidden.to(weights.dtype), weights, total, input_precision="ieee")
-    total += base.to(tl.float32)
-    if gain >= 0:
-        # DoRA rescales the product, but not the bias.
-        gains = tl.load(values + slot * values_stride + gain + columns[None, :], inside, 0.0).to(tl.float32)
-        total *= gains
-        if bias is not None:
-            total += (1 - gains) * tl.load(bias + start + columns[None, :], inside, 0.0).to(tl.float32)
-    tl.store(outputs, total.to(base.dtype), present & inside)
+    if STEPS > 1:  # noqa: SIM102
+        if (rank <= RANK_BLOCK) & (gain < 0):
+            # The usual adapter: its ranks are summed once, and its weights stream in ahead of their use.
+            own = tl.arange(0, RANK_BLOCK)
+            shrunk = _summed(sums, own, tokens, splits, TILE * RANKS, MAX_SPLITS).to(values.dtype.element_ty)
+            for step in tl.range(STEPS, num_stages=3):
+                at = ((block * STEPS + step) * BLOCK + tl.arange(0, BLOCK))[None, :]
+                changed = (tokens[:, None] >= 0) & (at < width)
+                ups = tl.load(up + own[:, None] * stride + at, (own[:, None] < rank) & (at < width), 0.0)
+                before = tl.load(y + at, changed, 0.0)
+                after = tl.dot(shrunk, ups, input_precision="ieee") + before.to(tl.float32)
+                tl.store(y + at, after.to(before.dtype), changed)
+            return
+    for step in tl.range(STEPS, num_stages=1):
+        columns = (block * STEPS + step) * BLOCK + tl.arange(0, BLOCK)
+        inside, present = columns[None, :] < width, tokens[:, None] >= 0
+        base = tl.load(y + columns[None, :], present & inside, 0.0)
+        total = tl.zeros((TILE, BLOCK), tl.float32)
+        for first_rank in tl.range(0, rank, RANK_BLOCK, num_stages=1):
+            ranks = first_rank + tl.arange(0, RANK_BLOCK)
+            weights = tl.load(up + ranks[:, None] * stride + columns[None, :], (ranks[:, None] < rank) & inside, 0.0)
+            hidden = _summed(sums, ranks, tokens, splits, TILE * RANKS, MAX_SPLITS)
+            total = tl.dot(hidden.to(weights.dtype), weights, total, input_precision="ieee")
+        total += base.to(tl.float32)
+        if gain >= 0:
+            # DoRA rescales the product, but not the bias.
+            gains = tl.load(values + slot * values_stride + gain + columns[None, :], inside, 0.0).to(tl.float32)
+            total *= gains
+            if bias is not None:
+                total += (1 - gains) * tl.load(bias + start + columns[None, :], inside, 0.0).to(tl.float32)
+        tl.store(y + columns[None, :], total.to(base.dtype), present & inside)
+
+
+@triton.jit
+def _summed(sums, ranks, tokens, splits, STRIDE: tl.constexpr, MAX_SPLITS: tl.constexpr):
+    hidden = tl.zeros((tokens.shape[0], ranks.shape[0]), tl.float32)
+    for split in tl.static_range(MAX_SPLITS):
+        written = tl.where(split < splits, tokens, -1)[:, None] >= 0
+        hidden += tl.load(sums + split * STRIDE + ranks[None, :], written, 0.0)
+    return hidden
 
 
 def add_lora(
@@ -154,8 +179,9 @@ def add_lora(
         x, *tensors, x.stride(0), *strides, inputs, *sizes, *constants, shrink_block, len(y) // len(x), doublings,
         num_warps=SHRINK_WARPS, num_stages=SHRINK_STAGES, **overlap(x.device),
     )  # fmt: skip
-    blocks = sum(-(-width // EXPAND_BLOCK) for width in widths)
+    steps = EXPAND_STEPS if tiles >= STREAMING_TILES and not plan.regrouped else 1
+    blocks = sum(-(-width // (steps * EXPAND_BLOCK)) for width in widths)
     expand[(blocks, tiles)[::order]](
         y, bias, *tensors, y.stride(0), *strides, widths[0], widths[-1], *sizes, *constants, EXPAND_BLOCK,
-        MAX_SPLITS, doublings, num_warps=EXPAND_WARPS, **overlap(x.device),
+        MAX_SPLITS, doublings, steps, num_warps=EXPAND_WARPS, **overlap(x.device),
     )  # fmt: skip

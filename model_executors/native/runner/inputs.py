@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from model_executors.native.kernels.batch import OFFSET_COLUMNS, Site
+from model_executors.native.kernels.batch import OFFSET_COLUMNS, Site, TokenRun
 from model_executors.native.scheduling.job import NO_LORA, Job, Sequence
 from model_executors.native.scheduling.step import Chunk, PageRun, Step, Transfers
 from model_formats.spec.stack import Stack
@@ -49,6 +50,14 @@ class Inputs:
     @property
     def shape(self) -> Shape:
         return Shape(len(self.token_ids), self.decodes, len(self.tiles))
+
+    @property
+    def runs(self) -> tuple[TokenRun, ...]:
+        by_row = ((int(row), list(tiles)) for row, tiles in groupby(self.tiles, lambda tile: self.rows[tile[0]]))
+        return tuple(
+            TokenRun(tiles[0][0], sum(count for _, count in tiles), row, int(self.positions[tiles[0][0]]))
+            for row, tiles in by_row
+        )
 
 
 class Pass(NamedTuple):

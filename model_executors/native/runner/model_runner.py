@@ -9,7 +9,7 @@ from torch import Tensor
 from model_executors.native.adapters import LoraSlots
 from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.cache.sizing import Sizes
-from model_executors.native.kernels.batch import Site
+from model_executors.native.kernels.batch import Site, TokenRun
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.model import Transformer
 from model_executors.native.model.group import Followers
@@ -110,14 +110,14 @@ class Runner:
         if self.rounds and (inputs.token_ids <= PENDING).any():
             self.rounds.resolve(self._buffer.batch(inputs, shape), self.model.group)
 
-        def forward(wanted: Tensor | None = None) -> Tensor:
+        def forward(runs: tuple[TokenRun, ...] = (), wanted: Tensor | None = None) -> Tensor:
             batch = self._buffer.batch(inputs, shape)
             drawn = self._last_drawn.index_select(0, batch.rows)
             token_ids = torch.where(batch.token_ids == LAST_DRAWN, drawn, batch.token_ids)
-            return self.model.decode(replace(batch, token_ids=token_ids, wanted=wanted), self._cache)
+            return self.model.decode(replace(batch, token_ids=token_ids, runs=runs, wanted=wanted), self._cache)
 
         if self.graphs is None or graph_shape is None:
-            return forward(None if inputs.wanted is None else upload(inputs.wanted, self.model.device))
+            return forward(inputs.runs, None if inputs.wanted is None else upload(inputs.wanted, self.model.device))
         hidden = self._graph_output[: shape.tokens]
         self.graphs.run(("decode", shape, self._lora_key(inputs)), lambda: hidden.copy_(forward()))
         return hidden

@@ -10,6 +10,7 @@ from torch.nn import functional
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.experts import Nonlinearity
 from model_executors.native.kernels.protocol import Heads, Norm, Pages
+from model_executors.native.kernels.triton import long_attention
 from model_executors.native.kernels.triton.blocks import copy_blocks
 from model_executors.native.kernels.triton.cache_write import write_cache
 from model_executors.native.kernels.triton.decode_attention import attend_decodes
@@ -64,7 +65,10 @@ class TritonAttention:
         if len(batch.decode_lens):
             attend_decodes(qkv, out, batch, heads, pages, False, fp8_scale)
         if len(batch.tiles):
-            attend_tiles(qkv, out, batch, heads, pages, self._run_starts, fp8_scale)
+            past = None
+            if self._long_runs and long_attention.takes(heads) and long_attention.has_cudnn(qkv):
+                past = long_attention.attend_past(qkv, self._long_runs, heads, pages)
+            attend_tiles(qkv, out, batch, heads, pages, self._run_starts, fp8_scale, past)
         return out
 
     def latent(self, q: Tensor, q_rotary: Tensor, kv: Tensor, norm: Norm, heads: Heads, pages: Pages) -> Tensor:
@@ -95,6 +99,10 @@ class TritonAttention:
         if key not in self._results:
             self._results[key] = x.new_zeros(len(x), width, dtype=dtype)
         return self._results[key]
+
+    @cached_property
+    def _long_runs(self) -> long_attention.LongRuns | None:
+        return long_attention.long_runs(self._batch)
 
     @cached_property
     def _run_starts(self) -> Tensor:

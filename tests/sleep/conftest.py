@@ -1,0 +1,1 @@
+from tests.native.conftest import device, oracle  # noqa: F401

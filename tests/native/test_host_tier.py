@@ -115,6 +115,7 @@ def test_a_tier_that_cannot_be_had_is_named(source, tmp_path):
 def test_transfers_keep_their_order_beside_a_busy_stream(device, monkeypatch):
     """On a GPU, the main stream lags far behind the host, and overwrites blocks as soon as it may."""
     monkeypatch.setattr(host_cache, "_PIECE_BYTES", 5 * 8 * 512 * 8)
+    monkeypatch.setattr(host_cache, "_SLAB_BYTES", 7 * 8 * 512 * 8)
     rng, memory = random.Random(0), torch.zeros(8, 41, 512, dtype=torch.int64, device=device)
     cache, expected, nothing = HostCache(memory, 30), [], ([], [])
     for number in range(0, 60, 6):
@@ -131,4 +132,4 @@ def test_transfers_keep_their_order_beside_a_busy_stream(device, monkeypatch):
         expected.append((written, memory[:, targets]))
     assert all(torch.equal(*pair) for pair in expected)
     assert cache.tier.finished() == 59
-    assert device == "cpu" or cache._host.is_pinned()
+    assert device == "cpu" or all(slab.is_pinned() for slab in cache._slabs)

@@ -1,6 +1,5 @@
 """The host tier's memory, and the copies between it and the device's, which on a GPU run beside the steps."""
 
-import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,6 +15,8 @@ from model_executors.native.scheduling.step import Transfer, Transfers
 
 # A transfer passes through the device's working memory in pieces of this size. A step's inputs can wait behind one.
 _PIECE_BYTES = 2**25
+# torch rounds pinned memory up to a power of two, so it is taken in slabs of this size.
+_SLAB_BYTES = 2**29
 
 
 class HostCache:
@@ -26,17 +27,16 @@ class HostCache:
         """`memory` is the device's, as [lanes, blocks, words]."""
         self.tier = HostTier(blocks, self._poll)
         self._device = memory.transpose(0, 1)
-        self._host = torch.empty(blocks + 1, *self._device.shape[1:], dtype=memory.dtype)
-        self._piece = max(1, _PIECE_BYTES // self._host[0].nbytes)
+        self._shape, block_bytes = self._device.shape[1:], self._device[0].nbytes
+        self._piece, self._slab = (max(1, size // block_bytes) for size in (_PIECE_BYTES, _SLAB_BYTES))
+        self._slabs = [
+            torch.empty(min(self._slab, blocks - first), *self._shape, dtype=memory.dtype, pin_memory=memory.is_cuda)
+            for first in range(0, blocks, self._slab)
+        ]
         self._running: deque[tuple[int, torch.cuda.Event]] = deque()
         self._finished = 0
-        self._stream = None
-        if memory.is_cuda:
-            # Its kernels are short, and the bus stands still while they queue behind a step's.
-            self._stream = torch.cuda.Stream(memory.device, priority=-1)
-            # `pin_memory` would round the size up to a power of two.
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._host.data_ptr(), self._host.nbytes, 0))
-            weakref.finalize(self, _unpin, self._host, self._stream).atexit = False
+        # Its kernels are short, and the bus stands still while they queue behind a step's.
+        self._stream = torch.cuda.Stream(memory.device, priority=-1) if memory.is_cuda else None
 
     @contextmanager
     def around(self, transfers: Transfers) -> Iterator[None]:
@@ -75,21 +75,18 @@ class HostCache:
         return self._finished
 
     def _copy(self, transfer: Transfer, to_host: bool) -> None:
-        order, shape = np.argsort(transfer.host_blocks), self._host.shape[1:]
-        places = np.take(transfer.host_blocks, order)
+        order = np.argsort(transfer.host_blocks)
+        # A pool numbers its blocks from 1.
+        places = np.take(transfer.host_blocks, order) - 1
         blocks = upload(np.take(transfer.blocks, order), self._device.device)
         for first in range(0, len(order), self._piece):
             own, at = blocks[first : first + self._piece], places[first : first + self._piece].tolist()
-            piece = self._device[own].contiguous() if to_host else self._device.new_empty(len(at), *shape)
-            breaks = (index for index in range(1, len(at)) if at[index] != at[index - 1] + 1)
+            piece = self._device[own].contiguous() if to_host else self._device.new_empty(len(at), *self._shape)
+            breaks = (i for i in range(1, len(at)) if at[i] != at[i - 1] + 1 or not at[i] % self._slab)
             for start, stop in pairwise([0, *breaks, len(at)]):
-                on_device, on_host = piece[start:stop], self._host[at[start] : at[stop - 1] + 1]
+                slab, offset = divmod(at[start], self._slab)
+                on_device, on_host = piece[start:stop], self._slabs[slab][offset : offset + stop - start]
                 target, source = (on_host, on_device) if to_host else (on_device, on_host)
                 target.copy_(source, non_blocking=True)
             if not to_host:
                 self._device[own] = piece
-
-
-def _unpin(memory: Tensor, stream: torch.cuda.Stream) -> None:
-    stream.synchronize()
-    torch.cuda.cudart().cudaHostUnregister(memory.data_ptr())

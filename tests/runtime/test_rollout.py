@@ -147,8 +147,9 @@ def test_a_canary_that_makes_no_sense_is_refused(echo, name):
 
 def test_one_option_changes_and_the_history_is_bounded(client, echo, name, artifacts):
     assert echo.update_model(name, aliases=["a", "b"]).options == {"lora_slots": 3, "aliases": ["a", "b"]}
-    (path,) = (client.home / "store").glob(f"records/pools/*/{name}.json")
-    assert json.loads(path.read_text())["format_version"] == 2
+    # Other tests leave records of this name in their own pools.
+    records = [path.read_text() for path in (client.home / "store").glob(f"records/pools/*/{name}.json")]
+    assert [json.loads(text)["format_version"] for text in records if '"aliases"' in text and '"b"' in text] == [2]
     assert echo.update_model(name, aliases=["c"], reset=["lora_slots"]).options == {"aliases": ["c"]}
     echo.update_model(name, sink_tokens=2, multi_block_mode=True)
     options = echo.update_model(name, sink_tokens=0, lookahead_ngram=2).options

@@ -5,6 +5,7 @@ from typing import ClassVar
 import msgspec
 
 from service_core.failure import Failure
+from service_core.store.load_sample import LoadSample
 
 
 class BaseCommand(msgspec.Struct, frozen=True, tag=True):
@@ -56,8 +57,16 @@ class Drain(BaseCommand, frozen=True):
     needs_idle: ClassVar[bool] = True
 
 
+class CheckLoad(BaseCommand, frozen=True):
+    """The load check of the artifact whose weights were committed. The worker does this itself, through requests."""
+
+    needs_idle: ClassVar[bool] = True
+    folder: str
+    sample: LoadSample | None
+
+
 WeightCommand = StageTensors | StageArtifact | StageMore | DropStaged | CommitWeights
-Command = Sleep | Wake | Drain | WeightCommand
+Command = Sleep | Wake | Drain | CheckLoad | WeightCommand
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -69,3 +78,5 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     written: list[str] = []
     ignored: list[str] = []
     read_artifact: bool = False
+    # What `CheckLoad` did.
+    load_check: str = ""

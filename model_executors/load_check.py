@@ -67,10 +67,8 @@ def open_checked(
     def opened(options: LoadOptions) -> Executor:
         return model_executors.open_executor(backend, folder, limits, options)
 
-    if options.load_check is False:
-        return opened(options), "skipped: load_check is off"
-    if sample is None:
-        return opened(options), "skipped: the artifact has no sample, since it was not verified or is older than 0.2"
+    if options.load_check is False or sample is None:
+        return opened(options), _skipped(options)
     spec, longest = (
         read_spec(folder / "checkpoint"),
         max(len(run.probe.prompt) + len(run.positions) for run in sample.runs),
@@ -90,6 +88,19 @@ def open_checked(
         outcome = _check(executor, backend, spec, sample)
         unless_passed.pop_all()
     return executor, outcome
+
+
+def check_again(executor: Executor, backend: str, folder: Path, options: LoadOptions, sample: LoadSample | None) -> str:
+    """For an executor without an `attention_window`, which has taken the weights of the artifact in `folder`."""
+    if options.load_check is False or sample is None:
+        return _skipped(options)
+    return _check(executor, backend, read_spec(folder / "checkpoint"), sample)
+
+
+def _skipped(options: LoadOptions) -> str:
+    if options.load_check is False:
+        return "skipped: load_check is off"
+    return "skipped: the artifact has no sample, since it was not verified or is older than 0.2"
 
 
 def _check(executor: Executor, backend: str, spec: ModelSpec, sample: LoadSample) -> str:

@@ -46,6 +46,11 @@ class TensorFile(msgspec.Struct, frozen=True):
     # The digest of the file's bytes, if it outlives its request or came from the store.
     checksum: str = ""
 
+    @property
+    def bound(self) -> bool:
+        """Whether it was derived from what is stored under `digest`, and from an artifact's weights."""
+        return self.checksum not in ("", self.digest)
+
     @contextmanager
     def reading(self) -> Iterator[Path]:
         """Read the file inside this block, which ends by checking it. A damaged one is removed, to be fetched again."""

@@ -22,6 +22,8 @@ from runtime_service.models.slot import Replica
 from runtime_service.requests.admission import Admission
 from runtime_service.routing import RouterCollector
 from runtime_service.settings import RuntimeSettings
+from runtime_service.updates.ledger import Ledger
+from runtime_service.updates.updates import Updates
 from service_core import tracing
 from service_core.errors import InvalidArgument
 from service_core.hardware.memory import host_memory
@@ -54,7 +56,8 @@ async def serve(settings: RuntimeSettings) -> None:
         adapters = AdapterRegistry(store, pool, forks, folder)
         asleep_bytes = host_memory().total // 2 if settings.asleep_bytes is None else settings.asleep_bytes
         room = Room(settings.awake_bytes, asleep_bytes, settings.turn_seconds)
-        models = Models(Replica(store, pool, forks, adapters, folder, settings.hang_seconds, room))
+        updates = Updates(Ledger(settings.home / "updates" / pool.name, folder))
+        models = Models(Replica(store, pool, forks, adapters, folder, settings.hang_seconds, room, updates))
         stack.push_async_callback(models.close)
         admission = Admission(models, adapters, settings.max_requests, settings.max_backlog_bytes)
         locations = settings.open_locations(store)

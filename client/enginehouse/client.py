@@ -8,6 +8,7 @@ from enginehouse.calls.builds import AsyncJob
 from enginehouse.calls.generation import GenerationCalls
 from enginehouse.calls.pooling import PoolingCalls
 from enginehouse.calls.refit import RefitCalls
+from enginehouse.calls.weights import WeightCalls
 from enginehouse.endpoint import FilePath, Tls
 from enginehouse.session import AsyncSession
 from enginehouse.transports import Blocking, finish, iterate
@@ -16,7 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class AsyncClient(RefitCalls, GenerationCalls, PoolingCalls):
+class AsyncClient(RefitCalls, WeightCalls, GenerationCalls, PoolingCalls):
     """The builder and the runtime, for asyncio."""
 
     async def __aenter__(self) -> "AsyncClient":
@@ -140,6 +141,7 @@ class Client:
     refit = _blocking(AsyncClient.refit)
     sleep = _blocking(AsyncClient.sleep)
     wake = _blocking(AsyncClient.wake)
+    update_weights = _blocking(AsyncClient.update_weights)
     unload = _blocking(AsyncClient.unload)
     get_model = _blocking(AsyncClient.get_model)
     list_models = _blocking(AsyncClient.list_models)

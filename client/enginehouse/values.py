@@ -194,6 +194,7 @@ class Model:
     asleep_in: str = ""
     awake_bytes: int = 0
     asleep_bytes: int = 0
+    weights_version: str = ""
 
 
 @dataclass(frozen=True)
@@ -272,6 +273,7 @@ class Summary:
     language: str = ""
     audio_seconds: float = 0.0
     segments: list[Segment] = field(default_factory=list)
+    weights_version: str = ""
 
 
 @dataclass(frozen=True)

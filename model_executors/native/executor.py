@@ -13,12 +13,12 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from model_executors.commands import Command, Outcome, Sleep, Wake
+from model_executors.commands import Command, CommitWeights, Outcome, Sleep, Wake, WeightCommand
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.capabilities import capabilities_of
 from model_executors.native.intake import Intake
 from model_executors.native.pooling.pooler import Pooler
-from model_executors.native.prefixes import offload_prefixes
+from model_executors.native.prefixes import forget_prefixes, offload_prefixes
 from model_executors.native.rank import Rank
 from model_executors.native.runner.model_runner import Forward
 from model_executors.native.runner.warm_up import warm_up
@@ -124,6 +124,10 @@ class NativeExecutor:
             if command.needs_idle:
                 # Overlap may have left a step of requests that have ended.
                 self._read()
+            if isinstance(command, CommitWeights):
+                forget_prefixes(self._cache, self._rank)
+            if isinstance(command, WeightCommand):
+                return self._rank.change_weights(command)
             try:
                 match command:
                     case Sleep():

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from model_executors.commands import Outcome, WeightCommand
 from model_executors.native.adapters import LoraSlots
 from model_executors.native.cache.sizing import choose_sizes
 from model_executors.native.model import load_transformer
@@ -14,6 +15,7 @@ from model_executors.native.placement import Placement
 from model_executors.native.runner.model_runner import Runner
 from model_executors.native.sleep import memory_for
 from model_executors.native.speculation.choice import DrafterChoice
+from model_executors.native.updates.weights import Weights
 from model_formats.checkpoint.spec_file import read_spec
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
@@ -31,10 +33,11 @@ class Rank:
         group: Group = ALONE,
         followers: Followers | None = None,
     ) -> None:
-        self.placement = placement
+        self.placement, self._followers = placement, followers
         self.device = device = torch.device(placement.devices[group.rank])
         # Graphs cannot be captured on the default stream.
         self._stream = torch.cuda.Stream(device) if placement.on_gpu else None
+        self.weights = Weights(folder, device)
         with self.active():
             self.memory = memory_for(device, placement, options)
             with self.memory.lasting():
@@ -45,7 +48,9 @@ class Rank:
                     attention_window=options.attention_window,
                     sink_tokens=options.sink_tokens,
                     group=group,
+                    parts=self.weights.parts,
                 )
+                self.weights.loaded()
                 self.tower = None
                 if model.tower and group.leads:
                     # Only now, since transformers takes seconds to import.
@@ -78,6 +83,11 @@ class Rank:
                 return
             with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
                 yield
+
+    def change_weights(self, command: WeightCommand) -> Outcome:
+        """On all ranks."""
+        own = self.weights.perform
+        return self._followers.also(command, own) if self._followers else own(command)
 
     @property
     def peak_memory_bytes(self) -> int:

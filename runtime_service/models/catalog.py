@@ -3,18 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from model_executors.commands import Outcome, StageTensors
 from model_executors.protocol import Stats
 from runtime_service.models.instance import ModelInstance
 from runtime_service.models.loading import AdapterChoice, Loading, Order
 from runtime_service.models.served import Served
 from runtime_service.models.slot import Replica
 from service_core.audit import audit
-from service_core.errors import DataLoss, FailedPrecondition, Unavailable
+from service_core.errors import Aborted, DataLoss, FailedPrecondition, Unavailable
 from service_core.failure import Failure
 from service_core.labels import relabelled
 from service_core.options.load import LoadOptions
@@ -33,7 +35,7 @@ class Models:
     """To a caller whose token does not cover a model, that model does not exist."""
 
     def __init__(self, replica: Replica) -> None:
-        self.pool = replica.pool
+        self.pool, self.updates = replica.pool, replica.updates
         self._replica = replica
         self._served: dict[str, Served] = {}
         # Set, and replaced by a new event, whenever a model's state may have changed.
@@ -164,6 +166,12 @@ class Models:
         async def work(served: Served) -> None:
             record = await self.served_record(name)
             if (options := change(record.options)) != record.options:
+                if served.weights_version:
+                    raise FailedPrecondition(
+                        "UNSAVED_WEIGHTS",
+                        f"Other options need a new worker, which would lose the updated weights of {name}. Publish "
+                        "them with refit, or load it with those options to return to its artifact's.",
+                    )
                 await self._load("update", served, record.artifact, Order(options, labels=labels, based_on=record))
             else:
                 await self.pool.update(name, relabel)
@@ -171,6 +179,31 @@ class Models:
 
         await self.served_record(name)
         return await self._change(name, work)
+
+    async def update_weights(self, name: str, command: StageTensors, version: str, held: ExitStack) -> Outcome:
+        """On this replica. `held` keeps the command's file, and is closed once the worker has no more use for it."""
+        gone = False
+
+        def check() -> None:
+            if gone:
+                raise Aborted("CALLER_GONE", "The update was dropped, since its caller has gone.")
+
+        async def work() -> Outcome:
+            with held:
+                async with (served := self._entry(name)).changing(loads=False):
+                    if served.record and served.record.canary:
+                        message = f"{name} has a canary, which would keep its weights. Promote or cancel it first."
+                        raise FailedPrecondition("CANARY_IN_PROGRESS", message)
+                    if (instance := served.stable.ready) is None:
+                        raise Unavailable("MODEL_FAILED", f"The model {name!r} has stopped meanwhile. Try again.")
+                    outcome = await self.updates.apply(name, instance, command, version, check)
+            audit("update_weights", model=name, version=version, tensors=len(outcome.written))
+            return outcome
+
+        try:
+            return await asyncio.shield(self._spawn(work()))
+        finally:
+            gone = True
 
     async def promote(self, name: str, adapters: AdapterChoice) -> Served:
         async def work(served: Served) -> None:

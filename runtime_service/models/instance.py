@@ -127,7 +127,7 @@ class ModelInstance:
 
     async def start(self, forks: ForkServer, hang_seconds: float, on_failure: Callable[[Failure], None]) -> None:
         """Every start checks the files again. An executor must read all that it needs of them while it loads."""
-        self._checked = False
+        self._checked = self.unsaved = False
         if self.pictures:
             image.forks()
         self.chat_format = await find_format(self.prompt_tokenizer, self.options.dialect)
@@ -137,6 +137,18 @@ class ModelInstance:
             await self.stop()
             raise
         self._checked = True
+
+    async def adopt(self, old: "ModelInstance", on_failure: Callable[[Failure], None]) -> None:
+        """In place of `start`, once the worker of `old` holds this artifact's weights."""
+        if self.pictures:
+            image.forks()
+        self.chat_format = await find_format(self.prompt_tokenizer, self.options.dialect)
+        if failure := old.worker.failure:
+            raise failure.error()
+        self.worker, self.limits = old.worker, old.limits
+        self.worker.on_failure = on_failure
+        self._started = self._checked = True
+        old._started = old._checked = old.unsaved = False
 
     async def stop(self) -> None:
         if self._started:

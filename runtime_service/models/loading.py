@@ -54,13 +54,16 @@ class Loading:
         if record and self._is_canary:
             self._same_weights = await self._has_same_weights(record)
         slot = served.canary if self._is_canary or served.canary.running(version) else served.stable
-        if instance := slot.running(version):
+        # A load serves the artifact's own weights, also where they were updated.
+        if (instance := slot.running(version)) and not instance.worker.weights_version:
             with instance.in_use():
                 (await instance.awake()).close()
             await self._commit(instance)
         else:
             beside = served.stable.instance if self._is_canary else None
             await slot.replace(self._artifact, version.options, self._vet, self._commit, beside)
+        if not self._is_canary:
+            self._replica.updates.follow(served.name, None)
         served.settle()
 
     @property

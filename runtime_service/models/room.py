@@ -50,6 +50,11 @@ class Room:
                 await held.enter_async_context(self._queues[device])
             yield
 
+    def holds_two(self, instance: ModelInstance) -> bool:
+        """Whether its devices could have a second model of its size. True if that is not known."""
+        footprint = instance.worker.capabilities.footprint
+        return 2 * footprint.awake <= min(footprint.capacity, self._awake_bytes or footprint.capacity)
+
     def is_short_for(self, guest: Sleeper) -> bool:
         return bool(self.rivals(guest, self._lacking(guest)))
 

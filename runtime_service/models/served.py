@@ -9,6 +9,7 @@ from typing import Literal
 
 from runtime_service.models.instance import ModelInstance
 from runtime_service.models.slot import Replica, Slot
+from service_core.failure import Failure
 from service_core.store.pools import ModelRecord, Version
 
 State = Literal["loading", "ready", "asleep", "failed"]
@@ -23,7 +24,7 @@ class Served:
         self.name = name
         # Unfinished calls to load it. The first writes its record only once the model runs.
         self.loads = 0
-        self._pool = replica.pool
+        self._pool, self._updates = replica.pool, replica.updates
         self._on_change = on_change
         self._lock = asyncio.Lock()
         self._changes = 0
@@ -44,8 +45,18 @@ class Served:
     @property
     def state(self) -> State:
         if instance := self.stable.ready:
-            return state_of(instance)
+            return "failed" if self.loss else state_of(instance)
         return "failed" if self.stable.failure and not self.busy and not self.due else "loading"
+
+    @property
+    def loss(self) -> Failure | None:
+        """Set while the stable version refuses requests, since the weights of its update have gone."""
+        error = self.stable.ready and self._updates.loss(self.name, self.stable.ready)
+        return Failure.of(error) if error else None
+
+    @property
+    def weights_version(self) -> str:
+        return self._updates.version(self.name)
 
     @property
     def due(self) -> bool:
@@ -104,6 +115,8 @@ class Served:
             self.stable, self.canary = self.canary, self.stable
         if not (record and record.canary):
             self.canary.clear()
+        if instance := self.stable.instance:
+            self._updates.follow(self.name, instance.artifact.reference)
 
     async def converge(self) -> None:
         """Do what the pool's record says."""
@@ -122,6 +135,7 @@ class Served:
         """New requests stop at once; returns when the running ones have ended."""
         self.stable.clear()
         self.canary.clear()
+        self._updates.follow(self.name, None)
         self._on_change()
         if self._retiring:
             await asyncio.wait(self._retiring)

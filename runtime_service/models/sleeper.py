@@ -124,6 +124,12 @@ class Sleeper:
         finally:
             self.starting = False
 
+    async def adopt(self, old: ModelInstance) -> None:
+        """In place of `start`: take over the worker of an instance that is awake."""
+        await self.instance.adopt(old, self._worker_failed)
+        self.instance.gate.last_use = time.monotonic()
+        self._attend()
+
     async def stop(self) -> None:
         """End its worker. No request can wake it from that."""
         await self._end_move()

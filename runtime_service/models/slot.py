@@ -15,6 +15,8 @@ from runtime_service.adapters.registry import AdapterRegistry
 from runtime_service.models.instance import ModelInstance
 from runtime_service.models.room import Room
 from runtime_service.models.sleeper import Sleeper
+from runtime_service.updates.swap import can_reuse_worker, put_weights
+from runtime_service.updates.updates import Updates
 from service_core.errors import Aborted, ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.options.load import LoadOptions
@@ -42,6 +44,7 @@ class Replica:
     folder: Path
     hang_seconds: float
     room: Room
+    updates: Updates
 
 
 class Slot:
@@ -185,21 +188,40 @@ class Slot:
         if (old := self.instance) is None:
             await self._start(new)
             return
-        try:
-            await self._start(new)
-            room = not _crowds(old.worker.capabilities, new.worker.capabilities)
-        except ResourceExhausted:
-            room = False
-        if not room:
+        if not await self._start_if_room(old, new):
             log.info("No room for both; requests wait while the old model makes way", extra={"model": self.name})
             await self._sleeper(new).stop()
             self._paused = True
             await asyncio.gather(old.drain(), *self._retiring)
-            await self._sleeper(old).stop()
-            await self._start(new)
+            if not await self._reuse_worker(old, new):
+                await self._sleeper(old).stop()
+                await self._start(new)
         was, lowered = (each.worker.capabilities.unapplied_options.get("kv_cache_tokens") for each in (old, new))
         if lowered and not was:
             raise ResourceExhausted("OUT_OF_MEMORY", f"kv_cache_tokens: {lowered}. Lower it, or unload a model.")
+
+    async def _start_if_room(self, old: ModelInstance, new: ModelInstance) -> bool:
+        # Two of one shape are of one size, so nothing need be loaded to find that out.
+        if can_reuse_worker(old, new) and not self._replica.room.holds_two(old):
+            return False
+        try:
+            await self._start(new)
+        except ResourceExhausted:
+            return False
+        return not _crowds(old.worker.capabilities, new.worker.capabilities)
+
+    async def _reuse_worker(self, old: ModelInstance, new: ModelInstance) -> bool:
+        """After a failure, the worker may hold either weights."""
+        if not can_reuse_worker(old, new):
+            return False
+        try:
+            with await old.awake():
+                await put_weights(old, new)
+                await self._sleeper(new).adopt(old)
+        except ServiceError as error:
+            log.warning("A new worker must load the weights: %s", error, extra={"model": self.name})
+            return False
+        return True
 
     async def _restart_old(self) -> None:
         assert self.instance

@@ -31,6 +31,7 @@ from runtime_service.requests.recordings import read_recording
 from runtime_service.requests.sequence import reading_of
 from runtime_service.requests.usage import Usage
 from runtime_service.text.reading import Reading
+from runtime_service.updates.updates import require_unbound
 from runtime_service.worker.handle import Worker
 from service_core import lanes
 from service_core.errors import InvalidArgument, Unavailable
@@ -159,6 +160,12 @@ class Admission:
         decoding, reading = await lanes.run(
             prompts.owner(instance), _cost(request.options), _settle, instance, request, prompt, given.form, whole
         )
+        # Nothing is awaited from here until the worker has the request.
+        await self._models.updates.settled(instance)
+        if usage.side != "canary" and (loss := self._models.updates.loss(request.model, instance)):
+            raise loss
+        summary.weights_version = instance.worker.weights_version
+        require_unbound(summary.weights_version, lora, table.file if table else None)
         if (priority := allowed_priority(usage.caller, decoding.priority)) != decoding.priority:
             decoding = msgspec.structs.replace(decoding, priority=priority)
         ready = protocol.Request(

@@ -56,6 +56,7 @@ class Summary(msgspec.Struct, kw_only=True, gc=False):
     queue_seconds: float = 0.0
     language: str = ""
     audio_seconds: float = 0.0
+    weights_version: str = ""
     segments: list[Segment] = []
 
 

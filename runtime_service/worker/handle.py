@@ -54,8 +54,12 @@ class Worker:
         self.pid = child.pid
         # Why it no longer runs.
         self.failure: Failure | None = None
+        # Of the update whose weights it holds. Empty while it holds its artifact's.
+        self.weights_version = ""
+        # Whether it was given an adapter that was derived from its artifact's weights.
+        self.has_bound_loras = False
+        self.on_failure = on_failure
         self._child = child
-        self._on_failure = on_failure
         self._receivers: dict[int, Receiver] = {}
         self._loras: dict[int, str] = {}
         self._unsent: Commands | None = None
@@ -92,6 +96,7 @@ class Worker:
         self._receivers[request.id] = receiver
         if request.lora:
             self._loras[request.id] = request.lora.digest
+            self.has_bound_loras |= request.lora.bound
         self._commands().requests.append((request.id, encoded))
 
     def cancel(self, request_id: int, index: int | None = None) -> None:
@@ -187,7 +192,7 @@ class Worker:
         if self.failure is None:
             failure = self._fail(Unavailable("WORKER_FAILED", f"The model's worker {cause}. Try again."))
             self._child.kill()
-            self._on_failure(failure)
+            self.on_failure(failure)
 
     def _fail(self, error: ServiceError) -> Failure:
         self.failure = self.failure or Failure.of(error)

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from model_executors.commands import Command
-from model_executors.load_check import open_checked
+from model_executors.commands import CheckLoad, Command, Outcome
+from model_executors.load_check import check_again, open_checked
 from model_executors.probes import complete
 from model_executors.protocol import Details, Executor, Output, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
-from service_core.errors import InvalidArgument, ResourceExhausted, ServiceError
+from service_core.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, ServiceError
 from service_core.failure import Failure
 from service_core.processes.channel import Channel
 from service_core.processes.gc_tuning import relax_garbage_collection
@@ -36,7 +36,7 @@ def serve(channel: Channel) -> None:
             complete(executor, [load.trial])
         relax_garbage_collection()
         channel.send(Loaded(executor.capabilities, executor.stats(), checked))
-        _drive(executor, channel)
+        _drive(executor, channel, load)
         executor.close()
     except Exception as error:
         if not isinstance(error, ServiceError):
@@ -45,8 +45,8 @@ def serve(channel: Channel) -> None:
             channel.send(Failed(_recognised(Failure.of(error))))
 
 
-def _drive(executor: Executor, channel: Channel) -> None:
-    steps, stats_due, inbox = 0, 0.0, _Inbox(executor, channel)
+def _drive(executor: Executor, channel: Channel, load: Load) -> None:
+    steps, stats_due, inbox = 0, 0.0, _Inbox(executor, channel, load)
     while inbox.take():
         outputs = executor.poll(_POLL_SECONDS if inbox.unfinished else 0)
         inbox.unfinished -= sum(output.final for output in outputs)
@@ -65,11 +65,12 @@ def _drive(executor: Executor, channel: Channel) -> None:
 class _Inbox:
     """Passes what the front sends to the executor, in order."""
 
-    def __init__(self, executor: Executor, channel: Channel) -> None:
+    def __init__(self, executor: Executor, channel: Channel, load: Load) -> None:
         # Requests that the executor has.
         self.unfinished = 0
         self._executor = executor
         self._channel = channel
+        self._load = load
         # A command that waits for them to end, and the messages that came after it.
         self._command: Command | None = None
         self._held: deque[Commands] = deque()
@@ -103,10 +104,21 @@ class _Inbox:
     def _perform(self) -> bool:
         """Whether no command is left waiting."""
         if (command := self._command) is not None and not (command.needs_idle and self.unfinished):
-            self._command, outcome = None, self._executor.perform(command)
+            self._command, outcome = None, self._outcome(command)
             with contextlib.suppress(ConnectionError):
                 self._channel.send(StepOutputs([], self._executor.stats(), True, outcome))
         return self._command is None
+
+    def _outcome(self, command: Command) -> Outcome:
+        if not isinstance(command, CheckLoad):
+            return self._executor.perform(command)
+        backend, options = self._load.backend, self._load.options
+        try:
+            return Outcome(
+                load_check=check_again(self._executor, backend, Path(command.folder), options, command.sample)
+            )
+        except FailedPrecondition as error:
+            return Outcome(failure=Failure.of(error))
 
     def _cancel(self, commands: Commands) -> None:
         for request_id, index in commands.cancels:

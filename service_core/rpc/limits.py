@@ -55,6 +55,8 @@ LIMITS = {
     "AdapterHeader.labels": _LABELS,
     "LoadModelRequest.traffic": Most(1),
     "ResumableUpload.size": Most(1 << 50),
+    "WeightsHeader.size": Most(1 << 50),
+    **_each("SharedMemory", "pid descriptor", Most(1 << 30)),
     "BuildOptions.calibration_prompts": Most(characters=1 << 25, entries=1 << 16),
     "BuildOptions.lora_targets": Most(characters=1 << 16),
     **_each("BuildOptions", "tp pp max_beam_width", Most(1 << 10)),

@@ -75,6 +75,7 @@ def _own_rpcs(client, model):
         on_builder = service.name in ("BuilderService", "ArtifactService")
         address = client.builder_address if on_builder else client.runtime_address
         base = {key: value for key, value in plain.items() if key in method.input_type.fields_by_name}
+        base |= {"header": {"name": "absent"}} if name == "UpdateWeights" else {}
         call = functools.partial(_call_with, address, f"/{service.full_name}/{name}", method, base)
         yield Way(name, list(edges(method.input_type)), call)
 

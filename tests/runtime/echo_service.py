@@ -14,7 +14,7 @@ from msgspec.structs import replace
 import model_executors as executors
 from model_executors.commands import Outcome, Sleep, Wake
 from model_executors.protocol import Capabilities, Footprint, Output, Stats
-from service_core.errors import ResourceExhausted
+from service_core.errors import ResourceExhausted, Unimplemented
 from service_core.failure import Failure
 
 STEP_SECONDS = 0.005
@@ -62,6 +62,8 @@ class EchoExecutor:
             time.sleep(0.05)
 
     def perform(self, command):
+        if not isinstance(command, Sleep | Wake):
+            return Outcome(failure=Failure.of(Unimplemented("OPTION_UNSUPPORTED", "An echo has no weights.")))
         assert self.asleep == isinstance(command, Wake)
         assert not self.running
         if isinstance(command, Sleep):

@@ -102,7 +102,7 @@ RULES = {
     **dict.fromkeys(["UploadSource", "GetSourceUpload", "GetArtifact", "ListArtifacts", "TagArtifact"], MANAGERS),
     **dict.fromkeys(["LabelArtifact", "DownloadArtifact", "DeleteArtifact", "CollectGarbage"], MANAGERS),
     **dict.fromkeys(["LoadModel", "UpdateModel", "PromoteCanary", "CancelCanary", "UnloadModel"], MANAGERS),
-    **dict.fromkeys(["ListModelVersions", "WatchModel", "SleepModel", "WakeModel"], MANAGERS),
+    **dict.fromkeys(["ListModelVersions", "WatchModel", "UpdateWeights", "SleepModel", "WakeModel"], MANAGERS),
     "GetModel": (BY_MODEL, lambda model, _: {"name": model}),
     "ListModels": (LISTS, lambda *_: {"include_unloaded": True}),
     "Tokenize": (BY_MODEL, lambda model, _: {"model": model, "text": "Hi"}),

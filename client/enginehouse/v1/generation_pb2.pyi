@@ -864,6 +864,7 @@ class Summary(google.protobuf.message.Message):
     LANGUAGE_FIELD_NUMBER: builtins.int
     AUDIO_SECONDS_FIELD_NUMBER: builtins.int
     SEGMENTS_FIELD_NUMBER: builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     artifact: builtins.str
     """The digest of the artifact that answered."""
     lora: builtins.str
@@ -892,6 +893,8 @@ class Summary(google.protobuf.message.Message):
     """The language of the request's `audio`, as given or detected."""
     audio_seconds: builtins.float
     """How long that lasts."""
+    weights_version: builtins.str
+    """The `UpdateWeights` on which all of the request ran. Empty if it ran on the artifact's own weights."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """On `Generate`, why the request failed. The other RPCs fail the call."""
@@ -924,9 +927,10 @@ class Summary(google.protobuf.message.Message):
         language: builtins.str = ...,
         audio_seconds: builtins.float = ...,
         segments: collections.abc.Iterable[global___Segment] | None = ...,
+        weights_version: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "artifact", b"artifact", "audio_seconds", b"audio_seconds", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "language", b"language", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "reasoning_tokens", b"reasoning_tokens", "segments", b"segments", "total_seconds", b"total_seconds", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_tokens", b"accepted_tokens", "artifact", b"artifact", "audio_seconds", b"audio_seconds", "cached_tokens", b"cached_tokens", "drafted_tokens", b"drafted_tokens", "error", b"error", "first_token_seconds", b"first_token_seconds", "language", b"language", "lora", b"lora", "output_tokens", b"output_tokens", "prompt_table", b"prompt_table", "prompt_tokens", b"prompt_tokens", "queue_seconds", b"queue_seconds", "reasoning_tokens", b"reasoning_tokens", "segments", b"segments", "total_seconds", b"total_seconds", "warnings", b"warnings", "weights_version", b"weights_version"]) -> None: ...
 
 global___Summary = Summary
 

@@ -146,6 +146,7 @@ class Model(google.protobuf.message.Message):
     ASLEEP_IN_FIELD_NUMBER: builtins.int
     AWAKE_BYTES_FIELD_NUMBER: builtins.int
     ASLEEP_BYTES_FIELD_NUMBER: builtins.int
+    WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that requests use."""
     state: global___ModelState.ValueType
@@ -186,6 +187,8 @@ class Model(google.protobuf.message.Message):
     """The most memory that it holds on each of its devices while it is awake, in bytes. 0 if its backend cannot tell."""
     asleep_bytes: builtins.int
     """The host memory that its weights take while it sleeps there, in bytes. 0 if it can sleep only on disk."""
+    weights_version: builtins.str
+    """The version of its last `UpdateWeights` on this replica. Empty while it serves its artifact's weights."""
     @property
     def error(self) -> enginehouse.v1.common_pb2.Error:
         """Why it failed."""
@@ -269,9 +272,10 @@ class Model(google.protobuf.message.Message):
         asleep_in: builtins.str = ...,
         awake_bytes: builtins.int = ...,
         asleep_bytes: builtins.int = ...,
+        weights_version: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["canary", b"canary", "defaults", b"defaults", "error", b"error", "limits", b"limits", "options", b"options", "previous_options", b"previous_options", "stats", b"stats"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "asleep_bytes", b"asleep_bytes", "asleep_in", b"asleep_in", "awake_bytes", b"awake_bytes", "backend", b"backend", "backend_reason", b"backend_reason", "canary", b"canary", "chat", b"chat", "classes", b"classes", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "embedding_size", b"embedding_size", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "labels", b"labels", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "prompts", b"prompts", "state", b"state", "stats", b"stats", "tasks", b"tasks", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["artifact", b"artifact", "asleep_bytes", b"asleep_bytes", "asleep_in", b"asleep_in", "awake_bytes", b"awake_bytes", "backend", b"backend", "backend_reason", b"backend_reason", "canary", b"canary", "chat", b"chat", "classes", b"classes", "defaults", b"defaults", "device", b"device", "device_reason", b"device_reason", "dialect", b"dialect", "drafter", b"drafter", "embedding_size", b"embedding_size", "encoder_decoder", b"encoder_decoder", "error", b"error", "hidden_size", b"hidden_size", "implementation", b"implementation", "labels", b"labels", "limits", b"limits", "load_check", b"load_check", "name", b"name", "options", b"options", "previous_artifact", b"previous_artifact", "previous_options", b"previous_options", "prompts", b"prompts", "state", b"state", "stats", b"stats", "tasks", b"tasks", "unapplied_options", b"unapplied_options", "vocab_size", b"vocab_size", "weights_version", b"weights_version"]) -> None: ...
 
 global___Model = Model
 
@@ -622,6 +626,115 @@ class UpdateModelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
 
 global___UpdateModelResponse = UpdateModelResponse
+
+@typing.final
+class WeightsHeader(google.protobuf.message.Message):
+    """Says where an update goes, and where it comes from. The update is one safetensors file, with the source's names."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    SHARED_MEMORY_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    version: builtins.str
+    """What summaries will call these weights: up to 128 letters, digits and `._:-`. The default is random."""
+    size: builtins.int
+    """The file's size in bytes."""
+    @property
+    def shared_memory(self) -> global___SharedMemory:
+        """If this is set, no pieces follow."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        version: builtins.str = ...,
+        size: builtins.int = ...,
+        shared_memory: global___SharedMemory | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["shared_memory", b"shared_memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "shared_memory", b"shared_memory", "size", b"size", "version", b"version"]) -> None: ...
+
+global___WeightsHeader = WeightsHeader
+
+@typing.final
+class SharedMemory(google.protobuf.message.Message):
+    """A Linux memfd of the server's machine and user, sealed against writing, shrinking and growing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PID_FIELD_NUMBER: builtins.int
+    DESCRIPTOR_FIELD_NUMBER: builtins.int
+    SECRET_FIELD_NUMBER: builtins.int
+    pid: builtins.int
+    """The process that holds it."""
+    descriptor: builtins.int
+    """Its descriptor there."""
+    secret: builtins.str
+    """32 random hexadecimal digits. The memfd is named `enginehouse-` and these, which proves it to be the caller's."""
+    def __init__(
+        self,
+        *,
+        pid: builtins.int = ...,
+        descriptor: builtins.int = ...,
+        secret: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["descriptor", b"descriptor", "pid", b"pid", "secret", b"secret"]) -> None: ...
+
+global___SharedMemory = SharedMemory
+
+@typing.final
+class UpdateWeightsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    """The file's next piece."""
+    @property
+    def header(self) -> global___WeightsHeader:
+        """The header."""
+
+    def __init__(
+        self,
+        *,
+        header: global___WeightsHeader | None = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["data", b"data", "header", b"header", "part", b"part"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "header", b"header", "part", b"part"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["part", b"part"]) -> typing.Literal["header", "data"] | None: ...
+
+global___UpdateWeightsRequest = UpdateWeightsRequest
+
+@typing.final
+class UpdateWeightsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    TENSORS_FIELD_NUMBER: builtins.int
+    IGNORED_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """The version that later requests run on."""
+    tensors: builtins.int
+    """How many of the checkpoint's tensors were replaced."""
+    @property
+    def ignored(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The given names that a build passes over too."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        tensors: builtins.int = ...,
+        ignored: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ignored", b"ignored", "tensors", b"tensors", "version", b"version"]) -> None: ...
+
+global___UpdateWeightsResponse = UpdateWeightsResponse
 
 @typing.final
 class PromoteCanaryRequest(google.protobuf.message.Message):

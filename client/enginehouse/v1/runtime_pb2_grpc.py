@@ -25,6 +25,11 @@ class RuntimeServiceStub(object):
                 request_serializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelRequest.SerializeToString,
                 response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelResponse.FromString,
                 )
+        self.UpdateWeights = channel.stream_unary(
+                '/enginehouse.v1.RuntimeService/UpdateWeights',
+                request_serializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateWeightsResponse.FromString,
+                )
         self.PromoteCanary = channel.unary_unary(
                 '/enginehouse.v1.RuntimeService/PromoteCanary',
                 request_serializer=enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryRequest.SerializeToString,
@@ -105,6 +110,13 @@ class RuntimeServiceServicer(object):
 
     def UpdateModel(self, request, context):
         """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request_iterator, context):
+        """Replaces all or some of a served model's tensors in place, on this replica. It is all or nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -214,6 +226,11 @@ def add_RuntimeServiceServicer_to_server(servicer, server):
                     request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelRequest.FromString,
                     response_serializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateModelResponse.SerializeToString,
             ),
+            'UpdateWeights': grpc.stream_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=enginehouse_dot_v1_dot_runtime__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
             'PromoteCanary': grpc.unary_unary_rpc_method_handler(
                     servicer.PromoteCanary,
                     request_deserializer=enginehouse_dot_v1_dot_runtime__pb2.PromoteCanaryRequest.FromString,
@@ -321,6 +338,23 @@ class RuntimeService(object):
         return grpc.experimental.unary_unary(request, target, '/enginehouse.v1.RuntimeService/UpdateModel',
             enginehouse_dot_v1_dot_runtime__pb2.UpdateModelRequest.SerializeToString,
             enginehouse_dot_v1_dot_runtime__pb2.UpdateModelResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def UpdateWeights(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(request_iterator, target, '/enginehouse.v1.RuntimeService/UpdateWeights',
+            enginehouse_dot_v1_dot_runtime__pb2.UpdateWeightsRequest.SerializeToString,
+            enginehouse_dot_v1_dot_runtime__pb2.UpdateWeightsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -33,6 +33,12 @@ class RuntimeServiceStub:
     ]
     """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready."""
 
+    UpdateWeights: grpc.StreamUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.UpdateWeightsRequest,
+        enginehouse.v1.runtime_pb2.UpdateWeightsResponse,
+    ]
+    """Replaces all or some of a served model's tensors in place, on this replica. It is all or nothing."""
+
     PromoteCanary: grpc.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.PromoteCanaryRequest,
         enginehouse.v1.runtime_pb2.PromoteCanaryResponse,
@@ -125,6 +131,12 @@ class RuntimeServiceAsyncStub:
         enginehouse.v1.runtime_pb2.UpdateModelResponse,
     ]
     """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready."""
+
+    UpdateWeights: grpc.aio.StreamUnaryMultiCallable[
+        enginehouse.v1.runtime_pb2.UpdateWeightsRequest,
+        enginehouse.v1.runtime_pb2.UpdateWeightsResponse,
+    ]
+    """Replaces all or some of a served model's tensors in place, on this replica. It is all or nothing."""
 
     PromoteCanary: grpc.aio.UnaryUnaryMultiCallable[
         enginehouse.v1.runtime_pb2.PromoteCanaryRequest,
@@ -222,6 +234,14 @@ class RuntimeServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[enginehouse.v1.runtime_pb2.UpdateModelResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.UpdateModelResponse]]:
         """Changes some of a served model's load options or labels, and keeps the rest. Returns when it is ready."""
+
+    @abc.abstractmethod
+    def UpdateWeights(
+        self,
+        request_iterator: _MaybeAsyncIterator[enginehouse.v1.runtime_pb2.UpdateWeightsRequest],
+        context: _ServicerContext,
+    ) -> typing.Union[enginehouse.v1.runtime_pb2.UpdateWeightsResponse, collections.abc.Awaitable[enginehouse.v1.runtime_pb2.UpdateWeightsResponse]]:
+        """Replaces all or some of a served model's tensors in place, on this replica. It is all or nothing."""
 
     @abc.abstractmethod
     def PromoteCanary(

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from model_executors.commands import Outcome, WeightCommand
 from model_executors.native.kernels.batch import Site
 from model_executors.native.rank import Rank
 from model_executors.native.runner.inputs import Inputs, Ints, PageChanges, Pass, Shape
@@ -51,10 +52,16 @@ class _Run(msgspec.Struct, tag=True, array_like=True):
 
 
 class _Fill(msgspec.Struct, tag=True, array_like=True):
-    """The only order with an answer: a `Failure`, or None."""
+    """Its answer is a `Failure`, or None."""
 
     slot: int
     file: TensorFile
+
+
+class _Perform(msgspec.Struct, tag=True, array_like=True):
+    """Its answer is an `Outcome`."""
+
+    command: WeightCommand
 
 
 class FollowerChannels:
@@ -90,6 +97,15 @@ class FollowerChannels:
         )
         self._send(order)
 
+    def also(self, command: WeightCommand, own: Callable[[WeightCommand], Outcome]) -> Outcome:
+        # One order with an answer at a time.
+        with self._filling:
+            self._send(_Perform(command))
+            outcomes: list[Outcome] = [own(command), *(channel.receive(Outcome) for channel in self._channels)]
+        if unfinished := [one for one in outcomes if one.failure] or [one for one in outcomes if one.pending]:
+            return unfinished[0]
+        return msgspec.structs.replace(outcomes[0], read_artifact=any(one.read_artifact for one in outcomes))
+
     @contextlib.contextmanager
     def filling(self, slot: int, file: TensorFile) -> Iterator[None]:
         with self._filling:
@@ -101,7 +117,7 @@ class FollowerChannels:
         for failure in filter(None, failures):
             raise failure.error()
 
-    def _send(self, order: _Map | _MoveBeams | _Run | _Fill) -> None:
+    def _send(self, order: _Map | _MoveBeams | _Run | _Fill | _Perform) -> None:
         encoded = msgspec.Raw(msgspec.msgpack.encode(order))
         for channel in self._channels:
             channel.send(encoded)
@@ -109,7 +125,7 @@ class FollowerChannels:
 
 def follow(rank: Rank, leader: Channel) -> None:
     """Returns once the leader has gone."""
-    kind = _Map | _MoveBeams | _Run | _Fill
+    kind = _Map | _MoveBeams | _Run | _Fill | _Perform
     with rank.active():
         while True:
             try:
@@ -123,6 +139,8 @@ def follow(rank: Rank, leader: Channel) -> None:
                 rank.runner.move_beams(moves, order.last_position)
             elif isinstance(order, _Run):
                 _run(rank, order)
+            elif isinstance(order, _Perform):
+                leader.send(rank.weights.perform(order.command))
             else:
                 assert rank.lora is not None
                 rank.lora.overwrite(order.slot, order.file).add_done_callback(functools.partial(_answer, leader))

@@ -153,7 +153,8 @@ def _unloaded(name: str) -> pb.Model:
 
 def _describe(served: Served) -> pb.Model:
     record, instance = served.record, served.stable.instance
-    fields: dict[str, object] = {"name": served.name, "state": served.state, "error": served.stable.failure}
+    fields: dict[str, object] = {"name": served.name, "state": served.state}
+    fields |= {"error": served.loss or served.stable.failure, "weights_version": served.weights_version}
     if record:
         fields |= {"artifact": record.artifact, "previous_artifact": record.previous_artifact}
         fields |= {"options": record.options, "previous_options": record.previous_options, "labels": record.labels}

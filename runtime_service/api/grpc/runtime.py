@@ -8,6 +8,7 @@ from enginehouse.v1 import generation_pb2
 from enginehouse.v1 import runtime_pb2 as pb
 from runtime_service.api.grpc.deltas import MAX_ONCE_LOGITS_BYTES, responses, whole_sequences
 from runtime_service.api.grpc.models import ModelServicer
+from runtime_service.api.grpc.weights import WeightServicer
 from runtime_service.chat.conversation import Chat
 from runtime_service.models.catalog import Models
 from runtime_service.models.replicas import Replicas
@@ -29,7 +30,7 @@ _MESSAGE_COST = 4
 _CHAT_BYTES_PER_COST = 64
 
 
-class RuntimeServicer(ModelServicer):
+class RuntimeServicer(ModelServicer, WeightServicer):
     def __init__(self, models: Models, admission: Admission, history: History, replicas: Replicas) -> None:
         super().__init__(models, history, replicas, admission.draining)
         self._admission = admission

@@ -1,0 +1,1 @@
+"""New weights for a served model, in place: receiving them, committing them, and knowing when they are lost."""

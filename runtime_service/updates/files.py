@@ -1,0 +1,57 @@
+"""An update is one safetensors file, which the worker maps. It comes as shared memory, or in pieces."""
+
+import asyncio
+import fcntl
+import os
+import re
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from enginehouse.shared_memory import NAME_PREFIX, seals
+from service_core.errors import FailedPrecondition, InvalidArgument, Unavailable
+from service_core.rpc.incoming import STALL_SECONDS
+from service_core.store.files import disk_errors
+
+_SECRET = re.compile(r"[0-9a-f]{32}")
+
+
+def open_shared(pid: int, descriptor: int, secret: str, size: int, held: ExitStack) -> Path:
+    """Only one who may read a process's descriptors can know the secret, and no other kind of file has such a name."""
+    if not _SECRET.fullmatch(secret):
+        raise InvalidArgument("INVALID_FIELD", "secret must be 32 hexadecimal digits, in lower case.")
+    theirs, name = Path(f"/proc/{pid}/fd/{descriptor}"), Path(f"/memfd:{NAME_PREFIX}{secret} (deleted)")
+    try:
+        if theirs.readlink() == name:
+            own = os.open(theirs, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            held.callback(os.close, own)
+            path = Path(f"/proc/{os.getpid()}/fd/{own}")
+            # Sealed, it can neither change between staging and the commit nor shrink under the worker.
+            if path.readlink() == name and fcntl.fcntl(own, fcntl.F_GET_SEALS) & seals() == seals():
+                if os.fstat(own).st_size != size:
+                    raise InvalidArgument("INVALID_UPLOAD", f"The shared memory does not have {size} bytes.")
+                return path
+    except OSError:
+        pass
+    # The same words for every cause, which tell nothing of this machine's processes.
+    raise FailedPrecondition(
+        "SHARING_UNAVAILABLE", "This server can read no sealed shared memory of that name there. Send it in pieces."
+    )
+
+
+async def receive_pieces(pieces: AsyncIterator[bytes], size: int, folder: Path, held: ExitStack) -> Path:
+    with disk_errors(folder):
+        file = held.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix="update-"))  # noqa: SIM115
+        try:
+            while (piece := await asyncio.wait_for(anext(pieces, None), STALL_SECONDS)) is not None:
+                if file.tell() + len(piece) > size:
+                    raise InvalidArgument("INVALID_UPLOAD", f"More than the {size} bytes of the header have come.")
+                await asyncio.to_thread(file.write, piece)
+        except asyncio.TimeoutError:
+            raise Unavailable("UPLOAD_STALLED", f"No piece has come for {STALL_SECONDS} s.") from None
+        file.flush()
+    # A broken stream can look like one that has ended.
+    if file.tell() != size:
+        raise InvalidArgument("UPLOAD_INCOMPLETE", f"{file.tell()} bytes came, of an update of {size}.")
+    return Path(file.name)

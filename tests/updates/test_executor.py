@@ -1,0 +1,184 @@
+"""An updated model computes what the trainer does, and bit for bit what a build of its weights does."""
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from model_executors.commands import CommitWeights, StageArtifact
+from model_executors.native.model import load_transformer
+from model_executors.native.model.parts import Parts
+from model_executors.protocol import Decoding, Request
+from model_formats.checkpoint.reader import open_stack
+from model_formats.checkpoint.spec_file import read_stack_spec
+from model_formats.checkpoint.writer import write_stack
+from service_core.errors import ServiceError
+from tests.formats import nemo_writer as nemo
+from tests.model.running import all_logits
+from tests.native.driving import Driver
+from tests.support.marks import quick
+from tests.support.tiny_models import reference_model
+from tests.updates.support import TOKENS, Running, take, trainers_logits
+
+NEEDS_5 = pytest.mark.skipif(transformers.__version__.startswith("4."), reason="needs transformers 5")
+# Between them they have every kind of block, and every tensor that is derived from a stored one.
+FAMILIES = ["llama", "t5", "gpt2", "gpt-oss", "deepseek-v3", "qwen3-next", "nemotron-h", "gemma4", "bart"]
+
+
+def assert_trainers(running, model):
+    torch.testing.assert_close(running.logits(), trainers_logits(model), atol=2e-4, rtol=0)
+
+
+@pytest.fixture(params=["replacing", "overwriting"])
+def either_way(request, monkeypatch):
+    """The CPU replaces a matrix's packed form. A GPU overwrites it, which these small ones allow here too."""
+    if request.param == "overwriting":
+        plain = Parts.__init__
+        monkeypatch.setattr(Parts, "__init__", lambda self, device: plain(self, torch.device("cuda")))
+
+
+@pytest.mark.parametrize("family", quick(FAMILIES, "llama"))
+def test_all_tensors(family, source, tmp_path):
+    running, trained = Running(source(family), tmp_path), reference_model(source(family, seed=1))
+    # That one is a constant, and no trainer changes it.
+    if family == "gemma4":
+        take(trained, reference_model(source(family)), "layer_scalar")
+    running.update(trained.state_dict())
+    assert_trainers(running, trained)
+
+
+@NEEDS_5
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_the_modules_of_transformers(family, source, tmp_path):
+    running = Running(source(family), tmp_path, implementation="transformers")
+    model, other = reference_model(source(family, seed=1)), reference_model(source(family))
+    running.update(model.state_dict())
+    assert_trainers(running, model)
+    running.update(take(model, other, "0.self_attn.k_proj", "1.input_layernorm"))
+    assert_trainers(running, model)
+
+
+def test_some_tensors_of_one_product_after_others(source, tmp_path, either_way):
+    running, model = Running(source("qwen2"), tmp_path), reference_model(source("qwen2"))
+    for seed, words in [
+        (1, ["q_proj.weight"]),
+        (1, ["v_proj.bias", "up_proj"]),
+        (2, ["k_proj", "embed"]),
+        (2, ["norm"]),
+    ]:
+        running.update(take(model, reference_model(source("qwen2", seed=seed)), *words))
+        assert_trainers(running, model)
+
+
+@pytest.mark.slow
+def test_some_experts_under_the_names_of_the_files(source, tmp_path):
+    running = Running(source("mixtral"), tmp_path)
+    old, new = (load_file(source("mixtral", **seed) / "model.safetensors") for seed in ({}, {"seed": 1}))
+    for word in ("experts.1.w1", "experts.2."):
+        running.update(chosen := {name: tensor for name, tensor in new.items() if word in name})
+        old |= chosen
+    (mixed := tmp_path / "mixed").mkdir()
+    (mixed / "config.json").write_bytes((source("mixtral") / "config.json").read_bytes())
+    torch.save(old, mixed / "pytorch_model.bin")
+    assert_trainers(running, reference_model(mixed))
+
+
+@pytest.mark.parametrize(
+    "options",
+    quick(["fp8-dynamic", "int8", "int4", "bfloat16"], "fp8-dynamic"),
+)
+def test_rounding_is_the_builds(options, source, tmp_path, either_way):
+    options = {"dtype": options} if options == "bfloat16" else {"quantization": options}
+    running, built = (Running(source("llama", **seed), tmp_path, **options) for seed in ({}, {"seed": 1}))
+    state = reference_model(source("llama", seed=1)).state_dict()
+    running.update({name: tensor for name, tensor in state.items() if "q_proj" in name})
+    running.update({name: tensor for name, tensor in state.items() if "q_proj" not in name})
+    assert torch.equal(running.logits(), built.logits())
+
+
+@pytest.mark.slow
+def test_matrices_that_the_cpu_repacks(source, tmp_path):
+    wide = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    running = Running(source("llama", **wide), tmp_path)
+    # Values of 16 bits are held in another form than others.
+    for dtype in (torch.bfloat16, torch.float32):
+        trained = reference_model(source("llama", seed=1, **wide), dtype).float()
+        running.update(trained.state_dict())
+        torch.testing.assert_close(running.logits(), trainers_logits(trained), atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_static_fp8_keeps_its_input_scales(source, tmp_path, either_way):
+
+    running, built = (Running(source("llama", **seed), tmp_path, quantization="fp8") for seed in ({}, {"seed": 1}))
+    scales = {name: one for name, one in open_stack(running.folder / "checkpoint").items() if "input_scale" in name}
+    checkpoint = built.folder / "checkpoint"
+    write_stack(checkpoint, read_stack_spec(checkpoint), open_stack(checkpoint) | scales)
+
+    expected = all_logits(load_transformer(checkpoint, torch.device("cpu"), max_positions=64), TOKENS)[0]
+    state = reference_model(source("llama", seed=1)).state_dict()
+    running.update(state)
+    assert torch.equal(running.logits(), expected)
+    # One matrix of a product takes the scale that the others have.
+    running.update({name: tensor for name, tensor in state.items() if "k_proj" in name})
+    assert torch.equal(running.logits(), expected)
+
+
+@pytest.mark.slow
+def test_megatron_names(source, tmp_path):
+    running = Running(source("llama"), tmp_path)
+    plan, tensors = nemo.converted(source("llama", seed=1))
+    running.update({f"module.{name}": one for name, one in nemo.megatron_state(plan.spec.decoder, tensors).items()})
+    assert_trainers(running, reference_model(source("llama", seed=1)))
+
+
+def test_a_tied_head(source, tmp_path, either_way):
+    running = Running(source("llama", tie_word_embeddings=True), tmp_path)
+    model = reference_model(source("llama", tie_word_embeddings=True))
+    running.update(take(model, reference_model(source("llama", seed=1)), "embed_tokens"))
+    assert_trainers(running, model)
+    with pytest.raises(ServiceError, match="equal values"):
+        running.update(reference_model(source("llama", seed=1)).state_dict())
+    assert_trainers(running, model)
+
+
+def test_a_refused_update_changes_nothing(source, tmp_path):
+    running, state = (
+        Running(source("llama"), tmp_path, dtype="float16"),
+        reference_model(source("llama", seed=1)).state_dict(),
+    )
+    before, last = running.logits(), "model.layers.1.mlp.down_proj.weight"
+    for reason, wrong in {
+        "UNKNOWN_TENSOR": {"model.layers.2.mlp.down_proj.weight": state[last]},
+        "WRONG_SHAPE": {last: state[last].T},
+        "NOT_FINITE": {last: state[last] * 1e6},
+    }.items():
+        with pytest.raises(ServiceError) as caught:
+            running.update(state | wrong)
+        assert caught.value.reason == reason
+        assert torch.equal(running.logits(), before)
+
+
+@pytest.mark.slow
+def test_calibrated_matrices_are_refused(source, tmp_path):
+    running = Running(source("llama"), tmp_path, quantization="int4-gptq", calibration_prompts=("One, two, three.",))
+    with pytest.raises(ServiceError, match=r"layers\.0\.attention\.q_proj.* were calibrated"):
+        running.update(reference_model(source("llama", seed=1)).state_dict())
+
+
+def test_no_prefix_crosses_an_update_or_a_swap(source, tmp_path):
+    running, other = Running(source("llama"), tmp_path), Running(source("llama", seed=1), tmp_path)
+
+    def answer(one):
+        request = Request(id=1, prompt=list(range(5, 55)), decoding=Decoding(max_tokens=4, logprobs=0))
+        return Driver(one.executor).run(request)[0].logprobs[0]
+
+    first = answer(running)
+    assert answer(running) == pytest.approx(first, abs=1e-4) and running.executor.stats().cached_tokens
+    running.stage(StageArtifact(str(other.folder)))
+    assert answer(running) == pytest.approx(first, abs=1e-4)
+    running.executor.perform(CommitWeights())
+    assert answer(running) == answer(other)
+    running.update(reference_model(source("llama")).state_dict())
+    assert answer(running) == first

@@ -1,0 +1,252 @@
+"""Updates and swaps through real gRPC and real processes."""
+
+import contextlib
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import grpc
+import numpy as np
+import pytest
+import torch
+
+import enginehouse
+from enginehouse import shared_memory
+from enginehouse.state_dicts import safetensors
+from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
+from tests.runtime.support import refused, resident_bytes, runtime, steady_load
+from tests.support.services import wait_until
+from tests.support.tiny_models import reference_model
+
+PROMPT = list(range(5, 45))
+SMALL = {"device": "cpu", "kv_cache_tokens": 2048, "max_batch_size": 8}
+GREEDY = {"max_tokens": 12, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+
+
+@pytest.fixture(scope="module")
+def models(source):
+    """By the version that each is sent as. The first is the artifact's."""
+    return {name: reference_model(source("llama", seed=seed)) for name, seed in (("", 2400), ("b", 2401), ("c", 2402))}
+
+
+@pytest.fixture(scope="module")
+def artifact(client, source):
+    return client.build(source("llama", seed=2400), "updated", dtype="float32", verify=False).wait()
+
+
+@contextlib.contextmanager
+def loaded(client, artifact, **options):
+    client.load("updated", artifact, **SMALL | options)
+    try:
+        yield client
+    finally:
+        client.unload("updated")
+
+
+@pytest.fixture(scope="module")
+def own(client, tmp_path_factory):
+    """A runtime whose device never has room for two."""
+    with runtime(client.home / "store", tmp_path_factory.mktemp("updates"), echo=False, awake_bytes=1) as own:
+        yield own
+
+
+def generate(client, **options):
+    return client.generate("updated", PROMPT, **GREEDY | options)
+
+
+@torch.no_grad()
+def assert_from(result, model):
+    """Every token and log probability is that model's."""
+    tokens = result.token_ids
+    expected = model(torch.tensor([PROMPT + tokens])).logits[0, len(PROMPT) - 1 : -1].log_softmax(-1)
+    assert tokens == expected.argmax(-1).tolist()
+    np.testing.assert_allclose([entry.logprob for entry in result.logprobs], expected.amax(-1), atol=2e-4)
+
+
+def assert_serves(client, models, version):
+    result = generate(client)
+    assert result.summary.weights_version == client.get_model("updated").weights_version == version
+    assert_from(result, models[version])
+    return result
+
+
+def send(client, *messages):
+    with grpc.insecure_channel(client.runtime_address) as channel, pytest.raises(grpc.RpcError) as caught:
+        requests = (runtime_pb2.UpdateWeightsRequest(**message) for message in messages)
+        runtime_pb2_grpc.RuntimeServiceStub(channel).UpdateWeights(requests)
+    return dict(caught.value.trailing_metadata())["enginehouse-reason"]
+
+
+def test_an_update_by_each_way(client, artifact, models, tmp_path):
+    with loaded(client, artifact):
+        assert_serves(client, models, "")
+        for version, via in (("b", None), ("c", "grpc")):
+            update = client.update_weights("updated", models[version].state_dict(), version=version, via=via)
+            assert (update.version, update.tensors, update.ignored) == (version, 21, [])
+            assert list(update.via.values()) == [via or "shared_memory"]
+            assert assert_serves(client, models, version).summary.cached_tokens == 0
+            assert assert_serves(client, models, version).summary.cached_tokens > 0
+
+        with refused("INVALID_ARGUMENT", "UNKNOWN_TENSOR", "lora_A"):
+            client.update_weights("updated", models["b"].state_dict() | {"lora_A": np.ones(2, np.float32)})
+        with refused("FAILED_PRECONDITION", "UNSAVED_WEIGHTS"):
+            client.update_model("updated", max_batch_size=4)
+        content = b"".join(safetensors(models["b"].state_dict()))
+        header = {"name": "updated", "size": len(content)}
+        assert send(client, {"header": header}, {"data": content[:-1]}) == "UPLOAD_INCOMPLETE"
+        assert send(client, {"header": header}, {"data": content + b" "}) == "INVALID_UPLOAD"
+        assert send(client, {"header": header | {"size": 1 << 40}}) == "UPLOAD_TOO_LARGE"
+        torch.save(models["b"].state_dict(), tmp_path / "pickled")
+        pickled = (tmp_path / "pickled").read_bytes()
+        assert send(client, {"header": header | {"size": len(pickled)}}, {"data": pickled}) == "FILE_DAMAGED"
+
+        # A sound update, which the server does not read: in a plain file, under another secret, and not sealed.
+        (tmp_path / "plain").write_bytes(content)
+        sealed, secret = shared_memory.share([content])
+        unsealed = os.fdopen(os.memfd_create(shared_memory.NAME_PREFIX + secret), "wb", buffering=0)
+        with sealed, unsealed, (tmp_path / "plain").open("rb") as plain:
+            unsealed.write(content)
+            for file, given in ((plain, secret), (sealed, "0" * 32), (unsealed, secret)):
+                memory = {"pid": os.getpid(), "descriptor": file.fileno(), "secret": given}
+                assert send(client, {"header": header | {"shared_memory": memory}}) == "SHARING_UNAVAILABLE"
+        assert_serves(client, models, "c")
+
+
+@pytest.mark.slow
+def test_two_ranks_and_a_drafter(client, source, models):
+    folder = source("llama", seed=2400)
+    built = client.build(folder, "updated-drafted", dtype="float32", verify=False, drafter=str(folder)).wait()
+    with loaded(client, built, ranks=2, speculation="always"):
+        assert assert_serves(client, models, "").summary.accepted_tokens
+        state = models["b"].state_dict()
+        client.update_weights("updated", {name: one for name, one in state.items() if "k_proj" in name})
+        client.update_weights(
+            "updated", {name: one for name, one in state.items() if "k_proj" not in name}, version="b"
+        )
+        with refused("INVALID_ARGUMENT", "NOT_FINITE"):
+            client.update_weights("updated", models["c"].state_dict() | {"lm_head.weight": state["lm_head.weight"] / 0})
+        assert assert_serves(client, models, "b").summary.drafted_tokens
+
+
+@pytest.mark.slow
+def test_200_updates_under_load_mix_nothing_and_leak_nothing(own, artifact, models):
+    def held(pid):
+        return len(list(Path(f"/proc/{pid}/fd").iterdir())), resident_bytes(pid)
+
+    def cycles(count):
+        for cycle in range(count):
+            version, via = "bc"[cycle % 2], ("grpc", "shared_memory")[cycle // 2 % 2]
+            own.update_weights("updated", models[version].state_dict(), version=version, via=via)
+
+    with loaded(own, artifact):
+        pids = own.worker_pid("updated"), own.service.process.pid
+        with steady_load(lambda: generate(own, max_tokens=6), threads=2) as results:
+            cycles(24)
+        assert {"b", "c"} <= {result.summary.weights_version for result in results}
+        for result in results:
+            assert_from(result, models[result.summary.weights_version])
+        before = list(map(held, pids))
+        cycles(176)
+        # The weights take 400 kB, so a copy in every fifth cycle would show.
+        for (files, memory), (earlier_files, earlier_memory) in zip(map(held, pids), before, strict=True):
+            assert files <= earlier_files + 2 and memory < earlier_memory + (12 << 20)
+        assert not list(own.faults.parent.glob("runtime/*/update-*"))
+        stats = own.get_model("updated").stats
+        assert stats.free_pages == stats.total_pages
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_killed_never_answers_with_the_old_weights(own, artifact, models):
+    def restarted(pid):
+        wait_until(lambda: own.worker_pid("updated") != pid and own.get_model("updated").state != "loading")
+
+    def kill_during(version):
+        """The update is staged, and its commit waits for a request that runs."""
+        pid, running = own.worker_pid("updated"), threading.Event()
+
+        def endless():
+            for _ in own.stream("updated", PROMPT, max_tokens=400, ignore_eos=True):
+                if not running.is_set():
+                    os.kill(pid, signal.SIGSTOP)
+                    running.set()
+
+        with ThreadPoolExecutor(2) as pool:
+            pool.submit(endless)
+            running.wait()
+            update = pool.submit(own.update_weights, "updated", models[version].state_dict(), version=version)
+            wait_until(lambda: any("memfd:enginehouse-" in str(link) for link in links(own.service.process.pid)))
+            os.kill(pid, signal.SIGKILL)
+            with pytest.raises(enginehouse.Error):
+                update.result()
+        restarted(pid)
+
+    with loaded(own, artifact):
+        kill_during("b")
+        assert_serves(own, models, "")
+        own.update_weights("updated", models["b"].state_dict(), version="b")
+        kill_during("c")
+        with refused("UNAVAILABLE", "WEIGHTS_LOST", "'b'"):
+            generate(own)
+        model = own.get_model("updated")
+        assert (model.state, model.error.reason) == ("failed", "WEIGHTS_LOST")
+        with refused("FAILED_PRECONDITION", "WEIGHTS_LOST", "lacks 20"):
+            own.update_weights("updated", {"lm_head.weight": models["c"].lm_head.weight})
+        own.update_weights("updated", models["c"].state_dict(), version="c")
+        assert_serves(own, models, "c")
+        own.load("updated", artifact)
+        assert_serves(own, models, "")
+
+
+def links(pid):
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            yield path.readlink()
+
+
+@pytest.mark.slow
+def test_a_swap_without_room_for_two_keeps_the_worker(client, own, artifact, source, models):
+    other = client.build(source("llama", seed=2401), "updated-other", dtype="float32").wait()
+    narrow = client.build(
+        source("llama", seed=2402), "updated-other:short", dtype="float32", verify=False, max_seq_len=99
+    )
+    by_digest = {artifact.digest: models[""], other.digest: models["b"]}
+    with loaded(own, artifact):
+        pid = own.worker_pid("updated")
+        with steady_load(lambda: generate(own, max_tokens=6), threads=2) as results:
+            wait_until(lambda: results)
+            assert own.load("updated", other).load_check.startswith("passed")
+            wait_until(lambda: results[-1].summary.artifact == other.digest)
+        for result in results:
+            assert_from(result, by_digest[result.summary.artifact])
+        assert generate(own, choices=["yes", "no"], ignore_eos=False).text in ("yes", "no")
+        # What an update leaves out now comes from the new artifact's files.
+        own.update_weights("updated", {name: one for name, one in models["b"].state_dict().items() if "q_proj" in name})
+        assert_from(generate(own), models["b"])
+        assert own.worker_pid("updated") == pid
+
+        # Its new owner hears of its end.
+        own.load("updated", artifact)
+        os.kill(pid, signal.SIGKILL)
+        wait_until(lambda: (restarted := own.worker_pid("updated")) != pid and restarted)
+        assert_serves(own, models, "")
+        pid = own.worker_pid("updated")
+        own.load("updated", narrow.wait())
+        assert own.worker_pid("updated") != pid
+        assert_from(generate(own), models["c"])
+
+
+@pytest.mark.slow
+def test_a_runtime_that_is_killed_remembers_the_update(client, artifact, models, tmp_path):
+    with runtime(client.home / "store", tmp_path, echo=False, pool="killed-after-update") as first:
+        first.load("updated", artifact, **SMALL)
+        first.update_weights("updated", models["b"].state_dict(), version="b")
+        first.service.process.kill()
+    with runtime(client.home / "store", tmp_path, echo=False, pool="killed-after-update") as second:
+        with refused("UNAVAILABLE", "WEIGHTS_LOST", "'b'"):
+            generate(second)
+        second.load("updated", artifact)
+        assert_serves(second, models, "")
+        second.unload("updated")
+    assert not list(tmp_path.glob("updates/*/*"))

@@ -29,6 +29,8 @@ class StageTensors(BaseCommand, frozen=True):
     path: str
     # Whether it came through shared memory, and so from a process that may lend tensors by CUDA IPC.
     shared: bool = False
+    # Whether a missing tensor is an error.
+    whole: bool = False
 
 
 class StageArtifact(BaseCommand, frozen=True):

@@ -58,13 +58,13 @@ class Converter:
         # Finding the rules of transformers' own modules takes a second, and a trainer sends the same names each time.
         self._last: tuple[frozenset[str], Mapped, bool] | None = None
 
-    def convert(self, given: Tensors, present: Mapping[str, Present]) -> Update:
-        """`present` has the keys of `ModelSpec.stacks`."""
+    def convert(self, given: Tensors, present: Mapping[str, Present], whole: bool = False) -> Update:
+        """`present` has the keys of `ModelSpec.stacks`. With `whole`, it is an error to leave a tensor out."""
         if not given:
             raise InvalidArgument("INVALID_STATE_DICT", "The update holds no tensor.")
         mapped, megatron = self._naming(given)
         tensors = _named(given, megatron)
-        binder, bound = self._bind(mapped, tensors, present)
+        binder, bound = self._bind(mapped, tensors, None if whole else present)
         complaints = binder.complaints(mapped.ignored)
         refuse_all(next(iter(complaints), ""), _REFUSED, [text for texts in complaints.values() for text in texts])
         if self._has_tower and binder.unused:
@@ -75,13 +75,16 @@ class Converter:
         return Update(stored, [*binder.unused, *filter(is_value_head, without_wrappers(given))])
 
     def _bind(
-        self, mapped: Mapped, tensors: Tensors, present: Mapping[str, Present]
+        self, mapped: Mapped, tensors: Tensors, present: Mapping[str, Present] | None
     ) -> tuple[Binder, dict[str, dict[str, LazyTensor]]]:
         binder, bound = Binder(tensors), {}
         for key, spec in self._spec.stacks.items():
             stack = mapped.encoder if key == "encoder" else mapped.decoder
             assert stack
-            bound[key] = binder.bind_given(stack.rules, _float_infos(spec), _floats_only(spec, present[key]))
+            if present is None:
+                bound[key] = binder.bind(Stack(_in_floats(spec), stack.rules))
+            else:
+                bound[key] = binder.bind_given(stack.rules, _float_infos(spec), _floats_only(spec, present[key]))
         return binder, bound
 
     def _naming(self, given: Tensors) -> tuple[Mapped, bool]:
@@ -169,7 +172,11 @@ def _named(given: Tensors, megatron: bool) -> dict[str, LazyTensor]:
 
 
 def _float_infos(spec: StackSpec) -> dict[str, TensorInfo]:
-    return stack_tensors(spec.with_weights(Float()).with_kv_cache(None))
+    return stack_tensors(_in_floats(spec))
+
+
+def _in_floats(spec: StackSpec) -> StackSpec:
+    return spec.with_weights(Float()).with_kv_cache(None)
 
 
 def _follows_from_weights(format: WeightFormat) -> bool:

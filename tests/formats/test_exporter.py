@@ -238,7 +238,15 @@ def test_build_and_refit_from_memory(tmp_path):
     try:
         exporter.build(untrained, config, "llama", 1, tokenizer)
         assert exporter.forward(PROMPTS) != texts(BASE)
+        built = exporter.model.artifact
         exporter.refit(state | {"model.module.decoder.final_layernorm._extra_state": None}, config)
         assert exporter.forward(PROMPTS) == texts(BASE)
+        assert exporter.model.artifact == built and exporter.model.weights_version
+        with pytest.raises(Error, match=r"missing.*final_layernorm"):
+            exporter.refit({key: tensor for key, tensor in untrained.items() if "final_layernorm" not in key})
+        # The folder has the new weights too.
+        later = TensorRTLLM(tmp_path / "export")
+        assert later.forward(PROMPTS) == texts(BASE)
+        assert later.model.artifact != built and not later.model.weights_version
     finally:
         exporter.unload_engine()

@@ -5,13 +5,17 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from model_executors.commands import CommitWeights, StageArtifact
+from builder_service.sources.random import SHAPES
+from enginehouse.state_dicts import safetensors
+from model_executors.commands import CommitWeights, StageArtifact, StageTensors
 from model_executors.native.model import load_transformer
 from model_executors.native.model.parts import Parts
+from model_executors.native.updates import weights
 from model_executors.protocol import Decoding, Request
 from model_formats.checkpoint.reader import open_stack
 from model_formats.checkpoint.spec_file import read_stack_spec
 from model_formats.checkpoint.writer import write_stack
+from model_formats.tensor_files import LazyTensor
 from service_core.errors import ServiceError
 from tests.formats import nemo_writer as nemo
 from tests.model.running import all_logits
@@ -182,3 +186,31 @@ def test_no_prefix_crosses_an_update_or_a_swap(source, tmp_path):
     assert answer(running) == answer(other)
     running.update(reference_model(source("llama")).state_dict())
     assert answer(running) == first
+
+
+def test_lent_tensors_are_read_in_place_and_not_kept(source, tmp_path, monkeypatch):
+    """Host memory stands in for the device's, and any size for a large one."""
+    running, model = Running(source("llama"), tmp_path), reference_model(source("llama", seed=1))
+    lent = {name: LazyTensor.of(tensor.clone()) for name, tensor in model.state_dict().items()}
+    (tmp_path / "model.safetensors").write_bytes(b"".join(safetensors({})))
+    with monkeypatch.context() as patched:
+        patched.setattr(weights, "borrowed_tensors", lambda *_: lent)
+        patched.setattr(weights, "_KEPT_LOAN_BYTES", 256)
+        running.stage(StageTensors(str(tmp_path / "model.safetensors"), shared=True))
+        running.executor.perform(CommitWeights())
+    for tensor in lent.values():
+        tensor.read().fill_(torch.nan)
+    assert_trainers(running, model)
+    other = reference_model(source("llama", seed=2))
+    running.update(take(model, other, "o_proj", "gate_proj", "up_proj"))
+    assert_trainers(running, model)
+    with pytest.raises(ServiceError, match=r"k_proj.* came by CUDA IPC"):
+        running.update({name: tensor for name, tensor in other.state_dict().items() if "q_proj" in name})
+
+
+@pytest.mark.slow
+def test_a_random_model_takes_llamas_names(tmp_path):
+    running = Running("random:tiny-llama", tmp_path)
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPES["tiny-llama"]))
+    running.update(model.state_dict())
+    assert_trainers(running, model)

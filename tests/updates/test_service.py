@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import runpy
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +43,7 @@ def loaded(client, artifact, **options):
     try:
         yield client
     finally:
-        client.unload("updated")
+        client.unload("updated", adapters="drop")
 
 
 @pytest.fixture(scope="module")
@@ -250,3 +251,79 @@ def test_a_runtime_that_is_killed_remembers_the_update(client, artifact, models,
         assert_serves(second, models, "")
         second.unload("updated")
     assert not list(tmp_path.glob("updates/*/*"))
+
+
+@pytest.mark.slow
+def test_the_example_loop_sees_the_runtimes_log_probabilities(client, artifact, source, models):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/reinforce.py"))
+    with loaded(client, artifact):
+        assert example["train"](client, str(source("llama", seed=2400)), "updated", steps=3, full=True) < 1e-4
+        with pytest.raises(AssertionError):
+            assert_from(generate(client), models[""])
+        assert client.get_model("updated").weights_version == "step-2"
+
+
+@pytest.mark.slow
+def test_sleep_and_the_host_tier_keep_to_the_update(client, artifact, models):
+    with loaded(client, artifact, kv_cache_tokens=128, kv_host_bytes=1 << 22, allow_sleep=True):
+        assert_serves(client, models, "")
+        client.sleep("updated")
+        client.update_weights("updated", models["b"].state_dict(), version="b")
+        assert assert_serves(client, models, "b").summary.cached_tokens == 0
+        assert client.sleep("updated").asleep_in == "host"
+        assert assert_serves(client, models, "b").summary.cached_tokens > 0
+
+
+@pytest.mark.slow
+def test_dora_is_refused_on_updated_weights(client, source, models):
+    import peft
+
+    folder = source("llama", seed=2400)
+    built = client.build(folder, "updated-adapted", dtype="float32", verify=False, max_lora_rank=4).wait()
+    with loaded(client, built):
+        policies = {
+            name: peft.get_peft_model(
+                reference_model(source("llama", seed=2401)),
+                peft.LoraConfig(r=4, init_lora_weights=False, use_dora=dora),
+            )
+            for name, dora in (("plain", False), ("dora", True))
+        }
+        for name, policy in policies.items():
+            client.put_lora("updated", name, policy)
+        client.update_weights("updated", models["b"].state_dict())
+        assert_from(generate(client, lora="plain"), policies["plain"])
+        with refused("FAILED_PRECONDITION", "NO_BASE_WEIGHTS"):
+            generate(client, lora="dora")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantization", [None, "int4", "fp8-dynamic"])
+def test_cuda_ipc_into_graphs_gives_what_a_build_does(client, source, quantization):
+    wide = {"hidden_size": 256, "intermediate_size": 512}
+    options = {"dtype": "bfloat16", "verify": False, "quantization": quantization}
+    folders = [source("llama", seed=seed, **wide) for seed in (2400, 2401)]
+    old, new = (client.build(one, f"updated-gpu:{i}", **options).wait() for i, one in enumerate(folders))
+    state = reference_model(folders[1]).cuda().state_dict()
+    with loaded(client, new, device="cuda"):
+        expected = generate(client, generation_logits=True).generation_logits
+    with loaded(client, old, device="cuda"):
+        for via in ("cuda_ipc", "shared_memory"):
+            client.update_weights("updated", reference_model(folders[0]).state_dict())
+            assert not np.array_equal(generate(client, generation_logits=True).generation_logits, expected)
+            client.update_weights("updated", state, via=via)
+            client.update_weights("updated", {name: one for name, one in state.items() if "q_proj" in name})
+            np.testing.assert_array_equal(generate(client, generation_logits=True).generation_logits, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["tuned", "transformers"])
+def test_a_swap_and_an_update_on_the_gpu_keep_the_worker(client, own, source, models, implementation):
+    options = {"dtype": "float32", "verify": False, "implementation": implementation}
+    old, new = (client.build(source("llama", seed=seed), f"updated-{seed}", **options).wait() for seed in (2400, 2401))
+    with loaded(own, old, device="cuda"):
+        pid = own.worker_pid("updated")
+        own.load("updated", new)
+        assert_from(generate(own), models["b"])
+        own.update_weights("updated", {name: one.cuda() for name, one in models["c"].state_dict().items()}, version="c")
+        assert_serves(own, models, "c")
+        assert own.worker_pid("updated") == pid

@@ -35,15 +35,22 @@ class WeightUpdate:
 
 class WeightCalls(Connections):
     async def update_weights(
-        self, name: str, state_dict: Mapping[str, Any], *, version: str | None = None, via: str | None = None
+        self,
+        name: str,
+        state_dict: Mapping[str, Any],
+        *,
+        version: str | None = None,
+        whole: bool = False,
+        via: str | None = None,
     ) -> WeightUpdate:
         """Replace all or some of a served model's tensors, by its source's names, on each of this client's replicas.
 
-        `via` insists on `cuda_ipc`, `shared_memory` or `grpc`. Leave the tensors unchanged until this returns.
+        With `whole`, a missing tensor is an error. `via` insists on `cuda_ipc`, `shared_memory` or `grpc`.
+        Leave the tensors unchanged until this returns.
         """
         if via not in (None, *_WAYS):
             raise invalid("INVALID_OPTION", f"via must be one of {', '.join(_WAYS)}.")
-        fields = {"name": name, "version": version or uuid.uuid4().hex}
+        fields = {"name": name, "version": version or uuid.uuid4().hex, "whole": whole}
         taken: dict[str, str] = {}
         failures: dict[str, Error] = {}
         with ExitStack() as held:
@@ -59,7 +66,7 @@ class WeightCalls(Connections):
         return WeightUpdate(response.version, response.tensors, list(response.ignored), taken)
 
     async def _update(
-        self, address: str, fields: Mapping[str, str], files: "_Files", ways: tuple[str, ...]
+        self, address: str, fields: Mapping[str, Any], files: "_Files", ways: tuple[str, ...]
     ) -> tuple[Any, str]:
         error = Error(
             grpc.StatusCode.FAILED_PRECONDITION, "SHARING_UNAVAILABLE", f"These tensors cannot travel by {ways[0]}."
@@ -85,7 +92,7 @@ class _Files:
         # By whether it lends the tensors. Only shared memory has a secret.
         self._made: dict[bool, tuple[BinaryIO, str] | None] = {}
 
-    def messages(self, way: str, fields: Mapping[str, str]) -> Iterator[UpdateWeightsRequest] | None:
+    def messages(self, way: str, fields: Mapping[str, Any]) -> Iterator[UpdateWeightsRequest] | None:
         lends = way == "cuda_ipc"
         if way != "grpc" and not shared_memory.AVAILABLE:
             return None

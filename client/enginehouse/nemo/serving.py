@@ -123,9 +123,7 @@ class Serving:
 
     def _load(self, with_loras: bool = True) -> None:
         client = self._repository.client
-        self.model = client.load(
-            MODEL,
-            adapters="keep",
+        self.model = self._repository.load(
             chunked_prefill=self.enable_chunked_context,
             kv_cache_tokens=self.max_tokens_in_paged_kv_cache,
             multi_block_mode=self.multi_block_mode or None,

@@ -637,12 +637,15 @@ class WeightsHeader(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
     SHARED_MEMORY_FIELD_NUMBER: builtins.int
+    WHOLE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model's name."""
     version: builtins.str
     """What summaries will call these weights: up to 128 letters, digits and `._:-`. The default is random."""
     size: builtins.int
     """The file's size in bytes."""
+    whole: builtins.bool
+    """Refuse the update unless it has all of the model's tensors."""
     @property
     def shared_memory(self) -> global___SharedMemory:
         """If this is set, no pieces follow."""
@@ -654,9 +657,10 @@ class WeightsHeader(google.protobuf.message.Message):
         version: builtins.str = ...,
         size: builtins.int = ...,
         shared_memory: global___SharedMemory | None = ...,
+        whole: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["shared_memory", b"shared_memory"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "shared_memory", b"shared_memory", "size", b"size", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "shared_memory", b"shared_memory", "size", b"size", "version", b"version", "whole", b"whole"]) -> None: ...
 
 global___WeightsHeader = WeightsHeader
 

@@ -105,7 +105,7 @@ class Weights:
         lent = borrowed_tensors(file, self._device, staging.held) if command.shared else {}
         self._converter = self._converter or Converter(self._artifact, self._device)
         present = {key: cache(partial(self._present, staging, key)) for key in self.parts}
-        update = self._converter.convert(given | lent, present)
+        update = self._converter.convert(given | lent, present, command.whole)
         staging.ignored = update.ignored
         staging.written = {key: set(tensors) for key, tensors in update.tensors.items()}
         new = {(key, name): tensor for key, tensors in update.tensors.items() for name, tensor in tensors.items()}

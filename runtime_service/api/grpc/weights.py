@@ -39,7 +39,7 @@ class WeightServicer:
                 path = open_shared(memory.pid, memory.descriptor, memory.secret, header.size, held)
             else:
                 path = await receive_pieces(_pieces(parts), header.size, instance.scratch.parent, held)
-            command = StageTensors(str(path), shared)
+            command = StageTensors(str(path), shared, header.whole)
             outcome = await self._models.update_weights(header.name, command, version, held.pop_all())
         return pb.UpdateWeightsResponse(version=version, tensors=len(outcome.written), ignored=outcome.ignored)
 

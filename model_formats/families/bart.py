@@ -21,9 +21,9 @@ def bart(config: HfConfig, tensors: Tensors) -> Mapped:
     encoder_rules, rules = (_rules(f"{root}{side}.", tensors, shared) for side in ("encoder", "decoder"))
     rules["head"] = first_present(tensors, "lm_head", shared) if config.flag("tie_word_embeddings", True) else "lm_head"
     rules["head.bias"] = Rule(_BIAS, lambda bias: bias.flatten())
-    spec = replace(_spec(config, "decoder"), head_bias=_BIAS in tensors and bool(tensors[_BIAS].read().any()))
+    spec = replace(stack_spec(config, "decoder"), head_bias=_BIAS in tensors and bool(tensors[_BIAS].read().any()))
     return Mapped(
-        encoder=Stack(_spec(config, "encoder"), encoder_rules, _KEYS),
+        encoder=Stack(stack_spec(config, "encoder"), encoder_rules, _KEYS),
         decoder=Stack(tied(spec, rules, tensors), rules, _KEYS),
         ignored=(_BIAS, f"{root}shared.weight", f"{root}??coder.version"),
     )
@@ -35,7 +35,7 @@ def vision_encoder_decoder(config: HfConfig, tensors: Tensors) -> Mapped:
     if (kind := text.values.get("model_type")) not in ("bart", "mbart", "trocr"):
         config.complaints.append("a vision encoder-decoder is supported with a BART, mBART or TrOCR decoder only")
     embedding, head = "decoder.model.decoder.embed_tokens", "decoder.lm_head"
-    spec, rules = _spec(text, "decoder"), _rules("decoder.model.decoder.", tensors, embedding)
+    spec, rules = stack_spec(text, "decoder"), _rules("decoder.model.decoder.", tensors, embedding)
     if kind == "trocr":
         head = "decoder.output_projection"
         spec = replace(
@@ -51,7 +51,7 @@ def vision_encoder_decoder(config: HfConfig, tensors: Tensors) -> Mapped:
     return Mapped(decoder=Stack(tied(spec, rules, tensors), rules, _KEYS), ignored=ignored)
 
 
-def _spec(config: HfConfig, side: str) -> StackSpec:
+def stack_spec(config: HfConfig, side: str) -> StackSpec:
     """transformers decides the norms by the model type, whatever `normalize_before` says."""
     is_mbart, is_decoder = config.values.get("model_type") == "mbart", side == "decoder"
     hidden, heads = config.size("d_model", 1024), config.size(f"{side}_attention_heads", 16)
@@ -83,12 +83,16 @@ def _spec(config: HfConfig, side: str) -> StackSpec:
     )
 
 
-def _rules(root: str, tensors: Tensors, shared: str) -> dict[str, Rule | str]:
+def layer_names() -> dict[str, Rule | str]:
     names: dict[str, Rule | str] = {"mlp.up_proj": "fc1", "mlp.down_proj": "fc2", "mlp_norm": "final_layer_norm"}
     for block, source in (("attention", "self_attn"), ("cross_attention", "encoder_attn")):
         names |= {f"{block}.{part}": f"{source}.{part}" for part in QKV}
         names |= {f"{block}.o_proj": f"{source}.out_proj", f"{block}_norm": f"{source}_layer_norm"}
-    return layer_rules(f"{root}layers.{{i}}.", names) | {
+    return names
+
+
+def _rules(root: str, tensors: Tensors, shared: str) -> dict[str, Rule | str]:
+    return layer_rules(f"{root}layers.{{i}}.", layer_names()) | {
         "embedding": first_present(tensors, f"{root}embed_tokens", shared),
         "position_embedding": Rule(f"{root}embed_positions", rows(2)),
         "embedding_norm": f"{root}layernorm_embedding",

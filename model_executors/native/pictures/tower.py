@@ -120,6 +120,11 @@ class Tower:
         encoded = self._model.spec.decoder.encoder_hidden_size if self._spec.entry == "encoder_output" else None
         return encoded or self._model.row_width
 
+    def drop_rows(self) -> None:
+        """For a sleep: they lie in the device's working memory."""
+        self._cached.clear()
+        self._cached_bytes = 0
+
     def _compute(self, pictures: list[Picture]) -> dict[str, ServiceError]:
         failed: dict[str, ServiceError] = {}
         loaded = []

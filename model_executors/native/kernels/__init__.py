@@ -18,9 +18,14 @@ def kernels_for(device: torch.device, hidden_size: int = 0) -> Kernels:
         from model_executors.native.kernels.triton import dispatch as triton
 
         return triton
-    has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    if hidden_size >= _LEAST_COMPILED_WIDTH and has_avx2 and find_spec("llvmlite"):
+    if uses_llvm(device, hidden_size):
         from model_executors.native.kernels.llvm import dispatch as llvm
 
         return cast(Kernels, llvm)
     return reference
+
+
+def uses_llvm(device: torch.device, hidden_size: int) -> bool:
+    if device.type != "cpu" or hidden_size < _LEAST_COMPILED_WIDTH:
+        return False
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and find_spec("llvmlite") is not None

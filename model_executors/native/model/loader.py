@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from model_executors.native.kernels import kernels_for
+from model_executors.native.kernels import kernels_for, uses_llvm
 from model_executors.native.model import context
 from model_executors.native.model.blocks import BLOCKS
 from model_executors.native.model.group import ALONE, Group
@@ -54,7 +54,12 @@ def load_transformer(
     encoder = _stack(StackParameters(sources[0], Positions(sources[0], max_positions), kernels)) if sources else None
     decoder = _stack(parameters).with_deepstack(tower.deepstack if tower else 0)
     head = parameters.head() if group.leads and not spec.decoder.pooler else None
-    model = Transformer(kernels, encoder, decoder, head, group)
+    if uses_llvm(device, spec.decoder.hidden_size):
+        from model_executors.native.model.replaying import ReplayingTransformer
+
+        model = ReplayingTransformer(kernels, encoder, decoder, head, group)
+    else:
+        model = Transformer(kernels, encoder, decoder, head, group)
     model.tower = tower
     return model
 

@@ -63,9 +63,8 @@ class _Arguments(NamedTuple):
 class LlvmAttention(ReferenceAttention):
     def __init__(self, batch: Batch, page_size: int, dtype: torch.dtype) -> None:
         super().__init__(batch, page_size, dtype)
-        indexes = batch.positions, batch.rows, batch.source_lens
+        self._indexes = indexes = batch.positions, batch.rows, batch.source_lens
         self._tokens = len(batch.rows)
-        self._indexes = [index.data_ptr() for index in indexes]
         self._suits = all(index.dtype is torch.int32 and index.is_contiguous() for index in indexes)
         self._suits &= batch.offsets is None or not batch.offsets.any()
         if len(prompts := batch.positions[len(batch.decode_lens) :]):
@@ -118,11 +117,11 @@ class LlvmAttention(ReferenceAttention):
         out = torch.empty(self._tokens, heads.queries * heads.size, dtype=torch.float32)
         kernel(
             torch.get_num_threads(),
-            qkv.data_ptr(),
-            out.data_ptr(),
-            0 if turns is None else turns.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-            *((pages.data.data_ptr(), pages.table.data_ptr()) if pages else (0, 0)),
+            qkv,
+            out,
+            turns,
+            bias,
+            *((pages.data, pages.table) if pages else (None, None)),
             *self._indexes,
             self._tokens,
             *((pages.table.stride(0), *pages.data.stride()[:2]) if pages else (0, 0, 0)),

@@ -2,16 +2,18 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from llvmlite import binding, ir
+from torch import Tensor
 
 from model_executors.native.kernels.llvm.language import I32, I64, POINTER, VOID, Pointer, Program, Value
+from model_executors.native.kernels.weight import Weight
 
-# Takes the number of threads, then addresses and integers.
-Kernel = Callable[..., None]
+Argument = Tensor | int | None
 
 _OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 # Fewer elements than this are done before a second thread has joined in.
@@ -31,6 +33,36 @@ AVX2 = Target("x86-64-v3", 8)
 AVX512 = Target("x86-64-v4", 16)
 VNNI = Target("x86-64-v4", 16, vnni=True)
 AMX = Target("x86-64-v4", 16, vnni=True, amx=True)
+
+
+class Kernel:
+    def __init__(self, engine: Any, parameters: int) -> None:
+        # It owns the machine code.
+        self._engine = engine
+        # What each thread runs, given the address of the arguments.
+        self.body: int = engine.get_function_address("body")
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + parameters))
+        self._launch = signature(engine.get_function_address("launch"))
+
+    def __call__(self, threads: int, *arguments: Argument, weight: Weight | None = None) -> None:
+        """`weight` is the one whose tensors are among the arguments."""
+        if (launches := recorded.get()) is not None:
+            launches.append(Launch(self, arguments, weight))
+        self._launch(threads, *words_of(arguments))
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    arguments: Sequence[Argument]
+    weight: Weight | None
+
+
+# Gets every launch, while `recording.record` runs.
+recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+
+
+def words_of(arguments: Sequence[Argument]) -> list[int]:
+    return [0 if each is None else each if isinstance(each, int) else each.data_ptr() for each in arguments]
 
 
 @cache
@@ -72,10 +104,7 @@ def compile_kernel(target: Target, parameters: Sequence[Any], write: Callable[..
     passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
     engine = binding.create_mcjit_compiler(parsed, machine)
     engine.finalize_object()
-    kernel = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + len(parameters)))(engine.get_function_address("launch"))
-    # The engine owns the machine code.
-    vars(kernel)["engine"] = engine
-    return kernel
+    return Kernel(engine, len(parameters))
 
 
 def _write_launch(body: Any, count: int) -> None:

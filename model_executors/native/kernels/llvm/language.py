@@ -214,6 +214,10 @@ class Program:
             ir.Function(module, ir.FunctionType(result, [code.type for code in codes]), name)
         return self.emit("call", module.globals[name], codes)
 
+    def call_address(self, address: Value, argument: Pointer) -> None:
+        function = self.builder.inttoptr(address.code, ir.FunctionType(VOID, [POINTER]).as_pointer())
+        self.builder.call(function, [argument.code])
+
     def constant(self, number: float, element: Any = F32, lanes: int = 1) -> Value:
         scalar = element(number if isinstance(element, ir.IntType) else float(number))
         return Value(self, scalar if lanes == 1 else ir.VectorType(element, lanes)([scalar] * lanes))

@@ -111,15 +111,7 @@ def project(x: Tensor, weight: Weight) -> Tensor:
     out = torch.empty(tokens, panels.rows, dtype=torch.float32)
     scratch = torch.empty(tokens + amx.ROWS, panels.scratch_bytes, dtype=torch.uint8) if panels.scratch_bytes else x
     panels.kernel(
-        torch.get_num_threads(),
-        x.data_ptr(),
-        scratch.data_ptr(),
-        weight.values.data_ptr(),
-        0 if scale is None else scale.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        out.data_ptr(),
-        tokens,
-        panels.rows,
+        torch.get_num_threads(), x, scratch, weight.values, scale, bias, out, tokens, panels.rows, weight=weight
     )
     return out if weight.dtype is torch.float32 else out.to(weight.dtype)
 

@@ -59,15 +59,7 @@ def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | 
         return reference.add_norm(x, residual, norm, fp8_scale)
     out, size = torch.empty_like(x), x.numel()
     kernel = _add_norm(compiler.host(), shape[-1], norm.epsilon, norm.centered, residual is not None, bias is not None)
-    kernel(
-        threads_for(size),
-        x.data_ptr(),
-        total.data_ptr(),
-        norm.weight.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-        out.data_ptr(),
-        size // shape[-1],
-    )
+    kernel(threads_for(size), x, total, norm.weight, bias, out, size // shape[-1])
     return out, total
 
 
@@ -78,7 +70,7 @@ def activate(x: Tensor, activation: Activation, gated: bool, fp8_scale: float | 
         return reference.activate(x, activation, gated, fp8_scale)
     out = torch.empty(tokens, width, dtype=torch.float32)
     kernel = _activate(compiler.host(), activation, gated)
-    kernel(threads_for(tokens * columns), x.data_ptr(), out.data_ptr(), tokens, width)
+    kernel(threads_for(tokens * columns), x, out, tokens, width)
     return out
 
 

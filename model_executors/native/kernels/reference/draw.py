@@ -11,14 +11,17 @@ _WORD = 0xFFFFFFFF
 
 
 def draw(logits: Tensor, settings: Tensor | None = None, keys: Tensor | None = None) -> Tensor:
-    top, tokens = logits.max(1)
-    tokens[top.isnan() | top.isposinf()] = NOT_FINITE
-    tokens[top.isneginf()] = NOTHING_ALLOWED
+    # numpy's argmax uses vector instructions, and torch's does not. Both take NaN for the largest.
+    values = logits.float().numpy(force=True)
+    tokens = values.argmax(1)
+    top = values[range(len(tokens)), tokens]
+    tokens[~(top < math.inf)] = NOT_FINITE
+    tokens[top == -math.inf] = NOTHING_ALLOWED
     if settings is not None and keys is not None:
         for row, (setting, key, best) in enumerate(zip(settings.tolist(), keys.tolist(), tokens.tolist(), strict=True)):
             if setting[TEMPERATURE] > 0 and best >= 0:
                 tokens[row] = _sample(logits[row].float(), setting, key)
-    return tokens
+    return torch.as_tensor(tokens, device=logits.device)
 
 
 def _sample(logits: Tensor, setting: list[float], key: int) -> int:

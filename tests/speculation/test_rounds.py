@@ -18,7 +18,7 @@ from service_core.options.build import BuildOptions
 from tests.convert.helpers import edit_weights
 from tests.native.cache_audit import audit
 from tests.native.oracle import random_prompts
-from tests.native.test_random_mixes import random_requests, with_adapters_and_deadlines
+from tests.native.test_random_mixes import HOST, random_requests, with_adapters_and_deadlines
 from tests.speculation.heads import TARGET, Eagle3, with_mtp_layer
 from tests.speculation.support import assert_idle, convert, generate
 from tests.support.tiny_models import reference_model
@@ -181,9 +181,9 @@ def test_a_quantized_model_gives_its_own_tokens(source, tmp_path, device):
     "family, drafter, seed, load",
     [
         pytest.param("llama", "model", 0, {}, marks=slow),
-        pytest.param("llama", "eagle3", 1, {"speculation": "auto"}, marks=slow),
+        pytest.param("llama", "eagle3", 1, {"speculation": "auto"} | HOST, marks=slow),
         pytest.param("gemma2", "model", 2, {"kv_cache_tokens": 208, "max_draft_tokens": 8}, marks=slow),
-        pytest.param("qwen3.5", "mtp", 3, {"kv_cache_tokens": 336}, marks=slow),
+        pytest.param("qwen3.5", "mtp", 3, {"kv_cache_tokens": 336} | HOST, marks=slow),
     ],
 )
 def test_in_a_crowded_mix_each_request_gives_what_it_gives_without_drafts(
@@ -222,6 +222,7 @@ def test_in_a_crowded_mix_each_request_gives_what_it_gives_without_drafts(
             for index, logprobs in alone.logprobs.items():
                 assert answer.logprobs[index] == pytest.approx(logprobs, abs=1e-4)
     stats = mixed.executor.stats()
+    assert bool(stats.restored_pages) == ("kv_host_bytes" in load)
     assert stats.preemptions > 0 and 0 < stats.accepted_tokens < stats.drafted_tokens
     plain.executor.close()
     mixed.executor.close()

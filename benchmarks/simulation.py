@@ -65,8 +65,13 @@ class Outcome:
         return {"output_tokens_per_second": round(rate), **percentiles(self.times), **counts}
 
 
-def simulate(arrivals: Sequence[Arrival], target_gap_seconds: float | None = None, overhead: float = 0) -> Outcome:
-    """The executor's loop with overlap. Each step's time is the formula's and `overhead`, give or take 5%."""
+def simulate(
+    arrivals: Sequence[Arrival], target_gap_seconds: float | None = None, overhead: float = 0, at_once: float = math.inf
+) -> Outcome:
+    """The executor's loop with overlap. Each step's time is the formula's and `overhead`, give or take 5%.
+
+    Beyond `at_once`, a request is held back until another ends.
+    """
     now = device_free = 0.0
     if pacer := pacer_for(LoadOptions(target_gap_seconds=target_gap_seconds), on_gpu=True):
         pacer.clock = lambda: now
@@ -78,7 +83,7 @@ def simulate(arrivals: Sequence[Arrival], target_gap_seconds: float | None = Non
     while coming or scheduler.running or scheduler.waiting:
         if not (scheduler.running or scheduler.waiting):
             now = max(now, coming[0].time)
-        while coming and coming[0].time <= now:
+        while coming and coming[0].time <= now and len(scheduler.running) + len(scheduler.waiting) < at_once:
             arrival, number = coming.popleft(), len(outcome.times)
             decoding = Decoding(max_tokens=arrival.output_len)
             scheduler.add(Job(Request(id=number, prompt=[0] * arrival.input_len, decoding=decoding), number, 1))

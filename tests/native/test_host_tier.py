@@ -82,7 +82,8 @@ def test_a_drafters_pages_come_back_too(source, device, tmp_path, family):
     assert drafter.pages.pool.used_blocks == drafter.pages.pool.host.used_blocks == 0
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [1, 2])
 def test_through_the_service(client, serve, oracle, ranks):
     artifact = serve("llama").artifact.reference
     client.load("tiered", artifact, device="cpu", ranks=ranks, overlap=True, kv_cache_tokens=96, **HOST)

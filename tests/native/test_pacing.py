@@ -33,6 +33,12 @@ def test_a_saturated_model_takes_full_steps(count, input_len, output_len):
     assert simulate(arrivals).steps == simulate(arrivals, 0).steps
 
 
+def test_requests_that_replace_each_other_lose_no_throughput():
+    arrivals = [Arrival(0, 2048, 16 + number * 7 % 48) for number in range(64)]
+    whole, paced = (simulate(arrivals, target, at_once=16).figures() for target in (0, None))
+    assert paced["output_tokens_per_second"] > 0.98 * whole["output_tokens_per_second"]
+
+
 def test_step_times_follow_a_change_and_shrug_off_stalls():
     rng, times = random.Random(0), StepTimes()
     for per_token in (1e-5, 3e-5):

@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from runtime_service.media.image import Images
 from service_core.errors import InvalidArgument, ServiceError
@@ -24,7 +24,7 @@ def decode(data: bytes, most_pixels: int) -> Image.Image:
         return _on_white(_in_8_bits(image))
     except (ServiceError, MemoryError):
         raise
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise Images.unreadable("its format is unknown, or its header is damaged") from None
     except Image.DecompressionBombError:
         raise _too_large(most_pixels) from None

@@ -22,10 +22,13 @@ from model_formats.nemo.archive import open_archive
 from model_formats.nemo.weights import read_weights
 from model_formats.spec.pooler import Pooler
 from model_formats.tensor_files import open_tensors
+from runtime_service.media import pixels, sound_child
 from service_core.textfiles import read_json, read_text
 from tests.formats.nemo_writer import SAMPLES, converted, unpacked_sample, write_ranks
+from tests.pictures.files import noise, saved
 from tests.pooling.tiny import edit_json, tiny, with_modules
 from tests.quantized.samples import SAMPLES as QUANTIZED
+from tests.speech.sounds import encoded, tone
 
 _BASE = torch.arange(24.0).reshape(4, 6)
 _STATE = {
@@ -244,9 +247,30 @@ def sentence_modules(folder):
     return files, lambda: read_modules(folder, HfConfig({}), Pooler(modes=("mean",)))
 
 
+def sounds(folder):
+    kinds = {
+        "wav": "pcm_s16le",
+        "flac": "flac",
+        "mp3": "libmp3lame",
+        "ogg": "libopus",
+        "ipod": "aac",
+        "webm": "libopus",
+    }
+    for container, codec in kinds.items():
+        (folder / f"{container}.sound").write_bytes(encoded([tone(0.1, 16000)], 16000, container, codec))
+    return ["*.sound"], lambda: [sound_child.decode(path.read_bytes(), 10) for path in folder.glob("*.sound")]
+
+
+def pictures(folder):
+    for kind in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"):
+        (folder / f"{kind}.picture").write_bytes(saved(noise(0, 6, 8), kind))
+    return ["*.picture"], lambda: [pixels.decode(path.read_bytes(), 1 << 20) for path in folder.glob("*.picture")]
+
+
 TARGETS = {
     **dict.fromkeys([safetensors, torch_files, tar, packed_lora, gpt2], 100),
     **dict.fromkeys([zarr, ranks, dictionaries, sentencepiece, tiktoken, tekken, sentence_modules], 30),
+    **dict.fromkeys([sounds, pictures], 20),
     **dict.fromkeys([quantized, torch_dist, nemo_lora, fairseq_options], 10),
     **dict.fromkeys([nemo1_model, nemo2_model, fairseq_model, fairseq_settings], 4),
 }

@@ -27,4 +27,5 @@ def open_source(location: Path | str, options: BuildOptions) -> Source:
         return speech.open_source(path, options)
     if pooled.detect(path, options):
         return pooled.open_source(path, options)
-    return with_megatron_names(pictures.with_tower(hf.open_source(path, options), path, options))
+    generator = with_megatron_names(pictures.with_tower(hf.open_source(path, options), path, options))
+    return pooled.with_task_note(generator, path, options)

@@ -1,5 +1,6 @@
 """The process that decodes one picture with Pillow, and writes what the model's processor makes of it."""
 
+import warnings
 from pathlib import Path
 
 import torch
@@ -17,6 +18,8 @@ _MAX_CPU_SECONDS = 30
 def serve(channel: Channel) -> None:
     # Each further thread's stack would count against the limit on memory.
     torch.set_num_threads(1)
+    # What Pillow has to say of a caller's file is nothing for the server's log.
+    warnings.filterwarnings("ignore", module="PIL")
     answer(channel, Order, _write, _MAX_CPU_SECONDS, "Scale it down.")
 
 

@@ -96,6 +96,7 @@ def test_a_folder_with_a_language_head_generates_as_in_the_first_release(family,
 
     both = with_modules(shutil.copytree(plain := source(family, **config), tmp_path / "both"), after=())
     assert files(convert(both, tmp_path / "generates")) == files(convert(plain, tmp_path / "plain"))
+    assert any("task=embed" in note for note in open_source(both, BuildOptions()).notes)
     assert open_source(both, BuildOptions(task="embed")).decoder.spec.pooler.modes == ("mean",)
 
 

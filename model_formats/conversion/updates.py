@@ -17,7 +17,7 @@ from model_formats.conversion.binding import Binder, Present
 from model_formats.conversion.rounding import by_rows, in_static_fp8, sharing_scales
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.registry import map_model
-from model_formats.families.rules import Stack
+from model_formats.families.rules import Stack, rule_for
 from model_formats.nemo import family
 from model_formats.nemo.archive import open_archive
 from model_formats.nemo.config import nemo1_config, nemo2_config
@@ -27,7 +27,7 @@ from model_formats.nemo.namings import hugging_face_names, megatron_names
 from model_formats.nemo.weights import Weights
 from model_formats.spec.attention import Attention
 from model_formats.spec.base import TensorInfo
-from model_formats.spec.feed_forward import FeedForward
+from model_formats.spec.feed_forward import Experts, FeedForward
 from model_formats.spec.stack import StackSpec
 from model_formats.spec.tensors import matrix_formats, stack_tensors
 from model_formats.spec.tower import read_tower_spec
@@ -39,6 +39,8 @@ from service_core.textfiles import read_json
 
 _REFUSED = "The weights cannot be updated"
 _EMBEDDING, _HEAD = "embedding.weight", "head.weight"
+# Families know the names of transformers 5's experts by these, which an update may leave out.
+_FUSED_EXPERTS = {f".experts.{name}": LazyTensor.zeros((), torch.float32) for name in ("gate_up_proj", "up_proj")}
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Converter:
         binder, bound = self._bind(mapped, tensors, None if whole else present)
         complaints = binder.complaints(mapped.ignored)
         refuse_all(next(iter(complaints), ""), _REFUSED, [text for texts in complaints.values() for text in texts])
+        self._settle_tables(mapped, bound, whole)
         if self._has_tower and binder.unused:
             raise FailedPrecondition(
                 "NOT_UPDATABLE", f"{_REFUSED}: only the text half can be, so leave out {some(binder.unused)}."
@@ -87,9 +90,27 @@ class Converter:
                 bound[key] = binder.bind_given(stack.rules, _float_infos(spec), _floats_only(spec, present[key]))
         return binder, bound
 
+    def _settle_tables(self, mapped: Mapped, bound: dict[str, dict[str, LazyTensor]], whole: bool) -> None:
+        """A family lets any table stand for one that a file lacks, since tied ones are saved once. An update that
+        lacks one means no such thing."""
+        if mapped.decoder.spec.head_bias and not self._spec.decoder.head_bias:
+            raise FailedPrecondition("NOT_UPDATABLE", f"{_REFUSED}: the model was built without a bias in its head.")
+        if whole:
+            return
+        stacks = {key: mapped.encoder if key == "encoder" else mapped.decoder for key in bound}
+        sources = {key: rule_for(stack.rules, _EMBEDDING).names for key, stack in stacks.items() if stack}
+        for key, names in sources.items():
+            if not self._spec.decoder.tied_head and names == rule_for(mapped.decoder.rules, _HEAD).names:
+                bound[key].pop(_EMBEDDING, None)
+        given = [names for key, names in sources.items() if _EMBEDDING in bound[key]]
+        if len(given) == 2 and given[0] == given[1] and "shared" not in given[0][0]:
+            raise InvalidArgument(
+                "TIED_WEIGHTS", f"{_REFUSED}: give the embeddings of the encoder and the decoder together."
+            )
+
     def _naming(self, given: Tensors) -> tuple[Mapped, bool]:
         """The rules that know most of these names, and whether they are Megatron's."""
-        if self._last is None or self._last[0] != given.keys():
+        if self._last is None or self._last[0] != given.keys() or not self._spec.decoder.hf_model:
             best = None
             for mapped, megatron in self._namings(given):
                 if (unknown := self._count_unknown(mapped, _named(given, megatron))) < (best[0] if best else math.inf):
@@ -129,6 +150,8 @@ class Converter:
             with torch.inference_mode(False):
                 mapped = map_model(HfConfig(values), tensors, implementation, preview=True)
             yield mapped, False
+            if spec.blocks(Experts):
+                yield map_model(HfConfig(values), tensors | _FUSED_EXPERTS, implementation), False
             if plain:
                 with suppress(KeyError, ServiceError):
                     stack = megatron_names(Stack(megatron_spec, mapped.decoder.rules), weights)

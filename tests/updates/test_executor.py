@@ -214,3 +214,12 @@ def test_a_random_model_takes_llamas_names(tmp_path):
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPES["tiny-llama"]))
     running.update(model.state_dict())
     assert_trainers(running, model)
+
+
+@NEEDS_5
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "word"), [("flan-t5", "lm_head"), ("mixtral", "gate.weight"), ("mixtral", "down")])
+def test_a_tensor_without_those_that_a_family_knows_its_naming_by(family, word, source, tmp_path):
+    running, model = Running(source(family), tmp_path), reference_model(source(family))
+    running.update(take(model, reference_model(source(family, seed=1)), word))
+    assert_trainers(running, model)

@@ -7,6 +7,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
@@ -47,10 +48,23 @@ def loaded(client, artifact, **options):
 
 
 @pytest.fixture(scope="module")
-def own(client, tmp_path_factory):
-    """A runtime whose device never has room for two."""
-    with runtime(client.home / "store", tmp_path_factory.mktemp("updates"), echo=False, awake_bytes=1) as own:
-        yield own
+def runtimes(client, tmp_path_factory):
+    """One home and pool, on a device that never has room for two. `start` adds to `started`."""
+    home, started = tmp_path_factory.mktemp("updates"), []
+    with contextlib.ExitStack() as running:
+
+        def start():
+            settings = {"echo": False, "awake_bytes": 1, "pool": home.name}
+            started.append(running.enter_context(runtime(client.home / "store", home, **settings)))
+            return started[-1]
+
+        start()
+        yield SimpleNamespace(home=home, started=started, start=start)
+
+
+@pytest.fixture
+def own(runtimes):
+    return runtimes.started[-1]
 
 
 def generate(client, **options):
@@ -132,7 +146,7 @@ def test_two_ranks_and_a_drafter(client, source, models):
 
 
 @pytest.mark.slow
-def test_200_updates_under_load_mix_nothing_and_leak_nothing(own, artifact, models):
+def test_200_updates_under_load_mix_nothing_and_leak_nothing(runtimes, own, artifact, models):
     def held(pid):
         return len(list(Path(f"/proc/{pid}/fd").iterdir())), resident_bytes(pid)
 
@@ -153,7 +167,7 @@ def test_200_updates_under_load_mix_nothing_and_leak_nothing(own, artifact, mode
         # The weights take 400 kB, so a copy in every fifth cycle would show.
         for (files, memory), (earlier_files, earlier_memory) in zip(map(held, pids), before, strict=True):
             assert files <= earlier_files + 2 and memory < earlier_memory + (12 << 20)
-        assert not list(own.faults.parent.glob("runtime/*/update-*"))
+        assert not list(runtimes.home.glob("runtime/*/update-*"))
         stats = own.get_model("updated").stats
         assert stats.free_pages == stats.total_pages
 
@@ -164,7 +178,7 @@ def test_a_worker_that_is_killed_never_answers_with_the_old_weights(own, artifac
         wait_until(lambda: own.worker_pid("updated") != pid and own.get_model("updated").state != "loading")
 
     def kill_during(version):
-        """The update is staged, and its commit waits for a request that runs."""
+        """While a request runs, and the worker has been given the update."""
         pid, running = own.worker_pid("updated"), threading.Event()
 
         def endless():
@@ -177,7 +191,7 @@ def test_a_worker_that_is_killed_never_answers_with_the_old_weights(own, artifac
             pool.submit(endless)
             running.wait()
             update = pool.submit(own.update_weights, "updated", models[version].state_dict(), version=version)
-            wait_until(lambda: any("memfd:enginehouse-" in str(link) for link in links(own.service.process.pid)))
+            wait_until(lambda: holds_an_update(own))
             os.kill(pid, signal.SIGKILL)
             with pytest.raises(enginehouse.Error):
                 update.result()
@@ -200,10 +214,12 @@ def test_a_worker_that_is_killed_never_answers_with_the_old_weights(own, artifac
         assert_serves(own, models, "")
 
 
-def links(pid):
-    for path in Path(f"/proc/{pid}/fd").iterdir():
+def holds_an_update(own):
+    for path in Path(f"/proc/{own.service.process.pid}/fd").iterdir():
         with contextlib.suppress(OSError):
-            yield path.readlink()
+            if "memfd:enginehouse-" in str(path.readlink()):
+                return True
+    return False
 
 
 @pytest.mark.slow
@@ -239,18 +255,35 @@ def test_a_swap_without_room_for_two_keeps_the_worker(client, own, artifact, sou
 
 
 @pytest.mark.slow
-def test_a_runtime_that_is_killed_remembers_the_update(client, artifact, models, tmp_path):
-    with runtime(client.home / "store", tmp_path, echo=False, pool="killed-after-update") as first:
-        first.load("updated", artifact, **SMALL)
-        first.update_weights("updated", models["b"].state_dict(), version="b")
-        first.service.process.kill()
-    with runtime(client.home / "store", tmp_path, echo=False, pool="killed-after-update") as second:
-        with refused("UNAVAILABLE", "WEIGHTS_LOST", "'b'"):
-            generate(second)
-        second.load("updated", artifact)
-        assert_serves(second, models, "")
-        second.unload("updated")
-    assert not list(tmp_path.glob("updates/*/*"))
+def test_a_runtime_that_is_killed_remembers_the_update(runtimes, own, artifact, models):
+    own.load("updated", artifact, **SMALL)
+    own.update_weights("updated", models["b"].state_dict(), version="b")
+    own.service.process.kill()
+    own.service.process.wait()
+    successor = runtimes.start()
+    with refused("UNAVAILABLE", "WEIGHTS_LOST", "'b'"):
+        generate(successor)
+    with loaded(successor, artifact):
+        assert_serves(successor, models, "")
+        assert not list(runtimes.home.glob("updates/*/*"))
+
+
+@pytest.mark.slow
+def test_each_replica_gets_it_and_a_caller_that_hangs_up_changes_nothing(client, own, artifact, models):
+    addresses = [client.runtime_address, own.runtime_address]
+    with loaded(client, artifact), loaded(own, artifact), enginehouse.Client(runtime=addresses) as both:
+        assert list(both.update_weights("updated", models["b"].state_dict(), version="b").via) == addresses
+        assert_serves(client, models, "b")
+        os.kill(pid := own.worker_pid("updated"), signal.SIGSTOP)
+        try:
+            with enginehouse.Client(runtime=own.runtime_address, timeout=1) as hasty, pytest.raises(enginehouse.Error):
+                hasty.update_weights("updated", models["c"].state_dict(), version="c")
+            # After this answer, the front has seen the other call end.
+            own.get_model("updated")
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        wait_until(lambda: not holds_an_update(own))
+        assert_serves(own, models, "b")
 
 
 @pytest.mark.slow

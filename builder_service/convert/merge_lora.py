@@ -28,6 +28,8 @@ from service_core.errors import InvalidArgument
 
 # A text model's place differs between a publisher's files, transformers' versions, and the classes that load it.
 _ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
+# So does a tower's.
+_AROUND_TOWER = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
 _TABLE = re.compile(rf"(.*\.)?({'|'.join(sorted(TABLES))})\.weight")
 
 Stacks = dict[str, Stack]
@@ -51,7 +53,9 @@ def merge_lora(source: Source, adapter: Path) -> Source:
         # A model with a pooler has one table, and leaves out heads that an adapter may well have changed.
         pools = source.decoder.spec.pooler is not None
         plain = [edit for edit in edits if pools or not is_table_edit(edit)]
-        for name, edit in edit_targets(plain, tensors, () if pools else source.ignored):
+        if not source.write_tower:
+            plain = [edit for edit in plain if not peft.VISION_TOWER.match(edit.name)]
+        for name, edit in edit_targets(plain, tensors, () if pools or source.write_tower else source.ignored):
             if edit.of_expert:
                 _merge_by_expert(name, edit.of_expert, stacks, tensors)
             else:
@@ -73,12 +77,13 @@ def is_table_edit(edit: Edit) -> bool:
 def edit_targets(edits: Sequence[Edit], names: Collection[str], ignored: Sequence[str] = ()) -> list[tuple[str, Edit]]:
     """Each edit with its tensor's name among `names`. Either may have been saved without the base model's prefix."""
     unprefixed = {name.partition(".")[2]: name for name in names}
+    in_tower = {_AROUND_TOWER.sub("", name): name for name in names if peft.VISION_TOWER.match(name)}
     targets, homeless = [], []
     for edit in edits:
         rest = edit.name.partition(".")[2]
         within = next((edit.name.removeprefix(root) for root in _ROOTS if edit.name.startswith(root)), rest)
         candidates = edit.name, rest, unprefixed.get(edit.name, ""), *(root + within for root in _ROOTS)
-        name = next((name for name in candidates if name in names), None)
+        name = next((name for name in candidates if name in names), in_tower.get(_AROUND_TOWER.sub("", edit.name)))
         if name is None or any(fnmatchcase(name, pattern) for pattern in ignored):
             homeless.append(edit.name)
         else:

@@ -3,8 +3,8 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +35,11 @@ _OTHER_MATH = (
     "use_qalora",
 )
 _BASE_ALTERING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-# `target_modules` often reaches these too. An artifact holds the text model alone, so their tensors have no effect.
-_TOWER = re.compile(r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
+# `target_modules` often reaches these too. They have no effect on text, and no artifact holds the second.
+VISION_TOWER = re.compile(
+    r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\."
+)
+_AUDIO_TOWER = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
 # A raw state dict also has the adapter's name, which is "default" unless the user chose one.
 _PART = re.compile(
     r"(?P<path>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)"
@@ -58,6 +61,8 @@ class PeftLora:
     bias_shifts: dict[str, torch.Tensor]
     # Not low-rank: `modules_to_save`, trained biases and trained tokens.
     others: dict[str, LazyTensor]
+    # What it changes in a vision tower, and was left out. Training on text alone leaves a tower's `lora_B` at zero.
+    left_in_tower: list[str] = field(default_factory=list)
 
 
 def detect(path: Path) -> bool:
@@ -66,18 +71,23 @@ def detect(path: Path) -> bool:
     )
 
 
-def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
-    """`base_tensors` are the names in the base model's own files, where those are at hand."""
+def read_lora(path: Path, base_tensors: Collection[str] = ()) -> PeftLora:
+    """`base_tensors` are the names in the base model's own files, where those are at hand. A vision tower is read
+    only if they have one."""
     config, tensors = _open(path)
     with matching():
         refuse_all("UNSUPPORTED_ADAPTER", PEFT_CONFIG, list(_lora_objections(config)))
     parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     lora = PeftLora(config, {}, {}, {}, {}, {})
+    with_tower = any(map(VISION_TOWER.match, base_tensors))
     for name, tensor in tensors.items():
-        if _TOWER.match(name):
+        if _AUDIO_TOWER.match(name):
             continue
         match = _PART.fullmatch(name)
-        if not match:
+        if VISION_TOWER.match(name) and not with_tower:
+            if not match or (match["part"] != "A" and tensor.read().any()):
+                lora.left_in_tower.append(name)
+        elif not match:
             lora.others[name] = tensor
         elif (part := match["part"] + (match["bias"] or "")) in parts[match["path"]]:
             raise InvalidArgument("INVALID_ADAPTER", f"{name} is in the file twice, under two spellings.")
@@ -95,7 +105,7 @@ def read_lora(path: Path, base_tensors: Iterable[str] = ()) -> PeftLora:
             _add_module(lora, module_path, module_parts, alphas[module_path])
     modules = lora.linears | lora.embeddings
     ranks = {path: len(module.a) for path, module in modules.items() if path not in parameters}
-    check_selection(selection, ranks, lora.others, (name for name in base_tensors if not _TOWER.match(name)))
+    check_selection(selection, ranks, lora.others, (name for name in base_tensors if not _AUDIO_TOWER.match(name)))
     return lora
 
 

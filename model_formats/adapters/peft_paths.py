@@ -19,7 +19,7 @@ from model_formats.spec.stack import ModelSpec, Stack
 from service_core.errors import InvalidArgument
 
 _LAYER = re.compile(
-    r"(?P<owners>((model|backbone|transformer|gpt_neox|language_model|encoder|decoder"
+    r"(?P<owners>((model|backbone|transformer|gpt_neox|language_model|text_model|encoder|decoder"
     r"|bert|roberta|distilbert|mpnet)\.)*)"
     r"(layers|layer|block|h)\.(?P<layer>\d{1,9})\.(layer\.\d\.)?((?P<block>.+)\.)?(?P<leaf>\w+)"
 )

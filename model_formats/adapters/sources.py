@@ -27,11 +27,20 @@ from service_core.textfiles import refuse_lfs_pointer
 _COMPARED_ROWS = 1024
 
 
-def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None) -> Lora:
-    """An adapter that can be served beside the base weights. Given those, its copies of their tables are left out."""
+def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None, tower: bool = False) -> Lora:
+    """An adapter that can be served beside the base weights. Given those, its copies of their tables are left out.
+
+    `tower` says whether the model has a vision tower.
+    """
     path = find_adapter(path)
     if peft.detect(path):
         adapter = peft.read_lora(path)
+        if tower and adapter.left_in_tower:
+            raise InvalidArgument(
+                "UNUSED_TENSOR",
+                f"The adapter changes the vision tower ({some(adapter.left_in_tower)}), which takes no served adapter. "
+                "Merge it into the weights instead: build with merge_lora.",
+            )
         maps = take_pooler_maps(adapter, spec.decoder.pooler) if spec.decoder.pooler else {}
         own_paths = spec.decoder.hf_model is not None
         _require_servable(adapter, base, [] if own_paths else unknown_paths(adapter.linears))

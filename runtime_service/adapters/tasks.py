@@ -24,6 +24,7 @@ class Import(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     task: str
     spec: ModelSpec
     output: str
+    tower: bool = False
     # The base weights, with which to compare whole tensors.
     checkpoint: str | None = None
 

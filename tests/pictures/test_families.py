@@ -1,5 +1,7 @@
 """Each family, from a picture to logits, against transformers' `generate`."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -37,8 +39,10 @@ def test_a_batch_in_short_chunks_gives_transformers_logits(built):
 
 
 @pytest.mark.slow
-def test_verification_compares_a_picture(built):
+@pytest.mark.parametrize("family", ["mistral3", "gemma4", "pix2struct", "blip2", "blip2-opt", "trocr-sinusoids"])
+def test_verification_compares_a_picture(family, tmp_path):
+    built = Built(write_source(family, tmp_path / "source"), tmp_path / "artifact", dtype="bfloat16", max_seq_len=128)
     references = built.conversion.source.text_references
     verify_text(built.folder, references)
     found = gate.verify(built.subject, Original(built.source, None, references.pretrained), None, lambda _: None)
-    assert "and a picture" in found.reason or "on a picture" in found.reason
+    assert re.search("(and|on) a picture", found.reason)

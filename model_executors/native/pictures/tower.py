@@ -4,19 +4,21 @@ So a step's budget of tokens also bounds the tower's work, and a picture inside 
 """
 
 import logging
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+import transformers
 from msgspec.structs import replace
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
 from model_executors.native.cache.budget import CACHED_PICTURE_BYTES
+from model_executors.native.kernels.reference.packing import has_own_arithmetic
 from model_executors.native.model import Transformer
 from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.spans import Spans
@@ -41,28 +43,35 @@ class Tower:
     def __init__(self, checkpoint: Path, model: Transformer) -> None:
         assert model.tower
         self._spec, self._model = model.tower, model
+        encoded = model.spec.decoder.encoder_hidden_size if model.tower.entry == "encoder_output" else None
+        self._width = encoded or model.row_width
         stored = load_file(checkpoint / TOWER_FOLDER / TOWER_WEIGHTS)
-        self._modules = TowerModules(self._spec.config, stored, model.dtype)
-        if missing := {name for rule in self._modules.rules.values() for name in rule.names} - stored.keys():
+        # A CPU takes many times longer in a type that it can only emulate.
+        dtype = model.dtype if model.device.type == "cuda" or has_own_arithmetic(model.dtype) else torch.float32
+        try:
+            self._modules = TowerModules(self._spec.config, stored, dtype)
+            self._modules.fill(stored, model.device)
+        except (AttributeError, ImportError, KeyError, TypeError, ValueError) as error:
             raise FailedPrecondition(
                 "IMPLEMENTATION_MISMATCH",
-                f"This version of transformers needs {min(missing)} for the vision tower, which the artifact lacks. "
-                "Install the builder's version, or build it again.",
-            )
-        self._modules.fill(stored, model.device)
+                f"transformers {transformers.__version__} cannot make the artifact's vision tower "
+                f"({type(error).__name__}: {error}). Install the builder's version, or build it again.",
+            ) from error
         # Rows by the picture's name, least recently used first.
         self._cached: OrderedDict[str, Tensor] = OrderedDict()
         self._cached_bytes = 0
         self._lent: list[Job] = []
-        # A step that lacked a picture's rows has published pages all the same. Later names must not find those.
-        self._failures = 0
+        # A step that lacked a picture's rows has published pages all the same. It is then named anew.
+        self._failures: Counter[str] = Counter()
 
     def restate(self, request: Request) -> Request:
         """Names each picture by all that its rows may be shared within, and lets a lone one stand for its rows."""
-        scope = f"{self._failures} {request.tenant!r} {request.decoding.cache_salt!r}"
-        pictures = tuple(
-            Picture(replace(each.file, digest=f"{each.file.digest} {scope}"), each.rows) for each in request.pictures
-        )
+
+        def named(file: TensorFile) -> TensorFile:
+            scope = self._failures[file.digest], request.tenant, request.decoding.cache_salt
+            return replace(file, digest=f"{file.digest} {scope!r}")
+
+        pictures = tuple(Picture(named(each.file), each.rows) for each in request.pictures)
         request = replace(request, pictures=pictures)
         if self._spec.entry == "tokens" or request.prompt_table or request.encoder_output:
             return request
@@ -96,7 +105,7 @@ class Tower:
         self._lent = [job for job, _ in needs]
         pictures = {each.file.digest: each for each in (job.request.pictures[index] for job, index in needs)}
         failed = self._compute([each for name, each in pictures.items() if name not in self._cached])
-        self._failures += bool(failed)
+        self._failures.update(name.partition(" ")[0] for name in failed)
         for job, index in needs:
             picture = job.request.pictures[index]
             if (name := picture.file.digest) in failed:
@@ -114,11 +123,6 @@ class Tower:
         while self._cached_bytes > CACHED_PICTURE_BYTES and next(iter(self._cached)) not in pictures:
             self._cached_bytes -= self._cached.popitem(last=False)[1].nbytes
         return failed
-
-    @property
-    def _width(self) -> int:
-        encoded = self._model.spec.decoder.encoder_hidden_size if self._spec.entry == "encoder_output" else None
-        return encoded or self._model.row_width
 
     def drop_rows(self) -> None:
         """For a sleep: they lie in the device's working memory."""

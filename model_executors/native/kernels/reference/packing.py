@@ -19,7 +19,7 @@ def for_onednn(weight: Weight) -> Weight:
     matrix = weight.values
     if not (_worth_packing(matrix) and torch.backends.mkldnn.is_available()):
         return weight
-    if matrix.dtype != torch.float32 and not _has_own_arithmetic(matrix.dtype):
+    if matrix.dtype != torch.float32 and not has_own_arithmetic(matrix.dtype):
         return weight
     return replace(weight, values=torch.ops.mkldnn._reorder_linear_weight(matrix, _USUAL_TOKENS))
 
@@ -32,7 +32,7 @@ def as_halves(weight: Weight) -> Weight | None:
     values, scale = weight.values, weight.scale
     if not (_worth_packing(values) and _has_fbgemm()) or weight.four_bit:
         return None
-    if weight.input_scale is None and _has_own_arithmetic(weight.dtype):
+    if weight.input_scale is None and has_own_arithmetic(weight.dtype):
         return None
     matrix = torch.empty(values.shape, dtype=torch.float32).copy_(values)
     if scale is None:
@@ -50,7 +50,7 @@ def _worth_packing(matrix: Tensor) -> bool:
     return is_large and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def _has_own_arithmetic(dtype: torch.dtype) -> bool:
+def has_own_arithmetic(dtype: torch.dtype) -> bool:
     if dtype != torch.bfloat16 or not torch.backends.mkldnn.is_available():
         return False
     return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())

@@ -90,6 +90,7 @@ class NativeExecutor:
         self._deadlines: list[tuple[float, tuple[int, int], int]] = []
         self._unread: LaunchedDraws | None = None
         self._steps = 0
+        self._asleep = False
 
     def submit(self, requests: Sequence[Request]) -> None:
         for request in requests:
@@ -113,7 +114,8 @@ class NativeExecutor:
     def poll(self, timeout: float) -> list[Output]:
         with self._rank.active():
             self._expire()
-            ran = self._step()
+            # Not even an empty step may touch memory that has been given back.
+            ran = not self._asleep and self._step()
         outputs, self._recorder.outputs = self._recorder.outputs, []
         if not ran and not outputs:
             time.sleep(min(timeout, _RECHECK_SECONDS) if self._jobs else timeout)
@@ -134,6 +136,7 @@ class NativeExecutor:
                         self._sleep()
                     case Wake():
                         self._rank.memory.wake()
+                        self._asleep = False
             except ServiceError as error:
                 return Outcome(failure=Failure.of(error))
             return Outcome()
@@ -168,9 +171,12 @@ class NativeExecutor:
         offload_prefixes(self._cache, self._rank)
         if self._lora:
             self._lora.vacate()
+        if self._rank.tower:
+            self._rank.tower.drop_rows()
         # Its table of counts may have grown large.
         self._sampler = self._new_sampler()
         self._rank.memory.sleep()
+        self._asleep = True
 
     def _step(self) -> bool:
         reading = self._unread is not None

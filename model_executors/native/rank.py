@@ -70,8 +70,9 @@ class Rank:
             with self.memory.lasting():
                 self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
                 self.drafter = choice.open(self.sizes, graphs=graphs)
-            for part in filter(None, (self.runner, self.lora, self.drafter)):
-                part.register(self.memory)
+            for part in (self.runner, self.lora, self.drafter):
+                if part is not None:
+                    part.register(self.memory)
             self.footprint = self.memory.footprint(self.sizes.footprint)
 
     @contextmanager

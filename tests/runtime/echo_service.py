@@ -63,6 +63,9 @@ class EchoExecutor:
 
     def perform(self, command):
         if not isinstance(command, Sleep | Wake):
+            assert not self.asleep
+            if (self.faults / "takes-weights").exists():
+                return Outcome(written=["weight"])
             return Outcome(failure=Failure.of(Unimplemented("OPTION_UNSUPPORTED", "An echo has no weights.")))
         assert self.asleep == isinstance(command, Wake)
         assert not self.running

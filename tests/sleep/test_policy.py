@@ -7,6 +7,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -131,6 +132,25 @@ def test_beyond_the_host_budget_the_least_recently_used_sleeper_goes_to_disk(ech
     assert echo.worker_pid("a") != first
     (echo.faults / "full-host").touch()
     assert echo.sleep("a").asleep_in == "disk"
+
+
+def test_updated_weights_never_go_to_disk(echo):
+    (echo.faults / "takes-weights").touch()
+    for name in "abc":
+        load(echo, name, **LARGE)
+        echo.update_weights(name, {"weight": np.zeros(1, np.float32)}, version=name)
+    # The host is full, so "c" can neither sleep nor make room.
+    with refused("FAILED_PRECONDITION", "UNSAVED_WEIGHTS", "--asleep-bytes"):
+        echo.sleep("c")
+    load(echo, "d", **LARGE)
+    assert echo.sleep("d").asleep_in == "disk"
+    assert places(echo) == {"a": "host", "b": "host", "c": "ready", "d": "disk"}
+    assert [echo.generate(name, [50], max_tokens=1).summary.weights_version for name in "ac"] == ["a", "c"]
+    assert places(echo)["b"] == "host"
+    os.kill(echo.worker_pid("b"), signal.SIGKILL)
+    wait_until(lambda: echo.get_model("b").error and echo.get_model("b").error.reason == "WEIGHTS_LOST")
+    with refused("UNAVAILABLE", "WEIGHTS_LOST"):
+        answers(echo, "b")
 
 
 def test_sleepers_give_up_their_contexts_only_if_that_makes_room(echo):

@@ -102,14 +102,3 @@ def test_several_ranks_sleep_on_disk(own, load, device):
     assert (model.asleep_in, model.asleep_bytes, len(processes)) == ("disk", 0, 3)
     assert not any(process.is_running() for process in processes)
     assert answers()
-
-
-def test_an_engine_sleeps_on_disk(engine_client, source, oracle):
-    engine_client.build(source("llama"), "dozing", dtype="float32", max_seq_len=101, verify=False).wait()
-    try:
-        assert engine_client.load("dozing", idle_seconds=0.2).backend == "trtllm"
-        wait_until(lambda: engine_client.get_model("dozing").asleep_in == "disk")
-        tokens = engine_client.generate("dozing", PROMPT, max_tokens=3, temperature=0).token_ids
-        assert tokens == oracle("llama").tokens(PROMPT, 3)
-    finally:
-        engine_client.unload("dozing")

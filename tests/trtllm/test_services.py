@@ -30,7 +30,9 @@ def test_build_publish_load_stream(engine_client, source, family, options):
     assert (artifact.verification.kind, artifact.verification.backend) == ("compared", "trtllm")
     assert artifact.target.trtllm_version.startswith("1.2.")
     assert any(event.stage == "compile" and "[TRT-LLM]" in event.message for event in job.watch())
-    model = engine_client.load("whole")
+    model = engine_client.load("whole", allow_sleep=True)
+    if family == "llama":
+        assert engine_client.sleep("whole").asleep_in == "disk"
     tokens = streamed(engine_client, "whole")
     engine_client.unload("whole")
     assert (model.backend, artifact.target.gpu in model.backend_reason) == ("trtllm", True)

@@ -1,6 +1,6 @@
 """Whisper through gRPC, beside transformers' `generate` in-process, on the same folder and the same recordings.
 
-    python -m benchmarks.speech [--layers 32] [--batches 1 64] [--dtype float16] [--device cuda]
+    python -m benchmarks.speech [--layers 32] [--batches 1 64] [--dtype float16] [--device cuda] [--files FOLDER]
 
 The model has large-v3's shape and random weights. Each recording is 30 s of its own noise, and gives a fixed number of
 tokens. The spectrogram counts on both sides, and decoding the file only on ours. Each figure is the median of
@@ -33,16 +33,17 @@ RATE, SECONDS = 16000, 30
 library: Any = transformers
 
 
-def write_model(folder: Path, layers: int, dtype: torch.dtype) -> Any:
+def write_model(folder: Path, files: str, layers: int, dtype: torch.dtype, device: str) -> Any:
     own = EACH_STACK | {"layers": layers}
     stacks = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in own.items()}
-    config = library.WhisperConfig.from_pretrained(SMALL_MODEL, **SHAPE, **stacks)
-    model = library.WhisperForConditionalGeneration(config).to(dtype).eval()
-    model.generation_config = library.GenerationConfig.from_pretrained(SMALL_MODEL)
+    config = library.WhisperConfig.from_pretrained(files, **SHAPE, **stacks)
+    with torch.device(device):
+        model = library.WhisperForConditionalGeneration(config).to(dtype).eval()
+    model.generation_config = library.GenerationConfig.from_pretrained(files)
     # Random weights would write timestamps, after which the peer hears the rest of the window again.
     model.generation_config.suppress_tokens += range(config.eos_token_id + 1, config.vocab_size)
     model.save_pretrained(folder)
-    library.AutoTokenizer.from_pretrained(SMALL_MODEL).save_pretrained(folder)
+    library.AutoTokenizer.from_pretrained(files).save_pretrained(folder)
     return model
 
 
@@ -83,12 +84,15 @@ def main() -> None:
     parser.add_argument("--dtype", default="float16")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--files", default=SMALL_MODEL, help=f"a folder with the configs and tokenizer of {SMALL_MODEL}"
+    )
     arguments = parser.parse_args()
     random, tokens = np.random.default_rng(0), arguments.tokens
-    report: dict[str, Any] = {"device": torch.cuda.get_device_name() if arguments.device == "cuda" else "cpu"}
+    device = torch.cuda.get_device_name() if arguments.device == "cuda" else "cpu"
     with tempfile.TemporaryDirectory() as scratch, enginehouse.local(Path(scratch, "home")) as client:
         folder = Path(scratch, "source")
-        peer = write_model(folder, arguments.layers, getattr(torch, arguments.dtype)).to(arguments.device)
+        peer = write_model(folder, arguments.files, arguments.layers, getattr(torch, arguments.dtype), arguments.device)
         extractor = library.WhisperFeatureExtractor(SHAPE["num_mel_bins"])
         # The peer needs room for its own cache.
         memory: Any = {"memory_fraction": 0.45} if arguments.device == "cuda" else {}
@@ -100,8 +104,8 @@ def main() -> None:
                 rounds.append((time_ours(client, sounds, tokens), time_peer(peer, extractor, sounds, tokens)))
             ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
             seconds = {"seconds": round(ours, 3), "peer_seconds": round(theirs, 3)}
-            report[f"batch {batch}"] = seconds | {"ratio": round(theirs / ours, 2), "target": TARGETS.get(batch)}
-    print(json.dumps(report, indent=2))
+            ratio = {"ratio": round(theirs / ours, 2), "target": TARGETS.get(batch)}
+            print(json.dumps({"device": device, "batch": batch, **seconds, **ratio}), flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 
 COPY . /opt/enginehouse
-RUN pip install --no-cache-dir -c /opt/enginehouse/constraints.txt '/opt/enginehouse[pictures,tracing]' \
+RUN pip install --no-cache-dir -c /opt/enginehouse/constraints.txt '/opt/enginehouse[pictures,speech,tracing]' \
     && useradd --uid 10001 --home-dir /state enginehouse \
     && install -d -o enginehouse /state /store
 

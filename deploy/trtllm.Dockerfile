@@ -7,7 +7,7 @@ FROM nvcr.io/nvidia/tensorrt-llm/release:1.2.1 AS base
 
 COPY . /opt/enginehouse
 # The image's torch, transformers and numpy meet our requirements, so pip leaves them as TensorRT-LLM needs them.
-RUN pip install --no-cache-dir /opt/enginehouse
+RUN pip install --no-cache-dir '/opt/enginehouse[pictures,speech]'
 
 FROM base AS test
 WORKDIR /opt/enginehouse

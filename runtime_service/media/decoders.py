@@ -7,13 +7,15 @@ import abc
 import asyncio
 import collections
 import contextlib
+import functools
+import importlib.util
 import os
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from service_core.errors import InvalidArgument, ResourceExhausted
+from service_core.errors import FailedPrecondition, InvalidArgument, ResourceExhausted
 from service_core.failure import Failure
 from service_core.processes.children import ForkServer, describe_exit
 from service_core.rpc.caller import present_tenant
@@ -27,6 +29,9 @@ class Decoders(abc.ABC, Generic[Decoded]):
     # The function that a child runs, and what it answers with.
     target: str
     answer: type[Decoded]
+    # The module that it decodes with, and the extra that installs it.
+    library: str
+    extra: str
     # Every file is first tried as a small one, so that no small one waits for the whole of a large one.
     small: int
     largest: int
@@ -47,10 +52,14 @@ class Decoders(abc.ABC, Generic[Decoded]):
     @abc.abstractmethod
     def unreadable(self, cause: str) -> InvalidArgument: ...
 
-    async def _decode(
-        self, forks: ForkServer, order: Callable[[str, int], object], folder: Path, held: contextlib.ExitStack
-    ) -> Decoded:
+    @abc.abstractmethod
+    def forks(self) -> ForkServer: ...
+
+    async def _decode(self, order: Callable[[str, int], object], folder: Path, held: contextlib.ExitStack) -> Decoded:
         """`order` takes the path to write and the size to allow. That file goes when `held` closes."""
+        if not _is_installed(self.library):
+            message = f"This runtime cannot decode {self.extra}. Install `enginehouse[{self.extra}]`, and restart it."
+            raise FailedPrecondition("EXTRA_MISSING", message)
         path = folder / f"{uuid.uuid4().hex}.safetensors"
         held.callback(path.unlink, missing_ok=True)
         tenant = present_tenant()
@@ -59,7 +68,7 @@ class Decoders(abc.ABC, Generic[Decoded]):
                 if self._is_full(tenant):
                     message = f"Unfinished requests hold {self.most_held_text}. Try again later."
                     raise ResourceExhausted("QUEUE_FULL", message).retry_in(1)
-                answer = await self._ask(forks, order(str(path), size))
+                answer = await self._ask(order(str(path), size))
             if not isinstance(answer, Failure):
                 self._hold(tenant, weight := self.weight(answer, path))
                 held.callback(self._hold, tenant, -weight)
@@ -68,8 +77,8 @@ class Decoders(abc.ABC, Generic[Decoded]):
                 break
         raise failure.error()
 
-    async def _ask(self, forks: ForkServer, order: object) -> Decoded | Failure:
-        async with await forks.start(self.target) as child:
+    async def _ask(self, order: object) -> Decoded | Failure:
+        async with await self.forks().start(self.target) as child:
             child.channel.send(order)
             if (answer := await child.channel.receive(tuple[self.answer | None, Failure | None])) is None:  # type: ignore[name-defined]
                 raise self.unreadable(f"its decoder {describe_exit(await child.wait())}")
@@ -86,3 +95,8 @@ class Decoders(abc.ABC, Generic[Decoded]):
 
     def _hold(self, tenant: str, weight: int) -> None:
         self._held[tenant] += weight
+
+
+@functools.cache
+def _is_installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None

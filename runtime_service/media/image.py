@@ -2,14 +2,13 @@
 
 import contextlib
 import functools
-import importlib.util
 from pathlib import Path
 
 import msgspec
 
 from model_formats.pictures.settings import Processed
 from runtime_service.media.decoders import Decoders
-from service_core.errors import FailedPrecondition, InvalidArgument
+from service_core.errors import InvalidArgument
 from service_core.processes.children import ForkServer
 
 _CHILD = "runtime_service.media.image_child"
@@ -30,17 +29,14 @@ class Image(msgspec.Struct, frozen=True):
 
 class Images(Decoders[Image]):
     target, answer = f"{_CHILD}:serve", Image
+    library, extra = "PIL", "pictures"
     # In pixels.
     small, largest, too_large = 1 << 24, 1 << 26, "PICTURE_TOO_LARGE"
     # A file of a hundred bytes can become tensors of as many megabytes.
     most_held, most_held_text = 16 << 30, "16 GiB of processed pictures"
 
     async def read(self, data: bytes, tokenizer: Path, folder: Path, held: contextlib.ExitStack) -> Image:
-        if not _has_pillow():
-            raise FailedPrecondition(
-                "EXTRA_MISSING", "This runtime cannot decode pictures. Install `enginehouse[pictures]`, and restart it."
-            )
-        return await self._decode(forks(), functools.partial(Order, data, str(tokenizer)), folder, held)
+        return await self._decode(functools.partial(Order, data, str(tokenizer)), folder, held)
 
     def weight(self, decoded: Image, path: Path) -> int:
         return path.stat().st_size
@@ -49,13 +45,11 @@ class Images(Decoders[Image]):
     def unreadable(cause: str) -> InvalidArgument:
         return InvalidArgument("INVALID_PICTURE", f"It is no whole PNG, JPEG, WebP, GIF, BMP or TIFF file: {cause}.")
 
+    def forks(self) -> ForkServer:
+        return forks()
+
 
 @functools.cache
 def forks() -> ForkServer:
     """It takes seconds to start, so a model that sees calls this while it loads."""
     return ForkServer([_CHILD, "transformers.image_processing_backends", "PIL.Image:init"])
-
-
-@functools.cache
-def _has_pillow() -> bool:
-    return importlib.util.find_spec("PIL") is not None

@@ -30,6 +30,7 @@ class Sound(msgspec.Struct, frozen=True):
 
 class Sounds(Decoders[Sound]):
     target, answer = f"{_CHILD}:serve", Sound
+    library, extra = "av", "speech"
     # In seconds.
     small, largest, too_large = 120, 3600, "AUDIO_TOO_LONG"
     # A small file can hold an hour, whose spectrogram takes up to 184 MB of disk.
@@ -38,7 +39,7 @@ class Sounds(Decoders[Sound]):
     async def read(
         self, data: bytes, mel_bins: int, least_frames: int, folder: Path, held: contextlib.ExitStack
     ) -> Sound:
-        return await self._decode(_forks(), functools.partial(Order, data, mel_bins, least_frames), folder, held)
+        return await self._decode(functools.partial(Order, data, mel_bins, least_frames), folder, held)
 
     def weight(self, decoded: Sound, path: Path) -> int:
         return decoded.spectrogram.count
@@ -47,7 +48,7 @@ class Sounds(Decoders[Sound]):
     def unreadable(cause: str) -> InvalidArgument:
         return InvalidArgument("INVALID_AUDIO", f"audio is no whole WAV, FLAC, MP3, Ogg, M4A or WebM file: {cause}.")
 
-
-@functools.cache
-def _forks() -> ForkServer:
-    return ForkServer([_CHILD])
+    @staticmethod
+    @functools.cache
+    def forks() -> ForkServer:
+        return ForkServer([_CHILD])

@@ -106,6 +106,6 @@ def test_bad_files_are_refused_by_name():
 
 
 def test_without_pillow_the_extra_is_named(monkeypatch, tmp_path):
-    monkeypatch.setattr(image, "_has_pillow", lambda: False)
+    monkeypatch.setattr(image.Images, "library", "not_installed")
     with pytest.raises(FailedPrecondition, match=r"enginehouse\[pictures\]"):
         asyncio.run(image.Images().read(saved(QUARTERS), tmp_path, tmp_path, contextlib.ExitStack()))

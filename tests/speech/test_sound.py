@@ -23,7 +23,7 @@ from runtime_service.media import sound
 from runtime_service.media.sound_child import decode
 from runtime_service.requests.outputs import Segment
 from runtime_service.requests.recordings import cut_segments
-from service_core.errors import InvalidArgument
+from service_core.errors import FailedPrecondition, InvalidArgument
 from service_core.options.build import BuildOptions
 from service_core.progress import no_progress
 from service_core.rpc.caller import CALLER, Caller
@@ -117,7 +117,7 @@ def test_segments_end_at_the_stop_string():
 def test_a_tenant_that_floods_the_decoders_leaves_others_their_turn_and_their_share(monkeypatch, tmp_path):
     asked = []
 
-    async def decode_an_hour(self, forks, order):
+    async def decode_an_hour(self, order):
         asked.append(order.data)
         await asyncio.sleep(0)
         return sound.Sound(Rows(TensorFile("", order.path), 3600 * 100), 3600 * SAMPLE_RATE)
@@ -131,7 +131,6 @@ def test_a_tenant_that_floods_the_decoders_leaves_others_their_turn_and_their_sh
         return first, await asyncio.gather(read("a"), read("c"), return_exceptions=True)
 
     monkeypatch.setattr(sound.Sounds, "_ask", decode_an_hour)
-    monkeypatch.setattr(sound, "_forks", lambda: None)
     sounds = sound.Sounds()
     with contextlib.ExitStack() as held:
         first, (refused, taken) = asyncio.run(flood())
@@ -226,3 +225,9 @@ def test_a_models_settings_for_its_windows_are_kept_or_refused_by_name():
         settings = HfConfig({name: value})
         assert not _speech(settings, settings, tokenizer, 9).timestamps
         assert name in settings.complaints[0]
+
+
+def test_without_its_library_the_extra_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(sound.Sounds, "library", "not_installed")
+    with pytest.raises(FailedPrecondition, match=r"enginehouse\[speech\]"):
+        asyncio.run(sound.Sounds().read(b"", 80, 3000, tmp_path, contextlib.ExitStack()))

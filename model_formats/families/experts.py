@@ -34,12 +34,15 @@ def qwen2_moe(config: HfConfig, tensors: Tensors) -> Mapped:
     return mapped(spec, config, tensors, expert_names(spec, tensors))
 
 
-def qwen3_moe(config: HfConfig, tensors: Tensors) -> Mapped:
+def qwen3_moe(config: HfConfig, tensors: Tensors, may_be_transposed: bool = False) -> Mapped:
     attention = read_attention(config, qk_norm=True).with_matrices(bias=config.flag("attention_bias", False))
     spec = with_qwen_experts(read_stack(config, "Qwen3MoeForCausalLM", attention, read_mlp(config)), config)
     if config.flag("use_sliding_window", False):
         spec = with_windows(spec, config, 4096)
-    return mapped(spec, config, tensors, expert_names(spec, tensors))
+    names = expert_names(spec, tensors)
+    if may_be_transposed and _fused(tensors):
+        names |= _either_way_round(names, spec.hidden_size)
+    return mapped(spec, config, tensors, names)
 
 
 def glm4_moe(config: HfConfig, tensors: Tensors) -> Mapped:
@@ -114,6 +117,17 @@ def fused_experts(gate_up_proj: str, down_proj: str) -> Names:
         "mlp.up_proj.weight": Rule(gate_up_proj, lambda fused: fused.chunk(2, 1)[1]),
         "mlp.down_proj.weight": down_proj,
     }
+
+
+def _either_way_round(names: Names, hidden_size: int) -> Names:
+    """Qwen3-VL's published experts have their inputs first. Only the shape says so, to transformers too."""
+
+    def upright(rule: Rule | str, hidden_axis: int) -> Rule:
+        own = Rule(rule) if isinstance(rule, str) else rule
+        return Rule(own.sources, lambda w: own.transform(w if w.shape[hidden_axis] == hidden_size else w.mT))
+
+    axes = {"mlp.gate_proj.weight": -1, "mlp.up_proj.weight": -1, "mlp.down_proj.weight": -2}
+    return {name: upright(rule, axes[key]) for name, rule in names.items() if (key := name.split(".", 2)[2]) in axes}
 
 
 def _fused(tensors: Tensors) -> bool:

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable
+from functools import partial
 
-from model_formats.families import llama
+from model_formats.families import experts, llama
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 
 _TOWERS = ("*vision_tower.*", "*multi_modal_projector.*", "*vision_model.*", "*connector.*", "*visual.*")
@@ -44,6 +45,13 @@ def qwen3_vl(whole: HfConfig, tensors: Tensors) -> Mapped:
     return _text_half(llama.qwen3, whole, text, tensors)
 
 
+def qwen3_vl_moe(whole: HfConfig, tensors: Tensors) -> Mapped:
+    text = whole.section("text_config").with_defaults(rope_theta=5e5, max_position_embeddings=128000)
+    # transformers always normalizes the chosen experts' weights, and only the whole config ties the head.
+    text = text.with_values({**text.values, "norm_topk_prob": True, "tie_word_embeddings": False})
+    return _text_half(partial(experts.qwen3_moe, may_be_transposed=True), whole, text, tensors)
+
+
 def _text_type(whole: HfConfig) -> str:
     return whole.section("text_config").get("model_type", str, _USUAL_TEXT[whole.values["model_type"]])
 
@@ -62,4 +70,5 @@ FAMILIES = {
     **dict.fromkeys(_USUAL_TEXT, around_any_text),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), qwen2_vl),
     "qwen3_vl": qwen3_vl,
+    "qwen3_vl_moe": qwen3_vl_moe,
 }

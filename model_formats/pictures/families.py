@@ -95,7 +95,7 @@ def _qwen(usual_sections: tuple[int, int, int], interleaved: bool) -> Callable[[
             axes = tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
         if len(axes) != pairs:
             raise Unserved(f"mrope_section does not add up to the {pairs} rotary pairs")
-        deepstack = len(getattr(vision, "deepstack_visual_indexes", ())) if given.config.model_type == "qwen3_vl" else 0
+        deepstack = len(vision.deepstack_visual_indexes) if given.config.model_type.startswith("qwen3_vl") else 0
         tower = replace(given.tower, rope_axes=axes, merge_size=vision.spatial_merge_size, deepstack=deepstack)
         # Some of the published files name a class that has since been merged into this one.
         processor = "Qwen2VLImageProcessorPil"
@@ -113,6 +113,6 @@ TOWERS: dict[str, Callable[[Given], Completed]] = {
     "pix2struct": _pix2struct,
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _qwen((16, 24, 24), interleaved=False)),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), _qwen((11, 11, 10), interleaved=True)),
-    "qwen3_vl": _qwen((24, 20, 20), interleaved=True),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _qwen((24, 20, 20), interleaved=True)),
     "vision-encoder-decoder": _encoder,
 }

@@ -102,6 +102,12 @@ FAMILIES = {
     "qwen2_vl": _qwen("qwen2_vl", _text("qwen2"), [2, 3, 3], {"embed_dim": 32, "hidden_size": 64}),
     "qwen2_5_vl": _qwen("qwen2_5_vl", _text("qwen2"), [2, 3, 3], {"window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen3_vl": _qwen("qwen3_vl", _text("qwen3"), [6, 5, 5], _QWEN3_VISION | {"deepstack_visual_indexes": [0, 1]}),
+    "qwen3_vl_moe": _qwen(
+        "qwen3_vl_moe",
+        _text("qwen3", moe_intermediate_size=24, num_experts=4, num_experts_per_tok=2),
+        [6, 5, 5],
+        _QWEN3_VISION | {"deepstack_visual_indexes": [0, 1]},
+    ),
     "qwen3_5": _qwen("qwen3_5", _text("qwen3.5"), [2, 1, 1], _QWEN3_VISION),
     "gemma3": (
         "gemma3",

@@ -144,11 +144,12 @@ def test_a_tenant_that_floods_the_decoders_leaves_others_their_turn_and_their_sh
         ("whisper", "preprocessor_config.json", {"sampling_rate": 8000}, "sampling_rate=8000"),
         ("whisper", "processor_config.json", {"feature_extractor": {"n_fft": 512}}, "n_fft=512"),
         ("whisper", "preprocessor_config.json", transformers.WhisperFeatureExtractor().to_dict(), None),
-        ("pix2struct", "preprocessor_config.json", {"sampling_rate": 8000}, None),
+        ("t5", "preprocessor_config.json", {"sampling_rate": 8000}, None),
     ],
 )
 def test_another_spectrogram_is_refused_by_name(model_type, file, settings, complaint, tmp_path):
     (source := tmp_path / "source").mkdir()
+    (tmp_path / "job").mkdir()
     for name, values in {"config.json": {"model_type": model_type}, file: settings, "model.safetensors": {}}.items():
         (source / name).write_text(json.dumps(values))
     job = SimpleNamespace(

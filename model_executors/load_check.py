@@ -23,6 +23,7 @@ from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.stack import ModelSpec
 from service_core.errors import FailedPrecondition, InvalidArgument
 from service_core.hardware.machine import visible_gpus
+from service_core.logs import load_phase
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 from service_core.store.load_sample import LoadSample, Position, Probe, Run
@@ -103,6 +104,7 @@ def _skipped(options: LoadOptions) -> str:
     return "skipped: the artifact has no sample, since it was not verified or is older than 0.2"
 
 
+@load_phase("load check")
 def _check(executor: Executor, backend: str, spec: ModelSpec, sample: LoadSample) -> str:
     capabilities = executor.capabilities
     if sample.only_for not in ("", _particulars(spec, backend, capabilities.device)):

@@ -34,7 +34,12 @@ from service_core.rpc.server import Server
 from service_core.store.history import History
 from service_core.store.pools import Pool
 
-PRELOAD = ["runtime_service.worker.loop", "model_executors.native.opening", "runtime_service.adapters.child"]
+PRELOAD = [
+    "runtime_service.worker.loop",
+    "model_executors.native.opening",
+    "model_executors.native.preload",
+    "runtime_service.adapters.child",
+]
 _RUNTIME = runtime_pb2.DESCRIPTOR.services_by_name["RuntimeService"]
 _POOLING = pooling_pb2.DESCRIPTOR.services_by_name["PoolingService"]
 _ADAPTERS = adapter_pb2.DESCRIPTOR.services_by_name["AdapterService"]

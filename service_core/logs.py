@@ -3,6 +3,9 @@
 import json
 import logging
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime, timezone
 
 # How children learn their parent's level.
@@ -34,3 +37,12 @@ def start_logging(level: str | None = None) -> None:
     logging.captureWarnings(True)
     for package in _OWN_PACKAGES:
         logging.getLogger(package).setLevel(level.upper())
+
+
+@contextmanager
+def load_phase(phase: str) -> Iterator[None]:
+    """Logs how long a part of loading a model took, unless it fails."""
+    started = time.perf_counter()
+    yield
+    seconds = round(time.perf_counter() - started, 3)
+    logging.getLogger(__name__).info("Load phase", extra={"phase": phase, "seconds": seconds, "pid": os.getpid()})

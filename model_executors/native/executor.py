@@ -37,6 +37,7 @@ from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.failure import Failure
+from service_core.logs import load_phase
 from service_core.options.load import LoadOptions
 
 # How often to look again while every request waits for its adapter or grammar.
@@ -52,7 +53,7 @@ class NativeExecutor:
         sizes, on_gpu = rank.sizes, rank.placement.on_gpu
         processors = installed_processors() | speech_processors(folder, model.spec)
         if on_gpu:
-            with rank.active():
+            with load_phase("kernels and graphs"), rank.active():
                 if rank.drafter:
                     rank.drafter.warm_up()
                 warm_up(self._runner, sizes)

@@ -17,6 +17,7 @@ from model_executors.protocol import Executor
 from model_executors.remote import Start
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.stack import ModelSpec
+from service_core.logs import load_phase
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 
@@ -40,6 +41,7 @@ def _open(folder: Path, limits: Limits, options: LoadOptions, placement: Placeme
     return NativeExecutor(folder, Rank(folder, limits, options, placement), options)
 
 
+@load_phase("device")
 def _place(spec: ModelSpec, options: LoadOptions) -> Placement:
     if options.device == "cpu":
         return place(spec, options, 0)

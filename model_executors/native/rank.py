@@ -17,6 +17,7 @@ from model_executors.native.sleep import memory_for
 from model_executors.native.speculation.choice import DrafterChoice
 from model_executors.native.updates.weights import Weights
 from model_formats.checkpoint.spec_file import read_spec
+from service_core.logs import load_phase
 from service_core.options.build import Limits
 from service_core.options.load import LoadOptions
 
@@ -36,11 +37,12 @@ class Rank:
         self.placement, self._followers = placement, followers
         self.device = device = torch.device(placement.devices[group.rank])
         # Graphs cannot be captured on the default stream.
-        self._stream = torch.cuda.Stream(device) if placement.on_gpu else None
+        with load_phase("context"):
+            self._stream = torch.cuda.Stream(device) if placement.on_gpu else None
         self.weights = Weights(folder, device)
         with self.active():
             self.memory = memory_for(device, placement, options)
-            with self.memory.lasting():
+            with load_phase("weights"), self.memory.lasting():
                 self.model = model = load_transformer(
                     folder / "checkpoint",
                     device,
@@ -67,7 +69,7 @@ class Rank:
             graphs = placement.allows_graphs and options.cuda_graphs is not False and not model.why_no_graphs
             if graphs:
                 model.prepare_for_graphs()
-            with self.memory.lasting():
+            with load_phase("cache"), self.memory.lasting():
                 self.runner = Runner(model, self.lora, self.sizes, graphs=graphs, followers=followers)
                 self.drafter = choice.open(self.sizes, graphs=graphs)
             for part in (self.runner, self.lora, self.drafter):

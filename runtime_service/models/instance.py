@@ -29,6 +29,7 @@ from runtime_service.worker.messages import Load
 from service_core.errors import FailedPrecondition
 from service_core.failure import Failure
 from service_core.hardware.machine import this_machine
+from service_core.logs import load_phase
 from service_core.options.load import LoadOptions
 from service_core.processes.children import ForkServer
 from service_core.store import Store
@@ -81,6 +82,7 @@ class ModelInstance:
         self._unused = asyncio.Event()
 
     @classmethod
+    @load_phase("files and tokenizer")
     def fetch(
         cls, store: Store, artifact: Artifact, options: LoadOptions, parent: Path, choice: Choice | None = None
     ) -> "ModelInstance":
@@ -130,9 +132,11 @@ class ModelInstance:
         self._checked = self.unsaved = False
         if self.pictures:
             image.forks()
-        self.chat_format = await find_format(self.prompt_tokenizer, self.options.dialect)
+        with load_phase("chat format"):
+            self.chat_format = await find_format(self.prompt_tokenizer, self.options.dialect)
         try:
-            await self.files.read(lambda: self._start_worker(forks, hang_seconds, on_failure))
+            with load_phase("worker and digests"):
+                await self.files.read(lambda: self._start_worker(forks, hang_seconds, on_failure))
         except BaseException:
             await self.stop()
             raise
@@ -192,7 +196,8 @@ class ModelInstance:
             trial=self._trial(),
             sample=self.artifact.verification.sample,
         )
-        self.worker = await Worker.start(forks, load, hang_seconds, on_failure)
+        with load_phase("worker"):
+            self.worker = await Worker.start(forks, load, hang_seconds, on_failure)
         self.limits = self.worker.capabilities.limits
         self._started = True
 

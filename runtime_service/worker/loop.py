@@ -16,6 +16,7 @@ from model_executors.protocol import Details, Executor, Output, Request
 from runtime_service.worker.messages import Commands, Failed, Load, Loaded, StepOutputs
 from service_core.errors import FailedPrecondition, InvalidArgument, ResourceExhausted, ServiceError
 from service_core.failure import Failure
+from service_core.logs import load_phase
 from service_core.processes.channel import Channel
 from service_core.processes.gc_tuning import relax_garbage_collection
 
@@ -33,7 +34,8 @@ def serve(channel: Channel) -> None:
         # Only now, since loading may open sockets there, whose paths must be short.
         tempfile.tempdir = load.scratch
         if load.trial:
-            complete(executor, [load.trial])
+            with load_phase("trial"):
+                complete(executor, [load.trial])
         relax_garbage_collection()
         channel.send(Loaded(executor.capabilities, executor.stats(), checked))
         _drive(executor, channel, load)

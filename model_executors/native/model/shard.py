@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from model_executors.native.kernels.transfer import copy_weights
 from model_executors.native.kernels.weight import has_fp8
 from model_executors.native.model.group import Group
 from model_executors.native.model.parts import Parts, Read
@@ -71,7 +72,8 @@ class ShardReader:
 
     def tensor(self, name: str) -> Tensor:
         # Always a copy: a mapped file may be deleted or paged out while the model runs.
-        return self.read(name).to(self.device, memory_format=torch.contiguous_format, copy=True)
+        stored = self.read(name)
+        return copy_weights(torch.empty(stored.shape, dtype=stored.dtype, device=self.device), stored)
 
     def optional(self, name: str) -> Tensor | None:
         return self.tensor(name) if name in self.shard.infos else None

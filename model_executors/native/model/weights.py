@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels.four_bit import BLOCK
+from model_executors.native.kernels.transfer import copy_weights
 from model_executors.native.kernels.weight import (
     FP8,
     Weight,
@@ -100,5 +101,5 @@ def _join(parts: list[Tensor], device: torch.device) -> Tensor:
     *experts, _, columns = parts[0].shape
     joined = torch.empty(*experts, sum(rows), columns, dtype=parts[0].dtype, device=device)
     for target, part in zip(joined.split(rows, -2), parts, strict=True):
-        target.copy_(part)
+        copy_weights(target, part)
     return joined

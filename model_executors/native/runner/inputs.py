@@ -122,11 +122,11 @@ def _is_short(chunk: Chunk) -> bool:
 
 
 def _wanted(inputs: Inputs, decodes: int, chunks: list[tuple[Chunk, int]]) -> list[int] | None:
-    # An adapter's plan is laid out for all tokens, and a prompt's scores, its mean and a draft head need them all.
+    # A prompt's scores, its mean and a draft head need them all.
     needs_all = (
         job.scores_prompt or job.request.pooling or job.drafting for job in (c.sequence.job for c, _ in chunks)
     )
-    if not inputs.tiles or inputs.lora_slots is not None or any(needs_all):
+    if not inputs.tiles or any(needs_all):
         return None
     drawn = [*range(decodes), *sorted({first + index for chunk, first in chunks for _, index in chunk.draws})]
     # No kernel takes an empty batch.

@@ -30,6 +30,8 @@ from model_executors.native.scheduling.job import Job, Sequence
 from model_executors.native.scheduling.step import PENDING, Chunk, Step
 from model_executors.native.sleep.memory import Memory
 
+_ATTENTION = {"qkv_proj", "o_proj", "cross_q_proj", "cross_kv_proj", "cross_o_proj"}
+
 
 @dataclass(slots=True)
 class Forward:
@@ -79,6 +81,9 @@ class Runner:
         inputs, chunks = decoder_inputs(step, self.model.tile_size, self.model.vocab_size)
         if self.model.reads_offsets:
             inputs.offsets = picture_offsets(inputs, step, chunks)
+        # An adapter's plan is laid out for all tokens, so a last MLP that it may change needs them all.
+        if inputs.lora_slots is not None and not all(site[1] in _ATTENTION for site in self._lora_sites):
+            inputs.wanted = None
         hidden = self.decode(inputs, inputs.shape)
         draws = list(zip(step.decodes, range(len(step.decodes)), strict=True))
         draws += [(sequence, first + index) for chunk, first in chunks for sequence, index in chunk.draws]

@@ -19,6 +19,7 @@ from benchmarks import peers
 from benchmarks.convert import SHAPE, in_new_process, write_source
 from builder_service.sources.random import SHAPES
 from enginehouse.bench import Workload, measure
+from enginehouse.launch import LocalClient
 
 FP8 = {"quantization": "fp8", "kv_cache_quantization": "fp8"}
 ONE_REQUEST = Workload(requests=4, concurrency=1)
@@ -155,18 +156,26 @@ def run_transformers(name: str) -> None:
         report(name, f"{case} transformers", output_tokens_per_second=rate, concurrency=workload.concurrency)
 
 
-def run_load(client: enginehouse.Client) -> None:
+def run_load(client: LocalClient) -> None:
     """The only case with weights in the store, so that reading and checking them counts. It needs 32 GB of disk."""
     with tempfile.TemporaryDirectory(dir=client.home) as source:
         write_source(Path(source), SHAPES[SHAPE]["num_hidden_layers"])
         client.build(source, "stored", verify=False, dtype="bfloat16").wait()
-    # The first load compiles whatever kernels the cache lacks.
-    for case in ("first", "kernels cached"):
-        started = time.perf_counter()
-        client.load("stored", device="cuda")
-        client.generate("stored", "Hello", max_tokens=1)
-        report("load", case, seconds=time.perf_counter() - started)
-        client.unload("stored")
+    time_loads(client, "stored", "cuda")
+
+
+def time_loads(client: LocalClient, name: str, device: str) -> None:
+    """The first load compiles whatever kernels the cache lacks."""
+    with (client.home / "logs" / "runtime.log").open() as log:
+        for case in ("first", "kernels cached"):
+            log.read()
+            started = time.perf_counter()
+            client.load(name, device=device)
+            client.generate(name, "Hello", max_tokens=1)
+            seconds = time.perf_counter() - started
+            lines = [json.loads(line) for line in log if '"Load phase"' in line]
+            report("load", case, seconds=seconds, phases={line["phase"]: line["seconds"] for line in lines})
+            client.unload(name)
 
 
 def report(suite: str, case: str, **figures: Any) -> None:

@@ -106,10 +106,8 @@ def _ends(jobs: list[Job], parents: Tensor, tokens: Tensor) -> Tensor:
     pairs = [number << _TOKEN_BITS | token for number, beam in enumerate(beams) for token in ending_tokens(beam)]
     # The last is above all pairs, so every search finds a place.
     known = upload(np.sort([*pairs, np.iinfo(np.int64).max]), tokens.device)
-    first, full = upload(
-        [(number * job.width, len(job.sequences[0].tokens) + 1 >= job.max_len) for number, job in enumerate(jobs)],
-        tokens.device,
-    ).split(1, 1)
+    rows = [(number * job.width, len(job.sequences[0].tokens) + 1 >= job.max_len) for number, job in enumerate(jobs)]
+    first, full = upload(rows, tokens.device).chunk(2, 1)
     asked = tokens.add(parents + first, alpha=1 << _TOKEN_BITS)
     return (known.take(torch.searchsorted(known, asked)) == asked) | (full > 0)
 

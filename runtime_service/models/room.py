@@ -132,8 +132,8 @@ class Room:
 
 def _ask_to_leave(rivals: list[Sleeper]) -> float | None:
     """Start the next one's sleep, or return in how many seconds that is due. Otherwise a change must be awaited."""
-    leaving = [each for each in rivals if each.leaving]
-    staying = [each for each in rivals if not each.moving]
+    leaving = [each for each in rivals if each.giving_way]
+    staying = [each for each in rivals if not (each.moving or each.giving_way)]
     if any(not each.instance.gate.inside for each in leaving):
         return None
     if idle := [each for each in staying if not each.instance.gate.inside]:

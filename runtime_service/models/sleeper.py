@@ -60,6 +60,8 @@ class Sleeper:
         self._task: asyncio.Task[None] | None = None
         # Room has been made for it, which it is taking.
         self._arriving = False
+        # Its worker has been told to end, and still holds the device.
+        self._stopping = False
         # Its worker could not get the host memory.
         self._denied_host = False
         self._drained = asyncio.Event()
@@ -75,6 +77,11 @@ class Sleeper:
     @property
     def leaving(self) -> bool:
         return self._move == "leave"
+
+    @property
+    def giving_way(self) -> bool:
+        """Its memory on the device comes free, once no call is inside its gate."""
+        return self.leaving or self._stopping
 
     @property
     def footprint(self) -> Footprint:
@@ -102,8 +109,8 @@ class Sleeper:
     @property
     def can_make_room(self) -> bool:
         """Now, or once its move has ended."""
-        if self.leaving or not self._on_device:
-            return self.leaving
+        if self.giving_way or not self._on_device:
+            return self.giving_way
         return self.instance.options.may_sleep and (not self.instance.unsaved or self._room.fits_host(self))
 
     @property
@@ -133,9 +140,12 @@ class Sleeper:
     async def stop(self) -> None:
         """End its worker. No request can wake it from that."""
         await self._end_move()
-        self.instance.asleep = None
-        await self.instance.stop()
-        self._attend()
+        self._stopping, self.instance.asleep = self._on_device, None
+        try:
+            await self.instance.stop()
+        finally:
+            self._stopping = False
+            self._attend()
 
     async def close(self) -> None:
         self._closed = True
@@ -166,7 +176,7 @@ class Sleeper:
 
     @property
     def _on_device(self) -> bool:
-        return self._arriving or self.leaving or (self.instance.has_worker and not self.instance.asleep)
+        return self._arriving or self.giving_way or (self.instance.has_worker and not self.instance.asleep)
 
     @property
     def _has_rivals(self) -> bool:
@@ -281,7 +291,7 @@ class Sleeper:
 
     async def _arrive(self) -> None:
         room = self._room
-        if self.footprint.awake:
+        if self.footprint.awake or not self.starting:
             async with room.queue(self.devices):
                 await room.clear_for(self)
         # Its share is noted at once, so the next in line need not wait for it to load.
@@ -297,15 +307,17 @@ class Sleeper:
     async def _try_device(self) -> bool:
         """False if it found too little memory, and others can make room."""
         instance, began = self.instance, time.monotonic()
-        self._arriving = True
+        # One who was in the way may have gone by the time that the shortage is known.
+        self._arriving, had_rivals = True, self._has_rivals
         try:
             await self._take_device()
             # A worker sizes its cache once.
-            if instance.asleep != "host" and instance.worker.capabilities.crowded and self._has_rivals:
+            crowded = instance.asleep != "host" and instance.worker.capabilities.crowded
+            if crowded and (had_rivals or self._has_rivals):
                 await instance.stop()
                 return False
         except ServiceError as error:
-            if _lacks_memory(error) and self._has_rivals:
+            if _lacks_memory(error) and (had_rivals or self._has_rivals):
                 return False
             raise
         finally:

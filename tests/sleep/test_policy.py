@@ -197,6 +197,20 @@ def test_a_model_that_cannot_get_memory_says_so_and_sleeps_on(echo):
     assert answers(echo, "a")
 
 
+def test_a_wake_waits_for_the_memory_of_a_worker_that_is_ending(echo):
+    (echo.faults / "room-for-one").touch()
+    load(echo, "a", **LARGE)
+    load(echo, ["fixed"], memory_fraction=0.8)
+    os.kill(pid := echo.worker_pid("fixed"), signal.SIGSTOP)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(echo.unload, "fixed")
+        wait_until(lambda: "fixed" not in places(echo))
+        request = pool.submit(answers, echo, "a")
+        wait_until(lambda: request.done() or echo.get_model("a").stats.waiting)
+        os.kill(pid, signal.SIGCONT)
+        assert request.result()
+
+
 def test_requests_that_wait_are_counted_and_can_give_up(echo):
     load(echo, "a", **SMALL)
     echo.sleep("a")

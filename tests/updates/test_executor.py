@@ -223,3 +223,23 @@ def test_a_tensor_without_those_that_a_family_knows_its_naming_by(family, word, 
     running, model = Running(source(family), tmp_path), reference_model(source(family))
     running.update(take(model, reference_model(source(family, seed=1)), word))
     assert_trainers(running, model)
+
+
+@NEEDS_5
+@pytest.mark.slow
+def test_a_tower_and_a_pooler_are_refused(tmp_path):
+    from tests.pictures.tiny import write_source
+    from tests.pooling.tiny import tiny
+
+    write_source("llava", tmp_path / "llava")
+    running = Running(tmp_path / "llava", tmp_path)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(tmp_path / "llava", dtype=torch.float32)
+    state = {name: tensor.mul_(1.1) for name, tensor in model.state_dict().items()}
+    with pytest.raises(ServiceError, match=r"only the text half.*vision_tower"):
+        running.update(state)
+    running.update({name: tensor for name, tensor in state.items() if "language_model" in name or "lm_head" in name})
+    assert_trainers(running, model)
+
+    folder = tiny("bert", tmp_path / "bert")
+    with pytest.raises(ServiceError, match="Only a model that generates"):
+        Running(folder, tmp_path).update(load_file(folder / "model.safetensors"))

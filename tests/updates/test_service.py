@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import enginehouse
-from enginehouse import shared_memory
-from enginehouse.state_dicts import safetensors
+from enginehouse import cuda_ipc, shared_memory
+from enginehouse.state_dicts import lent_safetensors, safetensors
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
 from tests.runtime.support import refused, resident_bytes, runtime, steady_load
 from tests.support.services import wait_until
@@ -360,3 +360,25 @@ def test_a_swap_and_an_update_on_the_gpu_keep_the_worker(client, own, source, mo
         own.update_weights("updated", {name: one.cuda() for name, one in models["c"].state_dict().items()}, version="c")
         assert_serves(own, models, "c")
         assert own.worker_pid("updated") == pid
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_borrow_gets_the_values(client, artifact, models, monkeypatch):
+    """These tensors only claim to lie on a GPU."""
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(cuda_ipc, "lend", lambda _: (bytes(cuda_ipc.HANDLE_BYTES), 0))
+    state = models["b"].state_dict()
+    with loaded(client, artifact):
+        with refused("FAILED_PRECONDITION", "SHARING_UNAVAILABLE", "runs on the CPU"):
+            client.update_weights("updated", state, via="cuda_ipc")
+        # In pieces, handles could come from anywhere, and are not read.
+        (handles,) = lent_safetensors(state)
+        assert (
+            send(client, {"header": {"name": "updated", "size": len(handles)}}, {"data": handles})
+            == "INVALID_STATE_DICT"
+        )
+        assert list(client.update_weights("updated", state, version="b").via.values()) == ["shared_memory"]
+        monkeypatch.undo()
+        assert_serves(client, models, "b")

@@ -1,62 +1,81 @@
-"""The CPU table of docs/performance.md: Enginehouse through gRPC, beside transformers and CTranslate2 in-process.
+"""The CPU table of docs/performance.md: Enginehouse through gRPC, beside other programs without a server.
 
-Each figure is the median of interleaved rounds. CTranslate2 is left out unless it is installed.
+Each figure is the median of interleaved rounds. CTranslate2 needs `pip install ctranslate2`, and llama.cpp needs
+`pip install gguf` and its programs on the PATH.
 """
 
 import argparse
-import importlib.util
 import json
 import statistics
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
 import transformers
 
 import enginehouse
-from benchmarks import peers
+from benchmarks import llama_cpp, peers
 from enginehouse.bench import Workload, measure
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small")
-WORKLOADS = (Workload(2, 1, 64, 64), Workload(16, 16, 64, 64))
+PEERS = ("transformers", "ctranslate2", "llama.cpp")
+QUANTIZATIONS = ("none", "int8", "int8-dynamic")
+WARMUP_TOKENS = 2
 
 Runner = Callable[[Workload], float]
 
 
-def served(client: enginehouse.Client, model: str, name: str, quantization: str | None) -> Runner:
-    client.build(model, name, dtype="float32", quantization=quantization, verify=False).wait()
-    client.load(name, device="cpu")
-    return lambda workload: measure(client, name, workload).output_tokens_per_second
+def served(client: enginehouse.Client, model: str, quantization: str) -> Runner:
+    client.build(model, quantization, dtype="float32", quantization=quantization, verify=False).wait()
+    client.load(quantization, device="cpu", kv_cache_tokens=8192)
+    return lambda workload: measure(client, quantization, workload).output_tokens_per_second
 
 
-def runners(client: enginehouse.Client, model: str, scratch: Path) -> dict[str, Runner]:
+def others(model: str, wanted: list[str], folder: Path) -> Iterator[tuple[str, Runner]]:
     config = transformers.AutoConfig.from_pretrained(model)
-    reference = peers.model_class(config).from_pretrained(model, dtype=torch.float32)
-    others = {"transformers": peers.with_transformers(reference)}
-    if importlib.util.find_spec("ctranslate2"):
-        others["ctranslate2"] = peers.with_ctranslate2(model, "float32", scratch / "float32")
-        others["ctranslate2 int8"] = peers.with_ctranslate2(model, "int8", scratch / "int8")
-    return {
-        "enginehouse": served(client, model, "float32", None),
-        "enginehouse int8": served(client, model, "int8", "int8"),
-        **{name: partial(peers.rate, generate, config.vocab_size) for name, generate in others.items()},
-    }
+
+    def timed(generate: peers.Generate) -> Runner:
+        return partial(peers.rate, generate, config.vocab_size, warmup_len=WARMUP_TOKENS)
+
+    if "transformers" in wanted:
+        reference = peers.model_class(config).from_pretrained(model, dtype=torch.float32)
+        yield "transformers", timed(peers.with_transformers(reference))
+    if "ctranslate2" in wanted:
+        for kind in ("float32", "int8"):
+            yield f"ctranslate2 {kind}", timed(peers.with_ctranslate2(model, kind, folder / f"ctranslate2-{kind}"))
+    if "llama.cpp" in wanted and config.model_type == "llama":
+        for kind in ("F32", "Q8_0"):
+            if not (path := folder / f"{kind}.gguf").exists():
+                llama_cpp.write_gguf(model, kind, path)
+            yield f"llama.cpp {kind}", partial(llama_cpp.rate, path)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--quantizations", nargs="*", default=QUANTIZATIONS)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tokens", type=int, default=64, help="in and out")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for builds and conversions, to use them again")
     arguments = parser.parse_args()
+    versions = {name: llama_cpp.version() if name == "llama.cpp" else version(name) for name in arguments.peers}
+    print(json.dumps({"threads": torch.get_num_threads(), "torch": torch.__version__, **versions}), flush=True)
     for model in arguments.models:
-        with tempfile.TemporaryDirectory() as scratch, enginehouse.local(Path(scratch, "home")) as client:
-            contenders = runners(client, model, Path(scratch))
-            for workload in WORKLOADS:
-                rounds = [{name: run(workload) for name, run in contenders.items()} for _ in range(arguments.rounds)]
-                rates = {name: round(statistics.median(each[name] for each in rounds), 1) for name in contenders}
-                print(json.dumps({"model": model, "concurrency": workload.concurrency, **rates}), flush=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(arguments.keep or scratch, Path(model).name)
+            with enginehouse.local(folder / "home") as client:
+                contenders = {f"enginehouse {name}": served(client, model, name) for name in arguments.quantizations}
+                contenders.update(others(model, arguments.peers, folder))
+                for requests, concurrency in ((2, 1), (16, 16)):
+                    workload = Workload(requests, concurrency, arguments.tokens, arguments.tokens)
+                    rounds = [[run(workload) for run in contenders.values()] for _ in range(arguments.rounds)]
+                    medians = (round(statistics.median(rates), 1) for rates in zip(*rounds, strict=True))
+                    figures = dict(zip(contenders, medians, strict=True))
+                    print(json.dumps({"model": model, "concurrency": concurrency, **figures}), flush=True)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,12 @@ from enginehouse.bench import Workload
 Generate = Callable[[torch.Tensor, int], int]
 
 
-def rate(generate: Generate, vocab_size: int, workload: Workload) -> float:
+def rate(generate: Generate, vocab_size: int, workload: Workload, warmup_len: int | None = None) -> float:
     """Output tokens a second, in fixed batches of the workload's concurrency."""
     prompts = torch.randint(vocab_size // 20, vocab_size * 19 // 20, (workload.requests, workload.input_len))
     batches = prompts.split(workload.concurrency)
-    # At full length, since attention libraries plan each new length once.
-    generate(batches[0], workload.output_len)
+    # On a GPU at full length, since attention libraries plan each new length once.
+    generate(batches[0], warmup_len or workload.output_len)
     started = time.perf_counter()
     tokens = sum(generate(batch, workload.output_len) for batch in batches)
     seconds = time.perf_counter() - started
@@ -53,7 +53,8 @@ def with_transformers(model: Any) -> Generate:
 def with_ctranslate2(model: str, compute_type: str, folder: Path) -> Generate:
     import ctranslate2
 
-    ctranslate2.converters.TransformersConverter(model).convert(str(folder), quantization=compute_type)
+    if not folder.exists():
+        ctranslate2.converters.TransformersConverter(model).convert(str(folder), quantization=compute_type)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     translates = transformers.AutoConfig.from_pretrained(model).is_encoder_decoder
     engine = (ctranslate2.Translator if translates else ctranslate2.Generator)(

@@ -99,6 +99,13 @@ def test_a_16_bit_model_gets_integer_products_too():
     Bench("cpu", torch.bfloat16).assert_close(kernels.project(x, prepared), reference.project(x, weight))
 
 
+def test_a_float16_model_sums_in_float32():
+    matrix, bias, x = torch.randn(131, 1056).half(), torch.randn(131).half(), torch.randn(3, 1056).half()
+    prepared = kernels.prepare(dense_weight(matrix, bias))
+    assert prepared.panels
+    torch.testing.assert_close(kernels.project(x, prepared), (x.double() @ matrix.double().T + bias).half())
+
+
 def test_an_input_of_another_width_is_not_read():
     with pytest.raises(ValueError, match="1024 columns"):
         kernels.project(torch.zeros(1, 1024), kernels.prepare(dense_weight(torch.randn(131, 1056), torch.randn(131))))

@@ -23,13 +23,14 @@ def test_weight_only_models_equal_their_reference(family, quantization, tmp_path
     torch.testing.assert_close(actual, expected, atol=1e-3, rtol=0)
 
 
-def test_an_fp8_model_loses_no_more_than_its_reference(tmp_path):
+@pytest.mark.parametrize(("weights", "cache"), [("fp8", "fp8"), ("int8-dynamic", None)])
+def test_a_model_that_rounds_inputs_loses_no_more_than_its_reference(weights, cache, tmp_path):
     """One different rounding changes all later ones, so the two agree only in how far they stray."""
     source = tiny_model("llama", tmp_path / "source")
-    fp8 = build(source, tmp_path / "fp8", "bfloat16", quantization="fp8", kv_cache_quantization="fp8")
+    lossy = build(source, tmp_path / "lossy", "bfloat16", quantization=weights, kv_cache_quantization=cache)
     exact, reference, actual = (
         torch.cat(all_logits(load_transformer(folder, torch.device(device), max_positions=512), token_lists(150, 9)))
-        for folder, device in [(convert(source, tmp_path, dtype="float32"), "cpu"), (fp8, "cpu"), (fp8, "cuda")]
+        for folder, device in [(convert(source, tmp_path, dtype="float32"), "cpu"), (lossy, "cpu"), (lossy, "cuda")]
     )
     assert (actual - exact).norm() < 1.2 * (reference - exact).norm()
 

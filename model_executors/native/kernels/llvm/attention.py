@@ -20,7 +20,7 @@ from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.reference.attention import ReferenceAttention, normalize_heads
 
 # A prompt's tokens each read all their keys. Beyond this many, products of whole blocks are faster.
-_LONGEST_PROMPT = 512
+_LONGEST_PROMPT = 320
 _Kind = Literal["causal", "cross", "bidirectional"]
 
 

@@ -248,7 +248,7 @@ class Program:
         return branch
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
         builder, counter = self.builder, Variable(self.index(start))
         test, body, after = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)

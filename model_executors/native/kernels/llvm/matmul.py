@@ -33,6 +33,7 @@ from model_executors.native.kernels.llvm.language import (
     Variable,
     vector,
 )
+from model_executors.native.kernels.reference.packing import has_own_arithmetic
 from model_executors.native.kernels.weight import Panels, Weight
 
 # bfloat16 is read as the upper half of a float32.
@@ -46,13 +47,18 @@ _TILES = {8: (6, 4, 2, 1), 16: (8, 4, 2, 1)}
 # AMX takes two whole tiles, then one that may be part empty. For the last few tokens VNNI is as fast.
 _AMX_TILES = (2 * amx.ROWS, amx.ROWS, 2, 1)
 _LEAST_FOR_AMX = 3
-# Of the input, this much goes through all panels before the next part does, and stays in the second-level cache.
-_BLOCK_BYTES = 2**18
+# A block of the input goes through all panels before the next does, and stays in the second-level cache. It has this
+# many bytes for each lane, since processors with wider registers have larger caches.
+_BLOCK_BYTES = 2**15
+_SLICE_COLUMNS = 1024
 _LEAST_BLOCK_TILES = 8
 _PREFETCH_BYTES = 1024
 _CHECKED_ROWS = 256
 # Before a token's rounded inputs: their scale in float32, and what its sums start from in int32.
 _HEADER_BYTES = 64
+
+# From which step of the streams to which.
+_Span = tuple[Value, Value]
 
 
 class _Form(NamedTuple):
@@ -86,7 +92,7 @@ def prepare(weight: Weight) -> Weight:
     target, integer = compiler.host(), weight.inputs is not None
     scale = weight.scale if weight.groups is None else weight.groups.scales[:, 0].contiguous()
     bias = None if weight.bias is None else weight.bias.float().contiguous()
-    values = weight.values if scale is not None else _narrowest(weight.values)
+    values = _narrowest(weight.values) if weight.values.dtype == torch.float32 else weight.values
     if integer and target.vnni:
         # VNNI multiplies unsigned bytes by signed ones.
         values = values.view(torch.uint8) ^ 128
@@ -122,7 +128,7 @@ def _has_kernel(weight: Weight) -> bool:
     if (groups := weight.groups) and (groups.codes != "int8" or groups.size or groups.zeros is not None):
         return False
     if (inputs := weight.inputs) is None:
-        return weight.dtype == torch.float32
+        return not has_own_arithmetic(weight.dtype)
     by_token = all(part is None for part in (inputs.smoothing, inputs.order, inputs.scale, inputs.group))
     return groups is not None and by_token and inputs == Inputs(rounding="int8")
 
@@ -160,45 +166,57 @@ def _product(
             _round(form, program, x + token * form.columns, operands + token * form.token_bytes)
         program.barrier()
 
-    def finish(panel: Value, token: Value, half: int, total: Value) -> None:
+    # Of one stream, in elements.
+    panels, panel_size = (rows + 2 * lanes - 1) // (2 * lanes), 2 * lanes * form.columns // _STREAMS
+    stride = panels * panel_size + _GAP_BYTES // form.dtype.itemsize
+    # Float sums of many tokens go through `out` after each slice of the columns. Integers take less room.
+    steps = form.columns // form.depth // _STREAMS
+    slices = 1 if form.integer else -(-form.columns // _SLICE_COLUMNS)
+    block = tiles[0] * max(_BLOCK_BYTES * lanes * slices // form.token_bytes // tiles[0], _LEAST_BLOCK_TILES)
+    slice_steps = program.index(steps).replaced(tokens > tiles[0], -(-steps // slices))
+
+    def finish(panel: Value, span: _Span, token: Value, half: int, total: Value) -> None:
         row = (panel * 2 + half) * lanes
         mask = program.arange(lanes) < (rows - row).to(I32) if form.ragged else None
+        target = out + token * rows + row
         if form.integer:
             header = operands + token * form.token_bytes
             total = (total + header.view(I32)[1]).to(F32) * header.view(F32)[0]
         if form.scaled:
             total *= (scale + row).load(lanes, mask)
-        if form.biased:
-            total += (bias + row).load(lanes, mask)
-        (out + token * rows + row).store(total, mask)
+        result = Variable(total + (bias + row).load(lanes, mask) if form.biased else total)
+        if slices > 1:
+            with program.when(span[0] > 0):
+                result.value = total + target.load(lanes, mask)
+        target.store(result.value, mask)
 
-    # Of one stream, in elements.
-    panels, panel_size = (rows + 2 * lanes - 1) // (2 * lanes), 2 * lanes * form.columns // _STREAMS
-    stride = panels * panel_size + _GAP_BYTES // form.dtype.itemsize
-    block = tiles[0] * max(_BLOCK_BYTES // form.token_bytes // tiles[0], _LEAST_BLOCK_TILES)
-    session = amx.configured(program, tokens > _LEAST_FOR_AMX - 1, 4 * _STREAMS) if form.amx else nullcontext()
-    with session, program.loop(0, tokens, block) as first:
-        end = (first + block).at_most(tokens)
+    def through_panel(panel: Value, span: _Span, first: Value, end: Value) -> None:
         # One pass over a panel fetches a little ahead of itself. Several passes fetch the next panel between them.
-        passes = (end - first + tiles[0] - 1) // tiles[0]
+        passes, step_size = (end - first + tiles[0] - 1) // tiles[0], 2 * lanes * form.depth
         distance = program.index(_PREFETCH_BYTES // form.dtype.itemsize).replaced(passes > 1, panel_size)
-        pace = program.index(2 * lanes * form.depth) // passes
-        with program.share(panels) as panel:
-            done = Variable(first)
-            reader = _Reader(form, values + panel * panel_size, stride, Variable(distance), pace)
-            for size in tiles:
-                least = _LEAST_FOR_AMX if size == amx.ROWS else size
-                with program.loop(done.value, end - (least - 1), size) as token:
-                    inputs = operands + token * form.token_bytes
-                    if size >= amx.ROWS:
-                        sums = _amx_tile(form, program, inputs, size, reader)
-                        with program.loop(0, (end - token).at_most(size)) as offset:
-                            for half in range(2):
-                                finish(panel, token + offset, half, (sums + (offset * 2 + half) * lanes).load(lanes))
-                    else:
-                        for (index, half), total in _tile(form, program, inputs, size, reader).items():
-                            finish(panel, token + index, half, total)
-                    done.value = token + size
+        done, ahead = Variable(first), Variable(span[0] * step_size + distance)
+        reader = _Reader(form, values + panel * panel_size, stride, span, ahead, program.index(step_size) // passes)
+        for size in tiles:
+            least = _LEAST_FOR_AMX if size == amx.ROWS else size
+            with program.loop(done.value, end - (least - 1), size) as token:
+                inputs = operands + token * form.token_bytes
+                if size >= amx.ROWS:
+                    sums = _amx_tile(form, program, inputs, size, reader)
+                    with program.loop(0, (end - token).at_most(size)) as index:
+                        for half in range(2):
+                            finish(panel, span, token + index, half, (sums + (index * 2 + half) * lanes).load(lanes))
+                else:
+                    for (offset, half), total in _tile(form, program, inputs, size, reader).items():
+                        finish(panel, span, token + offset, half, total)
+                done.value = token + size
+
+    with (
+        amx.configured(program, tokens > _LEAST_FOR_AMX - 1, 4 * _STREAMS) if form.amx else nullcontext(),
+        program.loop(0, tokens, block) as first,
+        program.loop(0, steps, slice_steps) as step,
+        program.share(panels) as panel,
+    ):
+        through_panel(panel, (step, (step + slice_steps).at_most(steps)), first, (first + block).at_most(tokens))
 
 
 class _Reader(NamedTuple):
@@ -207,6 +225,7 @@ class _Reader(NamedTuple):
     form: _Form
     start: Pointer
     stride: Value  # from one stream to the next
+    span: _Span
     ahead: Variable  # where to prefetch next
     pace: Value
 
@@ -214,9 +233,10 @@ class _Reader(NamedTuple):
     def steps(self) -> Iterator[tuple[Value, Pointer]]:
         """A loop that takes `depth` columns from each stream. It gives the first one's word of input, and weights."""
         form, size = self.form, 2 * self.form.target.lanes * self.form.depth
-        with self.start.program.loop(0, form.columns // form.depth // _STREAMS) as step:
+        with self.start.program.loop(*self.span) as step:
+            # Float products have no time to spare for a second line, and the processor brings its neighbour anyway.
             for stream in range(_STREAMS):
-                (self.start + self.stride * stream + self.ahead.value).prefetch(size * form.dtype.itemsize)
+                (self.start + self.stride * stream + self.ahead.value).prefetch(size if form.integer else CACHE_LINE)
             self.ahead.value += self.pace
             yield step * _STREAMS, self.start + step * size
 

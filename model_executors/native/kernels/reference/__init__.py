@@ -1,4 +1,4 @@
-"""Each kernel in plain PyTorch: the CPU path, and the oracle that the Triton kernels are tested against."""
+"""Each kernel in plain PyTorch: the oracle of the others, and the CPU path where `llvm` has no kernel."""
 
 from model_executors.native.kernels.reference.attention import ReferenceAttention
 from model_executors.native.kernels.reference.blocks import copy_blocks

@@ -17,8 +17,9 @@ def audit(scheduler):
             holders.update(pages)
             sizes |= dict.fromkeys(pages, group.page_blocks)
     assert holders == {page: count for page, count in enumerate(pool._holders) if count}
-    claimed = sum(job.claimed_blocks for job in scheduler.running) + sum(blocks for _, blocks in scheduler._borrowed)
-    assert 0 <= scheduler._unclaimed == pool.total - claimed
+    claims = scheduler._claims
+    claimed = sum(job.claimed_blocks for job in scheduler.running) + sum(blocks for _, blocks in claims._borrowed)
+    assert 0 <= claims._unclaimed == pool.total - claimed
     audit_pool(pool, sizes)
 
 

@@ -11,19 +11,13 @@ from typing import NamedTuple, Protocol
 
 from model_executors.native.cache.cache_map import CacheMap, Hit
 from model_executors.native.kernels.batch import PADDING_ROW
+from model_executors.native.scheduling.claims import Claims
 from model_executors.native.scheduling.job import Drafting, Job, Sequence
 from model_executors.native.scheduling.pacing import Pacer
 from model_executors.native.scheduling.step import PENDING, Chunk, Step
 from model_executors.native.scheduling.tenants import Tenants, by_order
 from model_executors.native.speculation.guesses import callers_draft, follows_callers_draft, guesses
 
-# Admission sets pages aside for a sequence's output, so that preemption is rare, but never more than one part
-# in this many of the cache: `max_tokens` is often far above what is generated.
-_LARGEST_RESERVE_PARTS = 256
-# A chunk holds pages beyond its sequence's window for one step. Admission leaves room for a chunk that keeps the
-# device busy, but never more than one part in this many of the cache. Longer chunks use whatever is free.
-_SLACK_TOKENS = 512
-_LARGEST_SLACK_PARTS = 16
 # The longest chunk of a prompt that is scored: all requests wait while its logits are made and read.
 _SCORED_CHUNK = 256
 # The most tokens that the cache's groups may lose of a prefix hit, beyond those that a drafter asks to see.
@@ -75,10 +69,7 @@ class Scheduler:
         self._pacer = pacer
         self._tenants = Tenants(limits.rows, cache.pool.total)
         self._free_rows = list(range(limits.rows, PADDING_ROW, -1))
-        # Blocks that no running job has claimed, and that are not the slack of the latest step's chunks.
-        self._unclaimed = cache.pool.total
-        self._borrowed: list[tuple[Job, int]] = []
-        self._reserve_tokens = cache.tokens_in(cache.pool.total) // _LARGEST_RESERVE_PARTS
+        self._claims = Claims(cache, limits.tokens)
         # What the step being planned can take beyond one token for each row in use.
         self._spare_tokens = 0
         # A drafter's tokens leave this many of them, or a full batch would keep every prompt waiting.
@@ -114,7 +105,7 @@ class Scheduler:
             sequence.computed += 1
 
     def schedule(self) -> Step:
-        self._take_back_slack()
+        self._claims.take_back_slack()
         self._yield_to_priority()
         self._yield_to_tenant()
         step = Step()
@@ -140,13 +131,6 @@ class Scheduler:
             self._admit(step)
         step.transfers = self.cache.pool.transfers()
         return step
-
-    def _take_back_slack(self) -> None:
-        for job, blocks in self._borrowed:
-            self._unclaimed += blocks
-            for sequence in job.sequences:
-                self.cache.trim(sequence)
-        self._borrowed.clear()
 
     def _turn_page(self, sequence: Sequence, step: Step) -> bool:
         """Get the page for a sequence's next token, unless it has no next token or that may take a preemption."""
@@ -239,18 +223,14 @@ class Scheduler:
             return False
         start, end = sequence.computed, sequence.computed + count
         slack = cache.slack(start, end + drafts) - cache.slack(start, end)
-        return not slack or self._borrow(sequence.job, [], slack)
+        return not slack or self._claims.borrow(sequence.job, slack)
 
     def _borrow(self, job: Job, advances: list[_Advance], slack: int) -> bool:
         """Find room for a step's slack: in what the job has claimed for later chunks, then in what none has claimed."""
         blocks = self.cache.sequence_blocks
         for sequence, count, _ in advances:
             slack -= max(0, blocks(len(sequence.tokens)) - blocks(sequence.computed + count))
-        if slack > self._unclaimed:
-            return False
-        self._unclaimed -= max(slack, 0)
-        self._borrowed.append((job, max(slack, 0)))
-        return True
+        return self._claims.borrow(job, slack)
 
     def _plan(self, job: Job, most: int) -> list[_Advance]:
         """How far each sequence goes in this step, by at most `most` tokens."""
@@ -345,18 +325,7 @@ class Scheduler:
 
     def _claim(self, job: Job, hit: Hit) -> int | None:
         """The blocks to set aside for the job, or None if the cache or the batch has no room for it."""
-        cache = self.cache
-        length = max(len(sequence.tokens) for sequence in job.sequences)
-        if job.width > len(self._free_rows) or cache.most_blocks(job, length, hit) > cache.pool.free:
-            return None
-        claim = self._wanted_blocks(job, hit)
-        chunk = min(length - hit.tokens, self._limits.tokens, _SLACK_TOKENS)
-        slack = cache.slack(length - chunk, length) if self.running else 0
-        return claim if claim + min(slack, cache.pool.total // _LARGEST_SLACK_PARTS) <= self._unclaimed else None
-
-    def _wanted_blocks(self, job: Job, hit: Hit) -> int:
-        length = max(len(sequence.tokens) for sequence in job.sequences)
-        return max(0, self.cache.most_blocks(job, min(length + self._reserve_tokens, job.max_len - 1), hit))
+        return None if job.width > len(self._free_rows) else self._claims.available(job, hit, alone=not self.running)
 
     def _fits_step(self, job: Job, hit: Hit) -> bool:
         if self._pacer and not self._pacer.room(hit.tokens, 1):
@@ -372,10 +341,9 @@ class Scheduler:
         for sequence, row in zip(job.sequences, job.rows, strict=False):
             sequence.row = row
         job.forked = len(job.sequences) == 1
-        job.claimed_blocks = claim
+        self._claims.grant(job, claim)
         job.start_time = job.start_time or time.monotonic()
         self._tenants.start(job)
-        self._unclaimed -= claim
         self._spare_tokens -= job.width
         self.cache.admit(job, hit, step)
         if job.cached_tokens is None:
@@ -403,7 +371,7 @@ class Scheduler:
             return
         job = self._tenants.neediest(self.waiting[0].decoding.priority)
         while self._can_start(job) and self._claim(job, hit := self._find(job)) is None:
-            if (other := self._tenants.giving_way(job, self._wanted_blocks(job, hit), self.running)) is None:
+            if (other := self._tenants.giving_way(job, self._claims.wanted(job, hit), self.running)) is None:
                 return
             self._preempt(other)
             self._tenants.put_first(job)
@@ -426,5 +394,5 @@ class Scheduler:
         for sequence in job.sequences:
             sequence.row = PADDING_ROW
         self._free_rows += job.rows
-        self._unclaimed += job.claimed_blocks
-        job.rows, job.claimed_blocks, job.solo = [], 0, None
+        self._claims.release(job)
+        job.rows, job.solo = [], None

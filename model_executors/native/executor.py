@@ -35,6 +35,7 @@ from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
 from model_executors.native.speech.timestamps import speech_processors
 from model_executors.processors import installed_processors
 from model_executors.protocol import Output, Request, Stats
+from model_formats.spec.feed_forward import Experts
 from service_core.errors import InvalidArgument, ServiceError
 from service_core.failure import Failure
 from service_core.logs import load_phase
@@ -76,7 +77,7 @@ class NativeExecutor:
             sizes.limits.max_num_tokens or sizes.step_tokens,
             chunked_prefill=options.chunked_prefill is not False,
         )
-        self._pacer = pacer_for(options, on_gpu)
+        self._pacer = pacer_for(options, on_gpu, experts=bool(model.spec.decoder.blocks(Experts)))
         self._scheduler = Scheduler(self._cache, step_limits, self._intake.ready, self._speculator, self._pacer)
         self._new_sampler = functools.partial(Sampler, self._runner, processors, sizes.limits.max_batch_size)
         self._sampler = self._new_sampler()

@@ -326,7 +326,7 @@ def test_a_snapshot_serves_a_request_that_needs_its_blocks():
 
 def test_a_paced_prompt_leaves_room_for_another_tenants():
     machine = Machine(layers(1), 4096, step_tokens=256, paced=True)
-    cached_tokens(machine, *([first] * first for first in range(5, 10)))
+    cached_tokens(machine, *([first] * first for first in range(4, 10)))
     machine.submit([1], max_tokens=50)
     machine.step()
     long = machine.submit(range(900), max_tokens=1).sequences[0]

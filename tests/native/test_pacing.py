@@ -7,8 +7,9 @@ import pytest
 
 from benchmarks.arrivals import Arrival, mixed_lengths
 from benchmarks.simulation import MIXED_OVERHEAD, simulate
-from model_executors.native.scheduling.pacing import StepTimes, Work
+from model_executors.native.scheduling.pacing import StepTimes, Work, pacer_for
 from model_executors.protocol import Decoding, Request
+from service_core.options.load import LoadOptions
 from tests.native.driving import Driver, convert
 from tests.native.oracle import random_prompts
 
@@ -37,6 +38,25 @@ def test_requests_that_replace_each_other_lose_no_throughput():
     arrivals = [Arrival(0, 2048, 16 + number * 7 % 48) for number in range(64)]
     whole, paced = (simulate(arrivals, target, at_once=16).figures() for target in (0, None))
     assert paced["output_tokens_per_second"] > 0.98 * whole["output_tokens_per_second"]
+
+
+def test_a_burst_beside_one_decode_takes_full_steps():
+    earlier = [Arrival(number, length, 1) for number, length in enumerate([128, 2048, 500, 4000])]
+    arrivals = [*earlier, Arrival(9, 20, 30), *[Arrival(9.05, 1000, 2)] * 12]
+    assert simulate(arrivals).times == simulate(arrivals, 0).times
+
+
+@pytest.mark.parametrize("overhead", [0.02, 0.06], ids=["near-the-target", "beyond-it"])
+def test_a_slow_models_long_prompt_is_not_cut_up_after_prompts_of_one_length(overhead):
+    arrivals = [*(Arrival(number, 250, 1) for number in range(12)), Arrival(20, 20, 400), Arrival(20.1, 16_000, 1)]
+    whole, paced = (simulate(arrivals, target, overhead).times[-1] for target in (0, None))
+    assert paced[1] - paced[0] < 1.05 * (whole[1] - whole[0])
+
+
+def test_experts_are_paced_only_on_request():
+    assert pacer_for(LoadOptions(), on_gpu=True)
+    assert not pacer_for(LoadOptions(), on_gpu=True, experts=True)
+    assert pacer_for(LoadOptions(target_gap_seconds=0.05), on_gpu=True, experts=True)
 
 
 def test_step_times_follow_a_change_and_shrug_off_stalls():

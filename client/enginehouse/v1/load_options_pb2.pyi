@@ -86,7 +86,7 @@ class LoadOptions(google.protobuf.message.Message):
     """Read long prompts over several steps. On by default."""
     target_gap_seconds: builtins.float
     """While requests decode, prompts are read in chunks that keep a step about this short, unless the model is
-    overloaded. 0 turns that off. The default is 0.026 on a GPU, and 0 on the CPU.
+    overloaded. 0 turns that off. The default is 0.026 on a GPU, and 0 with experts or on the CPU.
     """
     cuda_graphs: builtins.bool
     """Replay steps as CUDA graphs. On by default."""

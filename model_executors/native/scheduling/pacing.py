@@ -12,11 +12,13 @@ from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.step import Step
 from service_core.options.load import LoadOptions
 
-# By whether the device is a GPU. A CPU's steps differ too much from model to model for a default.
-_DEFAULT_SECONDS = {True: 0.026, False: 0.0}
+_DEFAULT_SECONDS = 0.026
+# By whether the device is a GPU.
 _UNIT_TOKENS = {True: 128, False: 8}
-# A model is overloaded once this many requests wait, or one for this many steps, and until all prompts are read.
+# A model is overloaded once this many requests wait, in all or for each that decodes, or one has waited for this many
+# steps. It stays so until all prompts are read.
 _MOST_WAITING = 32
+_MOST_WAITING_FOR_EACH = 4
 _PATIENCE_STEPS = 10
 # Where decoding alone takes more of a step than this, what is left would not read prompts as fast as they come.
 _LARGEST_DECODE_SHARE = 2 / 3
@@ -43,12 +45,14 @@ class StepTimes:
 
     def __init__(self) -> None:
         self.count = 0
+        self.fewest_tokens, self.most_tokens = math.inf, 0.0
         self.costs = Work(0, 0, 0, 0)
         self._products = [[0.0] * len(Work._fields) for _ in Work._fields]
         self._sums = [0.0] * len(Work._fields)
 
     def add(self, work: Work, seconds: float) -> None:
         self.count += 1
+        self.fewest_tokens, self.most_tokens = min(self.fewest_tokens, work.tokens), max(self.most_tokens, work.tokens)
         rates, costs = [amount / seconds for amount in work], list(self.costs)
         for index, (rate, row) in enumerate(zip(rates, self._products, strict=True)):
             row[:] = [_FADING * product + rate * other for product, other in zip(row, rates, strict=True)]
@@ -82,13 +86,15 @@ class Pacer:
         self._tokens, self._least_tokens, self._blocks = decoding, decoding + self._unit, blocks
         if waiting:
             waited = now - waiting[0].queued_time
-            self._overloaded |= len(waiting) >= _MOST_WAITING or waited > _PATIENCE_STEPS * self._seconds
+            most = min(_MOST_WAITING, _MOST_WAITING_FOR_EACH * (decoding + 1))
+            self._overloaded |= len(waiting) >= most or waited > _PATIENCE_STEPS * self._seconds
         elif not reading:
             self._overloaded = False
         costs = self._times.costs
         taken = costs.steps + costs.blocks * blocks + costs.tokens * decoding
-        paced = decoding and not self._overloaded and self._times.count >= _LEAST_TIMINGS and costs.tokens + costs.pairs
-        self._left = self._seconds - taken if paced and taken <= _LARGEST_DECODE_SHARE * self._seconds else math.inf
+        reachable = taken <= min(_LARGEST_DECODE_SHARE * self._seconds, self._seconds - costs.tokens * self._unit)
+        paced = decoding and reachable and not self._overloaded and self._knows_costs()
+        self._left = self._seconds - taken if paced else math.inf
 
     def room(self, start: int, most: int) -> int:
         """How many of `most` tokens the step can still read of a prompt, from this position."""
@@ -127,9 +133,18 @@ class Pacer:
             self._times.add(work, seconds)
         self._last_read = now
 
+    def _knows_costs(self) -> bool:
+        """Steps of one size do not tell a step's own cost from its tokens', and pacing to that size never would."""
+        times, costs = self._times, self._times.costs
+        varied = times.most_tokens >= 2 * times.fewest_tokens or times.most_tokens * costs.tokens >= 2 * self._seconds
+        return varied and times.count >= _LEAST_TIMINGS and costs.tokens + costs.pairs > 0
 
-def pacer_for(options: LoadOptions, on_gpu: bool) -> Pacer | None:
-    seconds = _DEFAULT_SECONDS[on_gpu] if options.target_gap_seconds is None else options.target_gap_seconds
+
+def pacer_for(options: LoadOptions, on_gpu: bool, *, experts: bool = False) -> Pacer | None:
+    # A CPU's steps differ too much from model to model for a default. And the shortest chunk reads every expert, which
+    # a small batch of decodes does not, so there short steps cost throughput.
+    default = _DEFAULT_SECONDS if on_gpu and not experts else 0
+    seconds = default if options.target_gap_seconds is None else options.target_gap_seconds
     return Pacer(seconds, _UNIT_TOKENS[on_gpu]) if seconds and options.chunked_prefill is not False else None
 
 

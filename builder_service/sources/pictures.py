@@ -40,9 +40,7 @@ def with_tower(source: Source, folder: Path, options: BuildOptions) -> Source:
         pictures, tower, names = _plan(source, folder, config)
     except Unserved as why:
         return dataclasses.replace(source, notes=[*source.notes, f"The artifact takes no pictures, since {why}."])
-    template = None if options.tokenizer else _processors_template(folder)
-    if template:
-        source.text_references.pretrained.chat_template = template
+    template = None if options.tokenizer else adopt_processors_template(source.text_references.pretrained, folder)
 
     def write_tokenizer(target: Path) -> None:
         source.write_tokenizer(target)
@@ -139,9 +137,11 @@ def _count_rows(modules: Any, pictures: Pictures, processor: Any) -> int:
         return len(modules({name: each.to("meta") for name, each in tensors.items()}))
 
 
-def _processors_template(folder: Path) -> str | None:
+def adopt_processors_template(tokenizer: Any, folder: Path) -> str | None:
     """Where an older processor has one of its own, the tokenizer's may know nothing of pictures."""
     if (folder / "chat_template.jinja").exists() or not (folder / "chat_template.json").exists():
         return None
-    template = read_json(folder / "chat_template.json").get("chat_template")
-    return template if isinstance(template, str) else None
+    if not isinstance(template := read_json(folder / "chat_template.json").get("chat_template"), str):
+        return None
+    tokenizer.chat_template = template
+    return template

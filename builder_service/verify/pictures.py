@@ -10,15 +10,18 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
+from msgspec.structs import replace
+from safetensors.torch import save_file
 
 from builder_service.sources import PROCESSOR_FILES
 from model_executors.protocol import Picture, TensorFile
 from model_formats.pictures.settings import Pictures, read_pictures
 from model_formats.text.tokenizer import Tokenizer
+from service_core.digests import digest_file
 from service_core.errors import FailedPrecondition
 from service_core.textfiles import read_json
 
-# Not square, so that height and width cannot be mistaken. Wide, since a tiling processor then makes few tiles.
+# Not square, so that height and width cannot be mistaken.
 _SIZE = (448, 112)
 _TEXT = "Look at this.{} What does the picture show?"
 
@@ -43,14 +46,18 @@ def show_picture(artifact: Path, scratch: Path) -> Shown | None:
     # Only now, since Pillow is optional.
     from PIL import Image
 
-    from model_formats.pictures.processor import Processor
+    from model_formats.pictures.processor import image_processor, process
 
     image = Image.fromarray(np.random.RandomState(0).randint(256, size=(8, 32, 3), dtype=np.uint8)).resize(_SIZE)
-    processed = Processor(artifact / "tokenizer").process(image, path := scratch / "picture")
+    if pictures.layout == "tiles":
+        # Each tile costs a whole pass of the tower, and shows nothing that the first does not.
+        pictures = replace(pictures, settings=pictures.settings | {"do_image_splitting": False})
+    tensors, rows, written = process(pictures, image_processor(pictures), image)
+    save_file(tensors, path := scratch / "picture")
     text = _TEXT.format(pictures.marker)
-    expanded = pictures.expand(text, [processed.text]) if pictures.entry == "tokens" else text
+    expanded = pictures.expand(text, [written]) if pictures.entry == "tokens" else text
     ids = [] if pictures.entry == "encoder_output" else Tokenizer(artifact / "tokenizer").encode(expanded, True)
-    return Shown(pictures, image, text, ids, Picture(TensorFile(processed.digest, str(path)), processed.rows))
+    return Shown(pictures, image, text, ids, Picture(TensorFile(digest_file(path), str(path)), rows))
 
 
 def library_inputs(shown: Shown, model: Any, source: Path, tokenizer: Any, ids: list[int]) -> dict[str, torch.Tensor]:

@@ -10,6 +10,7 @@ import msgspec
 from builder_service.sources import PROCESSOR_FILES
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from builder_service.sources.hf.tokenizer_files import find_tokenizer
+from builder_service.sources.pictures import adopt_processors_template
 from builder_service.sources.wanted import WANTED
 from builder_service.verify import gate, pooled, prompts
 from builder_service.verify.comparison import Comparison, compare
@@ -17,6 +18,7 @@ from builder_service.verify.reference import Original, Reference, uses_long_rope
 from builder_service.verify.samples import Sample, Subject, longest_prompt, run_samples
 from builder_service.verify.text import verify_text
 from model_executors.choice import choose_load_backend
+from model_formats.pictures.settings import read_pictures
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.hardware.machine import this_machine
 from service_core.locations import Locations
@@ -193,8 +195,11 @@ def _text_mismatch(artifact: Artifact, original: Original, subject: Subject) -> 
     if artifact.manifest.source.format != "hf" or artifact.manifest.options.tokenizer:
         return None
     options = BuildOptions(merge_lora=str(original.merged_lora) if original.merged_lora else None)
+    references = load_tokenizer(find_tokenizer(original.folder, options)[0]).references
+    if read_pictures(subject.folder / "tokenizer"):
+        adopt_processors_template(references.pretrained, original.folder)
     try:
-        verify_text(subject.folder, load_tokenizer(find_tokenizer(original.folder, options)[0]).references)
+        verify_text(subject.folder, references)
     except FailedPrecondition as error:
         return error.message
     return None

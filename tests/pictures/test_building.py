@@ -2,18 +2,21 @@
 
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file, save_file
 
 from builder_service.convert import plan_conversion
 from builder_service.verify import gate
+from builder_service.verify.published import Question, check_published
 from builder_service.verify.reference import Original
 from model_formats.pictures.processor import Processor
 from model_formats.pictures.settings import read_pictures
 from model_formats.spec.tower import read_tower_spec
 from service_core.errors import FailedPrecondition, InvalidArgument
 from service_core.options.build import BuildOptions
+from service_core.settings import Settings
 from tests.convert.helpers import edit_json, edit_weights
 from tests.pictures.running import Built
 from tests.pictures.tiny import picture, write_source
@@ -51,6 +54,15 @@ def test_a_tower_that_cannot_be_served_leaves_the_text_half_and_a_note(gemma3, t
     conversion.write(artifact := tmp_path / "artifact")
     assert re.search(f"takes no pictures, since .*{why}", " ".join(conversion.notes))
     assert read_pictures(artifact / "tokenizer") is None and read_tower_spec(artifact / "checkpoint") is None
+
+
+def test_a_published_artifact_is_verified_again_with_its_picture(client, gemma3):
+    artifact = client.build(gemma3, "sees-again", verify=False, max_seq_len=112).wait()
+    store = Settings(home=Path(client.home)).open_store()
+    question = Question(prompt=[], max_tokens=2, source=None, merge_lora=None, backend="auto", device="cpu")
+    report = check_published(store, Path(client.home), store.artifacts.get(artifact.reference), question, print)
+    assert report.passed, report.problem
+    assert "a made-up picture" in str(report)
 
 
 def _scale_projector(artifact):

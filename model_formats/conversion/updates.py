@@ -135,7 +135,8 @@ class Converter:
         spec, tensors, weights = self._spec.decoder, _named(given, False), Weights(_named(given, True))
         # A head that is given is compared with the embedding, and not passed over.
         megatron_spec = replace(spec, tied_head=spec.tied_head and "output_layer.weight" not in weights.tensors)
-        plain = not (spec.hf_model or spec.cross_attention) and spec.blocks(Attention) and spec.blocks(FeedForward)
+        has_both = bool(spec.blocks(Attention)) and bool(spec.blocks(FeedForward))
+        plain = has_both and not (spec.hf_model or spec.cross_attention)
         nemo = next((name for name in (NEMO1_CONFIG, NEMO2_CONFIG) if (self._source / name).exists()), None)
         if nemo:
             read = nemo1_config if nemo == NEMO1_CONFIG else nemo2_config

@@ -137,6 +137,7 @@ def test_megatron_names(source, tmp_path):
     assert_trainers(running, reference_model(source("llama", seed=1)))
 
 
+@pytest.mark.slow
 def test_a_tied_head(source, tmp_path, either_way):
     running = Running(source("llama", tie_word_embeddings=True), tmp_path)
     model = reference_model(source("llama", tie_word_embeddings=True))
@@ -188,6 +189,7 @@ def test_no_prefix_crosses_an_update_or_a_swap(source, tmp_path):
     assert answer(running) == first
 
 
+@pytest.mark.slow
 def test_lent_tensors_are_read_in_place_and_not_kept(source, tmp_path, monkeypatch):
     """Host memory stands in for the device's, and any size for a large one."""
     running, model = Running(source("llama"), tmp_path), reference_model(source("llama", seed=1))

@@ -60,9 +60,10 @@ class WeightCalls(Connections):
                     response, taken[address] = await self._update(address, fields, files, (via,) if via else _WAYS)
                 except Error as error:
                     failures[address] = error
-        for address, error in failures.items():
+        if failures:
+            address, first = next(iter(failures.items()))
             partly = f" That was at {address}; {', '.join(taken)} took the update." if taken else ""
-            raise Error(error.code, error.reason, error.message + partly)
+            raise Error(first.code, first.reason, first.message + partly)
         return WeightUpdate(response.version, response.tensors, list(response.ignored), taken)
 
     async def _update(

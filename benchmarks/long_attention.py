@@ -44,6 +44,8 @@ def run(past: int) -> None:
             started = time.perf_counter()
             attend()
             torch.cuda.synchronize()
+            if long_attention.cudnn_failed:
+                raise SystemExit(f"cuDNN failed in the setting {name!r}.")
             first, ms = time.perf_counter() - started, do_bench(attend, warmup=1, rep=50)
         report(f"past of {past}", name, first_call_seconds=first, ms=ms, tflops=operations / ms / 1e9)
 

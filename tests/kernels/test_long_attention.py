@@ -1,6 +1,7 @@
 """A long chunk after a long past. Without Hopper, plain PyTorch stands in for cuDNN, on small blocks."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -58,6 +59,22 @@ def test_blocks_of_few_shapes_merge_into_causal_attention(bench, triton_kernels,
     assert len(shapes) == 2, "cuDNN would plan for each"
 
 
+def test_a_failure_of_cudnn_leaves_all_keys_to_the_tile_kernel(bench, triton_kernels, monkeypatch, caplog):
+    failing = Mock(side_effect=RuntimeError("No execution plans support the graph."))
+    small = {"LEAST_PAST": 64, "QUERY_BLOCK": 32, "KEY_BLOCKS": (64,), "cudnn_failed": False}
+    for name, value in (small | {"cudnn_attention": failing, "has_cudnn": lambda x: True}).items():
+        monkeypatch.setattr(triton_kernels.long_attention, name, value)
+    heads, (tables, count) = Heads(1, 1, 64, 0.2), page_tables(1, 96, PAGE_SIZE, device=bench.device)
+    batch, qkv = batch_with_runs(tables, [], [(1, 64, 96)]), bench.randn(32, 3 * heads.size)
+    pages = Pages(bench.randn(2, count, PAGE_SIZE, heads.size), tables.pages)
+
+    expected = reference.attention(batch, PAGE_SIZE, bench.dtype).causal(qkv.clone(), heads, pages)
+    attention = triton_kernels.attention(batch, PAGE_SIZE, bench.dtype)
+    bench.assert_close(attention.causal(qkv, heads, pages), expected)
+    assert triton_kernels.long_attention.attend_past(qkv, attention._long_runs, heads, pages) is None
+    assert failing.call_count == 1 and "No execution plans" in caplog.text
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("length, fp8", [(32_768, False), (32_768, True), (120_000, True)])
 def test_the_end_of_a_long_prompt_is_as_accurate_as_its_cache(triton_kernels, monkeypatch, length, fp8):
@@ -85,6 +102,7 @@ def test_the_end_of_a_long_prompt_is_as_accurate_as_its_cache(triton_kernels, mo
         return ((actual - expected).norm() / expected.norm()).item()
 
     with_cudnn = attended()
+    assert not triton_kernels.long_attention.cudnn_failed
     monkeypatch.setattr(triton_kernels.long_attention, "LEAST_PAST", length)
     for actual in (with_cudnn, attended()):
         assert error(actual, stored.float() * scale) < 0.01

@@ -5,6 +5,7 @@ They hold keys that all of the chunk sees, so there is no mask. Their results ar
 tile kernel goes on from there with the remaining keys.
 """
 
+import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -18,12 +19,16 @@ from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.triton.flash_attention import Past, widen
 from model_executors.native.kernels.triton.launch import is_hopper
 
+log = logging.getLogger(__name__)
+
 # A chunk with fewer tokens before it is left to the tile kernel.
 LEAST_PAST = 8192
 QUERY_BLOCK = 2048
 # Largest first. Each is a multiple of the tile kernel's block of keys.
 KEY_BLOCKS = (16384, 4096)
 _ROWS = 32
+# Then it is never called again: PyTorch keeps a null pointer for a plan that it could not build.
+cudnn_failed = False
 
 
 class LongRuns(NamedTuple):
@@ -51,8 +56,14 @@ def has_cudnn(x: Tensor) -> bool:
     return x.element_size() == 2 and is_hopper(x.device)
 
 
-def attend_past(x: Tensor, long: LongRuns, heads: Heads, pages: Pages) -> Past:
-    """`x` begins with the final q. Values are as they are stored, without the cache's scale."""
+def attend_past(x: Tensor, long: LongRuns, heads: Heads, pages: Pages) -> Past | None:
+    """`x` begins with the final q. Values are as they are stored, without the cache's scale.
+
+    None where cuDNN does not work, which must not end the worker and its requests: the tile kernel needs no help.
+    """
+    global cudnn_failed
+    if cudnn_failed:
+        return None
     queries, size = heads.queries, heads.size
     result = x.new_empty(len(x), queries, size, dtype=torch.float32)
     log_sums = result.new_empty(len(x), queries)
@@ -63,9 +74,13 @@ def attend_past(x: Tensor, long: LongRuns, heads: Heads, pages: Pages) -> Past:
                 # The last block reaches back over tokens that are done, so that it has the same shape.
                 done = max(0, first + QUERY_BLOCK - end)
                 q = x[first - done : first - done + QUERY_BLOCK][None, :, : queries * size]
-                part, sums = cudnn_attention(
-                    q.unflatten(2, (queries, size)).transpose(1, 2), k, v, heads.scale * pages.scale
-                )
+                q = q.unflatten(2, (queries, size)).transpose(1, 2)
+                try:
+                    part, sums = cudnn_attention(q, k, v, heads.scale * pages.scale)
+                except RuntimeError:
+                    cudnn_failed = True
+                    log.exception("cuDNN's attention failed, so long prompts are read without it, more slowly")
+                    return None
                 _merge[(triton.cdiv(QUERY_BLOCK - done, _ROWS), queries)](
                     part, sums, result, log_sums, part.stride(1), part.stride(2), sums.stride(1), sums.stride(2),
                     first - done, done, QUERY_BLOCK, start, QUERIES=queries, SIZE=size, ROWS=_ROWS,

@@ -77,7 +77,7 @@ class LayerStack:
     def _deepstack_rows(self, ids: Tensor, virtual: Tensor) -> Tensor:
         vocab_size, hidden = self.spec.vocab_size, self.spec.hidden_size
         rows = virtual[:, hidden:].index_select(0, (ids - vocab_size).clamp_(min=0))
-        return rows.masked_fill_((ids < vocab_size)[:, None], 0).unflatten(1, (-1, hidden))
+        return rows.masked_fill_((ids < vocab_size)[:, None], 0).view(len(ids), -1, hidden)
 
     def _through(
         self, sublayers: list[Sublayer], x: Tensor, residual: Tensor | None, context: ForwardContext

@@ -24,13 +24,16 @@ FAMILIES |= dict.fromkeys(["qwen3", "gemma2", "mixtral", "granite4", "bart"], Fa
 
 @pytest.fixture
 def replays(monkeypatch):
-    """Has tiny models take the compiled kernels too, and lists the replays."""
+    """Has tiny models take the compiled kernels too, on two threads, and lists the replays."""
     from model_executors.native.kernels.llvm.recording import Recording
 
     monkeypatch.setattr("model_executors.native.kernels._LEAST_COMPILED_WIDTH", 0)
     seen, replay = [], Recording.replay
     monkeypatch.setattr(Recording, "replay", lambda self: seen.append(self) or replay(self))
-    return seen
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield seen
+    torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("family", quick(FAMILIES, "llama"))

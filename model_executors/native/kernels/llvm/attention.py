@@ -16,6 +16,7 @@ from model_executors.native.kernels.llvm import compiler
 from model_executors.native.kernels.llvm.compiler import Kernel, Target, compile_kernel
 from model_executors.native.kernels.llvm.language import F32, I32, I64, Pointer, Program, Value, Variable
 from model_executors.native.kernels.llvm.pointwise import LANES, exp, is_plain
+from model_executors.native.kernels.llvm.team import TeamProgram
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.reference.attention import ReferenceAttention, normalize_heads
 
@@ -134,12 +135,11 @@ def _kernel(*fields: object) -> tuple[Kernel, int]:
     """Takes a `_Form`'s fields, since making one for each call would cost as much as looking it up."""
     form = _Form._make(fields)
 
-    def write(program: Program, *arguments: Pointer | Value) -> None:
+    def write(program: TeamProgram, *arguments: Pointer | Value) -> None:
         given = _Arguments._make(arguments)
         if form.kind == "causal":
             with program.share(given.tokens) as token:
                 _turn_and_store(form, program, given, token)
-            program.barrier()
         # A thread takes a head of all tokens before the next head, which evens out their lengths.
         with program.share(given.tokens * form.keys) as item:
             _attend(form, program, given, item % given.tokens, item // given.tokens)

@@ -11,11 +11,12 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 from model_executors.native.kernels.llvm.language import I32, I64, POINTER, VOID, Pointer, Program, Value
+from model_executors.native.kernels.llvm.team import MOST_THREADS, TeamProgram, new_counters, new_member
 from model_executors.native.kernels.weight import Weight
 
 Argument = Tensor | int | None
 
-_OPENMP = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
+_OPENMP = ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads")
 # Fewer elements than this are done before a second thread has joined in.
 _SHARED_WORK = 2**15
 
@@ -39,7 +40,7 @@ class Kernel:
     def __init__(self, engine: Any, parameters: int) -> None:
         # It owns the machine code.
         self._engine = engine
-        # What each thread runs, given the address of the arguments.
+        # What each thread runs, given the addresses of the arguments and of its place in the team.
         self.body: int = engine.get_function_address("body")
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + parameters))
         self._launch = signature(engine.get_function_address("launch"))
@@ -82,10 +83,10 @@ def threads_for(elements: int) -> int:
 
 
 def compile_kernel(target: Target, parameters: Sequence[Any], write: Callable[..., None]) -> Kernel:
-    """`write` gets a `Program` and the arguments. A parameter is `int`, or the type of what an address holds."""
+    """`write` gets a `TeamProgram` and the arguments. A parameter is `int`, or the type of what an address holds."""
     module = ir.Module()
-    body = ir.Function(module, ir.FunctionType(VOID, [POINTER]), "body")
-    program = Program(body)
+    body = ir.Function(module, ir.FunctionType(VOID, [POINTER, POINTER]), "body")
+    program = TeamProgram(body)
     words = Pointer(program, body.args[0], I64)
     arguments = [
         words[place] if kind is int else Pointer(program, words.view(POINTER)[place].code, kind)
@@ -93,7 +94,7 @@ def compile_kernel(target: Target, parameters: Sequence[Any], write: Callable[..
     ]
     write(program, *arguments)
     program.builder.ret_void()
-    _write_launch(body, len(parameters))
+    _write_launch(module, len(parameters))
 
     features = ",".join(["+avx512vnni"] * target.vnni + ["+amx-tile", "+amx-int8"] * target.amx)
     machine = _x86().create_target_machine(cpu=target.cpu, features=features, opt=2, jit=True)
@@ -107,18 +108,27 @@ def compile_kernel(target: Target, parameters: Sequence[Any], write: Callable[..
     return Kernel(engine, len(parameters))
 
 
-def _write_launch(body: Any, count: int) -> None:
-    function = ir.Function(body.module, ir.FunctionType(VOID, [I64] * (1 + count)), "launch")
-    program = Program(function)
-    threads, *arguments = (Value(program, argument) for argument in function.args)
-    words = program.array(I64, count)
-    for place, argument in enumerate(arguments):
-        (words + place).store(argument)
+def _write_launch(module: Any, count: int) -> None:
+    """Threads get one address: that of the team's counters, followed by the arguments."""
+    join = ir.Function(module, ir.FunctionType(VOID, [POINTER]), "join")
+    program = Program(join)
+    words = Pointer(program, join.args[0], I64)
+    place = (program.call(name, I32) for name in ("omp_get_thread_num", "omp_get_num_threads"))
+    program.call("body", VOID, words + 1, new_member(program, words[0], *place))
+    program.builder.ret_void()
+
+    launch = ir.Function(module, ir.FunctionType(VOID, [I64] * (1 + count)), "launch")
+    program = Program(launch)
+    wanted, *arguments = (Value(program, argument) for argument in launch.args)
+    threads, words = wanted.at_most(MOST_THREADS), program.array(I64, 1 + count)
+    counters = program.emit("ptrtoint", new_counters(program, threads).code, I64)
+    for index, word in enumerate([counters, *arguments]):
+        (words + index).store(word)
     with program.builder.if_else((threads > 1).code) as (several, alone):
         with several:
-            program.call("GOMP_parallel", VOID, Value(program, body), words, threads.to(I32), program.constant(0, I32))
+            program.call("GOMP_parallel", VOID, Value(program, join), words, threads.to(I32), program.constant(0, I32))
         with alone:
-            program.call("body", VOID, words)
+            program.call("body", VOID, words + 1, new_member(program, counters, 0, 1))
     program.builder.ret_void()
 
 

@@ -6,7 +6,7 @@ Nothing checks an address.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -214,9 +214,9 @@ class Program:
             ir.Function(module, ir.FunctionType(result, [code.type for code in codes]), name)
         return self.emit("call", module.globals[name], codes)
 
-    def call_address(self, address: Value, argument: Pointer) -> None:
-        function = self.builder.inttoptr(address.code, ir.FunctionType(VOID, [POINTER]).as_pointer())
-        self.builder.call(function, [argument.code])
+    def call_address(self, address: Value, *arguments: Pointer) -> None:
+        function = self.builder.inttoptr(address.code, ir.FunctionType(VOID, [POINTER] * len(arguments)).as_pointer())
+        self.builder.call(function, [argument.code for argument in arguments])
 
     def constant(self, number: float, element: Any = F32, lanes: int = 1) -> Value:
         scalar = element(number if isinstance(element, ir.IntType) else float(number))
@@ -248,23 +248,20 @@ class Program:
         return branch
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        builder, counter = self.builder, Variable(self.index(start))
+    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
+        builder = self.builder
         test, body, after = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
         builder.position_at_end(test)
-        index = counter.value
-        builder.cbranch((index < self.index(stop)).code, body, after)
+        builder.cbranch(condition().code, body, after)
         builder.position_at_end(body)
-        yield index
-        counter.value = index + step
+        yield
         builder.branch(test)
         builder.position_at_end(after)
 
-    def share(self, count: Value | int) -> AbstractContextManager[Value]:
-        """A loop over this thread's part of `range(count)`."""
-        thread, threads = (self.call(name, I32).to(I64) for name in ("omp_get_thread_num", "omp_get_num_threads"))
-        return self.loop(thread * count // threads, (thread + 1) * count // threads)
-
-    def barrier(self) -> None:
-        self.call("GOMP_barrier", VOID)
+    @contextmanager
+    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        counter = Variable(self.index(start))
+        with self.repeat(lambda: counter.value < self.index(stop)):
+            yield counter.value
+            counter.value += step

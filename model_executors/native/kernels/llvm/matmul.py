@@ -33,6 +33,7 @@ from model_executors.native.kernels.llvm.language import (
     Variable,
     vector,
 )
+from model_executors.native.kernels.llvm.team import TeamProgram
 from model_executors.native.kernels.reference.packing import has_own_arithmetic
 from model_executors.native.kernels.weight import Panels, Weight
 
@@ -149,7 +150,7 @@ def _kernel(form: _Form) -> Kernel:
 
 def _product(
     form: _Form,
-    program: Program,
+    program: TeamProgram,
     x: Pointer,
     operands: Pointer,
     values: Pointer,
@@ -164,7 +165,6 @@ def _product(
     if form.integer:
         with program.share(tokens) as token:
             _round(form, program, x + token * form.columns, operands + token * form.token_bytes)
-        program.barrier()
 
     # Of one stream, in elements.
     panels, panel_size = (rows + 2 * lanes - 1) // (2 * lanes), 2 * lanes * form.columns // _STREAMS

@@ -10,7 +10,8 @@ from torch import Tensor
 from model_executors.native.kernels import reference
 from model_executors.native.kernels.llvm import compiler
 from model_executors.native.kernels.llvm.compiler import Kernel, Target, compile_kernel, threads_for
-from model_executors.native.kernels.llvm.language import F32, I32, Pointer, Program, Value, Variable
+from model_executors.native.kernels.llvm.language import F32, I32, Pointer, Value, Variable
+from model_executors.native.kernels.llvm.team import TeamProgram
 from model_executors.native.kernels.protocol import Norm
 from model_formats.spec.feed_forward import Activation
 
@@ -77,7 +78,7 @@ def activate(x: Tensor, activation: Activation, gated: bool, fp8_scale: float | 
 @cache
 def _add_norm(target: Target, width: int, epsilon: float, centered: bool, adds: bool, biased: bool) -> Kernel:
     def write(
-        program: Program, x: Pointer, total: Pointer, weight: Pointer, bias: Pointer, out: Pointer, tokens: Value
+        program: TeamProgram, x: Pointer, total: Pointer, weight: Pointer, bias: Pointer, out: Pointer, tokens: Value
     ) -> None:
         def mean(term: Callable[[Value], Value]) -> Value:
             sums = Variable(program.constant(0, F32, LANES))
@@ -107,7 +108,7 @@ def _add_norm(target: Target, width: int, epsilon: float, centered: bool, adds: 
 
 @cache
 def _activate(target: Target, activation: Activation, gated: bool) -> Kernel:
-    def write(program: Program, x: Pointer, out: Pointer, tokens: Value, width: Value) -> None:
+    def write(program: TeamProgram, x: Pointer, out: Pointer, tokens: Value, width: Value) -> None:
         with program.share(tokens) as token, program.loop(0, width, LANES) as column:
             source = x + token * width * (1 + gated) + column
             result = _ACTIVATIONS[activation](source.load(LANES))

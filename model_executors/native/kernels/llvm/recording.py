@@ -17,7 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from model_executors.native.kernels.llvm import compiler
 from model_executors.native.kernels.llvm.compiler import Kernel, Launch, compile_kernel, words_of
-from model_executors.native.kernels.llvm.language import I64, Pointer, Program, Value
+from model_executors.native.kernels.llvm.language import I64, Pointer, Value
+from model_executors.native.kernels.llvm.team import TeamProgram
 
 _ALLOCATIONS = {torch.empty, torch.empty_like}
 # They read no tensor's content, and make no second name for its memory.
@@ -93,9 +94,8 @@ class Recording:
 
 @cache
 def _player() -> Kernel:
-    def write(program: Program, table: Pointer, launches: Value) -> None:
+    def write(program: TeamProgram, table: Pointer, launches: Value) -> None:
         with program.loop(0, launches) as index:
-            program.call_address(table[index * _WORDS], table + (index * _WORDS + 1))
-            program.barrier()
+            program.call_address(table[index * _WORDS], table + (index * _WORDS + 1), program.member)
 
     return compile_kernel(compiler.host(), (I64, int), write)

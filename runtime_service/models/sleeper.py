@@ -58,6 +58,8 @@ class Sleeper:
         self._on_change = on_change
         self._move: _Move | None = None
         self._task: asyncio.Task[None] | None = None
+        # Its move is being cut short, and no other may begin in its place.
+        self._halting = False
         # Room has been made for it, which it is taking.
         self._arriving = False
         # Its worker has been told to end, and still holds the device.
@@ -72,7 +74,7 @@ class Sleeper:
 
     @property
     def moving(self) -> bool:
-        return self._move is not None
+        return self._move is not None or self._halting
 
     @property
     def leaving(self) -> bool:
@@ -206,9 +208,14 @@ class Sleeper:
             self._on_change()
 
     async def _end_move(self) -> None:
-        while task := self._task:
-            task.cancel()
-            await asyncio.wait([task])
+        """The caller goes on to start or stop its worker."""
+        self._halting = True
+        try:
+            while task := self._task:
+                task.cancel()
+                await asyncio.wait([task])
+        finally:
+            self._halting = False
 
     def _attend(self) -> None:
         """After any change: begin what is due."""

@@ -280,6 +280,19 @@ def test_a_canary_sleeps_with_its_model_and_a_sleeper_can_be_swapped_or_unloaded
     assert not alive(new)
 
 
+def test_a_swap_that_ends_a_worker_as_it_falls_asleep_begins_no_other_sleep(echo):
+    for fault in ("room-for-one", "endless-sleep"):
+        (echo.faults / fault).touch()
+    load(echo, ["dozy"], memory_fraction=0.8, idle_seconds=0.01)
+    wait_until((echo.faults / "in-endless-sleep").exists)
+    with ThreadPoolExecutor() as pool:
+        swap = pool.submit(echo.load, "dozy", "sleepy", **LARGE)
+        wait_until(lambda: places(echo) == {"dozy": "loading"})
+        (echo.faults / "endless-sleep").unlink()
+        assert swap.result().state == "ready"
+    assert metric(echo, "enginehouse_worker_failures_total", model="dozy") == 0
+
+
 def test_each_replica_sleeps_by_itself_and_starts_with_more_models_than_fit(client, echo, tmp_path):
     load(echo, "abc", **LARGE)
     (tmp_path / "faults").mkdir()
@@ -311,6 +324,6 @@ def test_six_models_share_a_device_under_random_traffic(echo):
 
     with steady_load(act, threads=6) as used:
         wait_until(lambda: len(used) > 80 and len(set(used)) == 6)
-    wait_until(lambda: "ready" not in places(echo).values())
-    assert sorted(places(echo).values()) == ["disk"] * 4 + ["host"] * 2
-    assert sum(alive(echo.worker_pid(name)) for name in "abcdef") == 2
+    # A wake may outlast the request that gave up on it, and a worker takes a moment to end.
+    wait_until(lambda: sorted(places(echo).values()) == ["disk"] * 4 + ["host"] * 2)
+    wait_until(lambda: sum(alive(echo.worker_pid(name)) for name in "abcdef") == 2)

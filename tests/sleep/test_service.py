@@ -10,7 +10,7 @@ import pytest
 
 import enginehouse
 from tests.native.oracle import random_prompts
-from tests.runtime.support import runtime, steady_load
+from tests.runtime.support import alive, runtime, steady_load
 from tests.support.http import send
 from tests.support.services import wait_until
 
@@ -64,11 +64,15 @@ def test_200_cycles_leak_nothing(own, load):
         for _ in range(times):
             assert own.sleep("llama").asleep_in == "host"
             assert answers()
-        return [(each.memory_info().rss, each.num_fds(), len(each.children(recursive=True))) for each in processes]
+        return [each.memory_info().rss for each in processes]
 
-    for before, after in zip(cycle(10), cycle(200), strict=True):
-        assert after[0] - before[0] < 4 << 20
-        assert after[1:] == before[1:]
+    def handles():
+        return sum(each.num_fds() + len(each.children(recursive=True)) for each in processes)
+
+    sizes, held = cycle(10), handles()
+    assert all(after - before < 4 << 20 for before, after in zip(sizes, cycle(200), strict=True))
+    # The front has files open while it reads the store, twice a second.
+    wait_until(lambda: handles() <= held)
 
 
 def gate_is_closed(own, name):
@@ -100,5 +104,5 @@ def test_several_ranks_sleep_on_disk(own, load, device):
     worker = psutil.Process(own.worker_pid("llama"))
     processes, model = [worker, *worker.children()], own.sleep("llama")
     assert (model.asleep_in, model.asleep_bytes, len(processes)) == ("disk", 0, 3)
-    assert not any(process.is_running() for process in processes)
+    wait_until(lambda: not any(alive(process.pid) for process in processes))
     assert answers()

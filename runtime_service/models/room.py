@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 # A caller that sends one request after another leaves gaps, which do not make its model idle.
 _GAP_SECONDS = 0.1
+# A footprint includes slack that is seldom used, so a second model may fit where the sum is this far above the device.
+_DOUBT = 1.15
 
 
 class Room:
@@ -51,9 +53,10 @@ class Room:
             yield
 
     def holds_two(self, instance: ModelInstance) -> bool:
-        """Whether its devices could have a second model of its size. True if that is not known."""
+        """Whether its devices could have a second model of its size. True if only trying can tell."""
         footprint = instance.worker.capabilities.footprint
-        return 2 * footprint.awake <= min(footprint.capacity, self._awake_bytes or footprint.capacity)
+        most = _DOUBT * footprint.capacity
+        return 2 * footprint.awake <= min(most, self._awake_bytes or most)
 
     def is_short_for(self, guest: Sleeper) -> bool:
         return bool(self.rivals(guest, self._lacking(guest)))

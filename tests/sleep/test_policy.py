@@ -6,11 +6,14 @@ import signal
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from model_executors.protocol import Footprint
+from runtime_service.models.room import Room
 from tests.runtime.support import alive, healthy, refused, runtime, steady_load
 from tests.support.services import wait_until
 
@@ -291,6 +294,16 @@ def test_a_swap_that_ends_a_worker_as_it_falls_asleep_begins_no_other_sleep(echo
         (echo.faults / "endless-sleep").unlink()
         assert swap.result().state == "ready"
     assert metric(echo, "enginehouse_worker_failures_total", model="dozy") == 0
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "share", "tries"), [(12, 0.45, True), (16, 0.45, True), (80, 0.5, True), (80, 0.6, False)]
+)
+def test_a_swap_tries_beside_the_old_model_where_two_may_fit(gigabytes, share, tries):
+    footprint = Footprint(capacity=gigabytes << 30, awake=int((share * gigabytes + 1) * 2**30))
+    old = SimpleNamespace(worker=SimpleNamespace(capabilities=SimpleNamespace(footprint=footprint)))
+    assert Room(None, 0, TURN).holds_two(old) == tries
+    assert not Room(2 * footprint.awake - 1, 0, TURN).holds_two(old)
 
 
 def test_each_replica_sleeps_by_itself_and_starts_with_more_models_than_fit(client, echo, tmp_path):

@@ -24,6 +24,8 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small")
 PEERS = ("transformers", "ctranslate2", "llama.cpp")
 QUANTIZATIONS = ("none", "int8", "int8-dynamic")
 WARMUP_TOKENS = 2
+# These take longer than all the others together, and run in the first round only.
+SLOW_PEERS = ("transformers", "llama.cpp")
 
 Runner = Callable[[Workload], float]
 
@@ -53,6 +55,15 @@ def others(model: str, wanted: list[str], folder: Path) -> Iterator[tuple[str, R
             yield f"llama.cpp {kind}", partial(llama_cpp.rate, path)
 
 
+def medians(contenders: dict[str, Runner], workload: Workload, rounds: int) -> dict[str, float]:
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for index in range(rounds):
+        for name, run in contenders.items():
+            if index == 0 or not name.startswith(SLOW_PEERS):
+                rates[name].append(run(workload))
+    return {name: round(statistics.median(each), 1) for name, each in rates.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, metavar="MODEL")
@@ -72,9 +83,7 @@ def main() -> None:
                 contenders.update(others(model, arguments.peers, folder))
                 for requests, concurrency in ((2, 1), (16, 16)):
                     workload = Workload(requests, concurrency, arguments.tokens, arguments.tokens)
-                    rounds = [[run(workload) for run in contenders.values()] for _ in range(arguments.rounds)]
-                    medians = (round(statistics.median(rates), 1) for rates in zip(*rounds, strict=True))
-                    figures = dict(zip(contenders, medians, strict=True))
+                    figures = medians(contenders, workload, arguments.rounds)
                     print(json.dumps({"model": model, "concurrency": concurrency, **figures}), flush=True)
 
 

@@ -93,7 +93,7 @@ class LlvmAttention(ReferenceAttention):
             self._suits
             and is_plain(qkv)
             and (pages is None or pages.data.dtype is torch.float32)
-            and fp8_scale is heads.soft_cap is heads.chunk is heads.slopes is heads.null_logits is None
+            and all(each is None for each in (fp8_scale, heads.soft_cap, heads.chunk, heads.slopes, heads.null_logits))
             and not (
                 heads.size % LANES or heads.sinks or heads.shared_kv or (heads.rotary and heads.rotary.interleaved)
             )

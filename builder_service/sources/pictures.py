@@ -9,15 +9,16 @@ from typing import Any
 
 import torch
 from msgspec.structs import replace
-from safetensors.torch import save_file
 
 from builder_service.sources import PROCESSOR_FILES
 from builder_service.sources.base import Source
 from model_formats.adapters.fit import some
+from model_formats.checkpoint.writer import write_tensors
 from model_formats.families.hf_config import Tensors
 from model_formats.pictures.families import TOWERS, Given, Unserved
 from model_formats.pictures.settings import Pictures, write_pictures
 from model_formats.spec.tower import TOWER_FOLDER, TOWER_WEIGHTS, TowerSpec, write_tower_spec
+from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json, read_text
 
@@ -38,9 +39,10 @@ def with_tower(source: Source, folder: Path, options: BuildOptions) -> Source:
         if options.backend == "trtllm":
             raise Unserved("the trtllm backend runs no tower")
         pictures, tower, names = _plan(source, folder, config)
-    except Unserved as why:
-        return dataclasses.replace(source, notes=[*source.notes, f"The artifact takes no pictures, since {why}."])
-    template = None if options.tokenizer else adopt_processors_template(source.text_references.pretrained, folder)
+        template = None if options.tokenizer else adopt_processors_template(source.text_references.pretrained, folder)
+    except (Unserved, InvalidArgument) as why:  # The text half needs none of the files that can be unreadable here.
+        note = f"The artifact takes no pictures, since {str(why).rstrip('.')}."
+        return dataclasses.replace(source, notes=[*source.notes, note])
 
     def write_tokenizer(target: Path) -> None:
         source.write_tokenizer(target)
@@ -52,8 +54,7 @@ def with_tower(source: Source, folder: Path, options: BuildOptions) -> Source:
     def write_tower(checkpoint: Path, tensors: Tensors) -> None:
         (checkpoint / TOWER_FOLDER).mkdir()
         write_tower_spec(checkpoint, tower)
-        stored = {name: tensors[name].read().clone(memory_format=torch.contiguous_format) for name in names}
-        save_file(stored, checkpoint / TOWER_FOLDER / TOWER_WEIGHTS)
+        write_tensors(checkpoint / TOWER_FOLDER / TOWER_WEIGHTS, {name: tensors[name] for name in names})
 
     return dataclasses.replace(source, write_tokenizer=write_tokenizer, write_tower=write_tower)
 

@@ -3,7 +3,7 @@
 import json
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO
@@ -50,6 +50,13 @@ def write_stack(
     write_stack_spec(folder, spec, extra_config)
 
 
+def write_tensors(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
+    """As they are, one at a time."""
+    with path.open("wb") as file:
+        for name in _write_index(file, {name: (each.shape, each.dtype) for name, each in tensors.items()}):
+            file.write(_bytes_of(tensors[name].read().to(tensors[name].dtype).contiguous()))
+
+
 def stack_bytes(spec: StackSpec) -> int:
     """The size of the tensors in all rank files together."""
     infos = stack_tensors(spec)
@@ -84,21 +91,14 @@ class _Writer:
     def write_rank(self, path: Path, rank: tuple[int, int]) -> None:
         stage, tp_rank = rank
         stored = self._naming(self._spec, stage)
-        index, size = {}, 0
-        starts: dict[str, int] = {}
-        # Wide types go first, which keeps every tensor aligned.
-        for name in sorted(stored, key=lambda name: -self._dtype(stored[name][0]).itemsize):
-            shape, dtype = layout.stored_shape(self._spec, stored[name], self._infos), self._dtype(stored[name][0])
-            starts[name], size = size, size + math.prod(shape) * dtype.itemsize
-            index[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": [starts[name], size]}
-        header = json.dumps(index, separators=(",", ":")).encode()
-        header += b" " * (-len(header) % 64 + 56)
+        kinds = {
+            name: (layout.stored_shape(self._spec, parts, self._infos), self._dtype(parts[0]))
+            for name, parts in stored.items()
+        }
         with path.open("wb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
             # Rows of padding are never written: they stay zero.
-            file.truncate(8 + len(header) + size)
-            for name, start in starts.items():
-                self._write_stored(file, 8 + len(header) + start, stored[name], tp_rank)
+            for name, position in _write_index(file, kinds).items():
+                self._write_stored(file, position, stored[name], tp_rank)
 
     def _dtype(self, name: str) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self._infos[name].dtype)
@@ -130,7 +130,26 @@ class _Writer:
             cast = chunk.to(self._dtype(name)).contiguous()
             if cast.dtype == torch.float16 != chunk.dtype:
                 _check_range(name, chunk, cast)
-            self._on_written(file.write(cast.reshape(-1).view(torch.uint8).numpy().data))
+            self._on_written(file.write(_bytes_of(cast)))
+
+
+def _write_index(file: BinaryIO, kinds: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> dict[str, int]:
+    """Begin a safetensors file that is full of zeros. Gives each tensor's position, in the file's order."""
+    index, size = {}, 0
+    starts: dict[str, int] = {}
+    # Wide types go first, which keeps every tensor aligned.
+    for name, (shape, dtype) in sorted(kinds.items(), key=lambda item: -item[1][1].itemsize):
+        starts[name], size = size, size + math.prod(shape) * dtype.itemsize
+        index[name] = {"dtype": _DTYPE_CODES[dtype], "shape": shape, "data_offsets": [starts[name], size]}
+    header = json.dumps(index, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 64 + 56)
+    file.write(len(header).to_bytes(8, "little") + header)
+    file.truncate(8 + len(header) + size)
+    return {name: 8 + len(header) + start for name, start in starts.items()}
+
+
+def _bytes_of(values: torch.Tensor) -> memoryview:
+    return values.reshape(-1).view(torch.uint8).numpy().data
 
 
 def _chunks(values: torch.Tensor) -> Iterator[torch.Tensor]:

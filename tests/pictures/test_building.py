@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import weakref
 from pathlib import Path
 
 import pytest
@@ -41,6 +42,7 @@ def _processor(**settings):
     ("damage", "options", "why"),
     [
         (lambda folder: (folder / "preprocessor_config.json").unlink(), {}, "no preprocessor_config.json"),
+        (lambda folder: (folder / "preprocessor_config.json").write_text("{"), {}, "config.json is not valid JSON"),
         (lambda folder: edit_weights(folder, _drop_projector), {}, "missing: .*mm_input_projection"),
         (lambda folder: edit_json(folder / "config.json", image_token_index=9999), {}, "id 9999"),
         (_processor(do_pan_and_scan=True), {}, "do_pan_and_scan"),
@@ -54,6 +56,20 @@ def test_a_tower_that_cannot_be_served_leaves_the_text_half_and_a_note(gemma3, t
     conversion.write(artifact := tmp_path / "artifact")
     assert re.search(f"takes no pictures, since .*{why}", " ".join(conversion.notes))
     assert read_pictures(artifact / "tokenizer") is None and read_tower_spec(artifact / "checkpoint") is None
+
+
+def test_a_tower_is_written_without_holding_all_of_it(gemma3, tmp_path):
+    source, copies, most = plan_conversion(gemma3, BuildOptions()).source, [], []
+
+    def copied(tensor):
+        most.append(sum(each() is not None for each in copies))
+        copies.append(weakref.ref(copy := tensor.clone()))
+        return copy
+
+    source.write_tower(tmp_path, {name: each.map(copied) for name, each in source.tensors.items()})
+    written, stored = load_file(tmp_path / "tower/tower.safetensors"), load_file(gemma3 / "model.safetensors")
+    assert len(written) > 30 and max(most) <= 1
+    assert all(each.equal(stored[name]) for name, each in written.items())
 
 
 def test_a_published_artifact_is_verified_again_with_its_picture(client, gemma3):

@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -12,6 +13,9 @@ from PIL import Image
 from tests.support import tiny_models, tiny_tokenizers
 from tests.support.newer_models import SMALL_GEMMA4
 from tests.support.tiny_models import DECODERS, VISION_MODELS, VOCAB_SIZE
+
+if transformers.__version__.startswith("4."):
+    pytest.skip("towers need transformers 5", allow_module_level=True)
 
 # They follow the tokenizer's first `_WORDS` ids.
 _SPECIAL = [

@@ -38,7 +38,17 @@ from service_core.textfiles import read_json
 _SUBJECT = "The model cannot be built"
 _LIMITS = {"max_batch_size", "max_input_len", "max_output_len", "max_seq_len", "max_beam_width"}
 # The options that each kind of source can honour, or that only have to agree with it.
-_ALWAYS = {"backend", "clamp_limits", "tokenizer", "verify", "dtype", "tp", "pp", "implementation"} | _LIMITS
+_ALWAYS = {
+    "backend",
+    "clamp_limits",
+    "tokenizer",
+    "verify",
+    "dtype",
+    "tp",
+    "pp",
+    "implementation",
+    "text_only",
+} | _LIMITS
 _WHEN_COMPILING = _ALWAYS | {"engine", "max_num_tokens", "tokens_per_block"}
 _WHEN_IMPORTING = _ALWAYS | {"max_lora_rank", "max_virtual_tokens"}
 

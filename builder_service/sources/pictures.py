@@ -36,6 +36,8 @@ def with_tower(source: Source, folder: Path, options: BuildOptions) -> Source:
             raise Unserved(f"towers run only in these: {', '.join(TOWERS)}")
         kept = {name: read_text(folder / name) for name in PROCESSOR_FILES if (folder / name).exists()}
         source = dataclasses.replace(source, configs={**source.configs, **kept})
+        if options.text_only:
+            raise Unserved("text_only is set")
         if options.backend == "trtllm":
             raise Unserved("the trtllm backend runs no tower")
         pictures, tower, names = _plan(source, folder, config)

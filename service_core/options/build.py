@@ -50,6 +50,7 @@ class BuildOptions(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True
     implementation: Literal["auto", "tuned", "transformers"] = "auto"
     # In a manifest, None is "generate", so that its digest is the same in every release.
     task: Task | None = None
+    text_only: bool = False
 
     tp: Positive = 1
     pp: Positive = 1

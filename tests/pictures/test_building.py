@@ -48,6 +48,7 @@ def _processor(**settings):
         (_processor(do_pan_and_scan=True), {}, "do_pan_and_scan"),
         (_processor(image_processor_type="RemoteImageProcessor"), {}, "RemoteImageProcessor"),
         (lambda folder: None, {"backend": "trtllm"}, "trtllm"),
+        (lambda folder: None, {"text_only": True}, "text_only"),
     ],
 )
 def test_a_tower_that_cannot_be_served_leaves_the_text_half_and_a_note(gemma3, tmp_path, damage, options, why):

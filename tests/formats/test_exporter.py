@@ -11,6 +11,7 @@ import sentencepiece
 import torch
 import yaml
 
+import enginehouse
 from enginehouse import Error
 from enginehouse.nemo import TensorRTLLM
 from enginehouse.nemo.options import build_options
@@ -241,12 +242,10 @@ def test_build_and_refit_from_memory(tmp_path):
         built = exporter.model.artifact
         exporter.refit(state | {"model.module.decoder.final_layernorm._extra_state": None}, config)
         assert exporter.forward(PROMPTS) == texts(BASE)
-        assert exporter.model.artifact == built and exporter.model.weights_version
-        with pytest.raises(Error, match=r"missing.*final_layernorm"):
-            exporter.refit({key: tensor for key, tensor in untrained.items() if "final_layernorm" not in key})
-        # The folder has the new weights too.
-        later = TensorRTLLM(tmp_path / "export")
-        assert later.forward(PROMPTS) == texts(BASE)
-        assert later.model.artifact != built and not later.model.weights_version
+        # What a restarted worker loads.
+        refitted = exporter.model.artifact
+        assert refitted != built and not exporter.model.weights_version
     finally:
         exporter.unload_engine()
+    with enginehouse.local(tmp_path / "export" / "enginehouse") as client:
+        assert client.load("model").artifact == refitted

@@ -19,12 +19,11 @@ from enginehouse.values import Artifact
 
 class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
     async def refit(
-        self, /, name: str, state_dict: Mapping[str, Any] | Path, *, adapters: str | None = None, **options: Any
+        self, /, name: str, state_dict: Mapping[str, Any], *, adapters: str | None = None, **options: Any
     ) -> Artifact:
         """Build what `name` serves again with other weights, under Hugging Face or Megatron names, and swap it in.
 
-        They may be in a safetensors file. `adapters` is as for `load`. Other options replace those of the earlier
-        build, such as `verify=False`.
+        `adapters` is as for `load`. Other options replace those of the earlier build, such as `verify=False`.
         """
         old = await self._refittable((await self.get_model(name)).artifact)
         # The swap would refuse this too, but only after the build had moved the tag.
@@ -35,10 +34,7 @@ class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
             await self.pull(old.reference, scratch, paths=["source", "tokenizer"])
             folder = Path(scratch, "source")
             shutil.copytree(Path(scratch, "tokenizer"), folder, dirs_exist_ok=True)
-            if isinstance(state_dict, Path):
-                await self._transport.offload(shutil.copyfile, state_dict, folder / "model.safetensors")
-            else:
-                await self._transport.offload(write_state_dict, state_dict, folder)
+            await self._transport.offload(write_state_dict, state_dict, folder)
             kept = {key: value for key, value in old.options.items() if key != "tokenizer"}
             artifact = await (await self.build(folder, f"{old.name}:{_own_tag(old)}", **(kept | options))).wait()
         await self.load(name, artifact, adapters=adapters)

@@ -178,8 +178,9 @@ class TensorRTLLM(TritonServing):
     def refit(self, model: Any, model_config: Any = None, use_mcore_path: bool = True) -> None:
         """Swap in new weights of the same shapes. Prompt tables and LoRA adapters stay."""
         client = self._served()
-        self._repository.refit(live.state_dict_of(model))
+        client.refit(MODEL, live.state_dict_of(model), adapters="keep")
         self.model = client.get_model(MODEL)
+        client.collect_garbage()
 
     def get_hf_model_dtype(self, model_dir: FilePath) -> str | None:
         config = json.loads(Path(model_dir, "config.json").read_bytes())

@@ -123,7 +123,9 @@ class Serving:
 
     def _load(self, with_loras: bool = True) -> None:
         client = self._repository.client
-        self.model = self._repository.load(
+        self.model = client.load(
+            MODEL,
+            adapters="keep",
             chunked_prefill=self.enable_chunked_context,
             kv_cache_tokens=self.max_tokens_in_paged_kv_cache,
             multi_block_mode=self.multi_block_mode or None,

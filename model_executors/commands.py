@@ -74,10 +74,11 @@ Command = Sleep | Wake | Drain | CheckLoad | WeightCommand
 class Outcome(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Why the command was refused, which leaves the executor as it was.
     failure: Failure | None = None
-    # Staging has more to do. Once it has not: the stored tensors that the commit will write, the given ones that it
-    # passes over, and whether it took any from the artifact's files.
+    # Staging has more to do. Once it has not: the stored tensors that the commit will write, those of them that keep
+    # some of their experts, the given ones that it passes over, and whether it took any from the artifact's files.
     pending: bool = False
     written: list[str] = []
+    partly_kept: list[str] = []
     ignored: list[str] = []
     read_artifact: bool = False
     # What `CheckLoad` did.

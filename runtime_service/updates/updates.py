@@ -50,8 +50,10 @@ class Updates:
                 outcome = await _stage_checked(instance, command, check)
                 earlier = self._ledger.entries.get(model)
                 tensors = frozenset(outcome.written)
-                if earlier and (lost := self.loss(model, instance)) and not earlier.tensors <= tensors:
-                    missing = f"This update lacks {len(earlier.tensors - tensors)} of them."
+                # Experts that it leaves out would silently be the artifact's again.
+                lacking = earlier.tensors - tensors.difference(outcome.partly_kept) if earlier else ()
+                if lacking and (lost := self.loss(model, instance)):
+                    missing = f"This update lacks {len(lacking)} of them, or some of their experts."
                     raise FailedPrecondition(lost.reason, f"{lost} {missing}")
                 entry = Entry(
                     model, instance.artifact.reference, version, tensors.union(earlier.tensors if earlier else ())

@@ -8,6 +8,7 @@ import transformers
 from safetensors.numpy import save_file
 
 from builder_service.convert import plan_conversion
+from model_executors.commands import StageTensors
 from model_executors.probes import complete
 from model_executors.protocol import Audio, Decoding, Request, Rows, TensorFile
 from service_core.errors import InvalidArgument
@@ -65,6 +66,7 @@ def test_each_sound_and_adapter_of_a_batch_gives_transformers_logits(source, ran
         while not (ended := [output for output in executor.poll(0.01) if output.final]):
             pass
         assert ended[0].finish_reason == "cancelled"
+        assert executor.perform(StageTensors(str(source / "model.safetensors"))).failure.reason == "NOT_UPDATABLE"
         found = [np.load(outputs[number][-1].details.generation_logits)[0] for number in range(4)]
     np.testing.assert_allclose(found, truth, atol=1e-3)
 

@@ -33,6 +33,8 @@ def test_build_publish_load_stream(engine_client, source, family, options):
     model = engine_client.load("whole", allow_sleep=True)
     if family == "llama":
         assert engine_client.sleep("whole").asleep_in == "disk"
+        with pytest.raises(enginehouse.Error, match="trtllm backend cannot update"):
+            engine_client.update_weights("whole", reference_model(source(family)).state_dict())
     tokens = streamed(engine_client, "whole")
     engine_client.unload("whole")
     assert (model.backend, artifact.target.gpu in model.backend_reason) == ("trtllm", True)

@@ -20,6 +20,7 @@ from service_core.errors import ServiceError
 from tests.formats import nemo_writer as nemo
 from tests.model.running import all_logits
 from tests.native.driving import Driver
+from tests.quantized.samples import sample
 from tests.support.marks import quick
 from tests.support.tiny_models import reference_model
 from tests.updates.support import TOKENS, Running, take, trainers_logits
@@ -170,6 +171,15 @@ def test_calibrated_matrices_are_refused(source, tmp_path):
     running = Running(source("llama"), tmp_path, quantization="int4-gptq", calibration_prompts=("One, two, three.",))
     with pytest.raises(ServiceError, match=r"layers\.0\.attention\.q_proj.* were calibrated"):
         running.update(reference_model(source("llama", seed=1)).state_dict())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["awq", "ct-fp8-dynamic"])
+def test_matrices_that_the_source_packed_are_refused(name, tmp_path):
+    running = Running(sample(name, tmp_path / name), tmp_path, max_seq_len=32)
+    matrix = torch.ones(running.executor._model.hidden_size).diag()
+    with pytest.raises(ServiceError, match=r"q_proj .* rounded by the source's makers"):
+        running.update({"model.layers.0.self_attn.q_proj.weight": matrix})
 
 
 def test_no_prefix_crosses_an_update_or_a_swap(source, tmp_path):

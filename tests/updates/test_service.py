@@ -13,11 +13,15 @@ import grpc
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import enginehouse
 from enginehouse import cuda_ipc, shared_memory
 from enginehouse.state_dicts import lent_safetensors, safetensors
 from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
+from runtime_service.api.triton import kserve_pb2
+from service_core.store import Store
+from service_core.store.manifest import Origin
 from tests.runtime.support import refused, resident_bytes, runtime, steady_load
 from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
@@ -130,6 +134,16 @@ def test_an_update_by_each_way(client, artifact, models, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_model_with_a_canary_is_refused(client, artifact, models):
+    with loaded(client, artifact):
+        client.load("updated", artifact, traffic=0.5, **SMALL | {"max_batch_size": 4})
+        with refused("FAILED_PRECONDITION", "CANARY_IN_PROGRESS"):
+            client.update_weights("updated", models["b"].state_dict())
+        client.cancel_canary("updated")
+        assert_serves(client, models, "")
+
+
+@pytest.mark.slow
 def test_two_ranks_and_a_drafter(client, source, models):
     folder = source("llama", seed=2400)
     built = client.build(folder, "updated-drafted", dtype="float32", verify=False, drafter=str(folder)).wait()
@@ -206,12 +220,36 @@ def test_a_worker_that_is_killed_never_answers_with_the_old_weights(own, artifac
             generate(own)
         model = own.get_model("updated")
         assert (model.state, model.error.reason) == ("failed", "WEIGHTS_LOST")
+        assert not ready_for_triton(own)
         with refused("FAILED_PRECONDITION", "WEIGHTS_LOST", "lacks 20"):
             own.update_weights("updated", {"lm_head.weight": models["c"].lm_head.weight})
         own.update_weights("updated", models["c"].state_dict(), version="c")
         assert_serves(own, models, "c")
+        assert ready_for_triton(own)
         own.load("updated", artifact)
         assert_serves(own, models, "")
+
+
+@pytest.mark.slow
+def test_some_experts_do_not_make_up_for_lost_ones(client, own, source):
+    built = client.build(source("mixtral", seed=2400), "updated-experts", dtype="float32", verify=False).wait()
+    state = load_file(source("mixtral", seed=2401) / "model.safetensors")
+    experts = {name: tensor for name, tensor in state.items() if ".experts." in name}
+    with loaded(own, built):
+        own.update_weights("updated", experts)
+        expected = generate(own).logprobs
+        os.kill(own.worker_pid("updated"), signal.SIGKILL)
+        wait_until(lambda: (error := own.get_model("updated").error) and error.reason == "WEIGHTS_LOST")
+        with refused("FAILED_PRECONDITION", "WEIGHTS_LOST", "some of their experts"):
+            own.update_weights("updated", {name: one for name, one in experts.items() if ".experts.1." in name})
+        own.update_weights("updated", experts)
+        assert generate(own).logprobs == expected
+
+
+def ready_for_triton(own):
+    with grpc.insecure_channel(own.runtime_address) as channel:
+        ask = channel.unary_unary("/inference.GRPCInferenceService/ModelReady")
+        return kserve_pb2.Answer.FromString(ask(kserve_pb2.ModelName(name="updated").SerializeToString())).yes
 
 
 def holds_an_update(own):
@@ -252,6 +290,23 @@ def test_a_swap_without_room_for_two_keeps_the_worker(client, own, artifact, sou
         own.load("updated", narrow.wait())
         assert own.worker_pid("updated") != pid
         assert_from(generate(own), models["c"])
+
+
+@pytest.mark.slow
+def test_a_swap_in_place_that_fails_its_load_check_leaves_the_old_weights(
+    client, own, artifact, source, models, tmp_path
+):
+    client.build(source("llama", seed=2401), "updated-other", dtype="float32").wait()
+    client.build(source("llama", seed=2403), "updated-wrong", dtype="float32", verify=False).wait()
+    artifacts = Store(str(client.home / "store"), tmp_path).artifacts
+    wrong, other = map(artifacts.get, ("updated-wrong", "updated-other"))
+    artifacts.register(wrong.manifest, "updated-wrong", Origin(""), other.verification)
+    with loaded(own, artifact):
+        with refused("FAILED_PRECONDITION", "LOAD_CHECK_FAILED"):
+            own.load("updated", "updated-wrong")
+        in_place = [line["message"] for line in own.log_lines() if line["message"].startswith("A new worker must")]
+        assert "does not compute what was verified" in in_place[-1]
+        assert assert_serves(own, models, "").summary.artifact == artifact.digest
 
 
 @pytest.mark.slow

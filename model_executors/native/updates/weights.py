@@ -47,6 +47,8 @@ class _Staging:
     changes: dict[Name, LazyTensor | None] = field(default_factory=dict)
     # The tensors that the commit writes, by stack.
     written: dict[str, set[str]] = field(default_factory=dict)
+    # Those whose present values it needs.
+    kept: set[Name] = field(default_factory=set)
     lent: dict[Name, LazyTensor] = field(default_factory=dict)
     stored: dict[str, Read] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
@@ -134,8 +136,13 @@ class Weights:
         while next(staging.work, False):
             if time.monotonic() > end:
                 return Outcome(pending=True)
-        written = [f"{key}/{name}".lstrip("/") for key, names in staging.written.items() for name in sorted(names)]
-        return Outcome(written=written, ignored=staging.ignored, read_artifact=staging.read_artifact)
+        written = {(key, name): f"{key}/{name}".lstrip("/") for key, names in staging.written.items() for name in names}
+        return Outcome(
+            written=sorted(written.values()),
+            partly_kept=[written[at] for at in staging.kept & written.keys()],
+            ignored=staging.ignored,
+            read_artifact=staging.read_artifact,
+        )
 
     def _commit(self) -> None:
         staging = self._staging
@@ -168,6 +175,7 @@ class Weights:
         return self._present(staging, key, name).read()
 
     def _present(self, staging: _Staging, key: str, name: str) -> LazyTensor:
+        staging.kept.add((key, name))
         if (key, name) in self._changes:
             if (tensor := self._changes[key, name]) is None:
                 raise InvalidArgument(

@@ -26,7 +26,6 @@ from runtime_service.models.served import SERVING
 from runtime_service.requests.admission import Admission
 from runtime_service.requests.session import Session
 from service_core.rpc import failures
-from service_core.rpc.caller import caller
 from service_core.rpc.handlers import Context, header
 from service_core.rpc.server import Server
 
@@ -56,7 +55,7 @@ class TritonServicer:
 
     async def ModelReady(self, request: pb.ModelName, context: Context) -> pb.Answer:
         name = request.name.removesuffix(DECOUPLED_SUFFIX)
-        serves = caller().may_use(name) and self._models.serving(name) is not None
+        serves = any(served.name == name and served.state in SERVING for served in self._models.visible())
         return pb.Answer(yes=serves and request.version in ("", VERSION))
 
     async def ServerMetadata(self, request: pb.Nothing, context: Context) -> pb.ServerDescription:

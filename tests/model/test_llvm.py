@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from model_executors.native.kernels import uses_llvm
+from model_executors.native.kernels import kernels_for, uses_llvm
+from model_executors.native.kernels import reference as reference_kernels
 from model_executors.native.model import load_transformer
 from model_executors.native.model.parts import Parts
 from model_formats.checkpoint.reader import open_stack
@@ -34,6 +35,11 @@ def replays(monkeypatch):
     torch.set_num_threads(2)
     yield seen
     torch.set_num_threads(threads)
+
+
+def test_an_older_llvmlite_is_left_alone(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "0.44.0")
+    assert kernels_for(CPU, 256) is reference_kernels
 
 
 @pytest.mark.parametrize("family", quick(FAMILIES, "llama"))

@@ -180,7 +180,7 @@ def test_a_quantized_model_gives_its_own_tokens(source, tmp_path, device):
 @pytest.mark.parametrize(
     "family, drafter, seed, load",
     [
-        pytest.param("llama", "model", 0, {}, marks=slow),
+        pytest.param("llama", "model", 0, {"kv_cache_tokens": 144}, marks=slow),
         pytest.param("llama", "eagle3", 1, {"speculation": "auto"} | HOST, marks=slow),
         pytest.param("gemma2", "model", 2, {"kv_cache_tokens": 208, "max_draft_tokens": 8}, marks=slow),
         pytest.param("qwen3.5", "mtp", 3, {"kv_cache_tokens": 336} | HOST, marks=slow),

@@ -86,7 +86,9 @@ def test_a_drafters_pages_come_back_too(source, device, tmp_path, family):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_through_the_service(client, serve, oracle, ranks):
     artifact = serve("llama").artifact.reference
-    client.load("tiered", artifact, device="cpu", ranks=ranks, overlap=True, kv_cache_tokens=96, **HOST)
+    # The load check, which runs if any test has verified these weights, would leave pages of its own.
+    load = {"device": "cpu", "ranks": ranks, "overlap": True, "kv_cache_tokens": 96, "load_check": False}
+    client.load("tiered", artifact, **load, **HOST)
     try:
         results = [
             client.generate("tiered", prompt, max_tokens=4, temperature=0, ignore_eos=True)

@@ -201,7 +201,8 @@ def test_a_tenant_may_call_nothing_that_is_for_managers(fleet):
     """The builder has no call for any other role: test_security.py."""
     for way in (way for way, rule in RULES.items() if rule is MANAGERS):
         if METHODS[way].containing_service.name == "RuntimeService":
-            assert ask(fleet, way, "bees", {"name": "open"}).startswith("PERMISSION_DENIED"), way
+            fields = {"header": {"name": "open"}} if way == "UpdateWeights" else {"name": "open"}
+            assert ask(fleet, way, "bees", fields).startswith("PERMISSION_DENIED"), way
 
 
 def test_each_tenant_has_its_own_names_beside_the_shared_ones(fleet):

@@ -71,7 +71,7 @@ def test_a_request_that_cannot_be_sent_read_or_answered_fails_alone(tmp_path):
 
     executor = Echo(tmp_path)
     ours, theirs = socket.socketpair()
-    driving = threading.Thread(target=loop._drive, args=(executor, Channel(theirs)))
+    driving = threading.Thread(target=loop._drive, args=(executor, Channel(theirs), None))
     driving.start()
     with ours, theirs:
         try:

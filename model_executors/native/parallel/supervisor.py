@@ -18,9 +18,11 @@ from pathlib import Path
 from enginehouse.interpreter import module_command
 from model_executors.native.parallel import process
 from model_executors.native.placement import Placement
-from model_executors.remote import RemoteExecutor, Reply, Start, read_reply
-from service_core.errors import Unimplemented
+from model_executors.remote import RemoteExecutor, Reply, Start, rank_lost, read_reply
+from service_core.errors import ServiceError, Unimplemented
 from service_core.processes.channel import Channel
+
+_DEATH_MILLISECONDS = 1000
 
 
 class ParallelExecutor(RemoteExecutor):
@@ -62,7 +64,19 @@ class ParallelExecutor(RemoteExecutor):
         """A follower speaks only to say that it has failed. A rank's death is the cause of any other failure."""
         ready = [(bool(events & select.POLLHUP), self._ranks[descriptor]) for descriptor, events in self._watch.poll()]
         _, rank = max(ready)
-        return read_reply(self._channels[rank], f"Rank {rank}")
+        try:
+            return read_reply(self._channels[rank], f"Rank {rank}")
+        except ServiceError:
+            if (dead := self._await_death()) not in (None, rank):
+                raise rank_lost(f"Rank {dead}") from None
+            raise
+
+    def _await_death(self) -> int | None:
+        """A dying process closes its sockets one by one, so another rank may notice before we do."""
+        hang_ups = select.poll()
+        for descriptor in self._ranks:
+            hang_ups.register(descriptor, select.POLLHUP)
+        return next((self._ranks[descriptor] for descriptor, _ in hang_ups.poll(_DEATH_MILLISECONDS)), None)
 
 
 def _start_process(control: int, inherited: Sequence[int]) -> Callable[[], None]:

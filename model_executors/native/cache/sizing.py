@@ -63,6 +63,12 @@ class Sizes:
         """The most tokens of a step that attend one by one."""
         return min(self.limits.max_batch_size * (1 + 2 * self.drafts.tokens), self.step_tokens)
 
+    @property
+    def host_tier_bytes(self) -> int:
+        """This rank's part of the host tier, with its drafter's."""
+        layouts = filter(None, (self.layout, self.drafts.layout))
+        return self.host_pages * sum(layout.page_blocks * layout.block_bytes for layout in layouts)
+
 
 def page_size_of(limits: Limits) -> int:
     return limits.tokens_per_block or _PAGE_SIZE

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +24,7 @@ from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json, read_text
 
 _NAMES_OF_CODE = ("image_processor_type", "feature_extractor_type", "processor_class", "auto_map")
-# For counting the rows of a tower that gives every picture as many.
+# Square, since such a picture gets the most tiles.
 _ANY_SIZE = (64, 64)
 
 
@@ -95,6 +96,7 @@ def _plan(source: Source, folder: Path, values: dict[str, Any]) -> tuple[Picture
         processor = image_processor(pictures)
         if pictures.layout == "fixed" and not pictures.rows:
             pictures = replace(pictures, rows=_count_rows(modules, pictures, processor))
+        tower = replace(tower, most_patches=_most_patches(modules, pictures, processor))
     except Unserved:
         raise
     except Exception as error:  # The library's failures share no type.
@@ -131,13 +133,29 @@ def _check_tensors(modules: Any, stored: Tensors) -> None:
 
 
 def _count_rows(modules: Any, pictures: Pictures, processor: Any) -> int:
+    with torch.no_grad():
+        return len(modules({name: each.to("meta") for name, each in _any_picture(pictures, processor).items()}))
+
+
+def _most_patches(modules: Any, pictures: Pictures, processor: Any) -> int:
+    """In the first three layouts a picture keeps its size or its shape, up to a limit of the processor's."""
+    match pictures.layout:
+        case "grid":
+            return int(processor.size.longest_edge // processor.patch_size**2)
+        case "lines":
+            side = processor.size.longest_edge or max(processor.size.height, processor.size.width)
+            return int(math.ceil(side / pictures.cell) * pictures.cell // modules.config.vision_config.patch_size) ** 2
+        case "masked":
+            return int(processor.max_patches)
+    return int(modules.patches(_any_picture(pictures, processor)))
+
+
+def _any_picture(pictures: Pictures, processor: Any) -> dict[str, torch.Tensor]:
     from PIL import Image
 
     from model_formats.pictures.processor import process
 
-    tensors = process(pictures, processor, Image.linear_gradient("L").resize(_ANY_SIZE).convert("RGB"))[0]
-    with torch.no_grad():
-        return len(modules({name: each.to("meta") for name, each in tensors.items()}))
+    return process(pictures, processor, Image.linear_gradient("L").resize(_ANY_SIZE).convert("RGB"))[0]
 
 
 def adopt_processors_template(tokenizer: Any, folder: Path) -> str | None:

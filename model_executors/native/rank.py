@@ -58,14 +58,15 @@ class Rank:
                     # Only now, since transformers takes seconds to import.
                     from model_executors.native.pictures.tower import Tower
 
-                    self.tower = Tower(folder / "checkpoint", model)
+                    self.tower = Tower(folder / "checkpoint", model, limits.max_input_len)
                 self.lora = None
                 if limits.max_lora_rank:
                     whole = read_spec(folder / "checkpoint")
                     self.lora = LoraSlots(whole, limits, options, device, model.dtype, group, followers)
                 choice = DrafterChoice(folder, model, limits, options)
             sharing = placement.devices.count(placement.devices[group.rank])
-            self.sizes = choose_sizes(model, limits, options, sharing, choice.needs)
+            reserved = self.tower.reserved_bytes if self.tower else 0
+            self.sizes = choose_sizes(model, limits, options, sharing, choice.needs, reserved)
             graphs = placement.allows_graphs and options.cuda_graphs is not False and not model.why_no_graphs
             if graphs:
                 model.prepare_for_graphs()

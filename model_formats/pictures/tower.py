@@ -1,11 +1,12 @@
 """A model of transformers without its text half: what makes rows of pictures."""
 
+import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from model_formats.families.rules import Rule
 from model_formats.hf_modules.skeleton import float32_paths, put, read_config
@@ -16,6 +17,11 @@ _OTHER_PARTS = (
     *("model.language_model", "model.text_model", "language_model", "decoder", "lm_head"),
     *("model.audio_tower", "model.embed_audio", "encoder.pooler"),
 )
+# In hidden states: the most that a layer holds at once for one patch, with an MLP about four times as wide.
+_LAYER_STATES = 24
+# These towers make an attention mask with a value for each pair of patches, and attention copies it.
+_MASKED = ("pixtral", "gemma4_vision", "pix2struct_vision_model")
+_MASK_COPIES = 3
 
 
 class TowerModules:
@@ -34,6 +40,25 @@ class TowerModules:
         # By their paths in the model.
         self.tensors: dict[str, Tensor] = model.state_dict(keep_vars=True)
         self.rules: dict[str, Rule] = {path: names.rule(path) for path in self.tensors}
+        embedding = next(each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d | nn.Conv3d))
+        self._hidden_size, self._patch_values = embedding.weight.flatten(1).shape
+
+    def patches(self, inputs: Mapping[str, Tensor]) -> int:
+        return sum(each.numel() for each in inputs.values() if each.is_floating_point()) // self._patch_values
+
+    def working_bytes(self, patches: int, result_values: int) -> int:
+        """A bound on what a call allocates for one picture. Those of a batch add up."""
+        vision = getattr(self.config, "vision_config", None) or self.config.encoder
+        if "swin" in vision.model_type:
+            # It pads the picture to whole windows.
+            patches = (math.isqrt(patches) + vision.window_size) ** 2
+        # LLaVA and Mistral 3 keep the states of all layers, and then choose.
+        kept = vision.num_hidden_layers if hasattr(self.config, "vision_feature_layer") else 0
+        # Pixels arrive as float32 and are converted. The result is joined, and then copied picture by picture.
+        values = patches * (self._hidden_size * (_LAYER_STATES + kept) + 3 * self._patch_values) + 3 * result_values
+        if vision.model_type in _MASKED:
+            values += _MASK_COPIES * patches**2
+        return int(values * self._dtype.itemsize)
 
     def fill(self, stored: Mapping[str, Tensor], device: torch.device) -> None:
         model = self._model

@@ -30,6 +30,8 @@ class TowerSpec(Strict, frozen=True, kw_only=True, omit_defaults=True):
     # The layers in which a picture's tokens see each other. It then has at most `most_rows`, all in one step.
     bidirectional_layers: tuple[int, ...] = ()
     most_rows: int = 0
+    # In the largest picture that the processor makes. Memory is set aside for it.
+    most_patches: int = 0
 
 
 def read_tower_spec(checkpoint: Path) -> TowerSpec | None:

@@ -10,8 +10,11 @@ from msgspec.structs import replace
 from safetensors.numpy import save_file
 from transformers import AutoImageProcessor
 
+from model_executors.native.pictures import tower
 from model_executors.protocol import Rows, TensorFile
 from model_formats.pictures.tower import TowerModules
+from service_core.errors import ResourceExhausted
+from tests.convert.helpers import edit_json
 from tests.native.driving import Driver
 from tests.pictures.running import Built, assert_close, run
 from tests.pictures.tiny import picture, write_source
@@ -88,6 +91,22 @@ def test_a_tower_runs_once_for_a_steps_pictures_and_not_for_one_that_it_knows(bu
         tower_calls.clear()
         run(executor, model.request("{}" * 5, [picture(seed) for seed in range(5)]))
         assert sum(tower_calls) == 5 * 16 and max(tower_calls) <= 2 * 16
+
+
+def test_a_call_of_the_tower_takes_only_the_pictures_that_it_has_memory_for(built, tower_calls, monkeypatch):
+    model = built("llava")
+    monkeypatch.setattr(tower, "_BATCH_PICTURES", 2)
+    with model.open() as executor:
+        tower_calls.clear()
+        run(executor, *(model.request("{}", [picture(seed)], max_tokens=1) for seed in range(5)))
+    assert sorted(tower_calls) == [16, 2 * 16, 2 * 16]
+
+
+def test_the_cache_gets_none_of_the_towers_memory(built):
+    model = built("llava", max_seq_len=64)
+    edit_json(model.folder / "checkpoint/tower/tower.json", most_patches=1 << 40)
+    with pytest.raises(ResourceExhausted, match="No room is left for the KV cache"):
+        model.open()
 
 
 @pytest.mark.slow

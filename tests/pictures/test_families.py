@@ -1,13 +1,20 @@
 """Each family, from a picture to logits, against transformers' `generate`."""
 
 import re
+import weakref
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from builder_service.verify import gate
 from builder_service.verify.reference import Original
 from builder_service.verify.text import verify_text
+from model_formats.pictures.tower import TowerModules
+from model_formats.spec.tower import read_tower_spec
 from tests.pictures.running import Built, assert_close, run
 from tests.pictures.tiny import FAMILIES, picture, write_source
 
@@ -36,6 +43,37 @@ def test_a_batch_in_short_chunks_gives_transformers_logits(built):
             for (logits, _), theirs in zip(results, expected, strict=True):
                 assert_close(logits, theirs)
         assert built.pictures.entry != "tokens" or results[2][1] >= 16
+
+
+class PeakBytes(TorchDispatchMode):
+    """Of the storages that operators make, while they live."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._sizes = 0, weakref.WeakKeyDictionary()
+
+    def __torch_dispatch__(self, operator, types, arguments, options=None):
+        result = operator(*arguments, **options or {})
+        given, made = (
+            {each.untyped_storage() for each in tree_leaves(tree) if isinstance(each, torch.Tensor)}
+            for tree in ((arguments, options), result)
+        )
+        self._sizes |= {storage: storage.nbytes() for storage in made - given}
+        self.peak = max(self.peak, sum(self._sizes.values()))
+        return result
+
+
+def test_the_largest_picture_fits_the_memory_that_is_set_aside(built):
+    spec = read_tower_spec(built.folder / "checkpoint")
+    stored = load_file(built.folder / "checkpoint/tower/tower.safetensors")
+    tower = TowerModules(spec.config, stored, torch.float32)
+    tower.fill(stored, torch.device("cpu"))
+    shown = (built.request("{}", [picture(0, width, 400)]).pictures[0] for width in (400, 1400))
+    inputs = max((load_file(each.file.path) for each in shown), key=tower.patches)
+    assert 0.8 * spec.most_patches < tower.patches(inputs) <= 1.05 * spec.most_patches
+    with torch.no_grad(), PeakBytes() as memory:
+        rows = tower(inputs)
+    assert rows.nbytes < memory.peak < tower.working_bytes(spec.most_patches, rows.numel())
 
 
 @pytest.mark.slow

@@ -18,8 +18,6 @@ GIB = 2**30
 # Rows that get their logits at once, and fewer for those that need float32 copies.
 HEAD_ROWS = 2048
 COPIED_ROWS = 256
-# For the rows of recent pictures.
-CACHED_PICTURE_BYTES = GIB // 4
 # Two models at this share fit side by side, so a swap needs no pause.
 _MEMORY_FRACTION = 0.45
 # Where the weights alone come near that share, the cache still gets this part of the rest.
@@ -84,13 +82,9 @@ def working_bytes(model: Transformer, rows: int, tokens: int) -> int:
         stack.hidden_size * 8 + max(map(_inner_width, stack.blocks(Block))) * 4 for stack in model.spec.stacks.values()
     )
     logits = model.vocab_size * (min(rows, HEAD_ROWS) * model.dtype.itemsize + min(rows, COPIED_ROWS) * 16)
+    picture_rows = tokens * model.row_width if model.tower else 0
     # Graphs keep their activations in a pool of their own.
-    return (tokens + min(tokens, LONGEST_GRAPH)) * widest * model.dtype.itemsize + logits
-
-
-def tower_bytes(model: Transformer, tokens: int) -> int:
-    """A step's rows, and an allowance for cached ones. The tower's activations use the memory of the step's own."""
-    return tokens * model.row_width * model.dtype.itemsize + CACHED_PICTURE_BYTES if model.tower else 0
+    return ((tokens + min(tokens, LONGEST_GRAPH)) * widest + picture_rows) * model.dtype.itemsize + logits
 
 
 def _inner_width(block: Block) -> int:

@@ -75,7 +75,7 @@ def page_size_of(limits: Limits) -> int:
 
 
 def choose_sizes(
-    model: Transformer, limits: Limits, options: LoadOptions, ranks: int = 1, drafts: DraftNeeds = NO_DRAFTS
+    model: Transformer, limits: Limits, options: LoadOptions, ranks: int, drafts: DraftNeeds, tower_bytes: int
 ) -> Sizes:
     """Call this once the weights and the LoRA slots are on the device, which `ranks` of the model share."""
     layout = model.cache_layout(page_size_of(limits))
@@ -89,7 +89,7 @@ def choose_sizes(
     tables = rows * sum(sum(each.table_columns(limits.max_seq_len, source_tokens)) for each in layouts)
     working = budget.working_bytes(model, min(rows * (1 + drafts.tokens), step_tokens), max(step_tokens, source_tokens))
     working += tables * _TABLE_ENTRY_BYTES + step_tokens * drafts.width * model.dtype.itemsize
-    working += budget.tower_bytes(model, step_tokens)
+    working += tower_bytes
     memory = budget.measure(model, working, ranks)
     room = budget.cache_bytes(memory, options)
     page_bytes = layout.page_blocks * layout.block_bytes

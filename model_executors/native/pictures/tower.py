@@ -17,7 +17,6 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from model_executors.native.cache.budget import CACHED_PICTURE_BYTES
 from model_executors.native.kernels.reference.packing import has_own_arithmetic
 from model_executors.native.model import Transformer
 from model_executors.native.scheduling.job import Job
@@ -29,18 +28,23 @@ from model_formats.spec.tower import TOWER_FOLDER, TOWER_WEIGHTS
 from service_core.errors import DataLoss, FailedPrecondition, InvalidArgument, ResourceExhausted, ServiceError
 
 _log = logging.getLogger(__name__)
-# Of the inputs of one call, which bounds its activations. A larger picture goes alone.
-_BATCH_VALUES = 1 << 24
+# For the rows of recent pictures.
+_CACHED_BYTES = 1 << 28
+# A call has room for this many of the largest pictures, or for these bytes if that is less, but always for one.
+_BATCH_PICTURES, _BATCH_BYTES = 64, 1 << 30
 
 
 class _Loaded(NamedTuple):
     name: str
     rows: int
     inputs: dict[str, Tensor]
+    working_bytes: int
 
 
 class Tower:
-    def __init__(self, checkpoint: Path, model: Transformer) -> None:
+    """Knows a picture by the name that `restate` gives it, which takes the place of its file's digest."""
+
+    def __init__(self, checkpoint: Path, model: Transformer, max_input_len: int) -> None:
         assert model.tower
         self._spec, self._model = model.tower, model
         encoded = model.spec.decoder.encoder_hidden_size if model.tower.entry == "encoder_output" else None
@@ -57,15 +61,25 @@ class Tower:
                 f"transformers {transformers.__version__} cannot make the artifact's vision tower "
                 f"({type(error).__name__}: {error}). Install the builder's version, or build it again.",
             ) from error
+        patches = self._spec.most_patches
+        if self._spec.rope_axes:
+            # The processor's limit can be far more than a prompt holds.
+            patches = min(patches, max_input_len * self._spec.merge_size**2)
+        rows = min(patches // self._spec.merge_size**2, self._spec.most_rows or max_input_len)
+        largest = self._modules.working_bytes(patches, rows * self._width)
+        self._batch_bytes = max(largest, min(_BATCH_PICTURES * largest, _BATCH_BYTES))
+        # What the KV cache must leave free. The last picture of a step can reach far beyond the step's own rows.
+        self.reserved_bytes = self._batch_bytes + _CACHED_BYTES + rows * self._width * model.dtype.itemsize
         # Rows by the picture's name, least recently used first.
         self._cached: OrderedDict[str, Tensor] = OrderedDict()
         self._cached_bytes = 0
         self._lent: list[Job] = []
-        # A step that lacked a picture's rows has published pages all the same. It is then named anew.
+        # A step in which a picture failed has still published its pages. A new name keeps them from being found.
         self._failures: Counter[str] = Counter()
 
     def restate(self, request: Request) -> Request:
-        """Names each picture by all that its rows may be shared within, and lets a lone one stand for its rows."""
+        """Names each picture by its content, tenant and cache salt. Where a model reads it as a prompt table or as
+        an encoder's output, that field is set too, so that the scheduler and the cache treat it as one."""
 
         def named(file: TensorFile) -> TensorFile:
             scope = self._failures[file.digest], request.tenant, request.decoding.cache_salt
@@ -78,7 +92,7 @@ class Tower:
         return replace(request, **{self._spec.entry: Rows(pictures[0].file, pictures[0].rows)})
 
     def begin(self, job: Job) -> None:
-        """For a request that was restated."""
+        """Check a restated request, and find its pictures' places in the prompt."""
         request, spec = job.request, self._spec
         pictures, given = request.pictures, request.prompt_table or request.encoder_output
         if given and given.file != pictures[0].file:
@@ -97,7 +111,7 @@ class Tower:
             spans.place_on_grids([_grid_width(each.file) // spec.merge_size for each in pictures])
 
     def supply(self, step: Step) -> dict[str, ServiceError]:
-        """Lend the step's jobs their rows until the next. Those of a picture that fails are zeros; gives its name."""
+        """Lend the step's jobs their rows until the next step. Returns the errors by picture; those get zeros."""
         for job in self._lent:
             job.table = job.encoder_output = None
             job.picture_rows.clear()
@@ -120,7 +134,7 @@ class Tower:
             else:
                 job.encoder_output = rows
         # What this step reads stays, since the next chunk of a large picture will too.
-        while self._cached_bytes > CACHED_PICTURE_BYTES and next(iter(self._cached)) not in pictures:
+        while self._cached_bytes > _CACHED_BYTES and next(iter(self._cached)) not in pictures:
             self._cached_bytes -= self._cached.popitem(last=False)[1].nbytes
         return failed
 
@@ -135,10 +149,13 @@ class Tower:
         for picture in pictures:
             try:
                 with _reading(picture.file) as path:
-                    loaded.append(_Loaded(picture.file.digest, picture.rows, load_file(path)))
+                    inputs = load_file(path)
             except ServiceError as error:
                 failed[picture.file.digest] = error
-        batches = list(_batches(loaded))
+            else:
+                size = self._modules.working_bytes(self._modules.patches(inputs), picture.rows * self._width)
+                loaded.append(_Loaded(picture.file.digest, picture.rows, inputs, size))
+        batches = list(_batches(loaded, self._batch_bytes))
         while batches:
             batch = batches.pop()
             try:
@@ -174,7 +191,7 @@ def _needs(step: Step) -> Iterator[tuple[Job, int]]:
             yield job, 0
 
 
-def _batches(pictures: list[_Loaded]) -> Iterator[list[_Loaded]]:
+def _batches(pictures: list[_Loaded], most_bytes: int) -> Iterator[list[_Loaded]]:
     alike: dict[Hashable, list[_Loaded]] = defaultdict(list)
     for each in pictures:
         shapes = tuple((name, tensor.shape[1:]) for name, tensor in each.inputs.items())
@@ -183,10 +200,7 @@ def _batches(pictures: list[_Loaded]) -> Iterator[list[_Loaded]]:
     for group in alike.values():
         batch: list[_Loaded] = []
         for each in group:
-            if (
-                batch
-                and sum(tensor.numel() for one in (*batch, each) for tensor in one.inputs.values()) > _BATCH_VALUES
-            ):
+            if batch and sum(one.working_bytes for one in (*batch, each)) > most_bytes:
                 yield batch
                 batch = []
             batch.append(each)
@@ -209,9 +223,7 @@ def _reading(file: TensorFile) -> Iterator[Path]:
 
 def _explained(error: Exception) -> ServiceError:
     if isinstance(error, torch.OutOfMemoryError):
-        return ResourceExhausted(
-            "OUT_OF_MEMORY",
-            "The vision tower has no room for this picture. Shrink it, or the KV cache.",
-        )
+        message = "The vision tower has no room for this picture. Shrink it, or the KV cache."
+        return ResourceExhausted("OUT_OF_MEMORY", message)
     _log.warning("The vision tower failed on a picture", exc_info=error)
     return InvalidArgument("INVALID_PICTURE", f"The model's vision tower cannot take this picture: {error!s:.200}")

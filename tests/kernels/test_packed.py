@@ -8,6 +8,8 @@ import torch
 from model_executors.native.kernels import reference
 from model_executors.native.kernels.experts import Nonlinearity, Router
 from model_executors.native.kernels.inputs import Inputs
+from model_executors.native.kernels.protocol import Norm
+from model_executors.native.kernels.reference.rounding import rounded
 from model_executors.native.kernels.weight import FP8, Groups, Weight, dense_weight
 from tests.kernels.formats import fp8, inputs, on_gpu
 
@@ -100,6 +102,63 @@ def test_experts(bench, triton_kernels, form, tokens):
     bench.assert_close(
         triton_kernels.experts_down(inner, prepare(down), routes), reference.experts_down(inner, down, routes)
     )
+
+
+@pytest.mark.parametrize("form", ["fp8-block", "fp8-dynamic", "w8a8"])
+@pytest.mark.parametrize(("kernel", "columns"), [("norm", 80), ("norm", 400), ("activation", 2200)])
+def test_the_kernel_before_rounds_as_the_product_would(bench, triton_kernels, form, kernel, columns):
+    from model_executors.native.kernels.triton.rounding import round_inputs
+
+    weight = triton_kernels.prepare(packed(bench, form, 16, columns))
+    x, norm = bench.randn(3, 2 * columns), Norm(bench.randn(columns), bench.randn(columns), 1e-5, True)
+
+    def before(kernels, cast=None):
+        if kernel == "activation":
+            return kernels.activate(x.clone(), "silu", True, cast)
+        return kernels.add_norm(x[:, :columns].clone(), x[:, columns:].clone(), norm, cast)[0]
+
+    floats, fused = before(triton_kernels), before(triton_kernels, weight.input_cast)
+    bench.assert_close(floats, before(reference, weight.input_cast))
+    (codes, scales), (own_codes, own_scales) = round_inputs(fused, weight), round_inputs(floats, weight)
+    assert codes is fused
+    if bench.device == "cpu":
+        assert torch.equal(codes.float(), own_codes.float()) and torch.equal(scales[:, :3], own_scales[:, :3])
+        by_column = scales[:, :3].T.repeat_interleave(weight.inputs.group or columns, 1)[:, :columns]
+        bench.assert_close((codes.float() * by_column).to(bench.dtype), rounded(floats, weight.inputs))
+    else:
+        # A GPU sums in another order for another type of result, which may move a value to the next code.
+        bench.assert_close(scales[:, :3], own_scales[:, :3])
+        rtol, atol = (0, 1) if form == "w8a8" else (1 / 8, 2**-9)
+        torch.testing.assert_close(codes.float(), own_codes.float(), rtol=rtol, atol=atol)
+    if kernel == "norm" and bench.device == "cpu":
+        bench.assert_close(triton_kernels.project(fused, weight), reference.project(floats, weight))
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        triton_kernels.project(fused.clone(), weight)
+
+
+@pytest.mark.parametrize("form", ["fp8-block", "fp8-dynamic"])
+def test_cublas_gets_the_layouts_that_torch_asks_for(bench, triton_kernels, monkeypatch, form):
+    """For any number of tokens. The stand-in has the conditions of `ScaledBlas.cpp`."""
+    calls = []
+
+    def scaled_mm(a, b, scale_a, scale_b, bias=None, *, out_dtype, use_fast_accum=False):
+        (m, k), n = a.shape, b.shape[1]
+        assert a.is_contiguous() and b.T.is_contiguous() and scale_a.data_ptr() % 16 == 0
+        if form == "fp8-block":
+            assert m % 4 == 0 and (scale_a.shape, scale_a.stride()) == ((m, k // 128), (1, m))
+            assert (scale_b.shape, scale_b.stride()) == ((k // 128, n // 128), (1, k // 128))
+            scale_a = scale_a.repeat_interleave(128, 1)
+            scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)
+        else:
+            assert (scale_a.shape, scale_b.shape) == ((m, 1), (1, n)) and scale_a.is_contiguous()
+        calls.append(m)
+        return ((a.float() * scale_a) @ (b.float() * scale_b) + (0 if bias is None else bias)).to(out_dtype)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    monkeypatch.setattr("model_executors.native.kernels.triton.packed._suits_cublas", lambda *_: True)
+    weight, x = packed(bench, form, 256, 512), activations(bench, form, 17, 512)
+    bench.assert_close(triton_kernels.project(x, triton_kernels.prepare(weight)), reference.project(x, weight))
+    assert len(calls) == 1
 
 
 def test_a_card_without_fp8_runs_it_as_weight_only(bench, triton_kernels, monkeypatch):

@@ -25,6 +25,12 @@ class Inputs:
     def by_expert(self) -> bool:
         return any(tensor is not None and tensor.ndim > 1 for tensor in (self.smoothing, self.order, self.scale))
 
+    @property
+    def only_dynamic(self) -> bool:
+        """Whether it asks for nothing but rounding, by scales that come from the input itself."""
+        plain = self.smoothing is None and self.order is None and self.scale is None
+        return plain and self.rounding in ("fp8", "int8")
+
     def arranged(self, x: Tensor, experts: Tensor | None = None) -> Tensor:
         """Smoothed and ordered. If `by_expert`, it gets a row for each entry of `experts`."""
         if self.by_expert and experts is not None and len(x) != experts.numel():
@@ -34,6 +40,16 @@ class Inputs:
         if self.order is not None:
             x = torch.gather(x, 1, for_rows(self.order, experts).expand(len(x), -1))
         return x
+
+
+# How a kernel may round its result for the product that reads it: to FP8 by a static scale, or as `Inputs` that are
+# `only_dynamic` say.
+Cast = float | Inputs | None
+
+
+def static_scale(cast: Cast) -> float | None:
+    """For a kernel that leaves dynamic rounding to the product."""
+    return None if isinstance(cast, Inputs) else cast
 
 
 def for_rows(tensor: Tensor, experts: Tensor | None) -> Tensor:

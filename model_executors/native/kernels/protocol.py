@@ -1,7 +1,8 @@
 """What the Triton kernels and the reference kernels both implement.
 
 Wherever a function takes `fp8_scale`, a number asks for the result divided by it and cast to FP8, ready for
-the FP8 product that follows.
+the FP8 product that follows. A `cast` is such a number, or a dynamic rounding that the kernel may do for that product.
+A result that has been rounded so can only be passed on to it, as it is.
 """
 
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.lora import LoraBank, Plan
 from model_executors.native.kernels.recurrence import StepRecurrence
 from model_executors.native.kernels.weight import Weight
@@ -108,22 +110,20 @@ class Kernels(Protocol):
     ) -> Tensor:
         """An RMSNorm of each `size` columns of `y`, times `silu(z)` before or after."""
 
-    def add_norm(
-        self, x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None
-    ) -> tuple[Tensor, Tensor]:
+    def add_norm(self, x: Tensor, residual: Tensor | None, norm: Norm, cast: Cast = None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum. `residual` may be overwritten."""
 
-    def activate(self, x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None = None) -> Tensor:
+    def activate(self, x: Tensor, activation: Activation, gated: bool, cast: Cast = None) -> Tensor:
         """With `gated`, the activation of each row's first half times its second half."""
 
     def prepare(self, weight: Weight) -> Weight:
         """The same weight, in the form that `project` is fastest with."""
 
     def project(self, x: Tensor, weight: Weight) -> Tensor:
-        """`x @ weight.T + bias`. Where the weight has an input scale, `x` may come already cast with it."""
+        """`x @ weight.T + bias`. `x` may come already rounded by the weight's `input_cast`."""
 
     def project_activated(
-        self, x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
+        self, x: Tensor, weight: Weight, activation: Activation, gated: bool, cast: Cast = None
     ) -> Tensor:
         """`project`, then `activate`."""
 

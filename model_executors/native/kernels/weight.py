@@ -17,7 +17,7 @@ from model_executors.native.kernels.four_bit import (
     pack_codes,
     pack_groups,
 )
-from model_executors.native.kernels.inputs import Inputs
+from model_executors.native.kernels.inputs import Cast, Inputs
 from model_formats.spec.weight_formats import FP8_MAX, MXFP4_GROUP, NVFP4_GROUP, Codes
 
 FP8 = torch.float8_e4m3fn
@@ -78,6 +78,10 @@ class Weight:
     @property
     def rounds_inputs(self) -> bool:
         return self.input_scale is not None or (self.inputs is not None and self.inputs.rounding is not None)
+
+    @property
+    def input_cast(self) -> Cast:
+        return self.inputs if self.inputs is not None and self.inputs.only_dynamic else self.input_scale
 
     @property
     def rows(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.cache.needs import CacheNeed
 from model_executors.native.kernels.batch import LoraDeltas
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.protocol import Kernels, StepAttention
 from model_executors.native.kernels.recurrence import StepRecurrence
 from model_executors.native.model.group import Group
@@ -38,8 +39,8 @@ class ForwardContext:
 class Block(Protocol):
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor: ...
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
-        """The scale with which the norm before may cast the input to FP8."""
+    def input_cast(self, context: ForwardContext) -> Cast:
+        """How the norm before may round the input."""
 
 
 @runtime_checkable

@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.experts import Nonlinearity, Routes
+from model_executors.native.kernels.inputs import Cast, static_scale
 from model_executors.native.kernels.weight import Weight
 from model_executors.native.model.context import ForwardContext
 from model_formats.spec.feed_forward import Activation
@@ -34,12 +35,10 @@ class Linear:
             context.lora.add(self.stack, self.layer, self.projection, x, y, self.bias)
         return y
 
-    def activated(
-        self, x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None, context: ForwardContext
-    ) -> Tensor:
+    def activated(self, x: Tensor, activation: Activation, gated: bool, cast: Cast, context: ForwardContext) -> Tensor:
         if not self._fusible(context):
-            return context.kernels.activate(self(x, context), activation, gated, fp8_scale)
-        return context.kernels.project_activated(self._input(x, context), self.weights[0], activation, gated, fp8_scale)
+            return context.kernels.activate(self(x, context), activation, gated, cast)
+        return context.kernels.project_activated(self._input(x, context), self.weights[0], activation, gated, cast)
 
     def into_experts(
         self, x: Tensor, routes: Routes, nonlinearity: Nonlinearity, fp8_scale: float | None, context: ForwardContext
@@ -62,14 +61,18 @@ class Linear:
             y[:, None].baddbmm_(routes.weights[:, None].to(y.dtype), deltas)
         return y
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
-        """The scale with which the kernel before may cast this input."""
-        return self.weights[0].input_scale if self._fusible(context) else None
+    def input_cast(self, context: ForwardContext) -> Cast:
+        """How the kernel before may round this input."""
+        return self.weights[0].input_cast if self._fusible(context) else None
 
-    def shared_fp8_scale(self, other: "Linear", context: ForwardContext) -> float | None:
+    def shared_input_cast(self, other: "Linear", context: ForwardContext) -> Cast:
         """For an input that `other` reads too."""
-        scale = self.fp8_scale(context)
-        return scale if scale == other.fp8_scale(context) else None
+        cast = self.input_cast(context)
+        return cast if cast == other.input_cast(context) else None
+
+    def fp8_scale(self, context: ForwardContext) -> float | None:
+        """`input_cast`, for a kernel that can only apply a static scale."""
+        return static_scale(self.input_cast(context))
 
     def _fusible(self, context: ForwardContext) -> bool:
         """Whether one product alone reads the input and makes the output."""

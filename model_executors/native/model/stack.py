@@ -139,11 +139,11 @@ def _after_norm(
     if sublayer.norm is None:
         normed = residual = x if residual is None else residual.add_(x)
     else:
-        normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.fp8_scale(context))
+        normed, residual = add_norm(x, residual, sublayer.norm, None if shared else block.input_cast(context))
     x = block(normed, context)
     if beside is not None:
         if sublayer.beside_norm is not None:
-            normed, _ = add_norm(residual, None, sublayer.beside_norm, beside.fp8_scale(context))
+            normed, _ = add_norm(residual, None, sublayer.beside_norm, beside.input_cast(context))
         x += beside(normed, context)
     x = context.group.sum(x)
     if sublayer.output_norm is not None:

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from model_executors.native.kernels import reference
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.llvm import matmul, pointwise
 from model_executors.native.kernels.llvm.attention import LlvmAttention
 from model_executors.native.kernels.weight import Weight
@@ -19,7 +20,5 @@ def __getattr__(name: str) -> Any:
     return getattr(reference, name)
 
 
-def project_activated(
-    x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
-) -> Tensor:
-    return activate(project(x, weight), activation, gated, fp8_scale)
+def project_activated(x: Tensor, weight: Weight, activation: Activation, gated: bool, cast: Cast = None) -> Tensor:
+    return activate(project(x, weight), activation, gated, cast)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from model_executors.native.kernels import reference
+from model_executors.native.kernels.inputs import Cast, static_scale
 from model_executors.native.kernels.llvm import compiler
 from model_executors.native.kernels.llvm.compiler import Kernel, Target, compile_kernel, threads_for
 from model_executors.native.kernels.llvm.language import F32, I32, Pointer, Value, Variable
@@ -53,22 +54,22 @@ def is_plain(x: Tensor) -> bool:
     return x.dtype is torch.float32 and x.is_contiguous()
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, cast: Cast = None) -> tuple[Tensor, Tensor]:
     shape, total, bias = x.shape, x if residual is None else residual, norm.bias
     plain = is_plain(x) and is_plain(total) and is_plain(norm.weight) and (bias is None or is_plain(bias))
-    if not plain or fp8_scale is not None or shape[-1] % LANES or total.shape != shape:
-        return reference.add_norm(x, residual, norm, fp8_scale)
+    if not plain or static_scale(cast) is not None or shape[-1] % LANES or total.shape != shape:
+        return reference.add_norm(x, residual, norm, cast)
     out, size = torch.empty_like(x), x.numel()
     kernel = _add_norm(compiler.host(), shape[-1], norm.epsilon, norm.centered, residual is not None, bias is not None)
     kernel(threads_for(size), x, total, norm.weight, bias, out, size // shape[-1])
     return out, total
 
 
-def activate(x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None = None) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool, cast: Cast = None) -> Tensor:
     tokens, columns = x.shape
     width = columns // 2 if gated else columns
-    if not is_plain(x) or fp8_scale is not None or width % LANES or activation not in _ACTIVATIONS:
-        return reference.activate(x, activation, gated, fp8_scale)
+    if not is_plain(x) or static_scale(cast) is not None or width % LANES or activation not in _ACTIVATIONS:
+        return reference.activate(x, activation, gated, cast)
     out = torch.empty(tokens, width, dtype=torch.float32)
     kernel = _activate(compiler.host(), activation, gated)
     kernel(threads_for(tokens * columns), x, out, tokens, width)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Norm, Pages, Rotary
 from model_executors.native.kernels.reference.groups import Group, Run, causal_groups, find_runs, source_groups
-from model_executors.native.kernels.reference.pointwise import cast, normalize
+from model_executors.native.kernels.reference.pointwise import maybe_fp8, normalize
 from model_executors.native.kernels.weight import FP8, to_fp8
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class ReferenceAttention:
             self._rotate(qkv[:, : heads.queries + heads.keys], heads.rotary)
         if not heads.shared_kv:
             self._store(qkv[:, heads.queries :], pages)
-        return cast(self._attend_causally(qkv[:, : heads.queries], heads, pages), fp8_scale)
+        return maybe_fp8(self._attend_causally(qkv[:, : heads.queries], heads, pages), fp8_scale)
 
     def latent(self, q: Tensor, q_rotary: Tensor, kv: Tensor, norm: Norm, heads: Heads, pages: Pages) -> Tensor:
         assert heads.rotary
@@ -78,14 +78,14 @@ class ReferenceAttention:
             ("cross", *_addressing(pages), *_masking(heads)),
             lambda: self._paged_calls(source_groups(self._runs, self._batch.source_lens), heads, pages),
         )
-        return cast(
+        return maybe_fp8(
             self._attend(q.unflatten(1, (-1, heads.size)), _vectors(pages), pages.scale, calls, heads), fp8_scale
         )
 
     def bidirectional(self, qkv: Tensor, heads: Heads, fp8_scale: float | None = None) -> Tensor:
         qkv = qkv.unflatten(1, (-1, heads.size))
         calls = self._once(("bidirectional", *_masking(heads)), lambda: self._packed_calls(heads))
-        return cast(self._attend(qkv[:, : heads.queries], qkv.view(-1, heads.size), 1.0, calls, heads), fp8_scale)
+        return maybe_fp8(self._attend(qkv[:, : heads.queries], qkv.view(-1, heads.size), 1.0, calls, heads), fp8_scale)
 
     def store_source(self, kv: Tensor, heads: Heads, pages: Pages) -> None:
         self._store(kv.unflatten(1, (-1, heads.size)), pages)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
 from model_executors.native.kernels.reference.matmul import project_experts
-from model_executors.native.kernels.reference.pointwise import activate, cast
+from model_executors.native.kernels.reference.pointwise import activate, maybe_fp8
 from model_executors.native.kernels.weight import Weight
 
 
@@ -41,7 +41,7 @@ def experts_up(
         first.clamp_(max=limit)
     if activation is not None:
         first = activate(first, activation, False)
-    return cast(first if second is None else first * nonlinearity.second_factor(second), fp8_scale)
+    return maybe_fp8(first if second is None else first * nonlinearity.second_factor(second), fp8_scale)
 
 
 def experts_down(x: Tensor, weight: Weight, routes: Routes) -> Tensor:

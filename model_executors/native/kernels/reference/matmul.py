@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.reference.packing import as_halves, for_onednn
 from model_executors.native.kernels.reference.pointwise import activate
 from model_executors.native.kernels.reference.rounding import rounded
@@ -28,10 +29,8 @@ def project(x: Tensor, weight: Weight) -> Tensor:
     return _as(weight.dtype, product if weight.bias is None else product.add_(weight.bias))
 
 
-def project_activated(
-    x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
-) -> Tensor:
-    return activate(project(x, weight), activation, gated, fp8_scale)
+def project_activated(x: Tensor, weight: Weight, activation: Activation, gated: bool, cast: Cast = None) -> Tensor:
+    return activate(project(x, weight), activation, gated, cast)
 
 
 def project_experts(x: Tensor, weight: Weight, experts: Tensor) -> Tensor:

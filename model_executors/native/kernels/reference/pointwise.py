@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from model_executors.native.kernels.inputs import Cast, static_scale
 from model_executors.native.kernels.protocol import Norm
 from model_executors.native.kernels.weight import to_fp8
 from model_formats.spec.feed_forward import Activation
@@ -21,7 +22,7 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def cast(x: Tensor, fp8_scale: float | None) -> Tensor:
+def maybe_fp8(x: Tensor, fp8_scale: float | None) -> Tensor:
     return x if fp8_scale is None else to_fp8(x, fp8_scale)
 
 
@@ -32,13 +33,13 @@ def normalize(x: Tensor, norm: Norm) -> Tensor:
     return normed if norm.bias is None else normed.add_(norm.bias)
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, cast: Cast = None) -> tuple[Tensor, Tensor]:
     total = x if residual is None else residual.add_(x)
-    return cast(normalize(total, norm), fp8_scale), total
+    return maybe_fp8(normalize(total, norm), static_scale(cast)), total
 
 
-def activate(x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None = None) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool, cast: Cast = None) -> Tensor:
     if not gated:
-        return cast(_ACTIVATIONS[activation](x), fp8_scale)
-    fc, gate = x.chunk(2, dim=1)
-    return cast(_ACTIVATIONS[activation](fc).mul_(gate), fp8_scale)
+        return maybe_fp8(_ACTIVATIONS[activation](x), static_scale(cast))
+    gate, up = x.chunk(2, dim=1)
+    return maybe_fp8(_ACTIVATIONS[activation](gate).mul_(up), static_scale(cast))

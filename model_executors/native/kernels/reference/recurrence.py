@@ -10,7 +10,7 @@ from torch.nn import functional
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Norm
 from model_executors.native.kernels.recurrence import LENGTH_EPSILON, NO_DRAFT, Recurrence, Runs, States
-from model_executors.native.kernels.reference.pointwise import cast
+from model_executors.native.kernels.reference.pointwise import maybe_fp8
 
 _CHUNK = 64
 
@@ -51,7 +51,7 @@ def gated_norm(y: Tensor, z: Tensor, norm: Norm, size: int, gate_first: bool, fp
     gate = functional.silu(z.float())
     x = y * gate if gate_first else y.float()
     x = functional.rms_norm(x.unflatten(1, (-1, size)), (size,), eps=norm.epsilon).flatten(1) * norm.weight
-    return cast((x if gate_first else x * gate).to(y.dtype), fp8_scale)
+    return maybe_fp8((x if gate_first else x * gate).to(y.dtype), fp8_scale)
 
 
 def _places(states: States, rows: Tensor, count: int) -> Tensor:

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.experts import Nonlinearity
+from model_executors.native.kernels.inputs import Cast, static_scale
 from model_executors.native.kernels.protocol import Heads, Norm, Pages
 from model_executors.native.kernels.triton import long_attention
 from model_executors.native.kernels.triton.blocks import copy_blocks
@@ -142,14 +143,12 @@ def project(x: Tensor, weight: Weight) -> Tensor:
     )
 
 
-def project_activated(
-    x: Tensor, weight: Weight, activation: Activation, gated: bool, fp8_scale: float | None = None
-) -> Tensor:
+def project_activated(x: Tensor, weight: Weight, activation: Activation, gated: bool, cast: Cast = None) -> Tensor:
     if _unpacks(len(x), weight):
-        return matmul(operand(x, weight), weight, None, Nonlinearity(activation, gated), fp8_scale)
+        return matmul(operand(x, weight), weight, None, Nonlinearity(activation, gated), static_scale(cast))
     if suits(len(x), weight, gated):
-        return activated_product(operand(x, weight), weight, activation, gated, fp8_scale)
-    return activate(project(x, weight), activation, gated, fp8_scale)
+        return activated_product(operand(x, weight), weight, activation, gated, static_scale(cast))
+    return activate(project(x, weight), activation, gated, cast)
 
 
 def _unpacks(tokens: int, weight: Weight) -> bool:

@@ -37,6 +37,11 @@ def await_inputs(OVERLAP: tl.constexpr):
         gdc_wait()
 
 
+def warps_for(block: int) -> int:
+    """For a program that holds so many numbers at once."""
+    return min(max(block // 512, 1), 16)
+
+
 def new_result(like: Tensor, width: int, fp8_scale: float | None) -> Tensor:
     return like.new_empty(len(like), width, dtype=like.dtype if fp8_scale is None else FP8)
 

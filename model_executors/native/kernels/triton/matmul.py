@@ -7,10 +7,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from model_executors.native.kernels.experts import Nonlinearity, Routes
 from model_executors.native.kernels.triton import four_bit_matvec
-from model_executors.native.kernels.triton.byte_groups import round_inputs
 from model_executors.native.kernels.triton.launch import inverse, is_hopper, overlap
 from model_executors.native.kernels.triton.matmul_tile import multiply_tile
 from model_executors.native.kernels.triton.pointwise import sum_parts
+from model_executors.native.kernels.triton.rounding import round_inputs
 from model_executors.native.kernels.triton.tiling import tiling
 from model_executors.native.kernels.weight import FP8, Weight
 

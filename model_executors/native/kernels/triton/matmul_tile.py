@@ -8,6 +8,7 @@ from model_executors.native.kernels.triton.four_bit import BLOCK, STRIP, first_l
 from model_executors.native.kernels.triton.launch import await_inputs, narrow
 from model_executors.native.kernels.triton.matvec import widen
 from model_executors.native.kernels.triton.pointwise import nonlinear
+from model_executors.native.kernels.triton.rounding import padded_rows
 
 # This many tiles of tokens take their turns on the same rows, which meanwhile stay in L2.
 _BAND = tl.constexpr(8)
@@ -94,7 +95,7 @@ def multiply_tile(
         if ON_CODES and GROUP is not None:
             scales = tl.load(groups_ptr + groups + group)
             if GROUPED_INPUTS:
-                stride = products if PAIRED else products // TOP_K
+                stride = padded_rows(products if PAIRED else products // TOP_K)
                 scales *= tl.load(x_scales_ptr + group * stride + sources, real, 0.0)[None, :]
             acc += tl.dot(w, x).to(tl.float32) * scales
         elif x.dtype == tl.int8:

@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_executors.native.kernels.four_bit import e2m1_numbers
-from model_executors.native.kernels.triton.byte_groups import round_inputs
 from model_executors.native.kernels.triton.expand import expand
 from model_executors.native.kernels.triton.launch import is_hopper
 from model_executors.native.kernels.triton.matmul import matmul
+from model_executors.native.kernels.triton.rounding import round_inputs, with_padding
 from model_executors.native.kernels.triton.tiling import expands
 from model_executors.native.kernels.weight import FP8, Groups, Weight, has_fp8, nvfp4_weight, zero_point_weight
 
-# The side of a block that cuBLAS can scale. It wants a multiple of 4 of them along a row, and of tokens.
+# The side of a block that cuBLAS can scale. It wants a multiple of 4 of them along a row.
 _BLOCK = 128
 _ALIGNMENT = 4
 # An earlier build of torch refuses such blocks.
@@ -45,25 +45,25 @@ def project_groups(x: Tensor, weight: Weight) -> Tensor:
     assert groups is not None
     if not weight.rounds_inputs:
         return functional.linear(x, expand(weight), weight.bias) if expands(tokens, weight) else matmul(x, weight)
-    if tokens <= _FEW_TOKENS or not _suits_cublas(tokens, weight, groups):
+    if tokens <= _FEW_TOKENS or not _suits_cublas(weight, groups):
         return matmul(x, weight)
     x, scales = round_inputs(x, weight)
     values = weight.values.view(FP8).T
     if groups.blocks is not None and scales is not None:
-        product = torch._scaled_mm(x, values, scales.T, groups.blocks.T, out_dtype=weight.dtype)
+        product = torch._scaled_mm(with_padding(x), values, scales.T, groups.blocks.T, out_dtype=weight.dtype)[:tokens]
         return product if weight.bias is None else product.add_(weight.bias)
-    by_token = x.new_ones(tokens, 1, dtype=torch.float32) if scales is None else scales.view(-1, 1)
+    by_token = x.new_ones(tokens, 1, dtype=torch.float32) if scales is None else scales.view(-1, 1)[:tokens]
     return torch._scaled_mm(
         x, values, by_token, groups.scales.view(1, -1), weight.bias, out_dtype=weight.dtype, use_fast_accum=True
     )
 
 
-def _suits_cublas(tokens: int, weight: Weight, groups: Groups) -> bool:
+def _suits_cublas(weight: Weight, groups: Groups) -> bool:
     if groups.codes != "fp8" or weight.dtype != torch.bfloat16 or not is_hopper(weight.values.device):
         return False
     if groups.size is None:
         return weight.rows % 16 == weight.columns % 16 == 0
-    return _HAS_BLOCK_SCALES and groups.blocks is not None and tokens % _ALIGNMENT == 0
+    return _HAS_BLOCK_SCALES and groups.blocks is not None
 
 
 def _weight_only(weight: Weight) -> Weight:

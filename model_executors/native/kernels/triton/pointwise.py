@@ -1,12 +1,14 @@
-"""Residual add with norm, and activation with gate; each can cast its result to FP8."""
+"""Residual add with norm, and activation with gate; each can round its result for the product after it."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from model_executors.native.kernels.experts import Nonlinearity
+from model_executors.native.kernels.inputs import Cast, Inputs, static_scale
 from model_executors.native.kernels.protocol import Norm
-from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, new_result, overlap
+from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, new_result, overlap, warps_for
+from model_executors.native.kernels.triton.rounding import new_codes, rounding_arguments, to_codes
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.feed_forward import Activation
 
@@ -14,27 +16,36 @@ _ACTIVATION_BLOCK = 2048
 _SUM_BLOCK = 512
 
 
-def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, fp8_scale: float | None = None) -> tuple[Tensor, Tensor]:
+def add_norm(x: Tensor, residual: Tensor | None, norm: Norm, cast: Cast = None) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
-    out = new_result(x, width, fp8_scale)
-    block = triton.next_power_of_2(width)
+    out, dynamic = _new_result(x, width, cast)
+    block = max(triton.next_power_of_2(width), (dynamic and dynamic.group) or 1)
     _add_norm[(tokens,)](
-        x, residual, norm.weight, norm.bias, out, norm.epsilon, inverse(fp8_scale),
+        x, residual, norm.weight, norm.bias, out, norm.epsilon, inverse(static_scale(cast)),
         WIDTH=width, CENTERED=norm.centered, BLOCK=block,
-        num_warps=min(max(block // 512, 1), 16), **overlap(x.device),
+        num_warps=warps_for(block), **rounding_arguments(out, dynamic, block), **overlap(x.device),
     )  # fmt: skip
     return out, x if residual is None else residual
 
 
-def activate(x: Tensor, activation: Activation | None, gated: bool, fp8_scale: float | None = None) -> Tensor:
+def activate(x: Tensor, activation: Activation | None, gated: bool, cast: Cast = None) -> Tensor:
     """Without an activation, this only casts."""
     width = x.shape[1] // 2 if gated else x.shape[1]
-    out = new_result(x, width, fp8_scale)
-    _activate[(len(x) * triton.cdiv(width, _ACTIVATION_BLOCK),)](
-        x, out, inverse(fp8_scale),
-        WIDTH=width, ACTIVATION=activation, GATED=gated, BLOCK=_ACTIVATION_BLOCK, **overlap(x.device),
+    out, dynamic = _new_result(x, width, cast)
+    # One program must see all the columns that share a scale.
+    block = max(_ACTIVATION_BLOCK, triton.next_power_of_2(dynamic.group or width) if dynamic else 1)
+    _activate[(len(x) * triton.cdiv(width, block),)](
+        x, out, inverse(static_scale(cast)), WIDTH=width, ACTIVATION=activation, GATED=gated, BLOCK=block,
+        num_warps=warps_for(block), **rounding_arguments(out, dynamic, block), **overlap(x.device),
     )  # fmt: skip
     return out
+
+
+def _new_result(like: Tensor, width: int, cast: Cast) -> tuple[Tensor, Inputs | None]:
+    """Its memory, and the cast if that is dynamic."""
+    if isinstance(cast, Inputs):
+        return new_codes(like, width, cast), cast
+    return new_result(like, width, cast), None
 
 
 def operand(x: Tensor, weight: Weight, experts: Tensor | None = None) -> Tensor:
@@ -57,8 +68,9 @@ def sum_parts(parts: Tensor, out: Tensor, nonlinearity: Nonlinearity, fp8_scale:
 
 @triton.jit
 def _add_norm(
-    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, epsilon, inverse_scale,
-    WIDTH: tl.constexpr, CENTERED: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    x_ptr, residual_ptr, weight_ptr, bias_ptr, out_ptr, epsilon, inverse_scale, scales_ptr,
+    WIDTH: tl.constexpr, CENTERED: tl.constexpr, BLOCK: tl.constexpr,
+    GROUP: tl.constexpr, LARGEST: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -75,25 +87,38 @@ def _add_norm(
     normed = x * tl.rsqrt(tl.sum(x * x) / WIDTH + epsilon) * weight.to(tl.float32)
     if bias_ptr is not None:
         normed += tl.load(bias_ptr + columns, inside).to(tl.float32)
-    tl.store(out_ptr + at, narrow(normed, out_ptr, inverse_scale), inside)
+    if scales_ptr is None:
+        tl.store(out_ptr + at, narrow(normed, out_ptr, inverse_scale), inside)
+    else:
+        # Through the model's type, so that the codes are those that the product would make of it.
+        normed = tl.where(inside, normed, 0.0).to(x_ptr.dtype.element_ty)
+        token, tokens = tl.program_id(0), tl.num_programs(0)
+        codes = to_codes(normed, None, out_ptr, scales_ptr, token, tokens, 0, WIDTH, GROUP, LARGEST)
+        tl.store(out_ptr + at, codes, inside)
 
 
 @triton.jit
 def _activate(
-    x_ptr, out_ptr, inverse_scale,
+    x_ptr, out_ptr, inverse_scale, scales_ptr,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    GROUP: tl.constexpr, LARGEST: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // BLOCKS).to(tl.int64)
-    columns = tl.program_id(0) % BLOCKS * BLOCK + tl.arange(0, BLOCK)
+    first = tl.program_id(0) % BLOCKS * BLOCK
+    columns = first + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     x_ptr += token * (2 * WIDTH if GATED else WIDTH) + columns
     await_inputs(OVERLAP)
     x = activated(tl.load(x_ptr, inside, 0.0).to(tl.float32), ACTIVATION)
     if GATED:
         x *= tl.load(x_ptr + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(out_ptr + token * WIDTH + columns, narrow(x, out_ptr, inverse_scale), inside)
+    if scales_ptr is None:
+        tl.store(out_ptr + token * WIDTH + columns, narrow(x, out_ptr, inverse_scale), inside)
+    else:
+        x, tokens = x.to(x_ptr.dtype.element_ty), tl.num_programs(0) // BLOCKS
+        codes = to_codes(x, None, out_ptr, scales_ptr, token, tokens, first, WIDTH, GROUP, LARGEST)
+        tl.store(out_ptr + token * WIDTH + columns, codes, inside)
 
 
 @triton.jit(do_not_specialize=["parts", "tokens"])

@@ -8,6 +8,7 @@ from torch import Tensor
 from model_executors.native.cache.groups.base import Retention
 from model_executors.native.cache.groups.whole_text import WholeTextGroup
 from model_executors.native.cache.needs import WHOLE_SOURCE, CacheNeed, earlier_tokens
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.weight import FP8
 from model_executors.native.model.context import ForwardContext
@@ -71,8 +72,9 @@ class SelfAttention:
             return context.attention.causal(qkv, self.heads, pages, fp8_scale * gain)
         return context.attention.causal(qkv, self.heads, pages) / gain
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
-        return self._qkv_proj.shared_fp8_scale(self._gate, context) if self._gate else self._qkv_proj.fp8_scale(context)
+    def input_cast(self, context: ForwardContext) -> Cast:
+        qkv_proj = self._qkv_proj
+        return qkv_proj.shared_input_cast(self._gate, context) if self._gate else qkv_proj.input_cast(context)
 
 
 class CrossAttention:
@@ -89,8 +91,8 @@ class CrossAttention:
         q, fp8_scale = self._q_proj(x, context), self._o_proj.fp8_scale(context)
         return self._o_proj(context.attention.cross(q, self.heads, self._pages(context), fp8_scale), context)
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
-        return self._q_proj.fp8_scale(context)
+    def input_cast(self, context: ForwardContext) -> Cast:
+        return self._q_proj.input_cast(context)
 
     def store(self, source: Tensor, context: ForwardContext) -> None:
         context.attention.store_source(self._kv_proj(source, context), self.heads, self._pages(context))

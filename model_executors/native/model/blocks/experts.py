@@ -7,6 +7,7 @@ from torch import Tensor
 
 from model_executors.native.kernels.batch import Projection
 from model_executors.native.kernels.experts import Nonlinearity, Router, Routes
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.blocks.mlp import Mlp
 from model_executors.native.model.context import ForwardContext
@@ -61,7 +62,7 @@ class Experts:
             context.lora.add("decoder", self._layer, "shared_gate", x, gate, None)
         return routed.addcmul_(shared, gate.sigmoid_())
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
+    def input_cast(self, context: ForwardContext) -> Cast:
         return None  # the router reads the same input
 
     def _route(self, x: Tensor, context: ForwardContext) -> Routes:

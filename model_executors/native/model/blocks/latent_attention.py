@@ -7,6 +7,7 @@ from torch import Tensor
 
 from model_executors.native.cache.needs import CacheNeed, earlier_tokens
 from model_executors.native.kernels.batch import Projection
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.protocol import Heads
 from model_executors.native.kernels.weight import FP8
 from model_executors.native.model.context import ForwardContext
@@ -49,7 +50,7 @@ class LatentAttention:
         kv = self._kv_a_proj(x, context)
         if self._q_a is not None:
             q_a_proj, q_norm = self._q_a
-            x, _ = context.kernels.add_norm(q_a_proj(x, context), None, q_norm, self._q_proj.fp8_scale(context))
+            x, _ = context.kernels.add_norm(q_a_proj(x, context), None, q_norm, self._q_proj.input_cast(context))
         q = self._q_proj(x, context).unflatten(1, (self.heads.queries, -1))
         plain, rotary = q.tensor_split([self._to_keys.shape[1]], 2)
         pages = context.cache.pages(self._need, self._kv_scale)
@@ -57,7 +58,7 @@ class LatentAttention:
         latents = context.attention.latent(queries, rotary, kv, self._kv_norm, self.heads, pages)
         return self._o_proj(self._by_head(latents, self._to_values.mT, "v_b_proj", context).flatten(1), context)
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
+    def input_cast(self, context: ForwardContext) -> Cast:
         return None  # two products read the input, each with its own scale
 
     def _by_head(self, x: Tensor, matrices: Tensor, projection: Projection, context: ForwardContext) -> Tensor:

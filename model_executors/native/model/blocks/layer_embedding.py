@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.weight import dense_weight
 from model_executors.native.model.context import ForwardContext
 from model_executors.native.model.parameters import BlockParameters
@@ -33,5 +34,5 @@ class LayerEmbedding:
         gate = kernels.project_activated(x, self._gate_proj, spec.activation, False)
         return kernels.project(gate.mul_(own), self._o_proj)
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
+    def input_cast(self, context: ForwardContext) -> Cast:
         return None

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.model.context import ForwardContext
 from model_executors.native.model.parameters import BlockParameters
 from model_formats.spec import feed_forward as specs
@@ -14,9 +15,9 @@ class Mlp:
         self._down_proj = parameters.linear("down_proj", "down_proj")
 
     def __call__(self, x: Tensor, context: ForwardContext) -> Tensor:
-        fp8_scale = self._down_proj.fp8_scale(context)
-        inner = self._gate_up_proj.activated(x, self._activation, self._gated, fp8_scale, context)
+        cast = self._down_proj.input_cast(context)
+        inner = self._gate_up_proj.activated(x, self._activation, self._gated, cast, context)
         return self._down_proj(inner, context)
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
-        return self._gate_up_proj.fp8_scale(context)
+    def input_cast(self, context: ForwardContext) -> Cast:
+        return self._gate_up_proj.input_cast(context)

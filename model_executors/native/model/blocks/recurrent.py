@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from model_executors.native.cache.needs import StateNeed
+from model_executors.native.kernels.inputs import Cast
 from model_executors.native.kernels.recurrence import Recurrence
 from model_executors.native.model.context import ForwardContext
 from model_executors.native.model.parameters import BlockParameters
@@ -56,8 +57,8 @@ class Recurrent:
             context.kernels.gated_norm(y, z, self._norm, self._norm_size, self._mamba, fp8_scale), context
         )
 
-    def fp8_scale(self, context: ForwardContext) -> float | None:
-        return self._vqk_proj.shared_fp8_scale(self._zab_proj, context)
+    def input_cast(self, context: ForwardContext) -> Cast:
+        return self._vqk_proj.shared_input_cast(self._zab_proj, context)
 
     def _normed_across_ranks(self, y: Tensor, z: Tensor, context: ForwardContext) -> Tensor:
         group, gated = context.group, y * functional.silu(z.float())

@@ -180,12 +180,17 @@ class Models:
         await self.served_record(name)
         return await self._change(name, work)
 
-    async def update_weights(self, name: str, command: StageTensors, version: str, held: ExitStack) -> Outcome:
-        """On this replica. `held` keeps the command's file, and is closed once the worker has no more use for it."""
+    async def update_weights(
+        self, name: str, command: StageTensors, version: str, held: ExitStack, caller_waits: Callable[[], bool] | None
+    ) -> Outcome:
+        """On this replica. `held` keeps the command's file, and is closed once the worker has no more use for it.
+
+        `caller_waits` knows at once of a caller that has given up, whose cancellation may still be on its way.
+        """
         gone = False
 
         def check() -> None:
-            if gone:
+            if gone or (caller_waits and not caller_waits()):
                 raise Aborted("CALLER_GONE", "The update was dropped, since its caller has gone.")
 
         async def work() -> Outcome:

@@ -17,21 +17,27 @@ from service_core.store.files import disk_errors
 _SECRET = re.compile(r"[0-9a-f]{32}")
 
 
+def holds_shared(pid: int, descriptor: int, secret: str) -> bool:
+    """Whether that process has the shared memory open. A caller closes it before its call returns, however it ends."""
+    try:
+        return Path(f"/proc/{pid}/fd/{descriptor}").readlink() == Path(f"/memfd:{NAME_PREFIX}{secret} (deleted)")
+    except OSError:
+        return False
+
+
 def open_shared(pid: int, descriptor: int, secret: str, size: int, held: ExitStack) -> Path:
     """Only one who may read a process's descriptors can know the secret, and no other kind of file has such a name."""
     if not _SECRET.fullmatch(secret):
         raise InvalidArgument("INVALID_FIELD", "secret must be 32 hexadecimal digits, in lower case.")
-    theirs, name = Path(f"/proc/{pid}/fd/{descriptor}"), Path(f"/memfd:{NAME_PREFIX}{secret} (deleted)")
     try:
-        if theirs.readlink() == name:
-            own = os.open(theirs, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        if holds_shared(pid, descriptor, secret):
+            own = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
             held.callback(os.close, own)
-            path = Path(f"/proc/{os.getpid()}/fd/{own}")
             # Sealed, it can neither change between staging and the commit nor shrink under the worker.
-            if path.readlink() == name and fcntl.fcntl(own, fcntl.F_GET_SEALS) & seals() == seals():
+            if holds_shared(os.getpid(), own, secret) and fcntl.fcntl(own, fcntl.F_GET_SEALS) & seals() == seals():
                 if os.fstat(own).st_size != size:
                     raise InvalidArgument("INVALID_UPLOAD", f"The shared memory does not have {size} bytes.")
-                return path
+                return Path(f"/proc/{os.getpid()}/fd/{own}")
     except OSError:
         pass
     # The same words for every cause, which tell nothing of this machine's processes.

@@ -18,12 +18,12 @@ class Updates:
 
     def version(self, model: str) -> str:
         """Of its last update here, lost or not. Empty if it has had none."""
-        return entry.version if (entry := self._ledger.entries.get(model)) else ""
+        return next((entry.version for entry in self._ledger.entries.values() if entry.model == model), "")
 
     def loss(self, model: str, instance: ModelInstance) -> ServiceError | None:
         """Set if the model's stable instance has the artifact's weights in place of updated ones."""
-        entry = self._ledger.entries.get(model)
-        if entry is None or entry.artifact != instance.artifact.reference or instance.worker.weights_version:
+        entry = self._ledger.entries.get((model, instance.artifact.reference))
+        if entry is None or instance.worker.weights_version:
             return None
         return Unavailable(
             "WEIGHTS_LOST",
@@ -33,8 +33,9 @@ class Updates:
 
     def follow(self, model: str, artifact: str | None) -> None:
         """The model now serves this artifact, or with None has left its updates behind."""
-        if (entry := self._ledger.entries.get(model)) and entry.artifact != artifact:
-            self._ledger.forget(model)
+        for entry in list(self._ledger.entries.values()):
+            if entry.model == model and entry.artifact != artifact:
+                self._ledger.forget(entry.key)
 
     async def settled(self, instance: ModelInstance) -> None:
         """A request that is submitted before the next `await` runs wholly on the worker's `weights_version`."""
@@ -44,21 +45,18 @@ class Updates:
     async def apply(
         self, model: str, instance: ModelInstance, command: StageTensors, version: str, check: Callable[[], None]
     ) -> Outcome:
-        """One at a time for a model. `check` raises once the caller has gone, and may have changed lent tensors."""
+        """One at a time for a model. `check` raises once the caller has gone, since it may change lent tensors."""
         with instance.in_use(), await instance.awake():
             async with dropping_staged(instance.worker):
                 outcome = await _stage_checked(instance, command, check)
-                earlier = self._ledger.entries.get(model)
-                tensors = frozenset(outcome.written)
+                entry = Entry(model, instance.artifact.reference, version, frozenset(outcome.written))
+                earlier = self._ledger.entries.get(entry.key)
                 # Experts that it leaves out would silently be the artifact's again.
-                lacking = earlier.tensors - tensors.difference(outcome.partly_kept) if earlier else ()
+                lacking = earlier.tensors - entry.tensors.difference(outcome.partly_kept) if earlier else ()
                 if lacking and (lost := self.loss(model, instance)):
                     missing = f"This update lacks {len(lacking)} of them, or some of their experts."
                     raise FailedPrecondition(lost.reason, f"{lost} {missing}")
-                entry = Entry(
-                    model, instance.artifact.reference, version, tensors.union(earlier.tensors if earlier else ())
-                )
-                await self._commit(instance, entry, check)
+                await self._commit(instance, entry.on_top_of(earlier), check)
         return outcome
 
     async def _commit(self, instance: ModelInstance, entry: Entry, check: Callable[[], None]) -> None:
@@ -67,15 +65,16 @@ class Updates:
         try:
             await worker.perform(Drain())
             await asyncio.to_thread(ledger.write, entry)
+            # The worker has its own copy by now, so what the caller does after this check cannot reach the weights.
             check()
             await worker.perform(CommitWeights())
-            ledger.entries[entry.model], worker.weights_version, instance.unsaved = entry, entry.version, True
+            ledger.entries[entry.key], worker.weights_version, instance.unsaved = entry, entry.version, True
         except Exception:
             # No request has seen these weights, and a worker whose commit fails ends.
-            if earlier := ledger.entries.get(entry.model):
+            if earlier := ledger.entries.get(entry.key):
                 await asyncio.to_thread(ledger.write, earlier)
             else:
-                ledger.forget(entry.model)
+                ledger.forget(entry.key)
             raise
         finally:
             del self._committing[instance]

@@ -27,11 +27,25 @@ def own_folder(parent: Path) -> Iterator[Path]:
 
 def remove_abandoned(parent: Path) -> list[str]:
     """Remove the folders of processes that have died, and return their names."""
-    dead = []
+    dead = [name for name, alive in _survey(parent).items() if not alive]
+    for name in dead:
+        shutil.rmtree(parent / name, ignore_errors=True)
+    return dead
+
+
+def living(parent: Path) -> set[str]:
+    """The names of the folders whose processes still run."""
+    return {name for name, alive in _survey(parent).items() if alive}
+
+
+def _survey(parent: Path) -> dict[str, bool]:
+    """Whether each folder's process lives."""
+    alive = {}
     with disk_errors(parent), locked(parent / _LOCK):
         for folder in filter(Path.is_dir, parent.iterdir()):
-            with suppress(BlockingIOError, FileNotFoundError), locked(folder / _LOCK, wait=False):
-                dead.append(folder)
-    for folder in dead:
-        shutil.rmtree(folder, ignore_errors=True)
-    return [folder.name for folder in dead]
+            try:
+                with suppress(FileNotFoundError), locked(folder / _LOCK, wait=False):
+                    alive[folder.name] = False
+            except BlockingIOError:
+                alive[folder.name] = True
+    return alive

@@ -11,6 +11,7 @@ from model_executors.commands import CommitWeights, StageArtifact, StageTensors
 from model_executors.native.model import load_transformer
 from model_executors.native.model.parts import Parts
 from model_executors.native.updates import weights
+from model_executors.native.updates.borrowed import require_room
 from model_executors.protocol import Decoding, Request
 from model_formats.checkpoint.reader import open_stack
 from model_formats.checkpoint.spec_file import read_stack_spec
@@ -115,7 +116,6 @@ def test_matrices_that_the_cpu_repacks(source, tmp_path):
 
 @pytest.mark.slow
 def test_static_fp8_keeps_its_input_scales(source, tmp_path, either_way):
-
     running, built = (Running(source("llama", **seed), tmp_path, quantization="fp8") for seed in ({}, {"seed": 1}))
     scales = {name: one for name, one in open_stack(running.folder / "checkpoint").items() if "input_scale" in name}
     checkpoint = built.folder / "checkpoint"
@@ -200,18 +200,19 @@ def test_no_prefix_crosses_an_update_or_a_swap(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_lent_tensors_are_read_in_place_and_not_kept(source, tmp_path, monkeypatch):
+def test_lent_tensors_may_change_once_they_are_staged_and_are_not_kept(source, tmp_path, monkeypatch):
     """Host memory stands in for the device's, and any size for a large one."""
     running, model = Running(source("llama"), tmp_path), reference_model(source("llama", seed=1))
     lent = {name: LazyTensor.of(tensor.clone()) for name, tensor in model.state_dict().items()}
     (tmp_path / "model.safetensors").write_bytes(b"".join(safetensors({})))
     with monkeypatch.context() as patched:
         patched.setattr(weights, "borrowed_tensors", lambda *_: lent)
+        patched.setattr(weights, "require_room", lambda *_: None)
         patched.setattr(weights, "_KEPT_LOAN_BYTES", 256)
         running.stage(StageTensors(str(tmp_path / "model.safetensors"), shared=True))
-        running.executor.perform(CommitWeights())
     for tensor in lent.values():
-        tensor.read().fill_(torch.nan)
+        tensor.read().zero_()
+    running.executor.perform(CommitWeights())
     assert_trainers(running, model)
     other = reference_model(source("llama", seed=2))
     running.update(take(model, other, "o_proj", "gate_proj", "up_proj"))
@@ -220,9 +221,19 @@ def test_lent_tensors_are_read_in_place_and_not_kept(source, tmp_path, monkeypat
         running.update({name: tensor for name, tensor in other.state_dict().items() if "q_proj" in name})
 
 
+@pytest.mark.parametrize(("size", "needed"), [(1, 2), (16, 24)])
+def test_lent_tensors_need_room_for_a_copy_and_for_the_steps(size, needed, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (needed << 30, 80 << 30))
+    require_room(torch.device("cuda:0"), size << 30)
+    with pytest.raises(ServiceError, match=f"needs {needed}.0 GiB") as caught:
+        require_room(torch.device("cuda:0"), (size << 30) + 1)
+    assert caught.value.reason == "SHARING_UNAVAILABLE"
+
+
 @pytest.mark.slow
 def test_a_random_model_takes_llamas_names(tmp_path):
     running = Running("random:tiny-llama", tmp_path)
+    torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**SHAPES["tiny-llama"]))
     running.update(model.state_dict())
     assert_trainers(running, model)

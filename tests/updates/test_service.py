@@ -11,6 +11,7 @@ from types import SimpleNamespace
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -22,7 +23,7 @@ from enginehouse.v1 import runtime_pb2, runtime_pb2_grpc
 from runtime_service.api.triton import kserve_pb2
 from service_core.store import Store
 from service_core.store.manifest import Origin
-from tests.runtime.support import refused, resident_bytes, runtime, steady_load
+from tests.runtime.support import refused, runtime, steady_load
 from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
 
@@ -161,26 +162,27 @@ def test_two_ranks_and_a_drafter(client, source, models):
 
 @pytest.mark.slow
 def test_200_updates_under_load_mix_nothing_and_leak_nothing(runtimes, own, artifact, models):
-    def held(pid):
-        return len(list(Path(f"/proc/{pid}/fd").iterdir())), resident_bytes(pid)
-
     def cycles(count):
         for cycle in range(count):
             version, via = "bc"[cycle % 2], ("grpc", "shared_memory")[cycle // 2 % 2]
             own.update_weights("updated", models[version].state_dict(), version=version, via=via)
 
     with loaded(own, artifact):
-        pids = own.worker_pid("updated"), own.service.process.pid
+        processes = [psutil.Process(pid) for pid in (own.worker_pid("updated"), own.service.process.pid)]
         with steady_load(lambda: generate(own, max_tokens=6), threads=2) as results:
-            cycles(24)
-        assert {"b", "c"} <= {result.summary.weights_version for result in results}
+            for version in "bc":
+                own.update_weights("updated", models[version].state_dict(), version=version)
+                wait_until(lambda new=version: new in [result.summary.weights_version for result in results])
+            cycles(22)
         for result in results:
             assert_from(result, models[result.summary.weights_version])
-        before = list(map(held, pids))
+        before = [(process.num_fds(), process.memory_info().rss) for process in processes]
         cycles(176)
         # The weights take 400 kB, so a copy in every fifth cycle would show.
-        for (files, memory), (earlier_files, earlier_memory) in zip(map(held, pids), before, strict=True):
-            assert files <= earlier_files + 2 and memory < earlier_memory + (12 << 20)
+        for process, (files, memory) in zip(processes, before, strict=True):
+            assert process.memory_info().rss < memory + (12 << 20)
+            # The front has files open while it reads the store, twice a second.
+            wait_until(lambda process=process, files=files: process.num_fds() <= files + 2)
         assert not list(runtimes.home.glob("runtime/*/update-*"))
         stats = own.get_model("updated").stats
         assert stats.free_pages == stats.total_pages
@@ -203,7 +205,7 @@ def test_a_worker_that_is_killed_never_answers_with_the_old_weights(own, artifac
 
         with ThreadPoolExecutor(2) as pool:
             pool.submit(endless)
-            running.wait()
+            wait_until(running.is_set)
             update = pool.submit(own.update_weights, "updated", models[version].state_dict(), version=version)
             wait_until(lambda: holds_an_update(own))
             os.kill(pid, signal.SIGKILL)
@@ -320,7 +322,7 @@ def test_a_runtime_that_is_killed_remembers_the_update(runtimes, own, artifact, 
         generate(successor)
     with loaded(successor, artifact):
         assert_serves(successor, models, "")
-        assert not list(runtimes.home.glob("updates/*/*"))
+        assert not list(runtimes.home.glob("updates/*/*.json"))
 
 
 @pytest.mark.slow
@@ -333,12 +335,30 @@ def test_each_replica_gets_it_and_a_caller_that_hangs_up_changes_nothing(client,
         try:
             with enginehouse.Client(runtime=own.runtime_address, timeout=1) as hasty, pytest.raises(enginehouse.Error):
                 hasty.update_weights("updated", models["c"].state_dict(), version="c")
-            # After this answer, the front has seen the other call end.
-            own.get_model("updated")
         finally:
             os.kill(pid, signal.SIGCONT)
         wait_until(lambda: not holds_an_update(own))
         assert_serves(own, models, "b")
+
+
+@pytest.mark.slow
+def test_a_caller_that_has_let_go_changes_nothing_even_if_its_call_still_stands(own, artifact, models):
+    """As when its cancellation is late. It may be changing tensors that it had lent."""
+    file, secret = shared_memory.share(safetensors(models["b"].state_dict()))
+    memory = {"pid": os.getpid(), "descriptor": file.fileno(), "secret": secret}
+    header = {"name": "updated", "size": file.tell(), "shared_memory": memory}
+    with file, loaded(own, artifact), ThreadPoolExecutor(1) as pool:
+        with pytest.raises(PermissionError):
+            os.pwrite(file.fileno(), b"torn", 0)
+        os.kill(pid := own.worker_pid("updated"), signal.SIGSTOP)
+        try:
+            reason = pool.submit(send, own, {"header": header})
+            wait_until(lambda: holds_an_update(own))
+            file.close()
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert reason.result() == "CALLER_GONE"
+        assert_serves(own, models, "")
 
 
 @pytest.mark.slow
@@ -368,6 +388,7 @@ def test_dora_is_refused_on_updated_weights(client, source, models):
 
     folder = source("llama", seed=2400)
     built = client.build(folder, "updated-adapted", dtype="float32", verify=False, max_lora_rank=4).wait()
+    torch.manual_seed(0)
     with loaded(client, built):
         policies = {
             name: peft.get_peft_model(

@@ -1,4 +1,4 @@
-"""The tensors that a trainer lends by CUDA IPC. They are read where they lie."""
+"""The tensors that a trainer lends by CUDA IPC."""
 
 import math
 from contextlib import ExitStack
@@ -9,10 +9,14 @@ import msgspec
 import torch
 
 from enginehouse import cuda_ipc
+from model_executors.native.cache.budget import GIB
 from model_formats.tensor_files import LazyTensor
 from model_formats.tensor_files.buffers import check_shape
 from model_formats.tensor_files.safetensors_file import DTYPES
 from service_core.errors import FailedPrecondition, InvalidArgument
+
+# Of the device's free memory, a copy of lent tensors leaves this much to running steps, or half if that is less.
+_SPARE_BYTES = 8 * GIB
 
 
 class _Loan(msgspec.Struct, forbid_unknown_fields=True):
@@ -48,6 +52,14 @@ def borrowed_tensors(file: memoryview, device: torch.device, held: ExitStack) ->
         raise _unavailable(str(error)) from None
     held.callback(torch.cuda.synchronize, device)
     return {name: LazyTensor.of(_tensor(name, loan, allocations[loan.handle])) for name, loan in loans.items()}
+
+
+def require_room(device: torch.device, size: int) -> None:
+    """For a copy of lent tensors. After this refusal, the SDK sends their values."""
+    torch.cuda.empty_cache()
+    needed, (free, _) = size + min(size, _SPARE_BYTES), torch.cuda.mem_get_info(device)
+    if needed > free:
+        raise _unavailable(f"it needs {needed / GIB:.1f} GiB of {device}, which has {free / GIB:.1f} GiB free")
 
 
 def _borrow(handle: bytes, held: ExitStack) -> torch.Tensor:

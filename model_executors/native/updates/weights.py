@@ -1,7 +1,8 @@
 """One rank's weights over time: stage, then commit.
 
 Staging does all that the commit will do but write, so whatever can be refused is refused while nothing has changed.
-It holds one part at a time, since the cache has taken the device's other memory.
+It holds one part at a time, since the cache has taken the device's other memory. Only tensors lent by CUDA IPC are all
+copied: their owner could change them in the middle of the commit, which a sealed file's owner cannot.
 """
 
 import logging
@@ -18,7 +19,7 @@ from torch import Tensor
 from model_executors.commands import CommitWeights, Outcome, StageArtifact, StageMore, StageTensors, WeightCommand
 from model_executors.native.model.parts import Parts, Read
 from model_executors.native.model.shard import stored_tensors
-from model_executors.native.updates.borrowed import borrowed_tensors
+from model_executors.native.updates.borrowed import borrowed_tensors, require_room
 from model_formats.adapters.fit import some
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.conversion.updates import Converter
@@ -49,11 +50,12 @@ class _Staging:
     written: dict[str, set[str]] = field(default_factory=dict)
     # Those whose present values it needs.
     kept: set[Name] = field(default_factory=set)
+    # Those that came by CUDA IPC: at first in the lender's memory, then copies on this device.
     lent: dict[Name, LazyTensor] = field(default_factory=dict)
     stored: dict[str, Read] = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     read_artifact: bool = False
-    held: ExitStack = field(default_factory=ExitStack)
+    loans: ExitStack = field(default_factory=ExitStack)
     work: Iterator[bool] = field(default_factory=lambda: iter(()))
 
 
@@ -104,7 +106,7 @@ class Weights:
     def _convert(self, staging: _Staging, command: StageTensors) -> None:
         file = map_file(Path(command.path))
         given = read_safetensors(file, "The update")
-        lent = borrowed_tensors(file, self._device, staging.held) if command.shared else {}
+        lent = borrowed_tensors(file, self._device, staging.loans) if command.shared else {}
         self._converter = self._converter or Converter(self._artifact, self._device)
         present = {key: cache(partial(self._present, staging, key)) for key in self.parts}
         update = self._converter.convert(given | lent, present, command.whole)
@@ -112,13 +114,18 @@ class Weights:
         staging.written = {key: set(tensors) for key, tensors in update.tensors.items()}
         new = {(key, name): tensor for key, tensors in update.tensors.items() for name, tensor in tensors.items()}
         if lent:
+            require_room(self._device, sum(tensor.nbytes for tensor in new.values()))
             staging.lent = new
-            small = {at: _on_host(one.read()) for at, one in new.items() if one.nbytes <= _KEPT_LOAN_BYTES}
-            staging.changes |= dict.fromkeys(new) | small
         else:
             staging.changes |= new
 
     def _rehearse(self, staging: _Staging) -> Iterator[bool]:
+        for name, lent in staging.lent.items():
+            values = lent.read().to(self._device, copy=True)
+            staging.lent[name] = LazyTensor.of(values)
+            staging.changes[name] = _on_host(values) if values.nbytes <= _KEPT_LOAN_BYTES else None
+            yield True
+        staging.loans.close()
         for name, tensor in self._changes.items():
             if name[1] not in staging.written[name[0]]:
                 # A copy, so that a few tensors do not hold all of an earlier update's file.
@@ -161,7 +168,7 @@ class Weights:
         if (staging := self._staging) is None:
             return
         self._staging = None
-        staging.held.close()
+        staging.loans.close()
         # Its functions refer to it, and its files must not wait for the garbage collector.
         vars(staging).clear()
         if self._device.type == "cuda":

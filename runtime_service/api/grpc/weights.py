@@ -5,13 +5,14 @@ import re
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
+from functools import partial
 
 from enginehouse.v1 import runtime_pb2 as pb
 from model_executors.commands import StageTensors
 from model_formats.spec.tensors import stack_tensors
 from runtime_service.models.catalog import Models
 from runtime_service.models.instance import ModelInstance
-from runtime_service.updates.files import open_shared, receive_pieces
+from runtime_service.updates.files import holds_shared, open_shared, receive_pieces
 from service_core.errors import InvalidArgument, ResourceExhausted, Unimplemented
 from service_core.rpc.handlers import Context
 from service_core.rpc.messages import refuse_unknown_fields
@@ -37,10 +38,12 @@ class WeightServicer:
                     raise InvalidArgument("INVALID_UPLOAD", "Give either shared_memory or pieces, and not both.")
                 memory = header.shared_memory
                 path = open_shared(memory.pid, memory.descriptor, memory.secret, header.size, held)
+                caller_waits = partial(holds_shared, memory.pid, memory.descriptor, memory.secret)
             else:
                 path = await receive_pieces(_pieces(parts), header.size, instance.scratch.parent, held)
+                caller_waits = None
             command = StageTensors(str(path), shared, header.whole)
-            outcome = await self._models.update_weights(header.name, command, version, held.pop_all())
+            outcome = await self._models.update_weights(header.name, command, version, held.pop_all(), caller_waits)
         return pb.UpdateWeightsResponse(version=version, tensors=len(outcome.written), ignored=outcome.ignored)
 
 

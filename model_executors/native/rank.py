@@ -76,7 +76,7 @@ class Rank:
             for part in (self.runner, self.lora, self.drafter):
                 if part is not None:
                     part.register(self.memory)
-            self.footprint = self.memory.footprint(self.sizes.footprint)
+            self.footprint = self.memory.footprint(self.sizes.footprint, self.sizes.host_tier_bytes)
 
     @contextmanager
     def active(self) -> Iterator[None]:

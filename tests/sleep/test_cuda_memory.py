@@ -44,7 +44,7 @@ def refill(tensors):
 
 
 def test_200_cycles_keep_the_latest_weights_zero_the_cache_and_pin_once(gpu):
-    assert gpu.memory.footprint(Footprint()).host == KEPT_BYTES
+    assert gpu.memory.footprint(Footprint(), host_tier_bytes=7).host == KEPT_BYTES + 7
     for _ in range(200):
         *weights, _ = refill([*gpu.kept, gpu.cache])
         gpu.memory.sleep()
@@ -106,4 +106,4 @@ def test_all_is_given_back_in_the_end(gpu, asleep):
 def test_other_loads_keep_torchs_own_memory(devices, allowed):
     memory = memory_for(GPU, Placement(devices, "nccl"), LoadOptions(allow_sleep=allowed))
     assert type(memory) is Memory
-    assert memory.footprint(Footprint(host=1)).host is None
+    assert memory.footprint(Footprint(host=1), host_tier_bytes=7).host is None

@@ -59,7 +59,9 @@ def test_prefixes_are_dropped_and_answers_stay(start, oracle, device, family, dr
 
 @slow
 def test_prefixes_come_back_from_the_host_tier(start, oracle, device):
-    driver = start("llama", {"device": device, "kv_host_bytes": 1 << 22})
+    driver = start("llama", {"device": device, "kv_host_bytes": 1 << 26})
+    # --asleep-bytes bounds this figure. The weights take 400 kB, and a GPU keeps a few buffers more.
+    assert 1 << 26 < driver.executor.capabilities.footprint.host < 1 << 27
     tokens = generate(driver, PROMPTS, 8)[0]
     nap(driver)
     assert generate(driver, PROMPTS, 8)[0] == tokens

@@ -57,8 +57,8 @@ class CudaMemory(Memory):
             self._graph_pools.append(pool := torch.cuda.MemPool(self._allocator))
             graphs.pool = pool.id
 
-    def footprint(self, sized: Footprint) -> Footprint:
-        return replace(sized, asleep=PROCESS_BYTES, host=total_bytes(self._kept()))
+    def footprint(self, sized: Footprint, host_tier_bytes: int) -> Footprint:
+        return replace(sized, asleep=PROCESS_BYTES, host=total_bytes(self._kept()) + host_tier_bytes)
 
     def sleep(self) -> None:
         before = torch.cuda.memory_reserved(self._device)

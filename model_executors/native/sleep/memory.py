@@ -29,8 +29,8 @@ class Memory:
         """A sleep need not keep the content of this whole allocation."""
         self._disposable.append(tensor)
 
-    def footprint(self, sized: Footprint) -> Footprint:
-        """`sized` is what the cache's sizing expects."""
+    def footprint(self, sized: Footprint, host_tier_bytes: int) -> Footprint:
+        """`sized` is what the cache's sizing expects. A sleeper keeps its cache's host tier beside its weights."""
         return replace(sized, host=None)
 
     def sleep(self) -> None:
@@ -47,8 +47,8 @@ class Memory:
 class CpuMemory(Memory):
     """The weights are in host memory already. The rest goes back to the system, until it is next touched."""
 
-    def footprint(self, sized: Footprint) -> Footprint:
-        return sized
+    def footprint(self, sized: Footprint, host_tier_bytes: int) -> Footprint:
+        return replace(sized, host=(sized.host or 0) + host_tier_bytes)
 
     def sleep(self) -> None:
         libc = ctypes.CDLL(None)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import threading
 import time
 
 import msgspec
@@ -53,6 +54,9 @@ class Replicas:
         # By its name, so that a restart replaces the note of a process that was killed.
         self._key = f"{models.pool.name}/{hex_of(digest_bytes(own_name.encode()))}"
         self._seen: dict[str, tuple[str, _Note | None]] = {}
+        # A write goes on in its thread after `report` is cancelled, and must not bring back the note of one that left.
+        self._writing = threading.Lock()
+        self._left = False
 
     async def standings(self, model: str) -> dict[str, Standing]:
         """By each live replica's name."""
@@ -75,14 +79,22 @@ class Replicas:
             await changed.wait()
 
     async def leave(self) -> None:
+        def remove() -> None:
+            with self._writing:
+                self._stored.purge(self._key)
+
+        self._left = True
         with contextlib.suppress(ServiceError, OSError, asyncio.TimeoutError):
-            await asyncio.wait_for(asyncio.to_thread(self._stored.purge, self._key), _LEAVE_SECONDS)
+            await asyncio.wait_for(asyncio.to_thread(remove), _LEAVE_SECONDS)
 
     def _own(self) -> _Note:
         return _Note(self._name, time.time(), {served.name: _standing(served) for served in self._models.listed()})
 
     def _write(self, note: _Note, tidy: bool) -> None:
-        self._stored.put(self._key, note)
+        with self._writing:
+            if self._left:
+                return
+            self._stored.put(self._key, note)
         for key, other in self._read_all().items() if tidy else ():
             if other is None or note.time - other.time > _ABANDONED_SECONDS:
                 self._stored.purge(key)

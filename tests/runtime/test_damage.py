@@ -1,5 +1,6 @@
-"""Blobs that are damaged after a model has loaded. Its files are links to them."""
+"""Blobs and records that are damaged, before or after a model has loaded. Its files are links to the blobs."""
 
+import json
 import os
 import shutil
 import signal
@@ -7,6 +8,7 @@ import signal
 import numpy as np
 import pytest
 
+from service_core.store import Store
 from tests.adapters.peft_files import random_peft
 from tests.adapters.peft_models import ENABLED
 from tests.runtime.support import refused, runtime
@@ -17,24 +19,60 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def own(client, serve, tmp_path_factory):
-    """A runtime on a copy of the store, which serves `m`."""
-    served, folder = serve("llama", **ENABLED), tmp_path_factory.mktemp("damage")
-    split = client.build(served.folder, "damage-split", tp=2, dtype="float32", verify=False).wait()
-    files = {file.path: file for file in served.artifact.files} | {f"split/{file.path}": file for file in split.files}
-    store = shutil.copytree(client.home / "store", folder / "store", ignore=shutil.ignore_patterns("blobs", "leases"))
+def own(client, source, tmp_path_factory):
+    """A runtime that serves `m`, on a store of its own with copies of two artifacts."""
+    folder, options = tmp_path_factory.mktemp("damage"), {"dtype": "float32", "verify": False}
+    whole = client.build(source("llama"), "damage-whole", **options, **ENABLED).wait()
+    split = client.build(source("llama"), "damage-split", **options, tp=2).wait()
+    files = {file.path: file for file in whole.files} | {f"split/{file.path}": file for file in split.files}
+    shared, store = client.home / "store", folder / "store"
     (store / "blobs/sha256").mkdir(parents=True)
     for file in files.values():
-        shutil.copyfile(blob_path(client.home / "store", file.digest), blob_path(store, file.digest))
-    with runtime(store, folder / "home", echo=False) as own:
-        own.load("m", served.name)
-        own.store, own.source, own.split = store, served.folder, split.reference
+        shutil.copyfile(blob_path(shared, file.digest), blob_path(store, file.digest))
+    originals, copies = (Store(str(each), folder / "cache").artifacts for each in (shared, store))
+    for artifact in map(originals.get, (whole.reference, split.reference)):
+        copies.register(artifact.manifest, artifact.name, artifact.origin, artifact.verification)
+    with runtime(store, folder / "home", echo=False, pool="p") as own:
+        own.load("m", whole)
+        own.store, own.source, own.whole, own.split = store, source("llama"), whole.reference, split.reference
         own.blobs = {path: blob_path(store, file.digest) for path, file in files.items()}
         yield own
 
 
 def _tokens(own, **options):
     return own.generate("m", "Hello", max_tokens=6, temperature=0, ignore_eos=True, **options).token_ids
+
+
+@pytest.mark.parametrize(
+    ("path", "place"),
+    [("generation.json", 0), ("checkpoint/rank0.safetensors", 0), ("checkpoint/rank0.safetensors", -1)],
+)
+def test_a_damaged_blob_is_never_served_whether_or_not_a_worker_can_load_it(own, path, place):
+    flip(own.blobs[path], place)
+    try:
+        with refused("DATA_LOSS", "BLOB_CORRUPTED", path.removeprefix("checkpoint/")):
+            own.load("other", own.whole)
+    finally:
+        flip(own.blobs[path], place)
+    assert [model.name for model in own.list_models()] == ["m"]
+
+
+def test_a_newer_or_damaged_record_is_refused_alone_and_can_be_removed(own):
+    right, record = _tokens(own), own.store / "records/pools/p/m.json"
+    newer, later, cut = (record.with_stem(name) for name in ("newer", "later", "cut"))
+    newer.write_text(json.dumps({"format_version": 3, "value": {}}))
+    with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "version 3", "version 2"):
+        own.generate("newer", [50])
+    later.write_text(record.read_text().replace('"options":{', '"options":{"turbo":true'))
+    with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "turbo"):
+        own.generate("later", [50])
+    cut.write_text(record.read_text()[:50])
+    with refused("DATA_LOSS", "RECORD_CORRUPTED", 'adapters="drop"'):
+        own.unload("cut")
+    assert _tokens(own) == right
+    for unreadable in (newer, later, cut):
+        own.unload(unreadable.stem, adapters="drop")
+        assert not unreadable.exists()
 
 
 def test_a_first_guide_does_not_read_a_damaged_tokenizer(own):

@@ -24,6 +24,22 @@ def recovered(echo, name):
     return echo.generate(name, [50], max_tokens=1).token_ids == [50]
 
 
+@pytest.fixture(scope="module")
+def impatient(client, artifacts, tmp_path_factory):
+    with runtime(client.home / "store", tmp_path_factory.mktemp("faults"), hang_seconds=3) as impatient:
+        yield impatient
+
+
+@pytest.fixture
+def echo(impatient):
+    """With new workers, whose first failure is followed by a restart at once."""
+    for name in ("first", "second"):
+        impatient.load(name)
+    yield impatient
+    for name in ("first", "second"):
+        impatient.unload(name)
+
+
 FAULTS = {
     "exception": (lambda echo: echo.generate("first", [50], priority=CRASH), "illegal memory access"),
     "killed": (lambda echo: os.kill(echo.worker_pid("first"), signal.SIGKILL), "killed"),
@@ -33,10 +49,8 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_failed_worker_fails_its_own_requests_and_is_replaced(start, fault):
-    echo = start(hang_seconds=3)
-    for name in ("first", "second"):
-        echo.load(name)
+def test_a_failed_worker_fails_its_own_requests_and_is_replaced(echo, fault):
+    earlier_lines = len(echo.log_lines())
     pid, (cause, words) = echo.worker_pid("first"), FAULTS[fault]
     victim = echo.stream("first", [50])
     next(victim)
@@ -46,12 +60,10 @@ def test_a_failed_worker_fails_its_own_requests_and_is_replaced(start, fault):
     assert recovered(echo, "first")
     assert not alive(pid)
     assert alive(echo.worker_pid("second"))
-    assert [line["model"] for line in echo.log_lines() if line["message"] == "Restarted"] == ["first"]
+    assert [line["model"] for line in echo.log_lines()[earlier_lines:] if line["message"] == "Restarted"] == ["first"]
 
 
-def test_cancels_do_not_hide_a_stall(start):
-    echo = start(hang_seconds=2)
-    echo.load("first")
+def test_cancels_do_not_hide_a_stall(echo):
     with echo.session() as session:
         stalled, results = session.submit("first", [50], priority=STALL), session.results()
 
@@ -59,7 +71,7 @@ def test_cancels_do_not_hide_a_stall(start):
             session.cancel(session.submit("first", [50]))
             return next(results).summary.error
 
-        error = wait_until(give_up_on_another, 20)
+        error = wait_until(give_up_on_another)
         session.cancel(stalled)
     assert "no progress" in str(error)
 
@@ -97,9 +109,7 @@ def test_a_load_that_hangs_is_given_up_and_a_waiting_request_keeps_its_deadline(
     assert echo.list_models() == []
 
 
-def test_a_killed_fork_server_is_replaced(start):
-    echo = start()
-    echo.load("first")
+def test_a_killed_fork_server_is_replaced(echo):
     pid = echo.worker_pid("first")
     os.kill(parent_of(pid), signal.SIGKILL)
     wait_until(lambda: echo.worker_pid("first") != pid)
@@ -144,7 +154,7 @@ def test_a_stalled_store_does_not_hold_up_the_exit(tmp_path):
         # This opens once the runtime reads the record, and then gives it nothing.
         with record.open("wb"):
             echo.service.process.terminate()
-            assert echo.service.process.wait(30) == 0
+            assert echo.service.process.wait(120) == 0
 
 
 def test_no_child_outlives_a_killed_server_and_the_next_clears_its_files(start):

@@ -1,10 +1,7 @@
 """Loading, swapping, unloading and listing."""
 
 import asyncio
-import json
-import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -15,6 +12,22 @@ from service_core.store import Store
 from service_core.store.pools import ModelRecord, Pool
 from tests.runtime.support import alive, refused, runtime, steady_load
 from tests.support.services import wait_until
+
+
+@pytest.fixture(scope="module")
+def kept(client, artifacts, tmp_path_factory):
+    with runtime(client.home / "store", tmp_path_factory.mktemp("models")) as kept:
+        yield kept
+
+
+@pytest.fixture
+def own(kept):
+    """A runtime with the echo executor, and no models or faults."""
+    yield kept
+    for fault in kept.faults.iterdir():
+        fault.unlink()
+    for model in kept.list_models():
+        kept.unload(model.name, adapters="drop")
 
 
 def test_a_model_describes_itself(client, serve):
@@ -48,92 +61,88 @@ def test_models_are_listed_in_pages_and_return_after_a_restart(start, artifacts)
     ]
 
 
-def test_bad_loads_change_nothing(echo):
+def test_bad_loads_change_nothing(own):
+    own.load("first")
     with refused("INVALID_ARGUMENT", "INVALID_NAME", "../x"):
-        echo.load("../x", "first")
+        own.load("../x", "first")
     with refused("NOT_FOUND", "ARTIFACT_NOT_FOUND", "missing"):
-        echo.load("missing")
+        own.load("missing")
     with refused("INVALID_ARGUMENT", "INVALID_FIELD", "options.memory_fraction"):
-        echo.load("first", memory_fraction=2)
+        own.load("first", memory_fraction=2)
     with refused("INVALID_ARGUMENT", "INVALID_FIELD", "adapters", "keep"):
-        echo.load("first", adapters="maybe")
+        own.load("first", adapters="maybe")
     with refused("NOT_FOUND", "MODEL_NOT_FOUND"):
-        echo.unload("missing")
-    assert [(model.name, model.state) for model in echo.list_models()] == [("first", "ready")]
+        own.unload("missing")
+    assert [(model.name, model.state) for model in own.list_models()] == [("first", "ready")]
 
 
-def test_running_requests_outlast_a_swap_and_an_unload(start, artifacts):
-    echo = start()
-    echo.load("m", "first", max_batch_size=3)
-    old_worker = echo.worker_pid("m")
-    assert echo.load("m", "first").state == "ready"
-    assert echo.worker_pid("m") == old_worker
+def test_running_requests_outlast_a_swap_and_an_unload(own, artifacts):
+    own.load("m", "first", max_batch_size=3)
+    old_worker = own.worker_pid("m")
+    assert own.load("m", "first").state == "ready"
+    assert own.worker_pid("m") == old_worker
 
-    old = echo.stream("m", [50], max_tokens=300)
+    old = own.stream("m", [50], max_tokens=300)
     before = next(old)
-    swapped = echo.load("m", "second")
+    swapped = own.load("m", "second")
     assert (swapped.previous_artifact, swapped.options) == (artifacts["first"].reference, {"max_batch_size": 3})
-    new = echo.stream("m", [50], max_tokens=300)
+    new = own.stream("m", [50], max_tokens=300)
     after = next(new)
-    echo.unload("m")
+    own.unload("m")
     for deltas, name in (([before, *old], "first"), ([after, *new], "second")):
         assert sum(len(delta.token_ids) for delta in deltas) == 300
         assert deltas[-1].summary.artifact == artifacts[name].digest
-    assert not alive(old_worker) and not alive(echo.worker_pid("m"))
-    assert not list(echo.faults.parent.glob("runtime/*/model-*"))
+    assert not alive(old_worker) and not alive(own.worker_pid("m"))
+    assert not list(own.faults.parent.glob("runtime/*/model-*"))
     with refused("NOT_FOUND", "MODEL_NOT_FOUND"):
-        echo.generate("m", [50])
+        own.generate("m", [50])
 
 
-def test_a_rollback_restores_the_options_too(start, artifacts):
-    echo = start()
-    echo.load("m", "first")
-    echo.load("m", "second", attention_window=4)
-    model = echo.rollback("m")
+def test_a_rollback_restores_the_options_too(own, artifacts):
+    own.load("m", "first")
+    own.load("m", "second", attention_window=4)
+    model = own.rollback("m")
     assert (model.artifact, model.options) == (artifacts["first"].reference, {})
-    echo.load("m", "second", max_batch_size=3)
-    echo.load("m", "second", attention_window=4)
-    model = echo.rollback("m")
+    own.load("m", "second", max_batch_size=3)
+    own.load("m", "second", attention_window=4)
+    model = own.rollback("m")
     assert (model.artifact, model.options) == (artifacts["second"].reference, {"max_batch_size": 3})
 
 
 @pytest.mark.parametrize("room", ["room-for-both", "room-for-one"])
-def test_no_request_fails_through_a_failed_swap_a_good_one_and_a_rollback(start, artifacts, room):
-    echo = start()
-    (echo.faults / room).touch()
-    echo.load("m", "first")
-    with steady_load(lambda: echo.generate("m", [50], max_tokens=5)) as results:
-        (echo.faults / "broken-2000").touch()
+def test_no_request_fails_through_a_failed_swap_a_good_one_and_a_rollback(own, artifacts, room):
+    (own.faults / room).touch()
+    own.load("m", "first")
+    with steady_load(lambda: own.generate("m", [50], max_tokens=5)) as results:
+        (own.faults / "broken-2000").touch()
         with refused("INTERNAL", "UNEXPECTED_ERROR", "this model is broken"):
-            echo.load("m", "second")
-        assert echo.generate("m", [50], max_tokens=1).summary.artifact == artifacts["first"].digest
-        (echo.faults / "broken-2000").unlink()
-        echo.load("m", "second")
+            own.load("m", "second")
+        assert own.generate("m", [50], max_tokens=1).summary.artifact == artifacts["first"].digest
+        (own.faults / "broken-2000").unlink()
+        own.load("m", "second")
         wait_until(lambda: artifacts["second"].digest in [result.summary.artifact for result in results])
-        assert echo.rollback("m").artifact == artifacts["first"].reference
+        assert own.rollback("m").artifact == artifacts["first"].reference
     assert {tuple(result.token_ids) for result in results} == {(50,) * 5}
 
 
-def test_a_swap_neither_shrinks_the_cache_nor_lowers_kv_cache_tokens(start, artifacts):
-    echo = start()
-    (echo.faults / "room-for-one-cache").touch()
-    echo.load("m", "first")
-    with steady_load(lambda: echo.generate("m", [50], max_tokens=5)) as results:
-        assert echo.load("m", "second").limits.max_seq_len == 2000
+def test_a_swap_neither_shrinks_the_cache_nor_lowers_kv_cache_tokens(own, artifacts):
+    (own.faults / "room-for-one-cache").touch()
+    own.load("m", "first")
+    with steady_load(lambda: own.generate("m", [50], max_tokens=5)) as results:
+        assert own.load("m", "second").limits.max_seq_len == 2000
         with refused("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY", "kv_cache_tokens: only 5000 fit"):
-            echo.load("m", "first", kv_cache_tokens=6000)
+            own.load("m", "first", kv_cache_tokens=6000)
     assert {tuple(result.token_ids) for result in results} == {(50,) * 5}
-    model = echo.get_model("m")
+    model = own.get_model("m")
     assert (model.state, model.artifact, model.limits.max_seq_len) == ("ready", artifacts["second"].reference, 2000)
 
 
-def test_a_model_that_does_not_fit_beside_another_is_refused(start):
-    echo = start()
-    (echo.faults / "room-for-one").touch()
-    echo.load("first")
+def test_a_model_that_does_not_fit_beside_another_is_refused(own):
+    (own.faults / "room-for-one").touch()
+    own.load("first")
     with refused("RESOURCE_EXHAUSTED", "OUT_OF_MEMORY"):
-        echo.load("second")
-    assert [model.name for model in echo.list_models()] == ["first"]
+        own.load("second")
+    assert [model.name for model in own.list_models()] == ["first"]
 
 
 @pytest.mark.slow
@@ -154,20 +163,18 @@ def test_replicas_converge_and_one_that_cannot_load_keeps_the_old_model(start, a
     wait_until(lambda: not one.list_models() and not alive(one.worker_pid("m")))
 
 
-def test_racing_loads_and_unloads_leave_one_worker(start):
-    echo = start()
-
+def test_racing_loads_and_unloads_leave_one_worker(own):
     def churn(number):
         for turn in range(4):
-            echo.load("m", ("first", "second")[(number + turn) % 2])
+            own.load("m", ("first", "second")[(number + turn) % 2])
         if number == 0:
-            echo.unload("m")
-            echo.load("m", "first")
+            own.unload("m")
+            own.load("m", "first")
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(churn, range(4)))
-    assert echo.generate("m", [50], max_tokens=1).token_ids == [50]
-    pids = [line["worker_pid"] for line in echo.log_lines() if "worker_pid" in line]
+    assert own.generate("m", [50], max_tokens=1).token_ids == [50]
+    pids = [line["worker_pid"] for line in own.log_lines() if "worker_pid" in line]
     wait_until(lambda: sum(map(alive, pids)) == 1)
 
 
@@ -228,62 +235,6 @@ def test_a_change_that_another_replica_undoes_is_noticed_where_versions_follow_c
         return one.records["m"].artifact
 
     assert asyncio.run(scenario()) == "a"
-
-
-def without_weights(folder, names):
-    return [name for name in names if Path(folder, name).stat().st_size > 200_000]
-
-
-@pytest.fixture
-def store_copy(client, artifacts, tmp_path):
-    """A store that a test may damage."""
-    return shutil.copytree(client.home / "store", tmp_path / "store", ignore=without_weights)
-
-
-def test_a_corrupted_blob_is_never_served(store_copy, artifacts, tmp_path):
-    (file,) = [file for file in artifacts["first"].files if file.path == "generation.json"]
-    blob = store_copy / "blobs" / file.digest.replace(":", "/")
-    blob.chmod(0o644)
-    blob.write_bytes(blob.read_bytes().replace(b"2", b"3"))
-    with runtime(store_copy, tmp_path / "home") as echo:
-        with refused("DATA_LOSS", "BLOB_CORRUPTED", "generation.json"):
-            echo.load("first")
-        assert echo.list_models() == []
-
-
-@pytest.mark.parametrize("damaged", [pytest.param(0, id="index"), pytest.param(-1, id="value")])
-def test_corrupted_weights_are_never_served_whether_or_not_a_worker_can_load_them(client, serve, tmp_path, damaged):
-    served = serve("llama")
-    store = shutil.copytree(client.home / "store", tmp_path / "store", ignore=without_weights)
-    for file in served.artifact.files:
-        blob = Path("blobs", file.digest.replace(":", "/"))
-        content = bytearray((client.home / "store" / blob).read_bytes())
-        content[damaged] ^= file.path.endswith(".safetensors")
-        (store / blob).unlink(missing_ok=True)
-        (store / blob).write_bytes(content)
-    with runtime(store, tmp_path / "home", echo=False) as own:
-        with refused("DATA_LOSS", "BLOB_CORRUPTED", "rank0.safetensors"):
-            own.load(served.name)
-        assert own.list_models() == []
-
-
-def test_a_newer_or_damaged_record_is_refused_alone_and_can_be_removed(store_copy, tmp_path):
-    with runtime(store_copy, tmp_path / "home", pool="p") as echo:
-        echo.load("first")
-        (store_copy / "records/pools/p/newer.json").write_text(json.dumps({"format_version": 3, "value": {}}))
-        with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "version 3", "version 2"):
-            echo.generate("newer", [50])
-        record = store_copy / "records/pools/p/first.json"
-        later, cut = record.with_name("later.json"), record.with_name("cut.json")
-        later.write_text(record.read_text().replace('"options":{', '"options":{"turbo":true'))
-        with refused("FAILED_PRECONDITION", "FORMAT_TOO_NEW", "turbo"):
-            echo.generate("later", [50])
-        cut.write_text(record.read_text()[:50])
-        with refused("DATA_LOSS", "RECORD_CORRUPTED", 'adapters="drop"'):
-            echo.unload("cut")
-        echo.unload("cut", adapters="drop")
-        assert not cut.exists()
-        assert echo.generate("first", [50], max_tokens=1).token_ids == [50]
 
 
 def test_a_bare_digest_is_not_taken_for_something_to_build(echo, artifacts):

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,8 +21,9 @@ def on_canary(runtime, artifacts, prompts=SESSIONS):
     return {place for place, result in enumerate(results) if result.summary.artifact == artifacts["second"].digest}
 
 
-def converged(runtime):
-    return next(update for update in runtime.watch_model("m") if update.converged)
+def converged(runtime, replicas=2):
+    """A replica's note reaches the store some time after its start, and leaves it before its end."""
+    return next(update for update in runtime.watch_model("m") if update.converged and len(update.replicas) == replicas)
 
 
 @pytest.fixture
@@ -38,6 +38,7 @@ def test_a_canary_takes_its_share_on_every_replica_and_is_promoted_with_no_faile
     one, other = start(pool="rollout", metrics_listen="127.0.0.1:0"), start(pool="rollout", http_listen="127.0.0.1:0")
     one.load("m", "first")
     with steady_load(lambda: other.generate("m", [5], max_tokens=3).summary.artifact) as answers:
+        wait_until(lambda: answers)
         canary = one.load("m", "second", traffic=0.25).canary
         assert (canary.artifact, canary.traffic, canary.state) == (artifacts["second"].reference, 0.25, "ready")
         replicas = converged(one).replicas
@@ -67,6 +68,7 @@ def test_a_canary_takes_its_share_on_every_replica_and_is_promoted_with_no_faile
         converged(one)
         assert len(on_canary(one, artifacts)) == 200
         assert [replica.worker_pid("m") for replica in (one, other)] == workers
+        wait_until(lambda: artifacts["second"].digest in answers)
     assert set(answers) == {artifact.digest for artifact in artifacts.values()}
     assert one.rollback("m").artifact == artifacts["first"].reference
     one.unload("m")
@@ -86,6 +88,10 @@ def test_a_replica_that_cannot_run_the_canary_serves_the_stable_version_and_says
     assert on_canary(other, artifacts) == set()
 
     # A canary that never finishes loading ends with its cancellation, and gives way to the stable version.
+    one.cancel_canary("m")
+    wait_until(lambda: other.get_model("m").canary is None)
+    # This waits its turn behind any try that is still under way.
+    other.update_model("m", labels={"tried": "yes"})
     (other.faults / "broken-2000").unlink()
     (other.faults / "endless-load").touch()
 
@@ -94,11 +100,11 @@ def test_a_replica_that_cannot_run_the_canary_serves_the_stable_version_and_says
 
     def interrupt_by(end, lora_slots):
         before = interruptions()
+        (other.faults / "in-endless-load").unlink(missing_ok=True)
         one.load("m", "second", traffic=0.5, lora_slots=lora_slots)
-        next(other.watch_model("m"))
-        time.sleep(0.5)
+        wait_until((other.faults / "in-endless-load").exists)
         end()
-        wait_until(lambda: interruptions() > before, 30)
+        wait_until(lambda: interruptions() > before)
 
     interrupt_by(lambda: one.cancel_canary("m"), 1)
     interrupt_by(lambda: os.kill(other.worker_pid("m"), signal.SIGKILL), 2)
@@ -106,7 +112,7 @@ def test_a_replica_that_cannot_run_the_canary_serves_the_stable_version_and_says
     assert other.generate("m", [5], max_tokens=1).token_ids == [5]
     one.cancel_canary("m")
     other.service.stop()
-    assert len(converged(one).replicas) == 1
+    assert len(next(one.watch_model("m")).replicas) == 1
 
     one.unload("m")
     (one.faults / "room-for-one-cache").touch()
@@ -146,10 +152,10 @@ def test_a_canary_that_makes_no_sense_is_refused(echo, name):
 
 
 def test_one_option_changes_and_the_history_is_bounded(client, echo, name, artifacts):
-    assert echo.update_model(name, aliases=["a", "b"]).options == {"lora_slots": 3, "aliases": ["a", "b"]}
+    assert echo.update_model(name, aliases=["a", "rare"]).options == {"lora_slots": 3, "aliases": ["a", "rare"]}
     # Other tests leave records of this name in their own pools.
     records = [path.read_text() for path in (client.home / "store").glob(f"records/pools/*/{name}.json")]
-    assert [json.loads(text)["format_version"] for text in records if '"aliases"' in text and '"b"' in text] == [2]
+    assert [json.loads(text)["format_version"] for text in records if '"rare"' in text] == [2]
     assert echo.update_model(name, aliases=["c"], reset=["lora_slots"]).options == {"aliases": ["c"]}
     echo.update_model(name, sink_tokens=2, multi_block_mode=True)
     options = echo.update_model(name, sink_tokens=0, lookahead_ngram=2).options
@@ -159,7 +165,8 @@ def test_one_option_changes_and_the_history_is_bounded(client, echo, name, artif
 
     echo.load(name, "second")
     model = echo.rollback(name, version=2)
-    assert (model.artifact, model.options) == (artifacts["first"].reference, {"lora_slots": 3, "aliases": ["a", "b"]})
+    assert model.artifact == artifacts["first"].reference
+    assert model.options == {"lora_slots": 3, "aliases": ["a", "rare"]}
     assert [version.version for version in echo.list_model_versions(name)] == [7, 6, 5, 4, 3, 2]
 
 

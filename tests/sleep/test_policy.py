@@ -151,7 +151,7 @@ def test_updated_weights_never_go_to_disk(echo):
     assert [echo.generate(name, [50], max_tokens=1).summary.weights_version for name in "ac"] == ["a", "c"]
     assert places(echo)["b"] == "host"
     os.kill(echo.worker_pid("b"), signal.SIGKILL)
-    wait_until(lambda: echo.get_model("b").error and echo.get_model("b").error.reason == "WEIGHTS_LOST")
+    wait_until(lambda: (error := echo.get_model("b").error) and error.reason == "WEIGHTS_LOST")
     with refused("UNAVAILABLE", "WEIGHTS_LOST"):
         answers(echo, "b")
 
@@ -167,19 +167,15 @@ def test_two_busy_models_that_do_not_fit_take_turns(echo, sizes):
     # Only one worker at a time can really hold the memory. Of unknown size, they can sleep only on disk.
     (echo.faults / "room-for-one").touch()
     load(echo, "ab", **{"known": LARGE, "wrong": SMALL, "unknown": {"allow_sleep": True}}[sizes])
-    before = {name: metric(echo, "enginehouse_wake_seconds_count", model=name) for name in "ab"}
-    began = time.monotonic()
+
+    def wakes():
+        return np.array([metric(echo, "enginehouse_wake_seconds_count", model=name) for name in "ab"])
+
+    before, began = wakes(), time.monotonic()
     with steady_load(lambda: answers(echo, "a", 10)) as of_a, steady_load(lambda: answers(echo, "b", 10)) as of_b:
-        wait_until(
-            lambda: all(
-                metric(echo, "enginehouse_wake_seconds_count", model=name) >= before[name] + 2 for name in "ab"
-            ),
-            interval=0.3,
-        )
-    assert min(len(of_a), len(of_b)) >= 4
+        wait_until(lambda: min(wakes() - before) >= 2 and min(len(of_a), len(of_b)) >= 4, interval=0.3)
     assert all(of_a + of_b)
-    wakes = sum(metric(echo, "enginehouse_wake_seconds_count", model=name) - before[name] for name in "ab")
-    assert wakes <= (time.monotonic() - began) / 0.1 + 1
+    assert sum(wakes() - before) <= (time.monotonic() - began) / 0.1 + 1
 
 
 def test_a_load_that_others_crowd_gets_its_whole_cache_once_they_sleep(echo):

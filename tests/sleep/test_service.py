@@ -1,6 +1,5 @@
 """Real models sleep and wake behind gRPC and HTTP."""
 
-import contextlib
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-import enginehouse
 from tests.native.oracle import random_prompts
 from tests.runtime.support import alive, runtime, steady_load
 from tests.support.http import send
@@ -47,8 +45,13 @@ def load(own, oracle, device):
 def test_two_models_take_turns_and_any_protocol_wakes_one(own, load):
     llama, gpt2 = load("llama"), load("gpt2")
     assert [(model.state, model.asleep_in) for model in own.list_models()] == [("ready", ""), ("asleep", "host")]
+
+    def wakes():
+        return sum(line["message"] == "Awake" for line in own.log_lines())
+
+    before = wakes()
     with steady_load(llama, 2) as of_llama, steady_load(gpt2, 2) as of_gpt2:
-        wait_until(lambda: sum(line["message"] == "Awake" for line in own.log_lines()) >= 4)
+        wait_until(lambda: wakes() >= before + 4)
     assert set(of_llama) == set(of_gpt2) == {True}
     own.sleep("llama")
     body = {"model": "llama", "prompt": "Hi", "max_tokens": 1}
@@ -76,9 +79,13 @@ def test_200_cycles_leak_nothing(own, load):
 
 
 def gate_is_closed(own, name):
-    """An open one would let this request pass, to be refused for its length."""
-    with contextlib.suppress(enginehouse.Error):
-        return own.generate(name, [5] * 200, deadline_seconds=0.1).finish_reason == "deadline"
+    """A closed one counts this request as waiting. An open one lets it pass, to be refused for its length."""
+    with own.session() as session, ThreadPoolExecutor(1) as pool:
+        request_id = session.submit(name, [5] * 200)
+        ended = pool.submit(next, session.results())
+        wait_until(lambda: ended.done() or own.get_model(name).stats.waiting)
+        session.cancel(request_id)
+        return ended.result().finish_reason == "cancelled"
 
 
 def test_a_worker_that_is_killed_as_it_sleeps_or_wakes_fails_no_request(own, load):
@@ -90,7 +97,7 @@ def test_a_worker_that_is_killed_as_it_sleeps_or_wakes_fails_no_request(own, loa
         os.kill(pid := own.worker_pid("llama"), signal.SIGSTOP)
         with ThreadPoolExecutor() as pool:
             moving = pool.submit(own.wake if asleep else own.sleep, "llama")
-            wait_until(lambda: gate_is_closed(own, "llama"))
+            wait_until(lambda asleep=asleep: asleep or gate_is_closed(own, "llama"))
             requests = [pool.submit(answers) for _ in range(4)]
             wait_until(lambda asleep=asleep: own.get_model("llama").stats.waiting == 4 + asleep)
             os.kill(pid, signal.SIGKILL)

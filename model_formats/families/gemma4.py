@@ -47,6 +47,7 @@ _EXPERTS: Names = fused_experts("experts.gate_up_proj", "experts.down_proj") | {
     "mlp.routed_output_norm": "post_feedforward_layernorm_2",
 }
 _TOWERS = ("*vision_tower.*", "*audio_tower.*", "*embed_vision.*", "*embed_audio.*")
+_PLACEHOLDERS = {"image_token_id": 258880, "audio_token_id": 258881, "video_token_id": 258884}
 
 
 def gemma4(whole: HfConfig, tensors: Tensors) -> Mapped:
@@ -62,6 +63,7 @@ def gemma4(whole: HfConfig, tensors: Tensors) -> Mapped:
         spec = replace(spec, layers=_layers(config, kinds, dense))
     spec = replace(
         with_windows(spec, config.with_values({**config.values, "layer_types": kinds}), 512, ()),
+        read_as=_placeholders(whole, spec.vocab_size),
         embedding_scale=math.sqrt(spec.hidden_size),
         logit_soft_cap=config.optional("final_logit_softcapping", None),
     )
@@ -72,6 +74,16 @@ def gemma4(whole: HfConfig, tensors: Tensors) -> Mapped:
     result = mapped(spec, config, tensors, names, tie=True, ignored=_TOWERS + unused)
     rules = {**result.decoder.rules, **_embedding_rules(spec, text_root(tensors))}
     return Mapped(decoder=Stack(result.decoder.spec, rules), ignored=result.ignored)
+
+
+def _placeholders(whole: HfConfig, vocab_size: int) -> tuple[tuple[int, int], ...]:
+    """The wrapper reads a placeholder as padding where no picture, sound or video takes its place."""
+    if "text_config" not in whole.values:
+        return ()
+    if not 0 <= (padding := text_config(whole).get("pad_token_id", int, 0)) < vocab_size:
+        whole.complaints.append(f"the padding token {padding} is outside the vocabulary")
+    ids = (whole.get(key, int, usual) for key, usual in _PLACEHOLDERS.items())
+    return tuple((token, padding) for token in ids if 0 <= token < vocab_size)
 
 
 def _layers(config: HfConfig, kinds: list[str], dense: Mlp) -> tuple[Layer, ...]:

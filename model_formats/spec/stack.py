@@ -111,6 +111,8 @@ class StackSpec(Strict, frozen=True, kw_only=True):
     # One table serves all layers.
     relative: RelativeSpec | None = None
 
+    # Pairs of token ids: as input, the first is read as the second.
+    read_as: tuple[tuple[int, int], ...] = ()
     embedding_scale: float = 1.0
     # Whether the rows of a prompt table are scaled like embeddings.
     scales_prompt_rows: bool = False

@@ -17,7 +17,7 @@ from service_core.errors import ResourceExhausted
 from tests.convert.helpers import edit_json
 from tests.native.driving import Driver
 from tests.pictures.running import Built, assert_close, run
-from tests.pictures.tiny import picture, write_source
+from tests.pictures.tiny import IMAGE, SOUND, VIDEO, picture, write_source
 
 # More than a page of text lies on each side of the picture.
 TEXT = "You are a helpful assistant and the user asks the system a question. {} " + "The house is small. " * 4
@@ -141,6 +141,14 @@ def test_drafts_get_their_positions_after_a_picture(built):
         [answer] = Driver(executor).run(request)
         assert executor.stats().accepted_tokens
     assert answer.tokens[0] == model.expected(TEXT, [picture(0)], 40, sequence_bias=[[[each], 100.0] for each in few])
+
+
+@pytest.mark.slow
+def test_gemma4_reads_a_placeholder_that_nothing_replaces_as_transformers_does(built):
+    model = built("gemma4-small")
+    request = replace(model.request("", []), prompt=(ids := [1, 40, SOUND, 41, VIDEO, IMAGE, SOUND]))
+    with model.open() as executor, torch.no_grad():
+        assert_close(run(executor, request)[0][0][0], model.model(torch.tensor([ids])).logits[0, -1])
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ _SPECIAL = [
     *("<fake_token_around_image>", "<global-img>", "<end_of_utterance>", "<|video|>"),
 ]
 _WORDS = VOCAB_SIZE - len(_SPECIAL)
-IMAGE, _BEGIN, _END, _SOUND, _VIDEO = range(_WORDS, _WORDS + 5)
+IMAGE, _BEGIN, _END, SOUND, VIDEO = range(_WORDS, _WORDS + 5)
 _ROLES = {"image": "<image>", "boi": "<begin>", "eoi": "<end>", "video": "<video>"}
 _ROLES |= dict.fromkeys(("audio", "boa", "eoa"), "<sound>")
 # As LLaVA's and SmolVLM's, it takes only lists of parts.
@@ -47,7 +47,7 @@ def _qwen(model_type, text, sections, vision):
     text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
     sizes = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
     config = {"text_config": text, "vision_config": sizes | {"patch_size": 4} | vision}
-    config |= {"image_token_id": IMAGE, "video_token_id": _VIDEO, "vision_start_token_id": _BEGIN}
+    config |= {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": _BEGIN}
     return model_type, config, "Qwen2VL", {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 2560}}, {}
 
 
@@ -56,7 +56,7 @@ def _gemma4(text):
     vision |= {"position_embedding_size": 512, "use_clipped_linears": True}
     config = {"text_config": text | {"use_bidirectional_attention": "vision"}, "vision_config": vision}
     config |= {"image_token_id": IMAGE, "boi_token_id": _BEGIN, "eoi_token_id": _END}
-    config |= {"video_token_id": _VIDEO, "audio_token_id": _SOUND}
+    config |= {"video_token_id": VIDEO, "audio_token_id": SOUND}
     return "gemma4", config, "Gemma4", {"patch_size": 4, "pooling_kernel_size": 2, "max_soft_tokens": 70}, {}
 
 

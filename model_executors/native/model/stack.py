@@ -43,7 +43,7 @@ class LayerStack:
         *inner, last = self.sublayers
         x = self.embed(batch, context.kernels)
         if self.spec.layers[0].embedding:
-            context = replace(context, tokens=(batch.token_ids, x.clone()))
+            context = replace(context, tokens=(self._read_ids(batch), x.clone()))
         if batch.virtual is not None and batch.virtual.shape[1] > x.shape[1]:
             context = replace(context, deepstack=self._deepstack_rows(batch.token_ids, batch.virtual))
         x, residual = self._through(inner, x, None, context)
@@ -73,6 +73,12 @@ class LayerStack:
             last += len(layer.blocks)
             sublayers[last] = replace(sublayers[last], deepstack=index, per_token=False)
         return replace(self, sublayers=tuple(sublayers))
+
+    def _read_ids(self, batch: Batch) -> Tensor:
+        ids = batch.token_ids
+        for token, other in self.spec.read_as:
+            ids = ids.masked_fill(ids == token, other)
+        return ids
 
     def _deepstack_rows(self, ids: Tensor, virtual: Tensor) -> Tensor:
         vocab_size, hidden = self.spec.vocab_size, self.spec.hidden_size
@@ -110,7 +116,7 @@ class LayerStack:
         return x if residual is None else x + residual
 
     def embed(self, batch: Batch, kernels: Kernels) -> Tensor:
-        ids, vocab_size = batch.token_ids, self.spec.vocab_size
+        ids, vocab_size = self._read_ids(batch), self.spec.vocab_size
         if self.token_type_embedding is not None:
             x = self.embedding.index_select(0, ids % vocab_size)
             x += self.token_type_embedding.index_select(0, ids // vocab_size)

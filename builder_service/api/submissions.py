@@ -9,7 +9,7 @@ from builder_service.queue.builds import RANDOM_SCHEME, Submission
 from builder_service.queue.client import MAX_PRIORITY
 from enginehouse.names import default_name
 from enginehouse.v1 import build_options_pb2, builder_pb2
-from model_executors.choice import build_candidates
+from model_executors.choice import build_candidates, build_target, engine_is_optional
 from service_core.errors import FailedPrecondition, InvalidArgument, refuse_all
 from service_core.hardware.machine import Machine
 from service_core.labels import checked_labels, relabelled
@@ -72,10 +72,10 @@ def check_build(options: BuildOptions, machine: Machine) -> None:
         complaints.append("engine.multiple_profiles and engine.opt_num_tokens exclude each other; drop one")
     if engine.gpu is not None and not re.fullmatch(r"sm\d{2,3}", engine.gpu):
         complaints.append(f"engine.gpu is {engine.gpu!r}; give a compute capability, such as sm90")
-    if not (backends := build_candidates(options)):
+    if not build_candidates(options):
         complaints.append(f"engine.gpu asks for an engine, which backend={options.backend} does not build; drop one")
     refuse_all("INVALID_ENGINE_OPTIONS", "The engine cannot be built", complaints)
-    if engine.gpu is None and all(backend.runs_engine and not backend.target(machine) for backend in backends):
+    if engine.gpu is None and not (engine_is_optional(options) or build_target(options, machine)):
         raise FailedPrecondition(
             "TRTLLM_UNAVAILABLE",
             f"backend={options.backend} cannot build here: {machine.diagnosis}. "

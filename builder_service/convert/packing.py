@@ -19,19 +19,29 @@ from model_formats.spec.tensors import stack_tensors
 from model_formats.spec.weight_formats import FP8_MAX, Fp8, Packed, WeightFormat
 from model_formats.trtllm.config import exportable
 from model_formats.trtllm.tensor_names import stage_tensors
-from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
 
 # The parts of a matrix that belong to its inputs. The others have a row for each output.
 _OF_INPUTS = ("group_index", "smoothing_scale", "input_scale")
 _KEY_SCALES = ("kv_scale", "k_scale", "k_proj.k_scale", "k_proj.output_scale")
 _VALUE_SCALES = ("kv_scale", "v_scale", "v_proj.v_scale", "v_proj.output_scale")
+_FLOAT_CACHE = (
+    "The cache stays in floats, since the source's FP8 cache scales are missing or cannot be used in this build. "
+    'kv_cache_quantization="fp8" calibrates new ones.'
+)
 
 
 def keep_quantized(source: Source, options: BuildOptions, weight_only: bool = False) -> Source:
     """With `weight_only`, neither inputs nor the cache are rounded, so the model equals its expansion to floats."""
     if (quantized := source.quantized) is None:
         return source
+    source = _with_matrices(source, quantized, options, weight_only)
+    if quantized.has_cache and not (source.decoder.spec.fp8_cache or options.kv_cache_quantization):
+        return dataclasses.replace(source, notes=[*source.notes, _FLOAT_CACHE])
+    return source
+
+
+def _with_matrices(source: Source, quantized: Quantized, options: BuildOptions, weight_only: bool) -> Source:
     source = dataclasses.replace(source, ignored=(*source.ignored, *quantized.spare))
     packer, method = _Packer(source, quantized), quantized.method
     as_static, for_engine = options.quantization in ("fp8", "none"), not engine_is_optional(options)
@@ -50,9 +60,7 @@ def keep_quantized(source: Source, options: BuildOptions, weight_only: bool = Fa
     encoder = source.encoder and packer.packed(source.encoder, weight_only)
     if not weight_only:
         decoder = packer.with_cache(decoder, may_round=False)
-    unused = quantized.cache_scales and not decoder.spec.fp8_cache
-    cache = " Its cache scales are not: kv_cache_quantization calibrates some." if unused else ""
-    return packer.source(decoder, encoder, f"The source's {method} values are kept.{cache}")
+    return packer.source(decoder, encoder, f"The source's {method} values are kept.")
 
 
 class _Packer:
@@ -137,12 +145,12 @@ class _Packer:
         return static if exportable(static.spec) else None
 
     def with_cache(self, stack: Stack, may_round: bool) -> Stack:
-        """Unless `may_round`, values keep a scale of their own."""
+        """Unchanged if a layer lacks its scales. Unless `may_round`, values keep a scale of their own."""
         stored, spec, rules = self._quantized.cache_scales, stack.spec.with_kv_cache("fp8"), dict(stack.rules)
         mixers = {index: layer.mixer for index, layer in enumerate(spec.layers) if isinstance(layer.mixer, Attention)}
         wanted = [name for name in stack_tensors(spec) if name.endswith(".kv_scale")]
         own = {index: mixer for index, mixer in mixers.items() if mixer.kv_layer is None}
-        if not (stored or self._quantized.needs_cache_scales) or len(own) != len(wanted):
+        if not stored or len(own) != len(wanted):
             return stack
         layers = list(spec.layers)
         for index, mixer in own.items():
@@ -153,10 +161,7 @@ class _Packer:
                 for endings in (_KEY_SCALES, _VALUE_SCALES)
             )
             if not (keys and values):
-                if not self._quantized.needs_cache_scales:
-                    return stack
-                missing = f"{parent}.{'v' if keys else 'k'}_scale"
-                raise InvalidArgument("MISSING_TENSOR", f"The source has an FP8 cache, but {missing} is missing.")
+                return stack
             # Values that are normed, or that other layers read, cannot be rescaled on their way to the cache.
             if may_round or self._equal(keys + values) or mixer.v_norm or len(own) < len(mixers):
                 rules[f"{target}.kv_scale"] = Rule(keys + values, _largest)

@@ -1,14 +1,15 @@
 """Brings a build's source, tokenizer and adapter to this machine."""
 
-import fnmatch
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from builder_service import sources
 from builder_service.job.child import Job
 from builder_service.job.messages import Input
-from builder_service.planning.preview import INDEXES, check_features, preview_config
+from builder_service.planning.preview import check_features, preview_config
 from builder_service.sources.quantized.schemes import SETTINGS_FILES
 from builder_service.sources.wanted import WANTED
 from model_executors.choice import build_target
@@ -17,7 +18,7 @@ from model_formats.families.hf_config import HfConfig
 from model_formats.pictures.families import TOWERS
 from service_core.digests import digest_value
 from service_core.errors import Aborted, Unavailable
-from service_core.locations import Locations
+from service_core.locations import Fetched, Locations
 from service_core.store.blobs import describe_folder
 from service_core.store.manifest import digest_files
 from service_core.store.uploads import UPLOAD_SCHEME
@@ -83,20 +84,15 @@ def _weights_digest(field: str, files: dict[str, str]) -> str:
 
 def _has_tower(job: Job, locations: Locations) -> bool:
     """Only then is the processor a part of the source, since it would change the digests of other models."""
-    source, revision = job.submission.source, job.submission.revision
-    with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
-        found = locations.fetch(
-            source, Path(scratch), revision=revision, wanted=lambda _: ["config.json"], log=job.log, preview=True
-        )
+    with _small_files(job, locations, ["config.json"]) as found:
         return HfConfig(read_json(found.path / "config.json")).get("model_type", str, "") in TOWERS
 
 
 def _check_features(job: Job, locations: Locations, config: HfConfig, names: list[str]) -> None:
     """Whisper's processor can only refuse a build."""
     if config.values.get("model_type") == "whisper":
-        source, revision, scratch = job.submission.source, job.submission.revision, job.folder / "features"
-        found = locations.fetch(source, scratch, revision=revision, wanted=lambda _: names, log=job.log, preview=True)
-        check_features(config, found.path)
+        with _small_files(job, locations, names) as found:
+            check_features(config, found.path)
 
 
 def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
@@ -106,10 +102,30 @@ def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
     files = [Path(location, name) for name in names] if kind == "path" else []
     size = sum(file.stat().st_size for file in files if file.exists())
     if kind in ("hub", "s3") or size > _QUICKLY_HASHED_BYTES:
-        scratch, small = job.folder / "preview", ["config.json", *fnmatch.filter(names, INDEXES)]
-        small += [name for name in SETTINGS_FILES if name in names]
-        config = locations.fetch(
-            location, scratch, revision=submission.revision, wanted=lambda _: small, log=job.log, preview=True
-        )
         upstream_converts = build_target(submission.options, job.order.machine) is not None
-        preview_config(config.path / "config.json", submission.options, upstream_converts)
+        settings = [name for name in ("config.json", *SETTINGS_FILES) if name in names]
+        with _small_files(job, locations, settings) as found:
+            tensor_names = partial(_tensor_names, job, locations, names)
+            preview_config(found.path / "config.json", submission.options, upstream_converts, tensor_names)
+
+
+def _tensor_names(job: Job, locations: Locations, names: Sequence[str]) -> list[str]:
+    """Empty where only the whole of the weights would tell, as with a single `.bin` file."""
+    weights, shards = next(entry for entry in sources.WEIGHT_FILES if entry[0] in names)
+    if shards:
+        with _small_files(job, locations, [weights]) as found:
+            places = read_json(found.path / weights).get("weight_map")
+        return list(places) if isinstance(places, dict) else []
+    if weights.endswith(".safetensors"):
+        return locations.tensor_names(job.submission.source, weights, job.submission.revision)
+    return []
+
+
+@contextmanager
+def _small_files(job: Job, locations: Locations, names: list[str]) -> Iterator[Fetched]:
+    """A first look at some of the source's files."""
+    source, revision = job.submission.source, job.submission.revision
+    with tempfile.TemporaryDirectory(dir=job.folder) as scratch:
+        yield locations.fetch(
+            source, Path(scratch), revision=revision, wanted=lambda _: names, log=job.log, preview=True
+        )

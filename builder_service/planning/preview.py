@@ -1,5 +1,6 @@
-"""Refuse a Hugging Face model by its config and its index of shards, before its weights are downloaded or hashed."""
+"""Refuse a Hugging Face model by its config and its tensors' names, before its weights are downloaded or hashed."""
 
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -16,18 +17,20 @@ from model_formats.speech import FFT, FRAMES_PER_POSITION, FRAMES_PER_SECOND, HO
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json
 
-# Read if they lie beside the config.
-INDEXES = "*.index.json"
 
-
-def preview_config(path: Path, options: BuildOptions, upstream_converts: bool = False) -> None:
+def preview_config(
+    path: Path,
+    options: BuildOptions,
+    upstream_converts: bool = False,
+    tensor_names: Callable[[], Collection[str]] = tuple,
+) -> None:
     """`upstream_converts` says that TensorRT-LLM's own converter would get an architecture that we do not know."""
     config = HfConfig(read_json(path))
     upstream_converts &= options.implementation != "transformers"
     if upstream_converts and (model_type := config.get("model_type", str, "")) not in FAMILIES.keys() - UPSTREAM_TYPES:
         require_known_type(model_type)
         return
-    refuse_unsupported(path.parent, config)
+    refuse_unsupported(path.parent, config, tensor_names)
     if options.task not in (None, "generate") or is_classifier(config):
         mapped = pooled(map_model(config, {}, "tuned"), config)
     else:

@@ -4,12 +4,13 @@ import logging
 import re
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from service_core.digests import digest_file, digest_value
 from service_core.errors import InvalidArgument, NotFound, PermissionDenied
-from service_core.locations import paths
+from service_core.locations import headers, paths
 from service_core.locations.hub import Download
 from service_core.locations.hub_cache import CachedRepo
 from service_core.locations.known_digests import KnownDigests, fingerprint
@@ -102,6 +103,20 @@ class Locations:
         paths.check_files(folder, names, self._roots)
         view = paths.link_files(folder, names, scratch / folder.resolve().name)
         return Fetched(view if path.is_dir() else view / path.name, self._digest_local(view, names, progress))
+
+    def tensor_names(self, location: str, name: str, revision: str = "") -> list[str]:
+        """Of one safetensors file in a folder, without fetching its weights. Empty if its header cannot be read."""
+        kind = self.check(location, revision)
+        if kind == "hub":
+            return headers.names_on_hub(location, name, revision)
+        if kind == "path":
+            paths.check_files(Path(location), [name], self._roots)
+            return headers.names_in_file(Path(location, name))
+        if kind == "s3":
+            backend = S3Backend(location, self._store.cache)
+            if entry := backend.stat(name):
+                return headers.names_in(partial(backend.read_range, entry), entry.size)
+        return []
 
     def _digest_local(self, folder: Path, names: Sequence[str], progress: Progress) -> dict[str, str]:
         tally = Tally(sum((folder / name).stat().st_size for name in names), progress)

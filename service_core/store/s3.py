@@ -100,14 +100,14 @@ class S3Backend:
             lambda objects: objects.put(key, path, chunk_size=part_bytes, max_concurrency=4), upload=size > _SMALL_BYTES
         )
 
+    def read_range(self, entry: Entry, start: int, end: int) -> bytes:
+        def get(objects: S3Store) -> bytes:
+            return bytes(objects.get(entry.key, options={"range": (start, end), "if_match": entry.version}).bytes())
+
+        return self._bucket.call(get)
+
     def download(self, entry: Entry, destination: Path, advance: Advance) -> None:
-        def read(start: int, end: int) -> bytes:
-            def get(objects: S3Store) -> bytes:
-                return bytes(objects.get(entry.key, options={"range": (start, end), "if_match": entry.version}).bytes())
-
-            return self._bucket.call(get)
-
-        self._cache.fetch(self._identity(entry), entry.size, read, destination, advance)
+        self._cache.fetch(self._identity(entry), entry.size, partial(self.read_range, entry), destination, advance)
 
     def forget(self, entry: Entry) -> None:
         self._cache.forget(self._identity(entry))

@@ -5,9 +5,10 @@ import threading
 
 import huggingface_hub
 import pytest
+import torch
 
 from tests.builder.support import Builder, build_failure, variant
-from tests.convert.helpers import copy_of, edit_json
+from tests.convert.helpers import copy_of, edit_json, edit_weights
 from tests.store.stand_ins import serving_hub
 from tests.support.services import wait_until
 
@@ -36,16 +37,23 @@ def test_an_outage_publishes_the_whole_model_or_nothing_and_a_cancel_leaves_noth
         assert any("Using the cached commit" in event.message for event in again.watch())
 
         hub.fault = lambda _: False
-        for name in ("leftover", "packed"):
+        for name in ("leftover", "packed", "sharded"):
             hub.folders[f"team/{name}"] = {"main": copy_of(folder, tmp_path / name)}
-            settings = {"quant_method": "gptq", "bits": 3 if name == "packed" else 4}
-            edit_json(tmp_path / name / "config.json", quantization_config=settings)
-        (tmp_path / "packed/model.safetensors").rename(tmp_path / "packed/model-1.safetensors")
+            edit_json(tmp_path / name / "config.json", quantization_config={"quant_method": "gptq", "bits": 3})
+        floats = client.build("team/leftover", "floats", verify=False)
+        assert floats.wait().weights_digest == whole.weights_digest
+        assert any("plain floats" in event.message for event in floats.watch())
+
+        edit_weights(tmp_path / "packed", lambda tensors: tensors.update({"lm_head.qweight": torch.ones(1).int()}))
+        (tmp_path / "sharded/model.safetensors").rename(tmp_path / "sharded/model-1.safetensors")
         index = {"weight_map": {"lm_head.qweight": "model-1.safetensors"}}
-        (tmp_path / "packed/model.safetensors.index.json").write_text(json.dumps(index))
-        assert client.build("team/leftover", "floats", verify=False).wait().weights_digest == whole.weights_digest
-        assert build_failure(client, "team/packed", "packed").reason == "UNSUPPORTED_QUANTIZATION"
-        assert not any("model-1" in seen.route for seen in hub.requests)
+        (tmp_path / "sharded/model.safetensors.index.json").write_text(json.dumps(index))
+        hub.requests.clear()
+        for name in ("packed", "sharded"):
+            assert build_failure(client, f"team/{name}", "packed").reason == "UNSUPPORTED_QUANTIZATION"
+        assert [seen.route for seen in hub.requests if seen.route.endswith(".safetensors")] == [
+            seen.route for seen in hub.requests if "Range" in seen.headers and "/packed/" in seen.route
+        ]
 
         if not huggingface_hub.__version__.startswith("0."):  # which resumes its partial files
             stalling = threading.Event()

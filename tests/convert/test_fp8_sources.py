@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,8 +11,9 @@ from model_formats.checkpoint.spec_file import read_spec
 from model_formats.trtllm.config import uniform
 from model_formats.trtllm.uniform import Quantization
 from service_core.options.build import BuildOptions, EngineOptions
-from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, run_native
+from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, files_of, run_native
 from tests.convert.test_logits import PROMPT, assert_matches
+from tests.quantized.samples import sample
 from tests.support.tiny_models import reference_model
 
 FP8 = torch.float8_e4m3fn
@@ -112,9 +115,50 @@ def test_quarks_fp8_is_read(source, tmp_path):
     assert_matches(tmp_path / "model", tmp_path / "artifact", model)
 
 
-def test_stray_cache_scales_leave_the_cache_in_floats(source, tmp_path):
-    quantized(source("llama"), tmp_path / "model", whole, static=True)
-    edit_weights(tmp_path / "model", lambda tensors: tensors.pop("model.layers.1.self_attn.v_scale"))
-    conversion = convert(tmp_path / "model", tmp_path / "artifact")
+def cache_scales(tensors):
+    return [name for name in tensors if name.endswith((".k_scale", ".v_scale"))]
+
+
+def without_cache_scales(tensors):
+    for name in cache_scales(tensors):
+        del tensors[name]
+
+
+FP8_CACHE = {"num_bits": 8, "type": "float", "strategy": "tensor"}
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "fp8"}], ids=str)
+@pytest.mark.parametrize(
+    ("scheme", "edit"),
+    [
+        (FP8_CACHE, without_cache_scales),
+        (FP8_CACHE, lambda tensors: tensors.pop("model.layers.0.self_attn.v_scale")),
+        (None, lambda tensors: tensors.pop("model.layers.0.self_attn.v_scale")),
+        (FP8_CACHE | {"strategy": "attn_head"}, lambda t: t.update({k: torch.ones(2, 1, 1) for k in cache_scales(t)})),
+        (FP8_CACHE | {"type": "int"}, len),
+    ],
+    ids=["no scales", "one missing", "undeclared", "by head", "int8"],
+)
+def test_a_cache_without_usable_scales_stays_in_floats(scheme, edit, options, tmp_path):
+    folder, plain = sample("ct-fp8-static", tmp_path / "model"), sample("ct-fp8-static", tmp_path / "plain")
+    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
+    for model, declared, change in ((folder, scheme, edit), (plain, None, without_cache_scales)):
+        edit_json(model / "config.json", quantization_config=settings | {"kv_cache_scheme": declared})
+        edit_weights(model, change)
+    conversion, expected = convert(folder, tmp_path / "a", **options), convert(plain, tmp_path / "b", **options)
+    assert files_of(tmp_path / "a") == files_of(tmp_path / "b")
+    assert conversion.spec.decoder.quantized and not conversion.spec.decoder.fp8_cache
+    [note] = set(conversion.notes) - set(expected.notes)
+    assert note.startswith("The cache stays in floats")
+    assert note not in plan_conversion(folder, BuildOptions(kv_cache_quantization="fp8")).notes
+
+
+@pytest.mark.parametrize("declared", ["FP8", "NVFP4"])
+def test_modelopts_cache_without_usable_scales_stays_in_floats(declared, tmp_path):
+    folder = sample("modelopt-fp8", tmp_path / "model")
+    settings = json.loads((folder / "hf_quant_config.json").read_text())["quantization"]
+    edit_json(folder / "hf_quant_config.json", quantization=settings | {"kv_cache_quant_algo": declared})
+    edit_weights(folder, without_cache_scales)
+    conversion = plan_conversion(folder, BuildOptions())
     assert not conversion.spec.decoder.fp8_cache
-    assert "Its cache scales are not" in " ".join(conversion.notes)
+    assert "The cache stays in floats" in " ".join(conversion.notes)

@@ -34,26 +34,23 @@ def compressed(inputs=None, format="pack-quantized", **weights):
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
-        ({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}, "kv_cache_quant_algo=NVFP4"),
         (compressed(num_bits=2), "int2 by group of 128"),
         (compressed({"num_bits": 8, "strategy": "token", "dynamic": True}), "int4 .* inputs of int8 by token"),
         (compressed(format="marlin-24"), "marlin-24"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}, "transform_config"),
-        (compressed() | {"kv_cache_scheme": {"num_bits": 8, "type": "int"}}, "cache with type=int"),
     ],
 )
-def test_another_scheme_is_refused_by_its_config_alone(settings, named, tmp_path):
-    config, index = tmp_path / "config.json", tmp_path / "model.safetensors.index.json"
+def test_another_scheme_is_refused_by_its_config_and_the_names_of_its_tensors(settings, named, tmp_path):
+    config = tmp_path / "config.json"
     config.write_text((SAMPLES / "awq" / "config.json").read_text())
     edit_json(config, quantization_config=settings)
-    for names in ([], [f"{UP}.qweight"]):
-        index.write_text(json.dumps({"weight_map": dict.fromkeys(names, "model-1.safetensors")}))
+    for suffix in ("qweight", "weight_scale", "codes"):
         with pytest.raises(InvalidArgument, match=f"quantized with .*{named}"):
-            preview_config(config, BuildOptions())
-    # A config that was left behind over float weights.
-    edit_json(index, weight_map={f"{UP}.weight": "model-1.safetensors"})
-    preview_config(config, BuildOptions())
+            preview_config(config, BuildOptions(), tensor_names=[f"{UP}.{suffix}"].copy)
+    # A config that was left behind over float weights, and weights whose names cannot be told.
+    for names in ([f"{UP}.weight", "model.layers.0.router.per_expert_scale"], []):
+        preview_config(config, BuildOptions(), tensor_names=names.copy)
 
 
 SCALES = {
@@ -115,7 +112,6 @@ def test_packed_matrices_that_contradict_the_models_sizes(tmp_path):
     [
         ("gptq-4-act-order", lambda t: t[f"{UP}.g_idx"][3].fill_(2), "g_idx .* outside 0 to 1"),
         ("ct-fp8-static", lambda t: t[f"{UP}.input_scale"].zero_(), "input_scale is 0.0"),
-        ("ct-fp8-static", lambda t: t.pop("model.layers.0.self_attn.v_scale"), "v_scale is missing"),
         ("ct-w8a8", lambda t: t.update({f"{UP}.weight_zero_point": torch.ones(128, 1).char()}), "symmetric"),
     ],
 )

@@ -1,7 +1,7 @@
 """Spellings of options and of publishers' configs."""
 
 from builder_service.api.submissions import read_submission
-from builder_service.sources.quantized.schemes import read_quantization
+from builder_service.sources.quantized.schemes import read_quantization, read_settings
 from enginehouse.v1 import builder_pb2
 from model_formats.families.hf_config import HfConfig
 
@@ -29,3 +29,12 @@ def test_overlapping_targets_go_by_the_alphabet_as_in_compressed_tensors():
     }
     settings = {"quant_method": "compressed-tensors", "config_groups": groups}
     assert codes(settings, "mlp.up_proj", "mlp.down_proj") == ["int4", "int8"]
+
+
+def test_e4m3_may_be_spelt_as_in_torch():
+    assert codes({"quant_method": "fp8", "fmt": "float8_e4m3fn"}, "mlp.up_proj") == ["fp8"]
+
+
+def test_a_wrapper_may_keep_the_settings_in_its_text_config(tmp_path):
+    settings = {"quant_method": "awq", "bits": 4}
+    assert read_settings(tmp_path, HfConfig({"text_config": {"quantization_config": settings}})).values == settings

@@ -35,6 +35,12 @@ class Handler(BaseHTTPRequestHandler):
                 self.wfile.write(body if self.command != "HEAD" else b"")
         return True
 
+    def answer_in_range(self, data, headers):
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            part = {"Content-Range": f"bytes {span[1]}-{span[2]}/{len(data)}"}
+            return self.answer(206, data[int(span[1]) : int(span[2]) + 1], headers | part)
+        return self.answer(200, data, headers)
+
     def stall(self):
         return self.server.closing.wait()
 
@@ -61,11 +67,12 @@ class Hub(Handler):
         files = [{"rfilename": file.name, "size": file.stat().st_size} for file in branches[branch].iterdir()]
         self.answer(200, json.dumps({"id": repo, "sha": commit_of(branches[branch]), "siblings": files}).encode())
 
-    def send_file(self, repo, commit, name):
-        [folder] = {folder for folder in self.server.folders[repo].values() if commit_of(folder) == commit}
+    def send_file(self, repo, revision, name):
+        branches = self.server.folders[repo]
+        [folder] = {folder for branch, folder in branches.items() if revision in (branch, commit_of(folder))}
         self.server.asked.add(name)
         data = (folder / name).read_bytes()
-        self.answer(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest()})
+        self.answer_in_range(data, {"X-Repo-Commit": commit_of(folder), "ETag": hashlib.sha256(data).hexdigest()})
 
 
 def commit_of(folder):
@@ -91,11 +98,8 @@ class S3(Handler):
             self.answer(200, headers=headers)
         elif data is None:
             self.refuse(404, "NoSuchKey")
-        elif span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            part = {"Content-Range": f"bytes {span[1]}-{span[2]}/{len(data)}"}
-            self.answer(206, data[int(span[1]) : int(span[2]) + 1], headers | part)
         else:
-            self.answer(200, data, headers)
+            self.answer_in_range(data, headers)
 
     def list_objects(self, bucket, prefix):
         contents = "".join(

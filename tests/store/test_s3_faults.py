@@ -3,13 +3,17 @@
 import itertools
 import json
 import os
+import threading
 import time
 
+import numpy as np
 import pytest
+from safetensors.numpy import save
 
 from service_core.errors import Aborted, InvalidArgument, PermissionDenied, Unavailable
 from service_core.locations import Locations
 from service_core.store import Store, aws
+from tests.store.contract import write_files
 from tests.store.stand_ins import S3, serving
 
 
@@ -58,15 +62,17 @@ def increment(value):
 @pytest.mark.parametrize("overtaken", [False, True])
 @pytest.mark.parametrize("answer", ["500", "hangs up", "stalls"])
 def test_an_update_whose_answer_is_lost_is_applied_once(s3, open_store, monkeypatch, before, overtaken, answer):
-    if answer == "stalls":
-        monkeypatch.setattr(aws, "_STALL_SECONDS", 0.3)
     counters, rival = (open_store().records("counters", int) for _ in range(2))
     counters.update("a", lambda _: before)
+    applied = threading.Event()
+    if answer == "stalls":
+        monkeypatch.setattr(aws, "_STALL_SECONDS", 0.3)
 
     def lose_the_answer(request):
         apply_silently(request)
         if overtaken:
             rival.update("a", increment)
+        applied.set()
         return request.refuse(500, "InternalError") if answer == "500" else answer == "hangs up" or request.stall()
 
     def expecting(value):
@@ -76,6 +82,8 @@ def test_an_update_whose_answer_is_lost_is_applied_once(s3, open_store, monkeypa
 
     s3.fault = once("PUT", lose_the_answer)
     assert counters.update("a", expecting) == increment(before)
+    # The client may have given up on the first answer before the rival had written.
+    assert applied.wait(120)
     assert counters.get("a") == increment(before) + overtaken
 
 
@@ -86,8 +94,8 @@ def test_a_rivals_equal_write_is_not_taken_for_ones_own(s3, open_store):
 
 
 def test_a_stalled_request_is_sent_again(s3, open_store, monkeypatch):
-    monkeypatch.setattr(aws, "_STALL_SECONDS", 0.3)
     backend = open_store().backend
+    monkeypatch.setattr(aws, "_STALL_SECONDS", 0.3)
     s3.fault = once("PUT", S3.stall)
     backend.write("a", b"1")
     s3.fault = once("PUT", S3.stall)
@@ -97,9 +105,9 @@ def test_a_stalled_request_is_sent_again(s3, open_store, monkeypatch):
 
 
 def test_a_body_that_stalls_is_taken_up_again(s3, open_store, monkeypatch):
-    monkeypatch.setattr(aws, "_STALL_SECONDS", 0.3)
     backend = open_store().backend
     backend.write("a", b"1234")
+    monkeypatch.setattr(aws, "_STALL_SECONDS", 0.3)
     headers = s3.objects["/bucket/prefix/a"][1] | {"Content-Length": 4}
     s3.fault = once("GET", lambda request: request.answer(200, b"12", headers) and request.stall())
     assert backend.read("a") == b"1234"
@@ -211,3 +219,18 @@ def test_a_sources_damaged_copy_in_the_cache_is_downloaded_again(open_store, tmp
     cached.write_bytes(b"wrong")
     second = locations.fetch("s3://bucket/prefix/model", tmp_path / "second")
     assert (second.files, (second.path / "weights").read_bytes()) == (first.files, b"sound")
+
+
+@pytest.mark.parametrize("kind", ["s3", "path"])
+def test_the_names_of_tensors_are_read_from_the_header_alone(kind, s3, open_store, tmp_path):
+    whole, store = save({"a": np.zeros(1000), "b.qweight": np.zeros(1)}, {"format": "pt"}), open_store()
+    files = {"whole": whole, "cut": whole[:20], "empty": b"", "zeros": bytes(99), "other": b"\1" + bytes(99)}
+    write_files(tmp_path / "model", files)
+    for name, data in files.items():
+        store.backend.write(f"model/{name}", data)
+    locations = Locations(store, tmp_path / "cache", [tmp_path], ["bucket"])
+    folder = "s3://bucket/prefix/model" if kind == "s3" else str(tmp_path / "model")
+    s3.requests.clear()
+    names = {name: sorted(locations.tensor_names(folder, name)) for name in files}
+    assert names == {name: [] for name in files} | {"whole": ["a", "b.qweight"]}
+    assert all(int(seen.headers["Range"].partition("-")[2]) < 200 for seen in s3.requests if seen.command == "GET")

@@ -54,7 +54,8 @@ class Quantized:
     matrices: Mapping[str, QuantizedMatrix] = field(default_factory=dict)
     # The scalars of an FP8 cache, by their names in the source.
     cache_scales: Mapping[str, LazyTensor] = field(default_factory=dict)
-    needs_cache_scales: bool = False
+    # Whether its config or its tensors speak of a quantized cache, of any kind.
+    has_cache: bool = False
     # The source's weights are [in, out] in floats, as in GPT-2.
     transposed: bool = False
     # Tensors that change nothing, and that the model need not have.

@@ -37,11 +37,12 @@ def read_quantized(folder: Path, config: HfConfig, stored: Tensors) -> tuple[Ten
         return stored, None, []
     # AutoGPTQ gave every module a bias, of zeros where the model has none.
     biases = [name for module in matrices if (name := f"{module}.bias") in stored and quantization.method == "GPTQ"]
+    scales = {} if quantization.cache == "other" else cache
     quantized = Quantized(
         method=quantization.method,
         matrices=matrices,
-        cache_scales={name: module.scalar(name.rpartition(".")[2]) for name, module in cache.items()},
-        needs_cache_scales=quantization.cache,
+        cache_scales={name: module.scalar(name.rpartition(".")[2]) for name, module in scales.items()},
+        has_cache=bool(cache or quantization.cache),
         transposed=transposed,
         spare=[name for name in biases if not stored[name].read().any()],
     )

@@ -17,7 +17,7 @@ from service_core.textfiles import read_json
 # The first tools kept their settings beside config.json, and ModelOpt still does.
 SETTINGS_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 # Part of the name of some tensor of every packed format.
-_PACKED_MARKS = ("qweight", "codes", "scale", "packed", "W_q", "trellis", "quant")
+_PACKED_MARKS = ("qweight", "codes", "weight_scale", ".scales", "._scale", "packed", "W_q", "trellis", "quant")
 _INPUT_GROUPS = (32, 64, 128)
 _MATCHING_SECONDS = 20
 _Size = Annotated[int, msgspec.Meta(ge=1, le=2**24)]
@@ -46,8 +46,8 @@ class Quantization:
     # By a module's name or that of its layer's experts, and else by the first pattern that matches its start.
     named: Mapping[str, Scheme] = field(default_factory=dict)
     patterns: Mapping[str, Scheme] = field(default_factory=dict)
-    # Every attention layer must have scales for an FP8 cache.
-    cache: bool = False
+    # The quantized cache that the config declares: "fp8" has one scale for a layer's keys and one for its values.
+    cache: Literal["fp8", "other"] | None = None
 
     def schemes(self, modules: Collection[str]) -> dict[str, Scheme | None]:
         def match() -> list[str | None]:
@@ -74,7 +74,11 @@ class UnsupportedQuantization(InvalidArgument):
 
 def read_settings(folder: Path, config: HfConfig) -> HfConfig:
     """Empty if the source describes no quantization."""
-    settings = config.section("quantization_config").values or config.section("compression_config").values
+    settings = (
+        config.section("quantization_config").values
+        or config.section("text_config").section("quantization_config").values
+        or config.section("compression_config").values
+    )
     for name, method in SETTINGS_FILES.items():
         if (method == "modelopt" or not settings) and (folder / name).exists():
             file = HfConfig(read_json(folder / name), label=name)
@@ -95,17 +99,19 @@ def read_quantization(settings: HfConfig) -> Quantization:
     return _METHODS[method](settings)
 
 
-def refuse_unsupported(folder: Path, config: HfConfig) -> None:
-    """By the config, unless an index of shards shows that it only describes what the weights once were."""
-    maps = (read_json(index).get("weight_map") for index in folder.glob("*.index.json"))
-    names = [name for places in maps if isinstance(places, dict) for name in places]
-    if not names or any(mark in name for name in names for mark in _PACKED_MARKS):
-        read_quantization(read_settings(folder, config))
+def refuse_unsupported(folder: Path, config: HfConfig, tensor_names: Callable[[], Collection[str]]) -> None:
+    """Only if the names show packed weights: a model that was saved again in floats often keeps its old config."""
+    settings = read_settings(folder, config)
+    try:
+        read_quantization(settings)
+    except InvalidArgument:
+        if any(mark in name for name in tensor_names() for mark in _PACKED_MARKS):
+            raise
 
 
 def _fp8(settings: HfConfig) -> Quantization:
     """Of transformers and AutoFP8. The shapes of the scales say whether the blocks apply."""
-    _require(settings, "fp8", fmt=("e4m3",), activation_scheme=("static", "dynamic"))
+    _require(settings, "fp8", fmt=("e4m3", "float8_e4m3fn"), activation_scheme=("static", "dynamic"))
     rows, group = settings.get("weight_block_size", tuple[_Size, _Size], (128, 128))
     scheme = Scheme(layout="fp8", codes="fp8", rows=rows, group=group)
     if settings.values.get("activation_scheme") == "static":
@@ -191,13 +197,23 @@ def _modelopt(settings: HfConfig) -> Quantization:
             _require(settings, "NVFP4", group_size=(NVFP4_GROUP,))
         return replace(found, group=settings.size("group_size", 128)) if found.codes == "int4" else found
 
-    _require(settings, "ModelOpt", kv_cache_quant_algo=("FP8",))
-    if not isinstance(settings.values.get("kv_cache_scheme"), dict):
-        _require(settings, "ModelOpt", kv_cache_scheme=("FP8",))
+    declared = settings.values.get("kv_cache_quant_algo") or settings.values.get("kv_cache_scheme")
+    if isinstance(declared, dict):
+        cache = _cache_kind(settings.with_values(declared))
+    else:
+        cache = None if not declared else "fp8" if str(declared).upper() == "FP8" else "other"
     if settings.values.get("quant_algo") not in (None, "MIXED_PRECISION"):
-        return Quantization("ModelOpt", scheme(settings))
+        return Quantization("ModelOpt", scheme(settings), cache=cache)
     layers = settings.section("quantized_layers")
-    return Quantization("ModelOpt", named={name: scheme(layers.section(name)) for name in layers.values})
+    return Quantization("ModelOpt", named={name: scheme(layers.section(name)) for name in layers.values}, cache=cache)
+
+
+def _cache_kind(scheme: HfConfig) -> Literal["fp8", "other"] | None:
+    """Of a `kv_cache_scheme`."""
+    if not scheme.values:
+        return None
+    ours = {"type": "float", "num_bits": 8, "strategy": "tensor", "dynamic": False}
+    return "fp8" if all(scheme.values.get(key) in (None, value) for key, value in ours.items()) else "other"
 
 
 _COMPRESSED_FORMATS = tuple(
@@ -209,8 +225,6 @@ def _compressed_tensors(settings: HfConfig) -> Quantization:
     name = "compressed-tensors"
     _require(settings.section("sparsity_config"), f"{name}' sparsity", format=("dense",))
     _require(settings, name, transform_config=({},), moe_sparsity_config=({},))
-    cache = settings.section("kv_cache_scheme")
-    _require(cache, f"{name}' cache", type=("float",), num_bits=(8,), strategy=("tensor",), dynamic=(False,))
     targets = dict(_compressed_targets(settings))
     by_class = [scheme for target, scheme in targets.items() if re.fullmatch(r"[A-Z]\w*", target)]
     # A model's modules may have had other names than its tensors have.
@@ -221,7 +235,7 @@ def _compressed_tensors(settings: HfConfig) -> Quantization:
         targets,
         # Its library tries them in the order of the alphabet.
         {target.removeprefix("re:"): targets[target] for target in sorted(targets) if target.startswith("re:")},
-        cache=bool(cache.values),
+        cache=_cache_kind(settings.section("kv_cache_scheme")),
     )
 
 

@@ -48,7 +48,15 @@ class Suite:
     routing: str | None = None
 
 
+def at_once(*counts: int) -> dict[str, Workload]:
+    return {"one": ONE_REQUEST, **{f"{count} at once": Workload(count, count) for count in counts}}
+
+
 SUITES = {
+    # `benchmarks.plot` draws these three.
+    "curve-dense": Suite("llama-3.1-8b", at_once(16, 64, 256, 1024, 2048), FP8),
+    "curve-sparse": Suite("qwen3-30b-a3b", at_once(16, 64, 256, 1024), FP8),
+    "curve-hybrid": Suite("qwen3.5-9b", at_once(16, 64, 256)),
     "bf16": Suite(
         "llama-3.1-8b",
         {"one": ONE_REQUEST, "128/128": SATURATED},
@@ -59,7 +67,6 @@ SUITES = {
         {
             "one": ONE_REQUEST,
             "first token": Workload(requests=50, concurrency=1, output_len=1),
-            **{f"{count} at once": Workload(count, count) for count in (16, 64, 256, 1024)},
             "top-p": dataclasses.replace(SATURATED, options={"top_p": 0.9}),
             "128/128": SATURATED,
             **{f"{count} short": Workload(count, count, 16, 16, warmup=0) for count in (2000, 20_000)},
@@ -75,28 +82,16 @@ SUITES = {
         },
         FP8,
     ),
-    "fp8-5000": Suite("llama-3.1-8b", {"5000/500": Workload(128, 128, 5000, 500, warmup=2)}, FP8),
-    "fp8-20000": Suite("llama-3.1-8b", {"20000/2000": Workload(36, 36, 20_000, 2000, warmup=0)}, FP8),
     "int8": Suite("llama-3.1-8b", {"one": ONE_REQUEST}, {"quantization": "int8"}, {}),
-    "int4": Suite(
-        "llama-3.1-8b",
-        {"one": ONE_REQUEST, **{f"{count} at once": Workload(count, count) for count in (16, 64)}},
-        {"quantization": "int4"},
-        {},
-    ),
-    "int4-gptq": Suite(
-        "llama-3.1-8b",
-        {"one": ONE_REQUEST, **{f"{count} at once": Workload(count, count) for count in (16, 64)}},
-        {"quantization": "int4-gptq"},
-        {},
-    ),
+    "int4": Suite("llama-3.1-8b", at_once(16, 64), {"quantization": "int4"}, {}),
+    "int4-gptq": Suite("llama-3.1-8b", at_once(16, 64), {"quantization": "int4-gptq"}, {}),
     "fp8-dynamic": Suite(
         "llama-3.1-8b", {"one": ONE_REQUEST, "128/128": SATURATED}, FP8 | {"quantization": "fp8-dynamic"}
     ),
     "fp8-block": Suite(
         "llama-3.1-8b-fp8-block", {"one": ONE_REQUEST, "128/128": SATURATED}, {"kv_cache_quantization": "fp8"}
     ),
-    "70b-int4": Suite("llama-3.1-70b", {"one": ONE_REQUEST, "16 at once": Workload(16, 16)}, {"quantization": "int4"}),
+    "70b-int4": Suite("llama-3.1-70b", at_once(16), {"quantization": "int4"}),
     "experts-bf16": Suite("qwen3-30b-a3b", EXPERT_CASES, peer=LARGE_PEER, routing="2048/128"),
     "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8, peer=LARGE_PEER, routing="2048/128"),
     "gpt-oss": Suite(
@@ -131,7 +126,7 @@ def run(client: enginehouse.Client, name: str, suite: Suite) -> None:
     client.build(f"random:{suite.shape}", name, verify=False, **suite.build).wait()
     client.load(name, device="cuda", **suite.load)
     for case, workload in suite.cases.items():
-        report(name, case, **dataclasses.asdict(measure(client, name, workload)))
+        report(name, case, shape=suite.shape, build=suite.build, **dataclasses.asdict(measure(client, name, workload)))
     client.unload(name)
     if suite.direct:
         workload = suite.cases[suite.direct]

@@ -47,6 +47,7 @@ FP8 = {"quantization": "fp8", "kv_cache_quantization": "fp8"}
 MODELS: dict[str, tuple[str, dict[str, Any], list[Case]]] = {
     "8b-bf16": ("llama-3.1-8b", {}, LLAMA_CASES),
     "8b-fp8": ("llama-3.1-8b", FP8, LLAMA_CASES),
+    "8b-fp8-block": ("llama-3.1-8b-fp8-block", {"kv_cache_quantization": "fp8"}, LLAMA_CASES),
     "8b-int8": ("llama-3.1-8b", {"quantization": "int8"}, WEIGHT_ONLY_CASES),
     "8b-int4": ("llama-3.1-8b", {"quantization": "int4"}, WEIGHT_ONLY_CASES),
     "70b-int4": ("llama-3.1-70b", {"quantization": "int4"}, decodes(192, 1, 16, 32, 64)),

@@ -1,31 +1,56 @@
-"""Draws throughput against latency from the output of the FP8 suite. It needs matplotlib.
+"""Draws throughput against latency, with a line for each `curve-` suite in its input. It needs matplotlib.
 
-python -m benchmarks.gpu fp8 | python -m benchmarks.plot docs/throughput.svg
+python -m benchmarks.gpu curve-dense curve-sparse curve-hybrid | python -m benchmarks.plot docs/throughput.svg
 """
 
 import json
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from matplotlib import pyplot
+from matplotlib.ticker import LogLocator
+
+
+class Point(NamedTuple):
+    requests: int
+    milliseconds: float
+    rate: float
+
+
+def curves(lines: Iterable[str]) -> dict[str, list[Point]]:
+    """By each one's label."""
+    found = defaultdict(list)
+    for report in map(json.loads, lines):
+        if report["suite"].startswith("curve-"):
+            kind, weights = report["suite"].removeprefix("curve-"), report["build"].get("quantization", "bf16")
+            point = report["workload"]["concurrency"], report["per_token_ms"]["p50"], report["output_tokens_per_second"]
+            found[f"{report['shape']} ({kind}), {weights}"].append(Point(*point))
+    return {label: sorted(points) for label, points in found.items()}
 
 
 def main() -> None:
-    reports = [json.loads(line) for line in sys.stdin]
-    points = sorted(
-        (report["workload"]["concurrency"], report["per_token_ms"]["p50"], report["output_tokens_per_second"])
-        for report in reports
-        if report["suite"] == "fp8" and (report["case"] in ("one", "128/128") or report["case"].endswith("at once"))
-    )
+    if not (found := curves(sys.stdin)):
+        sys.exit(f"The input has no results of a curve.\n{__doc__}")
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "enginehouse"})
-    figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
-    _, latencies, rates = zip(*points, strict=True)
-    axes.plot(latencies, rates, marker="o")
-    for requests, latency, rate in points:
-        axes.annotate(f"{requests:,}", (latency, rate), xytext=(6, -11), textcoords="offset points")
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    for label, points in found.items():
+        _, latencies, rates = zip(*points, strict=True)
+        (line,) = axes.plot(latencies, rates, marker="o", label=label)
+        for requests, latency, rate in points:
+            style = {"color": line.get_color(), "fontsize": "small"}
+            axes.annotate(f"{requests:,}", (latency, rate), xytext=(5, -10), textcoords="offset points", **style)
     axes.set(xlabel="Median milliseconds between a request's tokens", ylabel="Output tokens a second")
-    axes.set(title="FP8, 128 in and 128 out, by requests at once", xlim=(0, 1.12 * max(latencies)))
-    axes.margins(y=0.1)
+    # One request and a full batch are orders of magnitude apart on both axes.
+    axes.set(title="128 tokens in and 128 out, by requests at once", xscale="log", yscale="log")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axis.set_major_formatter("{x:,g}")
+        axis.set_minor_formatter("")
+    axes.margins(0.1)
     axes.grid(alpha=0.3)
+    axes.legend(loc="lower right")
     figure.savefig(sys.argv[1], metadata={"Date": None})
 
 

@@ -175,12 +175,13 @@ class NativeExecutor:
             self._lora.vacate()
         if self._rank.tower:
             self._rank.tower.drop_rows()
-        # Its table of counts may have grown large.
+        # Frees the sampler's table of token counts, which may be large.
         self._sampler = self._new_sampler()
         self._rank.memory.sleep()
         self._asleep = True
 
     def _step(self) -> bool:
+        """One turn of the loop. False if it neither launched nor read anything."""
         reading = self._unread is not None
         self._guidance.settle()
         step = self._scheduler.schedule()
@@ -190,6 +191,7 @@ class NativeExecutor:
         forward = self._runner.launch(step) if step else None
         while self._intake.failed:
             self._recorder.fail(*self._intake.failed.popitem())
+        # The step before is read while this one's forward pass runs. This one's draws may depend on its tokens.
         self._read()
         if forward is not None:
             self._steps += 1
@@ -210,6 +212,7 @@ class NativeExecutor:
         return True
 
     def _read(self) -> None:
+        """Wait for the draws that were last launched, and add their tokens to the sequences."""
         if self._unread is not None:
             draws, self._unread = self._unread.wait(), None
             if self._pacer:
@@ -220,7 +223,7 @@ class NativeExecutor:
             self._guidance.settle()
 
     def _fail_pictures(self, failed: dict[str, ServiceError]) -> None:
-        """Also for the requests that wait, which would find the pages that this step fills without them."""
+        """Waiting requests with such a picture fail too, or they would reuse pages that were computed without it."""
         for job in self._jobs.values() if failed else ():
             for picture in job.request.pictures:
                 if error := failed.get(picture.file.digest):

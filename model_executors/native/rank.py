@@ -91,7 +91,7 @@ class Rank:
     def change_weights(self, command: WeightCommand) -> Outcome:
         """On all ranks."""
         own = self.weights.perform
-        return self._followers.also(command, own) if self._followers else own(command)
+        return self._followers.perform(command, own) if self._followers else own(command)
 
     @property
     def peak_memory_bytes(self) -> int:

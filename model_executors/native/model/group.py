@@ -12,7 +12,7 @@ from model_executors.protocol import TensorFile
 
 
 class Group:
-    """This one is a rank alone. In a larger group, all ranks make the same calls in the same order."""
+    """A group of one rank. In a larger group, all ranks make the same calls in the same order."""
 
     rank = 0
     size = 1
@@ -44,8 +44,8 @@ class Followers(Protocol):
 
     def run(self, work: Pass) -> None: ...
 
-    def also(self, command: WeightCommand, own: Callable[[WeightCommand], Outcome]) -> Outcome:
-        """Has them perform it while the leader does, by `own`. The outcome is that of all ranks together."""
+    def perform(self, command: WeightCommand, own: Callable[[WeightCommand], Outcome]) -> Outcome:
+        """The followers perform it while the leader calls `own`. The outcome is that of all ranks together."""
 
     def filling(self, slot: int, file: TensorFile) -> AbstractContextManager[None]:
         """Ends when all of them have the adapter in that slot, or raises why one has not. For any thread."""

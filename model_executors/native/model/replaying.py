@@ -17,7 +17,7 @@ from model_executors.native.model.transformer import Transformer
 _MOST_TOKENS = 32
 
 
-class _Step(NamedTuple):
+class _Recorded(NamedTuple):
     # Where the recording finds the embeddings, the positions and the rows.
     inputs: Sequence[Tensor]
     recording: Recording | None
@@ -25,7 +25,7 @@ class _Step(NamedTuple):
 
 class ReplayingTransformer(Transformer):
     @cached_property
-    def _steps(self) -> WeakKeyDictionary[KvCache, dict[int, _Step]]:
+    def _steps(self) -> WeakKeyDictionary[KvCache, dict[int, _Recorded]]:
         """By their number of tokens."""
         return WeakKeyDictionary()
 
@@ -46,7 +46,7 @@ class ReplayingTransformer(Transformer):
         x, positions, rows = inputs = [tensor.clone() for tensor in given]
         context = self._context(replace(batch, positions=positions, rows=rows), cache)
         hidden, recording = record(lambda: self._decoder.resume(x, None, context, 0))
-        steps[tokens] = _Step(inputs, recording)
+        steps[tokens] = _Recorded(inputs, recording)
         return hidden
 
     def _is_plain(self, batch: Batch) -> bool:

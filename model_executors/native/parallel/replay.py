@@ -97,7 +97,7 @@ class FollowerChannels:
         )
         self._send(order)
 
-    def also(self, command: WeightCommand, own: Callable[[WeightCommand], Outcome]) -> Outcome:
+    def perform(self, command: WeightCommand, own: Callable[[WeightCommand], Outcome]) -> Outcome:
         # One order with an answer at a time.
         with self._filling:
             self._send(_Perform(command))

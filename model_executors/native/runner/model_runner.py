@@ -72,7 +72,7 @@ class Runner:
         self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 
     def prepare(self, step: Step) -> None:
-        """For every step, also one that computes no token and is not launched."""
+        """Update the page tables and run the encoder. Called for every step, even one that is not launched."""
         self.map_pages(PageChanges(step.block_copies, step.page_runs, step.transfers))
         if step.encoded:
             self._encode(step.encoded)

@@ -1,7 +1,7 @@
 """Fits the grammar processes into the step loop, which waits for them only briefly.
 
-Masks are computed while the device runs the forward pass. A job whose mask is late keeps that pass's states, sits
-out the following steps, and draws from those states once the mask has come.
+Masks are computed while the device runs the forward pass. A job whose mask is late keeps that pass's hidden states,
+skips the following steps, and draws from those states once the mask has come.
 """
 
 import time

@@ -97,7 +97,7 @@ class Recorder:
             elif len(tokens) + 1 >= job.max_len or token in job.decoding.end_ids or not job.sends_at_once:
                 with self.failing_alone(job):
                     self._take(sequence, token, draws.scores.of(row, 0, token) if job.scores_tokens else None)
-            # The usual case, kept short: a token in the middle of the output.
+            # The fast path: a token in the middle of the output.
             else:
                 tokens.append(token)
                 sequence.sent += 1

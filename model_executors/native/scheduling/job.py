@@ -47,7 +47,7 @@ class Drafting:
     ready: int = 0
     # Those, once they have been read. The drafter may have found fewer.
     tokens: array[int] = field(default_factory=lambda: array("i"))
-    # It last found none. Then it probably finds none again, so no step is given room for them unseen.
+    # The drafter last found none. It probably finds none again, so no step reserves room for drafts in advance.
     missed: bool = False
     # Steps in a row for which drafts did not pay.
     idle_steps: int = 0
@@ -80,7 +80,7 @@ class Sequence:
         self.stop_state = 0
         self.ban_state = 0, 0
         self.counted: tuple[int, int] | None = None
-        # Set on a stand-in whose tokens are another sequence's, followed by draft tokens.
+        # Set on a copy of that sequence to which draft tokens are appended: see `speculation/guesses.py`.
         self.guess_of: Sequence | None = None
         self.ended = False
 
@@ -134,7 +134,7 @@ class Job:
         self.edits_logits = self.guided or self.penalised or self.steered
         special = self.edits_logits or self.scores_tokens
         self.draw_kind = DrawKind.BEAM if self.beams else DrawKind.SPECIAL if special else DrawKind.PLAIN
-        # No token of it is held back, or has a file to go with it.
+        # Each token can be sent as soon as it is drawn: it begins no stop sequence, and has no file of logits.
         self.sends_at_once = not (decoding.stop_sequences or decoding.generation_logits)
 
         self.draft = array("i", decoding.draft_tokens)

@@ -72,7 +72,7 @@ class Scheduler:
         self._claims = Claims(cache, limits.tokens)
         # What the step being planned can take beyond one token for each row in use.
         self._spare_tokens = 0
-        # A drafter's tokens leave this many of them, or a full batch would keep every prompt waiting.
+        # Drafts may not use this many of the spare tokens, or a full batch would keep every prompt waiting.
         self._kept_for_prompts = 0
 
     @property
@@ -118,7 +118,7 @@ class Scheduler:
         preemptions, page_size, decode = self.preemptions, self.cache.page_size, step.decodes.append
         # Preemption pops jobs from the end of the list while it is walked, which skips them as it should.
         for job in self.running:
-            # The usual case, kept short: one more token, mostly in a page that the sequence already has.
+            # The fast path: one more token, mostly in a page that the sequence already has.
             sequence = job.solo
             if sequence is not None and (sequence.computed % page_size or self._turn_page(sequence, step)):
                 if sequence.computed + 1 < job.max_len:
@@ -142,7 +142,7 @@ class Scheduler:
         return True
 
     def _advance_beams(self, job: Job, step: Step) -> bool:
-        """Their usual case: the step before decoded them all, each into a page of its own that has room."""
+        """The fast path for beams: the step before decoded them all, each into a page of its own that has room."""
         first = job.sequences[0]
         if not (first.unread and job.prompt_len < first.computed < job.max_len - 1):
             return False
@@ -155,6 +155,7 @@ class Scheduler:
         return True
 
     def _advance(self, job: Job, step: Step) -> None:
+        """The general path: add the job's next chunks and drafts to the step, and preempt others for their pages."""
         if job.awaited_transfer:
             if not self.cache.pool.has_arrived(job.awaited_transfer):
                 return
@@ -173,7 +174,8 @@ class Scheduler:
         if sliding := cache.has_windows:
             for sequence in job.sequences:
                 cache.trim(sequence)
-        # Slack is never worth a preemption: where there is no room for it, the chunks get shorter.
+        # Slack is what a chunk holds beyond its sliding window, for one step. It is never worth a preemption: where
+        # there is no room for it, the chunks get shorter.
         while True:
             advances, missing, slack = self._plan(job, most), 0, 0
             for sequence, count, _ in advances:
@@ -197,7 +199,7 @@ class Scheduler:
             self._append(sequence, count, draft, step)
 
     def _append_pending(self, job: Job, drafting: Drafting, step: Step) -> bool:
-        """A round after one that is unread. It needs room for however many of that one's drafts are accepted."""
+        """Schedule a round of drafts before the last one has been read, with room for all of those to be accepted."""
         cache, (sequence,) = self.cache, job.sequences
         behind, start = drafting.checking, sequence.computed
         replayed = behind if cache.states else 0
@@ -264,6 +266,7 @@ class Scheduler:
         return advances
 
     def _append(self, sequence: Sequence, count: int, draft: array[int], step: Step) -> None:
+        """Put the tokens into the step. At the prompt's end, the job's other sequences fork from the first."""
         job, start = sequence.job, sequence.computed
         sequence.computed = end = start + count
         drawing = [sequence]

@@ -1,4 +1,8 @@
-"""Stand-ins that draw after draft tokens, and the draft that a caller sends along."""
+"""Guesses, and the draft that a caller sends along.
+
+A guess is a copy of a sequence with some draft tokens appended. The sampler draws for it as for any sequence, so
+penalties, bans and grammars need to know nothing of drafts.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +35,7 @@ def callers_draft(sequence: Sequence, most: int) -> array[int]:
 
 
 def guesses(sequence: Sequence, draft: array[int]) -> Iterator[Sequence]:
-    """Stand-ins for the sequence as it would be after each token of the draft."""
+    """The sequence as it would be after each token of the draft."""
     for count in range(1, len(draft) + 1):
         guess = sequence.branch()
         guess.tokens.extend(draft[:count])

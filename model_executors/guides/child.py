@@ -10,6 +10,7 @@ from typing import Any
 
 from model_executors.guides.grammars import checked, compile_grammar, vocabulary
 from model_executors.guides.messages import CALLS, GUIDE, KEPT_MASKS, NO_GUIDE, Answer, Grammar, Numbering, Orders
+from model_executors.guides.replies import BudgetedMatcher
 from service_core.errors import ServiceError
 from service_core.failure import Failure
 from service_core.processes.channel import Channel
@@ -151,7 +152,11 @@ class _Server:
 
     def _masks_ahead(self, guide: _Guide, drafts: tuple[int, ...]) -> Iterator[tuple[int, bytes | None]]:
         """On a copy, so that nothing has to be taken back. An error that matters comes again with the real token."""
-        trial = replace(guide, matcher=guide.matcher.deep_copy())
+        if isinstance(guide.matcher, BudgetedMatcher):
+            matcher, drafts = guide.matcher.for_drafts(drafts)
+        else:
+            matcher = guide.matcher.deep_copy()
+        trial = replace(guide, matcher=matcher)
         for token in drafts:
             self._note(guide.id)
             if not trial.matcher.try_consume_tokens([token]):

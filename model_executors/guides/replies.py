@@ -92,6 +92,8 @@ class BudgetedMatcher:
         self._left = form.max_reasoning_tokens or 0
         self._closing = tokenizer.tokenize_str(form.dialect.reasoning_close)
         self._closed = 0
+        # The end of the text, as far as it could be the start of the opening mark.
+        self._tail = ""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._matcher, name)
@@ -100,11 +102,21 @@ class BudgetedMatcher:
         """Of one at its start."""
         return BudgetedMatcher(self._matcher.deep_copy(), self._tokenizer, self._form)
 
+    def for_drafts(self, drafts: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:
+        """A parser cannot be copied. So this gives a copy without the budget, and the drafts that cannot use it up."""
+        text = self._tail
+        for count, token in enumerate(drafts, 1):
+            text += self._text_of(token)
+            if count >= self._left and (self._parser.in_reasoning or self._form.dialect.reasoning_open in text):
+                return self._matcher.deep_copy(), drafts[: count - 1]
+        return self._matcher.deep_copy(), drafts
+
     def consume_token(self, token: int) -> None:
         self._closed += token == self._due()
         self._left -= self._parser.in_reasoning
         self._matcher.consume_token(token)
-        self._parser.feed(self._tokenizer.decode_bytes([token]).decode(errors="replace"))
+        self._parser.feed(text := self._text_of(token))
+        self._tail = (self._tail + text)[1 - len(self._form.dialect.reasoning_open) :]
 
     def is_accepting(self) -> bool:
         return self._due() is None and bool(self._matcher.is_accepting())
@@ -112,6 +124,9 @@ class BudgetedMatcher:
     def compute_bitmask(self) -> bytes:
         bits: bytes = self._matcher.compute_bitmask()
         return bits if (token := self._due()) is None else (1 << token).to_bytes(len(bits), "little")
+
+    def _text_of(self, token: int) -> str:
+        return str(self._tokenizer.decode_bytes([token]).decode(errors="replace"))
 
     def _due(self) -> int | None:
         if self._left > 0 or not self._parser.in_reasoning:

@@ -17,6 +17,8 @@ from model_executors.guides.messages import NO_GUIDE
 from model_executors.guides.pool import Guides
 from model_executors.guides.process import GrammarProcess
 from model_executors.protocol import Decoding
+from model_formats.text.dialects.form import ReplyForm
+from model_formats.text.dialects.table import named
 from tests.runtime.support import alive
 from tests.support import tiny_tokenizers
 from tests.support.services import wait_until
@@ -141,6 +143,31 @@ def test_a_slow_call_may_end_while_it_is_being_judged(guides, encode, monkeypatc
         patch.setattr(GrammarProcess, "answers", lambda _: ())
         guides.exchange()
     assert follow(guides, guide, encode("1x")).complete
+
+
+@pytest.mark.parametrize(
+    ("start_in", "budget", "text"),
+    [
+        ("reasoning", 0, "</think>1234567890"),
+        ("reasoning", 7, "1234567</think>1234567890"),
+        ("fresh", 0, "<think></think>1234567890"),
+        ("fresh", 2, "<think>12</think>1234567890"),
+    ],
+)
+def test_masks_after_drafts_keep_to_the_budget_for_reasoning(guides, encode, start_in, budget, text):
+    reply = ReplyForm(dialect=named("think"), start=start_in, max_reasoning_tokens=budget)
+    tokens, masks, aheads = encode(text), [], []
+    guide = follow(guides, start(guides, reply=reply), tokens[:1])
+    for count, token in enumerate(tokens[1:], 2):
+        assert token in allowed(guide.mask)
+        guides.accept(guide, token, drafts=tokens[count : count + 4])
+        masks.append(answered(guides, guide).mask)
+        aheads.append(list(guide.ahead))
+    for step, ahead in enumerate(aheads, 1):
+        assert ahead == masks[step : step + len(ahead)]
+    # In the answer, no draft is given up.
+    assert [len(ahead) for ahead in aheads[-8:]] == [4, 4, 4, 4, 3, 2, 1, 0]
+    guides.release(guide)
 
 
 def test_choices_are_literal_and_may_be_many(guides, encode):

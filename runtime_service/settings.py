@@ -35,7 +35,7 @@ class RuntimeSettings(ServerSettings, frozen=True, kw_only=True):
     ] = None
     asleep_bytes: Annotated[
         Annotated[int, Meta(ge=0)] | None,
-        Meta(description="Host memory for the weights of sleeping models; others sleep on disk. By default, half."),
+        Meta(description="Host memory for sleepers' weights and host tiers; others sleep on disk. By default, half."),
     ] = None
     turn_seconds: Annotated[
         float, Meta(ge=0, le=3600, description="How long a busy model keeps a device for which another waits.")

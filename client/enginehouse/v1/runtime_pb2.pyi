@@ -186,7 +186,9 @@ class Model(google.protobuf.message.Message):
     awake_bytes: builtins.int
     """The most memory that it holds on each of its devices while it is awake, in bytes. 0 if its backend cannot tell."""
     asleep_bytes: builtins.int
-    """The host memory that its weights take while it sleeps there, in bytes. 0 if it can sleep only on disk."""
+    """The host memory that its weights and its cache's host tier take while it sleeps there, in bytes. 0 if it can
+    sleep only on disk.
+    """
     weights_version: builtins.str
     """The version of its last `UpdateWeights` on this replica. Empty while it serves its artifact's weights."""
     @property

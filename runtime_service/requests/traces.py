@@ -20,8 +20,9 @@ def trace_request(caller: Caller, names: Mapping[str, str], outcome: str, summar
     attributes: dict[str, str | int] = {
         "gen_ai.request.model": names["model"],
         "gen_ai.usage.input_tokens": summary.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": summary.cached_tokens,
         "gen_ai.usage.output_tokens": summary.output_tokens,
-        "enginehouse.cached_tokens": summary.cached_tokens,
+        "gen_ai.usage.reasoning.output_tokens": summary.reasoning_tokens,
         "enginehouse.artifact": summary.artifact,
         "enginehouse.tenant": caller.tenant,
         "enginehouse.outcome": outcome,

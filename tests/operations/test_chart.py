@@ -61,6 +61,7 @@ def test_the_autoscaler_alone_sets_the_replicas_from_a_metric_that_exists(parts)
         ("autoscaling.minReplicas=20", "is above"),
         ("runtime.replica=3", "replica"),
         ("store=/a/folder", "store"),
+        ("env.ENGINEHOUSE_DRAIN_SECONDS=600", "cannot hold ENGINEHOUSE_DRAIN_SECONDS"),
     ],
 )
 def test_wrong_values_are_refused(value, complaint):

@@ -9,9 +9,9 @@ store: s3://your-bucket/enginehouse
 tokensSecret: enginehouse-tokens
 # Becomes variables: ENGINEHOUSE_QUEUE, the keys of S3, HF_TOKEN.
 credentialsSecret: enginehouse-credentials
-# Further variables of all servers, such as ENGINEHOUSE_OTLP_ENDPOINT.
+# Further variables of all servers, such as ENGINEHOUSE_OTLP_ENDPOINT. Those that the chart sets are refused here.
 env: {}
-# How long running work may take once a pod is told to stop.
+# How long running work may take once a pod is told to stop. It also sets the pods' grace period.
 drainSeconds: 30
 
 builder:

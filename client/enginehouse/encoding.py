@@ -17,7 +17,7 @@ M = TypeVar("M")
 Prompt = str | Iterable[int]
 
 _INPUTS = ("text", "token_ids", "chat", "encoder_output")
-_EARLY_STOPPING = {True: "first", False: "heuristic"}  # as transformers spells them
+EARLY_STOPPING = {True: "first", False: "heuristic"}  # as transformers spells them
 # Repeated fields whose order means nothing, and which may therefore be sets.
 _UNORDERED = ("stop", "stop_sequences", "bad_words", "bad_sequences", "end_ids", "choices", "lora_targets", "paths")
 # Protobuf would send these as unset, which means the default and not "none".
@@ -27,9 +27,9 @@ _SYNONYMS = {
     **dict.fromkeys(("max_completion_tokens", "max_new_tokens", "max_output_tokens", "max_output_len"), "max_tokens"),
     **dict.fromkeys(("max_length", "max_gen_len", "num_predict"), "max_tokens"),
     **dict.fromkeys(("min_new_tokens", "min_length"), "min_tokens"),
-    **dict.fromkeys(("stop_token_ids", "eos_token_id"), "end_ids"),
     **dict.fromkeys(("response_format", "guided_json"), "json_schema"),
     **dict.fromkeys(("stop_strings", "stop_words"), "stop"),
+    "eos_token_id": "end_ids",
     "image": "images",
     "bad_words_ids": "bad_sequences",
     "chat_template_kwargs": "template_variables",
@@ -182,7 +182,7 @@ def _scalar(field: Any, value: Any) -> Any:
     if field.name in ("json_schema", "template_variables") and isinstance(value, Mapping):
         return json.dumps(dict(value))
     if field.name == "early_stopping" and isinstance(value, bool):
-        return _EARLY_STOPPING[value]
+        return EARLY_STOPPING[value]
     if field.type == field.TYPE_BYTES:
         expected, fits = "bytes", isinstance(value, bytes)
     elif field.cpp_type == field.CPPTYPE_STRING:

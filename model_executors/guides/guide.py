@@ -25,6 +25,7 @@ class Guide:
     slow: bool = False
     # Its masks keep taking long.
     lagging: bool = False
+    # Grows with each death of a process that it may have caused.
     suspicion: int = 0
     process: GrammarProcess | None = None
     # New each time that it is given to a process.
@@ -40,5 +41,5 @@ class Guide:
         return Guide(self.grammar, self.end_ids, ready=True, mask=self.ahead[count - 1])
 
     def copy(self) -> "Guide":
-        """Of a guide that is ready."""
+        """Only for a guide that is ready."""
         return replace(self, tokens=self.tokens[:], process=None)

@@ -99,7 +99,7 @@ class BudgetedMatcher:
         return getattr(self._matcher, name)
 
     def deep_copy(self) -> "BudgetedMatcher":
-        """Of one at its start."""
+        """Only for a matcher at its start; `for_drafts` copies one that has begun."""
         return BudgetedMatcher(self._matcher.deep_copy(), self._tokenizer, self._form)
 
     def for_drafts(self, drafts: tuple[int, ...]) -> tuple[Any, tuple[int, ...]]:

@@ -41,7 +41,7 @@ class Transcript:
         self._keeps_prompts = keeps_prompts
         self.prompts: dict[int, list[int]] = {}
         self.summaries: dict[int, Summary] = {}
-        # That of writing all of it, as `Delta.cost`.
+        # Roughly the microseconds that writing all of it takes.
         self.cost = 0
         self._rows: dict[int, dict[int, Delta]] = {}
 

@@ -113,7 +113,7 @@ class _Lane:
             self._unanswered.popleft()[1].set_result(answer)
 
     def _stop_work(self) -> None:
-        """On the only chat that the process has."""
+        """Kill a process whose only chat has lost its caller."""
         self._deliver(None)
         if self._child:
             self._child.kill()

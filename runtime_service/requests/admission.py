@@ -160,7 +160,7 @@ class Admission:
         decoding, reading = await lanes.run(
             prompts.owner(instance), _cost(request.options), _settle, instance, request, prompt, given.form, whole
         )
-        # Nothing is awaited from here until the worker has the request.
+        # The last wait before the worker has the request, so no update of weights can come in between.
         await self._models.updates.settled(instance)
         if usage.side != "canary" and (loss := self._models.updates.loss(request.model, instance)):
             raise loss

@@ -24,7 +24,7 @@ _FROM_MODEL = frozenset(name for name, option in DECLARED.items() if option.from
 
 
 class Situation(msgspec.Struct, frozen=True, kw_only=True):
-    """What the model and the prompt leave open to a request."""
+    """What a request's options are resolved against: its model, and the length of its prompt."""
 
     defaults: GenerationDefaults
     tokenizer: Tokenizer

@@ -28,6 +28,7 @@ IDLE = {field.name: field.default for kind in (Decoding, _FrontOptions) for fiel
 
 
 def going(*ways: Way) -> tuple[str, ...]:
+    """The names of the options that reach the executor in one of these ways."""
     return tuple(name for name, option in DECLARED.items() if option.way in ways)
 
 

@@ -17,7 +17,7 @@ from service_core.rpc.limits import MAX_IMAGES, too_many
 
 
 class Shown(msgspec.Struct, frozen=True):
-    """In the order of the prompt."""
+    """A request's pictures, and the placeholder text of each, in the order of the prompt."""
 
     settings: Pictures
     pictures: tuple[Picture, ...]
@@ -25,7 +25,7 @@ class Shown(msgspec.Struct, frozen=True):
 
     @property
     def own_rows(self) -> int:
-        """Those for which the prompt has no placeholders."""
+        """The rows that a picture adds without having placeholder tokens in the prompt."""
         return 0 if self.settings.entry == "tokens" else self.pictures[0].rows
 
     @property

@@ -69,7 +69,7 @@ def _most_characters(instance: ModelInstance) -> int:
 
 
 def owner(instance: ModelInstance) -> str:
-    """Whose turn in the lanes the work for a request takes."""
+    """The key under which `lanes` shares out its threads, so that models take turns."""
     return str(id(instance))
 
 

@@ -54,7 +54,7 @@ async def read_recording(
     decoder, language_at = [*await _earlier_text(instance, speech, request.text), instance.decoder_start_id], None
     if speech.language_ids:
         language_at = None if language else len(decoder)
-        task = speech.translate_id if (translates) else speech.transcribe_id
+        task = speech.translate_id if translates else speech.transcribe_id
         decoder += [speech.language_ids.get(language, 0), task]
     decoder += [] if timestamps else [speech.no_timestamps_id, *request.options.decoder_prefix]
     if len(decoder) >= limits.max_seq_len:

@@ -96,7 +96,7 @@ class _RawValue:
 
     def add(self, text: str) -> None:
         if self._is_string:
-            self._emit(encode_basestring(text)[1:-1])
+            self._emit(_escaped(text))
             return
         self._held.append(text)
         self._size += len(text)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import msgspec
 
+from enginehouse.encoding import EARLY_STOPPING
 from runtime_service.api.http.fields import invalid, json_text
 from runtime_service.api.transcripts import Transcript
 from runtime_service.requests.costs import within_call_limit
@@ -19,8 +20,6 @@ Json = dict[str, Any]
 OPTIONS = set(Options.__struct_fields__) - {"logprobs", "prompt_logprobs", "context_logits", "generation_logits"}
 # Longer than any prompt: OpenAI's penalties count generated tokens alone.
 _WHOLE_PROMPT = 2**30
-# As transformers spells them.
-_EARLY_STOPPING = {True: "first", False: "heuristic"}
 
 
 class Body(msgspec.Struct, kw_only=True):
@@ -63,7 +62,7 @@ class Writer(Protocol):
         """The end of a stream that has begun. `body` is what the refusal would have been before that."""
 
     def cost(self, batch: Iterable[Delta] | None = None) -> int:
-        """That of `chunks`, or without a batch that of `whole`."""
+        """Roughly the microseconds that `chunks(batch)` takes, or without a batch `whole()`."""
 
 
 def event(value: Json, named: bool = False) -> bytes:
@@ -79,7 +78,7 @@ def read_options(fields: Mapping[str, Any]) -> Json:
     if options.get("top_k") == -1:
         options["top_k"] = 0
     if isinstance(options.get("early_stopping"), bool):
-        options["early_stopping"] = _EARLY_STOPPING[options["early_stopping"]]
+        options["early_stopping"] = EARLY_STOPPING[options["early_stopping"]]
     if isinstance(options.get("seed"), int):
         options["seed"] %= 2**64
     if options.get("top_p") == 0:

@@ -36,16 +36,22 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
 }
 # The caller's own data, in which a null or a 1.0 means what it says. A null among prompts would shift their indexes.
-_VERBATIM = {("prompt",), ("json_schema",), ("response_format", "json_schema", "schema"), ("metadata",)}
-_VERBATIM |= {("tools", "", "function", "parameters"), ("messages", "", "tool_calls", "", "function", "arguments")}
-_VERBATIM |= {
-    ("tools", "", "parameters"),
-    ("text", "format", "schema"),
+# In a path, "" stands for any entry of a list.
+_VERBATIM = {
+    ("prompt",),
+    ("metadata",),
+    ("json_schema",),
     ("guided_json",),
     ("structured_outputs", "json"),
+    ("response_format", "json_schema", "schema"),
+    ("text", "format", "schema"),
+    ("output_config", "format", "schema"),
+    ("tools", "", "function", "parameters"),
+    ("tools", "", "parameters"),
+    ("tools", "", "input_schema"),
+    ("messages", "", "tool_calls", "", "function", "arguments"),
+    ("messages", "", "content", "", "input"),
 }
-_VERBATIM |= {("tools", "", "input_schema"), ("messages", "", "content", "", "input")}
-_VERBATIM |= {("output_config", "format", "schema")}
 _DEEPEST = 6
 _LONGEST_SESSION_ID = 4096
 _LONGEST_COMPLAINT = 400

@@ -3,6 +3,7 @@
 import json
 import random
 import time
+import timeit
 
 import pytest
 
@@ -75,14 +76,17 @@ def test_arguments_stream_and_cost_time_in_proportion_to_their_length(name):
         body = 'print("<b>")\n' * words
         call = ToolCall(name="write", arguments=json.dumps({"body": body}))
         text = written(template, found, ChatMessage("assistant", tool_calls=(call,)))
-        parser, began = ReplyParser(form_for(found.dialect)), time.process_time()
-        for start in range(0, len(text) - 60, 4):
-            parser.feed(text[start : start + 4])
-        spent = time.process_time() - began
-        assert len("".join(parser.calls[0].arguments)) > len(body) - 100
-        return spent
 
-    assert seconds(8000) < 24 * max(seconds(1000), 0.002)
+        def read():
+            parser = ReplyParser(form_for(found.dialect))
+            for start in range(0, len(text) - 60, 4):
+                parser.feed(text[start : start + 4])
+            assert len("".join(parser.calls[0].arguments)) > len(body) - 100
+
+        # This thread's own time, without the garbage collector's.
+        return min(timeit.repeat(read, timer=time.thread_time, number=1, repeat=3))
+
+    assert seconds(8000) < 24 * seconds(1000)
 
 
 @pytest.mark.parametrize(

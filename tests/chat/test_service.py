@@ -113,9 +113,7 @@ def test_a_role_that_the_template_does_not_name_gets_a_warning(client, serve):
 def post(client, **body):
     reply = send(client.runtime, "/v1/chat/completions", body)
     assert reply.status == 200, reply.data
-    if not body.get("stream"):
-        return json.loads(reply.data)
-    return [json.loads(event[6:]) for event in reply.data.decode().split("\n\n") if event.startswith("data: {")]
+    return reply.events() if body.get("stream") else reply.json()
 
 
 def test_chat_completions_carry_calls_and_reasoning(client, agent):

@@ -60,9 +60,11 @@ def adapted(client, serve, tmp_path):
     table = np.random.default_rng(0).normal(size=(4, 64)).astype(np.float16)
     if not {"7", "task"} <= {adapter.name for adapter in client.list_adapters(served.name)}:
         import peft
+        import torch
 
         from tests.support.tiny_models import reference_model
 
+        torch.manual_seed(0)
         config = peft.LoraConfig(r=4, lora_alpha=32, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
         peft.get_peft_model(reference_model(served.folder), config).save_pretrained(tmp_path / "lora")
         client.put_lora(served.name, "7", tmp_path / "lora")

@@ -1,7 +1,6 @@
 """Replicas, retries, tokens and TLS."""
 
 import asyncio
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -12,6 +11,7 @@ import enginehouse
 from enginehouse.launch import start_all
 from enginehouse.v1 import builder_pb2, builder_pb2_grpc, runtime_pb2, runtime_pb2_grpc
 from tests.client.conftest import Cli
+from tests.support.certificates import certificate
 
 UNAVAILABLE = grpc.StatusCode.UNAVAILABLE
 
@@ -138,7 +138,7 @@ def test_every_kind_of_call_passes_over_a_dead_replica(client, serve, dead_addre
             assert other.generate(name, "a", max_tokens=4, temperature=0).text == expected
         for _ in range(2):
             assert "".join(delta.text for delta in other.stream(name, "a", max_tokens=4, temperature=0)) == expected
-            assert other.collect_garbage(dry_run=True).artifacts == 0
+            assert other.collect_garbage(dry_run=True, min_age_seconds=1e12).artifacts == 0
 
     async def ask():
         async with enginehouse.AsyncClient(**addresses) as other:
@@ -164,27 +164,6 @@ def test_swapped_addresses_are_recognised(client):
     swapped = enginehouse.Client(client.runtime_address, client.builder_address)
     with swapped, pytest.raises(enginehouse.Error, match="not swapped"):
         swapped.list_models()
-
-
-def certificate(folder, name):
-    cert, key = folder / f"{name}.pem", folder / f"{name}.key"
-    command = [
-        "openssl",
-        "req",
-        "-x509",
-        "-newkey",
-        "ec",
-        "-pkeyopt",
-        "ec_paramgen_curve:P-256",
-        "-nodes",
-        "-days",
-        "1",
-        "-subj",
-        "/CN=test",
-    ]
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run([*command, *names, "-out", cert, "-keyout", key], check=True, capture_output=True)
-    return cert, key
 
 
 def test_mutual_tls_and_tokens_from_arguments_flags_and_variables(tmp_path):

@@ -6,8 +6,8 @@ from typing import Literal
 import pytest
 
 from enginehouse.launch import start_all
+from tests.runtime.support import ENDLESS, cut_short
 from tests.support.http import connect
-from tests.support.services import wait_until
 
 # The package marks its completions call as deprecated.
 pytestmark = [pytest.mark.tools, pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")]
@@ -177,20 +177,9 @@ def test_a_refusal_has_its_status_and_names_the_cause(api, serve, stream, fields
 
 
 def test_hanging_up_frees_the_request(api, client, serve):
-    name = serve().name
-    steps = client.get_model(name).stats.steps
-    call = {
-        "model": name,
-        "prompt": "a",
-        "max_tokens": 500,
-        "n": 8,
-        "temperature": 1,
-        "extra_body": {"ignore_eos": True},
-    }
-    with api.completions.create(stream=True, **call) as stream:
+    call = {"prompt": "a", "stream": True, "extra_body": ENDLESS}
+    with cut_short(client, serve) as name, api.completions.create(model=name, **call) as stream:
         next(stream)
-    stats = wait_until(lambda: (stats := client.get_model(name).stats).running == 0 and stats.steps > steps and stats)
-    assert stats.steps - steps < 500
 
 
 def test_both_surfaces_need_the_runtimes_token(tmp_path):

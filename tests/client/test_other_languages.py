@@ -71,7 +71,8 @@ def test_the_pipeline_builds_once_though_its_answer_and_its_watch_are_cut(client
     relay = Relay(client.builder_address, cut_at=[b"piped:latest", b"verify"])
     relay.start()
     with relay.listener:
-        command = [sys.executable, EXAMPLES / "pipeline.py", relay.address, source("llama"), "piped", "run-17"]
+        # Weights of its own: a build that is found already made has no stage `verify`.
+        command = [sys.executable, EXAMPLES / "pipeline.py", relay.address, source("llama", seed=1717), "piped", "run"]
         ended = subprocess.run(command, capture_output=True, text=True, check=True)
     assert (ended.stdout.strip(), relay.cut_at) == (client.get_artifact("piped").reference, [])
     (build,) = [build for build in client.list_builds() if build.name == "piped:latest"]

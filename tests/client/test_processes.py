@@ -38,7 +38,7 @@ def test_run_on_a_terminal_shows_bars_converses_and_leaves_nothing_after_ctrl_c(
         assert len(processes_of(lone_cli)) > 3
         terminal.type("\x03")
         assert terminal.process.wait(120) == 130
-    wait_until(lambda: not processes_of(lone_cli), timeout=10)
+    wait_until(lambda: not processes_of(lone_cli))
     assert b"Traceback" not in terminal.screen
     assert b"Warning" not in terminal.screen
 
@@ -49,13 +49,13 @@ def test_ending_run_during_its_build_leaves_no_process(lone_cli, source, ending)
         assert any(line.startswith(("fetch", "convert")) for line in process.stderr)
         process.send_signal(ending)
         assert "Traceback" not in process.communicate(timeout=120)[1]
-    wait_until(lambda: not processes_of(lone_cli), timeout=60)
+    wait_until(lambda: not processes_of(lone_cli))
 
 
 def test_bench_can_serve_random_weights(lone_cli):
     (report,) = lone_cli.json("bench", "--shape", "tiny-t5", "--max-batch-size", 2, "--output-len", 4, "--top-p", 0.9)
     assert report["output_tokens"] == 16
-    wait_until(lambda: not processes_of(lone_cli), timeout=10)
+    wait_until(lambda: not processes_of(lone_cli))
 
 
 def test_up_serves_until_it_is_told_to_stop(lone_cli):
@@ -66,10 +66,10 @@ def test_up_serves_until_it_is_told_to_stop(lone_cli):
         finally:
             process.terminate()
         assert "Traceback" not in process.communicate(timeout=120)[1]
-    wait_until(lambda: not processes_of(lone_cli), timeout=10)
+    wait_until(lambda: not processes_of(lone_cli))
 
 
 def test_up_names_a_port_in_use(lone_cli, client):
     ended = lone_cli("up", "--builder", client.builder_address, "--runtime", "127.0.0.1:0", status=1)
     assert f"Cannot listen on {client.builder_address}" in ended.stderr
-    wait_until(lambda: not processes_of(lone_cli), timeout=10)
+    wait_until(lambda: not processes_of(lone_cli))

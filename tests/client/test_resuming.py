@@ -18,6 +18,7 @@ from service_core.store import Store
 from tests.fleet.servers import Proxy
 from tests.store.contract import register, write_files
 from tests.store.damage import flip
+from tests.support.services import wait_until
 
 MIB = 1 << 20
 SIZES = {"a": 3 * MIB, "b/empty": 0, "c": 33 * MIB + 5, "d": 7}
@@ -57,19 +58,26 @@ def stored(client, contents, tmp_path):
     return f"model@{register(Store(str(client.home / 'store'), tmp_path / 'cache'), tmp_path / 'in', contents)}"
 
 
+@pytest.fixture
+def unfinished(client):
+    """Gives the folders of the uploads that this test has left unfinished on the builder."""
+    others = set(client.home.glob("incoming/sources/files/*"))
+    return lambda: set(client.home.glob("incoming/sources/files/*")) - others
+
+
 def _files(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("kind", [enginehouse.Client, enginehouse.AsyncClient])
-def test_an_upload_ends_though_no_connection_lasts_for_it(client, relay, contents, tmp_path, kind):
+def test_an_upload_ends_though_no_connection_lasts_for_it(client, relay, contents, unfinished, tmp_path, kind):
     write_files(tmp_path, contents)
     (flaky, proxy), seen = relay(life=16 * MIB, kind=kind), []
     outcome = flaky.upload(tmp_path, lambda *done: seen.append(done))
     source = outcome if isinstance(outcome, str) else asyncio.run(outcome)
     assert source == client.upload(tmp_path)
     assert (seen[-1], proxy.connections >= 3) == ((SIZE, SIZE), True)
-    assert list(client.home.glob("incoming/sources/files/*")) == []
+    assert not unfinished()
 
 
 def test_an_adapter_is_resumed_too(client, serve, relay, tmp_path):
@@ -83,15 +91,17 @@ def test_an_adapter_is_resumed_too(client, serve, relay, tmp_path):
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_later_call_resumes_an_upload_unless_its_start_differs(
-    client, relay, contents, tmp_path, monkeypatch, damaged
+    client, relay, contents, unfinished, tmp_path, monkeypatch, damaged
 ):
     write_files(tmp_path, contents)
     with monkeypatch.context() as patch, pytest.raises(enginehouse.Error, match="connection"):
         patch.setattr(resuming.Patience, "pause", lambda _: _value(False))
         cut, _ = relay(life=30 * MIB, kind=lambda *addresses: enginehouse.Client(*addresses, retries=0))
         cut.upload(tmp_path)
+    (folder,) = wait_until(unfinished)
+    wait_until((folder / "c").exists)
     if damaged:
-        flip(next(client.home.glob("incoming/sources/files/*/a")))
+        flip(folder / "a")
     again, proxy = relay()
     assert again.upload(tmp_path) == client.upload(tmp_path)
     assert (proxy.moved > SIZE) == damaged
@@ -108,10 +118,11 @@ def test_equal_uploads_at_once_all_succeed(client, contents, tmp_path):
 
 
 def test_a_stalled_call_gives_way_a_blob_is_never_written_to_and_old_uploads_go(tmp_path, monkeypatch):
-    monkeypatch.setattr(incoming, "STALL_SECONDS", 0.05)
     upload, server = Upload({"a": b"12", "b": b"34"}), incoming.Incoming(tmp_path / "incoming", 100)
 
     async def send(chunks, stall=False):
+        monkeypatch.setattr(incoming, "STALL_SECONDS", 0.05 if stall else 60)
+
         async def stream():
             for chunk in chunks:
                 yield chunk

@@ -14,7 +14,7 @@ from enginehouse.downloads import Download, check_unmixed
 from enginehouse.files import Upload
 from enginehouse.v1.common_pb2 import FileChunk
 from enginehouse.values import ArtifactFile
-from tests.support.services import wait_until
+from tests.runtime.support import ENDLESS, LONG_CONTEXT, cut_short
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
 
@@ -97,9 +97,9 @@ def test_several_sequences_are_kept_apart(client, serve):
 
 
 def test_one_request_of_a_session_can_be_cancelled_or_fail_alone(client, serve):
-    name = serve().name
+    name = serve(config=LONG_CONTEXT).name
     with client.session() as session:
-        doomed = session.submit(name, "long", max_tokens=500, ignore_eos=True)
+        doomed = session.submit(name, "long", **ENDLESS)
         spared, bad = session.submit(name, "short", **GREEDY), session.submit(name, [10**6])
         session.cancel(doomed)
         results = {result.request_id: result for result in session.results()}
@@ -117,12 +117,9 @@ def test_generate_many_raises_or_keeps_failures(client, serve):
 
 
 def test_leaving_a_stream_frees_its_request(client, serve):
-    name = serve().name
-    steps = client.get_model(name).stats.steps
-    for _ in client.stream(name, "a", max_tokens=500, n=8, temperature=1, ignore_eos=True):
-        break
-    stats = wait_until(lambda: (stats := client.get_model(name).stats).running == 0 and stats)
-    assert stats.steps - steps < 500
+    with cut_short(client, serve) as name:
+        for _ in client.stream(name, "a", **ENDLESS):
+            break
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ import queue
 import numpy as np
 import pytest
 
-from tests.support.services import wait_until
+from tests.runtime.support import ENDLESS, cut_short
 
 pytestmark = pytest.mark.tools
 triton = pytest.importorskip("tritonclient.grpc", reason="tritonclient is not installed")
@@ -174,15 +174,15 @@ def test_an_adapter_sent_as_tensors_stays_under_its_task_id(server, client, adap
 
 
 def test_the_stop_tensor_ends_the_request_with_its_id(server, client, serve):
-    name, arrived = serve().name, queue.Queue()
+    arrived = queue.Queue()
     server.start_stream(lambda result, error: arrived.put(result or error))
-    call = tensors(text_input="a", max_tokens=500, end_id=-1, stream=True, return_num_output_tokens=True)
-    server.async_stream_infer(name, call, request_id="long")
-    server.async_stream_infer(name, tensors(stop=True), request_id="long")
-    server.stop_stream()
+    with cut_short(client, serve) as name:
+        call = tensors(text_input="a", max_tokens=ENDLESS["max_tokens"], end_id=-1, stream=True)
+        server.async_stream_infer(name, call, request_id="long")
+        assert not is_final(arrived.get(timeout=120))
+        server.async_stream_infer(name, tensors(stop=True), request_id="long")
+        server.stop_stream()
     assert is_final(arrived.queue[-1])
-    assert sum(result.as_numpy("num_output_tokens").item() for result in arrived.queue) < 500
-    wait_until(lambda: client.get_model(name).stats.running == 0)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Work that is counted before it is done, and answers that are bounded while they gather."""
 
 import asyncio
+import json
 import random
 import threading
 from types import SimpleNamespace
@@ -12,7 +13,11 @@ from builder_service.api.listing import page_of_builds
 from enginehouse.encoding import encode_request
 from enginehouse.v1 import builder_pb2, generation_pb2, runtime_pb2, runtime_pb2_grpc
 from model_executors.protocol import Decoding
+from model_formats.generation_defaults import GenerationDefaults
+from model_formats.text.tokenizer import Tokenizer
+from runtime_service.api.openai.bodies import read_completion
 from runtime_service.requests.costs import MAX_CALL_WEIGHT, AnswerLimit
+from runtime_service.requests.decoding import Situation, resolve
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import Options
 from runtime_service.requests.places import Places
@@ -21,8 +26,8 @@ from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.rpc import messages, wire
 from service_core.rpc.limits import check_limits
 from tests.limits.bystander import bystander
-from tests.runtime.support import cpu_seconds
 from tests.support.http import send
+from tests.support.tiny_tokenizers import write_byte_level
 
 
 def order_of(jobs):
@@ -100,16 +105,20 @@ def test_a_models_queue_is_bounded_by_what_its_requests_hold():
         pass
 
 
-def test_many_prompts_share_their_options_and_the_product_is_limited(client, serve):
-    name, pid = serve().name, client.runtime.process.pid
-    body = {"model": name, "max_tokens": 1, "bad_words": [f"w{number}" for number in range(4096)]}
-    costs = []
-    for count in (1, 30):
-        began = cpu_seconds(pid)
-        body["bad_words"][0] += "x"
-        assert len(send(client.runtime, "/v1/completions", body | {"prompt": ["a"] * count}).json()["choices"]) == count
-        costs.append(cpu_seconds(pid) - began)
-    assert costs[1] < 15 * costs[0]
+def test_many_prompts_share_their_options_whose_words_are_tokenized_once(tmp_path):
+    write_byte_level(tmp_path, 320)
+    tokenizer, body = Tokenizer(tmp_path), {"prompt": ["a"] * 30, "bad_words": ["one", "two"]}
+    sizes = {"vocab_size": 320, "beam_width": 1, "prompt_length": 1, "room": 9}
+    requests = read_completion(json.dumps(body).encode()).requests("m", {}, True)
+    for request in requests:
+        assert request.options is requests[0].options
+        resolve(request.options, Situation(defaults=GenerationDefaults(), tokenizer=tokenizer, **sizes))
+    assert tokenizer.encode_words.cache_info()[:2] == (29, 1)
+
+
+def test_the_product_of_prompts_and_options_is_limited(client, serve):
+    body = {"model": serve().name, "max_tokens": 1, "bad_words": [f"w{number}" for number in range(4096)]}
+    assert len(send(client.runtime, "/v1/completions", body | {"prompt": ["a"] * 3}).json()["choices"]) == 3
     for options in ({}, {"bad_words": [], "draft_tokens": [5] * 100_000}, {"bad_words": [], "n": 64, "temperature": 1}):
         reply = send(client.runtime, "/v1/completions", body | options | {"prompt": ["a"] * 4096})
         assert (reply.status, reply.json()["error"]["code"]) == (400, "LIMIT_EXCEEDED")

@@ -11,8 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.fleet.servers import free_ports
-from tests.runtime.support import runtime, steady_load
+from tests.runtime.support import reserved_port, runtime, steady_load
 from tests.support.http import send
 from tests.support.services import wait_until
 from tests.support.tiny_tokenizers import CORPUS
@@ -25,8 +24,7 @@ CHATS, TURNS = 12, 4
 
 
 @contextlib.contextmanager
-def router(ports, log):
-    port, metrics = free_ports(2)
+def router(port, metrics, ports, log):
     command = [sys.executable, "-m", "smg.launch_router", "--host=127.0.0.1", f"--port={port}"]
     command += ["--prometheus-host=127.0.0.1", f"--prometheus-port={metrics}"]
     command += ["--policy=cache_aware", "--disable-tokenizer-autoload"]
@@ -51,20 +49,21 @@ def router(ports, log):
 def fleet(client, source, tmp_path_factory):
     for seed in (1, 2):
         client.build(source("llama", seed=seed, max_position_embeddings=2048), f"routed:v{seed}", verify=False).wait()
-    folder, ports, pool = tmp_path_factory.mktemp("routed"), free_ports(3), uuid.uuid4().hex
-    stacks, replicas = [contextlib.ExitStack() for _ in ports], {}
+    folder, pool = tmp_path_factory.mktemp("routed"), uuid.uuid4().hex
+    stacks, replicas = [contextlib.ExitStack() for _ in range(3)], {}
 
     def start(index):
         settings = {"echo": False, "pool": pool, "http_listen": f"127.0.0.1:{ports[index]}", "require_model": True}
         replicas[index] = stacks[index].enter_context(runtime(client.home / "store", folder / str(index), **settings))
 
     with contextlib.ExitStack() as stack:
+        port, metrics, *ports = (stack.enter_context(reserved_port()) for _ in range(5))
         for index, own in enumerate(stacks):
             stack.enter_context(own)
             start(index)
         replicas[0].load("routed", "routed:v1")
         wait_until(lambda: all(send(one.service, "/health").status == 200 for one in replicas.values()))
-        front = stack.enter_context(router(ports, folder / "router.log"))
+        front = stack.enter_context(router(port, metrics, ports, folder / "router.log"))
         yield SimpleNamespace(front=front, replicas=replicas, start=start, stop=lambda index: stacks[index].close())
 
 

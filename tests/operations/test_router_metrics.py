@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.adapters.peft_files import random_peft
-from tests.runtime.support import runtime
+from tests.runtime.support import ENDLESS, LONG_CONTEXT, runtime
 from tests.support.http import send
 from tests.support.services import wait_until
 
@@ -29,7 +29,7 @@ def test_the_http_port_has_no_metrics_unless_told(client):
 
 @pytest.mark.slow
 def test_a_replica_tells_its_queue_cache_and_adapters(client, serve, tmp_path, monkeypatch):
-    served = serve(config={"max_position_embeddings": 2048}, max_lora_rank=8)
+    served = serve(config=LONG_CONTEXT, max_lora_rank=8, max_virtual_tokens=8)
     (tmp_path / "tokens").write_text(f"manage {TOKEN}\n")
     monkeypatch.setenv("ENGINEHOUSE_TOKEN", TOKEN)
     settings = {"http_listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0", "tokens_file": tmp_path / "tokens"}
@@ -43,16 +43,15 @@ def test_a_replica_tells_its_queue_cache_and_adapters(client, serve, tmp_path, m
             return *counts, adapters["running_lora_adapters"], adapters["waiting_lora_adapters"]
 
         assert figures() == (0, 0, "", "")
-        replica.load("one", served.name, lora_slots=1, max_batch_size=2, kv_cache_tokens=8192)
-        replica.load("two", served.name, lora_slots=2, kv_cache_tokens=4096)
+        replica.load("one", served.name, lora_slots=1, max_batch_size=2, kv_cache_tokens=32_768)
+        replica.load("two", served.name, lora_slots=2, kv_cache_tokens=16_384)
         for seed, name in enumerate("ab"):
             replica.put_lora("one", name, random_peft(served.folder, tmp_path / name, seed))
         # The same content as `a`, so it is on the device when that is.
         replica.put_lora("one", "private", tmp_path / "a", tenant="team")
 
         with replica.session() as session:
-            endless = {"max_tokens": 2000, "ignore_eos": True}
-            ids = [session.submit("one", "Hello", lora="a", **endless), session.submit("two", "Hello", **endless)]
+            ids = [session.submit("one", "Hello", lora="a", **ENDLESS), session.submit("two", "Hello", **ENDLESS)]
             wait_until(lambda: figures() == (2, 0, "one:a", ""))
             session.submit("one", "Hello", lora="b", max_tokens=1)
             wait_until(lambda: figures() == (2, 1, "one:a", "one:b"))

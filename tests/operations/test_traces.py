@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,6 @@ from enginehouse.v1 import builder_pb2, builder_pb2_grpc, runtime_pb2, runtime_p
 from runtime_service.api.triton import kserve_pb2
 from service_core import tracing
 from service_core.errors import ServiceError
-from tests.fleet.servers import free_ports
 from tests.support.http import send
 from tests.support.services import wait_until
 
@@ -32,8 +32,14 @@ def values(attributes):
 class Receiver(otlp_grpc.TraceServiceServicer):
     def __init__(self):
         self.spans = []
+        # While it is cleared, calls wait, and are listed.
+        self.answering, self.waiting = threading.Event(), []
+        self.answering.set()
 
     def Export(self, request, context):
+        if not self.answering.is_set():
+            self.waiting.append(context)
+            self.answering.wait()
         self.spans += [
             (values(part.resource.attributes)["service.name"], span)
             for part in request.resource_spans
@@ -176,6 +182,7 @@ def test_a_request_continues_its_callers_trace(traced, built, receiver, call):
     assert began < whole.start_time_unix_nano < whole.end_time_unix_nano < ended
     said = values(whole.attributes)
     assert (said["gen_ai.request.model"], said["gen_ai.usage.output_tokens"]) == ("traced", 6)
+    assert said["gen_ai.usage.input_tokens"] > said["gen_ai.usage.cache_read.input_tokens"] == 0
     assert said["enginehouse.request_id"].startswith("mine/")
     assert "secret" not in str(receiver.spans)
 
@@ -210,13 +217,17 @@ def test_the_last_spans_leave_as_a_server_ends(receiver, monkeypatch):
     assert (service, phases) == ("renamed", {"one": 0, "two": 3})
 
 
-def test_a_receiver_out_of_reach_holds_nothing_up(monkeypatch):
+def test_a_receiver_that_does_not_answer_holds_nothing_up(receiver, monkeypatch):
     monkeypatch.setattr(tracing, "_FLUSH_SECONDS", 0.1)
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "5")
-    with tracing.exporting(f"http://127.0.0.1:{free_ports(1)[0]}", "service"):
-        began = time.monotonic()
-        tracing.record("work", {}, [tracing.Phase("one", 1)], 2, {})
-    assert time.monotonic() - began < 2
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "25")
+    receiver.answering.clear()
+    try:
+        with tracing.exporting(receiver.endpoint, "service"):
+            tracing.record("work", {}, [tracing.Phase("one", 1)], 2, {})
+        # Had the block waited for the call, that would have timed out by now.
+        assert wait_until(lambda: receiver.waiting)[0].is_active()
+    finally:
+        receiver.answering.set()
 
 
 @pytest.mark.parametrize("endpoint", ["127.0.0.1:4317", "http://127.0.0.1:4318/v1/traces", "http://127.0.0.1"])

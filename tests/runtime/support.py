@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -14,9 +15,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import enginehouse
 from enginehouse.launch import Service
+from tests.support.services import wait_until
 
 # As priorities, these make the echo executor raise, or stop making progress.
 CRASH, STALL = -13, -7
+# A request that runs until a test ends it, and the config of a tiny model that has room for it.
+ENDLESS = {"max_tokens": 16_000, "ignore_eos": True}
+LONG_CONTEXT = {"max_position_embeddings": 16_384}
 
 
 class Runtime(enginehouse.Client):
@@ -26,7 +31,8 @@ class Runtime(enginehouse.Client):
         self.faults = faults
 
     def log_lines(self):
-        return [json.loads(line) for line in self.service.log.read_text().splitlines() if line.startswith("{")]
+        *lines, _being_written = self.service.log.read_bytes().split(b"\n")
+        return [json.loads(line) for line in lines if line.startswith(b"{")]
 
     def worker_pid(self, model):
         return [line["worker_pid"] for line in self.log_lines() if line.get("model") == model and "worker_pid" in line][
@@ -58,6 +64,31 @@ def refused(code, reason, *words):
     assert (caught.value.code.name, caught.value.reason) == (code, reason), caught.value
     for word in words:
         assert word in caught.value.message
+
+
+@contextlib.contextmanager
+def cut_short(client, serve):
+    """Gives a model's name. The block abandons an `ENDLESS` request, whose work must stop and whose pages go back."""
+    name = serve(config=LONG_CONTEXT).name
+    before = client.get_model(name).stats.steps
+
+    def stopped():
+        stats = client.get_model(name).stats
+        idle = not (stats.running or stats.waiting) and stats.free_pages == stats.total_pages
+        return idle and stats.steps > before and stats
+
+    yield name
+    stats = wait_until(stopped)
+    assert stats.steps - before < ENDLESS["max_tokens"] <= client.get_model(name).limits.max_output_len
+
+
+@contextlib.contextmanager
+def reserved_port():
+    """The system gives it to nobody else, but a server that names it can listen there, and again after a restart."""
+    with socket.socket() as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        yield held.getsockname()[1]
 
 
 @contextlib.contextmanager

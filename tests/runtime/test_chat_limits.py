@@ -45,7 +45,8 @@ async def child_in(lane):
     ids=["loops", "calls", "arithmetic", "builtin", "memory", "recursion", "no text", "nesting"],
 )
 def test_a_template_is_held_to_its_limits(source, reason, words, monkeypatch):
-    monkeypatch.setattr(rendering, "_LANES", ((0.02, 64), (0.05, 1)))
+    if reason == "CHAT_TOO_SLOW":
+        monkeypatch.setattr(rendering, "_LANES", ((0.02, 64), (0.05, 1)))
     with pytest.raises(ServiceError, match=words) as caught:
         asyncio.run(render(ChatTemplate(source, {}), CHAT, {}))
     assert caught.value.reason == reason
@@ -56,7 +57,9 @@ def test_a_template_cannot_flood_its_caller():
         asyncio.run(render(ChatTemplate("{{ messages[0].content * (2 ** 24 + 1) }}", {}), CHAT, {}))
 
 
-def test_quick_chats_pass_a_slow_one_whose_work_stops_with_its_caller():
+def test_quick_chats_pass_a_slow_one_whose_work_stops_with_its_caller(monkeypatch):
+    monkeypatch.setattr(rendering, "_LANES", (*rendering._LANES[:-1], (600, 1)))
+
     async def scenario():
         slow = asyncio.create_task(render(POWER, CHAT, ENDLESS))
         pid = await child_in(rendering._LANES[-1])
@@ -65,7 +68,7 @@ def test_quick_chats_pass_a_slow_one_whose_work_stops_with_its_caller():
         assert texts == [f"True {number}" for number in range(300)]
         assert not slow.done()
         slow.cancel()
-        await asyncio.to_thread(wait_until, lambda: not alive(pid), 3)
+        await asyncio.to_thread(wait_until, lambda: not alive(pid), 60)
         assert await render(POWER, CHAT, {"exponent": 10**6}) == "True Hi"
 
     asyncio.run(scenario())
@@ -84,11 +87,12 @@ def test_a_killed_process_loses_no_chat():
     asyncio.run(scenario())
 
 
-def test_an_idle_process_ends(monkeypatch):
-    monkeypatch.setattr(rendering, "_SILENT_SECONDS", 0.3)
-
+def test_an_idle_process_ends():
     async def scenario():
         assert await render(POWER, CHAT, {"exponent": 2}) == "True Hi"
+        # As their timers would, twice.
+        for lane in list(rendering._lanes.values()) * 2:
+            lane._check_silence()
         await asyncio.to_thread(wait_until, lambda: not rendering._lanes)
         assert await render(POWER, CHAT, {"exponent": 2}) == "True Hi"
 

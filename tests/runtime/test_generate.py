@@ -9,12 +9,11 @@ import transformers
 from enginehouse.encoding import encode_request
 from enginehouse.v1 import common_pb2, runtime_pb2, runtime_pb2_grpc
 from tests.runtime.reference import greedy
-from tests.runtime.support import refused
+from tests.runtime.support import ENDLESS, cut_short, refused
 from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
 
 PROMPT = "The quick brown fox"
-LONG = {"max_tokens": 480, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -39,11 +38,6 @@ def shared(stub, request):
 def rows(deltas, field):
     tensors = [getattr(delta, field) for delta in deltas if delta.HasField(field)]
     return np.concatenate([np.frombuffer(tensor.data, "<f4").reshape(tensor.shape) for tensor in tensors])
-
-
-def settled(client, name):
-    stats = client.get_model(name).stats
-    return stats if not (stats.running or stats.waiting) and stats.free_pages == stats.total_pages else None
 
 
 @pytest.mark.parametrize("family", ["llama", "t5"])
@@ -98,7 +92,7 @@ def test_end_tokens_min_tokens_and_ignore_eos(client, serve):
 
 
 def test_a_stop_string_cuts_text_logprobs_and_logits_alike(client, serve):
-    name = serve("t5").name
+    name, others = serve("t5").name, set(client.home.glob("runtime/*/*.npy"))
     options = {"max_tokens": 30, "ignore_eos": True, "logprobs": 0, "generation_logits": True}
     whole = client.generate(name, PROMPT, **options)
     stop = whole.text[12:17]
@@ -108,7 +102,7 @@ def test_a_stop_string_cuts_text_logprobs_and_logits_alike(client, serve):
     assert cut.token_ids == whole.token_ids[:count]
     assert len(cut.logprobs) == len(cut.generation_logits) == cut.summary.output_tokens == count < 30
     assert cut.cumulative_logprob == pytest.approx(sum(entry.logprob for entry in whole.logprobs[:count]), abs=1e-4)
-    wait_until(lambda: not list(client.home.glob("runtime/*/*.npy")))
+    wait_until(lambda: set(client.home.glob("runtime/*/*.npy")) <= others)
 
 
 def test_logits_come_in_pieces_that_a_default_client_takes(stub, serve):
@@ -127,7 +121,7 @@ def test_logits_come_in_pieces_that_a_default_client_takes(stub, serve):
 
 
 def test_inline_embeddings_act_as_the_tokens_that_they_equal(client, stub, serve):
-    served = serve(max_virtual_tokens=4)
+    served, others = serve(max_virtual_tokens=4), set(client.home.glob("runtime/*/model-*/*.safetensors"))
     table = reference_model(served.folder).get_input_embeddings().weight.detach()[[1, 70, 80]]
     expected = client.generate(served.name, [1, 70, 80, 90], max_tokens=8).token_ids
     assert client.generate(served.name, [90], prompt_embeddings=table, max_tokens=8).token_ids == expected
@@ -142,7 +136,7 @@ def test_inline_embeddings_act_as_the_tokens_that_they_equal(client, stub, serve
     for bad, word in ((table[:, :5], "shape"), (table.repeat(2, 1), "max_virtual_tokens"), (table * np.nan, "NaN")):
         with refused("INVALID_ARGUMENT", "INVALID_TENSOR", "prompt_embeddings", word):
             client.generate(served.name, [90], prompt_embeddings=bad)
-    assert not list(client.home.glob("runtime/*/model-*/*.safetensors"))
+    wait_until(lambda: set(client.home.glob("runtime/*/model-*/*.safetensors")) <= others)
 
 
 def test_an_encoders_output_stands_for_its_source(client, serve):
@@ -189,10 +183,8 @@ def test_bad_requests_fail_alone_and_name_their_cause(client, serve):
 
 
 def test_a_dropped_client_frees_its_work(client, stub, serve):
-    name = serve().name
-    request = encode_request(name, PROMPT, n=8, temperature=1, **LONG)
-    steps = wait_until(lambda: settled(client, name)).steps
-    call = stub.GenerateStream(runtime_pb2.GenerateStreamRequest(request=request))
-    next(call)
-    call.cancel()
-    assert wait_until(lambda: (stats := settled(client, name)) and stats.steps - steps) < LONG["max_tokens"]
+    with cut_short(client, serve) as name:
+        request = encode_request(name, PROMPT, **ENDLESS)
+        call = stub.GenerateStream(runtime_pb2.GenerateStreamRequest(request=request))
+        next(call)
+        call.cancel()

@@ -15,6 +15,7 @@ from model_formats.spec.tensors import split_layer
 from tests.adapters.peft_models import GREEDY, assert_matches
 from tests.convert.helpers import edit_json
 from tests.runtime.reference import greedy
+from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
@@ -84,6 +85,9 @@ def test_greedy_tokens_equal_transformers(client, source):
         check(random.Random(0).sample(PROMPTS, len(PROMPTS)))
         natural = client.generate(name, PROMPTS[1], max_tokens=TOKENS)
         assert natural.token_ids == greedy(model, tokenizer(PROMPTS[1]).input_ids, TOKENS)
+        if source in OTHERS:
+            # The rest depends on the kind of model, and one of each kind goes through it.
+            return
         if model.config.is_encoder_decoder:
             far = client.generate(name, PROMPTS[3], max_tokens=200, min_tokens=200)
             assert far.token_ids == greedy(model, tokenizer(PROMPTS[3]).input_ids, 200, min_new_tokens=200)
@@ -94,8 +98,7 @@ def test_greedy_tokens_equal_transformers(client, source):
 
         client.load(name, kv_cache_tokens=128)
         check(random.Random(1).sample(PROMPTS, len(PROMPTS)))
-        stats = client.get_model(name).stats
-        assert stats.preemptions > 0
-        assert stats.free_pages == stats.total_pages
+        assert client.get_model(name).stats.preemptions > 0
+        wait_until(lambda: (stats := client.get_model(name).stats).free_pages == stats.total_pages)
     finally:
         client.unload(name)

@@ -2,9 +2,12 @@
 
 import statistics
 import time
+from unittest.mock import Mock
 
 import pytest
 
+from model_executors.protocol import Stats
+from runtime_service.worker import loop
 from tests.runtime.support import cpu_seconds
 
 TOKENS = 128
@@ -27,7 +30,16 @@ def test_one_core_carries_40_000_tokens_a_second(echo, stop):
     assert rate > 40_000
 
 
-def test_an_idle_worker_wakes_at_once(echo):
+def test_an_idle_worker_waits_only_on_its_channel_so_a_request_wakes_it_at_once():
+    executor, channel = Mock(), Mock()
+    executor.poll.return_value, executor.stats.return_value = [], Stats()
+    channel.receive.side_effect = [None, None, EOFError]
+    loop._drive(executor, channel, None)
+    assert [call.args[1] > 0 for call in channel.receive.call_args_list] == [True] * 3
+    assert [call.args for call in executor.poll.call_args_list] == [(0,)] * 2
+
+
+def test_the_time_to_a_first_token_lies_inside_the_callers_own(echo):
     inside, outside = [], []
     with echo.session() as session:
         for _ in range(100):
@@ -40,4 +52,4 @@ def test_an_idle_worker_wakes_at_once(echo):
     print(
         f"first token: {statistics.median(inside) * 1e3:.2f} ms, at the client {statistics.median(outside) * 1e3:.2f}"
     )
-    assert min(inside) < 0.002
+    assert all(0 < ours < theirs for ours, theirs in zip(inside, outside, strict=True))

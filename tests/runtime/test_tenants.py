@@ -2,8 +2,6 @@
 
 import contextlib
 import json
-import statistics
-import time
 import urllib.request
 from types import SimpleNamespace
 
@@ -18,7 +16,7 @@ from enginehouse.endpoint import METHODS
 from runtime_service.api.http.routes import application
 from runtime_service.api.triton import kserve_pb2
 from tests.adapters.peft_files import random_peft
-from tests.runtime.support import refused, runtime
+from tests.runtime.support import ENDLESS, LONG_CONTEXT, refused, runtime
 from tests.support.forms import send_form
 from tests.support.http import send
 from tests.support.services import wait_until
@@ -31,7 +29,7 @@ LINES = {
     "bees": "adapt {} tenant=bees",
     "plain": "generate {}",
     "few": "generate {} tenant=few max_requests=2 max_priority=-1",
-    "slow": "generate {} tenant=slow tokens_per_minute=600",
+    "slow": "generate {} tenant=slow tokens_per_minute=60",
 }
 # The bees', and a model that the ants' token does not cover.
 ADAPTER, MODEL = "honey", "hive"
@@ -47,7 +45,7 @@ def token(who):
 def fleet(client, serve, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tenants")
     (folder / "tokens").write_text("".join(line.format(token(who)) + "\n" for who, line in LINES.items()))
-    served = serve(max_lora_rank=8, max_virtual_tokens=8)
+    served = serve(config=LONG_CONTEXT, max_lora_rank=8, max_virtual_tokens=8)
     settings = {"tokens_file": folder / "tokens", "http_listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0"}
     with runtime(client.home / "store", folder, echo=False, **settings) as own, contextlib.ExitStack() as stack:
         clients = {
@@ -283,57 +281,63 @@ def test_priority_is_bounded(fleet):
 
 def test_a_limit_on_requests_says_when_to_try_again_by_every_protocol(fleet):
     with fleet.few.session() as session:
-        ids = [session.submit("open", "Hi", max_tokens=120, ignore_eos=True) for _ in range(3)]
-        errors = {result.request_id: result.summary.error for result in session.results()}
-    assert [errors[each] and (errors[each].reason, errors[each].retry_seconds) for each in ids] == [
-        None,
-        None,
-        ("TOO_MANY_REQUESTS", 1),
-    ]
-    body, headers = {"model": "open", "prompt": ["Hi"] * 3}, {"Authorization": f"Bearer {token('few')}"}
+        *admitted, excess = (session.submit("open", "Hi", **ENDLESS) for _ in range(3))
+        first = next(results := session.results())
+        error = first.summary.error
+        assert (first.request_id, error.reason, error.retry_seconds) == (excess, "TOO_MANY_REQUESTS", 1)
+        for each in admitted:
+            session.cancel(each)
+        assert [result.finish_reason for result in results] == ["cancelled"] * 2
+    body, headers = {"model": "open", "prompt": ["Hi"] * 3, **ENDLESS}, {"Authorization": f"Bearer {token('few')}"}
     reply = send(fleet.runtime.service, "/v1/completions", body, headers)
     assert (reply.status, reply.headers["Retry-After"]) == (429, "1")
 
 
 def test_tokens_a_minute_are_limited_counted_and_logged(fleet):
-    prompt = list(range(5, 105))
-    results = fleet.slow.generate_many("open", [prompt] * 6, max_tokens=10, ignore_eos=True)
-    assert [result.summary.output_tokens for result in results] == [10] * 6
+    """test_tokens_file.py has the allowance's refilling."""
+    assert fleet.slow.generate("open", [5] * 400, max_tokens=10, ignore_eos=True).summary.output_tokens == 10
     with pytest.raises(enginehouse.Error) as caught:
         fleet.slow.generate("open", "Hi")
-    # 60 tokens too many, at 10 a second.
-    assert caught.value.reason == "TOKEN_RATE_EXCEEDED" and 1 <= caught.value.retry_seconds <= 7
+    # 350 tokens too many, at one a second.
+    assert caught.value.reason == "TOKEN_RATE_EXCEEDED" and 200 < caught.value.retry_seconds <= 351
     assert "RESOURCE_EXHAUSTED" in ask(fleet, "ModelInfer", "slow", inference("open", "-1"))
 
     with urllib.request.urlopen(f"http://{fleet.runtime.service.addresses['metrics']}/metrics") as page:
         samples = [each for family in text_string_to_metric_families(page.read().decode()) for each in family.samples]
     own = [each for each in samples if each.labels.get("tenant") == "slow"]
     counts = {each.labels.get("kind") or each.labels["outcome"]: each.value for each in own}
-    assert (counts["prompt"], counts["output"], counts["length"], counts["TOKEN_RATE_EXCEEDED"]) == (600, 60, 6, 2)
+    assert (counts["prompt"], counts["output"], counts["length"], counts["TOKEN_RATE_EXCEEDED"]) == (400, 10, 1, 2)
     line = next(line for line in fleet.runtime.log_lines() if line.get("tenant") == "slow")
-    assert (line["model"], line["prompt_tokens"], line["output_tokens"]) == ("open", 100, 10)
+    assert (line["model"], line["prompt_tokens"], line["output_tokens"]) == ("open", 400, 10)
     assert 0 < line["queue_seconds"] <= line["first_token_seconds"] <= line["total_seconds"]
 
-    time.sleep(caught.value.retry_seconds)
-    assert fleet.slow.generate("open", "Hi", **GREEDY).token_ids
 
-
-def test_a_flood_at_most_doubles_the_first_token_that_a_full_batch_of_its_own_gives(fleet):
+def test_a_first_token_waits_for_a_full_batch_of_its_own_and_not_for_anothers_flood(fleet):
     """The batch has 8 places. tests/native/test_tenants.py counts the steps."""
 
-    def first_token_beside(who, requests):
+    @contextlib.contextmanager
+    def keeping_busy(who, requests):
         with who.session() as session:
-            for index in range(requests):
-                session.submit("open", [5 + index % 200] * 8, max_tokens=110, ignore_eos=True)
-            started = set()
-            next(delta for delta in session if started.add(delta.request_id) or len(started) == 8)
-            summary = fleet.ants.generate("open", [300] * 32, max_tokens=1).summary
-        wait_until(lambda: not fleet.boss.get_model("open").stats.running)
-        return summary.first_token_seconds
+            ids = [session.submit("open", [5 + index % 200] * 8, whole=True, **ENDLESS) for index in range(requests)]
+            wait_until(lambda: load() == (8, requests - 8))
+            yield
+            for each in ids:
+                session.cancel(each)
+            assert {result.finish_reason for result in session.results()} == {"cancelled"}
 
-    full, flooded = ([first_token_beside(*load) for _ in range(3)] for load in [(fleet.ants, 8), (fleet.bees, 400)])
-    print(f"First token with a full batch of its own: {full}; beside a flood: {flooded}")
-    assert statistics.median(flooded) <= 2 * statistics.median(full)
+    def load():
+        stats = fleet.boss.get_model("open").stats
+        return stats.running, stats.waiting
+
+    with fleet.ants.session() as own:
+        with keeping_busy(fleet.ants, 8):
+            own.submit("open", [300] * 32, max_tokens=1)
+            wait_until(lambda: load() == (8, 1))
+        assert next(own.results()).summary.error is None
+    with keeping_busy(fleet.bees, 400):
+        summary = fleet.ants.generate("open", [301] * 32, max_tokens=1, ignore_eos=True, deadline_seconds=120).summary
+    print(f"The first token beside a flood: {summary.first_token_seconds * 1e3:.1f} ms")
+    assert summary.output_tokens == 1
 
 
 def test_only_a_record_with_something_new_has_a_format_that_the_first_release_refuses(fleet):

@@ -1,11 +1,13 @@
 """What a line of the tokens file grants, and the room that a full queue keeps for each tenant."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 
+from runtime_service.requests import quotas
 from runtime_service.requests.places import Places
-from runtime_service.requests.quotas import allowed_priority
+from runtime_service.requests.quotas import Quotas, allowed_priority
 from service_core.errors import InvalidArgument, ResourceExhausted
 from service_core.rpc.auth import Tokens
 
@@ -51,6 +53,21 @@ def test_a_bad_setting_is_named_but_not_quoted(tmp_path, line, complaint):
     with pytest.raises(InvalidArgument, match=complaint) as caught:
         read(tmp_path, line.format(TOKEN))
     assert TOKEN not in caught.value.message
+
+
+def test_an_allowance_refills_evenly_and_holds_one_minute(tmp_path, monkeypatch):
+    now = 0.0
+    monkeypatch.setattr(quotas, "time", SimpleNamespace(monotonic=lambda: now))
+    who, accounts = read(tmp_path, f"generate {TOKEN} tokens_per_minute=600"), Quotas()
+    for _ in range(2):
+        accounts.spend(who, 659)
+        for wait in (6, 3):
+            with pytest.raises(ResourceExhausted) as caught:
+                accounts.check_balance(who)
+            assert caught.value.retry_seconds == wait
+            now += 3
+        accounts.check_balance(who)
+        now += 3600
 
 
 def test_a_queue_that_one_tenant_has_filled_takes_anothers_share():

@@ -110,7 +110,7 @@ def test_truncation_keeps_the_prompts_end(client, serve, ask):
 
 
 def test_a_prefix_is_shared_only_under_one_salt(ask):
-    counts = [ask(cache_salt=salt)["usage"]["prompt_tokens_details"]["cached_tokens"] for salt in "aab"]
+    counts = [ask(cache_salt=f"vllm-{salt}")["usage"]["prompt_tokens_details"]["cached_tokens"] for salt in "aab"]
     assert [count > 0 for count in counts] == [False, True, False]
 
 

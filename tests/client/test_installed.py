@@ -1,13 +1,21 @@
 """Both packages, each in a new environment outside the checkout."""
 
+import contextlib
+import json
+import signal
 import subprocess
 import sys
 import zipfile
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from packaging.requirements import Requirement
+
+from tests.chat.templates import TEMPLATES, add_marks
+from tests.support.http import send
+from tests.support.tiny_tokenizers import write_byte_level
 
 ROOT = Path(__file__).parents[2]
 GREEDY = {"max_tokens": 8, "temperature": 0}
@@ -44,6 +52,16 @@ class Environment:
         assert ended.returncode == status, ended.stderr.decode()
         return (ended.stderr if status else ended.stdout).decode()
 
+    @contextlib.contextmanager
+    def serving(self, *arguments):
+        ports = ["--runtime=127.0.0.1:0", "--http-listen=127.0.0.1:0"]
+        command = [self._folder / "bin/enginehouse", "serve", *arguments, *ports, "--json"]
+        with subprocess.Popen(command, cwd=self._folder, env=self._variables, stdout=subprocess.PIPE) as process:
+            try:
+                yield SimpleNamespace(addresses=json.loads(process.stdout.readline()))
+            finally:
+                process.send_signal(signal.SIGINT)
+
 
 def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *arguments], check=True)
@@ -60,7 +78,7 @@ def wheel_of(project, folder):
 
 
 @pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_whole_package_builds_and_answers_with_only_the_dependencies_that_it_declares(lone_cli, tmp_path, origin):
+def test_the_whole_package_serves_a_tool_call_with_only_the_dependencies_that_it_declares(lone_cli, tmp_path, origin):
     if origin == "git" and not (ROOT / ".git").exists():
         pytest.skip("needs a clone")
     environment = Environment(tmp_path / "environment", lone_cli)
@@ -72,7 +90,19 @@ def test_the_whole_package_builds_and_answers_with_only_the_dependencies_that_it
     from tests.support.tiny_models import tiny_model
 
     folder = tiny_model("llama", tmp_path / "tiny")
-    assert environment.run("run", folder, "Hello", "--choices", "Hi from a wheel") == "Hi from a wheel\n"
+    write_byte_level(folder, 280)
+    add_marks(folder, TEMPLATES["hermes"])
+    schema = {"properties": {"city": {"const": "Oslo"}}, "required": ["city"]}
+    tool = {"type": "function", "function": {"name": "weather", "parameters": schema}}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "tools": [tool], "tool_choice": "required"}
+    # Both have the same modules, so one verification shows that none is missing.
+    with environment.serving(folder, "--verify" if origin == "wheel" else "--no-verify") as runtime:
+        reply = send(runtime, "/v1/chat/completions", body | {"parallel_tool_calls": False})
+    assert reply.status == 200, reply.data
+    (choice,) = reply.json()["choices"]
+    (function,) = [call["function"] for call in choice["message"]["tool_calls"]]
+    assert choice["finish_reason"] == "tool_calls"
+    assert (function["name"], json.loads(function["arguments"])) == ("weather", {"city": "Oslo"})
     assert environment.run("--version") == f"enginehouse {installed.version}\n"
 
 

@@ -30,7 +30,8 @@ def expand_quantized(
     tensors: dict[str, torch.Tensor], folder: Path, config: dict[str, Any], dtype: torch.dtype
 ) -> None:
     """In place. The floats lie in a mapped file, as an unquantized source's do, since they may not fit in memory."""
-    settings = config.get("quantization_config") or config.get("compression_config") or {}
+    nested = (config.get("text_config") or {}).get("quantization_config")
+    settings = config.get("quantization_config") or config.get("compression_config") or nested or {}
     if not settings and (folder / "quantize_config.json").exists():
         settings = json.loads((folder / "quantize_config.json").read_text(encoding="utf-8"))
     shapes = {}

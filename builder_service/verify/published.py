@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -11,6 +11,7 @@ from builder_service.sources import PROCESSOR_FILES
 from builder_service.sources.hf.tokenizer import load_tokenizer
 from builder_service.sources.hf.tokenizer_files import find_tokenizer
 from builder_service.sources.pictures import adopt_processors_template
+from builder_service.sources.text_references import TextReferences
 from builder_service.sources.wanted import WANTED
 from builder_service.verify import gate, pooled, prompts
 from builder_service.verify.comparison import Comparison, compare
@@ -90,7 +91,8 @@ def check_published(
         log(f"Running the artifact in the {subject.backend} executor")
         samples = run_samples(subject, _encode(subject, question), question.max_tokens, picture=not question.prompt)
         if samples[-1].shown:
-            texts, original = [*texts, "a made-up picture"], original._replace(tokenizer=_tokenizer(original))
+            texts = [*texts, "a made-up picture"]
+            original = original._replace(tokenizer=_text_references(original).pretrained)
         gate.require_finite(samples, subject.spec.decoder.dtype)
         log("Running the source model under transformers")
         small = gate.fits_in_float32(subject.spec)
@@ -107,14 +109,15 @@ def check_published(
         )
 
 
-def _tokenizer(original: Original) -> Any:
+def _text_references(original: Original) -> TextReferences:
     options = BuildOptions(merge_lora=str(original.merged_lora) if original.merged_lora else None)
-    return load_tokenizer(find_tokenizer(original.folder, options)[0]).references.pretrained
+    return load_tokenizer(find_tokenizer(original.folder, options)[0]).references
 
 
 def _check_pooled(artifact: Artifact, original: Original, subject: Subject, question: Question) -> Report:
     trial = pooled.run_trial(subject, question.prompt)
-    found = pooled.compare(subject, trial, pooled.reference_values(subject, original, _tokenizer(original), trial))
+    expected = pooled.reference_values(subject, original, _text_references(original).pretrained, trial)
+    found = pooled.compare(subject, trial, expected)
     problem, reason = _judge(subject, found.mismatch(subject.spec.decoder.dtype))
     verification = pooled.describe(subject, trial, found, reason)
     return Report(
@@ -194,8 +197,7 @@ def _text_mismatch(artifact: Artifact, original: Original, subject: Subject) -> 
     """None too if the tokenizer came from elsewhere than `original`."""
     if artifact.manifest.source.format != "hf" or artifact.manifest.options.tokenizer:
         return None
-    options = BuildOptions(merge_lora=str(original.merged_lora) if original.merged_lora else None)
-    references = load_tokenizer(find_tokenizer(original.folder, options)[0]).references
+    references = _text_references(original)
     if read_pictures(subject.folder / "tokenizer"):
         adopt_processors_template(references.pretrained, original.folder)
     try:

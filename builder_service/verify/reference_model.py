@@ -1,5 +1,6 @@
 """Loads a source under transformers, which is handed its config and tensors and never shown a folder."""
 
+import itertools
 import json
 import tempfile
 from collections.abc import Sequence
@@ -26,14 +27,8 @@ from service_core.textfiles import read_json
 
 # Of these vision models, only a submodule runs without a picture.
 _TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
-# These say how to load, run or generate, and some could name other files or code. None changes the logits.
-_LEFT_OUT = {
-    *("dtype", "torch_dtype", "transformers_weights", "configuration_files", "auto_map"),
-    *("return_dict", "torchscript", "output_attentions", "output_hidden_states", "output_router_logits", "use_cache"),
-    *("attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation"),
-    *("quantization_config", "compression_config"),
-    *GENERATION_KEYS,
-}
+# transformers reads their experts only fused, and quantizers save them apart.
+_FUSED_ONLY = ("gemma4", "gemma4_text", "qwen3_vl_moe")
 
 
 @torch.no_grad()
@@ -67,6 +62,8 @@ def load_model(
         # Before transformers renames or fuses them, since an adapter knows them by the names in the files.
         for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors):
             tensors[name] = edit.apply(tensors[name]).to(dtype or tensors[name].dtype)
+        if model_type in _FUSED_ONLY:
+            _fuse_experts(tensors)
         # Only the eager attention applies every option, such as Gemma 2's cap on scores.
         # But in transformers 4, Falcon's adds ALiBi twice.
         attention = "sdpa" if model_type == "falcon" else "eager"
@@ -93,7 +90,7 @@ def text_part(model: Any) -> Any:
 
 
 def _config(values: dict[str, Any], long_rope: bool) -> Any:
-    values = _as_converted(values)
+    values = _as_converted(skeleton.without_loading_keys(values))
     for rope in (values.get("rope_scaling"), values.get("rope_parameters")):
         if long_rope and rope and "long_factor" in rope:
             rope["short_factor"] = rope["long_factor"]
@@ -116,7 +113,8 @@ def _as_converted(values: dict[str, Any]) -> dict[str, Any]:
         forms = [*_casts(value), value] if isinstance(value, str) else [value, *_casts(value)]
         forms = [_as_converted(value)] if _has_class(value) else forms
         validators = getattr(kind, "__validators__", {}).get(key, ())
-        if key not in _LEFT_OUT and (accepted := [form for form in forms if _passes(form, validators)]):
+        generates = key in GENERATION_KEYS or key == "use_cache"
+        if not generates and (accepted := [form for form in forms if _passes(form, validators)]):
             plain[key] = accepted[0]
     size, pad = plain.get("vocab_size"), plain.get("pad_token_id")
     if isinstance(size, int) and isinstance(pad, int) and pad >= size:
@@ -154,6 +152,17 @@ def _expand_mxfp4(tensors: dict[str, torch.Tensor]) -> None:
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
         tensors[name] = convert_moe_packed_tensors(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")).cpu()
+
+
+def _fuse_experts(tensors: dict[str, torch.Tensor]) -> None:
+    def stacked(module: str, matrix: str) -> torch.Tensor:
+        names = (f"{module}.{expert}.{matrix}.weight" for expert in itertools.count())
+        return torch.stack([tensors.pop(name) for name in itertools.takewhile(tensors.__contains__, names)])
+
+    first = ".0.down_proj.weight"
+    for module in [name.removesuffix(first) for name in tensors if name.endswith(f".experts{first}")]:
+        tensors[f"{module}.gate_up_proj"] = torch.cat([stacked(module, "gate_proj"), stacked(module, "up_proj")], 1)
+        tensors[f"{module}.down_proj"] = stacked(module, "down_proj")
 
 
 def _add_yarn_temperature(model: Any) -> None:

@@ -5,7 +5,13 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from model_formats.families.experts import expert_names, mtp_layers, sigmoid_experts, with_experts
+from model_formats.families.experts import (
+    expert_names,
+    mtp_layers,
+    require_sigmoid_routing,
+    sigmoid_experts,
+    with_experts,
+)
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.llama_like import Names, mapped, read_mlp, read_stack
 from model_formats.spec.feed_forward import Experts
@@ -35,8 +41,7 @@ def deepseek_v2(given: HfConfig, tensors: Tensors) -> Mapped:
 
 def deepseek_v3(given: HfConfig, tensors: Tensors) -> Mapped:
     config = given.with_defaults(n_group=8, topk_group=4, routed_scaling_factor=2.5, max_position_embeddings=4096)
-    config.only("scoring_func", "sigmoid")
-    config.only("topk_method", "noaux_tc")
+    require_sigmoid_routing(config)
     dense_layers = config.get("first_k_dense_replace", int, 3)
     experts = sigmoid_experts(config)
     return _mapped(config, tensors, "DeepseekV3ForCausalLM", experts, lambda index: index >= dense_layers)
@@ -44,6 +49,7 @@ def deepseek_v3(given: HfConfig, tensors: Tensors) -> Mapped:
 
 def glm4_moe_lite(given: HfConfig, tensors: Tensors) -> Mapped:
     config = given.with_defaults(routed_scaling_factor=1.8, rms_norm_eps=1e-5, max_position_embeddings=202752)
+    require_sigmoid_routing(config)
     kinds = config.get("mlp_layer_types", list[str], ["dense"])
     dense = {index for index, kind in enumerate(kinds) if kind != "sparse"}
     return _mapped(config, tensors, "Glm4MoeLiteForCausalLM", sigmoid_experts(config), lambda index: index not in dense)

@@ -18,7 +18,7 @@ def mixtral(config: HfConfig, tensors: Tensors) -> Mapped:
     epsilon = config.number("rms_norm_eps", 1e-5)
     spec = read_stack(config, "MixtralForCausalLM", read_attention(config, base=1e6), experts, norm_epsilon=epsilon)
     names = expert_names(spec, tensors)
-    if not _fused(tensors):
+    if not has_fused_experts(tensors):
         names = {"mlp.router": "block_sparse_moe.gate"}
         for matrix, name in (("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")):
             names[f"mlp.{matrix}"] = f"block_sparse_moe.experts.{{e}}.{name}"
@@ -40,7 +40,7 @@ def qwen3_moe(config: HfConfig, tensors: Tensors, may_be_transposed: bool = Fals
     if config.flag("use_sliding_window", False):
         spec = with_windows(spec, config, 4096)
     names = expert_names(spec, tensors)
-    if may_be_transposed and _fused(tensors):
+    if may_be_transposed and has_fused_experts(tensors):
         names |= _either_way_round(names, spec.hidden_size)
     return mapped(spec, config, tensors, names)
 
@@ -50,6 +50,7 @@ def glm4_moe(config: HfConfig, tensors: Tensors) -> Mapped:
     attention = attention.with_biases(qkv=config.flag("attention_bias", False), output=False)
     epsilon = config.number("rms_norm_eps", 1e-5)
     spec = read_stack(config, "Glm4MoeForCausalLM", attention, read_mlp(config), norm_epsilon=epsilon)
+    require_sigmoid_routing(config)
     dense_layers = config.get("first_k_dense_replace", int, 1)
     spec = with_experts(spec, sigmoid_experts(config), lambda index: index >= dense_layers)
     names = expert_names(spec, tensors, shared="shared_experts")
@@ -87,6 +88,12 @@ def sigmoid_experts(config: HfConfig) -> Experts:
     )
 
 
+def require_sigmoid_routing(config: HfConfig) -> None:
+    """transformers ignores these keys, which choose another routing in DeepSeek's own code."""
+    config.only("scoring_func", "sigmoid")
+    config.only("topk_method", "noaux_tc")
+
+
 def with_experts(spec: StackSpec, experts: Experts, is_sparse: Callable[[int], bool]) -> StackSpec:
     layers = (replace(layer, feed_forward=experts) if is_sparse(i) else layer for i, layer in enumerate(spec.layers))
     return replace(spec, layers=tuple(layers))
@@ -99,15 +106,20 @@ def mtp_layers(spec: StackSpec, config: HfConfig) -> tuple[str, ...]:
 
 
 def expert_names(spec: StackSpec, tensors: Tensors, shared: str = "shared_expert") -> Names:
-    """For the layers that have experts. A file holds each one's matrices apart or, as transformers 5 does, fused."""
-    names: Names = {f"mlp.{name}": f"mlp.experts.{{e}}.{name}" for name in _MATRICES}
-    if _fused(tensors):
-        names = fused_experts("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+    """For the layers that have experts."""
+    names = routed_experts(tensors, "mlp.experts")
     names |= {f"mlp.shared_expert.{name}": f"mlp.{shared}.{name}" for name in _MATRICES}
     names |= {"mlp.router": "mlp.gate", "mlp.shared_gate": "mlp.shared_expert_gate"}
     names["mlp.router.selection_bias"] = "mlp.gate.e_score_correction_bias"
     sparse = [index for index, layer in enumerate(spec.layers) if isinstance(layer.feed_forward, Experts)]
     return {f"layers.{index}.{name}": rule for index in sparse for name, rule in names.items()}
+
+
+def routed_experts(tensors: Tensors, module: str) -> Names:
+    """Fused, as transformers 5 holds them, or each expert's matrices apart, as version 4 and quantizers save them."""
+    if has_fused_experts(tensors):
+        return fused_experts(f"{module}.gate_up_proj", f"{module}.down_proj")
+    return {f"mlp.{name}": f"{module}.{{e}}.{name}" for name in _MATRICES}
 
 
 def fused_experts(gate_up_proj: str, down_proj: str) -> Names:
@@ -130,6 +142,6 @@ def _either_way_round(names: Names, hidden_size: int) -> Names:
     return {name: upright(rule, axes[key]) for name, rule in names.items() if (key := name.split(".", 2)[2]) in axes}
 
 
-def _fused(tensors: Tensors) -> bool:
+def has_fused_experts(tensors: Tensors) -> bool:
     """A layer for multi-token prediction may be stored the other way."""
     return any(name.endswith(".experts.gate_up_proj") and not name.startswith("mtp.") for name in tensors)

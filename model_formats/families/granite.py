@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from model_formats.families.experts import fused_experts
+from model_formats.families.experts import fused_experts, has_fused_experts, routed_experts
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.llama_like import Names, mapped, read_attention, read_mlp, read_stack
 from model_formats.families.recurrent import recurrent_names, refuse_step_limits, with_recurrent_layers
@@ -78,9 +78,7 @@ def granite_stack(config: HfConfig, architecture: str, feed_forward: Mlp | Exper
 def granite_experts(tensors: Tensors) -> Names:
     """As published, or as transformers 5 holds them."""
     block = "block_sparse_moe"
-    if any(name.endswith(".experts.gate_up_proj") for name in tensors):
-        return fused_experts(f"{block}.experts.gate_up_proj", f"{block}.experts.down_proj") | {
-            "mlp.router": f"{block}.router"
-        }
+    if has_fused_experts(tensors):
+        return routed_experts(tensors, f"{block}.experts") | {"mlp.router": f"{block}.router"}
     names = fused_experts(f"{block}.input_linear.weight", f"{block}.output_linear.weight")
     return names | {"mlp.router": f"{block}.router.layer"}

@@ -12,26 +12,31 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from model_formats.hf_modules.mends import mend
+from model_formats.hf_modules.patches import patch_modules
 
 # In the names of what serves only pictures or sound.
 TOWERS = re.compile(r"vision|visual|audio|image|multi_?modal|vqmodel")
 # These say how to load or run, and some could name other files or code. None changes the logits.
-_LEFT_OUT = {
-    *("dtype", "torch_dtype", "quantization_config", "transformers_weights", "configuration_files", "auto_map"),
+_LOADING_KEYS = {
+    *("dtype", "torch_dtype", "quantization_config", "compression_config"),
+    *("transformers_weights", "configuration_files", "auto_map"),
     *("return_dict", "torchscript", "output_attentions", "output_hidden_states", "output_router_logits"),
     *("attn_implementation", "_attn_implementation", "experts_implementation", "_experts_implementation"),
-    *("_name_or_path", "transformers_version"),
 }
 
 
-def config_text(values: Mapping[str, Any]) -> str:
-    def plain(value: Any) -> Any:
-        if not isinstance(value, Mapping):
-            return value
-        return {key: plain(item) for key, item in value.items() if key not in _LEFT_OUT}
+def without_loading_keys(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
+    """A config without those keys and the `others`, at any depth."""
+    return {
+        key: without_loading_keys(value, *others) if isinstance(value, Mapping) else value
+        for key, value in values.items()
+        if key not in _LOADING_KEYS and key not in others
+    }
 
-    return json.dumps(plain(values))
+
+def config_text(values: Mapping[str, Any]) -> str:
+    """What an artifact keeps. Where and by which version the model was saved must not change its digest."""
+    return json.dumps(without_loading_keys(values, "_name_or_path", "transformers_version"))
 
 
 def read_config(text: str) -> Any:
@@ -64,7 +69,7 @@ def make_skeleton(config: Any, dtype: torch.dtype, attention: str, positions: in
     for module in model.modules():
         module._is_hf_initialized = False
     model.initialize_weights()
-    mend(model, positions)
+    patch_modules(model, positions)
     return model.eval()
 
 

@@ -7,7 +7,7 @@ import transformers
 
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import map_model
-from model_formats.hf_modules import mends
+from model_formats.hf_modules import patches
 from model_formats.hf_modules.dry_run import DryRun
 from service_core.errors import InvalidArgument
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal
@@ -28,6 +28,8 @@ def test_auto_prefers_a_family_and_leaves_it_for_a_config_that_it_refuses(source
     [
         ("deepseek_v2", "norm_topk_prob", True),
         ("deepseek_v3", "scoring_func", "softmax"),
+        ("glm4_moe", "scoring_func", "softmax"),
+        ("glm4_moe_lite", "topk_method", "greedy"),
         ("llama", "partial_rotary_factor", 0.5),
     ],
 )
@@ -87,6 +89,8 @@ def test_options_that_a_model_cannot_take_are_refused(tiny):
     assert "no plan that splits it" in refusal(tiny("stablelm")[0], tp=2).message
     assert "does not divide the 2 key-value heads" in refusal(tiny("smollm3")[0], tp=4).message
     assert "256 positions" in refusal(tiny("smollm3")[0], max_seq_len=300).message
+    assert "int4-gptq needs a tuned implementation" in refusal(tiny("olmo2")[0], quantization="int4-gptq").message
+    assert "no module 'moe_router'" in refusal(tiny("olmoe")[0], max_lora_rank=4, lora_targets=["moe_router"]).message
     assert "max_virtual_tokens cannot" in refusal(tiny("gemma3n_text")[0], max_virtual_tokens=4).message
 
 
@@ -95,7 +99,7 @@ def test_a_threshold_that_no_prompt_reaches_is_found_at_full_size(monkeypatch):
     """Llama 4's temperature begins at 8,192 tokens. Its 100 billion weights are never made."""
     config = HfConfig(transformers.Llama4TextConfig(num_hidden_layers=4).to_dict())
     assert map_model(config, {}, "auto").decoder.spec.layers[0].module.calls[0].chunk == 8192
-    monkeypatch.delitem(mends._MENDS, "Llama4TextDecoderLayer")
+    monkeypatch.delitem(patches._PATCHES, "Llama4TextDecoderLayer")
     with pytest.raises(InvalidArgument, match=r"layers\.3\.self_attn takes positions from the cache's length"):
         map_model(config, {}, "auto")
 

@@ -1,4 +1,4 @@
-"""The one door from the library's code to ours. As an operator, it is closed to the compiler."""
+"""The custom operator through which transformers' modules call our kernels. torch.compile does not trace into it."""
 
 import itertools
 import weakref

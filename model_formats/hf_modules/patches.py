@@ -1,4 +1,4 @@
-"""Changes to modules that would be wrong or slow on packed tokens. Each leaves what one sequence gets as it was."""
+"""Patches for modules that would be wrong or slow on packed tokens. None changes the result for a single sequence."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 
-def mend(model: nn.Module, positions: int) -> None:
+def patch_modules(model: nn.Module, positions: int) -> None:
     for path, module in list(model.named_modules(remove_duplicate=False)):
         if _reads_length(module):
             model.set_submodule(path, RotaryTable(module, positions))
-        elif change := _MENDS.get(type(module).__name__):
+        elif change := _PATCHES.get(type(module).__name__):
             change(model, path, module)
 
 
@@ -85,7 +85,7 @@ class _Llama4Moe(nn.Module):
         return self.shared_expert(x) + routed.unflatten(0, (-1, self.top_k)).sum(1), logits
 
 
-_MENDS: dict[str, Callable[[nn.Module, str, Any], None]] = {
+_PATCHES: dict[str, Callable[[nn.Module, str, Any], None]] = {
     "Llama4TextDecoderLayer": _llama4_layer,
     "Llama4TextMoe": lambda model, path, moe: model.set_submodule(path, _Llama4Moe(moe)),
 }

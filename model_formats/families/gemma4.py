@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from model_formats.families.experts import fused_experts
+from model_formats.families.experts import routed_experts
 from model_formats.families.gemma import SANDWICH_NORMS
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.llama_like import (
@@ -36,7 +36,7 @@ _NAMES: Names = SANDWICH_NORMS | {
     "embedding.o_proj": "per_layer_projection",
     "embedding_output_norm": "post_per_layer_input_norm",
 }
-_EXPERTS: Names = fused_experts("experts.gate_up_proj", "experts.down_proj") | {
+_EXPERTS: Names = {
     **{f"mlp.shared_expert.{name}": f"mlp.{name}" for name in ("gate_proj", "up_proj", "down_proj")},
     "mlp.router": "router.proj",
     "mlp.router_norm.weight": Rule("router.scale", lambda scale: scale.float() / math.sqrt(len(scale))),
@@ -70,7 +70,7 @@ def gemma4(whole: HfConfig, tensors: Tensors) -> Mapped:
     # The published files have keys and values for the layers that never use theirs.
     sharing = [index for index, block in enumerate(spec.blocks(Attention)) if block.kv_layer is not None]
     unused = tuple(f"*layers.{index}.self_attn.[kv]_*" for index in sharing)
-    names = _NAMES | (_EXPERTS if spec.blocks(NormedExperts) else {})
+    names = _NAMES | (_EXPERTS | routed_experts(tensors, "experts") if spec.blocks(NormedExperts) else {})
     result = mapped(spec, config, tensors, names, tie=True, ignored=_TOWERS + unused)
     rules = {**result.decoder.rules, **_embedding_rules(spec, text_root(tensors))}
     return Mapped(decoder=Stack(result.decoder.spec, rules), ignored=result.ignored)

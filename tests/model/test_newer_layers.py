@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 import torch
 from msgspec import structs
+from safetensors.torch import load_file
 
 from builder_service.convert import plan_conversion
 from builder_service.verify.gate import verify
@@ -23,7 +24,7 @@ from model_formats.checkpoint.writer import stack_bytes
 from model_formats.spec.feed_forward import Experts
 from model_formats.spec.weight_formats import Float, Fp8, Mxfp4
 from service_core.options.build import BuildOptions
-from tests.convert.helpers import edit_json, edit_weights
+from tests.convert.helpers import copy_of, edit_json, edit_weights
 from tests.model.running import all_logits, build, convert, token_lists
 from tests.model.test_families import DEVICES
 from tests.support.batches import make_batch
@@ -155,7 +156,8 @@ def test_a_build_is_verified(family, config, tmp_path):
 def test_a_prompt_tables_row_has_the_padding_tokens_embeddings_in_the_layers(tmp_path):
     source = tiny_model("gemma4", tmp_path / "source", **SMALL_GEMMA4)
     model = load_transformer(convert(source, tmp_path, dtype="float32"), torch.device("cpu"), max_positions=64)
-    rows, cache, text = torch.randn(2, 64), model.reserved_cache(1, 16), reference_model(source).model
+    rows = torch.randn(2, 64, generator=torch.Generator().manual_seed(0))
+    cache, text = model.reserved_cache(1, 16), reference_model(source).model
     batch = make_batch(cache, runs=[(1, 0, 4)], ids=[[VOCAB_SIZE, VOCAB_SIZE + 1, 7, 8]])
     ids = torch.tensor([[text.padding_idx, text.padding_idx, 7, 8]])
     embeddings = torch.cat([rows[None], text.embed_tokens(ids[:, 2:])], 1)
@@ -193,6 +195,30 @@ def test_experts_are_written_one_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "stack", lambda parts, *axis: shapes.append(parts[0].shape) or stack(parts, *axis))
     build(source, tmp_path / "artifact", quantization="fp8", calibration_prompts=("Hello",), tp=2)
     assert not {(32, 64), (64, 32)} & set(shapes)
+
+
+def with_experts_apart(tensors):
+    """As quantizers save them."""
+    for name in [name for name in tensors if name.endswith(".experts.gate_up_proj")]:
+        module = name.removesuffix(".gate_up_proj")
+        gate, up = tensors.pop(name).chunk(2, 1)
+        for matrix, stacked in (("gate", gate), ("up", up), ("down", tensors.pop(f"{module}.down_proj"))):
+            tensors |= {f"{module}.{index}.{matrix}_proj.weight": each.clone() for index, each in enumerate(stacked)}
+
+
+@needs_gemma4
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_vl_moe"])
+def test_experts_that_transformers_reads_only_fused_may_be_stored_apart(family, tmp_path):
+    # Under transformers 4, importing it would skip this whole file.
+    from tests.pictures.tiny import write_source
+
+    fused = write_source(family, tmp_path / "fused")
+    edit_weights(apart := copy_of(fused, tmp_path / "apart"), with_experts_apart)
+    assert any(name.endswith(".experts.3.up_proj.weight") for name in load_file(apart / "model.safetensors"))
+    expected, actual = (convert(each, each / "artifact") / "rank0.safetensors" for each in (fused, apart))
+    assert actual.read_bytes() == expected.read_bytes()
+    expected, actual = (load_model(each, None, torch.float32, False).state_dict() for each in (fused, apart))
+    torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 @needs_gemma4

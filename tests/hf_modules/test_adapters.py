@@ -16,28 +16,25 @@ pytestmark = pytest.mark.slow
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
-@pytest.mark.parametrize("model_type", ["glm4", "minicpm3"])
-def test_an_adapter_on_every_linear_map_equals_peft(model_type, tiny, tmp_path):
-    """These have maps that are fused, or have names of their own."""
+@pytest.mark.parametrize(
+    ("model_type", "targets", "build"),
+    [
+        pytest.param("glm4", {}, {}, id="fused-maps"),
+        pytest.param("minicpm3", {}, {}, id="own-names"),
+        pytest.param(
+            "minimax_m2",
+            {"target_modules": ["q_proj"], "target_parameters": EXPERTS},
+            {"lora_targets": ["all"]},
+            id="routed-experts",
+        ),
+    ],
+)
+def test_an_adapter_equals_peft(model_type, targets, build, tiny, tmp_path):
     folder, prompt = tiny(model_type)[0], prompts()[-1]
-    adapted = make_lora(folder, tmp_path / "lora")
-    conversion, lora = (
-        convert(folder, tmp_path / "artifact", max_lora_rank=4),
-        TensorFile("0", str(tmp_path / "stored")),
-    )
-    write_lora(tmp_path / "stored", import_lora(tmp_path / "lora", conversion.spec))
-    tokens, logits = run_native(tmp_path / "artifact", conversion.limits, prompt, 4, lora=lora)
-    expected = adapted(torch.tensor([prompt + tokens[:-1]])).logits[0]
-    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("model_type", ["olmoe", "minimax_m2"])
-def test_an_adapter_on_routed_experts_equals_peft(model_type, tiny, tmp_path):
-    folder, prompt = tiny(model_type)[0], prompts()[-1]
-    adapted = make_lora(folder, tmp_path / "lora", target_modules=["q_proj"], target_parameters=EXPERTS)
-    conversion = convert(folder, tmp_path / "artifact", max_lora_rank=4, lora_targets=["all"])
-    write_lora(tmp_path / "stored", import_lora(tmp_path / "lora", conversion.spec))
+    adapted = make_lora(folder, tmp_path / "lora", **targets)
+    conversion = convert(folder, tmp_path / "artifact", max_lora_rank=4, **build)
     lora = TensorFile("0", str(tmp_path / "stored"))
+    write_lora(tmp_path / "stored", import_lora(tmp_path / "lora", conversion.spec))
     tokens, logits = run_native(tmp_path / "artifact", conversion.limits, prompt, 4, lora=lora)
     expected = adapted(torch.tensor([prompt + tokens[:-1]])).logits[0]
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)

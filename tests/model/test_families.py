@@ -4,7 +4,7 @@ import torch
 from model_executors.native.model import load_transformer
 from tests.model.running import all_logits, convert, token_lists
 from tests.support.marks import quick
-from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model, tiny_model
+from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -12,12 +12,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", quick(DECODERS | ENCODER_DECODERS, "llama", "gemma2", "mixtral", "granite4", "t5"))
 @torch.inference_mode()
-def test_logits_equal_transformers(family, device, tmp_path):
-    source = tiny_model(family, tmp_path / "source")
-    model = load_transformer(convert(source, tmp_path, dtype="float32"), torch.device(device), max_positions=512)
+def test_logits_equal_transformers(family, device, source, tmp_path):
+    folder = source(family)
+    model = load_transformer(convert(folder, tmp_path, dtype="float32"), torch.device(device), max_positions=512)
     sequences = token_lists(170, 5, 40)
     sources = token_lists(7, 150, 33, seed=1) if family in ENCODER_DECODERS else ()
-    reference = reference_model(source)
+    reference = reference_model(folder)
 
     for index, logits in enumerate(all_logits(model, sequences, sources)):
         ids = torch.tensor([sequences[index]])

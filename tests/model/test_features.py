@@ -6,16 +6,15 @@ import torch
 from model_executors.native.model import load_transformer
 from tests.model.running import all_logits, convert, token_lists
 from tests.support.batches import make_batch
-from tests.support.tiny_models import reference_model, tiny_model
+from tests.support.tiny_models import reference_model
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(scope="module")
-def llama(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("llama")
-    source = tiny_model("llama", folder / "source")
-    return convert(source, folder, dtype="float32"), reference_model(source)
+def llama(source, tmp_path_factory):
+    folder = source("llama")
+    return convert(folder, tmp_path_factory.mktemp("llama"), dtype="float32"), reference_model(folder)
 
 
 @pytest.mark.parametrize("sinks", [0, 4])
@@ -37,7 +36,7 @@ def test_a_window_equals_transformers_with_that_mask(llama, sinks):
 def test_virtual_tokens_stand_in_for_embeddings(llama):
     checkpoint, reference = llama
     model = load_transformer(checkpoint, CPU, max_positions=16)
-    virtual = torch.randn(2, model.hidden_size)
+    virtual = torch.randn(2, model.hidden_size, generator=torch.Generator().manual_seed(0))
     cache = model.reserved_cache(1, 4)
     ids = [model.vocab_size + 1, model.vocab_size, 7, model.vocab_size - 1]
 

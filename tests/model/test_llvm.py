@@ -17,7 +17,8 @@ from tests.support.tiny_models import ENCODER_DECODERS, reference_model
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.skipif(not uses_llvm(CPU, 256), reason="needs llvmlite and AVX2")
 
-WIDE = {"hidden_size": 256}
+# Weights of its own, since equal artifacts share their verification.
+WIDE = {"hidden_size": 256, "seed": 8151}
 # Whether all of a decoder's work is compiled.
 FAMILIES = dict.fromkeys(["llama", "flan-t5", "gpt2", "mistral"], True)
 FAMILIES |= dict.fromkeys(["qwen3", "gemma2", "mixtral", "granite4", "bart"], False)

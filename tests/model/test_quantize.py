@@ -94,6 +94,7 @@ def test_what_cannot_be_calibrated_is_refused(family, settings, words, tmp_path)
 
 
 def test_an_fp8_build_reports_its_loss_and_serves(client, serve):
-    served = serve("llama", verify=True, **FP8)
+    # Weights of its own, since equal artifacts share their verification.
+    served = serve("llama", config={"seed": 8150}, verify=True, **FP8)
     assert 0 < served.artifact.verification.loss < 1
     assert len(client.generate(served.name, "Hello", max_tokens=4, ignore_eos=True).token_ids) == 4

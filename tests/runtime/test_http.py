@@ -4,13 +4,16 @@ import json
 import shutil
 import urllib.request
 
+import grpc
 import pytest
 
 import enginehouse
 from runtime_service.api.openai.bodies import read_chat, read_completion
+from runtime_service.api.triton import kserve_pb2
 from service_core.errors import InvalidArgument
 from tests.runtime.support import runtime
 from tests.support.http import send
+from tests.support.services import wait_until
 from tests.support.tiny_tokenizers import write_sentencepiece_like
 
 TOKEN = "a-token-for-this-test"
@@ -65,15 +68,23 @@ def test_values_that_ask_for_something_are_still_refused(sent):
         meaning(COMPLETION | sent)
 
 
+def readiness(echo):
+    """What HTTP and Triton's protocol say."""
+    with grpc.insecure_channel(echo.runtime_address) as channel:
+        ask = channel.unary_unary("/inference.GRPCInferenceService/ServerReady", None, kserve_pb2.Answer.FromString)
+        return send(echo.service, "/health").status, ask(b"", metadata=[("authorization", f"Bearer {TOKEN}")]).yes
+
+
 @pytest.fixture(scope="module")
 def guarded(client, artifacts, tmp_path_factory):
     folder = tmp_path_factory.mktemp("http")
     (folder / "tokens").write_text(f"manage {TOKEN}\n")
     ports = {"http_listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0", "http_allowed_origins": ORIGIN}
     with runtime(client.home / "store", folder, tokens_file=folder / "tokens", require_model=True, **ports) as echo:
-        assert send(echo.service, "/health").status == 503
+        assert readiness(echo) == (503, False)
         with enginehouse.Client(runtime=echo.runtime_address, token=TOKEN) as manager:
             manager.load("m", "first")
+        wait_until(lambda: readiness(echo) == (200, True))
         yield echo
 
 
@@ -127,6 +138,7 @@ def test_only_pages_of_an_allowed_origin_may_call(guarded):
         assert preflight.headers["Access-Control-Allow-Headers"] == (allowed and "authorization")
         streamed = post(guarded, COMPLETION | {"stream": True, "max_tokens": 1}, Origin=origin)
         assert {reply.headers["Access-Control-Allow-Origin"] for reply in (preflight, streamed)} == {allowed}
+        assert streamed.headers["Access-Control-Expose-Headers"] == (allowed and "x-request-id, Retry-After")
 
 
 def test_chunks_carry_a_null_usage_only_when_usage_is_asked_for(guarded):

@@ -40,7 +40,7 @@ def allow_origins(app: web.Application, origins: Collection[str]) -> None:
         response.headers["Vary"] = "Origin"
         if allowed(request):
             response.headers["Access-Control-Allow-Origin"] = "*" if "*" in wanted else request.headers["Origin"]
-            response.headers["Access-Control-Expose-Headers"] = CALL_ID_HEADER
+            response.headers["Access-Control-Expose-Headers"] = f"{CALL_ID_HEADER}, Retry-After"
 
     app[_ALLOWED] = allowed
     app.middlewares.insert(0, preflight)

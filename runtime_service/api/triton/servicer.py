@@ -1,5 +1,6 @@
 """`inference.GRPCInferenceService`."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import AsyncIterator, Mapping
@@ -33,25 +34,27 @@ _NAME = "enginehouse"
 _STATES = {"ready": "READY", "asleep": "READY", "loading": "LOADING", "failed": "UNAVAILABLE"}
 
 
-def add_triton(server: Server, models: Models, admission: Admission, adapters: AdapterRegistry) -> None:
+def add_triton(
+    server: Server, models: Models, admission: Admission, adapters: AdapterRegistry, healthy: asyncio.Event
+) -> None:
     service = pb.DESCRIPTOR.services_by_name["Inference"]
     methods = list(service.methods_by_name)
-    servicer = TritonServicer(models, admission, SentLoras(models, adapters))
+    servicer = TritonServicer(models, admission, SentLoras(models, adapters), healthy)
     server.add(service, servicer, methods, alias="inference.GRPCInferenceService")
 
 
 class TritonServicer:
-    def __init__(self, models: Models, admission: Admission, loras: SentLoras) -> None:
+    def __init__(self, models: Models, admission: Admission, loras: SentLoras, healthy: asyncio.Event) -> None:
         self._models = models
         self._admission = admission
         self._loras = loras
+        self._healthy = healthy
 
     async def ServerLive(self, request: pb.Nothing, context: Context) -> pb.Answer:
         return pb.Answer(yes=True)
 
     async def ServerReady(self, request: pb.Nothing, context: Context) -> pb.Answer:
-        states = {served.state for served in self._models.listed()}
-        return pb.Answer(yes=not self._admission.draining.is_set() and (not states or not SERVING.isdisjoint(states)))
+        return pb.Answer(yes=self._healthy.is_set() and not self._admission.draining.is_set())
 
     async def ModelReady(self, request: pb.ModelName, context: Context) -> pb.Answer:
         name = request.name.removesuffix(DECOUPLED_SUFFIX)

@@ -28,6 +28,11 @@ class Bench(NamedTuple):
         torch.testing.assert_close(actual, expected, rtol=tolerance + step, atol=2 * tolerance * size + floor)
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(
     params=[
         pytest.param(Bench("cpu", torch.float32), id="interpreted-float32"),
@@ -40,7 +45,6 @@ class Bench(NamedTuple):
 def bench(request):
     if request.param.device == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("needs TRITON_INTERPRET=1")
-    torch.manual_seed(0)
     return request.param
 
 

@@ -56,7 +56,6 @@ def test_the_reference_routes_as_deepseek_v3_does():
     from transformers import DeepseekV3Config
     from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
-    torch.manual_seed(0)
     config = DeepseekV3Config(hidden_size=16, n_routed_experts=30, num_experts_per_tok=4, n_group=6, topk_group=2)
     module, x = DeepseekV3TopkRouter(config).requires_grad_(False), torch.randn(50, 16)
     module.weight.normal_(0, 0.3)

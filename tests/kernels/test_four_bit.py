@@ -7,7 +7,6 @@ from tests.kernels.formats import FORMATS, inputs, random_bytes
 
 
 def test_int4_rounds_each_group_between_its_ends():
-    torch.manual_seed(0)
     matrix = torch.randn(2, 19, 256)
     groups = matrix.unflatten(-1, (2, 128))
     offset = groups.amin(-1, keepdim=True).half()
@@ -18,7 +17,6 @@ def test_int4_rounds_each_group_between_its_ends():
 
 @pytest.mark.parametrize("group", [32, 64, 96, 128, 256, 300])
 def test_zero_points_keep_their_values(group):
-    torch.manual_seed(0)
     shape = torch.empty(19, 300)
     codes, zeros = random_bytes(0, 16, shape), random_bytes(0, 17, shape, group)
     steps, owner = torch.randn(zeros.shape).half(), torch.arange(300) // group

@@ -35,7 +35,6 @@ TARGETS = {"avx2": compiler.AVX2, "avx512": compiler.AVX512, "vnni": compiler.VN
 
 @pytest.fixture(autouse=True)
 def three_threads():
-    torch.manual_seed(0)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield

@@ -79,7 +79,6 @@ def test_a_failure_of_cudnn_leaves_all_keys_to_the_tile_kernel(bench, triton_ker
 @pytest.mark.parametrize("length, fp8", [(32_768, False), (32_768, True), (120_000, True)])
 def test_the_end_of_a_long_prompt_is_as_accurate_as_its_cache(triton_kernels, monkeypatch, length, fp8):
     """With Llama 3.1 8B's heads, against float32: of the stored keys and values, and of those before rounding."""
-    torch.manual_seed(0)
     heads, start, scale = Heads(32, 8, 128, 128**-0.5), length - 5000, 2**-5 if fp8 else 1.0
     tables, count = page_tables(1, length, PAGE_SIZE, device="cuda")
     batch = batch_with_runs(tables, [], [(1, start, length)])

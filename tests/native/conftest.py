@@ -1,9 +1,15 @@
 import functools
 
 import pytest
+import torch
 
 from tests.native.oracle import Oracle
 from tests.support.tiny_models import reference_model
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,6 +1,8 @@
 """Drives an executor in this process, where a test decides what happens between any two steps."""
 
+import random
 from collections import defaultdict
+from concurrent import futures
 from dataclasses import dataclass, field
 
 from builder_service.convert import plan_conversion
@@ -60,3 +62,24 @@ class Driver:
                 return [self.answers[request.id] for request in requests]
             self.poll()
         raise AssertionError("the executor is stuck")
+
+    def in_lockstep(self, late_masks=0.0):
+        """Make the steps the same in every run, however fast the grammar processes and the adapters' threads are.
+
+        `late_masks` is the share of the executor's looks for masks that find none.
+        """
+        executor, chance = self.executor, random.Random(0)
+        guides, exchange = executor._intake.guides, executor._intake.guides.exchange
+
+        def exchange_all(timeout=0):
+            if chance.random() >= late_masks:
+                exchange()
+                while guides.unanswered:
+                    exchange(0.01)
+
+        guides.exchange, executor._guidance._wait = exchange_all, lambda guides: None
+        if executor._lora:
+            pool = executor._lora._loader._pool
+            submit = pool.submit
+            pool.submit = lambda *arguments: futures.wait([submit(*arguments)]).done.pop()
+        return self

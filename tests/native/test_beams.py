@@ -1,17 +1,14 @@
 import pytest
 import torch
 
+from tests.convert.helpers import copy_of, edit_json, edit_weights
 from tests.native.oracle import Oracle, random_prompts
 from tests.support.tiny_models import reference_model
 
 EARLY_STOPPING = {"heuristic": False, "first": True, "never": "never"}
-ARTICLE = (
-    "The city council voted on Tuesday to rebuild the harbour bridge, which was closed last winter after inspectors "
-    "found cracks in two of its piers. Work will begin in March and is expected to take three years. Until then, "
-    "ferries will run every ten minutes at peak hours. Shop owners on the north bank say that they have lost a third "
-    "of their trade since the closure, and have asked the council for a cut in their rates. The mayor said that the "
-    "request would be considered in the next budget, but warned that the new bridge would leave little to spare."
-)
+# The generation config of facebook/bart-large-cnn.
+SUMMARISER = {"num_beams": 4, "early_stopping": True, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
+SUMMARISER |= {"min_length": 56, "max_length": 142, "forced_bos_token_id": 0, "forced_eos_token_id": 2}
 
 
 def assert_same(result, expected):
@@ -75,6 +72,22 @@ def test_each_beam_carries_its_own_logprobs_and_logits(client, served, oracle):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("end_bias", [-99, 99], ids=["max_length", "min_length"])
+def test_a_summarisers_own_generation_config_decides_everything(client, source, tmp_path, end_bias):
+    folder, [prompt] = copy_of(source("bart"), tmp_path / "summariser"), random_prompts([90])
+    edit_json(folder / "generation_config.json", "_from_model_config", **SUMMARISER)
+    edit_weights(folder, lambda tensors: tensors["final_logits_bias"][0, 2].fill_(end_bias))
+    client.build(folder, "own-beams", dtype="float32", verify=False).wait()
+    client.load("own-beams", device="cpu")
+    try:
+        result = client.generate("own-beams", prompt)
+    finally:
+        client.unload("own-beams")
+    assert_same(result, Oracle(reference_model(folder)).generate(prompt, None))
+    assert len(result.token_ids) == (140 if end_bias < 0 else 55)
+
+
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize(
     "model, text, width",
@@ -82,7 +95,6 @@ def test_each_beam_carries_its_own_logprobs_and_logits(client, served, oracle):
         ("google-t5/t5-small", "translate English to German: The bridge will be rebuilt next year.", 4),
         ("facebook/bart-base", "The council voted to <mask> the harbour bridge.", None),
         ("openai-community/gpt2", "The council voted on Tuesday to", 3),
-        pytest.param("facebook/bart-large-cnn", ARTICLE, None, id="bart-large-cnn"),
     ],
 )
 def test_real_models_find_the_same_best_hypothesis(client, model, text, width):
@@ -90,11 +102,8 @@ def test_real_models_find_the_same_best_hypothesis(client, model, text, width):
     client.build(model, "beams", dtype="float32", verify=False, max_beam_width=4).wait()
     client.load("beams", device="cpu")
     try:
-        max_tokens = None if model.endswith("cnn") else 20
-        result = client.generate("beams", text, max_tokens=max_tokens, beam_width=width)
+        result = client.generate("beams", text, max_tokens=20, beam_width=width)
         prompt = client.tokenize("beams", text)
     finally:
         client.unload("beams")
-    assert_same(
-        result, Oracle(reference_model(model)).generate(prompt, max_tokens, **{"num_beams": width} if width else {})
-    )
+    assert_same(result, Oracle(reference_model(model)).generate(prompt, 20, **{"num_beams": width} if width else {}))

@@ -57,18 +57,23 @@ def test_the_automaton_finds_what_a_plain_search_finds():
     ],
     ids=["long stop", "stops and beams", "many bans", "nested bans", "long n-grams", "long draft"],
 )
-def test_a_large_option_adds_little_to_a_step(driver, options):
-    def seconds(number, **options):
-        driver.submit(request(number, [5] * 200, 60, logit_bias=((5, 50.0),), **options))
+def test_a_large_option_adds_little_to_a_step(open_llama, device, options):
+    """In this thread's CPU time. The two take turns step by step, so that a change in the machine's speed hits both."""
+    seconds = {}
+    for own in ({"beam_width": options.get("beam_width", 1)}, options):
+        driver = Driver(open_llama(device=device, overlap=True, max_batch_size=8, max_num_tokens=256))
+        driver.submit(request(1, [5] * 200, 60, logit_bias=((5, 50.0),), **own))
         for _ in range(3):
             driver.poll()
-        began = time.thread_time()
-        driver.run()
-        assert len(driver.answers[number].tokens[0]) == 60
-        return time.thread_time() - began
-
-    plain = seconds(1, beam_width=options.get("beam_width", 1))
-    assert seconds(2, **options) < 3 * plain + 0.1
+        seconds[driver] = 0.0
+    while running := [driver for driver in seconds if not driver.end_order]:
+        for driver in running:
+            began = time.thread_time()
+            driver.poll()
+            seconds[driver] += time.thread_time() - began
+    assert [len(driver.answers[1].tokens[0]) for driver in seconds] == [60, 60]
+    plain, large = seconds.values()
+    assert large < 3 * plain + 0.1
 
 
 def test_a_late_mask_holds_up_only_its_own_request_and_changes_no_token(driver, monkeypatch):

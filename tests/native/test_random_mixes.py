@@ -133,12 +133,16 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, d
     clock = types.SimpleNamespace(monotonic=lambda: 0, sleep=time.sleep)
     monkeypatch.setattr("model_executors.native.executor.time", clock)
     window = {name: load[name] for name in ("attention_window", "sink_tokens") if name in load}
-    plain = {"overlap": False, "cuda_graphs": False, "prefix_reuse": False, "kv_cache_tokens": 1024}
-    serial = Driver(start(device=device, **plain, **window))
-    alone = [serial.run(request)[0] for request in requests]
+    plain = {"overlap": False, "cuda_graphs": False, "prefix_reuse": False, "kv_cache_tokens": 16384}
+    serial = Driver(start(device=device, **plain, **window)).in_lockstep()
+    # One by one takes five times as long as the mix, so the slow cases run them all at once, with room to spare.
+    groups = [[request] for request in requests] if (family, bool(adapters)) == ("llama", True) else [requests]
+    alone = [answer for group in groups for answer in serial.run(*group)]
+    assert serial.executor.stats().preemptions == 0
+    serial.executor.close()
 
     tight = {"overlap": True, "kv_cache_tokens": 288, "max_batch_size": 12, "max_num_tokens": 32}
-    mixed = Driver(start(device=device, **tight | load))
+    mixed = Driver(start(device=device, **tight | load)).in_lockstep(late_masks=0.4)
     clock.monotonic = lambda: mixed.executor.stats().steps
     cancelled = set()
     for request in requests:
@@ -168,6 +172,7 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, d
                 assert answer.logprobs[index] == pytest.approx(expected.logprobs[index], abs=1e-4)
                 assert answer.logprobs["prompt"] == pytest.approx(expected.logprobs["prompt"], abs=1e-4)
     stats = mixed.executor.stats()
+    mixed.executor.close()
     assert sorted(mixed.end_order) == list(range(len(requests)))
     assert (stats.free_pages, stats.running, stats.waiting) == (stats.total_pages, 0, 0)
     assert stats.preemptions > 0

@@ -1,4 +1,5 @@
 import time
+import types
 
 import pytest
 
@@ -27,11 +28,13 @@ def test_a_higher_priority_goes_first_and_displaces_a_running_request(start):
     assert driver.executor.stats().preemptions == 1
 
 
-def test_a_deadline_ends_a_running_and_a_waiting_request(start):
+def test_a_deadline_ends_a_running_and_a_waiting_request(start, monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: 0.0, sleep=time.sleep)
+    monkeypatch.setattr("model_executors.native.executor.time", clock)
     driver = start(max_batch_size=1)
     driver.submit(request(0, max_tokens=400, deadline_seconds=1.0), request(1, deadline_seconds=1.0), request(2))
     driver.poll()
-    time.sleep(1.0)
+    clock.monotonic = lambda: 1.0
     driver.run()
     summary = [(len(answer.tokens[0]), answer.reasons[0]) for answer in driver.answers.values()]
     assert summary == [(1, "deadline"), (0, "deadline"), (8, "length")]

@@ -103,9 +103,10 @@ def test_a_load_that_fails_says_why(own, artifact):
 @pytest.mark.slow
 def test_a_process_with_threads_starts_ranks_too_and_an_unreadable_adapter_fails_alone(client, source, tmp_path):
     """The client's threads rule a fork out, as CUDA's do in a build's verification."""
-    before = children(os.getpid())
+    before = set(children(os.getpid()))
     executor = convert(source("llama"), tmp_path, max_lora_rank=4)(**TWO)
     try:
+        ranks = set(children(os.getpid())) - before
         decoding = Decoding(max_tokens=3)
         absent = TensorFile("sha256:0", str(tmp_path / "absent"))
         failed, served = Driver(executor).run(
@@ -114,4 +115,4 @@ def test_a_process_with_threads_starts_ranks_too_and_an_unreadable_adapter_fails
         assert (failed.failure.reason, len(served.tokens[0])) == ("ADAPTER_DAMAGED", 3)
     finally:
         executor.close()
-    assert children(os.getpid()) == before
+    assert len(ranks) == 2 and not ranks & set(children(os.getpid()))

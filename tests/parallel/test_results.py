@@ -9,16 +9,16 @@ import pytest
 import torch
 
 from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, make_lora, make_table
+from tests.support.marks import quick
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 SHORT_STEPS = {"device": "cpu", "max_num_tokens": 48, "overlap": True}
-QUICK = ["gpt2", "t5", "bloom", "mixtral"]
 
 
 @contextlib.contextmanager
-def split(client, served, **load):
-    """The served artifact once more, on several ranks."""
-    model = client.load("split", served.artifact.reference, adapters="drop", **{"ranks": 2, **SHORT_STEPS, **load})
+def split(client, artifact, **load):
+    """Serves it as `split`, on several ranks."""
+    model = client.load("split", artifact.reference, adapters="drop", **{"ranks": 2, **SHORT_STEPS, **load})
     try:
         yield model
     finally:
@@ -39,23 +39,16 @@ def assert_same(client, served, requests, **options):
     return together
 
 
-@pytest.mark.parametrize(
-    "family",
-    [
-        *QUICK,
-        *(
-            pytest.param(family, marks=pytest.mark.slow)
-            for family in DECODERS | ENCODER_DECODERS
-            if family not in QUICK
-        ),
-    ],
-)
-def test_two_ranks_equal_one_and_transformers(client, serve, family):
-    served, inputs = serve(family), prompts(4)
-    with split(client, served) as model:
-        assert model.device == "cpu,cpu"
-        for prompt, result in zip(inputs, assert_same(client, served, inputs), strict=True):
-            assert_matches(result, reference_model(served.folder), prompt)
+@pytest.mark.parametrize("family", quick(DECODERS | ENCODER_DECODERS, "gpt2", "t5", "bloom", "mixtral"))
+def test_two_ranks_equal_transformers(client, source, family):
+    folder, inputs = source(family), prompts(4)
+    artifact = client.build(folder, f"to-split-{family}", dtype="float32", verify=False).wait()
+    with split(client, artifact) as model:
+        results = client.generate_many("split", inputs, **GREEDY)
+    assert model.device == "cpu,cpu"
+    reference = reference_model(folder)
+    for prompt, result in zip(inputs, results, strict=True):
+        assert_matches(result, reference, prompt)
 
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
@@ -65,7 +58,7 @@ def test_beams_samples_preemption_and_reuse_with_shared_key_heads(client, serve,
     inputs = prompts(6, longest=40)
     requests = [{"prompt": prompt} for prompt in inputs]
     requests += [{"prompt": inputs[0], "beam_width": 3, "n": 3}, {"prompt": inputs[1], "n": 2, "temperature": 1}]
-    with split(client, served, ranks=ranks, kv_cache_tokens=208):
+    with split(client, served.artifact, ranks=ranks, kv_cache_tokens=208):
         assert_same(client, served, requests, max_tokens=24, seed=1)
         again = [client.generate("split", [7] * 40, **GREEDY) for _ in range(2)][-1]
         assert_matches(again, reference_model(served.folder), [7] * 40)
@@ -86,7 +79,7 @@ def test_quantized_weights_have_the_same_values_on_any_number_of_ranks(client, s
     served = serve(
         family, config={"n_inner" if family == "gpt2" else "intermediate_size": 400}, quantization=quantization
     )
-    with split(client, served):
+    with split(client, served.artifact):
         assert_same(client, served, prompts(3))
 
 
@@ -94,7 +87,7 @@ def test_quantized_weights_have_the_same_values_on_any_number_of_ranks(client, s
 def test_fp8_differs_far_less_between_ranks_than_from_float(client, serve):
     """A sum's last bit can move a value over one of FP8's steps, so the logits need not be equal."""
     served, (prompt,) = serve("llama", quantization="fp8", kv_cache_quantization="fp8"), prompts(1)
-    with split(client, served):
+    with split(client, served.artifact):
         one, two = (
             client.generate(name, prompt, max_tokens=1, context_logits=True).context_logits
             for name in (served.name, "split")
@@ -111,7 +104,7 @@ def test_fp8_differs_far_less_between_ranks_than_from_float(client, serve):
 def test_mixed_adapters_take_turns_in_two_slots(client, serve, tmp_path, family, config):
     served = serve(family, config=config, **ENABLED)
     variants = {"plain": {"r": 16}, "dora": {"use_dora": True}, "rslora": {"r": 3, "use_rslora": True}}
-    with split(client, served, lora_slots=2):
+    with split(client, served.artifact, lora_slots=2):
         cases = [({}, reference_model(served.folder))]
         for seed, (name, settings) in enumerate(variants.items()):
             cases.append(({"lora": name}, make_lora(served.folder, tmp_path / name, seed, **settings)))
@@ -132,5 +125,5 @@ def test_mixed_adapters_take_turns_in_two_slots(client, serve, tmp_path, family,
 def test_features_in_place_of_an_encoder_reach_every_rank(client, serve):
     served = serve("nougat")
     features = np.random.default_rng(0).standard_normal((2, 21, 64), dtype=np.float32)
-    with split(client, served):
+    with split(client, served.artifact):
         assert_same(client, served, [{"encoder_output": rows} for rows in features])

@@ -70,7 +70,7 @@ def test_options_that_find_no_use_are_listed(source, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_sequence_that_is_admitted_without_drafts_never_runs_the_head(source, tmp_path, monkeypatch):
+def test_a_sequence_that_is_admitted_without_drafts_never_runs_the_head(source, tmp_path, monkeypatch, untimed):
     target = source("llama", **TARGET)
     start = convert(target, Eagle3(reference_model(target)).save(tmp_path / "head"), tmp_path / "artifact")
     driver = start(speculation="auto", max_batch_size=64, kv_cache_tokens=4096)

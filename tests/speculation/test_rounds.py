@@ -40,13 +40,13 @@ def blurred(source, folder):
 
 
 @pytest.fixture(scope="module")
-def twins(source, tmp_path_factory):
-    return convert(source("llama"), source("llama"), tmp_path_factory.mktemp("twins"))
+def self_drafting(source, tmp_path_factory):
+    return convert(source("llama"), source("llama"), tmp_path_factory.mktemp("self_drafting"))
 
 
 @pytest.mark.parametrize("overlap", [True, False])
-def test_every_draft_of_a_twin_is_accepted(twins, oracle, device, overlap):
-    driver = twins(device=device, overlap=overlap, max_num_tokens=32)
+def test_a_model_accepts_all_of_its_own_drafts(self_drafting, oracle, device, overlap):
+    driver = self_drafting(device=device, overlap=overlap, max_num_tokens=32)
     tokens, drafted, accepted = generate(driver, PROMPTS)
     assert tokens == [oracle("llama").tokens(prompt, 24, eos_token_id=[10**6]) for prompt in PROMPTS]
     assert drafted == accepted > 48
@@ -54,12 +54,12 @@ def test_every_draft_of_a_twin_is_accepted(twins, oracle, device, overlap):
     steps = driver.executor.stats().steps
     tokens, drafted, accepted = generate(driver, PROMPTS[2:], 26, **sampled)
     assert (drafted, accepted, driver.executor.stats().steps - steps) == (20, 20, 6)
-    assert generate(twins(device=device, speculation="off"), PROMPTS[2:], 26, **sampled) == (tokens, 0, 0)
+    assert generate(self_drafting(device=device, speculation="off"), PROMPTS[2:], 26, **sampled) == (tokens, 0, 0)
 
 
 @pytest.mark.parametrize("overlap", [True, False])
-def test_a_drafter_that_runs_out_of_memory_fails_no_request(twins, oracle, overlap, monkeypatch):
-    driver, calls = twins(overlap=overlap, max_num_tokens=32), itertools.count(1)
+def test_a_drafter_that_runs_out_of_memory_fails_no_request(self_drafting, oracle, overlap, monkeypatch):
+    driver, calls = self_drafting(overlap=overlap, max_num_tokens=32), itertools.count(1)
     drafter = driver.executor._rank.drafter
     forward = drafter._forward
 
@@ -74,8 +74,8 @@ def test_a_drafter_that_runs_out_of_memory_fails_no_request(twins, oracle, overl
     assert drafted and next(calls) > 14
 
 
-def test_with_overlap_a_round_is_launched_before_the_last_is_read(twins, device, monkeypatch):
-    driver, pending = twins(device=device), []
+def test_with_overlap_a_round_is_launched_before_the_last_is_read(self_drafting, device, monkeypatch):
+    driver, pending = self_drafting(device=device), []
     launch = driver.executor._runner.launch
     monkeypatch.setattr(
         driver.executor._runner, "launch", lambda step: pending.append(step.chunks[0].pending) or launch(step)
@@ -86,8 +86,8 @@ def test_with_overlap_a_round_is_launched_before_the_last_is_read(twins, device,
 
 @slow
 @pytest.mark.parametrize("overlap", [True, False])
-def test_one_tenants_drafts_leave_room_for_anothers_prompt(twins, overlap):
-    driver = twins(overlap=overlap, max_batch_size=8, max_num_tokens=24)
+def test_one_tenants_drafts_leave_room_for_anothers_prompt(self_drafting, overlap):
+    driver = self_drafting(overlap=overlap, max_batch_size=8, max_num_tokens=24)
     driver.submit(*(Request(id=id, prompt=[9], decoding=Decoding(max_tokens=90), tenant="a") for id in range(6)))
     for _ in range(3):
         driver.poll()
@@ -125,8 +125,8 @@ def test_rounds_fit_into_graphs(source, tmp_path, monkeypatch, family):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("load", [{}, {"prompt_lookup_tokens": 4}], ids=str)
-def test_no_round_waits_for_the_device(twins, load):
-    driver = twins(device="cuda", **load)
+def test_no_round_waits_for_the_device(self_drafting, load):
+    driver = self_drafting(device="cuda", **load)
     options = {"temperature": 1.0, "top_k": 30, "repetition_penalty": 1.1, "logit_bias": ((50, 9.0), (60, 9.0))}
     expected = generate(driver, PROMPTS, **options)
     torch.cuda.set_sync_debug_mode("error")
@@ -156,9 +156,8 @@ def test_a_sequence_takes_up_drafts_when_the_load_falls(source, oracle, tmp_path
 
 
 @slow
-def test_a_grammar_takes_the_drafts_that_it_allows(twins, device, monkeypatch):
-    monkeypatch.setattr("model_executors.native.sampling.guidance._PATIENCE_SECONDS", 10)
-    drafting, plain = twins(device=device), twins(device=device, speculation="off")
+def test_a_grammar_takes_the_drafts_that_it_allows(self_drafting, device):
+    drafting, plain = self_drafting(device=device).in_lockstep(), self_drafting(device=device, speculation="off")
     for regex in (r"[^a-m]{30,40}", r"[\x00-\x7f]{7}"):
         options = {"regex": regex, "end_ids": (2,), "temperature": 1.0, "seed": 2}
         tokens, _, accepted = generate(drafting, PROMPTS, **options)
@@ -187,7 +186,7 @@ def test_a_quantized_model_gives_its_own_tokens(source, tmp_path, device):
     ],
 )
 def test_in_a_crowded_mix_each_request_gives_what_it_gives_without_drafts(
-    source, tmp_path, device, family, drafter, seed, load
+    source, tmp_path, device, untimed, family, drafter, seed, load
 ):
     rng, folder = random.Random(seed), source(family, **(TARGET if drafter == "eagle3" else {}))
     if drafter == "mtp":
@@ -203,7 +202,7 @@ def test_in_a_crowded_mix_each_request_gives_what_it_gives_without_drafts(
     expected = plain.run(*requests)
 
     tight = {"kv_cache_tokens": 240, "max_batch_size": 8, "max_num_tokens": 40, "lora_slots": 2}
-    mixed, cancelled = start(device=device, **tight | load), set()
+    mixed, cancelled = start(device=device, **tight | load).in_lockstep(late_masks=0.4), set()
     for request in requests:
         mixed.submit(request)
         for _ in range(rng.randint(0, 4)):
@@ -251,9 +250,9 @@ def test_a_sequence_that_loses_its_drafter_in_the_middle_of_a_replay_goes_on(sou
     assert driver.answers[0].tokens[0] == [50] * 8
 
 
-def test_a_draw_that_runs_out_of_memory_among_drafts_fails_only_its_request(twins, monkeypatch):
+def test_a_draw_that_runs_out_of_memory_among_drafts_fails_only_its_request(self_drafting, monkeypatch):
     monkeypatch.setattr("model_executors.native.sampling.sampler.COPIED_ROWS", 2)
-    driver = twins()
+    driver = self_drafting()
     draw = driver.executor._sampler._draw
 
     def short_of_memory(logits, sequences, rows):

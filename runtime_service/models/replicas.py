@@ -65,16 +65,17 @@ class Replicas:
 
     async def report(self) -> None:
         """Runs until it is cancelled. A replica that cannot write to the store serves all the same."""
-        last, problem = _Note("", 0.0, {}), ""
+        last, warned = _Note("", 0.0, {}), False
         while True:
             changed, note = self._models.changed, self._own()
             if note.models != last.models or note.time - last.time > _BEAT_SECONDS:
                 try:
                     await asyncio.to_thread(self._write, note, tidy=not last.time)
-                    problem = ""
+                    warned = False
                 except (ServiceError, OSError) as error:
-                    if not problem:
-                        log.warning("Other replicas cannot see this one: %s", problem := str(error))
+                    if not warned:
+                        log.warning("Other replicas cannot see this one: %s", error)
+                    warned = True
                 last = note
             await changed.wait()
 

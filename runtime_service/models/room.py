@@ -1,7 +1,7 @@
 """Which models hold the devices' memory, which keep a copy in the host's, and who must make room for whom.
 
-The sums are of what workers say that they hold. They never refuse a model: one that does not fit by them, with nobody
-left to make room, tries all the same.
+The sizes are the footprints that workers report. They are estimates, so no model is refused because of them: one that
+seems too large still tries to load, once no other can make room.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
     from runtime_service.models.sleeper import Sleeper
 
 # A caller that sends one request after another leaves gaps, which do not make its model idle.
-_GAP_SECONDS = 0.1
+_IDLE_SECONDS = 0.1
 # A footprint includes slack that is seldom used, so a second model may fit where the sum is this far above the device.
-_DOUBT = 1.15
+_OVERCOMMIT = 1.15
 
 
 class Room:
@@ -55,19 +55,19 @@ class Room:
     def holds_two(self, instance: ModelInstance) -> bool:
         """Whether its devices could have a second model of its size. True if only trying can tell."""
         footprint = instance.worker.capabilities.footprint
-        most = _DOUBT * footprint.capacity
+        most = _OVERCOMMIT * footprint.capacity
         return 2 * footprint.awake <= min(most, self._awake_bytes or most)
 
     def is_short_for(self, guest: Sleeper) -> bool:
         return bool(self.rivals(guest, self._lacking(guest)))
 
     def rivals(self, guest: Sleeper, devices: Collection[str]) -> list[Sleeper]:
-        """Those that can give it memory on these devices. A swap or a canary has its own rules for its model."""
+        """Those that can give it memory on these devices. A new version never displaces its own model's others."""
         others = (each for each in self._others(guest) if not (guest.starting and each.name == guest.name))
         return [each for each in others if each.can_make_room and not each.devices.isdisjoint(devices)]
 
     async def clear_for(self, guest: Sleeper, at_least: int = 0) -> None:
-        """Put others to sleep until the guest fits, and `at_least` so many. Call this inside `queue`."""
+        """Put others to sleep until the guest fits and `at_least` of them have gone. Call this inside `queue`."""
         most_left = len(self.rivals(guest, guest.devices)) - at_least
         while True:
             rivals = self.rivals(guest, guest.devices)
@@ -134,14 +134,14 @@ class Room:
 
 
 def _ask_to_leave(rivals: list[Sleeper]) -> float | None:
-    """Start the next one's sleep, or return in how many seconds that is due. Otherwise a change must be awaited."""
+    """Put the next rival to sleep if that is due. Returns the seconds until it is, or None to wait for a change."""
     leaving = [each for each in rivals if each.giving_way]
     staying = [each for each in rivals if not (each.moving or each.giving_way)]
     if any(not each.instance.gate.inside for each in leaving):
         return None
     if idle := [each for each in staying if not each.instance.gate.inside]:
         chosen = min(idle, key=_last_use)
-        due = min(_last_use(chosen) + _GAP_SECONDS, chosen.turn_end)
+        due = min(_last_use(chosen) + _IDLE_SECONDS, chosen.turn_end)
     elif staying and not leaving:
         chosen = min(staying, key=lambda each: each.turn_end)
         due = chosen.turn_end

@@ -104,7 +104,7 @@ class Served:
             self._on_change()
 
     def make_way(self) -> None:
-        """During a change: a canary's load may take long, and must hold up neither its own end nor a restart."""
+        """Interrupt a canary's load, if its cancellation or a restart of the stable version is waiting behind it."""
         if self._canary_is_unwanted() or self._stable_comes_first():
             self.canary.interrupt()
 
@@ -150,7 +150,7 @@ class Served:
     def _stable_comes_first(self) -> bool:
         if (record := self.record) is None or not self.stable.due(record.version):
             return False
-        # A canary that was promoted while it loads is the stable side's due work, if that side serves meanwhile.
+        # A canary that is promoted while it loads is the new stable version. It may go on if the old one still serves.
         promoted = self._following == record.version
         return not (promoted and self.stable.ready)
 

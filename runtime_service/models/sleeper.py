@@ -49,7 +49,7 @@ class Sleeper:
         """`launch` starts a worker. `on_failure` hears of those failures that a wake cannot mend."""
         self.name = name
         self.instance = instance
-        # Until then it keeps its device while it is busy.
+        # Before this time, it gives up its device to another model only if it is idle.
         self.turn_end = 0.0
         self.starting = False
         self._room = room
@@ -301,10 +301,11 @@ class Sleeper:
         if self.footprint.awake or not self.starting:
             async with room.queue(self.devices):
                 await room.clear_for(self)
-        # Its share is noted at once, so the next in line need not wait for it to load.
+        # Outside the queue: its footprint counts from here on, so the next model need not wait for it to load.
         if await self._try_device():
             return
-        # The sums miss other programs, and models of unknown size. So nobody may pass it now, and ever more make room.
+        # Other programs or models of unknown size hold the memory. It now keeps its place in the queue, and twice as
+        # many models make room after each failure.
         async with room.queue(self.devices):
             for attempt in itertools.count():
                 await room.clear_for(self, at_least=2**attempt)
@@ -314,11 +315,11 @@ class Sleeper:
     async def _try_device(self) -> bool:
         """False if it found too little memory, and others can make room."""
         instance, began = self.instance, time.monotonic()
-        # One who was in the way may have gone by the time that the shortage is known.
+        # The model that caused a shortage may be gone by the time that the load fails.
         self._arriving, had_rivals = True, self._has_rivals
         try:
             await self._take_device()
-            # A worker sizes its cache once.
+            # A worker sizes its cache once, so one that others crowded is started again after they have made room.
             crowded = instance.asleep != "host" and instance.worker.capabilities.crowded
             if crowded and (had_rivals or self._has_rivals):
                 await instance.stop()
@@ -330,7 +331,7 @@ class Sleeper:
         finally:
             self._arriving = False
             self._room.note_change()
-        # A turn is no shorter than it took to begin, or little but waking would be done.
+        # A turn lasts at least as long as the wake did, or the device would spend most of its time on wakes.
         instance.gate.last_use = now = time.monotonic()
         self.turn_end = now + max(self._room.turn_seconds, now - began)
         return True
@@ -338,7 +339,7 @@ class Sleeper:
     async def _take_device(self) -> None:
         instance = self.instance
         if instance.asleep == "host":
-            # If its worker dies, it is asleep on disk.
+            # If its worker dies meanwhile, a new one is started below.
             with contextlib.suppress(Unavailable):
                 await instance.worker.perform(Wake())
             if instance.has_worker:

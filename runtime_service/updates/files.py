@@ -26,7 +26,7 @@ def holds_shared(pid: int, descriptor: int, secret: str) -> bool:
 
 
 def open_shared(pid: int, descriptor: int, secret: str, size: int, held: ExitStack) -> Path:
-    """Only one who may read a process's descriptors can know the secret, and no other kind of file has such a name."""
+    """The secret in the file's name proves that it is the caller's own, so no caller can have another file read."""
     if not _SECRET.fullmatch(secret):
         raise InvalidArgument("INVALID_FIELD", "secret must be 32 hexadecimal digits, in lower case.")
     try:

@@ -13,7 +13,8 @@ _READ_BY_WORKER = ("checkpoint/", "drafter/", "tokenizer/tokenizer.json", "token
 def can_reuse_worker(old: ModelInstance, new: ModelInstance) -> bool:
     if not (old.backend == new.backend == "native" and old.running and not old.asleep):
         return False
-    # It knows an adapter by its stored digest, and a window needs a load check of its own.
+    # The worker would go on using DoRA adapters that it derived from the old weights. And it could not run the load
+    # check, which needs a model without `attention_window`.
     if old.worker.has_bound_loras or new.options.attention_window or new.spec.decoder.pooler or new.spec.mel_bins:
         return False
     return _shape(old) == _shape(new)

@@ -1,4 +1,4 @@
-"""The books of the host tier: which pages leave the device for host memory, and which come back. No tensors."""
+"""The host tier's bookkeeping: which pages leave the device for host memory, and which come back. No tensors."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -23,7 +23,7 @@ class HostTier(NamedTuple):
 class TieredPool(PagePool):
     """An evicted page goes on under its key in `host`. `find` gives it as the negative of its number there.
 
-    Transfers run one after another, so they need no care among themselves. Steps run beside them, and wait for a
+    Transfers run one after another, so they cannot race each other. Steps run beside them, and wait for a
     page's latest transfer before they read what it brings or overwrite what it takes away.
     """
 

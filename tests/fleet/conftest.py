@@ -30,18 +30,26 @@ def seaweed():
             server.stop()
 
 
-@pytest.fixture
-def s3_url(seaweed, monkeypatch):
-    """An unused prefix, which this process and its children can reach."""
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    for name, value in (CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{HOST}:{seaweed.port}", "NO_PROXY": HOST}).items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+@pytest.fixture(scope="module")
+def bucket_url(seaweed):
+    """A bucket that this process and its children can reach."""
+    variables = CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://{HOST}:{seaweed.port}", "NO_PROXY": HOST}
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("AWS_")]:
+            patch.delenv(name)
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield f"s3://{BUCKET}"
 
 
 @pytest.fixture
-def proxy(seaweed, s3_url, monkeypatch):
+def s3_url(bucket_url):
+    """An unused prefix."""
+    return f"{bucket_url}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(seaweed, bucket_url, monkeypatch):
     """Stands between the store and whatever opens it from now on."""
     with closing(Proxy(seaweed.port)) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)

@@ -1,5 +1,6 @@
 """PostgreSQL and SeaweedFS on loopback, and a proxy with which a test can cut the store off."""
 
+import itertools
 import json
 import os
 import shutil
@@ -8,7 +9,7 @@ import socket
 import subprocess
 import threading
 import urllib.request
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psycopg
@@ -19,11 +20,19 @@ from tests.support.services import wait_until
 HOST = "127.0.0.1"
 BUCKET = "fleet"
 CREDENTIALS = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_REGION": "us-east-1"}
+# The kernel gives out ports from 32768 on, so no other socket gets one of these while its server starts or restarts.
+# Test processes that run side by side begin at different ones.
+_ports = itertools.count(10_000 + os.getpid() % 400 * 50)
 
 
 def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((HOST, 0))).getsockname()[1] for _ in range(count)]
+    return list(itertools.islice(filter(_is_free, _ports), count))
+
+
+def _is_free(port):
+    with suppress(OSError), socket.create_server((HOST, port)):
+        return True
+    return False
 
 
 def _program(name):

@@ -21,8 +21,8 @@ def _ended(client):
 
 
 def _unfinished(client):
-    """A build can move from one list to the other between the calls, so this asks for one of them twice."""
-    return len({build.id for state in ("queued", "running", "queued") for build in client.list_builds(state)})
+    """This can miss a build that moves from one list to the other between the calls."""
+    return len({build.id for state in ("queued", "running") for build in client.list_builds(state)})
 
 
 def test_100_builds_end_once_through_kills_a_database_crash_and_collections(fleet, postgres, source, tmp_path):
@@ -59,7 +59,7 @@ def test_100_builds_end_once_through_kills_a_database_crash_and_collections(flee
             postgres.start()
         clients[1].collect_garbage(min_age_seconds=0)
     assert submit(0).id == jobs[0].id
-    wait_until(lambda: not _unfinished(client), timeout=600, interval=0.2)
+    wait_until(lambda: not _unfinished(client) and len(_ended(client)) >= 100, timeout=600, interval=0.2)
 
     builds = _ended(client)
     assert builds.keys() == {job.id for job in jobs} and len(builds) == 100
@@ -100,7 +100,7 @@ def test_a_worker_wrongly_thought_dead_publishes_nothing(fleet, source, tmp_path
 
 
 def test_a_store_that_is_down_or_a_full_disk_fails_cleanly_and_recovers(fleet, proxy, source):
-    api, worker = fleet.api(), fleet.worker(job_retries=1)
+    api, worker = fleet.api(), fleet.worker(job_retries=2)
     client, model = api.ready().client, source("llama")
     worker.ready()
 
@@ -109,7 +109,7 @@ def test_a_store_that_is_down_or_a_full_disk_fails_cleanly_and_recovers(fleet, p
     doomed = client.build(model, "model", verify=False)
     error = failure(doomed.wait)
     assert (error.code, error.reason) == (grpc.StatusCode.UNAVAILABLE, "STORE_UNAVAILABLE")
-    assert sum("Trying again" in event.message for event in doomed.watch()) == 1
+    assert sum("Trying again" in event.message for event in doomed.watch()) == 2
 
     patient = client.build(model, "model", verify=False)
     assert any("Trying again" in event.message for event in patient.watch())

@@ -1,10 +1,10 @@
 """Whisper through gRPC, beside transformers' `generate` in-process, on the same folder and the same recordings.
 
-    python -m benchmarks.speech [--layers 32] [--batches 1 64] [--dtype float16] [--device cuda] [--files FOLDER]
+    python -m benchmarks.speech [--layers 32] [--batches 1 64] [--dtype float16] [--device cuda]
 
 The model has large-v3's shape and random weights. Each recording is 30 s of its own noise, and gives a fixed number of
 tokens. The spectrogram counts on both sides, and decoding the file only on ours. Each figure is the median of
-interleaved rounds.
+interleaved rounds. Nothing is downloaded, and the runtime needs the extra `speech`.
 """
 
 import argparse
@@ -19,31 +19,57 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 import torch
 import transformers
+from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
 import enginehouse
 
 TARGETS = {1: 5, 64: 2}
-# Its tokenizer and generation settings stand in for large-v3's, which have one more language.
-SMALL_MODEL = "openai/whisper-tiny"
+WORDS, TIMESTAMPS = 50257, 1501
+SPECIAL_TOKENS = (
+    *("endoftext", "startoftranscript", *LANGUAGES),
+    *("translate", "transcribe", "startoflm", "startofprev", "nospeech", "notimestamps"),
+)
+IDS = {name: token for token, name in enumerate(SPECIAL_TOKENS, WORDS)}
 SHAPE = {"d_model": 1280, "num_mel_bins": 128}
 EACH_STACK = {"attention_heads": 20, "ffn_dim": 5120}
 RATE, SECONDS = 16000, 30
 library: Any = transformers
 
 
-def write_model(folder: Path, files: str, layers: int, dtype: torch.dtype, device: str) -> Any:
-    own = EACH_STACK | {"layers": layers}
+def write_tokenizer(folder: Path) -> None:
+    """Made-up words, and large-v3's special tokens at their own ids."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    words = [*letters, *(f"w{number}" for number in range(len(letters), WORDS))]
+    tokenizer = library.WhisperTokenizer(vocab={word: token for token, word in enumerate(words)}, merges=[])
+    tokenizer.add_tokens([f"<|{name}|>" for name in SPECIAL_TOKENS], special_tokens=True)
+    tokenizer.add_tokens([f"<|{step / 50:.2f}|>" for step in range(TIMESTAMPS)])
+    tokenizer.save_pretrained(folder)
+
+
+def write_model(folder: Path, layers: int, dtype: torch.dtype, device: str) -> Any:
+    own, end, vocab_size = EACH_STACK | {"layers": layers}, IDS["endoftext"], IDS["notimestamps"] + 1 + TIMESTAMPS
     stacks = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in own.items()}
-    config = library.WhisperConfig.from_pretrained(files, **SHAPE, **stacks)
+    ids = {f"{role}_token_id": end for role in ("bos", "eos", "pad")}
+    ids["decoder_start_token_id"] = IDS["startoftranscript"]
+    config = library.WhisperConfig(vocab_size=vocab_size, **SHAPE, **stacks, **ids)
     with torch.device(device):
         model = library.WhisperForConditionalGeneration(config).to(dtype).eval()
-    model.generation_config = library.GenerationConfig.from_pretrained(files)
-    # Random weights would write timestamps, after which the peer hears the rest of the window again.
-    model.generation_config.suppress_tokens += range(config.eos_token_id + 1, config.vocab_size)
+    model.generation_config = library.GenerationConfig(
+        **ids,
+        max_length=config.max_target_positions,
+        is_multilingual=True,
+        lang_to_id={f"<|{code}|>": IDS[code] for code in LANGUAGES},
+        task_to_id={task: IDS[task] for task in ("translate", "transcribe")},
+        no_timestamps_token_id=IDS["notimestamps"],
+        begin_suppress_tokens=[end],
+        # Random weights would write timestamps, after which the peer hears the rest of the window again.
+        suppress_tokens=list(range(end + 1, vocab_size)),
+    )
     model.save_pretrained(folder)
-    library.AutoTokenizer.from_pretrained(files).save_pretrained(folder)
+    write_tokenizer(folder)
     return model
 
 
@@ -84,15 +110,12 @@ def main() -> None:
     parser.add_argument("--dtype", default="float16")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument(
-        "--files", default=SMALL_MODEL, help=f"a folder with the configs and tokenizer of {SMALL_MODEL}"
-    )
     arguments = parser.parse_args()
     random, tokens = np.random.default_rng(0), arguments.tokens
     device = torch.cuda.get_device_name() if arguments.device == "cuda" else "cpu"
     with tempfile.TemporaryDirectory() as scratch, enginehouse.local(Path(scratch, "home")) as client:
         folder = Path(scratch, "source")
-        peer = write_model(folder, arguments.files, arguments.layers, getattr(torch, arguments.dtype), arguments.device)
+        peer = write_model(folder, arguments.layers, getattr(torch, arguments.dtype), arguments.device)
         extractor = library.WhisperFeatureExtractor(SHAPE["num_mel_bins"])
         # The peer needs room for its own cache.
         memory: Any = {"memory_fraction": 0.45} if arguments.device == "cuda" else {}

@@ -188,6 +188,7 @@ class NativeExecutor:
         if self._rank.tower:
             self._fail_pictures(self._rank.tower.supply(step))
         self._runner.prepare(step)
+        self._intake.release_sounds()
         forward = self._runner.launch(step) if step else None
         while self._intake.failed:
             self._recorder.fail(*self._intake.failed.popitem())

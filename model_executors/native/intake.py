@@ -35,6 +35,8 @@ class Intake:
         self._following: dict[Job, list[Guide]] = {}
         self._table = lru_cache(_CACHED_TABLES)(self._load)
         self._stem = Stem(folder / "checkpoint" / "encoder", model.device) if model.spec.mel_bins else None
+        # Jobs that hold the stem's rows.
+        self._sounding: set[Job] = set()
         # Jobs that can never start. The caller fails and clears them.
         self.failed: dict[Job, ServiceError] = {}
 
@@ -62,7 +64,14 @@ class Intake:
             self.failed[job] = error
             return False
 
+    def release_sounds(self) -> None:
+        """Call this once a step's sources are encoded. A job that is preempted later gets its rows again."""
+        for job in [job for job in self._sounding if job.rows]:
+            self._sounding.remove(job)
+            job.table = None
+
     def end(self, job: Job) -> None:
+        self._sounding.discard(job)
         if compiling := self._compiling.pop(job, None):
             self.guides.release(compiling)
         for guide in self._following.pop(job, ()):
@@ -101,6 +110,7 @@ class Intake:
             rows = self._stem(job.request.audio)
             # The other ranks get them from the host.
             job.table = rows if self._model.group.size == 1 else rows.cpu()
+            self._sounding.add(job)
         return True
 
     def _load(self, field: str, rows: Rows, width: int) -> Tensor:

@@ -1,18 +1,23 @@
 """A tiny random Whisper with a window of one second, in this process: what the published weights do not reach."""
 
+import weakref
+
 import numpy as np
 import peft
 import pytest
 import torch
 import transformers
+from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 from builder_service.convert import plan_conversion
 from model_executors.commands import StageTensors
+from model_executors.native.speech.stem import Stem
 from model_executors.probes import complete
 from model_executors.protocol import Audio, Decoding, Request, Rows, TensorFile
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
+from tests.native.driving import Driver
 from tests.pooling.running import convert, opened
 from tests.pooling.test_adapters import stored
 
@@ -47,6 +52,7 @@ def request(number, folder, lora=None, timestamps=False):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_each_sound_and_adapter_of_a_batch_gives_transformers_logits(source, ranks, tmp_path):
     targets = ["q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"]
+    torch.manual_seed(1)
     settings = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)
     model = peft.get_peft_model(transformers.WhisperForConditionalGeneration.from_pretrained(source), settings).eval()
     model.save_pretrained(tmp_path / "adapter")
@@ -69,6 +75,26 @@ def test_each_sound_and_adapter_of_a_batch_gives_transformers_logits(source, ran
         assert executor.perform(StageTensors(str(source / "model.safetensors"))).failure.reason == "NOT_UPDATABLE"
         found = [np.load(outputs[number][-1].details.generation_logits)[0] for number in range(4)]
     np.testing.assert_allclose(found, truth, atol=1e-3)
+
+
+def test_the_stems_rows_go_once_they_are_encoded_and_come_again_after_a_preemption(source, tmp_path, monkeypatch):
+    made, call = [], Stem.__call__
+
+    def watched(self, audio):
+        made.append(weakref.ref(rows := call(self, audio)))
+        return rows
+
+    monkeypatch.setattr(Stem, "__call__", watched)
+    subject = convert(source, tmp_path / "built")
+    asked = [replace(request(number, tmp_path), decoding=Decoding(max_tokens=100)) for number in range(2)]
+    with opened(subject, device="cpu") as executor:
+        expected = [answer.tokens for answer in Driver(executor).run(*asked)]
+        executor.submit(asked)
+        executor.poll(0)
+        assert executor.stats().running == 2 and [each() for each in made] == [None] * 4
+    with opened(subject, device="cpu", kv_cache_tokens=256) as executor:
+        assert [answer.tokens for answer in Driver(executor).run(*asked)] == expected
+        assert executor.stats().preemptions and len(made) > 6
 
 
 def test_what_cannot_apply_is_refused_by_name(source):

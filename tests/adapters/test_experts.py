@@ -175,6 +175,7 @@ def test_an_adapter_from_before_peft_swapped_its_axes(parameters, source, tmp_pa
     model = reference_model(base)
     for layer in model.model.layers:
         layer.mlp.experts.is_transposed = True
+    torch.manual_seed(0)
     config = peft.LoraConfig(r=2, target_modules=[], target_parameters=parameters, init_lora_weights=False)
     model = peft.get_peft_model(model, config)
     model.save_pretrained(adapter)

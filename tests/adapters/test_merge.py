@@ -78,6 +78,7 @@ def test_a_merged_build_equals_peft_and_is_verified(client, source, merged, tmp_
 def test_an_adapter_may_grow_the_vocabulary(client, source, merged, tmp_path, saved):
     base = source("llama", **TIED)
     grown = reference_model(base)
+    torch.manual_seed(0)
     grown.resize_token_embeddings(VOCAB_SIZE + 8, mean_resizing=False)
     targets = ["q_proj"] if saved else ["q_proj", "embed_tokens"]
     config = peft.LoraConfig(target_modules=targets, modules_to_save=saved, init_lora_weights=False)

@@ -71,6 +71,7 @@ def test_a_config_with_a_byte_order_mark_and_crlf_is_read(tmp_path):
 
 @pytest.mark.parametrize("alpha, dtype", [(4, "BF16"), (0.7, "F32")])
 def test_storing_loses_nothing(tmp_path, alpha, dtype):
+    torch.manual_seed(0)
     tensors = {name: torch.randn(tensor.shape).bfloat16() for name, tensor in PAIR.items()}
     lora = import_lora(write_peft(tmp_path, tensors, lora_alpha=alpha), SPEC)
     write_lora(tmp_path / "stored", lora)

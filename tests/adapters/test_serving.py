@@ -8,7 +8,10 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+from model_executors.probes import complete
+from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from model_formats.adapters.tables import PromptTable, write_table
+from tests.adapters.peft_files import random_peft
 from tests.adapters.peft_models import (
     ENABLED,
     GREEDY,
@@ -18,6 +21,8 @@ from tests.adapters.peft_models import (
     make_table,
     servable_modules,
 )
+from tests.pooling.running import convert, opened
+from tests.pooling.test_adapters import stored
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 # For each family: a module of the attention, one of the MLP, and a selection of its own.
@@ -84,9 +89,20 @@ def test_every_variant_equals_peft_in_one_batch(client, serve, tmp_path, family)
 
     # Loaded adapters start at once, so the second round shares its steps.
     check_in_one_batch(client, served.name, cases)
-    steps = client.get_model(served.name).stats.steps
     check_in_one_batch(client, served.name, cases[::-1] * 2)
-    assert client.get_model(served.name).stats.steps - steps < len(cases) * GREEDY["max_tokens"]
+
+
+def test_adapters_tables_and_neither_share_their_steps(source, tmp_path):
+    subject = convert(source("llama"), tmp_path / "built", dtype="float32", **ENABLED)
+    loras = [stored(random_peft(source("llama"), tmp_path / str(seed), seed), subject) for seed in range(2)]
+    save_file({"rows": np.ones((3, 64), np.float32)}, table := tmp_path / "table")
+    cases = [{}, *({"lora": lora} for lora in loras), {"prompt_table": Rows(TensorFile("table", str(table)), 3)}]
+    requests = [Request(id=n, prompt=[5, 6, 7], decoding=Decoding(max_tokens=6), **own) for n, own in enumerate(cases)]
+    with opened(subject) as executor:
+        complete(executor, requests)
+        steps = executor.stats().steps
+        complete(executor, requests)
+        assert executor.stats().steps - steps == 6
 
 
 @pytest.mark.slow
@@ -118,6 +134,7 @@ def test_a_table_may_be_an_array_or_a_file_of_arrays(client, serve, tmp_path):
 
 def test_rows_trained_without_positions_get_none(client, serve, tmp_path):
     served = serve("gpt2", **ENABLED)
+    torch.manual_seed(0)
     model, rows, prompt = reference_model(served.folder), torch.randn(4, 64), [5, 6, 7]
     write_table(tmp_path / "table", PromptTable(rows.numpy(), positioned=False))
     client.put_prompt_table(served.name, "unpositioned", tmp_path / "table")

@@ -15,6 +15,7 @@ from enginehouse.results import join
 from tests.pictures.files import anthropic_part, claiming, data_url, openai_part, saved
 from tests.pictures.tiny import IMAGE, picture, write_source
 from tests.support.http import send
+from tests.support.services import wait_until
 
 pytestmark = pytest.mark.slow
 GREEDY = {"max_tokens": 5, "temperature": 0, "ignore_eos": True}
@@ -156,7 +157,6 @@ def test_bad_requests_fail_alone_and_by_name(client, served, serve):
         (reader, {"prompt": "Read it."}, "INVALID_PROMPT", "images"),
         (serve().name, {"messages": shown}, "INVALID_PROMPT", "no vision tower"),
     ]
-    before = set(client.home.rglob("model-*/*.safetensors"))
     requests = [{"model": model, **request} for model, request, *_ in cases]
     *refused, last = client.generate_many(chatty, [*requests, {"images": [ONE]}], raise_errors=False, **GREEDY)
     for result, (*_, reason, words) in zip(refused, cases, strict=True):
@@ -164,4 +164,6 @@ def test_bad_requests_fail_alone_and_by_name(client, served, serve):
     assert len(last.token_ids) == 5
     with pytest.raises(enginehouse.Error, match="no token ids"):
         client.tokenize(reader, "", images=[ONE])
-    assert set(client.home.rglob("model-*/*.safetensors")) <= before, "what the pictures became is gone"
+    # What the pictures became is removed, just after the answer.
+    folders = [path.parents[2] for path in client.home.glob("runtime/*/model-*/artifact/tokenizer/pictures.json")]
+    wait_until(lambda: folders and not any(file for folder in folders for file in folder.glob("*.safetensors")))

@@ -97,13 +97,15 @@ def test_bad_requests_fail_alone_and_by_name(client, whisper, serve):
         (whisper, {"audio": file, "language": "Elvish"}, "UNKNOWN_LANGUAGE"),
         (whisper, {"audio": file, "timestamps": True, "logprobs": 1}, "INVALID_OPTIONS"),
         (whisper, {"audio": file, "logits_processors": ["=timestamps"]}, "LIMIT_EXCEEDED"),
+        (whisper, {"audio": file, "compression_ratio_threshold": 1.35}, "UNKNOWN_OPTION"),
+        (whisper, {"audio": file, "temperature": (0.0, 0.2)}, "INVALID_OPTION"),
         (text_model := serve("llama").name, {"audio": file}, "INVALID_PROMPT"),
         (text_model, {"prompt": "Hello", "language": "en"}, "INVALID_PROMPT"),
     ]:
         with pytest.raises(enginehouse.Error) as caught:
             client.generate(model, **request)
         assert caught.value.reason == reason
-    assert client.generate(whisper, audio=file, deadline_seconds=0.2).finish_reason == "deadline"
+    assert client.generate(whisper, audio=file, deadline_seconds=1e-6).finish_reason == "deadline"
 
 
 def post(client, route, headers=None, **fields):

@@ -28,7 +28,7 @@ from service_core.textfiles import read_json
 # Of these vision models, only a submodule runs without a picture.
 _TEXT_PARTS = {"vision-encoder-decoder": "decoder", "pix2struct": "decoder", "blip-2": "language_model"}
 # transformers reads their experts only fused, and quantizers save them apart.
-_FUSED_ONLY = ("gemma4", "gemma4_text", "qwen3_vl_moe")
+_FUSED_ONLY = ("gemma4", "gemma4_text", "llama4", "llama4_text", "qwen3_vl_moe")
 
 
 @torch.no_grad()
@@ -63,7 +63,7 @@ def load_model(
         for name, edit in edit_targets([edit for edit in edits if not is_table_edit(edit)], tensors):
             tensors[name] = edit.apply(tensors[name]).to(dtype or tensors[name].dtype)
         if model_type in _FUSED_ONLY:
-            _fuse_experts(tensors)
+            _fuse_experts(tensors, inputs_first=model_type.startswith("llama4"))
         # Only the eager attention applies every option, such as Gemma 2's cap on scores.
         # But in transformers 4, Falcon's adds ALiBi twice.
         attention = "sdpa" if model_type == "falcon" else "eager"
@@ -154,15 +154,16 @@ def _expand_mxfp4(tensors: dict[str, torch.Tensor]) -> None:
         tensors[name] = convert_moe_packed_tensors(tensors.pop(f"{name}_blocks"), tensors.pop(f"{name}_scales")).cpu()
 
 
-def _fuse_experts(tensors: dict[str, torch.Tensor]) -> None:
+def _fuse_experts(tensors: dict[str, torch.Tensor], inputs_first: bool) -> None:
     def stacked(module: str, matrix: str) -> torch.Tensor:
         names = (f"{module}.{expert}.{matrix}.weight" for expert in itertools.count())
         return torch.stack([tensors.pop(name) for name in itertools.takewhile(tensors.__contains__, names)])
 
     first = ".0.down_proj.weight"
     for module in [name.removesuffix(first) for name in tensors if name.endswith(f".experts{first}")]:
-        tensors[f"{module}.gate_up_proj"] = torch.cat([stacked(module, "gate_proj"), stacked(module, "up_proj")], 1)
-        tensors[f"{module}.down_proj"] = stacked(module, "down_proj")
+        gate_up = torch.cat([stacked(module, "gate_proj"), stacked(module, "up_proj")], 1)
+        for name, fused in (("gate_up_proj", gate_up), ("down_proj", stacked(module, "down_proj"))):
+            tensors[f"{module}.{name}"] = fused.mT.contiguous() if inputs_first else fused
 
 
 def _add_yarn_temperature(model: Any) -> None:

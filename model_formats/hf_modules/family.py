@@ -214,7 +214,7 @@ class _Mapping:
             self._take(target := f"{prefix}{name}.{key}", source, rule.transform)
             matrix, _, kind = key.partition(".")
             if kind == "weight":
-                self._rules[target] = by_expert(self._rules[target])
+                self._rules[target] = self._names.apart(path, key) or by_expert(self._rules[target])
                 experts, outputs, inputs = rule.transform(self._dry.tensors[source]).shape
                 yield Projection(
                     path=f"{name}.{matrix}",

@@ -55,6 +55,12 @@ class StoredNames:
         kin = [path, source, *(other for other, its in self._tied.items() if its == source)]
         return next((self._rules[one] for one in kin if one in self._rules), Rule(source))
 
+    def apart(self, experts: str, tensor: str) -> Rule | None:
+        """Quantizers save each expert's tensors apart, also where the library has no rule that fuses them again."""
+        first = f"{experts}.0.{tensor}"
+        name = next((name for name in self.foreign if f".{name}".endswith(f".{first}")), None)
+        return Rule(f"{name.removesuffix(first)}{experts}.{{e}}.{tensor}") if name else None
+
 
 def by_expert(rule: Rule) -> Rule:
     """The same rule with `{e}`, if all it does is stack one stored matrix for each expert.

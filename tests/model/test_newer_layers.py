@@ -25,6 +25,7 @@ from model_formats.spec.feed_forward import Experts
 from model_formats.spec.weight_formats import Float, Fp8, Mxfp4
 from service_core.options.build import BuildOptions
 from tests.convert.helpers import copy_of, edit_json, edit_weights
+from tests.hf_modules.shrinking import write_tiny
 from tests.model.running import all_logits, build, convert, token_lists
 from tests.model.test_families import DEVICES
 from tests.support.batches import make_batch
@@ -198,21 +199,22 @@ def test_experts_are_written_one_at_a_time(tmp_path, monkeypatch):
 
 
 def with_experts_apart(tensors):
-    """As quantizers save them."""
+    """As quantizers save them. Llama 4's fused tensors have their inputs first."""
     for name in [name for name in tensors if name.endswith(".experts.gate_up_proj")]:
         module = name.removesuffix(".gate_up_proj")
-        gate, up = tensors.pop(name).chunk(2, 1)
-        for matrix, stacked in (("gate", gate), ("up", up), ("down", tensors.pop(f"{module}.down_proj"))):
+        fused = tensors.pop(name), tensors.pop(f"{module}.down_proj")
+        gate_up, down = (each.mT.contiguous() if ".feed_forward." in module else each for each in fused)
+        for matrix, stacked in zip(("gate", "up", "down"), (*gate_up.chunk(2, 1), down), strict=True):
             tensors |= {f"{module}.{index}.{matrix}_proj.weight": each.clone() for index, each in enumerate(stacked)}
 
 
 @needs_gemma4
-@pytest.mark.parametrize("family", ["gemma4", "qwen3_vl_moe"])
+@pytest.mark.parametrize("family", ["gemma4", "qwen3_vl_moe", "llama4"])
 def test_experts_that_transformers_reads_only_fused_may_be_stored_apart(family, tmp_path):
     # Under transformers 4, importing it would skip this whole file.
     from tests.pictures.tiny import write_source
 
-    fused = write_source(family, tmp_path / "fused")
+    (write_tiny if family == "llama4" else write_source)(family, fused := tmp_path / "fused")
     edit_weights(apart := copy_of(fused, tmp_path / "apart"), with_experts_apart)
     assert any(name.endswith(".experts.3.up_proj.weight") for name in load_file(apart / "model.safetensors"))
     expected, actual = (convert(each, each / "artifact") / "rank0.safetensors" for each in (fused, apart))

@@ -29,7 +29,7 @@ _PRUNING_SECONDS = 600
 
 
 async def serve(settings: WorkerSettings) -> None:
-    """A mere worker's server answers health checks alone."""
+    """A process that is only a worker serves nothing but health checks."""
     server = Server(settings)
     async with AsyncExitStack() as stack:
         service = "enginehouse-builder" if isinstance(settings, BuilderSettings) else "enginehouse-worker"

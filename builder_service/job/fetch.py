@@ -1,4 +1,4 @@
-"""Brings a build's source, tokenizer and adapter to this machine."""
+"""Brings a build's source, tokenizer, adapter and drafter to this machine."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -50,17 +50,14 @@ def require_unchanged(job: Job, inputs: dict[str, Input]) -> None:
 def _fetch(job: Job, field: str, preview: bool = False) -> Input:
     order, submission = job.order, job.submission
     locations = Locations(job.store, order.cache_folder, list(map(Path, order.allowed_roots)), order.allowed_buckets)
-    features: list[str] = []
 
     def wanted(names: list[str]) -> Sequence[str]:
         chosen = WANTED[field](names)
         if field != "source" or not sources.is_hugging_face(chosen):
             return chosen
-        processor = [name for name in sources.PROCESSOR_FILES if name in names]
         if preview:
-            features[:] = processor
             _preview(job, locations, chosen)
-        return [*chosen, *processor] if processor and _has_tower(job, locations) else chosen
+        return [*chosen, *_processor_files(job, locations, names)]
 
     fetched = locations.fetch(
         submission.locations[field],
@@ -70,8 +67,6 @@ def _fetch(job: Job, field: str, preview: bool = False) -> Input:
         progress=job.progress,
         log=job.log,
     )
-    if features:
-        _check_features(job, locations, HfConfig(read_json(fetched.path / "config.json")), features)
     return Input(str(fetched.path), fetched.digest, _weights_digest(field, fetched.files), fetched.revision)
 
 
@@ -82,21 +77,24 @@ def _weights_digest(field: str, files: dict[str, str]) -> str:
     return digest_value(sorted(digest for name, digest in files.items() if not name.endswith(_NOT_WEIGHTS)))
 
 
-def _has_tower(job: Job, locations: Locations) -> bool:
-    """Only then is the processor a part of the source, since it would change the digests of other models."""
+def _processor_files(job: Job, locations: Locations, names: list[str]) -> list[str]:
+    """They are part of the source only for a model with a vision tower, so that other models keep their digests."""
+    if not (processor := [name for name in sources.PROCESSOR_FILES if name in names]):
+        return []
     with _small_files(job, locations, ["config.json"]) as found:
-        return HfConfig(read_json(found.path / "config.json")).get("model_type", str, "") in TOWERS
-
-
-def _check_features(job: Job, locations: Locations, config: HfConfig, names: list[str]) -> None:
-    """Whisper's processor can only refuse a build."""
-    if config.values.get("model_type") == "whisper":
-        with _small_files(job, locations, names) as found:
+        config = HfConfig(read_json(found.path / "config.json"))
+    model_type = config.get("model_type", str, "")
+    if model_type == "whisper":
+        with _small_files(job, locations, processor) as found:
             check_features(config, found.path)
+    return processor if model_type in TOWERS else []
 
 
 def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
-    """Refuse by the config before the weights are fetched. A small folder waits, to hear of its tensors too."""
+    """Refuse by the config before the weights are fetched. A small folder is left to the converter.
+
+    That reports the faults of the config and of the tensors together.
+    """
     submission, location = job.submission, job.submission.source
     kind = locations.check(location, submission.revision)
     files = [Path(location, name) for name in names] if kind == "path" else []

@@ -21,7 +21,7 @@ class Input(msgspec.Struct, frozen=True):
 
 class Prepared(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     key: str
-    # By the field that names each: `source`, `tokenizer`, `merge_lora`.
+    # By the field that names each: `source`, `tokenizer`, `merge_lora`, `drafter`.
     inputs: dict[str, Input]
 
 

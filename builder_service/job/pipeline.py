@@ -75,8 +75,9 @@ class _Pipeline:
         self._timing_caches = job.order.cache_folder / "timing"
         # Shown again by each build that reuses this one.
         self._notes: list[str] = []
-        # Whether an engine is being tried that the build can do without, and why an earlier try failed.
-        self._has_way_back = False
+        # True while the build tries an engine that it can do without.
+        self._can_fall_back = False
+        # Why an engine has failed. The build then goes on with `native`.
         self._setbacks: list[str] = []
         # Kept from the conversion, since opening a source can take many seconds.
         self._references: TextReferences | None = None
@@ -85,7 +86,7 @@ class _Pipeline:
         try:
             return self._attempt()
         except ServiceError as error:
-            if not (self._has_way_back and (cause := setback(error))):
+            if not (self._can_fall_back and (cause := setback(error))):
                 raise
         self._setbacks = [cause]
         shutil.rmtree(self._folder)
@@ -96,7 +97,7 @@ class _Pipeline:
         with nullcontext() if self._setbacks else find_built(job, self._prepared.key) as found:
             if found:
                 built, manifest = found[0], found[1].manifest
-                self._note_engine(manifest.target if manifest.native_can_serve else None)
+                self._note_target(manifest.target if manifest.native_can_serve else None)
                 job.log("An equal build was made before, but not verified; reusing it")
                 job.store.blobs.materialize(manifest.files, self._folder, job.progress)
             else:
@@ -161,7 +162,7 @@ class _Pipeline:
         if not obstacles and engine_is_optional(needed):
             obstacles = memory_obstacles(conversion.spec, conversion.limits, needed, self._machine)
         choice = choose_build_backend(needed, obstacles, self._machine)
-        self._note_engine(choice.target)
+        self._note_target(choice.target)
         self._note(choice, conversion.notes)
         conversion.write(self._folder, self._job.progress)
         if drafter:
@@ -174,8 +175,8 @@ class _Pipeline:
         options = replace(options, task=pooler.task if (pooler := conversion.spec.decoder.pooler) else None)
         return _Product(conversion.format, self._architecture(conversion), options, choice.target, compiled, True)
 
-    def _note_engine(self, target: Target | None) -> None:
-        self._has_way_back = target is not None and engine_is_optional(self._options)
+    def _note_target(self, target: Target | None) -> None:
+        self._can_fall_back = target is not None and engine_is_optional(self._options)
 
     def _note(self, choice: Choice, notes: Sequence[str]) -> None:
         self._notes = [f"The backend is {choice.backend}: {choice.reason}", *notes]

@@ -146,7 +146,10 @@ class Database:
             connection.execute(self._jobs.update().where(*waiting).values(application_version=version_label()))
 
     def allow_rollback(self) -> None:
-        """Jobs of version 1 have no label, and DBOS gives those only to the version that it has known least long."""
+        """Mark our version as the oldest, so that a worker of 0.1 still gets its jobs after a rollback.
+
+        Those jobs have no version label, and DBOS gives unlabelled jobs only to its latest version.
+        """
         with self._transaction() as connection:
             own = self._versions.c.version_name == version_label()
             connection.execute(self._versions.update().where(own).values(version_timestamp=0))

@@ -1,1 +1,1 @@
-"""The TensorRT-LLM checkpoint format. Only `reader` and `writer` import torch."""
+"""An artifact's `checkpoint/`: each stack's spec and rank files. Only `reader` and `writer` import torch."""

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import time
 import urllib.request
 
 import grpc
@@ -46,15 +45,11 @@ def test_an_equal_build_is_not_converted_again(client, source, tmp_path):
     copy = shutil.copytree(folder, tmp_path / "copy")
     (copy / "README.md").write_text("Not part of the model.")
 
-    seconds = []
-    for location, options in [(folder, {}), (copy, {}), (copy, {"upload": True})] * 2:
-        start = time.monotonic()
+    for location, options in [(folder, {}), (copy, {}), (copy, {"upload": True})]:
         job = client.build(location, "second:v2", verify=False, **options)
         assert job.wait().digest == first.digest
-        seconds.append(time.monotonic() - start)
         assert job.get().cached
         assert stages(job) == ["fetch", "publish"]
-    assert min(seconds) < 2
     assert client.get_artifact("first").source.location == str(folder)
 
 

@@ -173,6 +173,8 @@ def test_a_build_ends_after_the_queues_disk_was_full_and_a_locked_queue_holds_up
             database.execute("BEGIN EXCLUSIVE")
             with enginehouse.Client(api.addresses["listening"], timeout=0.5) as hasty:
                 assert failure(hasty.list_builds).reason == "DEADLINE_EXCEEDED"
+            # Waiting for the lock would take 30 s.
             began = time.monotonic()
-            assert api.stop() == builder.stop() == 0
+            builder.process.terminate()
+            assert api.stop() == builder.process.wait(120) == 0
             assert time.monotonic() - began < 25

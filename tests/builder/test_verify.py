@@ -12,9 +12,11 @@ from builder_service.verify.comparison import compare
 from builder_service.verify.gate import verify
 from builder_service.verify.reference import Original, Reference
 from builder_service.verify.samples import Sample, Subject
+from builder_service.verify.text import verify_text
 from service_core.store.load_sample import Probe
 from tests.builder.support import build_failure, variant
 from tests.convert.helpers import convert
+from tests.convert.test_logits import CASES
 from tests.support.marks import quick
 from tests.support.tiny_models import FAMILIES, reference_model
 
@@ -35,21 +37,38 @@ def test_a_right_build_passes(client, source, dtype):
     assert_passed(client.build(source("llama"), "llama", dtype=dtype).wait().verification, dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+def verified(folder, artifact, dtype):
+    conversion = convert(folder, artifact, dtype=dtype)
+    references = conversion.source.text_references
+    subject = Subject(folder=artifact, backend="native", limits=conversion.limits, device="cpu")
+    return verify(subject, Original(folder, None, references.pretrained), None, print), references
+
+
+@pytest.mark.parametrize("case", quick(list(dict.fromkeys([*FAMILIES, *CASES])), "gpt2", "t5"))
+def test_every_family_and_variant_passes_in_float32(source, tmp_path, case):
+    family, config = CASES.get(case, (case, {}))
+    verification, references = verified(source(family, **config), tmp_path / "artifact", "float32")
+    assert_passed(verification, "float32")
+    assert verify_text(tmp_path / "artifact", references)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("family", quick(FAMILIES, "gpt2", "t5"))
-def test_a_right_conversion_passes(source, tmp_path, family, dtype):
-    limits = convert(source(family), tmp_path / "artifact", dtype=dtype).limits
-    subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits, device="cpu")
-    assert_passed(verify(subject, Original(source(family), None), None, print), dtype)
+def test_every_family_passes_in_16_bits(source, tmp_path, family, dtype):
+    assert_passed(verified(source(family), tmp_path / "artifact", dtype)[0], dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+# The least that two tensors differ by in these models.
+_BIASES = ["layers.1.attention.o_proj.bias", "layers.1.mlp.down_proj.bias"]
+
+
 @pytest.mark.parametrize(
-    ("family", "pair"),
+    ("family", "pair", "dtype"),
     [
-        ("llama", ["layers.0.attention.k_proj.weight", "layers.0.attention.v_proj.weight"]),
-        # The least that two tensors differ by in these models.
-        ("gpt2", ["layers.1.attention.o_proj.bias", "layers.1.mlp.down_proj.bias"]),
+        ("llama", ["layers.0.attention.k_proj.weight", "layers.0.attention.v_proj.weight"], "float32"),
+        ("gpt2", _BIASES, "float32"),
+        # Its float32 conversion is what shows the fault, as for any 16-bit build of this size.
+        ("gpt2", _BIASES, "bfloat16"),
     ],
 )
 def test_two_swapped_tensors_publish_nothing(client, source, tmp_path, family, pair, dtype):

@@ -1,6 +1,5 @@
 """Every test here runs on both backends, through gRPC, against transformers and PEFT."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,17 +31,23 @@ class Model:
         return self.client.generate_many(self.name, requests, **{"temperature": 0} | options)
 
 
-@pytest.fixture(
-    scope="package", params=["native", pytest.param("trtllm", marks=[pytest.mark.slow, pytest.mark.oldest])]
-)
-def model(request, source):
+@pytest.fixture(scope="package")
+def models():
+    """By backend, family and whether it takes LoRA. A parametrized fixture would load them again for every file."""
+    loaded = {}
+    yield loaded
+    for served in loaded.values():
+        served.client.unload(served.name, adapters="drop")
+
+
+@pytest.fixture(params=["native", pytest.param("trtllm", marks=[pytest.mark.slow, pytest.mark.oldest])])
+def model(request, source, models):
     """`model(family)` is built and loaded once."""
-    backend, loaded = request.param, []
+    backend = request.param
     client = request.getfixturevalue("client" if backend == "native" else "engine_client")
 
-    @functools.cache
-    def model(family, lora):
-        name, folder = f"conforming-{len(loaded)}", source(family)
+    def load(family, lora):
+        name, folder = f"conforming-{len(models)}", source(family)
         options = _LIMITS | {"max_virtual_tokens": 8 * (family == "llama"), "max_lora_rank": 8 * lora}
         tolerance = 1e-4
         if backend == "trtllm":
@@ -51,9 +56,11 @@ def model(request, source):
             options["dtype"], tolerance = ("float16", _FLOAT16_TOLERANCE) if lora else ("float32", double.TOLERANCE)
         client.build(folder, name, backend=backend, verify=False, **options).wait()
         assert client.load(name, backend=backend, lora_slots=2, kv_cache_tokens=4096).backend == backend
-        loaded.append(name)
         return Model(client, backend, name, folder, Oracle(reference_model(folder)), tolerance)
 
-    yield lambda family="llama", lora=False: model(family, lora)
-    for name in loaded:
-        client.unload(name, adapters="drop")
+    def model(family="llama", lora=False):
+        if (backend, family, lora) not in models:
+            models[backend, family, lora] = load(family, lora)
+        return models[backend, family, lora]
+
+    return model

@@ -156,7 +156,7 @@ def test_guided_output(model):
     ]
     requests = [{"prompt": PROMPT, **guide} for guide in guides]
     document, pattern, choice, broken = served.generate_many(
-        requests, temperature=1.0, max_tokens=40, raise_errors=False
+        requests, temperature=1.0, seed=1, max_tokens=40, raise_errors=False
     )
     jsonschema.validate(json.loads(document.text), schema)
     assert all(re.fullmatch("[a-c]{3}-[0-9]", sequence.text) for sequence in pattern.sequences)

@@ -8,18 +8,20 @@ LONG = {"max_tokens": 110, "ignore_eos": True, "temperature": 0}
 def test_a_waiting_request_can_be_cancelled_or_pass_its_deadline(model):
     served = model()
     with served.client.session() as session:
-        # These fill the batch for 110 steps.
-        running = session.submit(served.name, PROMPT, **LONG | {"n": 8, "temperature": 1.0, "priority": 9})
+        # Each fills the batch for 110 steps, so that the others still wait however late a cancel arrives.
+        blocking = LONG | {"n": 8, "temperature": 1.0, "priority": 9}
+        ahead = [session.submit(served.name, PROMPT, **blocking) for _ in range(30)]
         late = session.submit(served.name, PROMPT, deadline_seconds=0.001, **LONG)
         cancelled = session.submit(served.name, PROMPT, **LONG)
         session.cancel(cancelled)
         ended = {}
         for result in session.results():
             ended[result.request_id] = result
-            if ended.keys() == {late, cancelled}:
-                session.cancel(running)
+            if result.request_id in (late, cancelled) and ended.keys() >= {late, cancelled}:
+                for request_id in ahead:
+                    session.cancel(request_id)
     assert (ended[late].finish_reason, ended[cancelled].finish_reason) == ("deadline", "cancelled")
-    assert len(ended[running].sequences) == 8
+    assert {len(ended[request_id].sequences) for request_id in ahead} == {8}
     assert served.generate(PROMPT, max_tokens=4).token_ids == served.oracle.tokens(PROMPT, 4)
 
 

@@ -25,8 +25,8 @@ def test_logits(model, family):
     [
         {"logprobs": 0},
         {"logprobs": 3},
-        {"logprobs": 0, "temperature": 1.0, "top_k": 4},
-        {"logprobs": 0, "temperature": 0.5, "logit_bias": {9: 3.0}},
+        {"logprobs": 0, "temperature": 1.0, "top_k": 4, "seed": 1},
+        {"logprobs": 0, "temperature": 0.5, "logit_bias": {9: 3.0}, "seed": 1},
         {"logprobs": 0, "beam_width": 2},
     ],
     ids=str,
@@ -47,7 +47,7 @@ def test_log_probabilities_are_the_models_own(model, options):
 
 def test_prompt_log_probabilities(model):
     served = model()
-    result = served.generate(PROMPT, max_tokens=3, prompt_logprobs=2, n=2, temperature=1.0)
+    result = served.generate(PROMPT, max_tokens=3, prompt_logprobs=2, n=2, temperature=1.0, seed=1)
     expected = served.oracle.logits(PROMPT)[:-1].log_softmax(1)
     assert_close(served, [entry.logprob for entry in result.prompt_logprobs], expected[range(8), PROMPT[1:]])
     assert [entry.top_ids for entry in result.prompt_logprobs] == expected.topk(2).indices.tolist()

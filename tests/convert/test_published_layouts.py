@@ -47,6 +47,7 @@ def test_gemma3_is_taken_from_its_wrapper_and_verified(source, tmp_path):
     config = transformers.Gemma3Config(
         text_config=text.config.to_dict(), vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4
     )
+    torch.manual_seed(0)
     wrapper = transformers.Gemma3ForConditionalGeneration(config)
     wrapper.model.language_model.load_state_dict(text.model.state_dict())
     wrapper.save_pretrained(folder)
@@ -66,6 +67,7 @@ def test_qwen3_5_is_taken_from_its_wrapper_and_verified(family, source, tmp_path
     config = transformers.AutoConfig.for_model(
         text.config.model_type.removesuffix("_text"), text_config=text.config.to_dict(), vision_config=vision
     )
+    torch.manual_seed(0)
     wrapper = transformers.AutoModelForImageTextToText.from_config(config).eval()
     wrapper.model.language_model.load_state_dict(text.model.state_dict())
     wrapper.save_pretrained(folder)

@@ -175,6 +175,6 @@ def test_the_config_alone_tells_a_good_build_from_a_bad_one(family, source):
         preview_config(source(family) / "config.json", BuildOptions(tp=5))
 
 
-def test_the_preview_needs_no_torch():
-    check = "import sys, builder_service.planning.preview; sys.exit('torch' in sys.modules)"
+def test_the_preview_and_a_build_from_the_cache_need_no_torch():
+    check = "import sys, builder_service.job.prepare; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -6,7 +6,7 @@ import torch
 import enginehouse
 from tests.convert.helpers import copy_of, edit_json
 from tests.convert.test_folders import hub_snapshot, stale_bin_beside_safetensors, trainer_checkpoint, windows_text
-from tests.convert.test_logits import CASES, LONGROPE, ORIGINAL, assert_close
+from tests.convert.test_logits import LONGROPE, ORIGINAL, assert_close
 from tests.support.tiny_models import VISION_MODELS, reference_model
 
 
@@ -46,10 +46,10 @@ def test_a_hub_model_is_refused_by_its_config(client):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [*CASES, *VISION_MODELS])
-def test_every_family_is_verified(case, client, source):
-    family, config = CASES.get(case, (case, {}))
-    assert client.build(source(family, **config), f"verified-{case}").wait().verification.kind == "compared"
+@pytest.mark.parametrize("family", ["t5", "qwen3.5-moe", *VISION_MODELS])
+def test_each_kind_of_model_is_verified(family, client, source):
+    """tests/builder/test_verify.py has every family, without the builder's processes."""
+    assert client.build(source(family), f"verified-{family}").wait().verification.kind == "compared"
 
 
 @pytest.mark.parametrize("family", VISION_MODELS)

@@ -73,6 +73,7 @@ def test_a_wrapped_adapter(wrap, source, tmp_path):
 @pytest.mark.parametrize("family", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("t5", "gemma"))])
 def test_an_adapter_with_copies_of_the_tables_is_served_unless_they_changed(family, client, serve, tmp_path):
     served, config = serve(family, **ENABLED), peft.LoraConfig(r=4, init_lora_weights=False)
+    torch.manual_seed(0)
     model = peft.get_peft_model(reference_model(served.folder), config).eval()
     model.save_pretrained(tmp_path, save_embedding_layers=True)
     assert any("lora" not in name for name in load_file(tmp_path / "adapter_model.safetensors"))

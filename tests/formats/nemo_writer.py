@@ -173,8 +173,13 @@ def write_config(folder, config):
 
 
 def pack(folder, path, mode="w", top="."):
+    def undated(member):
+        """So that seeded damage meets the same bytes in every run."""
+        member.mtime = 0
+        return member
+
     with tarfile.open(path, mode) as tar:
-        tar.add(folder, top)
+        tar.add(folder, top, filter=undated)
     return path
 
 

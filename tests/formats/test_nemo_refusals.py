@@ -10,11 +10,9 @@ import tarfile
 import pytest
 
 from model_formats.nemo import archive
-from model_formats.tensor_files import open_tensors
 from service_core.errors import ServiceError
 from tests.formats import nemo_writer as nemo
 from tests.formats.nemo_writer import SAMPLES, converted
-from tests.formats.test_tensor_files import WRITERS, varied_tensors
 
 TORCH_DIST, ZARR = "llama/torch_dist.nemo", "llama/zarr.nemo"
 
@@ -159,9 +157,3 @@ def test_damaged_members(sample, pattern, tmp_path):
 def test_damaged_archives(mode, tmp_path):
     path = nemo.pack(nemo.unpacked_sample(TORCH_DIST, tmp_path / "in"), tmp_path / "model.nemo", mode)
     assert count_refusals(path, lambda: converted(path), 30, within=3000) > 5
-
-
-@pytest.mark.parametrize("name", WRITERS)
-def test_damaged_tensor_files(name, tmp_path):
-    WRITERS[name](varied_tensors(), path := tmp_path / name)
-    assert count_refusals(path, lambda: [tensor.read() for tensor in open_tensors(path).values()], 300) > 50

@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -30,6 +31,8 @@ from tests.pooling.tiny import edit_json, tiny, with_modules
 from tests.quantized.samples import SAMPLES as QUANTIZED
 from tests.speech.sounds import encoded, tone
 
+# Formats whose writers put addresses or random ids into a file, so that a seed would not repeat its damage.
+_STORED = Path(__file__).parent / "samples"
 _BASE = torch.arange(24.0).reshape(4, 6)
 _STATE = {
     "base": _BASE,
@@ -69,7 +72,7 @@ def safetensors(folder):
 def torch_files(folder):
     state = {"nested": _STATE, "parameter": torch.nn.Parameter(_BASE), "new": _BASE.to(torch.uint16)}
     torch.save(state, folder / "zipped.bin")
-    torch.save(_STATE, folder / "flat.bin", _use_new_zipfile_serialization=False)
+    shutil.copy(_STORED / "flat.bin", folder)  # `_STATE`, in the format from before torch 1.6
     return ["*.bin"], lambda: [read_all(open_tensors(path)) for path in sorted(folder.iterdir())]
 
 
@@ -239,7 +242,6 @@ def gpt2(folder):
     return ["vocab.json", "merges.txt"], read
 
 
-# With the rounds of a quick run, which are fewer where a read is slow.
 def sentence_modules(folder):
     with_modules(tiny("bert", folder), prompts={"query": "a"}, default_prompt_name="query", truncate_dim=8)
     edit_json(folder / "sentence_bert_config.json", max_seq_length=64, do_lower_case=False)
@@ -248,25 +250,23 @@ def sentence_modules(folder):
 
 
 def sounds(folder):
-    kinds = {
-        "wav": "pcm_s16le",
-        "flac": "flac",
-        "mp3": "libmp3lame",
-        "ogg": "libopus",
-        "ipod": "aac",
-        "webm": "libopus",
-    }
+    for name in ("ogg.sound", "webm.sound"):  # the same tone, in Opus
+        shutil.copy(_STORED / name, folder)
+    kinds = {"wav": "pcm_s16le", "flac": "flac", "mp3": "libmp3lame", "ipod": "aac"}
     for container, codec in kinds.items():
         (folder / f"{container}.sound").write_bytes(encoded([tone(0.1, 16000)], 16000, container, codec))
-    return ["*.sound"], lambda: [sound_child.decode(path.read_bytes(), 10) for path in folder.glob("*.sound")]
+    return ["*.sound"], lambda: [sound_child.decode(path.read_bytes(), 10) for path in sorted(folder.glob("*.sound"))]
 
 
 def pictures(folder):
     for kind in ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"):
         (folder / f"{kind}.picture").write_bytes(saved(noise(0, 6, 8), kind))
-    return ["*.picture"], lambda: [pixels.decode(path.read_bytes(), 1 << 20) for path in folder.glob("*.picture")]
+    return ["*.picture"], lambda: [
+        pixels.decode(path.read_bytes(), 1 << 20) for path in sorted(folder.glob("*.picture"))
+    ]
 
 
+# With the rounds of a quick run, which are fewer where a read is slow.
 TARGETS = {
     **dict.fromkeys([safetensors, torch_files, tar, packed_lora, gpt2], 100),
     **dict.fromkeys([zarr, ranks, dictionaries, sentencepiece, tiktoken, tekken, sentence_modules], 30),

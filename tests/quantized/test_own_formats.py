@@ -47,7 +47,7 @@ def test_gptq_equals_the_papers_plain_loop_and_beats_rounding_to_the_nearest():
 
 
 def test_an_expert_that_no_token_chose_is_rounded_to_the_nearest():
-    weight = torch.randn(8, 64)
+    weight = torch.randn(8, 64, generator=torch.Generator().manual_seed(0))
     codes, steps, zeros = round_matrix(weight, Hessian(64, weight.device).factored(), 128)
     assert torch.equal(codes, (weight / steps + zeros).round().clamp(0, 15).byte())
 

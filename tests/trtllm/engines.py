@@ -75,6 +75,16 @@ def library(driver):
     return driver.executor._library._inner
 
 
+@contextlib.contextmanager
+def held(driver):
+    """The double, which must be idle, takes no step meanwhile."""
+    library(driver).running.clear()
+    try:
+        yield
+    finally:
+        library(driver).running.set()
+
+
 def request(number, prompt=(5, 6, 7), max_tokens=4, **fields):
     own = {name: fields.pop(name) for name in ("source", "lora", "prompt_table", "tenant") if name in fields}
     return Request(id=number, prompt=list(prompt), decoding=Decoding(max_tokens=max_tokens, **fields), **own)

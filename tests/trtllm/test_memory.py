@@ -4,7 +4,7 @@ import pytest
 
 from service_core.errors import ServiceError
 from tests.trtllm.double import double_only
-from tests.trtllm.engines import build, edited, library, request
+from tests.trtllm.engines import build, edited, held, library, request
 
 pytestmark = double_only
 
@@ -67,6 +67,8 @@ def test_a_request_must_fit_the_pool_of_each_window(source, tmp_path):
         driver.run(request(1))
         pages = min(library(driver).engine.scheduler.pools.values())
         # The library reports the sum of the pools, in which twice as many would seem to fit.
-        answers = driver.run(*(request(number, [5] * 200, max_tokens=2) for number in range(2, 7)))
+        with held(driver):
+            driver.submit(*(request(number, [5] * 200, max_tokens=2) for number in range(2, 7)))
+        driver.run()
         assert library(driver).largest_batch == pages // 7 == 2
-    assert [len(answer.tokens[0]) for answer in answers] == [2] * 5
+    assert [len(driver.answers[number].tokens[0]) for number in range(2, 7)] == [2] * 5

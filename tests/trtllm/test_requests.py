@@ -5,7 +5,7 @@ import pytest
 from service_core.errors import ServiceError
 from tests.support.services import wait_until
 from tests.trtllm.double import double_only
-from tests.trtllm.engines import build, library, request
+from tests.trtllm.engines import build, held, library, request
 
 
 @pytest.fixture(scope="module")
@@ -84,30 +84,30 @@ def test_a_forced_last_token_wins_over_min_tokens(driver):
 
 
 @double_only
-def test_requests_end_at_once_while_the_library_is_stuck(driver):
-    library(driver).running.clear()
-    try:
-        driver.submit(request(1), request(2, deadline_seconds=0.01), request(3, beam_width=2, n=2))
-        assert driver.executor.stats().waiting == 3
-        for number in (1, 3, 77):
-            driver.executor.cancel(number)
-        driver.run()
-    finally:
-        library(driver).running.set()
-    assert [driver.answers[number].reasons for number in (1, 2)] == [{0: "cancelled"}, {0: "deadline"}]
-    assert driver.answers[3].reasons == {0: "cancelled", 1: "cancelled"}
-    # The same id again gets nothing of the cancelled request's.
-    assert len(driver.run(request(1))[0].tokens[0]) == 4
-    wait_until(lambda: driver.poll() or not driver.executor._runs)
+def test_requests_end_at_once_while_the_library_is_stuck(plain):
+    with plain.load() as driver:
+        driver.run(request(0))
+        with held(driver):
+            driver.submit(request(1), request(2, deadline_seconds=0.01), request(3, beam_width=2, n=2))
+            assert driver.executor.stats().waiting == 3
+            for number in (1, 3, 77):
+                driver.executor.cancel(number)
+            driver.run()
+        assert [driver.answers[number].reasons for number in (1, 2)] == [{0: "cancelled"}, {0: "deadline"}]
+        assert driver.answers[3].reasons == {0: "cancelled", 1: "cancelled"}
+        # The same id again gets nothing of the cancelled request's.
+        assert len(driver.run(request(1))[0].tokens[0]) == 4
+        wait_until(lambda: driver.poll() or not driver.executor._runs)
 
 
 @double_only
-def test_a_higher_priority_goes_first(driver):
-    library(driver).running.clear()
-    driver.submit(*(request(number, priority=priority) for number, priority in enumerate([-1000, 0, 0, 1000, 5])))
-    library(driver).running.set()
-    driver.run()
-    assert driver.end_order[-5:] == [3, 4, 1, 2, 0]
+def test_a_higher_priority_goes_first(plain):
+    with plain.load() as driver:
+        driver.run(request(9))
+        with held(driver):
+            driver.submit(*(request(number, priority=rank) for number, rank in enumerate([-1000, 0, 0, 1000, 5])))
+        driver.run()
+    assert driver.end_order == [9, 3, 4, 1, 2, 0]
 
 
 @double_only
@@ -127,8 +127,9 @@ def test_an_error_in_a_step_fails_its_requests_and_a_cuda_error_the_executor(pla
 def test_closing_cancels_what_runs(plain):
     with plain.load() as driver:
         driver.submit(request(1, max_tokens=60))
-        wait_until(lambda: driver.poll() or driver.answers[1].tokens[0])
         inside = library(driver)
+        # Without a poll, the request stays open on our side however far the library gets.
+        wait_until(lambda: inside._steps)
     assert inside._cancelled == {1}
     assert not inside._thread.is_alive()
 

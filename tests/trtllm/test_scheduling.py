@@ -6,7 +6,7 @@ from tests.native.oracle import Oracle
 from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
 from tests.trtllm.double import TOLERANCE, double_only
-from tests.trtllm.engines import build, edited, library, request
+from tests.trtllm.engines import build, edited, held, library, request
 from tests.trtllm.test_adapters import lora_file, table_file
 
 PROMPT = [5, 6, 7]
@@ -15,10 +15,6 @@ PROMPT = [5, 6, 7]
 @pytest.fixture
 def small_pieces(monkeypatch):
     monkeypatch.setattr("model_executors.trtllm.pieces.LEAST_PIECE", 4)
-
-
-def finish(driver):
-    wait_until(lambda: driver.poll() or all(answer.ended for answer in driver.answers.values()), 15)
 
 
 @double_only
@@ -39,7 +35,7 @@ def test_a_higher_priority_does_not_strand_a_half_read_prompt(fused):
         wait_until(lambda: not inside.running.is_set())
         driver.submit(request(2, [6] * 50), request(3, [7] * 50, priority=9))
         inside.running.set()
-        finish(driver)
+        driver.run()
     assert driver.end_order == [0, 1, 3, 2]
 
 
@@ -62,10 +58,9 @@ def test_steps_that_schedule_nothing_are_not_counted(plain):
 def test_requests_that_may_fill_the_context_run_side_by_side(fused, small_pieces):
     with fused.load(kv_cache_tokens=128) as driver:
         [alone] = driver.run(request(9, max_tokens=61))
-        library(driver).running.clear()
-        driver.submit(*(request(number, max_tokens=61) for number in range(4)))
-        library(driver).running.set()
-        finish(driver)
+        with held(driver):
+            driver.submit(*(request(number, max_tokens=61) for number in range(4)))
+        driver.run()
         assert library(driver).largest_batch == 4
     assert [driver.answers[number].tokens for number in range(4)] == [alone.tokens] * 4
     assert (len(alone.tokens[0]), alone.reasons) == (61, {0: "length"})

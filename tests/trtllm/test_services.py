@@ -72,15 +72,25 @@ def test_an_engine_that_does_not_fit_gives_way_to_native(engine_client, source):
 
 
 @double_only
-def test_on_a_full_gpu_loads_and_verification_give_way(source, tmp_path):
+def test_on_a_full_gpu_and_on_another_kind_the_checkpoint_is_served_instead(source, tmp_path):
     with double.installed(free_mib=2000):
         client = enginehouse.local(tmp_path)
     with client:
         assert client.build(source("llama"), "unfit", dtype="float32", verify=False).wait().target
         assert re.match("trtllm could not load it: .*do not fit", client.load("unfit").backend_reason)
-        job = client.build(source("llama"), "unfit", dtype="float32")
+        client.unload("unfit")
+        job = client.build(source("llama"), "verified", dtype="float32")
         assert job.wait().verification.backend == "native"
         assert any(re.match("The backend is native: .*do not fit", event.message) for event in job.watch())
+
+    with double.installed(capability="8.9"):
+        client = enginehouse.local(tmp_path)
+    with client:
+        with pytest.raises(enginehouse.Error, match=r"sm90.*sm89"):
+            client.load("unfit", backend="trtllm")
+        model = client.load("unfit")
+        assert (model.backend, "sm90" in model.backend_reason) == ("native", True)
+        assert streamed(client, "unfit") == Oracle(reference_model(source("llama"))).tokens(PROMPT, 8)
 
 
 @double_only
@@ -110,19 +120,3 @@ def test_without_the_library_an_explicit_build_fails_at_once(client, source):
     with pytest.raises(enginehouse.Error, match="pip install") as refusal:
         client.build(source("llama"), "explicit", backend="trtllm")
     assert refusal.value.reason == "TRTLLM_UNAVAILABLE"
-
-
-@double_only
-def test_on_another_gpu_the_checkpoint_is_served_instead(source, tmp_path):
-    with double.installed():
-        client = enginehouse.local(tmp_path)
-    with client:
-        client.build(source("llama"), "moved", dtype="float32", verify=False).wait()
-    with double.installed(capability="8.9"):
-        client = enginehouse.local(tmp_path)
-    with client:
-        with pytest.raises(enginehouse.Error, match=r"sm90.*sm89"):
-            client.load("moved", backend="trtllm")
-        model = client.load("moved")
-        assert (model.backend, "sm90" in model.backend_reason) == ("native", True)
-        assert streamed(client, "moved") == Oracle(reference_model(source("llama"))).tokens(PROMPT, 8)

@@ -58,7 +58,7 @@ def adapter(tmp_path):
 
 
 def acquired(slots, file):
-    return wait_until(lambda: (slot := slots.acquire(file)) is not None and [slot])[0]
+    return wait_until(lambda: (slot := slots.acquire(file)) is not None and [slot], interval=1e-4)[0]
 
 
 def planned(slots, token_slots):
@@ -91,6 +91,17 @@ def test_host_memory_stays_within_its_budget(open_slots, adapter):
         acquired(slots, file)
         slots.release(file)
     assert slots.resident()[1] == ("times-4", "times-5")
+
+
+def test_a_thousand_adapters_take_turns_in_four_slots(open_slots, adapter, device):
+    slots, waiting = open_slots(4, lora_host_bytes=10_000), [(factor, adapter(factor)) for factor in range(1, 1001)]
+    for first in range(0, len(waiting), 4):
+        own, files = zip(*waiting[first : first + 4], strict=True)
+        assert factors(slots, [acquired(slots, file) for file in files], device) == list(own)
+        for file in files:
+            slots.release(file)
+    on_device, on_host = slots.resident()
+    assert set(on_device) == {file.digest for file in files} and len(on_host) < 30
 
 
 def test_a_popular_adapter_drains_for_one_that_waits(open_slots, adapter, device):

@@ -64,7 +64,6 @@ class Request(msgspec.Struct, frozen=True, kw_only=True):
     translate: bool | None = None
     timestamps: bool | None = None
     images: Annotated[tuple[File, ...], Meta(max_length=MAX_IMAGES)] = ()
-    # Not in the protos: the text is to be joined to the prompt, so its first word keeps its space.
     joins_prompt: bool = False
     # Not in the protos: in place of a prompt, what is to be pooled.
     texts: Texts | None = None

@@ -1,22 +1,24 @@
 """Bulk files in OpenAI's batch format, and columns that are carried through."""
 
 import json
+import shutil
 
 import pytest
 
 from enginehouse.cli import command_parser
 from tests.client.test_bulk import records
 from tests.support.http import send
+from tests.support.tiny_tokenizers import write_sentencepiece_like
 
 
 @pytest.fixture
 def run(client, serve, tmp_path):
-    def run(lines, *flags):
+    def run(lines, *flags, model=None):
         source, output = tmp_path / "batch.jsonl", tmp_path / "answers.jsonl"
         source.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
         files = ["--input", str(source), "--output", str(output)]
         arguments = command_parser("generate").parse_args(
-            [serve().name, "--runtime", client.runtime_address, *files, *flags]
+            [model or serve().name, "--runtime", client.runtime_address, *files, *flags]
         )
         arguments.handler(arguments)
         return records(output)
@@ -48,6 +50,22 @@ def test_a_batch_is_answered_as_http_would_and_resumes(client, serve, run):
     failures = [(record["response"], record["error"]["code"]) for record in found[3:]]
     assert failures == [(None, "UNSUPPORTED_FIELD"), (None, "INVALID_LINE")]
     assert run(lines) == found
+
+
+@pytest.mark.parametrize(("family", "expected"), [("llama", " the the"), ("t5", "the the")])
+def test_a_completion_keeps_its_first_space_if_it_continues_the_prompt(client, source, run, tmp_path, family, expected):
+    folder = shutil.copytree(source(family), tmp_path / "model")
+    write_sentencepiece_like(folder, 300)
+    name = client.build(folder, f"batch-{family}", verify=False).wait().name
+    client.load(name)
+    try:
+        (word,) = client.tokenize(name, "the", add_special_tokens=False)
+        body = {"model": name, "prompt": "Hello", "logit_bias": {word: 100}, "max_tokens": 2}
+        (record,) = run([{"custom_id": "a", "url": "/v1/completions", "body": body}], model=name)
+        over_http = send(client.runtime, "/v1/completions", body).json()
+        assert record["response"]["body"]["choices"][0]["text"] == over_http["choices"][0]["text"] == expected
+    finally:
+        client.unload(name)
 
 
 def test_named_columns_are_carried_and_other_unknown_ones_fail(run):

@@ -172,6 +172,8 @@ def test_a_completion_joins_its_prompt(client, source, tmp_path):
         assert choice(stop=" the")["text"] == ""
         chunks = send(client.runtime, "/v1/completions", body | {"stream": True}).events()
         assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == " the the"
-        assert client.generate("pieces", "Hello", logit_bias={word: 100}, max_tokens=2).text == "the the"
+        asked = {"logit_bias": {word: 100}, "max_tokens": 2}
+        assert client.generate("pieces", "Hello", **asked).text == "the the"
+        assert client.generate("pieces", "Hello", joins_prompt=True, **asked).text == " the the"
     finally:
         client.unload("pieces")

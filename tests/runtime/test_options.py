@@ -56,7 +56,7 @@ def decoding(tmp_path_factory):
     ],
 )
 def test_every_field_of_the_contract_is_read(message, struct):
-    assert set(message.DESCRIPTOR.fields_by_name) == set(struct.__struct_fields__) - {"joins_prompt", "texts"}
+    assert set(message.DESCRIPTOR.fields_by_name) == set(struct.__struct_fields__) - {"texts"}
 
 
 @pytest.mark.parametrize("name", [name for name, option in DECLARED.items() if option.from_model])

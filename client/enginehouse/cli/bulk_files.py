@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from enginehouse.cli.bulk_openai import COMPLETION_TOKENS, TEXT_URL, read_batch_line
+from enginehouse.cli.bulk_openai import COMPLETION_DEFAULTS, TEXT_URL, read_batch_line
 from enginehouse.encoding import encode_request
 from enginehouse.errors import Error, invalid
 from enginehouse.v1.generation_pb2 import Request
@@ -89,7 +89,7 @@ def _from_batch(line: dict[str, Any], model: str, complete: Completer, aliases: 
     own = read_batch_line(line)
     name, _, adapter = str(own.pop("model", model)).partition(":")
     own |= {"model": model if name in aliases else name} | ({"lora": adapter} if adapter else {})
-    return ({"max_tokens": COMPLETION_TOKENS} if line["url"] == TEXT_URL else {}) | complete(own)
+    return (COMPLETION_DEFAULTS if line["url"] == TEXT_URL else {}) | complete(own)
 
 
 def _parse_object(line: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from enginehouse.results import Result, Sequence
 Json = dict[str, Any]
 
 CHAT_URL, TEXT_URL = "/v1/chat/completions", "/v1/completions"
-COMPLETION_TOKENS = 16
+COMPLETION_DEFAULTS: Json = {"max_tokens": 16, "joins_prompt": True}
 _WITHOUT_EFFECT = ("user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key")
 _RENAMED = {"max_completion_tokens": "max_tokens", "chat_template_kwargs": "template_variables"}
 _SWITCHES = (

@@ -82,6 +82,7 @@ class Request(google.protobuf.message.Message):
     TRANSLATE_FIELD_NUMBER: builtins.int
     TIMESTAMPS_FIELD_NUMBER: builtins.int
     IMAGES_FIELD_NUMBER: builtins.int
+    JOINS_PROMPT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The served model's name."""
     text: builtins.str
@@ -100,6 +101,10 @@ class Request(google.protobuf.message.Message):
     """Write `audio` in English, whatever its language."""
     timestamps: builtins.bool
     """Give the summary's `segments`, as `audio` of over 30 s always does. The default is the model's, and mostly off."""
+    joins_prompt: builtins.bool
+    """The text will be appended to the prompt, so its first word keeps the space that a SentencePiece tokenizer drops.
+    An encoder-decoder model's text does not continue its source, and stays as it is.
+    """
     @property
     def token_ids(self) -> enginehouse.v1.common_pb2.TokenIds:
         """Token ids, used as given."""
@@ -149,11 +154,14 @@ class Request(google.protobuf.message.Message):
         translate: builtins.bool | None = ...,
         timestamps: builtins.bool | None = ...,
         images: collections.abc.Iterable[builtins.bytes] | None = ...,
+        joins_prompt: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_audio", b"_audio", "_timestamps", b"_timestamps", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_audio", b"_audio", "_timestamps", b"_timestamps", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "images", b"images", "input", b"input", "language", b"language", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_audio", b"_audio", "_joins_prompt", b"_joins_prompt", "_timestamps", b"_timestamps", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_output", b"encoder_output", "input", b"input", "joins_prompt", b"joins_prompt", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_audio", b"_audio", "_joins_prompt", b"_joins_prompt", "_timestamps", b"_timestamps", "_translate", b"_translate", "audio", b"audio", "chat", b"chat", "encoder_mask", b"encoder_mask", "encoder_output", b"encoder_output", "images", b"images", "input", b"input", "joins_prompt", b"joins_prompt", "language", b"language", "lora", b"lora", "model", b"model", "options", b"options", "prompt_embeddings", b"prompt_embeddings", "prompt_table", b"prompt_table", "session_id", b"session_id", "text", b"text", "timestamps", b"timestamps", "token_ids", b"token_ids", "translate", b"translate", "virtual_tokens", b"virtual_tokens"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_audio", b"_audio"]) -> typing.Literal["audio"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_joins_prompt", b"_joins_prompt"]) -> typing.Literal["joins_prompt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_timestamps", b"_timestamps"]) -> typing.Literal["timestamps"] | None: ...
     @typing.overload

@@ -18,14 +18,13 @@ def memory(processes):
 
 
 def test_many_adapters_take_turns_in_four_slots(client, source, tmp_path):
-    """More than a listing's page holds. test_slots.py takes a thousand through the slots alone."""
-    base, count, host_bytes = source("llama"), 128, 2 << 20
-    client.build(base, "crowded", dtype="float32", verify=False, max_lora_rank=128).wait()
+    base, count, host_bytes = source("llama"), 1000, 1 << 20
+    client.build(base, "crowded", dtype="float32", verify=False, max_lora_rank=16).wait()
     front = psutil.Process(client.runtime.process.pid)
     others = set(front.children(recursive=True))
     client.load("crowded", lora_slots=4, lora_host_bytes=host_bytes)
     processes = {front, *front.children(recursive=True)} - others
-    model = make_lora(base, tmp_path / "template", r=128, lora_alpha=16)
+    model = make_lora(base, tmp_path / "template", r=16, lora_alpha=16)
     names = load_file(tmp_path / "template" / "adapter_model.safetensors").keys()
     parameters = {name: model.get_parameter(name.replace(".weight", ".default.weight")) for name in names}
 

@@ -10,7 +10,7 @@ from builder_service.queue import database
 from builder_service.queue.client import Queue
 from service_core.errors import FailedPrecondition
 from tests.builder.support import Builder
-from tests.store.release_fixture import PROMPT, RELEASES, restore
+from tests.store.release_fixture import LATER_POOL, PROMPT, RELEASES, later_state, restore
 
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.parent.name)
 
@@ -22,7 +22,7 @@ def test_builds_and_artifacts_are_read(release, tmp_path):
         builds = builder.client.list_builds()
         assert {build.id: build.state for build in builds} == expected["builds"]
         assert [build.error.reason for build in builds if build.error] == ["INVALID_OPTIONS"]
-        (built,) = (build for build in builds if build.artifact)
+        (built,) = (build for build in builds if build.artifact and build.artifact.name == "tiny")
         assert list(builder.client.job(built.id).watch())[-1].stage == "publish"
         assert builder.client.pull("tiny", tmp_path / "out").digest == built.artifact.digest == expected["digest"]
 
@@ -37,6 +37,14 @@ def test_the_queued_build_runs_and_the_model_is_served(release, tmp_path):
         for table, tokens in expected["tokens"].items():
             result = client.generate("tiny", PROMPT, max_tokens=8, temperature=0, prompt_table=table or None)
             assert list(result.token_ids) == tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.parent.name)
+def test_what_the_first_release_could_not_store_is_served(release, tmp_path):
+    expected = restore(release, tmp_path)["later"]
+    with enginehouse.local(tmp_path, builder={"worker": False}, runtime=LATER_POOL) as client:
+        assert later_state(client) == expected | {"embedding": pytest.approx(expected["embedding"], abs=1e-5)}
 
 
 def test_a_later_queue_format_is_written_down(tmp_path, monkeypatch):

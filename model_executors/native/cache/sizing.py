@@ -104,11 +104,15 @@ def choose_sizes(
     pages = model.group.least(min(useful, (room - draft_bytes) // page_bytes))
     alone = model.group.least(min(useful, (budget.cache_bytes(memory.alone, options) - draft_bytes) // page_bytes))
     if pages * layout.page_blocks < layout.page_blocks + layout.source_blocks + layout.state_blocks:
+        tower = (
+            f" The vision tower takes {tower_bytes / budget.GIB:.2f} GiB for its largest picture: build with a lower "
+            "max_input_len, or with text_only."
+        )
         raise ResourceExhausted(
             "OUT_OF_MEMORY",
             f"No room is left for the KV cache on {model.device} ({max(room, 0) / budget.GIB:.2f} GiB after the "
             "weights and a step's working memory). Raise memory_fraction or kv_cache_tokens, lower max_num_tokens or "
-            "max_batch_size, or unload a model.",
+            f"max_batch_size, or unload a model.{tower if tower_bytes else ''}",
         )
 
     unapplied = {}

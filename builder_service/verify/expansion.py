@@ -31,7 +31,7 @@ def expand_quantized(
 ) -> None:
     """In place. The floats lie in a mapped file, as an unquantized source's do, since they may not fit in memory."""
     nested = (config.get("text_config") or {}).get("quantization_config")
-    settings = config.get("quantization_config") or config.get("compression_config") or nested or {}
+    settings = config.get("quantization_config") or nested or config.get("compression_config") or {}
     if not settings and (folder / "quantize_config.json").exists():
         settings = json.loads((folder / "quantize_config.json").read_text(encoding="utf-8"))
     shapes = {}

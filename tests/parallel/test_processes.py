@@ -9,7 +9,7 @@ import pytest
 
 from model_executors.protocol import Decoding, Request, TensorFile
 from tests.native.driving import Driver, convert
-from tests.runtime.support import alive, process_fields, refused, runtime
+from tests.runtime.support import ENDLESS, LONG_CONTEXT, alive, process_fields, refused, runtime
 from tests.support.services import wait_until
 
 TWO = {"device": "cpu", "ranks": 2}
@@ -18,7 +18,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 
 @pytest.fixture(scope="module")
 def artifact(serve):
-    return serve("llama").artifact.reference
+    return serve(config=LONG_CONTEXT).artifact.reference
 
 
 @pytest.fixture(scope="module")
@@ -68,8 +68,7 @@ def test_a_lost_rank_fails_the_requests_and_the_model_starts_again(own, artifact
     own.load(name, artifact, **TWO)
     expected = own.generate(name, [5, 6], max_tokens=4, **GREEDY).token_ids
     ranks = children(own.worker_pid(name))
-    # Enough work that it cannot be done before the signal is.
-    victim = own.stream(name, [5, 6], max_tokens=500, n=16, temperature=1, ignore_eos=True)
+    victim = own.stream(name, [5, 6], **ENDLESS)
     next(victim)
     os.kill(ranks[rank], sign)
     with refused("UNAVAILABLE", "WORKER_FAILED", words):

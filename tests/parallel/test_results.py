@@ -9,7 +9,9 @@ import pytest
 import torch
 
 from tests.adapters.peft_models import ENABLED, GREEDY, assert_matches, make_lora, make_table
+from tests.runtime.support import generate_together
 from tests.support.marks import quick
+from tests.support.services import wait_until
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 SHORT_STEPS = {"device": "cpu", "max_num_tokens": 48, "overlap": True}
@@ -31,7 +33,8 @@ def prompts(count, longest=70):
 
 
 def assert_same(client, served, requests, **options):
-    alone, together = (client.generate_many(name, requests, **GREEDY | options) for name in (served.name, "split"))
+    alone = client.generate_many(served.name, requests, **GREEDY | options)
+    together = generate_together(client, "split", requests, **GREEDY | options)
     for one, other in zip(alone, together, strict=True):
         for expected, found in zip(one.sequences, other.sequences, strict=True):
             assert found.token_ids == expected.token_ids
@@ -62,8 +65,8 @@ def test_beams_samples_preemption_and_reuse_with_shared_key_heads(client, serve,
         assert_same(client, served, requests, max_tokens=24, seed=1)
         again = [client.generate("split", [7] * 40, **GREEDY) for _ in range(2)][-1]
         assert_matches(again, reference_model(served.folder), [7] * 40)
-        stats = client.get_model("split").stats
-    assert stats.preemptions and stats.cached_tokens and stats.free_pages == stats.total_pages
+        stats = wait_until(lambda: (now := client.get_model("split").stats).free_pages == now.total_pages and now)
+    assert stats.preemptions and stats.cached_tokens
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import threading
 import uuid
@@ -31,13 +32,20 @@ class Runtime(enginehouse.Client):
         self.faults = faults
 
     def log_lines(self):
-        *lines, _being_written = self.service.log.read_bytes().split(b"\n")
-        return [json.loads(line) for line in lines if line.startswith(b"{")]
+        return _log_lines(self.service)
 
     def worker_pid(self, model):
-        return [line["worker_pid"] for line in self.log_lines() if line.get("model") == model and "worker_pid" in line][
-            -1
-        ]
+        return _worker_pid(self.service, model)
+
+
+def _log_lines(service):
+    *lines, _being_written = service.log.read_bytes().split(b"\n")
+    return [json.loads(line) for line in lines if line.startswith(b"{")]
+
+
+def _worker_pid(service, model):
+    *_, last = (line for line in _log_lines(service) if line.get("model") == model and "worker_pid" in line)
+    return last["worker_pid"]
 
 
 @contextlib.contextmanager
@@ -80,6 +88,25 @@ def cut_short(client, serve):
     yield name
     stats = wait_until(stopped)
     assert stats.steps - before < ENDLESS["max_tokens"] <= client.get_model(name).limits.max_output_len
+
+
+def generate_together(client, model, prompts, **options):
+    """As `generate_many`, but the worker finds all requests waiting, so that its steps are the same in every run."""
+    pid = _worker_pid(client.runtime, model)
+    with client.session() as session:
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            for own in prompts:
+                session.submit(model, **options | (own if isinstance(own, dict) else {"prompt": own}))
+            # The front takes short requests in order, so it refuses this one after it has passed on the others.
+            bad = session.submit(model, [10**9])
+            first = next(results := session.results())
+            assert first.request_id == bad, first.summary
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        ended = sorted(results, key=lambda result: result.request_id)
+    assert [result.summary.error for result in ended] == [None] * len(prompts)
+    return ended
 
 
 @contextlib.contextmanager

@@ -15,6 +15,7 @@ from model_formats.spec.tensors import split_layer
 from tests.adapters.peft_models import GREEDY, assert_matches
 from tests.convert.helpers import edit_json
 from tests.runtime.reference import greedy
+from tests.runtime.support import generate_together
 from tests.support.services import wait_until
 from tests.support.tiny_models import reference_model
 
@@ -73,7 +74,7 @@ def test_greedy_tokens_equal_transformers(client, source):
     options = {"max_tokens": TOKENS, "min_tokens": TOKENS}
 
     def check(prompts):
-        for text, result in zip(prompts, client.generate_many(name, prompts, **options), strict=True):
+        for text, result in zip(prompts, generate_together(client, name, prompts, **options), strict=True):
             assert result.token_ids == expected[text], text
             assert result.text == tokenizer.decode(
                 expected[text], skip_special_tokens=True, clean_up_tokenization_spaces=False

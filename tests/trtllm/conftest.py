@@ -3,6 +3,12 @@ import pytest
 from tests.trtllm.engines import build
 
 
+@pytest.fixture(autouse=True)
+def patient_guides(monkeypatch):
+    """The wait for a mask goes by the clock, so a busy machine would make a simple grammar look too complex."""
+    monkeypatch.setattr("model_executors.trtllm.guiding._MOST_WAIT_SECONDS", 120)
+
+
 @pytest.fixture(scope="package")
 def plain(source, tmp_path_factory):
     """A float32 Llama, which has no fused attention."""

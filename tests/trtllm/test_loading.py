@@ -126,15 +126,15 @@ def test_several_ranks_serve_as_one_and_end_together(source, sharded):
     with sharded.load() as driver:
         ranks = ranks_of(driver)
         plain, forced = driver.run(request(1, logprobs=2), request(2, forced_first_id=320))
-        # The ranks step on their own, so this must outlast any delay of the cancel.
-        driver.submit(request(3, max_tokens=60, temperature=1.0, n=32))
+        # The leader reads the library's results only in a poll, so the cancel always comes first.
+        driver.submit(request(3, max_tokens=60))
         driver.executor.cancel(3)
         driver.run()
         assert driver.executor.stats().steps > 0
     assert plain.tokens[0] == oracle.tokens([5, 6, 7], 4)
     expected = oracle.logits([5, 6, 7]).log_softmax(1)[-1].max()
     assert plain.logprobs[0][0] == pytest.approx(float(expected), abs=TOLERANCE)
-    assert (forced.tokens[0][0], driver.answers[3].reasons) == (320, dict.fromkeys(range(32), "cancelled"))
+    assert (forced.tokens[0][0], driver.answers[3].reasons) == (320, {0: "cancelled"})
     assert len(ranks) == 2
     assert not any(rank.is_running() for rank in ranks)
 

@@ -69,6 +69,7 @@ _BIASES = ["layers.1.attention.o_proj.bias", "layers.1.mlp.down_proj.bias"]
         ("gpt2", _BIASES, "float32"),
         # Its float32 conversion is what shows the fault, as for any 16-bit build of this size.
         ("gpt2", _BIASES, "bfloat16"),
+        pytest.param("gpt2", _BIASES, "float16", marks=pytest.mark.slow),
     ],
 )
 def test_two_swapped_tensors_publish_nothing(client, source, tmp_path, family, pair, dtype):

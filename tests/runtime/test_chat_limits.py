@@ -87,13 +87,16 @@ def test_a_killed_process_loses_no_chat():
     asyncio.run(scenario())
 
 
-def test_an_idle_process_ends():
+def test_an_idle_process_ends(monkeypatch):
     async def scenario():
         assert await render(POWER, CHAT, {"exponent": 2}) == "True Hi"
-        # As their timers would, twice.
-        for lane in list(rendering._lanes.values()) * 2:
-            lane._check_silence()
-        await asyncio.to_thread(wait_until, lambda: not rendering._lanes)
+        # The wait is short only while no chat is under way, which it would end too.
+        with monkeypatch.context() as patch:
+            patch.setattr(rendering, "_SILENT_SECONDS", 0.01)
+            for lane in rendering._lanes.values():
+                lane._timer.cancel()
+                lane._check_silence()
+            await asyncio.to_thread(wait_until, lambda: not rendering._lanes)
         assert await render(POWER, CHAT, {"exponent": 2}) == "True Hi"
 
     asyncio.run(scenario())

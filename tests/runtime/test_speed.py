@@ -30,7 +30,7 @@ def test_one_core_carries_40_000_tokens_a_second(echo, stop):
     assert rate > 40_000
 
 
-def test_an_idle_worker_waits_only_on_its_channel_so_a_request_wakes_it_at_once():
+def test_an_idle_worker_waits_only_on_its_channel():
     executor, channel = Mock(), Mock()
     executor.poll.return_value, executor.stats.return_value = [], Stats()
     channel.receive.side_effect = [None, None, EOFError]
@@ -39,7 +39,7 @@ def test_an_idle_worker_waits_only_on_its_channel_so_a_request_wakes_it_at_once(
     assert [call.args for call in executor.poll.call_args_list] == [(0,)] * 2
 
 
-def test_the_time_to_a_first_token_lies_inside_the_callers_own(echo):
+def test_an_idle_worker_wakes_at_once(echo):
     inside, outside = [], []
     with echo.session() as session:
         for _ in range(100):
@@ -53,3 +53,5 @@ def test_the_time_to_a_first_token_lies_inside_the_callers_own(echo):
         f"first token: {statistics.median(inside) * 1e3:.2f} ms, at the client {statistics.median(outside) * 1e3:.2f}"
     )
     assert all(0 < ours < theirs for ours, theirs in zip(inside, outside, strict=True))
+    # A worker that sat out its wait would be late for every request. A busy machine delays only some.
+    assert min(inside) < loop._STATS_SECONDS / 10

@@ -137,15 +137,15 @@ def test_an_adapter_is_put_from_a_bucket(pool, s3_url, source, tmp_path):
     assert_matches(pool[0].generate("adapted", PROMPT, lora="a", **GREEDY), tuned, PROMPT)
 
 
-def test_models_serve_on_while_the_store_is_down(replicas, store_url, proxy, tmp_path):
-    with runtime(store_url, tmp_path) as echo:
-        echo.load("m", "m:0")
+def test_models_serve_on_while_the_store_is_down(replicas, store_url, proxy, source, tmp_path):
+    with runtime(store_url, tmp_path, echo=False) as own:
+        own.load("m", "m:0")
         proxy.allowance = 0
-        wait_until(lambda: "Cannot follow the pool" in echo.service.log.read_text())
-        assert echo.generate("m", PROMPT, max_tokens=4).token_ids == PROMPT
+        wait_until(lambda: "Cannot follow the pool" in own.service.log.read_text())
+        assert_matches(own.generate("m", PROMPT, **GREEDY), reference_model(source("llama", seed=0)), PROMPT)
         proxy.allowance = float("inf")
-        echo.unload("m", adapters="drop")
-        assert echo.list_models() == []
+        own.unload("m", adapters="drop")
+        assert own.list_models() == []
 
 
 def _abandon_some(address, chance):

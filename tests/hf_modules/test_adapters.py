@@ -14,6 +14,7 @@ from tests.hf_modules.test_executor import opened
 
 pytestmark = pytest.mark.slow
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+ON_EXPERTS = {"target_modules": ["q_proj"], "target_parameters": EXPERTS}
 
 
 @pytest.mark.parametrize(
@@ -21,12 +22,8 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
     [
         pytest.param("glm4", {}, {}, id="fused-maps"),
         pytest.param("minicpm3", {}, {}, id="own-names"),
-        pytest.param(
-            "minimax_m2",
-            {"target_modules": ["q_proj"], "target_parameters": EXPERTS},
-            {"lora_targets": ["all"]},
-            id="routed-experts",
-        ),
+        pytest.param("olmoe", ON_EXPERTS, {"lora_targets": ["all"]}, id="olmoe-experts"),
+        pytest.param("minimax_m2", ON_EXPERTS, {"lora_targets": ["all"]}, id="minimax-experts"),
     ],
 )
 def test_an_adapter_equals_peft(model_type, targets, build, tiny, tmp_path):

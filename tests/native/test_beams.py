@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -9,6 +11,16 @@ EARLY_STOPPING = {"heuristic": False, "first": True, "never": "never"}
 # The generation config of facebook/bart-large-cnn.
 SUMMARISER = {"num_beams": 4, "early_stopping": True, "length_penalty": 2.0, "no_repeat_ngram_size": 3}
 SUMMARISER |= {"min_length": 56, "max_length": 142, "forced_bos_token_id": 0, "forced_eos_token_id": 2}
+ARTICLE = (
+    "The city council voted on Tuesday to rebuild the harbour bridge, which was closed last winter after inspectors "
+    "found cracks in two of its piers. Work will begin in March and is expected to take three years. Until then, "
+    "ferries will run every ten minutes at peak hours. Shop owners on the north bank say that they have lost a third "
+    "of their trade since the closure, and have asked the council for a cut in their rates. The mayor said that the "
+    "request would be considered in the next budget, but warned that the new bridge would leave little to spare."
+)
+large = pytest.mark.skipif(
+    "ENGINEHOUSE_TEST_WHOLE_MODELS" not in os.environ, reason="set ENGINEHOUSE_TEST_WHOLE_MODELS=1"
+)
 
 
 def assert_same(result, expected):
@@ -95,6 +107,7 @@ def test_a_summarisers_own_generation_config_decides_everything(client, source, 
         ("google-t5/t5-small", "translate English to German: The bridge will be rebuilt next year.", 4),
         ("facebook/bart-base", "The council voted to <mask> the harbour bridge.", None),
         ("openai-community/gpt2", "The council voted on Tuesday to", 3),
+        pytest.param("facebook/bart-large-cnn", ARTICLE, None, id="bart-large-cnn", marks=large),
     ],
 )
 def test_real_models_find_the_same_best_hypothesis(client, model, text, width):
@@ -102,8 +115,11 @@ def test_real_models_find_the_same_best_hypothesis(client, model, text, width):
     client.build(model, "beams", dtype="float32", verify=False, max_beam_width=4).wait()
     client.load("beams", device="cpu")
     try:
-        result = client.generate("beams", text, max_tokens=20, beam_width=width)
+        max_tokens = None if model.endswith("cnn") else 20
+        result = client.generate("beams", text, max_tokens=max_tokens, beam_width=width)
         prompt = client.tokenize("beams", text)
     finally:
         client.unload("beams")
-    assert_same(result, Oracle(reference_model(model)).generate(prompt, 20, **{"num_beams": width} if width else {}))
+    assert_same(
+        result, Oracle(reference_model(model)).generate(prompt, max_tokens, **{"num_beams": width} if width else {})
+    )

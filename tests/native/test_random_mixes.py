@@ -135,8 +135,9 @@ def test_each_request_gives_what_it_gives_alone(tmp_path, monkeypatch, source, d
     window = {name: load[name] for name in ("attention_window", "sink_tokens") if name in load}
     plain = {"overlap": False, "cuda_graphs": False, "prefix_reuse": False, "kv_cache_tokens": 16384}
     serial = Driver(start(device=device, **plain, **window)).in_lockstep()
-    # One by one takes five times as long as the mix, so the slow cases run them all at once, with room to spare.
-    groups = [[request] for request in requests] if (family, bool(adapters)) == ("llama", True) else [requests]
+    # One by one takes five times as long as the mix. The cases with adapters, one of each kind of model, pay for that.
+    # The others run all requests at once, with room to spare.
+    groups = [[request] for request in requests] if adapters else [requests]
     alone = [answer for group in groups for answer in serial.run(*group)]
     assert serial.executor.stats().preemptions == 0
     serial.executor.close()

@@ -54,4 +54,4 @@ def test_an_idle_worker_wakes_at_once(echo):
     )
     assert all(0 < ours < theirs for ours, theirs in zip(inside, outside, strict=True))
     # A worker that sat out its wait would be late for every request. A busy machine delays only some.
-    assert min(inside) < loop._STATS_SECONDS / 10
+    assert min(inside) < 0.002

@@ -150,7 +150,8 @@ class Endpoint:
             request_serializer=lambda message: message.SerializeToString(),
             response_deserializer=GetMessageClass(method.output_type).FromString,
         )
-        return invoke(request, metadata=self._metadata + _trace_context(), timeout=self._policy.timeout)
+        call = invoke(request, metadata=self._metadata + _trace_context(), timeout=self._policy.timeout)
+        return self.transport.sending(call) if kinds[0] == "stream" else call
 
     def route(self, after: str | None) -> Iterator[tuple[str, float]]:
         """The addresses to try, each with the pause before it: every replica in turn, for some rounds."""

@@ -7,12 +7,14 @@ Every call is written once, as a coroutine that waits only through a transport. 
 import asyncio
 import queue
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Generator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Coroutine, Generator, Iterator
 from typing import Any, Protocol, TypeVar
 
 import grpc
 
 T = TypeVar("T")
+_FAILED_WRITE = "Internal error from Core"
+_STATUS_SECONDS = 10
 
 
 class Outbox(Protocol):
@@ -44,6 +46,10 @@ class Blocking:
     def sendable(self, messages: AsyncGenerator[Any, None]) -> Iterator[Any] | AsyncIterator[Any]:
         return iterate(messages)
 
+    def sending(self, call: Any) -> Any:
+        """What to wait for or read from, in place of a call that streams its requests."""
+        return call
+
 
 class Asyncio:
     channels: Any = grpc.aio
@@ -66,6 +72,57 @@ class Asyncio:
 
     def sendable(self, messages: AsyncGenerator[Any, None]) -> Iterator[Any] | AsyncIterator[Any]:
         return messages
+
+    def sending(self, call: Any) -> Any:
+        return _SendingCall(call)
+
+
+class _SendingCall:
+    """An asyncio call that streams its requests, and fails with the status that really ended it.
+
+    When a write finds the call ended, grpc.aio sets an INTERNAL status of its own, before or after the real one
+    (https://github.com/grpc/grpc/issues/36066).
+    """
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+        self._status: grpc.aio.AioRpcError | None = None
+        call.add_done_callback(self._keep_status)
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        return self._outcome(self._call).__await__()
+
+    async def read(self) -> Any:
+        # Unlike `call.read`, iterating goes on to the responses that came before a failed write.
+        return await self._outcome(anext(aiter(self._call), Asyncio.channels.EOF))
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def _keep_status(self, call: Any) -> None:
+        # A call that is done answers without suspending.
+        if (details := finish(call.details())) != _FAILED_WRITE:
+            metadata = finish(call.initial_metadata()), finish(call.trailing_metadata())
+            self._status = grpc.aio.AioRpcError(finish(call.code()), *metadata, details)
+
+    async def _outcome(self, response: Awaitable[Any]) -> Any:
+        try:
+            if (message := await response) is not Asyncio.channels.EOF:
+                return message
+        except grpc.aio.AioRpcError as failure:
+            if failure.details() != _FAILED_WRITE:
+                raise
+        # Callbacks hear only of the first status, and none follows a write that gRPC refused to begin.
+        give_up = time.monotonic() + _STATUS_SECONDS
+        while self._status is None:
+            if time.monotonic() > give_up:
+                empty = grpc.aio.Metadata()
+                raise grpc.aio.AioRpcError(grpc.StatusCode.INTERNAL, empty, empty, _FAILED_WRITE)
+            await asyncio.sleep(0.005)
+            self._keep_status(self._call)
+        if self._status.code() is not grpc.StatusCode.OK:
+            raise self._status
+        return Asyncio.channels.EOF
 
 
 Transport = Blocking | Asyncio

@@ -55,6 +55,9 @@ class Replica(runtime_pb2_grpc.RuntimeServiceServicer, builder_pb2_grpc.BuilderS
             delta = {"summary": refusal} if self.draining and len(self.calls) > 1 else answer
             yield runtime_pb2.GenerateResponse(deltas=[{"request_id": submission.request_id, **delta}])
 
+    def UploadSource(self, messages, context):
+        self._enter(next(messages), context)
+
     def WatchBuild(self, request, context):
         """Drops the connection after every event."""
         if request.offset < 4:
@@ -64,8 +67,8 @@ class Replica(runtime_pb2_grpc.RuntimeServiceServicer, builder_pb2_grpc.BuilderS
 
 @pytest.fixture
 def replica():
-    def start(draining=False):
-        server, servicer = grpc.server(ThreadPoolExecutor(2)), Replica(draining)
+    def start(draining=False, kind=Replica):
+        server, servicer = grpc.server(ThreadPoolExecutor(2)), kind(draining)
         runtime_pb2_grpc.add_RuntimeServiceServicer_to_server(servicer, server)
         builder_pb2_grpc.add_BuilderServiceServicer_to_server(servicer, server)
         servicer.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
@@ -121,6 +124,48 @@ def test_a_batch_moves_its_unfinished_requests_to_another_replica(replica):
             results = client.generate_many("m", list("abcde"), concurrency=2, raise_errors=False)
             assert [(result.request_id, result.text) for result in results] == list(enumerate("abcde"))
     assert sorted(well.calls) == sorted("abcde" + "bcde")
+
+
+class Brief(Replica):
+    """Answers one request and ends the stream, while the client still sends."""
+
+    def Generate(self, messages, context):
+        yield runtime_pb2.GenerateResponse(deltas=[{"request_id": 0, "text": "kept", "summary": {}}])
+        self._enter(None, context)
+
+
+@pytest.mark.parametrize(("draining", "reason"), [(True, "DRAINING"), (False, "CONNECTION_LOST")])
+def test_an_async_session_that_ends_while_it_sends_keeps_its_output_and_its_reason(replica, draining, reason):
+    address = replica(draining, Brief).address
+
+    async def converse(client):
+        texts = []
+        async with client.session() as session:
+            for _ in range(8):
+                session.submit("m", "x" * 600_000)
+            for _ in range(2):
+                with pytest.raises(enginehouse.Error) as caught:
+                    async for delta in session:
+                        texts.append(delta.text)
+                texts.append(caught.value.reason)
+        return texts
+
+    async def repeat():
+        async with enginehouse.AsyncClient(address, address) as client:
+            return [await converse(client) for _ in range(20)]
+
+    assert asyncio.run(repeat()) == [["kept", reason, reason]] * 20
+
+
+def test_an_async_upload_that_is_refused_midway_gives_the_reason(replica, tmp_path):
+    address = replica(draining=True).address
+    (tmp_path / "weights").write_bytes(bytes(8 << 20))
+
+    async def repeat():
+        async with enginehouse.AsyncClient(address, address) as client:
+            return [await asyncio.gather(client.upload(tmp_path), return_exceptions=True) for _ in range(30)]
+
+    assert {error.reason for (error,) in asyncio.run(repeat())} == {"DRAINING"}
 
 
 def test_lists_follow_their_pages_and_a_watch_resumes(replica):

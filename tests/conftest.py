@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+import zlib
 
 import pytest
 
@@ -28,6 +29,9 @@ pytest_plugins = ["tests.support.services", "tests.trtllm.services"]
 
 
 def pytest_runtest_setup(item):
+    # A test draws the same numbers whatever ran before it, and not another test's.
+    if loaded := sys.modules.get("torch"):
+        loaded.default_generator.manual_seed(zlib.crc32(item.nodeid.encode()))
     if item.get_closest_marker("gpu"):
         import torch
 

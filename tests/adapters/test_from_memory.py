@@ -42,7 +42,7 @@ def test_the_example_loop_sees_the_runtimes_log_probabilities(client, serve):
 
 def test_tokens_that_could_not_be_drawn_have_no_probability(client, serve):
     name, options = serve("llama", **ENABLED).name, {"max_tokens": 1, "sampled_logprobs": True}
-    (entry,) = client.generate(name, [5, 6], temperature=1, top_k=2, logprobs=3, **options).logprobs
+    (entry,) = client.generate(name, [5, 6], temperature=1, top_k=2, seed=0, logprobs=3, **options).logprobs
     assert entry.top_logprobs[2] == -math.inf
     assert sum(map(math.exp, entry.top_logprobs)) == pytest.approx(1)
     with pytest.raises(enginehouse.Error, match="sampled_logprobs needs logprobs"):

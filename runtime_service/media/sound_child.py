@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -22,6 +23,8 @@ from service_core.store.files import disk_errors
 _MAX_CPU_SECONDS = 120
 # FFmpeg also reads playlists and scripts, which name other files and URLs.
 _CONTAINERS = {"format_whitelist": "wav,flac,mp3,ogg,mov,matroska", "protocol_whitelist": "none"}
+# Tags need not be UTF-8. From PyAV 19 on, that is no error, and the option is gone.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
 # FFmpeg passes over their damaged parts without a word.
 _SKIP_DAMAGE = ("flac", "ogg")
 _LONGEST_GAP_SECONDS = 0.05
@@ -50,7 +53,7 @@ def decode(data: bytes, most_seconds: float) -> Floats:
 
 
 def _pieces(data: bytes) -> Iterator[Floats]:
-    with av.open(io.BytesIO(data), "r", container_options=_CONTAINERS, metadata_errors="ignore") as container:
+    with av.open(io.BytesIO(data), "r", container_options=_CONTAINERS, **_ANY_TAGS) as container:
         if is_cut_short(data, container.format.name.partition(",")[0]):
             raise Sounds.unreadable("it is shorter than its headers say")
         for stream in container.streams.audio[:1]:

@@ -232,3 +232,9 @@ def test_without_its_library_the_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.setattr(sound.Sounds, "library", "not_installed")
     with pytest.raises(FailedPrecondition, match=r"enginehouse\[speech\]"):
         asyncio.run(sound.Sounds().read(b"", 80, 3000, tmp_path, contextlib.ExitStack()))
+
+
+def test_a_tag_that_is_not_utf_8_changes_nothing():
+    clean = encoded([tone(1, 8000)], 8000)
+    assert clean.count(b"Lavf") == 1
+    np.testing.assert_array_equal(decode(clean.replace(b"Lavf", b"caf\xe9"), 2), decode(clean, 2))

@@ -81,7 +81,8 @@ def main() -> None:
         peer = SentenceTransformer(str(folder), device=arguments.device, model_kwargs={"dtype": dtype})
         contenders: dict[str, Callable[[list[str]], Any]] = {"enginehouse": partial(served, client)}
         contenders |= {f"peer, batch {size}": partial(peer.encode, batch_size=size) for size in PEER_BATCHES}
-        ours, *theirs = (torch.tensor(embed(texts[:1024])).float() for embed in contenders.values())
+        # All texts, since attention libraries plan each new shape once.
+        ours, *theirs = (torch.tensor(embed(texts)).float() for embed in contenders.values())
         if (cosine := torch.cosine_similarity(ours, theirs[0]).min().item()) < LEAST_COSINE:
             raise RuntimeError(f"The embeddings differ: the least cosine is {cosine}")
         rounds = [{name: seconds(embed, texts) for name, embed in contenders.items()} for _ in range(arguments.rounds)]

@@ -120,12 +120,16 @@ def main() -> None:
         # The peer needs room for its own cache.
         memory: Any = {"memory_fraction": 0.45} if arguments.device == "cuda" else {}
         client.load("whisper", client.build(folder, "whisper", verify=False).wait(), device=arguments.device, **memory)
+
+        def both(batch: int) -> tuple[float, float]:
+            sounds = random.uniform(-0.3, 0.3, (batch, RATE * SECONDS)).astype(np.float32)
+            return time_ours(client, sounds, tokens), time_peer(peer, extractor, sounds, tokens)
+
         for batch in arguments.batches:
-            rounds = []
-            for _ in range(1 + arguments.rounds):
-                sounds = random.uniform(-0.3, 0.3, (batch, RATE * SECONDS)).astype(np.float32)
-                rounds.append((time_ours(client, sounds, tokens), time_peer(peer, extractor, sounds, tokens)))
-            ours, theirs = map(statistics.median, zip(*rounds[1:], strict=True))
+            both(batch)
+        for batch in arguments.batches:
+            rounds = [both(batch) for _ in range(arguments.rounds)]
+            ours, theirs = map(statistics.median, zip(*rounds, strict=True))
             seconds = {"seconds": round(ours, 3), "peer_seconds": round(theirs, 3)}
             ratio = {"ratio": round(theirs / ours, 2), "target": TARGETS.get(batch)}
             print(json.dumps({"device": device, "batch": batch, **seconds, **ratio}), flush=True)

@@ -46,7 +46,7 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 # Where "all-linear" does not reach the experts. The tiny models' `gate_up_proj` is square, but for gpt-oss and Granite.
 SETTINGS = {
     "mixtral": {},
-    "qwen2-moe": {"use_rslora": True},
+    "qwen2-moe": {"use_rslora": True, "target_parameters": EXPERTS},
     "deepseek-v3": {},
     "deepseek-v2": {"r": 3},
     "glm4-moe-lite": {},

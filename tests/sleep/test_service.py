@@ -73,7 +73,8 @@ def test_200_cycles_leak_nothing(own, load):
         return sum(each.num_fds() + len(each.children(recursive=True)) for each in processes)
 
     sizes, held = cycle(10), handles()
-    assert all(after - before < 4 << 20 for before, after in zip(sizes, cycle(200), strict=True))
+    growth = [after - before for before, after in zip(sizes, cycle(200), strict=True)]
+    assert max(growth) < 4 << 20, growth
     # The front has files open while it reads the store, twice a second.
     wait_until(lambda: handles() <= held)
 

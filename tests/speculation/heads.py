@@ -6,6 +6,7 @@ import shutil
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers import modeling_layers
 from transformers.models.llama import modeling_llama
 
 from tests.convert.helpers import edit_weights
@@ -113,6 +114,9 @@ def with_mtp_layer(family, source, folder):
     return folder / "source"
 
 
+HAS_MTP = hasattr(getattr(modeling_layers, "MtpModel", None), "forward_layer")
+
+
 class Mtp:
     """transformers' `MtpModel`, which loads the layer from the source's files by its own rules."""
 
@@ -122,7 +126,7 @@ class Mtp:
         target._keys_to_ignore_on_load_unexpected = [r"^mtp\.", r"model\.layers\.2\."]
         target.config.num_mtp_layers = 1
         target.config.mtp_layer_types, target.config.mtp_mlp_layer_types = ["full_attention"], ["sparse"]
-        self._model = transformers.modeling_layers.MtpModel.from_pretrained(target, device_map={"": "cpu"})
+        self._model = modeling_layers.MtpModel.from_pretrained(target, device_map={"": "cpu"})
 
     def features(self, tokens):
         return self._target(tokens, output_hidden_states=True).hidden_states[-1]

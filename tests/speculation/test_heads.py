@@ -8,7 +8,7 @@ import torch
 from model_executors.native.speculation.model_drafter import ModelDrafter
 from tests.native.oracle import Oracle, random_prompts
 from tests.speculation import record_speculators as recorded
-from tests.speculation.heads import TARGET, VARIANTS, Eagle3, Mtp, draft_logits, with_mtp_layer
+from tests.speculation.heads import HAS_MTP, TARGET, VARIANTS, Eagle3, Mtp, draft_logits, with_mtp_layer
 from tests.speculation.support import convert, generate
 from tests.support.tiny_models import VOCAB_SIZE, reference_model
 
@@ -80,6 +80,7 @@ def test_an_eagle3_head_gives_the_references_logits(source, target, proposals, t
     assert_follows(head, driver, proposals)
 
 
+@pytest.mark.skipif(not HAS_MTP, reason="this transformers cannot run an MTP layer alone")
 @pytest.mark.parametrize(
     "family",
     [

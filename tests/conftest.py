@@ -10,6 +10,8 @@ import pytest
 # Set before torch is imported, and inherited by the services: tiny models only lose by sharing out their work.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# transformers is the truth as it is installed, without kernels from the hub.
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 # Without a GPU, Triton's interpreter runs the kernels. Triton reads this when it is first imported.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("TRITON_INTERPRET", "1")

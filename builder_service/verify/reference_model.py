@@ -68,8 +68,14 @@ def load_model(
         # But in transformers 4, Falcon's adds ALiBi twice.
         attention = "sdpa" if model_type == "falcon" else "eager"
         kind, config = (model_class(config), config) if model_class else _model_class(config)
+        # By default it would fetch kernels from the hub, and run them in place of its own modules.
         model = kind.from_pretrained(
-            None, config=config, state_dict=tensors, dtype=dtype or "auto", attn_implementation=attention
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype or "auto",
+            attn_implementation=attention,
+            use_kernels=False,
         )
         unclamp_time_steps(model)
         restore_sinusoids(model)

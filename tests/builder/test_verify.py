@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from builder_service.verify.comparison import compare
 from builder_service.verify.gate import verify
 from builder_service.verify.reference import Original, Reference
+from builder_service.verify.reference_model import load_model
 from builder_service.verify.samples import Sample, Subject
 from builder_service.verify.text import verify_text
 from service_core.store.load_sample import Probe
@@ -198,3 +199,8 @@ def test_real_models_pass_in_bfloat16(client, model):
     assert len(artifact.source.revision) == 40
     again = client.build(model, "again", dtype="bf16", revision=artifact.source.revision)
     assert (again.wait().digest, again.get().cached) == (artifact.digest, True)
+
+
+def test_the_reference_takes_no_kernels_from_the_hub(source, monkeypatch):
+    monkeypatch.setenv("USE_HUB_KERNELS", "1")
+    assert not getattr(load_model(source("llama"), None, torch.float32, False), "use_kernels", False)

@@ -100,7 +100,10 @@ def main() -> None:
         started = time.perf_counter()
         with ThreadPoolExecutor(len(names)) as pool:
             list(pool.map(lambda name: client.load(name, "model", **load), names[1:]))
-        report("loaded", models=len(names), seconds=time.perf_counter() - started)
+        # A model's first sleep also pins its host memory.
+        for name in names:
+            client.sleep(name)
+        report("loaded and asleep", models=len(names), seconds=time.perf_counter() - started)
         random_traffic(client, names, arguments.seconds)
 
 

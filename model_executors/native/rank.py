@@ -8,6 +8,7 @@ import torch
 
 from model_executors.commands import Outcome, WeightCommand
 from model_executors.native.adapters import LoraSlots
+from model_executors.native.cache.budget import reserved_bytes
 from model_executors.native.cache.sizing import choose_sizes
 from model_executors.native.model import load_transformer
 from model_executors.native.model.group import ALONE, Followers, Group
@@ -95,7 +96,7 @@ class Rank:
 
     @property
     def peak_memory_bytes(self) -> int:
-        return torch.cuda.max_memory_reserved(self.device) if self._stream else 0
+        return reserved_bytes(self.device, "peak") if self._stream else 0
 
     def close(self) -> None:
         if self.lora is not None:

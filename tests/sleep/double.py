@@ -104,7 +104,7 @@ class CachingAllocator:
 
         monkeypatch.setattr(torch._C, "_cuda_customAllocator", custom, raising=False)
         monkeypatch.setattr(torch.cuda, "MemPool", MemPool)
-        for name in ("use_mem_pool", "memory_snapshot", "memory_reserved", "empty_cache", "mem_get_info"):
+        for name in ("use_mem_pool", "memory_snapshot", "memory_stats_as_nested_dict", "empty_cache", "mem_get_info"):
             monkeypatch.setattr(torch.cuda, name, getattr(self, name))
 
     def tensors(self, *sizes, pool=None):
@@ -144,8 +144,9 @@ class CachingAllocator:
         default_pool = {"address": 1, "blocks": [{"size": 512, "state": "active_allocated"}]}
         return [default_pool, *self.segments]
 
-    def memory_reserved(self, device):
-        return self.cached + sum(segment["total_size"] for segment in self.segments)
+    def memory_stats_as_nested_dict(self, device):
+        reserved = self.cached + sum(segment["total_size"] for segment in self.segments)
+        return {"reserved_bytes": {"all": {"current": reserved}}}
 
     def empty_cache(self):
         self.cached = 0

@@ -1,7 +1,7 @@
 """How much of its device's memory a model's cache may take."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -43,13 +43,18 @@ class DeviceMemory(NamedTuple):
         return self._replace(free=max(self.free, self.total - self.needed - PROCESS_BYTES))
 
 
+def reserved_bytes(device: torch.device, kind: Literal["current", "peak"] = "current") -> int:
+    """torch's own functions for this leave a cycle of some hundred objects to the garbage collector on each call."""
+    return int(torch.cuda.memory_stats_as_nested_dict(device)["reserved_bytes"]["all"][kind])
+
+
 def measure(model: Transformer, working: int, ranks: int) -> DeviceMemory:
     """`ranks` share the device, and see the same memory free before any of them takes it."""
     if model.device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(model.device)
         working += _CUDA_SLACK
-        return DeviceMemory(total, torch.cuda.memory_reserved(model.device) + working, free // ranks - working)
+        return DeviceMemory(total, reserved_bytes(model.device) + working, free // ranks - working)
     total, available = host_memory()
     shapes = (info.shape for stack in model.spec.stacks.values() for info in stack_tensors(stack).values())
     held = sum(map(math.prod, shapes)) * model.dtype.itemsize

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from msgspec.structs import replace
 
-from model_executors.native.cache.budget import GIB, PROCESS_BYTES
+from model_executors.native.cache.budget import GIB, PROCESS_BYTES, reserved_bytes
 from model_executors.native.runner.cuda_graphs import Graphs
 from model_executors.native.sleep.memory import Memory
 from model_executors.native.sleep.segments import Segments, Span, total_bytes
@@ -61,9 +61,9 @@ class CudaMemory(Memory):
         return replace(sized, asleep=PROCESS_BYTES, host=total_bytes(self._kept()) + host_tier_bytes)
 
     def sleep(self) -> None:
-        before = torch.cuda.memory_reserved(self._device)
+        before = reserved_bytes(self._device)
         torch.cuda.empty_cache()
-        self._working_bytes = max(self._working_bytes, before - torch.cuda.memory_reserved(self._device))
+        self._working_bytes = max(self._working_bytes, before - reserved_bytes(self._device))
         kept = self._kept()
         # Pinning more than there is would end in the kernel's killing a process, not in an error.
         if total_bytes(kept) - self._segments.host_bytes <= host_memory().available:

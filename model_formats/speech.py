@@ -4,6 +4,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from numpy.fft import rfft, rfftfreq
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
@@ -15,7 +16,8 @@ FRAMES_PER_SECOND = SAMPLE_RATE // HOP
 # For each position of the encoder, and so for each step from one timestamp to the next.
 FRAMES_PER_POSITION = 2
 FFT = 400
-_FRAMES_AT_ONCE = 3000
+# Their spectra stay in the processor's cache.
+_FRAMES_AT_ONCE = 250
 _FILE = "speech.json"
 
 
@@ -53,13 +55,15 @@ def log_mel(samples: Floats, bins: int, least_frames: int) -> Floats:
         samples = np.pad(samples, (0, missing))
     frames = sliding_window_view(np.pad(samples, FFT // 2, "reflect"), FFT)[::HOP][:-1]
     window, filters = np.hanning(FFT + 1)[:-1], _mel_filters(bins)
-    mel = np.empty((len(frames), bins), np.float32)
+    # Each filter covers few frequencies. A matrix product would also start BLAS's threads in a forked child.
+    bands, covered = np.nonzero(filters)
+    weights, (present, starts) = filters[bands, covered], np.unique(bands, return_index=True)
+    mel = np.zeros((len(frames), bins), np.float32)
     for first in range(0, len(frames), _FRAMES_AT_ONCE):
-        spectrum = np.fft.rfft(frames[first : first + _FRAMES_AT_ONCE] * window)
-        power = (np.square(spectrum.real) + np.square(spectrum.imag)).T.copy()
-        # Each filter covers few frequencies. A matrix product would also start BLAS's threads in a forked child.
-        bands = [(power[weights > 0] * weights[weights > 0, None]).sum(0) for weights in filters]
-        mel[first : first + _FRAMES_AT_ONCE] = np.log10(np.maximum(bands, 1e-10)).T
+        spectrum = rfft(frames[first : first + _FRAMES_AT_ONCE] * window)
+        power = np.square(spectrum.real) + np.square(spectrum.imag)
+        mel[first : first + _FRAMES_AT_ONCE, present] = np.add.reduceat(power[:, covered] * weights, starts, 1)
+    np.log10(np.maximum(mel, 1e-10, out=mel), out=mel)
     np.maximum(mel, mel.max() - 8, out=mel)
     mel += 4
     mel /= 4
@@ -71,7 +75,7 @@ def _mel_filters(bins: int) -> NDArray[np.float64]:
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(SAMPLE_RATE / 2000) / step, bins + 2)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp(step * (mels - 15)))[:, None]
-    low, middle, high, hertz = edges[:-2], edges[1:-1], edges[2:], np.fft.rfftfreq(FFT, 1 / SAMPLE_RATE)
+    low, middle, high, hertz = edges[:-2], edges[1:-1], edges[2:], rfftfreq(FFT, 1 / SAMPLE_RATE)
     slopes = np.minimum((hertz - low) / (middle - low), (high - hertz) / (high - middle))
     filters: NDArray[np.float64] = np.maximum(slopes, 0) * 2 / (high - low)
     return filters

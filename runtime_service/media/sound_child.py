@@ -28,6 +28,8 @@ _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.
 # FFmpeg passes over their damaged parts without a word.
 _SKIP_DAMAGE = ("flac", "ogg")
 _LONGEST_GAP_SECONDS = 0.05
+# A file's own frames are so short that handling them one by one takes longer than decoding.
+_PIECE_SAMPLES = 16384
 
 
 def serve(channel: Channel) -> None:
@@ -59,14 +61,19 @@ def _pieces(data: bytes) -> Iterator[Floats]:
         for stream in container.streams.audio[:1]:
             if stream.codec_context is None:
                 raise Sounds.unreadable("its codec is unknown")
-            resampler = av.AudioResampler(format="flt", rate=SAMPLE_RATE)
+            resampler, gathered = av.AudioResampler(format="flt", rate=SAMPLE_RATE), av.AudioFifo()
             reached = math.inf
             for frame in container.decode(stream):
                 if container.format.name in _SKIP_DAMAGE and frame.time is not None:
                     if frame.time > reached + _LONGEST_GAP_SECONDS:
                         raise Sounds.unreadable(f"sound is missing after {reached:.1f} s")
                     reached = frame.time + frame.samples / frame.sample_rate
-                yield from map(_mono, resampler.resample(frame))
+                frame.pts = None
+                gathered.write(frame)
+                if gathered.samples >= _PIECE_SAMPLES:
+                    yield from map(_mono, resampler.resample(gathered.read()))
+            if gathered.samples:
+                yield from map(_mono, resampler.resample(gathered.read()))
             # FLAC states its length in samples.
             stated = stream.duration * stream.time_base if stream.duration and stream.time_base else 0
             if container.format.name == "flac" and stated > reached + _LONGEST_GAP_SECONDS:

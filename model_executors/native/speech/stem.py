@@ -26,12 +26,14 @@ class Stem:
         """[positions, hidden], on the device."""
         end = min(audio.start + self._frames, audio.spectrogram.count)
         try:
-            with safe_open(audio.spectrogram.file.path, "pt") as file:
-                x: Tensor = file.get_slice("rows")[audio.start : end]
+            with safe_open(audio.spectrogram.file.path, "np") as file:
+                rows = file.get_slice("rows")[audio.start : end]
         except (OSError, SafetensorError) as error:
             raise DataLoss("UNREADABLE_ROWS", f"audio: its spectrogram cannot be read: {error}") from error
-        x = functional.pad(x.to(self._dtype), (0, 0, 0, self._frames - len(x)))
-        x = x.pin_memory().to(self._device, non_blocking=True) if self._device.type == "cuda" else x
+        # numpy copies on one core. torch would wait for all of them, while other recordings are being decoded there.
+        window = torch.empty(self._frames, rows.shape[1], pin_memory=self._device.type == "cuda")
+        window.numpy()[: len(rows)], window.numpy()[len(rows) :] = rows, 0
+        x = window.to(self._device, non_blocking=True).to(self._dtype)
         for stride, (weight, bias) in zip((1, FRAMES_PER_POSITION), self._layers, strict=True):
             # As a matrix product, since cuDNN rounds float32 convolutions to TF32.
             taps = functional.pad(x, (0, 0, 1, 1)).unfold(0, 3, stride).flatten(1)

@@ -1,10 +1,11 @@
 """Refuses, by field name, a request that an executor cannot honour."""
 
+import functools
 from collections.abc import Iterator
 
 import msgspec
 
-from model_executors.protocol import Capabilities, Decoding, Request
+from model_executors.protocol import Capabilities, Request
 from service_core.errors import Unimplemented, refuse_all
 
 # Where a field of the executor's structs is not the one that the caller set.
@@ -16,19 +17,18 @@ _CALLERS_NAMES = {
 }
 
 
-def _defaults(kind: type[msgspec.Struct]) -> dict[str, object]:
-    return {field.name: field.default for field in msgspec.structs.fields(kind) if not field.required}
-
-
-_REQUEST_DEFAULTS, _DECODING_DEFAULTS = _defaults(Request), _defaults(Decoding)
+@functools.cache
+def _unclaimed(kind: type[msgspec.Struct], claimed: frozenset[str]) -> list[tuple[str, object]]:
+    fields = msgspec.structs.fields(kind)
+    return [(field.name, field.default) for field in fields if not field.required and field.name not in claimed]
 
 
 def check_request(request: Request, capabilities: Capabilities, backend: str) -> None:
     lacking = [
         _CALLERS_NAMES.get(name, name)
-        for struct, defaults in ((request, _REQUEST_DEFAULTS), (request.decoding, _DECODING_DEFAULTS))
-        for name in defaults.keys() - capabilities.fields
-        if getattr(struct, name) != defaults[name]
+        for struct in (request, request.decoding)
+        for name, default in _unclaimed(type(struct), capabilities.fields)
+        if getattr(struct, name) != default
     ]
     if lacking:
         raise Unimplemented(

@@ -12,6 +12,7 @@ from datetime import datetime, timezone
 _LEVEL_VARIABLE = "ENGINEHOUSE_LOG_LEVEL"
 _OWN_PACKAGES = ("__main__", "builder_service", "runtime_service", "model_executors", "model_formats", "service_core")
 _STANDARD_FIELDS = frozenset(vars(logging.makeLogRecord({}))) | {"message", "asctime"}
+_ENCODER = json.JSONEncoder(default=str)
 
 
 class _JsonFormatter(logging.Formatter):
@@ -24,7 +25,7 @@ class _JsonFormatter(logging.Formatter):
         } | {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return json.dumps(line, default=str)
+        return _ENCODER.encode(line)
 
 
 def start_logging(level: str | None = None) -> None:

@@ -39,7 +39,7 @@ class Segment(msgspec.Struct, frozen=True, gc=False):
     text: str
 
 
-class Summary(msgspec.Struct, kw_only=True, gc=False):
+class Summary(msgspec.Struct, kw_only=True, gc=False, omit_defaults=True):
     error: Failure | None = None
     artifact: str = ""
     lora: str = ""

@@ -44,7 +44,9 @@ class Reading(msgspec.Struct, frozen=True):
         return ReplyReader(self.form, self.detokenizer(), skipped, silent)
 
     def stopping_at(self, stops: tuple[str, ...]) -> "Reading":
-        named = _named_tokens(self.tokenizer, stops) if stops and self.skip_special_tokens else []
+        if not stops:
+            return self
+        named = _named_tokens(self.tokenizer, stops) if self.skip_special_tokens else []
         if self.form:
             named = [text for text in named if text not in self.form.dialect.marks]
         if len(named) > len(_MARKS):

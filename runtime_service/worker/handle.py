@@ -23,6 +23,8 @@ _EXIT_SECONDS = 10.0
 _TICK_SECONDS = 0.5
 # A load shows no progress, and gets this many times as long as a step.
 _LOAD_PATIENCE = 10
+# When a whole batch ends, the first callers can send their next requests while the others' summaries are made.
+_ENDS_IN_A_TURN = 16
 
 
 class Receiver(Protocol):
@@ -148,7 +150,7 @@ class Worker:
         kind = StepOutputs | Failed
         try:
             while isinstance(message := await self._child.channel.receive(kind), StepOutputs) and not self.failure:
-                self._hand_out(message)
+                await self._hand_out(message)
         except Exception as error:
             message = Failed(Failure.of(error))
         if isinstance(message, Failed):
@@ -162,11 +164,11 @@ class Worker:
             self._silent_seconds += _TICK_SECONDS
         self._abandon(f"made no progress for {hang_seconds:g} seconds")
 
-    def _hand_out(self, step: StepOutputs) -> None:
+    async def _hand_out(self, step: StepOutputs) -> None:
         if step.healthy:
             self._silent_seconds = 0.0
         self.stats = step.stats or self.stats
-        receivers = self._receivers
+        receivers, ended = self._receivers, 0
         for output in step.outputs:
             try:
                 receivers[output.request_id].receive(output)
@@ -175,6 +177,10 @@ class Worker:
             if output.final:
                 del receivers[output.request_id]
                 self._loras.pop(output.request_id, None)
+                if (ended := ended + 1) % _ENDS_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
+                    if self.failure:
+                        return
         if step.outcome is not None:
             self._answer(step.outcome)
 

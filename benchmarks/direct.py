@@ -44,14 +44,15 @@ def start(shape: str, build_json: str, load_json: str) -> Executor:
 
 def drive(executor: Executor, workload: Workload, first: Sequence[Decoding] = ()) -> float:
     """Output tokens a second, with a new request for each that ends. The first few take the decodings given."""
-    usual = Decoding(max_tokens=workload.output_len, **workload.options)
+    # With one seed, all sequences would accept and reject their drafts together.
+    usual = (Decoding(max_tokens=workload.output_len, seed=next(_ids), **workload.options) for _ in itertools.count())
     prompts = np.random.default_rng().integers(100, 400, (workload.requests, workload.input_len)).tolist()
     has_encoder = "source" in executor.capabilities.fields
     waiting = (
         Request(
             id=next(_ids), prompt=[0] if has_encoder else ids, source=ids if has_encoder else None, decoding=decoding
         )
-        for ids, decoding in zip(prompts, itertools.chain(first, itertools.repeat(usual)), strict=False)
+        for ids, decoding in zip(prompts, itertools.chain(first, usual), strict=False)
     )
     started, tokens, ended, room = time.perf_counter(), 0, 0, workload.concurrency
     while ended < workload.requests:

@@ -137,7 +137,8 @@ def speed(arguments: argparse.Namespace, artifact: Path) -> None:
     for drafter, sign, options in (("constructed to agree", 1, _SAMPLED), ("always wrong", -1, _GREEDY)):
         pair.write_head(artifact, sign)
         plain = dict(zip(arguments.loads, rates("off", arguments.loads, options), strict=True))
-        for speculation, loads in (("always", arguments.loads[:1] * (sign > 0)), ("auto", arguments.loads)):
+        # Downwards for the wrong one, so that the tuner has to find it out in a large batch.
+        for speculation, loads in (("always", arguments.loads[:1] * (sign > 0)), ("auto", arguments.loads[::sign])):
             for load, figures in zip(loads, rates(speculation, loads, options) if loads else [], strict=True):
                 ratios = {f"{name}_over_off": figures[name] / plain[load][name] for name in list(figures)[:2]}
                 report(drafter=drafter, speculation=speculation, at_once=load, **figures, **ratios)
@@ -184,7 +185,7 @@ def main() -> None:
     constructed.add_argument("--shape", default="llama-3.1-8b")
     constructed.add_argument("--loads", type=int, nargs="+", default=[1, 4, 16, 64, 256, 1024, 2048])
     constructed.add_argument("--length", type=int, default=128, help="of each prompt and each output")
-    constructed.add_argument("--repeats", type=float, default=0.7)
+    constructed.add_argument("--repeats", type=float, default=0.75, help="the default gives three tokens a round")
     constructed.add_argument("--memory", type=float, help="the load's memory_fraction")
     real.set_defaults(run=acceptance)
     real.add_argument("model", type=Path)

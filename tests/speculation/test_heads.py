@@ -103,7 +103,7 @@ def test_a_trained_head_is_accepted_only_when_it_is_wired_right(source, target, 
     answers = [Oracle(target).tokens(prompt, 24, eos_token_id=[10**6]) for prompt in prompts]
     tokens = torch.cat([torch.tensor(prompts), torch.tensor(answers)], 1)
 
-    def acceptance(lead):
+    def acceptance(lead, dtype="float32"):
         """Of a head that is trained on the states `lead` positions after those that it should read."""
         head = Eagle3(target, VOCAB_SIZE)
         features, optimizer = head.features(tokens)[:, lead : lead + 30], torch.optim.Adam(head.parameters(), 1e-2)
@@ -112,10 +112,14 @@ def test_a_trained_head_is_accepted_only_when_it_is_wired_right(source, target, 
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(logits[:, 7:].mT, tokens[:, 9:]).backward()
             optimizer.step()
-        start = convert(source("llama", **TARGET), head.save(tmp_path / f"head {lead}"), tmp_path / f"artifact {lead}")
+        saved = head.save(tmp_path / f"head {lead} {dtype}")
+        start = convert(source("llama", **TARGET), saved, tmp_path / f"artifact {lead} {dtype}", dtype=dtype)
         found, drafted, accepted = generate(start(device=device, max_draft_tokens=1), prompts)
-        assert found == answers
+        assert found == answers or dtype != "float32"
         return accepted / drafted
 
     assert acceptance(0) > 0.95
     assert acceptance(1) < 0.3
+    if device == "cuda":
+        # There a head of 16 bits is rounded to 8.
+        assert acceptance(0, "float16") > 0.8

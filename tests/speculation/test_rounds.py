@@ -155,6 +155,19 @@ def test_a_sequence_takes_up_drafts_when_the_load_falls(source, oracle, tmp_path
     assert driver.executor.stats().accepted_tokens == drafted[-1]
 
 
+def test_only_a_few_sequences_try_drafts_until_their_acceptance_is_known(source, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(Tuner, "length", lambda tuner, adapter, load: 2)
+    driver = convert(source("llama"), source("llama"), tmp_path)(device=device, speculation="auto")
+    for first, drafting in ((0, 8), (12, 12)):
+        ids = range(first, first + 12)
+        driver.submit(*(Request(id=id, prompt=[id + 3] * 4, decoding=Decoding(max_tokens=12)) for id in ids))
+        driver.poll()
+        assert sum(bool(job.drafting) for job in driver.executor._scheduler.running) == drafting
+        while driver.executor.stats().running:
+            driver.poll()
+    assert not driver.executor._speculator._followers
+
+
 @slow
 def test_a_grammar_takes_the_drafts_that_it_allows(self_drafting, device):
     drafting, plain = self_drafting(device=device).in_lockstep(), self_drafting(device=device, speculation="off")

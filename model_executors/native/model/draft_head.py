@@ -10,7 +10,7 @@ from model_executors.native.cache.kv_cache import KvCache
 from model_executors.native.kernels import kernels_for
 from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Norm
-from model_executors.native.kernels.weight import dense_weight
+from model_executors.native.kernels.weight import dense_weight, int8_weight
 from model_executors.native.model.group import ALONE
 from model_executors.native.model.loader import load_sublayers
 from model_executors.native.model.parameters import StackParameters
@@ -19,6 +19,7 @@ from model_executors.native.model.shard import Shard, ShardReader
 from model_executors.native.model.stack import LayerStack
 from model_executors.native.model.transformer import Transformer
 from model_formats.checkpoint.spec_file import read_stack_spec
+from model_formats.spec.weight_formats import Int8
 
 
 class DraftHead(Transformer):
@@ -28,6 +29,9 @@ class DraftHead(Transformer):
         spec, kernels = read_stack_spec(folder), kernels_for(target.device, target.hidden_size)
         assert spec.draft_head
         self.form = form = spec.draft_head
+        # A draft's time is that of reading the weights. Rounding them can change a draft, but never the result.
+        rounded = form.kind == "eagle3" and target.device.type == "cuda" and spec.dtype != "float32"
+        spec, pack = (spec.with_floats_as(Int8()), int8_weight) if rounded else (spec, dense_weight)
         reader = ShardReader(folder, Shard(spec, ALONE), target.device)
         parameters = StackParameters(reader, Positions(reader, max_positions), kernels)
         embedding = reader.tensor("embedding.weight") if form.own_embedding else target.embedding
@@ -35,12 +39,12 @@ class DraftHead(Transformer):
         stack = LayerStack(
             spec, embedding, None, None, load_sublayers(parameters), final_norm if form.norm_output else None
         )
-        head = kernels.prepare(dense_weight(reader.tensor("head.weight"))) if form.draft_vocab_size else None
+        head = kernels.prepare(pack(reader.tensor("head.weight"))) if form.draft_vocab_size else None
         super().__init__(kernels, None, stack, head, ALONE)
         self._target = target
         self._norm_before_head = None if form.norm_output else final_norm
         self._target_ids = reader.tensor("head.target_ids").long() if form.draft_vocab_size else None
-        self._fc = kernels.prepare(dense_weight(reader.tensor("fc.weight")))
+        self._fc = kernels.prepare(pack(reader.tensor("fc.weight")))
         self._hidden_norm = parameters.norm("hidden_norm")
         self._token_norm = parameters.optional_norm("token_norm") or stack.sublayers[0].norm
         self._input_norms = []

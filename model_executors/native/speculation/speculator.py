@@ -8,6 +8,7 @@ draws are launched, the host has read N's tokens and drafts, and penalties, bans
 
 import time
 from array import array
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
@@ -28,6 +29,8 @@ from model_executors.native.speculation.tuner import Tuner, Work
 _PATIENCE_STEPS = 4
 # Running sequences can take up drafts in every so many steps. Asking each of them in every step would slow a batch.
 _JOINING_PERIOD = 16
+# So few find out whether drafts pay as soon as a whole batch would, and lose less if they do not.
+_TRIAL_SEQUENCES = 8
 _NO_DRAFT = -1
 
 
@@ -50,6 +53,8 @@ class Speculator:
         self._drafter, self._rounds, self._tuner = drafter, runner.rounds, tuner
         self._device = runner.model.device
         self._followed: dict[Job, Sequence] = {}
+        # How many of them each adapter has.
+        self._followers: Counter[str] = Counter()
         self._runs: list[Run] = []
         self._checks: list[tuple[Job, int, int]] = []
         self._unread: _Launched | None = None
@@ -65,6 +70,9 @@ class Speculator:
 
     def release(self, job: Job) -> None:
         self._drafter.release(self._followed.pop(job))
+        self._followers[adapter := _adapter(job)] -= 1
+        if not self._followers[adapter]:
+            del self._followers[adapter]
         job.drafting = None
 
     def with_guesses(self, step: Step, forward: Forward, load: int) -> Forward:
@@ -195,6 +203,7 @@ class Speculator:
             return False
         job = sequence.job
         self._followed[job] = sequence
+        self._followers[_adapter(job)] += 1
         job.drafting, job.solo = Drafting(), None
         return True
 
@@ -203,6 +212,9 @@ class Speculator:
         if not self._length(job, load) or known + 2 >= job.max_len:
             return False
         if self._tuner and not self._tuner.repays_prompt(known - position, job.max_len - known):
+            return False
+        adapter = _adapter(job)
+        if self._tuner and self._followers[adapter] >= _TRIAL_SEQUENCES and self._tuner.is_on_trial(adapter):
             return False
         return may_draft(job) and not follows_callers_draft(sequence)
 

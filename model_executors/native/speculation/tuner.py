@@ -79,6 +79,10 @@ class Tuner:
             length = self._lengths[adapter, load] = 0 if self.saturated(load) else self._best_length(adapter, load)
         return length
 
+    def is_on_trial(self, adapter: str) -> bool:
+        """Whether its length still comes more from the assumed acceptance than from a counted one."""
+        return adapter not in self._acceptance or self._acceptance[adapter].reached[0] < 2 * _PRIOR_DRAFTS
+
     def repays_prompt(self, prompt_tokens: int, most_new_tokens: int) -> bool:
         """Whether the least gain on the output would make up for the drafter's pass over the prompt."""
         return prompt_tokens / self._doubling * self._pass_cost <= most_new_tokens * (_LEAST_GAIN - 1)

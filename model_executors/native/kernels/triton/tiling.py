@@ -12,6 +12,7 @@ from model_executors.native.kernels.weight import FP8, Weight
 _SMALL_SHARED_BYTES = 92 * 1024
 # A matrix of this many rows keeps all multiprocessors busy with the tallest tile.
 _TALL = 24 * 1024
+_LARGE = 4096 * 4096
 
 
 class Tiling(NamedTuple):
@@ -41,6 +42,12 @@ def tiling(tokens: int, weight: Weight, routed: bool) -> Tiling:
 def expands(tokens: int, weight: Weight) -> bool:
     """Whether so many tokens repay a pass that turns an int8 or 4-bit matrix into floats for cuBLAS."""
     return tokens > (128 if weight.four_bit is None else 4096 if _takes_tma(weight) else 256)
+
+
+def streams(tokens: int, weight: Weight) -> bool:
+    """A few tokens times a large 16-bit matrix, where overlapped launches keep the memory busier than cuBLAS does."""
+    floats = weight.values.dtype in (torch.bfloat16, torch.float16) and weight.columns % 128 == 0
+    return 1 < tokens <= 16 and floats and weight.values.numel() >= _LARGE and is_hopper(weight.values.device)
 
 
 def _takes_tma(weight: Weight) -> bool:
@@ -81,7 +88,9 @@ def _experts(tokens: int, weight: Weight) -> Tiling:
 
 
 def _dense(tokens: int, weight: Weight) -> Tiling:
-    """Routers, int8, and the shapes of FP8 that cuBLAS refuses."""
+    """Routers, int8, what `streams`, and the shapes of FP8 that cuBLAS refuses."""
+    if streams(tokens, weight):
+        return Tiling(16, 64, 128, 4, 6 if weight.rows >= _TALL else 4, 264)
     if tokens > 128 and weight.values.dtype == FP8:
         return Tiling(128, 128, 64, 8, 3)
     rows = min(max(triton.next_power_of_2(weight.rows), 16), 64)

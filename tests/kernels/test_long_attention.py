@@ -1,5 +1,8 @@
 """A long chunk after a long past. Without Hopper, plain PyTorch stands in for cuDNN, on small blocks."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 from unittest.mock import Mock
 
@@ -12,6 +15,7 @@ from model_executors.native.kernels.batch import TokenRun
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.weight import FP8, to_fp8
 from model_executors.native.runner.inputs import Inputs
+from tests.kernels.conftest import Bench
 from tests.kernels.test_attention import PAGE_SIZE, dirty_pages, fill_past
 from tests.support.batches import make_batch, page_tables
 from tests.support.marks import quick
@@ -107,3 +111,63 @@ def test_the_end_of_a_long_prompt_is_as_accurate_as_its_cache(triton_kernels, mo
         assert error(actual, stored.float() * scale) < 0.01
         # FP8 rounds each key and value by 2.7% on average, at any length.
         assert error(actual, exact.float()) < (0.05 if fp8 else 0.01)
+
+
+def test_long_runs_are_cut_at_whole_blocks_of_positions(triton_kernels):
+    tables, _ = page_tables(3, 9000, PAGE_SIZE)
+    batch = batch_with_runs(tables, [], [(1, 200, 600), (2, 0, 90), (3, 8192, 8700)])
+    blocks, tiles, others = (each.tolist() for each in triton_kernels.prompt_plan.plan(batch, 2))
+    assert blocks == [[1, start, 128] for start in (0, 128, 256, 384)] + [[1, 512, 88]]
+    assert tiles == [[4, 0, 312, 88], [3, 0, 184, 128], [2, 0, 56, 128], [1, 0, -72, 72 << 8 | 128]]
+    assert others == batch.tiles[4:].tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "variant"),
+    [(torch.bfloat16, "plain"), (torch.bfloat16, "fp8"), (torch.float16, "fp8"), (torch.float16, "shared-kv")],
+)
+def test_the_long_runs_of_a_large_step(triton_kernels, dtype, variant):
+    """They begin and end inside blocks. The short run between them is all NaN, and spoils only itself."""
+    bench, fp8, shared = Bench("cuda", dtype), variant == "fp8", variant == "shared-kv"
+    heads, decodes = Heads(12, 4, 128, 0.1, shared_kv=shared), [(1, 70)]
+    runs = [(2, 210, 1250), (3, 0, 50), (4, 0, 1100), (5, 1024, 1536), (6, 600, 620)]
+    tables, count = page_tables(6, 1536, PAGE_SIZE, device="cuda")
+    batch = batch_with_runs(tables, decodes, runs)
+    pages = dirty_pages(bench, heads, tables.pages, count, fp8, abreast=2)
+    fill_past(bench, pages, heads, [(1, 70 + shared), *((row, end if shared else start) for row, start, end in runs)])
+    qkv, fp8_scale = bench.randn(len(batch.rows), (12 if shared else 20) * heads.size), 0.01 if fp8 else None
+    if not triton_kernels.prompt_plan.takes(qkv, heads):
+        pytest.skip("needs Hopper and Gluon")
+
+    own_pages, sound = replace(pages, data=pages.data.clone()), batch.rows != 3
+    expected = reference.attention(batch, PAGE_SIZE, dtype).causal(qkv.clone(), heads, own_pages, fp8_scale)
+    qkv[~sound] = torch.nan
+    found = triton_kernels.attention(batch, PAGE_SIZE, dtype).causal(qkv, heads, pages, fp8_scale)
+    bench.assert_close(found[sound], expected[sound])
+
+
+_COMPILE = """
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from model_executors.native.kernels.triton import prompt_attention as module
+
+constants = {"QUERIES": 32, "KEYS": 8, "OVERLAP": True}
+for given, result in (("bf16", "fp8e4nv"), ("fp16", "fp16")):
+    types = dict.fromkeys(("q_tiles", "kv_tiles"), f"tensordesc<{given}[128, 128],{module._SHARED!r}>")
+    types |= {"tiles_ptr": "*i32", "out_ptr": f"*{result}", "items": "i32"}
+    types |= dict.fromkeys(("scale", "value_scale", "inverse_scale"), "fp32") | dict.fromkeys(constants, "constexpr")
+    source = GluonASTSource(module._attend_prompts, types, constants)
+    print(triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": 4}).metadata.shared)
+"""
+
+
+@pytest.mark.slow
+def test_the_gluon_kernel_compiles_for_hopper(triton_kernels):
+    """In a process of its own, since Triton either interprets or compiles."""
+    if not triton_kernels.prompt_plan.HAS_GLUON:
+        pytest.skip("this Triton does not get it")
+    printed = subprocess.check_output([sys.executable, "-c", _COMPILE], env=os.environ | {"TRITON_INTERPRET": "0"})
+    assert 0 < max(map(int, printed.split())) <= 227 * 1024

@@ -3,6 +3,7 @@ import torch
 
 from model_executors.native.kernels import reference
 from model_executors.native.kernels.weight import dense_weight, int4_weight, int8_weight
+from tests.kernels.conftest import Bench
 from tests.kernels.formats import FORMATS, fp8, inputs, on_gpu
 
 PACKERS = [dense_weight, int8_weight, int4_weight, fp8]
@@ -70,4 +71,16 @@ def test_project_activated(bench, triton_kernels, monkeypatch, pack, activation,
     elif torch.cuda.get_device_capability() == (9, 0):
         assert suits(tokens, weight, gated) == (bench.dtype != torch.float32)
     arguments = inputs(bench, tokens, 208), triton_kernels.prepare(weight), activation, gated, fp8_scale
+    bench.assert_close(triton_kernels.project_activated(*arguments), reference.project_activated(*arguments))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("tokens", "rows", "columns"), [(5, 4100, 4096), (16, 24600, 768)])
+def test_few_tokens_times_a_large_matrix(triton_kernels, dtype, tokens, rows, columns):
+    bench = Bench("cuda", dtype)
+    weight = dense_weight(bench.randn(rows, columns, spread=columns**-0.5), bench.randn(rows))
+    x = bench.randn(tokens, columns)
+    bench.assert_close(triton_kernels.project(x, weight), reference.project(x, weight))
+    arguments = x, weight, "silu", True
     bench.assert_close(triton_kernels.project_activated(*arguments), reference.project_activated(*arguments))

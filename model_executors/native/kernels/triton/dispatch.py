@@ -11,7 +11,7 @@ from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.experts import Nonlinearity
 from model_executors.native.kernels.inputs import Cast, static_scale
 from model_executors.native.kernels.protocol import Heads, Norm, Pages
-from model_executors.native.kernels.triton import long_attention
+from model_executors.native.kernels.triton import long_attention, prompt_plan
 from model_executors.native.kernels.triton.blocks import copy_blocks
 from model_executors.native.kernels.triton.cache_write import write_cache
 from model_executors.native.kernels.triton.decode_attention import attend_decodes
@@ -29,7 +29,7 @@ from model_executors.native.kernels.triton.packed import project_groups, repack
 from model_executors.native.kernels.triton.pointwise import activate, add_norm, operand
 from model_executors.native.kernels.triton.recurrence import TritonRecurrence, gated_norm
 from model_executors.native.kernels.triton.routing import given_routes, route
-from model_executors.native.kernels.triton.tiling import expands
+from model_executors.native.kernels.triton.tiling import expands, streams
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.feed_forward import Activation
 
@@ -59,12 +59,20 @@ class TritonAttention:
     def __init__(self, batch: Batch, page_size: int, dtype: torch.dtype) -> None:
         self._batch = batch
         self._results: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._prompts: dict[int, prompt_plan.Prompts] = {}
 
     def causal(self, qkv: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         batch, out = self._batch, self._result(qkv, heads, fp8_scale)
         write_cache(qkv, batch, heads, pages)
         if len(batch.decode_lens):
             attend_decodes(qkv, out, batch, heads, pages, False, fp8_scale)
+        if len(batch.tiles) and prompt_plan.takes(qkv, heads):
+            from model_executors.native.kernels.triton.prompt_attention import attend_prompts
+
+            if (prompts := self._prompts.get(heads.keys)) is None:
+                prompts = self._prompts[heads.keys] = prompt_plan.plan(batch, heads.keys)
+            attend_prompts(qkv, out, prompts, heads, pages, fp8_scale)
+            batch = replace(batch, tiles=prompts.others)
         if len(batch.tiles):
             past = None
             if self._long_runs and long_attention.takes(heads) and long_attention.has_cudnn(qkv):
@@ -128,7 +136,7 @@ def project(x: Tensor, weight: Weight) -> Tensor:
     x = operand(x, weight)
     if weight.groups is not None:
         return project_groups(x, weight)
-    if _unpacks(len(x), weight):
+    if _is_tiled(len(x), weight):
         return matmul(x, weight)
     if len(x) == 1:
         return matvec(x, weight)
@@ -144,15 +152,17 @@ def project(x: Tensor, weight: Weight) -> Tensor:
 
 
 def project_activated(x: Tensor, weight: Weight, activation: Activation, gated: bool, cast: Cast = None) -> Tensor:
-    if _unpacks(len(x), weight):
+    if _is_tiled(len(x), weight):
         return matmul(operand(x, weight), weight, None, Nonlinearity(activation, gated), static_scale(cast))
     if suits(len(x), weight, gated):
         return activated_product(operand(x, weight), weight, activation, gated, static_scale(cast))
     return activate(project(x, weight), activation, gated, cast)
 
 
-def _unpacks(tokens: int, weight: Weight) -> bool:
-    """Whether an int8 or 4-bit weight is best turned into floats inside a tiled product."""
+def _is_tiled(tokens: int, weight: Weight) -> bool:
+    """Whether `matmul` is fastest: it turns an int8 or 4-bit weight into floats on the way."""
+    if streams(tokens, weight):
+        return True
     weight_only = weight.scale is not None and weight.input_scale is None
     return weight_only and not expands(tokens, weight) and (tokens > 1 or weight.four_bit is not None)
 

@@ -49,7 +49,7 @@ def tuning(size: int, item_bytes: int) -> Tuning:
         return Tuning(16, 16, 4, 1) if item_bytes == 4 else Tuning(32, 16, 4, 2)
     if item_bytes == 4:
         return Tuning(32, 32, 4, 1)
-    return Tuning(64, 64, 4, 3) if size == 128 else Tuning(64, 32, 4, 3 if size < 128 else 2)
+    return Tuning(64, 64, 4, 3) if size in (64, 128) else Tuning(64, 32, 4, 3 if size < 128 else 2)
 
 
 def attend_tiles(

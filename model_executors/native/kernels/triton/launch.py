@@ -13,6 +13,8 @@ from model_executors.native.kernels.weight import FP8
 from model_formats.spec.weight_formats import FP8_MAX
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
+# Gluon's interface still changes, so it is only used with the versions that are known to compile our kernel.
+HAS_GLUON = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 
 
 @cache
@@ -27,6 +29,12 @@ def overlap(device: torch.device) -> dict[str, Any]:
 def is_hopper(device: torch.device) -> bool:
     """Kernels that use its TMA are sized for its shared memory."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """Triton's interpreter has none, and runs its programs in turn."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
 @triton.jit

@@ -3,15 +3,20 @@
 The product itself is the widest tensor of a layer, and here it never leaves the registers.
 """
 
-from functools import cache
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from model_executors.native.kernels.triton.launch import await_inputs, inverse, is_hopper, narrow_to, overlap
+from model_executors.native.kernels.triton.launch import (
+    await_inputs,
+    inverse,
+    is_hopper,
+    multiprocessors,
+    narrow_to,
+    overlap,
+)
 from model_executors.native.kernels.triton.pointwise import activated
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.feed_forward import Activation
@@ -36,7 +41,7 @@ def suits(tokens: int, weight: Weight, gated: bool) -> bool:
         and weight.dtype != torch.float32
         and weight.values.dtype in (FP8, weight.dtype)
         and weight.columns % _ALIGNMENT == weight.rows // (1 + gated) % _ALIGNMENT == 0
-        and _tiles(tokens, weight) >= _LEAST_WAVES * _programs(device)
+        and _tiles(tokens, weight) >= _LEAST_WAVES * multiprocessors(device)
     )
 
 
@@ -46,7 +51,7 @@ def activated_product(
     halves = 1 + gated
     width, outputs, depth = weight.rows // halves, _ROWS // halves, _DEPTH_BYTES // x.element_size()
     out = x.new_empty(len(x), width, dtype=weight.dtype if fp8_scale is None else FP8)
-    _activated_product[(min(_tiles(len(x), weight), _programs(x.device)),)](
+    _activated_product[(min(_tiles(len(x), weight), multiprocessors(x.device)),)](
         TensorDescriptor.from_tensor(x, [_TOKENS, depth]),
         TensorDescriptor.from_tensor(weight.values.view(halves, width, -1), [halves, outputs, depth]),
         TensorDescriptor.from_tensor(out, [_TOKENS, outputs]),
@@ -59,12 +64,6 @@ def activated_product(
 
 def _tiles(tokens: int, weight: Weight) -> int:
     return -(-tokens // _TOKENS) * -(-weight.rows // _ROWS)
-
-
-@cache
-def _programs(device: torch.device) -> int:
-    """One for each multiprocessor. Triton's interpreter has none, and runs its programs in turn."""
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 
 @triton.jit(do_not_specialize=["tokens"])

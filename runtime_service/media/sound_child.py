@@ -62,12 +62,15 @@ def _pieces(data: bytes) -> Iterator[Floats]:
             if stream.codec_context is None:
                 raise Sounds.unreadable("its codec is unknown")
             resampler, gathered = av.AudioResampler(format="flt", rate=SAMPLE_RATE), av.AudioFifo()
-            reached = math.inf
+            reached, layout = math.inf, ""
             for frame in container.decode(stream):
                 if container.format.name in _SKIP_DAMAGE and frame.time is not None:
                     if frame.time > reached + _LONGEST_GAP_SECONDS:
                         raise Sounds.unreadable(f"sound is missing after {reached:.1f} s")
                     reached = frame.time + frame.samples / frame.sample_rate
+                # Older versions of the FIFO do not check this.
+                if frame.layout.name != (layout := layout or frame.layout.name):
+                    raise Sounds.unreadable("its channels change")
                 frame.pts = None
                 gathered.write(frame)
                 if gathered.samples >= _PIECE_SAMPLES:

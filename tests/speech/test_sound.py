@@ -238,3 +238,12 @@ def test_a_tag_that_is_not_utf_8_changes_nothing():
     clean = encoded([tone(1, 8000)], 8000)
     assert clean.count(b"Lavf") == 1
     np.testing.assert_array_equal(decode(clean.replace(b"Lavf", b"caf\xe9"), 2), decode(clean, 2))
+
+
+@pytest.mark.parametrize("counts", [(1, 2), (2, 1)])
+def test_a_file_whose_channels_change_is_refused(counts):
+    parts = (
+        encoded([tone(1, 48000)] * count, 48000, "mp3", "libmp3lame", False, id3v2_version="0") for count in counts
+    )
+    with pytest.raises(InvalidArgument, match="its channels change"):
+        decode(b"".join(parts), 10)

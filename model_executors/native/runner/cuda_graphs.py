@@ -13,15 +13,21 @@ LONGEST_GRAPH = 2048
 _DECODE_RUNGS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 512, 32), *range(512, LONGEST_GRAPH, 64))
 _MIXED_RUNGS = (16, 32, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, LONGEST_GRAPH, 128))
 _ENCODER_RUNGS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536)
+# An encoder up to this width runs even a much longer pass in less time than the host takes to launch and admit it.
+_NARROW, _LONGEST_NARROW_GRAPH = 1024, 8192
+_NARROW_RUNGS = (*_ENCODER_RUNGS, *range(LONGEST_GRAPH, _LONGEST_NARROW_GRAPH, 512))
 
 
 class Graphs:
-    def __init__(self, rows: int, step_tokens: int) -> None:
+    def __init__(self, rows: int, step_tokens: int, encoder_width: int | None = None) -> None:
         self._decode = [Shape(tokens, tokens, 0) for tokens in _ladder(_DECODE_RUNGS, rows)]
         self._mixed = [
             Shape(tokens, min(tokens, rows), _tiles(tokens)) for tokens in _ladder(_MIXED_RUNGS, step_tokens)
         ]
-        self.encoder_shapes = [Shape(tokens, 0, _tiles(tokens)) for tokens in _ladder(_ENCODER_RUNGS, step_tokens)]
+        encoded = _ladder(_ENCODER_RUNGS, step_tokens)
+        if encoder_width is not None and encoder_width <= _NARROW:
+            encoded = _ladder(_NARROW_RUNGS, step_tokens, _LONGEST_NARROW_GRAPH)
+        self.encoder_shapes = [Shape(tokens, 0, _tiles(tokens)) for tokens in encoded]
         # Largest first: captured in this order, later graphs fit in the memory of the first.
         self.decoder_shapes = sorted(self._decode + self._mixed, reverse=True)
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
@@ -49,8 +55,8 @@ class Graphs:
         self._graphs[key] = graph
 
 
-def _ladder(rungs: tuple[int, ...], most: int) -> list[int]:
-    return [*(rung for rung in rungs if rung < most), min(most, LONGEST_GRAPH)]
+def _ladder(rungs: tuple[int, ...], most: int, longest: int = LONGEST_GRAPH) -> list[int]:
+    return [*(rung for rung in rungs if rung < most), min(most, longest)]
 
 
 def _tiles(tokens: int) -> int:

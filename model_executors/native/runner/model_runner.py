@@ -67,7 +67,8 @@ class Runner:
             self.rounds = Rounds(rows, sizes.drafts.tokens, self._cache.first_drafts, model.device)
         most_tokens = max(sizes.step_tokens, source_tokens)
         self._buffer = InputBuffer(model, self._cache.source_lens, lora, most_tokens, limits.max_virtual_tokens > 0)
-        self.graphs = Graphs(sizes.decodes, sizes.step_tokens) if graphs else None
+        encoder_width = model.spec.encoder.hidden_size if model.spec.encoder else None
+        self.graphs = Graphs(sizes.decodes, sizes.step_tokens, encoder_width) if graphs else None
         longest = self.graphs.decoder_shapes[0].tokens if self.graphs else 0
         self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 

@@ -23,6 +23,7 @@ from tests.adapters.peft_models import (
 )
 from tests.pooling.running import convert, opened
 from tests.pooling.test_adapters import stored
+from tests.support.marks import quick
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, reference_model
 
 # For each family: a module of the attention, one of the MLP, and a selection of its own.
@@ -66,7 +67,7 @@ def with_lora(table_model, lora_folder):
     return table_model
 
 
-@pytest.mark.parametrize("family", MODULES)
+@pytest.mark.parametrize("family", quick(MODULES, "llama"))
 def test_every_variant_equals_peft_in_one_batch(client, serve, tmp_path, family):
     served = serve(family, **ENABLED)
     cases = [({}, reference_model(served.folder))]

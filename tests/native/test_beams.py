@@ -5,6 +5,7 @@ import torch
 
 from tests.convert.helpers import copy_of, edit_json, edit_weights
 from tests.native.oracle import Oracle, random_prompts
+from tests.support.marks import quick
 from tests.support.tiny_models import reference_model
 
 EARLY_STOPPING = {"heuristic": False, "first": True, "never": "never"}
@@ -29,7 +30,7 @@ def assert_same(result, expected):
     assert [sequence.score for sequence in result.sequences] == pytest.approx(scores, rel=1e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])
+@pytest.mark.parametrize("family", quick(["llama", "flan-t5", "bart"], "llama", "bart"))
 def test_beams_rank_and_stop_as_in_transformers(client, served, oracle, family):
     requests, expected = [], []
     settings = [(2, 1.0, "heuristic"), (4, 2.0, "first"), (3, 0.0, "heuristic"), (5, 1.5, "never"), (4, -0.5, "never")]

@@ -5,6 +5,7 @@ import torch
 from transformers import LogitsProcessorList
 
 from tests.native.oracle import random_prompts
+from tests.support.marks import quick
 
 LENGTH = 30
 
@@ -36,7 +37,7 @@ def cases(plain, prompt_len):
         yield repeating, repeating
 
 
-@pytest.mark.parametrize("family", ["llama", "flan-t5", "bart"])
+@pytest.mark.parametrize("family", quick(["llama", "flan-t5", "bart"], "llama"))
 def test_options_mean_what_they_mean_in_transformers(client, served, oracle, family):
     reference, requests, expected = oracle(family), [], []
     for prompt in random_prompts([12, 130]):

@@ -109,7 +109,7 @@ def with_adapters_and_deadlines(rng, requests, artifact):
         ),
         pytest.param("flan-t5", 4, HOST, marks=pytest.mark.slow),
         pytest.param("bart", 5, {"overlap": False}, marks=pytest.mark.slow),
-        ("llama", 6, {"lora_slots": 2}),
+        pytest.param("llama", 6, {"lora_slots": 2}, marks=pytest.mark.slow),
         pytest.param("granite4", 11, {"kv_cache_tokens": 480} | HOST, marks=pytest.mark.slow),
         pytest.param(
             "qwen3-next",

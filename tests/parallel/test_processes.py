@@ -78,6 +78,7 @@ def test_a_lost_rank_fails_the_requests_and_the_model_starts_again(own, artifact
     own.unload(name)
 
 
+@pytest.mark.slow
 def test_ranks_stay_on_loopback_and_end_with_their_model_or_their_parent(own, artifact):
     own.load("watched", artifact, **TWO)
     worker = own.worker_pid("watched")

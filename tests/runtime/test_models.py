@@ -39,6 +39,7 @@ def test_a_model_describes_itself(client, serve):
     assert model.limits.max_seq_len == served.artifact.limits.max_seq_len
 
 
+@pytest.mark.slow
 def test_models_are_listed_in_pages_and_return_after_a_restart(start, artifacts):
     echo = start(pool="lasting")
     for name, artifact in (("c", "first"), ("a", "second"), ("b", "first"), ("gone", "first")):

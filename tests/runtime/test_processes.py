@@ -58,6 +58,7 @@ def test_what_a_child_started_dies_with_it(forks):
     wait_until(lambda: not alive(grandchild))
 
 
+@pytest.mark.slow
 def test_the_runtimes_preloaded_modules_leave_forking_safe():
     check = (
         "import importlib, threading; from runtime_service.service import PRELOAD;"

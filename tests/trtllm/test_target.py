@@ -72,6 +72,7 @@ def test_the_install_command_asks_for_what_the_extra_does():
     assert (named.name, named.specifier) == (extra.name, extra.specifier)
 
 
+@pytest.mark.slow
 def test_doctor():
     command = [sys.executable, "-m", "model_executors.doctor", "--json", "--require", "trtllm"]
     with double.installed():

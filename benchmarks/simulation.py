@@ -19,7 +19,7 @@ from benchmarks.arrivals import Arrival, mixed_lengths, percentiles
 from model_executors.native.cache.cache_map import CacheMap
 from model_executors.native.cache.layout import lay_out
 from model_executors.native.cache.needs import CacheNeed, earlier_tokens
-from model_executors.native.runner.cuda_graphs import LONGEST_GRAPH
+from model_executors.native.kernels.batch import LONGEST_GRAPH
 from model_executors.native.scheduling.job import Job
 from model_executors.native.scheduling.pacing import pacer_for
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from model_executors.native.placement import Placement
 from model_executors.native.runner.cuda_graphs import Graphs
 from model_executors.native.runner.inputs import Shape
 from model_executors.protocol import Decoding, Request
 from tests.native.driving import Driver, convert
 from tests.native.oracle import random_prompts
+from tests.support.graphs import stand_in_for_graphs
 
 
 @pytest.mark.parametrize(("width", "longest"), [(1024, 8192), (1280, 2048)])
@@ -21,7 +21,6 @@ def test_only_a_narrow_encoder_has_long_graphs(monkeypatch, width, longest):
 
 @pytest.mark.slow
 def test_a_long_pass_of_the_encoder_gives_the_same_in_a_graph(source, tmp_path, device, monkeypatch):
-    """On the CPU, a stand-in repeats the call that it saw first, with its shapes and tensors, as a graph would."""
     start = convert(source("flan-t5"), tmp_path)
     sizes = {"max_batch_size": 32, "max_num_tokens": 4096, "kv_cache_tokens": 8192, "prefix_reuse": False}
 
@@ -34,9 +33,7 @@ def test_a_long_pass_of_the_encoder_gives_the_same_in_a_graph(source, tmp_path, 
 
     expected = list(answers(Driver(start(device=device, cuda_graphs=False, **sizes))))
     if device == "cpu":
-        monkeypatch.setattr(Graphs, "run", lambda graphs, key, launch: graphs._graphs.setdefault(key, launch)())
-        monkeypatch.setattr(Placement, "allows_graphs", True)
-        monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+        stand_in_for_graphs(monkeypatch)
     driver = Driver(start(device=device, **sizes))
     assert list(answers(driver)) == expected
     assert any(key[0] == "encode" and key[1].tokens == 3584 for key in driver.executor._runner.graphs._graphs)

@@ -9,7 +9,6 @@ import torch
 from msgspec.structs import replace
 
 from builder_service.calibrate.quantize import quantize
-from model_executors.native.placement import Placement
 from model_executors.native.runner.cuda_graphs import Graphs
 from model_executors.native.runner.warm_up import warm_up
 from model_executors.native.speculation.tuner import Tuner
@@ -21,6 +20,7 @@ from tests.native.oracle import random_prompts
 from tests.native.test_random_mixes import HOST, random_requests, with_adapters_and_deadlines
 from tests.speculation.heads import TARGET, Eagle3, with_mtp_layer
 from tests.speculation.support import assert_idle, convert, generate
+from tests.support.graphs import stand_in_for_graphs
 from tests.support.tiny_models import reference_model
 
 slow = pytest.mark.slow
@@ -101,16 +101,13 @@ def test_one_tenants_drafts_leave_room_for_anothers_prompt(self_drafting, overla
 @slow
 @pytest.mark.parametrize("family", ["llama", "qwen3.5"])
 def test_rounds_fit_into_graphs(source, tmp_path, monkeypatch, family):
-    """On the CPU, a stand-in repeats the call that it saw first, with its shapes and tensors, as a graph would."""
     folder = source(family) if family == "llama" else with_mtp_layer(family, source(family), tmp_path)
     drafter = blurred(folder, tmp_path / "small") if family == "llama" else "mtp"
     start = convert(folder, drafter, tmp_path / "artifact")
     options, load = {"max_tokens": 12, "temperature": 3.0}, {"device": "cpu", "max_batch_size": 3, "max_num_tokens": 64}
     expected = generate(start(**load), PROMPTS, **options)
 
-    monkeypatch.setattr(Graphs, "run", lambda graphs, key, launch: graphs._graphs.setdefault(key, launch)())
-    monkeypatch.setattr(Placement, "allows_graphs", True)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
+    stand_in_for_graphs(monkeypatch)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
     rank = (driver := start(**load)).executor._rank
     with rank.active():

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from model_executors.native.kernels.batch import LONGEST_GRAPH
 from model_executors.native.model import Transformer
-from model_executors.native.runner.cuda_graphs import LONGEST_GRAPH
 from model_formats.spec.block import Block
 from model_formats.spec.feed_forward import Experts, FeedForward
 from model_formats.spec.hf_modules import HfLayer

@@ -17,6 +17,8 @@ PADDING_PAGE = 0
 # The columns of `Batch.offsets`: one for each of M-RoPE's three axes, and then this.
 AHEAD = 3
 OFFSET_COLUMNS = 4
+# A longer step keeps the device busy for longer than its kernels take to launch, and padding it costs more.
+LONGEST_GRAPH = 2048
 
 # Fused outputs are in the order of the name. Without a gate, `gate_up_proj` is `up_proj` alone.
 Projection = Literal[

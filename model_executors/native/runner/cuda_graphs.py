@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
+from model_executors.native.kernels.batch import LONGEST_GRAPH
 from model_executors.native.runner.inputs import Shape
 
-# A longer step keeps the device busy for longer than its kernels take to launch, and padding it costs more.
-LONGEST_GRAPH = 2048
 _DECODE_RUNGS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 512, 32), *range(512, LONGEST_GRAPH, 64))
 _MIXED_RUNGS = (16, 32, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, LONGEST_GRAPH, 128))
 _ENCODER_RUNGS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536)

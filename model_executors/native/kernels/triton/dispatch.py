@@ -160,7 +160,7 @@ def project_activated(x: Tensor, weight: Weight, activation: Activation, gated: 
 
 
 def _is_tiled(tokens: int, weight: Weight) -> bool:
-    """Whether `matmul` is fastest: it turns an int8 or 4-bit weight into floats on the way."""
+    """Whether `matmul` is fastest: for what `streams`, and for int8 or 4-bit weights, which it unpacks on the way."""
     if streams(tokens, weight):
         return True
     weight_only = weight.scale is not None and weight.input_scale is None

@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from model_executors.native.kernels.batch import Batch
+from model_executors.native.kernels.batch import LONGEST_GRAPH, Batch
 from model_executors.native.kernels.protocol import TILE_SIZE, Heads
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.kernels.triton import long_attention
@@ -15,8 +14,6 @@ from model_executors.native.kernels.triton.launch import HAS_GLUON, is_hopper
 
 # Of tokens and of keys, and the size of a head.
 BLOCK = 128
-# A smaller step may be in a graph, where the host does not know its runs.
-LEAST_STEP = 2049
 # A run that is short and has little before it would fill only a corner of its block.
 _LEAST_TOKENS, _LEAST_PAST = 96, 512
 # In heads of keys or values times blocks: 128 MiB, which the feed-forward block after it needs anyway.
@@ -34,8 +31,11 @@ class Prompts(NamedTuple):
 
 
 def takes(x: Tensor, heads: Heads) -> bool:
+    # A step that a graph may hold has no `runs`.
+    if len(x) <= LONGEST_GRAPH or heads.size != BLOCK or x.element_size() != 2:
+        return False
     plain = long_attention.takes(heads) and heads.null_logits is None and not heads.sees_ahead
-    return plain and heads.size == BLOCK and len(x) >= LEAST_STEP and x.element_size() == 2 and _runs_on(x.device)
+    return plain and HAS_GLUON and is_hopper(x.device)
 
 
 def plan(batch: Batch, key_heads: int) -> Prompts:
@@ -59,7 +59,3 @@ def plan(batch: Batch, key_heads: int) -> Prompts:
         return upload(np.array(rows, np.int32).reshape(-1, width), batch.rows.device, np.int32)
 
     return Prompts(table(blocks, 3), table(tiles, 4), table(others, 2) if tiles else batch.tiles)
-
-
-def _runs_on(device: torch.device) -> bool:
-    return HAS_GLUON and is_hopper(device)

@@ -3,18 +3,24 @@
 import pytest
 import torch
 
-from model_executors.native.runner.cuda_graphs import Graphs
+from builder_service.convert import plan_conversion
+from builder_service.sources.random import SHAPES
+from model_executors.native.runner.cuda_graphs import Graphs, longest_graph
 from model_executors.native.runner.inputs import Shape
 from model_executors.protocol import Decoding, Request
+from service_core.options.build import BuildOptions
 from tests.native.driving import Driver, convert
 from tests.native.oracle import random_prompts
 from tests.support.graphs import stand_in_for_graphs
 
 
-@pytest.mark.parametrize(("width", "longest"), [(1024, 8192), (1280, 2048)])
-def test_only_a_narrow_encoder_has_long_graphs(monkeypatch, width, longest):
+@pytest.mark.parametrize(
+    ("sizes", "longest"), [({}, 8192), ({"d_model": 1280, "d_ff": 5120}, 2048), ({"d_ff": 16384}, 2048)], ids=str
+)
+def test_only_a_small_encoder_has_long_graphs(monkeypatch, sizes, longest):
     monkeypatch.setattr(torch.cuda, "graph_pool_handle", lambda: None)
-    graphs = Graphs(256, 16384, width)
+    monkeypatch.setitem(SHAPES, "changed", SHAPES["flan-t5-large"] | sizes)
+    graphs = Graphs(256, 16384, longest_graph(plan_conversion("random:changed", BuildOptions()).spec))
     assert graphs.encoder_shape(Shape(longest - 100, 0, 16)).tokens == longest
     assert graphs.encoder_shape(Shape(longest + 1, 0, 16)) is None
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from model_executors.native.kernels.batch import LONGEST_GRAPH
 from model_executors.native.model import Transformer
+from model_executors.native.runner.cuda_graphs import longest_graph
 from model_formats.spec.block import Block
 from model_formats.spec.feed_forward import Experts, FeedForward
 from model_formats.spec.hf_modules import HfLayer
@@ -89,7 +89,8 @@ def working_bytes(model: Transformer, rows: int, tokens: int) -> int:
     logits = model.vocab_size * (min(rows, HEAD_ROWS) * model.dtype.itemsize + min(rows, COPIED_ROWS) * 16)
     picture_rows = tokens * model.row_width if model.tower else 0
     # Graphs keep their activations in a pool of their own.
-    return ((tokens + min(tokens, LONGEST_GRAPH)) * widest + picture_rows) * model.dtype.itemsize + logits
+    in_graphs = min(tokens, longest_graph(model.spec))
+    return ((tokens + in_graphs) * widest + picture_rows) * model.dtype.itemsize + logits
 
 
 def _inner_width(block: Block) -> int:

@@ -1,5 +1,6 @@
 """CUDA graphs of forward passes, one for each of a ladder of shapes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -8,24 +9,31 @@ import torch
 
 from model_executors.native.kernels.batch import LONGEST_GRAPH
 from model_executors.native.runner.inputs import Shape
+from model_formats.spec.stack import ModelSpec
+from model_formats.spec.tensors import layer_tensors
 
 _DECODE_RUNGS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 512, 32), *range(512, LONGEST_GRAPH, 64))
 _MIXED_RUNGS = (16, 32, *range(64, 512, 32), *range(512, 1024, 64), *range(1024, LONGEST_GRAPH, 128))
-_ENCODER_RUNGS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536)
-# An encoder up to this width runs even a much longer pass in less time than the host takes to launch and admit it.
-_NARROW, _LONGEST_NARROW_GRAPH = 1024, 8192
-_NARROW_RUNGS = (*_ENCODER_RUNGS, *range(LONGEST_GRAPH, _LONGEST_NARROW_GRAPH, 512))
+# With so few weights in a layer, an encoder runs even a much longer pass in less time than the host takes to launch it.
+_SMALL_LAYER, _LONGEST_SMALL_GRAPH = 2**24, 8192
+_ENCODER_RUNGS = (32, 64, 128, 256, 384, 512, 768, 1024, 1536, *range(LONGEST_GRAPH, _LONGEST_SMALL_GRAPH, 512))
+
+
+def longest_graph(spec: ModelSpec) -> int:
+    """In tokens. Only an encoder's may pass `LONGEST_GRAPH`."""
+    if (encoder := spec.encoder) is None:
+        return LONGEST_GRAPH
+    weights = sum(math.prod(info.shape) for info in layer_tensors(encoder, encoder.layers[0]).values())
+    return _LONGEST_SMALL_GRAPH if weights <= _SMALL_LAYER else LONGEST_GRAPH
 
 
 class Graphs:
-    def __init__(self, rows: int, step_tokens: int, encoder_width: int | None = None) -> None:
+    def __init__(self, rows: int, step_tokens: int, longest: int = LONGEST_GRAPH) -> None:
         self._decode = [Shape(tokens, tokens, 0) for tokens in _ladder(_DECODE_RUNGS, rows)]
         self._mixed = [
             Shape(tokens, min(tokens, rows), _tiles(tokens)) for tokens in _ladder(_MIXED_RUNGS, step_tokens)
         ]
-        encoded = _ladder(_ENCODER_RUNGS, step_tokens)
-        if encoder_width is not None and encoder_width <= _NARROW:
-            encoded = _ladder(_NARROW_RUNGS, step_tokens, _LONGEST_NARROW_GRAPH)
+        encoded = _ladder(_ENCODER_RUNGS, step_tokens, longest)
         self.encoder_shapes = [Shape(tokens, 0, _tiles(tokens)) for tokens in encoded]
         # Largest first: captured in this order, later graphs fit in the memory of the first.
         self.decoder_shapes = sorted(self._decode + self._mixed, reverse=True)
@@ -55,7 +63,8 @@ class Graphs:
 
 
 def _ladder(rungs: tuple[int, ...], most: int, longest: int = LONGEST_GRAPH) -> list[int]:
-    return [*(rung for rung in rungs if rung < most), min(most, longest)]
+    last = min(most, longest)
+    return [*(rung for rung in rungs if rung < last), last]
 
 
 def _tiles(tokens: int) -> int:

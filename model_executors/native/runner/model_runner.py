@@ -13,7 +13,7 @@ from model_executors.native.kernels.batch import Site, TokenRun
 from model_executors.native.kernels.transfer import upload
 from model_executors.native.model import Transformer
 from model_executors.native.model.group import Followers
-from model_executors.native.runner.cuda_graphs import Graphs
+from model_executors.native.runner.cuda_graphs import Graphs, longest_graph
 from model_executors.native.runner.input_buffer import InputBuffer
 from model_executors.native.runner.inputs import (
     LAST_DRAWN,
@@ -67,8 +67,7 @@ class Runner:
             self.rounds = Rounds(rows, sizes.drafts.tokens, self._cache.first_drafts, model.device)
         most_tokens = max(sizes.step_tokens, source_tokens)
         self._buffer = InputBuffer(model, self._cache.source_lens, lora, most_tokens, limits.max_virtual_tokens > 0)
-        encoder_width = model.spec.encoder.hidden_size if model.spec.encoder else None
-        self.graphs = Graphs(sizes.decodes, sizes.step_tokens, encoder_width) if graphs else None
+        self.graphs = Graphs(sizes.decodes, sizes.step_tokens, longest_graph(model.spec)) if graphs else None
         longest = self.graphs.decoder_shapes[0].tokens if self.graphs else 0
         self._graph_output = torch.empty(longest, model.hidden_size, dtype=model.dtype, device=model.device)
 

@@ -97,6 +97,43 @@ def test_tekken_alone(listed, folder, built):
     assert ours.encode(ours.chat.render(CHAT, {}), False) == [1, 3, 30 + ord("H"), 30 + ord("i")]
 
 
+def write_ranks(folder, name="tiktoken.model", **settings):
+    """In place of the folder's tokenizer. Most of the longer pieces span two of Moonshot's words."""
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    longer = ["th", "the", " the", "aB", "n'", "n't", "12", "123", "34", "./"]
+    pieces = [*(bytes([byte]) for byte in range(256)), *map(str.encode, longer), b"a\xe6", b" \xe6"]
+    (folder / name).write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(one), i) for i, one in enumerate(pieces)))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def test_moonshots_ranks_are_cut_by_its_own_rule(folder, built):
+    names = {268: "[BOS]", 269: "[EOS]", 271: "<|im_user|>", 274: "<think>", 523: "[PAD]"}
+    added = {token: {"content": name, "special": name != "<think>"} for token, name in names.items()}
+    settings = {"bos_token": "[BOS]", "eos_token": "[EOS]", "pad_token": "[PAD]", "added_tokens_decoder": added}
+    settings |= {"chat_template": "<|im_user|>{{ messages[0].content }}<think>"}
+    write_ranks(folder, tokenizer_class="TikTokenTokenizer", **settings)
+    plan, ours = built(folder)
+    assert ours.encode("aB then't 1234", True) == [*b"aB", 258, 261, *b" ", 263, *b"4"]
+    assert ours.encode("a東 東", True) == list("a東 東".encode())
+    assert ours.encode(ours.chat.render(CHAT, {}) + "[PAD]", False) == [271, *b"Hi", 274, 523]
+    assert ours.decode([270, 274]) == "<|reserved_token_270|><think>"
+    assert {271, 274} & set(ours.special_ids) == {271}
+    assert not any("tiktoken" in note for note in plan.notes)
+
+
+@pytest.mark.parametrize("added", [{5: {"content": "a"}}, {2**40: {"content": "[A]"}}, {268: {"content": "th"}}, [1]])
+def test_added_tokens_that_do_not_follow_moonshots_ranks_are_refused(added, tmp_path):
+    write_ranks(tmp_path, tokenizer_class="TikTokenTokenizer", added_tokens_decoder=added)
+    with pytest.raises(ServiceError, match="cannot be used as a tokenizer"):
+        load_tokenizer(tmp_path)
+
+
+def test_other_ranks_come_with_a_note(tmp_path):
+    write_ranks(tmp_path, "tokenizer.model", tokenizer_class="PreTrainedTokenizerFast")
+    assert "does not say how text is cut" in load_tokenizer(tmp_path).notes[0]
+
+
 @pytest.mark.parametrize("name", ["tokenizer.model", "tokenizer.model.v3"])
 def test_a_sentencepiece_model_alone(name, source, tmp_path, built):
     import sentencepiece

@@ -1,5 +1,6 @@
 """A Hugging Face tokenizer, frozen as transformers runs it: its class and settings can override `tokenizer.json`."""
 
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -20,6 +21,10 @@ from builder_service.sources.vocabulary.sentencepiece import convert_sentencepie
 
 # What decides how text is cut and joined. Settings add the rest: special tokens, and those around a prompt.
 _PARTS = ("normalizer", "pre_tokenizer", "model", "decoder")
+_GUESSED_WORDS = (
+    "The tokenizer is a file of tiktoken ranks, which does not say how text is cut into words, so transformers' rule "
+    "is used. If the model has another, set tokenizer to a folder with its tokenizer.json."
+)
 
 
 class _Vocabulary(NamedTuple):
@@ -52,13 +57,18 @@ def _hold_to_file(loaded: Any, folder: Path) -> tuple[dict[str, Codec], list[str
     tokenizer = loaded.backend_tokenizer
     file = _json_file(folder, tokenizer) if (folder / "tokenizer.json").exists() else _model_file(folder, tokenizer)
     if file is None:
-        return {}, []
+        return {}, [_GUESSED_WORDS] if _has_only_ranks(folder) else []
     notes = []
     if any(differences(tokenizers_codec(tokenizer), file.codec)) and (own := file.open()):
         for part in _PARTS:
             setattr(tokenizer, part, getattr(own, part))
         notes.append(f"transformers' {type(loaded).__name__} misreads {file.name}. The file itself is followed.")
     return {file.name: file.codec}, notes
+
+
+def _has_only_ranks(folder: Path) -> bool:
+    ranks = (re.match(rb"[A-Za-z0-9+/=]+ 0\r?\n", path.read_bytes()) for path in folder.glob("*.model"))
+    return not (folder / "vocab.json").exists() and any(ranks)
 
 
 def _json_file(folder: Path, tokenizer: Tokenizer) -> _Vocabulary:

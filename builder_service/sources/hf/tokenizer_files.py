@@ -5,7 +5,12 @@ import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
+from tokenizers import AddedToken
+
 from builder_service.sources import TEKKEN, has_vocabulary, wanted_merge_files, wanted_tokenizer_files
+from builder_service.sources.vocabulary.byte_level import convert_moonshot
+from builder_service.sources.vocabulary.converted import invalid_tokenizer
 from builder_service.sources.vocabulary.tekken import convert_tekken
 from model_formats.adapters.files import wanted_adapter_files
 from service_core.locations.paths import list_files
@@ -14,11 +19,17 @@ from service_core.textfiles import read_json, read_text, refuse_lfs_pointer
 
 SETTINGS = "tokenizer_config.json"
 _GENERIC_CLASS = "PreTrainedTokenizerFast"
+_MOONSHOT_FILE, _MOONSHOT_CLASS = "tiktoken.model", "TikTokenTokenizer"
 # The settings that may hold text. Any other could name a file to read or code to run.
 _TEXT_SETTINGS = re.compile(
     r".*_(tokens?|template|schema|side|lang)|added_tokens_decoder|tokenizer_class|model_input_names"
     r"|language|language_codes|task|errors|prepend_scheme"
 )
+
+
+class _Added(msgspec.Struct):
+    content: str
+    special: bool = False
 
 
 def find_tokenizer(folder: Path, options: BuildOptions) -> tuple[Path, list[str]]:
@@ -68,6 +79,13 @@ def copy_clean(location: Path, target: Path) -> None:
         (target / "config.json").unlink(missing_ok=True)
         converted.tokenizer.save(str(target / "tokenizer.json"))
         settings = converted.config | settings | {"tokenizer_class": _GENERIC_CLASS}
+    if settings.get("tokenizer_class") == _MOONSHOT_CLASS and _MOONSHOT_FILE in files and "tokenizer.json" not in files:
+        # Only the class's own code says how words are cut, and transformers would cut them as for GPT-4.
+        tokenizer = convert_moonshot(read_text(target / _MOONSHOT_FILE), _MOONSHOT_FILE, _added_tokens(settings))
+        (target / _MOONSHOT_FILE).unlink()
+        (target / "config.json").unlink(missing_ok=True)
+        tokenizer.save(str(target / "tokenizer.json"))
+        settings["tokenizer_class"] = _GENERIC_CLASS
     if "chat_template.json" in files and not settings.get("chat_template"):
         # Where older processors keep it. A .jinja file still comes first.
         settings["chat_template"] = read_json(target / "chat_template.json").get("chat_template")
@@ -85,6 +103,14 @@ def _files(location: Path) -> dict[str, Path]:
     if versions:
         files.setdefault("tokenizer.model", files[versions[-1]])
     return {name: path for name, path in files.items() if name not in versions}
+
+
+def _added_tokens(settings: dict[str, Any]) -> dict[int, AddedToken]:
+    try:
+        listed = msgspec.convert(settings.get("added_tokens_decoder") or {}, dict[int, _Added], str_keys=True)
+    except msgspec.ValidationError as error:
+        raise invalid_tokenizer(SETTINGS, f"added_tokens_decoder is malformed ({error})") from None
+    return {token: AddedToken(one.content, normalized=False, special=one.special) for token, one in listed.items()}
 
 
 def _model_settings(config: dict[str, Any]) -> dict[str, Any]:

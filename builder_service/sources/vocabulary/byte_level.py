@@ -1,6 +1,7 @@
-"""BPE over bytes: GPT-2's vocabulary and merges, and NeMo's tiktoken ranks."""
+"""BPE over bytes: GPT-2's vocabulary and merges, and the tiktoken ranks of NeMo and of Moonshot."""
 
-from collections.abc import Sequence
+import base64
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -19,6 +20,14 @@ _TIKTOKEN_WORDS = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 _TIKTOKEN_SPECIALS = ("<unk>", "<s>", "</s>", "<mask>", "<pad>", "<cls>", "<sep>")
+_UPPER_NOT_HAN, _LOWER_NOT_HAN = (rf"[{letters}&&[^\p{{Han}}]]" for letters in (_UPPER, _LOWER))
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+_MOONSHOT_WORDS = (
+    rf"\p{{Han}}+|{_LEAD}{_UPPER_NOT_HAN}*{_LOWER_NOT_HAN}+{_CONTRACTION}"
+    rf"|{_LEAD}{_UPPER_NOT_HAN}+{_LOWER_NOT_HAN}*{_CONTRACTION}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_MOONSHOT_SPECIALS = 256
 
 
 class TiktokenOptions(msgspec.Struct, frozen=True):
@@ -50,22 +59,47 @@ def convert_tiktoken(text: str, label: str, options: TiktokenOptions) -> Convert
         entries = msgspec.json.decode(text, type=list[_Rank])[: options.vocab_size - options.num_special_tokens]
     except (msgspec.DecodeError, RecursionError) as error:
         raise invalid_tokenizer(label, f"it is not a list of tiktoken ranks ({error})") from None
+    specials += [f"<SPECIAL_{token}>" for token in range(len(specials), options.num_special_tokens)]
+    tokenizer = _from_ranks(entries, label, options.pattern, first=specials)
+    return Converted(tokenizer, {"bos_token": "<s>", "eos_token": "</s>", "split_special_tokens": True})
+
+
+def convert_moonshot(text: str, label: str, added: Mapping[int, AddedToken]) -> Tokenizer:
+    """Of Kimi and Moonlight. Each line is a piece in base64 and its rank; the `added` tokens have ids past those."""
+    try:
+        lines = (line.split() for line in text.splitlines() if line)
+        entries = [_Rank(int(rank), base64.b64decode(piece, validate=True)) for piece, rank in lines]
+    except ValueError as error:
+        raise invalid_tokenizer(label, f"it is not a list of tiktoken ranks ({error})") from None
+    first = len(entries)
+    if any(not first <= token < first + _MAX_GAPS for token in added):
+        raise invalid_tokenizer(label, f"the ids of its added tokens must follow its {first} ranks")
+    ids = range(first, max([first + _MOONSHOT_SPECIALS - 1, *added]) + 1)
+    last = [added[token] if token in added else _special(f"<|reserved_token_{token}|>") for token in ids]
+    return _from_ranks(entries, label, _MOONSHOT_WORDS, last=last)
+
+
+def _from_ranks(
+    entries: Sequence[_Rank], label: str, pattern: str, first: Sequence[str] = (), last: Sequence[AddedToken] = ()
+) -> Tokenizer:
+    """The special tokens `first` get the ids before the ranks, and `last` those after them."""
     spelling = _byte_characters()
     ranks = {entry.token_bytes.decode("latin-1").translate(spelling): entry.rank for entry in entries}
     if list(ranks.values()) != list(range(len(entries))) or sum(len(piece) == 1 for piece in ranks) != 256:
         raise invalid_tokenizer(label, "its ranks must count up from 0, without repeats, and include all 256 bytes")
-    specials += [f"<SPECIAL_{token}>" for token in range(len(specials), options.num_special_tokens)]
-    vocabulary = {piece: token for token, piece in enumerate([*specials, *ranks])}
-    if len(vocabulary) < len(specials) + len(ranks):
+    pieces = [*first, *ranks, *(token.content for token in last)]
+    vocabulary = {piece: token for token, piece in enumerate(pieces)}
+    if len(vocabulary) < len(pieces):
         raise invalid_tokenizer(label, "a special token is spelt like another token")
     with library_errors(label):
         merges = implied_merges(ranks, lambda left, right: (ranks[left + right], ranks[left], ranks[right]))
-        tokenizer = _byte_level(vocabulary, merges, specials, ignore_merges=True)
-        words = pre_tokenizers.Split(Regex(options.pattern), "isolated")
+        tokenizer = _byte_level(vocabulary, merges, first, ignore_merges=True)
+        tokenizer.add_tokens(list(last))
+        words = pre_tokenizers.Split(Regex(pattern), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
     )
-    return Converted(tokenizer, {"bos_token": "<s>", "eos_token": "</s>", "split_special_tokens": True})
+    return tokenizer
 
 
 def convert_gpt2(vocabulary: dict[str, Any], merges: str, label: str) -> Converted:
@@ -84,6 +118,10 @@ def _byte_level(
     vocabulary: dict[str, Any], merges: Sequence[tuple[str, ...]], specials: Sequence[str], **options: bool
 ) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(vocabulary, merges, **options))
-    tokenizer.add_special_tokens([AddedToken(token, normalized=False, special=True) for token in specials])
+    tokenizer.add_special_tokens([_special(token) for token in specials])
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
+
+
+def _special(content: str) -> AddedToken:
+    return AddedToken(content, normalized=False, special=True)

@@ -1,4 +1,4 @@
-"""Mixtures of experts with latent attention: DeepSeek-V2 and V3, and GLM's light models."""
+"""Mixtures of experts with latent attention: DeepSeek-V2 and V3, Kimi K2, and GLM's light models."""
 
 import math
 from collections.abc import Callable

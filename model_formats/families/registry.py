@@ -50,6 +50,7 @@ FAMILIES: dict[str, Family] = {
     "granite": granite.granite,
     "granitemoe": granite.granitemoe,
     "granitemoehybrid": granite.granitemoehybrid,
+    "kimi_k2": deepseek.deepseek_v3,
     "llama": llama.llama,
     "mbart": bart.bart,
     "mistral": llama.mistral,

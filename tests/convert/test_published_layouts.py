@@ -40,6 +40,23 @@ def test_a_layer_for_multi_token_prediction_is_left_out(source, tmp_path):
     assert_matches(folder, tmp_path / "artifact", reference_model(source("glm4-moe")))
 
 
+@pytest.mark.slow
+def test_kimi_k2_is_built_and_verified_as_deepseek_v3(source, tmp_path):
+    # With equal betas, YaRN's ramp is a step.
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "beta_fast": 1.0, "beta_slow": 1.0}
+    original = source(
+        "deepseek-v3", n_group=1, topk_group=1, rope_scaling=yarn | {"mscale": 1.0, "mscale_all_dim": 1.0}
+    )
+    folder = copy_of(original, tmp_path / "model")
+    edit_json(folder / "config.json", "num_mtp_layers", model_type="kimi_k2", num_nextn_predict_layers=0)
+    edit_weights(
+        folder, lambda tensors: tensors.update({"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(7)})
+    )
+    limits = assert_matches(folder, tmp_path / "artifact", reference_model(original)).limits
+    subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits)
+    assert "a reused prefix" in verify(subject, Original(folder, None), None, print).reason
+
+
 def test_gemma3_is_taken_from_its_wrapper_and_verified(source, tmp_path):
     folder = copy_of(source("gemma3", sliding_window=200), tmp_path / "model")
     text = reference_model(folder)

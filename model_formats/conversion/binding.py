@@ -57,7 +57,11 @@ class Binder:
 
     def complaints(self, ignored: Sequence[str]) -> dict[str, list[str]]:
         """By reason."""
-        unused = [name for name in self.unused if not any(fnmatchcase(name, pattern) for pattern in ignored)]
+        # Whole names are looked up first: a GPTQ model has a spare bias for each matrix of thousands of experts.
+        whole = {name for name in ignored if name in self._tensors}
+        patterns = [pattern for pattern in ignored if pattern not in whole]
+        unmatched = (name for name in self.unused if name not in whole)
+        unused = [name for name in unmatched if not any(fnmatchcase(name, pattern) for pattern in patterns)]
         found = {
             "MISSING_TENSOR": ("tensors are missing", list(self._missing)),
             "WRONG_SHAPE": ("tensors do not fit the config", list(self._misfits.values())),

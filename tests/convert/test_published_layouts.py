@@ -9,6 +9,7 @@ import transformers
 from builder_service.verify.gate import verify
 from builder_service.verify.reference import Original
 from builder_service.verify.samples import Subject
+from model_formats.conversion import binding
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import family_of
 from model_formats.spec.rope import LinearScaling
@@ -55,6 +56,15 @@ def test_kimi_k2_is_built_and_verified_as_deepseek_v3(source, tmp_path):
     limits = assert_matches(folder, tmp_path / "artifact", reference_model(original)).limits
     subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits)
     assert "a reused prefix" in verify(subject, Original(folder, None), None, print).reason
+
+
+def test_the_spare_biases_of_gptq_experts_are_not_matched_as_patterns(monkeypatch):
+    tried = []
+    monkeypatch.setattr(binding, "fnmatchcase", lambda name, pattern: tried.append((name, pattern)))
+    spare = [f"model.layers.0.mlp.experts.{expert}.up_proj.bias" for expert in range(60)]
+    complaints = binding.Binder(dict.fromkeys([*spare, "stray.bias"])).complaints(["mtp.*", *spare])
+    assert list(complaints) == ["UNKNOWN_TENSOR"]
+    assert tried == [("stray.bias", "mtp.*")]
 
 
 def test_gemma3_is_taken_from_its_wrapper_and_verified(source, tmp_path):

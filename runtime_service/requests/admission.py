@@ -251,9 +251,7 @@ def _settle(
         reply=form if form and form.needs_grammar else None,
     )
     decoding = resolve(request.options, situation)
-    if request.joins_prompt and instance.spec.decoder.cross_attention:
-        request = msgspec.structs.replace(request, joins_prompt=False)
-    return decoding, reading_of(instance.tokenizer, request, form).stopping_at(request.options.stop)
+    return decoding, reading_of(instance, request, form).stopping_at(request.options.stop)
 
 
 def _with_time_left(decoding: Decoding, arrival: float) -> Decoding:

@@ -2,7 +2,7 @@
 
 from model_executors.protocol import Details, FinishReason, Output
 from model_formats.text.dialects.form import ReplyForm
-from model_formats.text.tokenizer import Tokenizer
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.costs import DELTA_BYTES, DISK_FACTOR, TOKEN_BYTES, AnswerLimit, logprob_bytes
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.options import guides
@@ -12,11 +12,11 @@ from runtime_service.text.reading import Reading
 from runtime_service.text.stop_strings import StopStrings
 
 
-def reading_of(tokenizer: Tokenizer, request: Request, form: ReplyForm | None = None) -> Reading:
-    """A guide has counted the first space, so guided text keeps it too."""
-    options = request.options
-    keep_first_space = bool(guides(options)) or request.joins_prompt
-    return Reading(tokenizer, options.skip_special_tokens, keep_first_space, form=form)
+def reading_of(instance: ModelInstance, request: Request, form: ReplyForm | None = None) -> Reading:
+    """The first space stays in a text that continues its prompt, and under a guide, which has counted it."""
+    continues = request.joins_prompt and not instance.spec.decoder.cross_attention
+    keep_first_space = continues or bool(guides(request.options))
+    return Reading(instance.tokenizer, request.options.skip_special_tokens, keep_first_space, form=form)
 
 
 class Sequence:

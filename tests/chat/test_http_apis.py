@@ -42,7 +42,7 @@ def post(client, path, body, **more):
 
 
 def messages_of(read, body):
-    return read(json.dumps(body).encode()).requests("m", {}, True)[0].chat.messages
+    return read(json.dumps(body).encode()).requests("m", {})[0].chat.messages
 
 
 def test_each_api_spells_the_same_conversation():

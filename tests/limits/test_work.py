@@ -109,7 +109,7 @@ def test_many_prompts_share_their_options_whose_words_are_tokenized_once(tmp_pat
     write_byte_level(tmp_path, 320)
     tokenizer, body = Tokenizer(tmp_path), {"prompt": ["a"] * 30, "bad_words": ["one", "two"]}
     sizes = {"vocab_size": 320, "beam_width": 1, "prompt_length": 1, "room": 9}
-    requests = read_completion(json.dumps(body).encode()).requests("m", {}, True)
+    requests = read_completion(json.dumps(body).encode()).requests("m", {})
     for request in requests:
         assert request.options is requests[0].options
         resolve(request.options, Situation(defaults=GenerationDefaults(), tokenizer=tokenizer, **sizes))

@@ -27,7 +27,7 @@ REMOTE = "https://pictures.invalid/a.png"
 
 def over_http(read, *content):
     body = {"input" if read is read_response else "messages": [{"role": "user", "content": content}]}
-    return read(json.dumps(body).encode()).requests("m", {}, True)[0].chat.messages
+    return read(json.dumps(body).encode()).requests("m", {})[0].chat.messages
 
 
 def test_each_api_spells_the_same_pictures(tmp_path):

@@ -24,7 +24,7 @@ CHAT, COMPLETION = {"model": "m", "messages": [MESSAGE]}, {"model": "m", "prompt
 
 def meaning(body):
     call = (read_chat if "messages" in body else read_completion)(json.dumps(body).encode())
-    return call.requests("m", {}, True), call.body.stream, call.body.wants_usage
+    return call.requests("m", {}), call.body.stream, call.body.wants_usage
 
 
 @pytest.mark.parametrize("base", [CHAT, COMPLETION], ids=["chat", "completion"])

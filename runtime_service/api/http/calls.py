@@ -37,11 +37,10 @@ class Call(msgspec.Struct):
     # With `echo`, `max_tokens=0` scores the prompt; one token is generated and dropped.
     only_scores: bool = False
 
-    def requests(self, model: str, adapter: Mapping[str, str], continues_prompt: bool) -> list[Request]:
-        """`continues_prompt` is false for a model with an encoder."""
+    def requests(self, model: str, adapter: Mapping[str, str]) -> list[Request]:
         shared: Json = {"model": model, "prompt_table": self.body.prompt_table, **adapter, "options": self.options}
         shared["session_id"] = self.body.session_id
-        shared["joins_prompt"] = continues_prompt and "chat" not in self.prompts[0]
+        shared["joins_prompt"] = "chat" not in self.prompts[0]
         if self.body.prompt_table and "prompt_table" in adapter:
             raise invalid("model already names a prompt table, so prompt_table cannot be given too.")
         return within_call_limit(checked(shared | prompt, Request) for prompt in self.prompts)

@@ -151,8 +151,7 @@ class Routes:
         instance = await (routing if self._models.serving(model) else _in_time(routing, call.options.deadline_seconds))
         cost = len(data) // _BODY_BYTES_PER_COST
         cost += len(call.prompts) * (_PROMPT_COST + option_entries(call.options) // 16)
-        continues_prompt = not instance.spec.decoder.cross_attention
-        return call, instance, await lanes.run(model, cost, call.requests, model, adapter, continues_prompt)
+        return call, instance, await lanes.run(model, cost, call.requests, model, adapter)
 
     async def _named(self, model_id: str) -> ModelInstance:
         return await self._models.ready((await names.resolve(self._models, model_id))[0])
@@ -171,7 +170,7 @@ async def _writer(call: Call, instance: ModelInstance, requests: list[Request], 
     if isinstance(call.body, MessagesBody):
         return MessageWriter(call.body.model)
     echoed = await _echoes(instance, requests, limit) if _echoes_prompt(call) else []
-    return Answer(call, requests, instance.tokenizer, echoed, limit)
+    return Answer(call, requests, instance, echoed, limit)
 
 
 def _echoes_prompt(call: Call) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 
 from model_executors.protocol import Logprob
-from model_formats.text.tokenizer import Tokenizer
 from runtime_service.api.http.calls import Call, Json, event
 from runtime_service.api.openai.bodies import ChatBody, ChoicesBody
 from runtime_service.api.openai.chats import write_message
 from runtime_service.api.openai.offsets import LEAST_LOGPROB, Cursor, Echo, Spelling
 from runtime_service.api.transcripts import Transcript
 from runtime_service.api.vllm.prompts import prompt_fields
+from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.costs import AnswerLimit
 from runtime_service.requests.inputs import Request
 from runtime_service.requests.outputs import Delta
@@ -37,7 +37,12 @@ class Answer:
     """Makes the whole answer, or its chunks one after another."""
 
     def __init__(
-        self, call: Call, requests: Sequence[Request], tokenizer: Tokenizer, echoed: Sequence[Echo], limit: AnswerLimit
+        self,
+        call: Call,
+        requests: Sequence[Request],
+        instance: ModelInstance,
+        echoed: Sequence[Echo],
+        limit: AnswerLimit,
     ) -> None:
         """`echoed` has each prompt if they are to be repeated, and is otherwise empty."""
         assert isinstance(call.body, ChoicesBody)
@@ -48,8 +53,8 @@ class Answer:
         self._chat = isinstance(call.body, ChatBody)
         self._call = call
         self._requests = requests
-        self._tokenizer = tokenizer
-        self._spelling = Spelling(tokenizer)
+        self._instance = instance
+        self._spelling = Spelling(instance.tokenizer)
         self._echoed = echoed
         self._echo_cost = call.options.n * sum(len(echo.token_ids) for echo in echoed) // 8
         self._begun: set[int] = set()
@@ -178,7 +183,7 @@ class Answer:
     def _offsets(self, index: int, delta: Delta, entries: list[Logprob]) -> list[int]:
         row = delta.request_id
         if index not in self._cursors:
-            self._cursors[index] = Cursor(reading_of(self._tokenizer, self._requests[row]).detokenizer())
+            self._cursors[index] = Cursor(reading_of(self._instance, self._requests[row]).detokenizer())
         offsets = self._cursors[index].advance(entry.token_id for entry in entries)
         if delta.finish_reason == "stop":
             # The tokens of a stop string are listed, but its text is cut off.

@@ -82,9 +82,11 @@ def _json_problem(text: str) -> str | None:
 
 def _bad_tokens(options: Options, vocab_size: int) -> Iterator[str]:
     for name in _TOKEN_IDS:
-        value = getattr(options, name)
-        ids = [value] if isinstance(value, int) else list(value or ())
-        if ids and isinstance(ids[0], TokenIds):
+        # The id 0 is in every vocabulary.
+        if not (value := getattr(options, name)):
+            continue
+        ids = [value] if isinstance(value, int) else list(value)
+        if isinstance(ids[0], TokenIds):
             if not all(sequence.ids for sequence in value):
                 yield f"{name} holds an empty sequence"
             ids = [token_id for sequence in value for token_id in sequence.ids]

@@ -6,7 +6,7 @@ from model_executors.options import TokenIds
 from model_executors.protocol import Decoding
 from runtime_service.chat.conversation import Chat
 from runtime_service.requests.inputs import Request, Texts
-from runtime_service.requests.options import SIZED, Options, going
+from runtime_service.requests.options import Options, going, sized_values
 from service_core.errors import InvalidArgument, ResourceExhausted
 
 # For the requests of one HTTP or Triton call, which may share what was sent only once.
@@ -65,7 +65,7 @@ def _chat_weight(chat: Chat) -> int:
 
 def option_entries(options: Options) -> int:
     entries = 0
-    for value in filter(None, (getattr(options, name) for name in SIZED)):
+    for value in filter(None, sized_values(options)):
         if isinstance(value, str):
             entries += len(value) // CHARACTERS_PER_ENTRY
             continue

@@ -1,5 +1,6 @@
 """`GenerationOptions` as a caller states them: those that `Decoding` declares, and those that end in the front."""
 
+from operator import attrgetter
 from types import NoneType
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_origin
 
@@ -37,8 +38,8 @@ def _plain_type(option: Option) -> Any:
     return get_origin(plain) or plain
 
 
-# Lists, maps and texts.
-SIZED = tuple(name for name, option in DECLARED.items() if _plain_type(option) in (tuple, dict, str))
+# Gives the values of the lists, maps and texts.
+sized_values = attrgetter(*(name for name, option in DECLARED.items() if _plain_type(option) in (tuple, dict, str)))
 
 
 def _field(name: str, option: Option) -> tuple[str, Any, Any]:

@@ -5,14 +5,14 @@ An enum value is its lower-case name without the enum's prefix (`BUILD_STATE_QUE
 """
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
 import grpc
 import msgspec
 import msgspec.inspect
-from google.protobuf.descriptor import EnumDescriptor, FieldDescriptor
+from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -39,7 +39,7 @@ def to_struct(message: Message, kind: type[T]) -> T:
 def to_message(struct: object, kind: type[M], **fields: Any) -> M:
     """`fields` add to the struct's own. `None`, and fields that the message lacks, are left out."""
     values = dict(struct) if isinstance(struct, Mapping) else _struct_fields(struct)
-    return kind(**_write_fields(values | fields, kind.DESCRIPTOR.fields_by_name))
+    return kind(**_write_fields(values | fields, kind.DESCRIPTOR))
 
 
 def refuse_unknown_fields(message: Message) -> None:
@@ -101,30 +101,39 @@ def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
     return {field.name: field.default for field in msgspec.structs.fields(kind)}
 
 
-def _write_fields(values: Mapping[str, Any], fields: Mapping[str, Any]) -> dict[str, Any]:
-    written: dict[str, Any] = {}
-    for name, value in values.items():
-        if value is None or (field := fields.get(name)) is None:
-            continue
-        if is_map(field):
-            written[name] = value
-        elif is_repeated(field):
-            written[name] = [_write_value(each, field) for each in value]
-        else:
-            written[name] = _write_value(value, field)
-    return written
+def _write_fields(values: Mapping[str, Any], descriptor: Descriptor) -> dict[str, Any]:
+    writers = _writers(descriptor)
+    return {
+        name: write(value) if (write := writers[name]) else value
+        for name, value in values.items()
+        if value is not None and name in writers
+    }
+
+
+@functools.cache
+def _writers(descriptor: Descriptor) -> dict[str, Callable[[Any], Any] | None]:
+    """What converts each field's value, unless protobuf takes it as it is."""
+    return {
+        field.name: functools.partial(_write_list if is_repeated(field) else _write_value, field=field)
+        if (field.enum_type or field.message_type) and not is_map(field)
+        else None
+        for field in descriptor.fields
+    }
+
+
+def _write_list(values: Iterable[Any], field: FieldDescriptor) -> list[Any]:
+    return [_write_value(value, field) for value in values]
 
 
 def _write_value(value: Any, field: FieldDescriptor) -> Any:
-    if field.enum_type and isinstance(value, str):
-        return _enum_numbers(field.enum_type)[value]
-    if not field.message_type or isinstance(value, Message):
+    if field.enum_type:
+        return _enum_numbers(field.enum_type)[value] if isinstance(value, str) else value
+    if isinstance(value, Message):
         return value
     if field.message_type.full_name == _TIMESTAMP:
         seconds = value.timestamp() if isinstance(value, datetime) else value
         return {"seconds": int(seconds), "nanos": min(round(seconds % 1 * 1e6), 999_999) * 1000}
-    values = value if isinstance(value, Mapping) else _struct_fields(value)
-    return _write_fields(values, field.message_type.fields_by_name)
+    return _write_fields(value if isinstance(value, Mapping) else _struct_fields(value), field.message_type)
 
 
 @functools.cache

@@ -12,10 +12,12 @@ def _digest(data: bytes) -> bytes:
 
 
 def _context_key(job: Job) -> bytes:
-    request = job.request
-    files = [request.lora, *(rows and rows.file for rows in (request.prompt_table, request.encoder_output))]
-    digests = [file and file.digest for file in files]
-    return _digest(msgspec.msgpack.encode([digests, job.source, request.tenant, request.decoding.cache_salt]))
+    if not job.context_key:
+        request = job.request
+        files = [request.lora, *(rows and rows.file for rows in (request.prompt_table, request.encoder_output))]
+        context = [file and file.digest for file in files], request.tenant, request.decoding.cache_salt
+        job.context_key = _digest(msgspec.msgpack.encode([*context, job.source.tobytes()]))
+    return job.context_key
 
 
 def source_keys(job: Job, pages: int) -> list[bytes]:

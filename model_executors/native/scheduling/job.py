@@ -113,7 +113,7 @@ class Job:
         self.order = (-decoding.priority, arrival)
 
         virtual = range(vocab_size, vocab_size + (request.prompt_table.count if request.prompt_table else 0))
-        self.source = [*virtual, *request.source] if request.source is not None else []
+        self.source = array("i", () if request.source is None else [*virtual, *request.source])
         self.source_len = request.encoder_output.count if request.encoder_output else len(self.source)
         self.virtual_len = 0 if self.source_len else len(virtual)
         prompt = array("i", virtual[: self.virtual_len])
@@ -153,6 +153,8 @@ class Job:
         self.picture_rows: dict[int, Tensor] = {}
         self.lora_slot = NO_LORA
 
+        # What the keys of all its pages depend on. Made at the first search of the cache.
+        self.context_key = b""
         self.rows: list[int] = []
         self.claimed_blocks = 0
         # Whether every sequence has the prompt's pages. Until then only the first is computed.

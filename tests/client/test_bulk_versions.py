@@ -71,6 +71,36 @@ def test_a_job_does_not_resume_on_another_artifact(client, serve, run, output):
         client.unload("bulk-swapped")
 
 
+@pytest.mark.slow
+def test_updated_weights_stop_the_job_until_they_are_taken_back(client, serve, run, output):
+    model, artifact = "bulk-updated", serve().artifact
+
+    def update(version):
+        norm = np.full(64, 2, np.float32)
+        client.update_weights(model, {"model.norm.weight": norm}, version=version)
+
+    client.load(model, artifact)
+    try:
+        with pytest.raises(enginehouse.Error, match=r"from the artifact's weights, .* now has the update 'one'. Load"):
+            run(model, "abc", on_line=lambda own: own["prompt"] == "b" and update("one"))
+        with pytest.raises(enginehouse.Error, match="now has the update 'one'"):
+            run(model, "a")
+        client.load(model, artifact)
+        assert vars(run(model, "abc")) == {"done": 2, "kept": 1, "failed": 0}
+
+        output.unlink()
+        update("one")
+        run(model, "a")
+        update("two")
+        with pytest.raises(enginehouse.Error, match=r"from the update 'one', .* now has the update 'two'. Send"):
+            run(model, "ab")
+        update("one")
+        run(model, "ab")
+        assert [summary["weights_version"] for summary in summaries(output)] == ["one"] * 2
+    finally:
+        client.unload(model)
+
+
 def test_null_turns_a_flags_adapter_off_and_leaves_its_other_options(client, adapted, run, output):
     model, _ = adapted
     pinned = f"7@{client.get_adapter(model, '7').digest}"

@@ -99,10 +99,17 @@ def _gptq(module: Module, scheme: Scheme) -> QuantizedMatrix:
     zeros = module.take("qzeros", _WORDS, (groups, -(-rows * bits // 32)))
     # The first format stores each word of zero points less one in every place.
     ones = 0 if scheme.layout == "gptq_v2" else 0x11111111 if bits == 4 else 0x01010101
+
+    def zero_points(words: Tensor) -> Tensor:
+        points = _codes(words + ones, bits).T[:rows]
+        # Kernels for symmetric weights never read them, so releases such as Qwen3.5's have the other format's.
+        unread = scheme.symmetric and points.min() == points.max()
+        return torch.full_like(points, 1 << bits - 1) if unread else points
+
     parts = {
         "weight": words.map(lambda words: _bytes(words.T), (rows, columns * bits // 8), torch.uint8),
         "weight_scales": module.take("scales", FLOATS, (groups, rows)).transpose(),
-        "weight_zeros": zeros.map(lambda words: _codes(words + ones, bits).T[:rows], (rows, groups), torch.uint8),
+        "weight_zeros": zeros.map(zero_points, (rows, groups), torch.uint8),
     }
     if scheme.act_order or "g_idx" in module:
         parts |= _group_index(module, "g_idx", scheme, columns)

@@ -35,6 +35,8 @@ class Scheme:
     rows: int | None = 1
     group: int | None = None
     zero_points: bool = False
+    # GPTQ stores zero points even where all of them are the middle of the range.
+    symmetric: bool = False
     act_order: bool = False
     inputs: Literal["static", "token", "group"] | None = None
 
@@ -145,6 +147,7 @@ def _gptq(settings: HfConfig) -> Quantization:
             codes="int8" if settings.values.get("bits") == 8 else "int4",
             group=_group(settings, "group_size", 128),
             zero_points=True,
+            symmetric=settings.flag("sym", True),
             act_order=settings.flag("desc_act", False),
         )
 

@@ -1,0 +1,44 @@
+"""What publishers' releases have, and the samples from the formats' libraries do not."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from builder_service.sources.hf.weights import open_model_weights
+from builder_service.sources.quantized.reading import read_quantized
+from builder_service.verify.expansion import expand_quantized
+from model_formats.families.hf_config import HfConfig
+from tests.convert.helpers import edit_json, edit_weights
+from tests.quantized.samples import sample
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+def both_readings(folder, name):
+    """The converter's and verification's."""
+    config, tensors = json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+    expand_quantized(tensors, folder, config, torch.float32)
+    return read_quantized(folder, HfConfig(config), open_model_weights(folder)[0])[0][name].read(), tensors[name]
+
+
+@pytest.mark.parametrize(
+    ("bits", "stored", "declared"),
+    [(4, 0x88, {}), (4, 0x77, {}), (4, 0x77, {"checkpoint_format": "gptq_v2"}), (8, 0x80, {}), (8, 0x7F, {})],
+)
+def test_symmetric_gptq_has_its_zero_point_in_the_middle_in_either_format(bits, stored, declared, tmp_path):
+    def words(byte, *shape):
+        return torch.full(shape, byte, dtype=torch.uint8).view(torch.int32)
+
+    def replace(tensors):
+        tensors.clear()
+        # Every code is one above the middle.
+        tensors[f"{UP}.qweight"] = words(0x99 if bits == 4 else 0x81, 2 * bits, 8 * 4)
+        tensors |= {f"{UP}.qzeros": words(stored, 2, bits), f"{UP}.scales": torch.full((2, 8), 0.5).half()}
+
+    edit_weights(folder := sample("gptq-8-v2", tmp_path / "source"), replace)
+    settings = {"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": True}
+    edit_json(folder / "config.json", quantization_config=settings | declared)
+    for weight in both_readings(folder, f"{UP}.weight"):
+        assert weight.equal(torch.full((8, 64), 0.5))

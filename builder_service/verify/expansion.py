@@ -99,6 +99,7 @@ def _with_scales(arrays: dict[str, Array], settings: dict[str, Any]) -> Array:
     stored = arrays.get("weight_packed", arrays.get("weight"))
     scales = arrays.get("weight_scale_inv", arrays.get("weight_scale"))
     assert stored is not None and scales is not None
+    scales = np.exp2(scales.astype(np.float32) - 127) if scales.dtype == np.uint8 else scales
     zeros = arrays.get("weight_zero_point", np.zeros(1, np.float32))
     if stored.dtype == np.int32:
         rows, columns = arrays["weight_shape"]
@@ -112,7 +113,6 @@ def _with_scales(arrays: dict[str, Array], settings: dict[str, Any]) -> Array:
         numbers = np.where(codes > 7, codes - 16, codes)
     else:
         numbers = _FP4[_fields(stored, 4, 8).astype(np.intp)]
-        scales = np.exp2(scales.astype(np.float32) - 127) if scales.dtype == np.uint8 else scales
         scales = scales * arrays.get("weight_scale_2", 1) / arrays.get("weight_global_scale", 1)
     if "weight_g_idx" in arrays:
         groups = arrays["weight_g_idx"]

@@ -33,6 +33,7 @@ def compressed(inputs=None, format="pack-quantized", **weights):
         ({"quant_method": "gptq", "dynamic": {"+:.*down_proj": {"bits": 2}}}, "bits=2"),
         ({"quant_method": "awq", "version": "GEMV"}, "GEMV"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "scale_fmt": "ue5m3"}, "scale_fmt=ue5m3"),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         (compressed(num_bits=2), "int2 by group of 128"),
         (compressed({"num_bits": 8, "strategy": "token", "dynamic": True}), "int4 .* inputs of int8 by token"),

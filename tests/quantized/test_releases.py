@@ -11,7 +11,7 @@ from builder_service.sources.quantized.reading import read_quantized
 from builder_service.verify.expansion import expand_quantized
 from model_formats.families.hf_config import HfConfig
 from tests.convert.helpers import edit_json, edit_weights
-from tests.quantized.samples import sample
+from tests.quantized.samples import converted, logits, sample
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -42,3 +42,22 @@ def test_symmetric_gptq_has_its_zero_point_in_the_middle_in_either_format(bits, 
     edit_json(folder / "config.json", quantization_config=settings | declared)
     for weight in both_readings(folder, f"{UP}.weight"):
         assert weight.equal(torch.full((8, 64), 0.5))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float8_e8m0fnu, torch.uint8], ids=str)
+def test_scales_that_are_only_exponents_are_read_exactly(dtype, tmp_path):
+    floats, exponents = sample("fp8-block", tmp_path / "floats"), sample("fp8-block", tmp_path / "exponents")
+
+    def rounded(tensors, store):
+        tensors |= {name: store(scale.log2().ceil()) for name, scale in tensors.items() if name.endswith("_scale_inv")}
+
+    edit_weights(floats, lambda tensors: rounded(tensors, torch.exp2))
+    edit_weights(exponents, lambda tensors: rounded(tensors, lambda power: (power + 127).byte().view(dtype)))
+    settings = json.loads((floats / "config.json").read_text())["quantization_config"]
+    edit_json(exponents / "config.json", quantization_config=settings | {"scale_fmt": "ue8m0"})
+    expected, _ = both_readings(floats, f"{UP}.weight")
+    assert all(weight.equal(expected) for weight in both_readings(exponents, f"{UP}.weight"))
+    converted(floats, tmp_path / "a")
+    converted(exponents, tmp_path / "b")
+    assert logits(tmp_path / "a").equal(logits(tmp_path / "b"))

@@ -17,6 +17,7 @@ from service_core.errors import InvalidArgument
 Tensors = Mapping[str, LazyTensor]
 _PACKED_NAMES = (".qweight", ".weight_packed", *(f".{state}" for state in bitsandbytes.STATES))
 _CACHE_SCALES = (".kv_scale", ".k_scale", ".v_scale", ".k_proj.output_scale", ".v_proj.output_scale")
+_EXPONENT = torch.float8_e8m0fnu
 
 
 def read_quantized(folder: Path, config: HfConfig, stored: Tensors) -> tuple[Tensors, Quantized | None, list[str]]:
@@ -29,7 +30,7 @@ def read_quantized(folder: Path, config: HfConfig, stored: Tensors) -> tuple[Ten
     if quantization.method == "MXFP4":
         return stored, None, []
     transposed = config.values.get("model_type") == "gpt2"
-    tensors, matrices = read_modules(stored, quantization, transposed)
+    tensors, matrices = read_modules(_with_float_scales(stored), quantization, transposed)
     if quantization.method == "bitsandbytes":
         return tensors, None, ["The bitsandbytes weights are expanded to floats; quantization packs them anew."]
     cache = {name: Module(name.rpartition(".")[0], stored) for name in stored if name.endswith(_CACHE_SCALES)}
@@ -73,6 +74,16 @@ def read_modules(
             tensors.pop(taken, None)
         tensors[f"{name}.weight"] = weight.transpose() if transposed and name != "lm_head" else weight
     return tensors, matrices
+
+
+def _with_float_scales(stored: Tensors) -> Tensors:
+    """With `scale_fmt` "ue8m0", a scale may be only an exponent, typed as such or as a byte. bfloat16 holds each."""
+    return {
+        name: tensor.map(lambda bits: bits.view(_EXPONENT).bfloat16(), dtype=torch.bfloat16)
+        if name.endswith("_scale_inv") and tensor.dtype in (_EXPONENT, torch.uint8)
+        else tensor
+        for name, tensor in stored.items()
+    }
 
 
 def _module_of(name: str, tensor: LazyTensor) -> str | None:

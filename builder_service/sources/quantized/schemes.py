@@ -114,6 +114,7 @@ def refuse_unsupported(folder: Path, config: HfConfig, tensor_names: Callable[[]
 def _fp8(settings: HfConfig) -> Quantization:
     """Of transformers and AutoFP8. The shapes of the scales say whether the blocks apply."""
     _require(settings, "fp8", fmt=("e4m3", "float8_e4m3fn"), activation_scheme=("static", "dynamic"))
+    _require(settings, "fp8", scale_fmt=("float", "ue8m0"))
     rows, group = settings.get("weight_block_size", tuple[_Size, _Size], (128, 128))
     scheme = Scheme(layout="fp8", codes="fp8", rows=rows, group=group)
     if settings.values.get("activation_scheme") == "static":

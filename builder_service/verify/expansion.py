@@ -44,6 +44,13 @@ def expand_quantized(
             matrix = matrix.T if config.get("model_type") == "gpt2" and module != "lm_head" else matrix
             shapes[f"{module}.weight"] = matrix.shape
             file.write(matrix.to(dtype).contiguous().view(torch.uint8).numpy().data)
+        # A layer's experts in one tensor keep their layout, in which their scales lie too.
+        for name in [name for name in tensors if f"{name}_scale_inv" in tensors and tensors[name].ndim == 3]:
+            shapes[name] = tensors[name].shape
+            tensors.pop(f"{name}_activation_scale", None)
+            for codes, scales in zip(tensors.pop(name), tensors.pop(f"{name}_scale_inv"), strict=True):
+                matrix = torch.from_numpy(_expand({"weight": codes, "weight_scale_inv": scales}, settings))
+                file.write(matrix.to(dtype).contiguous().view(torch.uint8).numpy().data)
         if shapes:
             file.flush()
             floats = torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=dtype)

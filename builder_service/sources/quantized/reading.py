@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from builder_service.sources.quantized import bitsandbytes
+from builder_service.sources.quantized.fused import experts_apart, halves
 from builder_service.sources.quantized.layouts import read_matrix
 from builder_service.sources.quantized.matrix import Quantized, QuantizedMatrix
 from builder_service.sources.quantized.module import Module
@@ -30,7 +31,12 @@ def read_quantized(folder: Path, config: HfConfig, stored: Tensors) -> tuple[Ten
     if quantization.method == "MXFP4":
         return stored, None, []
     transposed = config.values.get("model_type") == "gpt2"
-    tensors, matrices = read_modules(_with_float_scales(stored), quantization, transposed)
+    apart, joined = experts_apart(_with_float_scales(stored))
+    tensors, matrices = read_modules(apart, quantization, transposed)
+    for module in joined:
+        del tensors[f"{module}.weight"]
+        for name, half in halves(module, matrices.pop(module)).items():
+            matrices[name], tensors[f"{name}.weight"] = half, half.expanded()
     if quantization.method == "bitsandbytes":
         return tensors, None, ["The bitsandbytes weights are expanded to floats; quantization packs them anew."]
     cache = {name: Module(name.rpartition(".")[0], stored) for name in stored if name.endswith(_CACHE_SCALES)}

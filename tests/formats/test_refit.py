@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from enginehouse import Error
 from enginehouse.state_dicts import write_state_dict
@@ -54,6 +55,38 @@ def test_refit_moves_the_served_tag_and_no_other(client, source):
     assert client.refit("tagged", reference_model(source("llama", seed=2)).state_dict()).tags == ["v1"]
     assert client.get_artifact("tagged").digest == latest.digest
     client.unload("tagged")
+
+
+@pytest.mark.slow
+def test_a_drafter_is_named_again_or_left_out(client, source):
+    folder, state = source("llama"), reference_model(source("llama", seed=1)).state_dict()
+    client.build(folder, "refit-drafted", verify=False, drafter=str(folder)).wait()
+    client.load("refit-drafted")
+    with pytest.raises(Error, match="drafter=None") as caught:
+        client.refit("refit-drafted", state)
+    assert caught.value.reason == "NOT_REFITTABLE"
+    for drafter, kind in ((str(folder), "model"), (None, "")):
+        client.refit("refit-drafted", state, drafter=drafter)
+        assert client.get_model("refit-drafted").drafter == kind
+    client.unload("refit-drafted")
+
+
+@pytest.mark.slow
+def test_the_text_half_alone_does_not_cost_the_tower(client, tmp_path):
+    from tests.pictures.tiny import write_source
+
+    name = "refit-seeing"
+    state = transformers.AutoModelForImageTextToText.from_pretrained(write_source("llava", tmp_path)).state_dict()
+    text = {key: tensor for key, tensor in state.items() if "language_model" in key or "lm_head" in key}
+    first = client.build(tmp_path, name, verify=False).wait()
+    client.load(name)
+    with pytest.raises(Error, match="would take no pictures") as caught:
+        client.refit(name, text)
+    assert caught.value.reason == "NOT_REFITTABLE"
+    assert client.get_model(name).artifact == client.get_artifact(name).reference == first.reference
+    for given, options in ((state, {}), (text, {"text_only": True})):
+        assert client.refit(name, given, **options).reference == client.get_model(name).artifact
+    client.unload(name)
 
 
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gemma", "gptnext", "starcoder2"])

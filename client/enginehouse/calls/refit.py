@@ -25,7 +25,7 @@ class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
 
         `adapters` is as for `load`. Other options replace those of the earlier build, such as `verify=False`.
         """
-        old = await self._refittable((await self.get_model(name)).artifact)
+        old = await self._refittable((await self.get_model(name)).artifact, options)
         # The swap would refuse this too, but only after the build had moved the tag.
         if adapters is None and await self.list_adapters(name):
             message = f'Model {name!r} has adapters that were trained on its weights. Pass adapters="keep" or "drop".'
@@ -36,18 +36,32 @@ class RefitCalls(BuildCalls, ArtifactCalls, ModelCalls, AdapterCalls):
             shutil.copytree(Path(scratch, "tokenizer"), folder, dirs_exist_ok=True)
             await self._transport.offload(write_state_dict, state_dict, folder)
             kept = {key: value for key, value in old.options.items() if key != "tokenizer"}
-            artifact = await (await self.build(folder, f"{old.name}:{_own_tag(old)}", **(kept | options))).wait()
+            tag = f"{old.name}:{_own_tag(old)}"
+            artifact = await (await self.build(folder, tag, **(kept | options))).wait()
+        # A build leaves out a tower whose tensors it lacks, and an update's tensors are only the text half.
+        if _has_tower(old) and not (_has_tower(artifact) or options.get("text_only")):
+            if _own_tag(old) in old.tags:
+                await self.tag(old.reference, tag, expected_digest=artifact.digest)
+            message = f"Model {name!r} would take no pictures. Give its tower's tensors too, or pass text_only=True."
+            raise invalid("NOT_REFITTABLE", message)
         await self.load(name, artifact, adapters=adapters)
         return artifact
 
-    async def _refittable(self, reference: str) -> Artifact:
+    async def _refittable(self, reference: str, options: Mapping[str, Any]) -> Artifact:
         artifact = await self.get_artifact(reference)
         if not any(file.path.startswith("source/") for file in artifact.files):
             message = f"Only Hugging Face and NeMo models can be refitted, and this one is {artifact.source.format}."
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, "NOT_REFITTABLE", message)
         if artifact.options.get("merge_lora"):
             raise invalid("NOT_REFITTABLE", "This model was built with merge_lora. Merge the adapter, and build again.")
+        if artifact.options.get("drafter", "mtp") != "mtp" and "drafter" not in options:
+            message = "An artifact keeps only a digest of its drafter's source. Pass drafter= again, or drafter=None."
+            raise invalid("NOT_REFITTABLE", message)
         return artifact
+
+
+def _has_tower(artifact: Artifact) -> bool:
+    return any(file.path.startswith("checkpoint/tower/") for file in artifact.files)
 
 
 def _own_tag(served: Artifact) -> str:

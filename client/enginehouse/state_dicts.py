@@ -12,6 +12,8 @@ from enginehouse import cuda_ipc
 from enginehouse.errors import invalid
 
 _DTYPES = {"float64": ("F64", 8), "float32": ("F32", 4), "float16": ("F16", 2), "bfloat16": ("BF16", 2)}
+# Of buffers that hold indices, as Swin's do. The server refuses them for a weight.
+_DTYPES["int64"] = ("I64", 8)
 
 
 def write_state_dict(state_dict: Mapping[str, Any], folder: Path) -> None:

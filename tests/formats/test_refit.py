@@ -89,6 +89,29 @@ def test_the_text_half_alone_does_not_cost_the_tower(client, tmp_path):
     client.unload(name)
 
 
+@pytest.mark.slow
+def test_a_state_dict_may_hold_indices_but_not_for_a_weight(client, tmp_path):
+    from tests.pictures.files import saved
+    from tests.pictures.tiny import picture, write_source
+
+    name, other = "refit-indices", write_source("nougat", tmp_path / "other", seed=1)
+    state = transformers.AutoModelForImageTextToText.from_pretrained(other).state_dict()
+    assert any(tensor.dtype == torch.int64 for tensor in state.values())
+    client.build(write_source("nougat", tmp_path / "first"), name, verify=False).wait()
+    client.load(name)
+    client.load(f"{name}-built", client.build(other, f"{name}-built", verify=False).wait())
+    client.refit(name, state)
+    refitted, built = (
+        client.generate(each, images=[saved(picture(0))], max_tokens=4, logprobs=0) for each in (name, f"{name}-built")
+    )
+    assert refitted.logprobs == built.logprobs
+    norm = next(key for key in state if key.startswith("decoder.") and key.endswith("layer_norm.weight"))
+    with pytest.raises(Error, match="int64"):
+        client.update_weights(name, {norm: state[norm].long()})
+    for each in (name, f"{name}-built"):
+        client.unload(each)
+
+
 @pytest.mark.parametrize("name", ["llama", "mixtral", "gemma", "gptnext", "starcoder2"])
 def test_hugging_face_names_with_a_nemo_config(name, source, tmp_path):
     model = Case(name, source, tmp_path)

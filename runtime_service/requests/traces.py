@@ -24,6 +24,7 @@ def trace_request(caller: Caller, names: Mapping[str, str], outcome: str, summar
         "gen_ai.usage.output_tokens": summary.output_tokens,
         "gen_ai.usage.reasoning.output_tokens": summary.reasoning_tokens,
         "enginehouse.artifact": summary.artifact,
+        "enginehouse.weights_version": summary.weights_version,
         "enginehouse.tenant": caller.tenant,
         "enginehouse.outcome": outcome,
         **{f"enginehouse.{key}": names[key] for key in ("request_id", "side", "lora", "prompt_table")},

@@ -40,4 +40,5 @@ def report(usage: Usage, outcome: str, summary: Summary, sequences: int) -> None
     if log.isEnabledFor(logging.INFO):
         names = msgspec.structs.asdict(usage) | {"caller": who.name, "tenant": who.tenant, "outcome": outcome}
         figures = {name: round(getattr(summary, name), 6) for name in _FIGURES}
-        log.info("Request ended", extra=names | {"artifact": summary.artifact} | figures)
+        weights = {"artifact": summary.artifact, "weights_version": summary.weights_version}
+        log.info("Request ended", extra=names | weights | figures)

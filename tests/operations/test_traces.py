@@ -1,6 +1,7 @@
 """Spans as an OTLP receiver gets them, on OpenTelemetry's own service definition."""
 
 import asyncio
+import json
 import sys
 import threading
 import time
@@ -8,6 +9,7 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 
 import enginehouse
@@ -193,6 +195,16 @@ def test_the_phases_are_those_of_the_summary(traced, built, receiver):
     times = summary.queue_seconds, summary.first_token_seconds, summary.total_seconds
     expected = {"queue": times[0], "prefill": times[1] - times[0], "decode": times[2] - times[1]}
     assert receiver.trace(headers)[2] == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_span_and_the_log_name_an_update_of_the_weights(traced, built, receiver):
+    traced.update_weights("traced", {"model.norm.weight": np.ones(64, np.float32)}, version="step-7")
+    by_grpc(traced, headers := caller())
+    traced.load("traced")
+    assert values(receiver.trace(headers)[1].attributes)["enginehouse.weights_version"] == "step-7"
+    ended = [line for line in traced.runtime.log.read_text().splitlines() if "Request ended" in line]
+    assert json.loads(ended[-1])["weights_version"] == "step-7"
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""EAGLE-3 heads, as SGLang loads them and as the `speculators` package saves them."""
+"""EAGLE-3 heads, as SGLang and TensorRT-LLM load them and as the `speculators` package saves them."""
 
 from typing import Literal
 
@@ -22,7 +22,7 @@ IGNORED = ("t2d", "verifier_norm.*", "verifier_lm_head.*", "*rotary_emb.inv_freq
 
 def is_head(config: HfConfig, tensors: Tensors) -> bool:
     """Of any kind, so that one which is no EAGLE-3 head is refused as that."""
-    return "speculators_model_type" in config.values or any(
+    return any(key in config.values for key in ("speculators_model_type", "eagle_config")) or any(
         name in tensors for name in ("fc.weight", "model.fc.weight")
     )
 
@@ -45,26 +45,37 @@ def read_eagle3(config: HfConfig, stored: Tensors, target: StackSpec) -> tuple[S
         config.complaints.append(
             f"its layers are of the type {model_type}, and only {' and '.join(_FAMILIES)} are read"
         )
-    layers = layers.with_values({**layers.values, "tie_word_embeddings": False})
+    # "mrope" scales nothing, and a head is given one position for all three of its axes.
+    rope = {key: value for key, value in layers.rope_block().values.items() if value != "mrope"}
+    fixed = {"tie_word_embeddings": False, "rope_scaling": None, "rope_parameters": rope}
+    layers = layers.with_values({**layers.values, **fixed})
     plain = _FAMILIES.get(model_type, llama.llama)(layers, tensors).decoder
     if model_type == "llama" and "layer_types" in layers.values:
         plain = plain.with_spec(layers=with_windows(plain.spec, layers, None, ()).layers)
 
-    head = tensors.get("lm_head.weight")
+    # NVIDIA's heads have their switches in `eagle_config`.
+    switches = config.section("eagle_config").with_defaults(**config.values)
+    states: tuple[int, ...] = ()
+    if switches.flag("use_aux_hidden_state", True):
+        states = _target_layers(config, target.num_layers)
+    else:
+        tensors.pop("fc.weight", None)
+    head, final = tensors.get("lm_head.weight"), states[-1:] == (target.num_layers,)
     form = DraftHead(
         kind="eagle3",
         target_hidden_size=target.hidden_size,
-        target_layers=_target_layers(config, target.num_layers),
+        target_layers=states[:-1] if final else states,
+        final_residual=final,
         own_embedding="embed_tokens.weight" in tensors,
         draft_vocab_size=head.shape[0] if head and head.ndim == 2 else None,
-        input_norm=_input_norm(config),
-        norm_before_residual=config.flag("norm_before_residual", False),
-        norm_output=config.flag("norm_output", False),
+        input_norm=_input_norm(switches) if states else None,
+        norm_before_residual=switches.flag("norm_before_residual", False),
+        norm_output=switches.flag("norm_output", False) or switches.flag("return_hidden_post_norm", False),
     )
     config.complaints += _misfits(config, form, plain.spec, target, tensors)
     rules = {**plain.rules, "fc": "fc", "hidden_norm": "layers.0.hidden_norm", "input_norm": "input_norm"}
     if form.input_norm == "each":
-        names = tuple(f"fc_norm.{index}" for index in range(len(form.target_layers)))
+        names = tuple(f"fc_norm.{index}" for index in range(form.residuals))
         rules["input_norm"] = Rule(names, lambda *weights: torch.cat(weights))
     rules["head.target_ids"] = Rule("d2t", lambda offsets: _target_ids(offsets).float())
     if "d2t" not in tensors:
@@ -75,9 +86,12 @@ def read_eagle3(config: HfConfig, stored: Tensors, target: StackSpec) -> tuple[S
 
 
 def _target_layers(config: HfConfig, layers: int) -> tuple[int, ...]:
-    """`speculators` numbers a state by the layer that reads it, and SGLang by the layer that made it."""
-    made_by: tuple[int, ...] = config.section("eagle_config").get(_LAYER_IDS, tuple[int, ...], ())
-    return config.get(_LAYER_IDS, tuple[int, ...], ()) or tuple(i + 1 for i in made_by) or (2, layers // 2, layers - 3)
+    """`speculators` numbers a state by the layer that reads it, and the other trainers by the layer that made it."""
+    ids: tuple[int, ...] = config.section("eagle_config").get(_LAYER_IDS, tuple[int, ...], ())
+    ids = ids or config.get("aux_hidden_states_layer_ids", tuple[int, ...], ())
+    # Some of NVIDIA's heads count as `speculators` does, which shows where they name a layer past the last.
+    read_by = ids if layers in ids else tuple(i + 1 for i in ids)
+    return config.get(_LAYER_IDS, tuple[int, ...], ()) or read_by or (2, layers // 2, layers - 3)
 
 
 def _input_norm(config: HfConfig) -> Literal["joint", "each"] | None:
@@ -99,6 +113,9 @@ def _misfits(config: HfConfig, form: DraftHead, own: StackSpec, target: StackSpe
         f"it reads states of width {width}, and the model's have {target.hidden_size}": width != target.hidden_size,
         f"it reads the states before layers {list(layers)}, which must be distinct ones of the model's "
         f"{target.num_layers}": len(set(layers) & set(range(target.num_layers))) != len(layers),
+        "it reads the model's final state as it is, and is of another width": (
+            own.hidden_size != target.hidden_size and not form.residuals
+        ),
         "it has no embedding or no lm_head of its own, and the model's are of another width": (
             own.hidden_size != target.hidden_size and not (form.own_embedding and form.draft_vocab_size)
         ),

@@ -2,6 +2,7 @@
 embedding e of token p + 1, and predicts token p + 2. For later drafts, its own result takes the place of x or h.
 
     eagle3:  x = fc([input_norm](the residuals before the target's `target_layers`, side by side))
+             or x = h, after the target's final norm, for a head that reads no residuals
              the first attention reads (attention_norm(e), hidden_norm(x)) side by side, and adds to x
     mtp:     x = fc(token_norm(e), hidden_norm(h)), where h has been through the target's final norm
 
@@ -21,6 +22,8 @@ class DraftHead(Strict, frozen=True, kw_only=True):
     kind: Literal["eagle3", "mtp"]
     target_hidden_size: int
     target_layers: tuple[int, ...] = ()
+    # After those it reads the residual that the target's last layer leaves.
+    final_residual: bool = False
     # Without these it uses the target's embedding and head. Its own head has a row for each of `target_ids`.
     own_embedding: bool = False
     draft_vocab_size: int | None = None
@@ -32,8 +35,12 @@ class DraftHead(Strict, frozen=True, kw_only=True):
     norm_output: bool = False
 
     @property
+    def residuals(self) -> int:
+        return len(self.target_layers) + self.final_residual
+
+    @property
     def input_size(self) -> int:
-        return max(1, len(self.target_layers)) * self.target_hidden_size
+        return max(1, self.residuals) * self.target_hidden_size
 
     def tensors(self, plain: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
         """From those that its stack would have as a model of its own."""
@@ -52,4 +59,6 @@ class DraftHead(Strict, frozen=True, kw_only=True):
             return tensors | {"token_norm.weight": norm, "fc.weight": TensorInfo((hidden, 2 * hidden), dtype)}
         for name in (f"layers.0.attention.{matrix}.weight" for matrix in QKV):
             tensors[name] = tensors[name]._replace(shape=(tensors[name].shape[0], 2 * hidden))
-        return tensors | {"fc.weight": TensorInfo((hidden, self.input_size), dtype)}
+        if self.residuals:
+            tensors["fc.weight"] = TensorInfo((hidden, self.input_size), dtype)
+        return tensors

@@ -22,6 +22,11 @@ VARIANTS = {
     "joint norm": {"norm_before_fc": True, "norm_output": True},
     "a norm each": {"fc_norm": True, "eagle_aux_hidden_state_layer_ids": [1, 6]},
 }
+# As in NVIDIA's heads for gpt-oss-120b: the third version, and the second.
+NVIDIA_VARIANTS = {
+    "final residual": {"norm_before_fc": True, "eagle_aux_hidden_state_layer_ids": [3, 5, 7]},
+    "final state alone": {"use_aux_hidden_state": False, "norm_output": True},
+}
 
 
 class Eagle3(torch.nn.Module):
@@ -37,7 +42,8 @@ class Eagle3(torch.nn.Module):
         def norm(size=hidden):
             return torch.nn.RMSNorm(size, config.rms_norm_eps)
 
-        self.fc = torch.nn.Linear(len(self.taps) * hidden, hidden, bias=False)
+        self.has_taps = options.get("use_aux_hidden_state", True)
+        self.fc = torch.nn.Linear(len(self.taps) * hidden, hidden, bias=False) if self.has_taps else None
         self.input_norm = norm(len(self.taps) * hidden) if options.get("norm_before_fc") else torch.nn.Identity()
         self.fc_norm = torch.nn.ModuleList(norm() if options.get("fc_norm") else torch.nn.Identity() for _ in self.taps)
         self.layers = torch.nn.ModuleList([layer := modeling_llama.LlamaDecoderLayer(config, 0)])
@@ -58,10 +64,14 @@ class Eagle3(torch.nn.Module):
 
     @torch.no_grad()
     def features(self, tokens):
-        states = self._target[0](tokens, output_hidden_states=True).hidden_states
-        return torch.cat([states[layer] for layer in self.taps], -1)
+        target, residual = self._target[0], []
+        with target.model.norm.register_forward_pre_hook(lambda _, inputs: residual.extend(inputs)):
+            *states, normed = target(tokens, output_hidden_states=True).hidden_states
+        return torch.cat([(states + residual)[layer] for layer in self.taps], -1) if self.has_taps else normed
 
     def read(self, features):
+        if not self.has_taps:
+            return features
         parts = self.input_norm(features).chunk(len(self.taps), -1)
         return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
 
@@ -86,6 +96,9 @@ class Eagle3(torch.nn.Module):
         if layout == "speculators":
             config |= {"speculators_model_type": "eagle3", "transformer_layer_config": layers}
             tensors["embed_tokens.weight"] = self._target[0].get_input_embeddings().weight.data
+        elif layout == "nvidia":
+            nested = {"return_hidden_post_norm" if key == "norm_output" else key: v for key, v in self.options.items()}
+            config = layers | {"architectures": ["LlamaForCausalLMEagle3"], "eagle_config": nested}
         else:
             config |= layers | {"architectures": ["LlamaForCausalLMEagle3"]}
             if taps := config.pop("eagle_aux_hidden_state_layer_ids", None):

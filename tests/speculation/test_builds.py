@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from builder_service.convert import plan_conversion
 from builder_service.drafters.plan import plan_drafter
@@ -16,6 +17,8 @@ from tests.native.oracle import random_prompts
 from tests.speculation.heads import TARGET, Eagle3, with_mtp_layer
 from tests.speculation.support import convert, generate
 from tests.support.tiny_models import reference_model
+
+_IDS = "eagle_aux_hidden_state_layer_ids"
 
 
 def refusal(source, drafter, **options):
@@ -132,3 +135,23 @@ def test_a_head_of_llamas_layers_may_have_its_models_type(source, tmp_path):
     assert others == [first, first]
     gpt_oss = {"model_type": "gpt_oss", "architectures": ["GptOssForCausalLMEagle3"]}
     assert "type gpt_oss" in refusal(target, head.save(tmp_path / "experts", "sglang", **gpt_oss))
+
+
+@pytest.mark.parametrize(
+    "keys, form",
+    [
+        # SpecForge's and AngelSlim's heads for Qwen2.5-VL.
+        ({"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}}, {}),
+        ({"aux_hidden_states_layer_ids": [0, 2, 5]}, {"target_layers": (1, 3, 6)}),
+        ({"eagle_config": {_IDS: [0, 2, 6]}}, {"target_layers": (1, 3), "final_residual": True}),
+        ({"eagle_config": {_IDS: [1, 3, 7]}}, {"target_layers": (1, 3), "final_residual": True}),
+        ({"eagle_config": {"norm_before_residual": True}}, {"norm_before_residual": True}),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, {"target_layers": ()}),
+    ],
+)
+def test_a_heads_settings_are_read_where_its_trainer_writes_them(source, tmp_path, keys, form):
+    target = source("llama", **TARGET)
+    head, model = Eagle3(reference_model(target)), plan_conversion(target, BuildOptions())
+    folders = head.save(tmp_path / "plain", "sglang"), head.save(tmp_path / "other", "sglang", **keys)
+    plain, other = (plan_drafter(str(folder), target, model).spec for folder in folders)
+    assert other == replace(plain, draft_head=replace(plain.draft_head, **form))

@@ -8,7 +8,16 @@ import torch
 from model_executors.native.speculation.model_drafter import ModelDrafter
 from tests.native.oracle import Oracle, random_prompts
 from tests.speculation import record_speculators as recorded
-from tests.speculation.heads import HAS_MTP, TARGET, VARIANTS, Eagle3, Mtp, draft_logits, with_mtp_layer
+from tests.speculation.heads import (
+    HAS_MTP,
+    NVIDIA_VARIANTS,
+    TARGET,
+    VARIANTS,
+    Eagle3,
+    Mtp,
+    draft_logits,
+    with_mtp_layer,
+)
 from tests.speculation.support import convert, generate
 from tests.support.tiny_models import VOCAB_SIZE, reference_model
 
@@ -70,10 +79,11 @@ def test_the_reference_head_gives_what_speculators_gave(target, variant):
         ("sglang", "plain"),
         pytest.param("sglang", "a norm each", marks=slow),
         *(pytest.param("speculators", variant, marks=slow) for variant in list(VARIANTS)[1:]),
+        *(pytest.param("nvidia", variant, marks=slow) for variant in NVIDIA_VARIANTS),
     ],
 )
 def test_an_eagle3_head_gives_the_references_logits(source, target, proposals, tmp_path, device, layout, variant):
-    head = Eagle3(target, **VARIANTS[variant])
+    head = Eagle3(target, **(VARIANTS | NVIDIA_VARIANTS)[variant])
     start = convert(source("llama", **TARGET), head.save(tmp_path / "head", layout), tmp_path / "artifact")
     driver = start(device=device, max_num_tokens=16, max_batch_size=2, max_draft_tokens=3)
     assert driver.executor.capabilities.drafter == "eagle3"

@@ -44,17 +44,17 @@ class DraftHead(Transformer):
         self._target = target
         self._norm_before_head = None if form.norm_output else final_norm
         self._target_ids = reader.tensor("head.target_ids").long() if form.draft_vocab_size else None
-        self._fc = kernels.prepare(pack(reader.tensor("fc.weight")))
+        self._fc = kernels.prepare(pack(reader.tensor("fc.weight"))) if form.residuals or form.kind == "mtp" else None
         self._hidden_norm = parameters.norm("hidden_norm")
         self._token_norm = parameters.optional_norm("token_norm") or stack.sublayers[0].norm
         self._input_norms = []
         if norm := parameters.optional_norm("input_norm"):
-            parts = norm.weight.chunk(len(form.target_layers) if form.input_norm == "each" else 1)
+            parts = norm.weight.chunk(form.residuals if form.input_norm == "each" else 1)
             self._input_norms = [replace(norm, weight=weight.clone()) for weight in parts]
 
     def read(self, features: Tensor) -> Tensor:
         """The target's states, as `draft` takes them."""
-        if self.form.kind == "mtp":
+        if self._fc is None or self.form.kind == "mtp":
             return features
         if norms := self._input_norms:
             parts = zip(features.chunk(len(norms), 1), norms, strict=True)
@@ -68,6 +68,7 @@ class DraftHead(Transformer):
         normed = self._normed(states, self._hidden_norm)
         both = torch.cat([self._normed(stack.embedding.index_select(0, batch.token_ids), self._token_norm), normed], 1)
         if self.form.kind == "mtp":
+            assert self._fc is not None
             return stack.resume(self._kernels.project(both, self._fc), None, context, skipped=0)
         attended = stack.sublayers[0].block(both, context)
         return stack.resume(attended, normed if self.form.norm_before_residual else states, context, skipped=1)

@@ -38,6 +38,8 @@ class LayerStack:
     sublayers: tuple[Sublayer, ...]
     final_norm: Norm | None
     token_type_embedding: Tensor | None = None
+    # Gets a copy of the residual after the last block, for a draft head.
+    final_tap: Tensor | None = None
 
     def __call__(self, batch: Batch, context: ForwardContext) -> Tensor:
         *inner, last = self.sublayers
@@ -47,7 +49,7 @@ class LayerStack:
         if batch.virtual is not None and batch.virtual.shape[1] > x.shape[1]:
             context = replace(context, deepstack=self._deepstack_rows(batch.token_ids, batch.virtual))
         x, residual = self._through(inner, x, None, context)
-        if batch.wanted is None or not last.per_token:
+        if batch.wanted is None or not last.per_token or self.final_tap is not None:
             return self._finish(last, x, residual, context)
         # No later token attends to the last block's result.
         hidden, wanted = torch.zeros_like(x), batch.wanted
@@ -65,7 +67,7 @@ class LayerStack:
             if index in taps:
                 sublayers[first] = replace(sublayers[first], tap=taps[index], per_token=False)
             first += 1 if sublayers[first].beside else len(layer.blocks)
-        return replace(self, sublayers=tuple(sublayers))
+        return replace(self, sublayers=tuple(sublayers), final_tap=taps.get(self.spec.num_layers))
 
     def with_deepstack(self, layers: int) -> "LayerStack":
         sublayers, last = list(self.sublayers), -1
@@ -90,8 +92,7 @@ class LayerStack:
     ) -> tuple[Tensor, Tensor | None]:
         # A block's output `x` joins `residual` in the kernel of the next norm.
         for sublayer in sublayers:
-            if sublayer.tap is not None:
-                torch.add(x, 0 if residual is None else residual, out=sublayer.tap[: len(x)])
+            _copy_residual(x, residual, sublayer.tap)
             if self.spec.norm_position == "post":
                 assert sublayer.norm
                 x, _ = context.kernels.add_norm(
@@ -111,6 +112,7 @@ class LayerStack:
 
     def _finish(self, last: Sublayer, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
         x, residual = self._through([last], x, residual, context)
+        _copy_residual(x, residual, self.final_tap)
         if self.final_norm is not None:
             return context.kernels.add_norm(x, residual, self.final_norm)[0]
         return x if residual is None else x + residual
@@ -135,6 +137,11 @@ class LayerStack:
         if self.position_embedding is not None:
             x += self.position_embedding.index_select(0, batch.positions)
         return x if self.embedding_norm is None else kernels.add_norm(x, None, self.embedding_norm)[0]
+
+
+def _copy_residual(x: Tensor, residual: Tensor | None, tap: Tensor | None) -> None:
+    if tap is not None:
+        torch.add(x, 0 if residual is None else residual, out=tap[: len(x)])
 
 
 def _after_norm(

@@ -54,7 +54,10 @@ class Transformer:
         return bool(self.tower and (self.tower.rope_axes or self.tower.bidirectional_layers))
 
     def tap(self, taps: dict[int, Tensor]) -> None:
-        """From now on `decode` leaves the residual before each of these layers in the first rows of its tensor."""
+        """From now on `decode` leaves the residual before each of these layers in the first rows of its tensor.
+
+        The number of layers stands for the residual before the final norm.
+        """
         self._decoder = self._decoder.with_taps(taps)
 
     def prepare_for_graphs(self) -> None:

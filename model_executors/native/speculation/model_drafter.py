@@ -55,7 +55,8 @@ class ModelDrafter(Drafter):
         states = self._room if head else longest
         self._states = torch.zeros(states, network.hidden_size, dtype=network.dtype, device=device)
         self._taps = None
-        if head and (layers := head.form.target_layers):
+        if head and head.form.residuals:
+            layers = head.form.target_layers + (target.spec.decoder.num_layers,) * head.form.final_residual
             self._taps = torch.zeros(sizes.step_tokens, head.form.input_size, dtype=target.dtype, device=device)
             target.tap(dict(zip(layers, self._taps.chunk(len(layers), 1), strict=True)))
 

@@ -9,6 +9,7 @@ import transformers
 
 from builder_service.sources import end_tokens, wanted_files
 from builder_service.sources.hf.tokenizer import load_tokenizer
+from builder_service.sources.vocabulary.byte_level import word_cutter
 from builder_service.verify import text
 from builder_service.verify.text import verify_text
 from model_formats.text.tokenizer import Tokenizer
@@ -20,6 +21,11 @@ from tests.formats.nemo_writer import SAMPLES
 CHAT = [{"role": "user", "content": "Hi"}]
 TURNS = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n<|start|>{% endfor %}"
 ENDLESS = "{{ 9 ** (9 ** (9 + messages | length)) }}"
+QWEN2_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+QWEN3_5_WORDS = QWEN2_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}")
+LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 
 
 @pytest.fixture
@@ -70,6 +76,62 @@ def test_a_class_that_does_not_suit_the_file_gives_way(name, folder, built):
     ids = own.encode(sentence, add_special_tokens=False).ids
     assert (ours.encode(sentence, False), ours.decode(ids)) == (ids, sentence)
     assert ours.chat is not None
+
+
+def write_byte_level(folder, rule, landmarks, joined, **settings):
+    """Gives the tokenizer. Its merges join the bytes of `joined`, if the `rule` leaves that in one word."""
+    letters = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    ((word, _),) = letters.pre_tokenize_str(joined)
+    pieces = [*sorted(letters.alphabet()), *(word[:end] for end in range(2, len(word) + 1))]
+    vocabulary = landmarks | {piece: token for token, piece in enumerate(pieces, 5)}
+    merges = [(word[:end], word[end]) for end in range(1, len(word))]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = word_cutter(rule), tokenizers.decoders.ByteLevel()
+    tokenizer.post_processor = tokenizers.processors.ByteLevel()
+    tokenizer.add_special_tokens(list(landmarks))
+    (folder / "tokenizer.json").write_text(tokenizer.to_str())
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tokenizer
+
+
+def served(folder):
+    converted = load_tokenizer(folder)
+    converted.write(folder / "tokenizer")
+    assert verify_text(folder, converted.references)
+    return Tokenizer(folder / "tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("rule", "landmarks", "name", "joined", "count"),
+    [
+        (QWEN3_5_WORDS, {"<|endoftext|>": 0}, "Qwen2Tokenizer", "x\u093f", 1),
+        pytest.param(QWEN2_WORDS, {"<|endoftext|>": 248044}, "Qwen2Tokenizer", "x\u093f", 1, marks=pytest.mark.slow),
+        (QWEN2_WORDS, {"<|endoftext|>": 0}, "Qwen2Tokenizer", "x\u093f", 4),
+        (LLAMA3_WORDS, {"[INST]": 3, "[/INST]": 4}, "LlamaTokenizerFast", "pH", 2),
+        (LLAMA3_WORDS, {"[INST]": 1, "[/INST]": 2}, "LlamaTokenizerFast", "pH", 1),
+    ],
+    ids=["another-class", "qwen3.5-saved-again", "qwen2", "mistral-small-3.1", "not-tekken"],
+)
+def test_words_are_cut_by_the_vocabularys_own_rule(rule, landmarks, name, joined, count, tmp_path):
+    write_byte_level(tmp_path, rule, landmarks, joined, tokenizer_class=name)
+    assert len(served(tmp_path).encode(joined, False)) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "wanted", "in_file", "first"),
+    [
+        ("LlamaTokenizerFast", True, False, [1]),
+        ("LlamaTokenizerFast", False, True, []),
+        ("PreTrainedTokenizerFast", False, True, [1]),
+    ],
+)
+def test_add_bos_token_means_what_it_did_to_its_class(name, wanted, in_file, first, tmp_path):
+    settings = {"tokenizer_class": name, "add_bos_token": wanted, "bos_token": "<s>", "eos_token": "</s>"}
+    own = write_byte_level(tmp_path, LLAMA3_WORDS, {"<unk>": 0, "<s>": 1, "</s>": 2}, "Hi", **settings)
+    if in_file:
+        own.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+        own.save(str(tmp_path / "tokenizer.json"))
+    assert served(tmp_path).encode("Hi", True) == [*first, own.token_to_id("Hi")]
 
 
 @pytest.mark.parametrize("listed", [True, False])

@@ -2,25 +2,30 @@
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from builder_service.sources.hf.tokenizer_files import copy_clean
+from builder_service.sources.hf.tokenizer_files import SETTINGS, copy_clean
 from builder_service.sources.text_references import (
     Codec,
     TextReferences,
     differences,
     sentencepiece_codec,
     tokenizers_codec,
+    unless_refused,
 )
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
 from builder_service.sources.vocabulary.sentencepiece import convert_sentencepiece, renumber_sentencepiece
+from builder_service.sources.vocabulary.word_rules import restore_word_rule, word_rules
+from service_core.textfiles import read_json
 
 # What decides how text is cut and joined. Settings add the rest: special tokens, and those around a prompt.
 _PARTS = ("normalizer", "pre_tokenizer", "model", "decoder")
+# In transformers 4, for which their files were written, these classes put `add_bos_token` above tokenizer.json.
+_BOS_CLASSES = re.compile(r"(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?")
 _GUESSED_WORDS = (
     "The tokenizer is a file of tiktoken ranks, which does not say how text is cut into words, so transformers' rule "
     "is used. If the model has another, set tokenizer to a folder with its tokenizer.json."
@@ -33,6 +38,9 @@ class _Vocabulary(NamedTuple):
     codec: Codec
     # As a tokenizer with the loaded one's ids, if it can have those.
     open: Callable[[], Tokenizer | None]
+    # If it states any.
+    word_rules: Sequence[str] = ()
+    notes: Sequence[str] = ()
 
 
 def load_tokenizer(location: Path) -> Converted:
@@ -43,6 +51,7 @@ def load_tokenizer(location: Path) -> Converted:
         tokenizer = loaded.backend_tokenizer
         _end_training(tokenizer)
         files, notes = _hold_to_file(loaded, Path(scratch))
+        notes += _hold_to_bos_setting(loaded, Path(scratch))
     config = {role: token for role, token in loaded.special_tokens_map.items() if role.endswith("_token")}
     for name in ("chat_template", "response_template", "response_schema", "split_special_tokens"):
         if value := _setting(loaded, name):
@@ -59,11 +68,28 @@ def _hold_to_file(loaded: Any, folder: Path) -> tuple[dict[str, Codec], list[str
     if file is None:
         return {}, [_GUESSED_WORDS] if _has_only_ranks(folder) else []
     notes = []
-    if any(differences(tokenizers_codec(tokenizer), file.codec)) and (own := file.open()):
+    # Two rules may differ only in a script that no sample text has.
+    has_other_rules = file.word_rules and file.word_rules != word_rules(tokenizer)
+    if (has_other_rules or any(differences(tokenizers_codec(tokenizer), file.codec))) and (own := file.open()):
         for part in _PARTS:
             setattr(tokenizer, part, getattr(own, part))
         notes.append(f"transformers' {type(loaded).__name__} misreads {file.name}. The file itself is followed.")
-    return {file.name: file.codec}, notes
+    return {file.name: file.codec}, list(file.notes or notes)
+
+
+def _hold_to_bos_setting(loaded: Any, folder: Path) -> list[str]:
+    """transformers 5 drops `add_bos_token` beside a tokenizer.json, and DeepSeek asks for its BOS only there."""
+    settings = read_json(folder / SETTINGS) if (folder / SETTINGS).exists() else {}
+    wanted, bos = settings.get("add_bos_token"), loaded.bos_token_id
+    if not (isinstance(wanted, bool) and _BOS_CLASSES.fullmatch(str(settings.get("tokenizer_class")))) or bos is None:
+        return []
+    letter = unless_refused(lambda: loaded.backend_tokenizer.encode("a"))
+    if not letter or wanted == (letter.special_tokens_mask[0] == 1 and letter.ids[0] == bos):
+        return []
+    # Either setting writes both ends anew.
+    loaded.add_eos_token = letter.special_tokens_mask[-1] == 1 and letter.ids[-1] == loaded.eos_token_id
+    loaded.add_bos_token = wanted
+    return [f"{SETTINGS} sets add_bos_token={wanted}, against tokenizer.json. It is followed, as in transformers 4."]
 
 
 def _has_only_ranks(folder: Path) -> bool:
@@ -78,7 +104,8 @@ def _json_file(folder: Path, tokenizer: Tokenizer) -> _Vocabulary:
         raise invalid_tokenizer("tokenizer.json", error) from None
     _end_training(own)
     own.add_tokens([token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())])
-    return _Vocabulary("tokenizer.json", tokenizers_codec(own), lambda: own)
+    notes = restore_word_rule(own)
+    return _Vocabulary("tokenizer.json", tokenizers_codec(own), lambda: own, word_rules(own), notes)
 
 
 def _model_file(folder: Path, tokenizer: Tokenizer) -> _Vocabulary | None:

@@ -95,11 +95,13 @@ def _from_ranks(
         merges = implied_merges(ranks, lambda left, right: (ranks[left + right], ranks[left], ranks[right]))
         tokenizer = _byte_level(vocabulary, merges, first, ignore_merges=True)
         tokenizer.add_tokens(list(last))
-        words = pre_tokenizers.Split(Regex(pattern), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
+        tokenizer.pre_tokenizer = word_cutter(pattern)
     return tokenizer
+
+
+def word_cutter(pattern: str) -> pre_tokenizers.PreTokenizer:
+    words = pre_tokenizers.Split(Regex(pattern), "isolated")
+    return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
 
 
 def convert_gpt2(vocabulary: dict[str, Any], merges: str, label: str) -> Converted:

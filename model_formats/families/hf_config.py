@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from model_formats.families.rules import Rules, Stack
 from model_formats.spec.feed_forward import Activation
-from model_formats.spec.rope import LinearScaling, RopeSpec, YarnScaling, read_scaling
+from model_formats.spec.rope import LinearScaling, RopeSpec, YarnScaling, read_scaling, with_attention_factor
 from model_formats.spec.stack import StackSpec
 from model_formats.trtllm.config import ACTIVATIONS
 from service_core.errors import InvalidArgument
@@ -33,6 +33,8 @@ class Mapped:
     ignored: tuple[str, ...] = ()
     # How many virtual tokens the model needs in order to be of any use.
     virtual_tokens: int = 0
+    # What the user should know about it.
+    notes: tuple[str, ...] = ()
 
 
 class HfConfig:
@@ -108,9 +110,16 @@ class HfConfig:
         given_share = block.number("partial_rotary_factor", self.number("partial_rotary_factor", share or 1.0))
         if share is None and given_share != 1:
             self.complaints.append(f"config.json sets partial_rotary_factor={given_share}, which this family lacks")
-        original = self._original_length(positions)
+        # vLLM applies these at every length. transformers does so only for types that have no family here.
+        for key in ("alpha", "short_mscale", "long_mscale"):
+            block.only(key, None)
+        parameters = {
+            **block.values,
+            "original_max_position_embeddings": self._original_length(positions),
+            "attn_factor": block.get("attn_factor", _Number, None),
+        }
         try:
-            scaling, magnitude = read_scaling({**block.values, "original_max_position_embeddings": original}, positions)
+            scaling, magnitude = read_scaling(with_attention_factor(parameters), positions)
         except ValueError as error:
             self.complaints.append(f"the rope scaling in config.json is not supported: {error}")
             scaling, magnitude = None, 1.0

@@ -22,6 +22,7 @@ from model_formats.families import (
     whisper,
 )
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
+from model_formats.families.passed_over import within_plain_attention
 from service_core.errors import InvalidArgument
 
 Family = Callable[[HfConfig, Tensors], Mapped]
@@ -86,6 +87,10 @@ def map_model(config: HfConfig, tensors: Tensors, implementation: str, *, previe
 
     A `preview` runs those modules once, and leaves their other checks to the build. Its result is not to be built.
     """
+    return within_plain_attention(_implemented(config, tensors, implementation, preview), config)
+
+
+def _implemented(config: HfConfig, tensors: Tensors, implementation: str, preview: bool) -> Mapped:
     known = config.get("model_type", str, "") in FAMILIES and not vision_language.has_untuned_text(config)
     if implementation == "transformers" or (implementation == "auto" and not known):
         return _from_modules(config, tensors, preview)

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from model_formats.hf_modules.patches import patch_modules
+from model_formats.spec.rope import with_attention_factor
 
 # In the names of what serves only pictures or sound.
 TOWERS = re.compile(r"vision|visual|audio|image|multi_?modal|vqmodel")
@@ -26,10 +27,10 @@ _LOADING_KEYS = {
 
 
 def without_loading_keys(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
-    """A config without those keys and the `others`, at any depth."""
+    """A config without those keys and the `others`, at any depth, and with YaRN in the library's terms."""
     return {
         key: without_loading_keys(value, *others) if isinstance(value, Mapping) else value
-        for key, value in values.items()
+        for key, value in with_attention_factor(values).items()
         if key not in _LOADING_KEYS and key not in others
     }
 

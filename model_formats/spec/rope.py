@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -137,6 +138,19 @@ def read_scaling(parameters: Mapping[str, Any], max_positions: int) -> tuple[Sca
         return scaling, float(fields.get("attention_factor") or _magnitude(scaling, fields, max_positions))
     except (msgspec.ValidationError, TypeError) as error:
         raise ValueError(str(error)) from None
+
+
+def with_attention_factor(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """SGLang multiplies YaRN's magnitude by `attn_factor`. transformers knows only their product."""
+    plain = {key: value for key, value in parameters.items() if key != "attn_factor"}
+    if parameters.get("attn_factor") is None or parameters.get("attention_factor") is not None:
+        return dict(parameters)
+    with suppress(ValueError, TypeError):
+        # YaRN's magnitude does not depend on the length.
+        scaling, magnitude = read_scaling(plain, 2)
+        if isinstance(scaling, YarnScaling):
+            return plain | {"attention_factor": magnitude * float(parameters["attn_factor"])}
+    return dict(parameters)
 
 
 def _magnitude(scaling: Scaling, fields: Mapping[str, Any], max_positions: int) -> float:

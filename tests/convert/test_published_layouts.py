@@ -1,22 +1,28 @@
 """Checkpoints in the forms that their publishers give them, which transformers does not save by itself."""
 
 import json
+import math
 
 import pytest
 import torch
 import transformers
 
+from builder_service.convert.conversion import plan_conversion
 from builder_service.verify.gate import verify
 from builder_service.verify.reference import Original
+from builder_service.verify.reference_model import load_model
 from builder_service.verify.samples import Subject
 from model_formats.conversion import binding
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import family_of
 from model_formats.spec.rope import LinearScaling
 from service_core.errors import InvalidArgument
-from tests.convert.helpers import convert, copy_of, edit_json, edit_weights
-from tests.convert.test_logits import assert_matches
+from service_core.options.build import BuildOptions
+from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal
+from tests.convert.test_logits import ORIGINAL, YARN, assert_matches
 from tests.support.tiny_models import reference_model
+
+CHUNKS = "dual_chunk_attention_config"
 
 
 @pytest.mark.parametrize(
@@ -56,6 +62,45 @@ def test_kimi_k2_is_built_and_verified_as_deepseek_v3(source, tmp_path):
     limits = assert_matches(folder, tmp_path / "artifact", reference_model(original)).limits
     subject = Subject(folder=tmp_path / "artifact", backend="native", limits=limits)
     assert "a reused prefix" in verify(subject, Original(folder, None), None, print).reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["tuned", "transformers"])
+def test_yarns_attn_factor_multiplies_the_magnitude(implementation, source, tmp_path):
+    if implementation == "transformers" and transformers.__version__.startswith("4."):
+        pytest.skip("It needs transformers 5.")
+    # As in DeepSeek-R1-0528-Qwen3-8B, it cancels what a factor of 4 adds.
+    original = source("qwen3", rope_scaling=YARN | {"attention_factor": 1.0})
+    folder = copy_of(original, tmp_path / "model")
+    rope = YARN | {"attn_factor": 1 / (1 + 0.1 * math.log(4))}
+    edit_json(folder / "config.json", "rope_parameters", rope_scaling=rope)
+    plan = assert_matches(folder, tmp_path / "artifact", reference_model(original), implementation=implementation)
+    assert load_model(folder, None, torch.float32, False).model.rotary_emb.attention_scaling == pytest.approx(1)
+    assert plan.limits.max_seq_len == 512
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("qwen2", {CHUNKS: {"chunk_size": 64, "local_size": 8, ORIGINAL: 128}}, CHUNKS),
+        ("qwen3-moe", {CHUNKS: {"chunk_size": 128, "local_size": 8, ORIGINAL: 64}}, CHUNKS),
+        ("mistral", {"llama_4_scaling": {"beta": 0.1, ORIGINAL: 64}}, "llama_4_scaling"),
+        ("mistral", {"rope_scaling": YARN | {"llama_4_scaling_beta": 0.1, ORIGINAL: 64}}, "llama_4_scaling_beta"),
+    ],
+)
+def test_a_model_ends_where_its_attention_would_change(family, changes, named, source, tmp_path):
+    folder = copy_of(source(family), tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    plan = plan_conversion(folder, BuildOptions())
+    assert plan.limits.max_seq_len == 64
+    assert any(named in note for note in plan.notes)
+    assert "the model's 64 positions" in refusal(folder, max_seq_len=65).message
+
+
+def test_a_models_own_code_is_pointed_out(source, tmp_path):
+    folder = copy_of(source("qwen2"), tmp_path / "model")
+    edit_json(folder / "config.json", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Diffusion"})
+    assert any("(own.Diffusion), which is not run" in note for note in plan_conversion(folder, BuildOptions()).notes)
 
 
 def test_the_spare_biases_of_gptq_experts_are_not_matched_as_patterns(monkeypatch):

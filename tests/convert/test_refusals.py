@@ -10,6 +10,7 @@ from builder_service.planning.preview import preview_config
 from service_core.errors import InvalidArgument
 from service_core.options.build import BuildOptions
 from tests.convert.helpers import convert, copy_of, edit_json, edit_weights, refusal
+from tests.convert.test_logits import LONGROPE
 from tests.support.tiny_models import FAMILIES
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -139,6 +140,8 @@ def test_an_option_that_cannot_apply_is_refused(options, named, source):
         ("llama", {"per_layer_config": {"1": {"rms_norm_eps": 1.0}}}, "per_layer_config"),
         ("llama", {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 1.0, "alpha": 1000.0}}, "alpha"),
+        ("phi3", {"rope_scaling": LONGROPE | {"short_mscale": 1.2, "long_mscale": 1.2}}, "short_mscale"),
         ("qwen2", {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}, "each type of layer"),
         ("phi3", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("bloom", {"pretraining_tp": 2, "slow_but_exact": True}, "slow_but_exact"),

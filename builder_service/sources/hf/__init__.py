@@ -15,6 +15,7 @@ from builder_service.sources.hf.weights import open_model_weights
 from builder_service.sources.quantized.reading import read_quantized
 from builder_service.sources.vocabulary.converted import Converted
 from model_formats.families.hf_config import HfConfig, Tensors
+from model_formats.families.passed_over import own_code_notes
 from model_formats.families.registry import map_model
 from service_core.errors import InvalidArgument, NotFound
 from service_core.options.build import BuildOptions, Dtype
@@ -56,7 +57,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         configs={name: read_text(folder / name) for name in _CONFIG_FILES if (folder / name).exists()},
         virtual_tokens=mapped.virtual_tokens,
         complaints=[*dict.fromkeys(config.complaints), *tokenizer_complaints(location)],
-        notes=[*weight_notes, *notes, *generation_notes, *tokenizer_notes],
+        notes=[*weight_notes, *notes, *mapped.notes, *own_code_notes(config), *generation_notes, *tokenizer_notes],
     )
     if source.complaints:
         return source  # A build that will be refused need not wait for its tokenizer.

@@ -146,8 +146,10 @@ def run(client: enginehouse.Client, name: str, suite: Suite) -> None:
 
 def run_transformers(name: str) -> None:
     model = peers.random_model(SUITES[name].shape, "cuda")
+    # Eager attention, which gpt-oss has, makes no plan for each length.
+    warmup_len = 8 if model.config._attn_implementation == "eager" else None
     for case, workload in SUITES[name].peer.items():
-        rate = peers.rate(peers.with_transformers(model), model.config.vocab_size, workload)
+        rate = peers.rate(peers.with_transformers(model), model.config.vocab_size, workload, warmup_len)
         report(name, f"{case} transformers", output_tokens_per_second=rate, concurrency=workload.concurrency)
 
 

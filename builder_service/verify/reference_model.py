@@ -99,7 +99,7 @@ def _config(values: dict[str, Any], long_rope: bool) -> Any:
     if values.get("model_type") == "kimi_k2":
         # Its publisher's code is DeepSeek-V3's, and transformers knows it only by that name.
         values = values | {"model_type": "deepseek_v3"}
-    values = _as_converted(skeleton.without_loading_keys(values))
+    values = _as_converted(skeleton.library_config(values))
     for rope in (values.get("rope_scaling"), values.get("rope_parameters")):
         if long_rope and rope and "long_factor" in rope:
             rope["short_factor"] = rope["long_factor"]

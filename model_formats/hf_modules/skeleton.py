@@ -26,10 +26,10 @@ _LOADING_KEYS = {
 }
 
 
-def without_loading_keys(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
+def library_config(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
     """A config without those keys and the `others`, at any depth, and with YaRN in the library's terms."""
     return {
-        key: without_loading_keys(value, *others) if isinstance(value, Mapping) else value
+        key: library_config(value, *others) if isinstance(value, Mapping) else value
         for key, value in with_attention_factor(values).items()
         if key not in _LOADING_KEYS and key not in others
     }
@@ -37,7 +37,7 @@ def without_loading_keys(values: Mapping[str, Any], *others: str) -> dict[str, A
 
 def config_text(values: Mapping[str, Any]) -> str:
     """What an artifact keeps. Where and by which version the model was saved must not change its digest."""
-    return json.dumps(without_loading_keys(values, "_name_or_path", "transformers_version"))
+    return json.dumps(library_config(values, "_name_or_path", "transformers_version"))
 
 
 def read_config(text: str) -> Any:

@@ -41,7 +41,7 @@ LLAMA_CASES = [
     *decodes(1500, 1, 256),
     *(Case("prefill", sequences, context) for sequences, context in [(1, 128), (64, 128), (4, 2048), (1, 8192)]),
 ]
-WEIGHT_ONLY_CASES = [*decodes(192, 1, 16, 32, 64), Case("prefill", 1, 128), Case("prefill", 4, 2048)]
+WEIGHT_ONLY_CASES = [*decodes(192, 1, 16, 32, 64, 256, 1024), Case("prefill", 1, 128), Case("prefill", 4, 2048)]
 EXPERT_CASES = [*decodes(192, 1, 32, 1024), Case("prefill", 4, 2048)]
 FP8 = {"quantization": "fp8", "kv_cache_quantization": "fp8"}
 MODELS: dict[str, tuple[str, dict[str, Any], list[Case]]] = {

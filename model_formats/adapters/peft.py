@@ -206,7 +206,7 @@ def _add_parameter(lora: PeftLora, name: str, parts: dict[str, torch.Tensor], al
     if extra := sorted(parts.keys() - {"A", "B"}):
         raise InvalidArgument("UNUSED_TENSOR", f"{name} is in target_parameters, which take no lora_{extra[0]}.")
     module = _module(lora, name, parts)
-    module = unflattened(name, replace(module, b=module.b * _scale(lora, alpha, rank)), rank)
+    module = unflattened(name, replace(module, b=module.b * _scale(lora, alpha, rank)), rank, lora.config)
     if has_experts(name):
         lora.stacks[name] = module
     else:

@@ -16,6 +16,8 @@ _PATH = re.compile(
     r"(experts\.((?P<expert>\d{1,9})\.)?(?P<leaf>\w+)|(?<=_moe\.)(?P<granite>\w+_linear)|gate|router(\.layer|\.proj)?)"
     r"(\.weight)?"
 )
+# For gpt-oss in 4 bits, Unsloth has a list of the experts' modules for each matrix.
+_LISTED = re.compile(r"\.experts\.(gate_up_proj|down_proj)s\.(\d+)$")
 _MATRICES = {name: name for name in ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "router")}
 _MATRICES |= {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _MATRICES |= {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
@@ -31,7 +33,7 @@ class Place(NamedTuple):
 
 def locate(path: str) -> Place | None:
     """Of a module or of a tensor."""
-    match = _PATH.fullmatch(path)
+    match = _PATH.fullmatch(_LISTED.sub(r".experts.\2.\1", path))
     if not match or not (matrix := _MATRICES.get(match["leaf"] or match["granite"] or "router")):
         return None
     return Place(int(match["layer"]), matrix, int(match["expert"]) if match["expert"] else None)

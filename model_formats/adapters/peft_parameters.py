@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from model_formats.adapters.fit import some
 from model_formats.adapters.lora import LoraModule
@@ -55,15 +56,42 @@ def has_experts(parameter: str) -> bool:
     return _STACKED.fullmatch(parameter) is not None
 
 
-def unflattened(name: str, module: LoraModule, rank: int) -> LoraModule:
-    """`lora_A` has one expert's ranks after another, and `lora_B` one rank's experts after another."""
+def unflattened(name: str, module: LoraModule, rank: int, config: Mapping[str, Any]) -> LoraModule:
+    """`lora_A` has one expert's ranks after another, and PEFT's `lora_B` one rank's experts after another."""
     if len(module.a) % rank or not (has_experts(name) or len(module.a) == rank):
         raise InvalidArgument(
             "INVALID_ADAPTER", f"{name} should have rank {rank}, but lora_A has {len(module.a)} rows."
         )
     if not has_experts(name):
         return module
-    return LoraModule(module.a.unflatten(0, (-1, rank)).transpose(0, 1), module.b.unflatten(1, (rank, -1)).mT)
+    grouped = rank > 1 and _is_grouped_by_expert(name, config)
+    b = module.b.unflatten(1, (-1, rank)) if grouped else module.b.unflatten(1, (rank, -1)).mT
+    return LoraModule(module.a.unflatten(0, (-1, rank)).transpose(0, 1), b)
+
+
+def _is_grouped_by_expert(name: str, config: Mapping[str, Any]) -> bool:
+    """Unsloth has trained `lora_B` in `lora_A`'s order too. The shapes are the same, so only its record tells."""
+    record = ("unsloth_fused_expert_lora", "parameters", name.rpartition(".")[2], "lora_B_layout")
+    places = ((*within, *keys) for within in ((), ("auto_mapping",)) for keys in (record, record[-1:]))
+    layout = next(filter(None, (_nested(config, *keys) for keys in places)), None)
+    if layout in ("grouped_by_expert", "rank_major"):
+        return bool(layout == "grouped_by_expert")
+    if layout:
+        raise InvalidArgument("UNSUPPORTED_ADAPTER", f"The lora_B_layout {layout!r:.80} of {name} is not supported.")
+    if _nested(config, "auto_mapping", "unsloth_fixed"):
+        raise InvalidArgument(
+            "INVALID_ADAPTER",
+            f"Unsloth trained {name}, and did not record the order of its lora_B. Set lora_B_layout in "
+            'adapter_config.json: "grouped_by_expert" if its own kernels for experts trained it before unsloth_zoo '
+            '2026.9.6, as is usual, or else "rank_major".',
+        )
+    return False
+
+
+def _nested(values: object, *keys: str) -> object:
+    for key in keys:
+        values = values.get(key) if isinstance(values, Mapping) else None
+    return values
 
 
 def oriented(

@@ -3,6 +3,7 @@
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import peft
@@ -20,6 +21,7 @@ from model_executors.protocol import TensorFile
 from model_formats.adapters.binding import bind
 from model_formats.adapters.fit import check_fit
 from model_formats.adapters.lora import write_lora
+from model_formats.adapters.peft import read_lora
 from model_formats.adapters.sources import import_lora
 from model_formats.adapters.stored import read_header
 from service_core.errors import InvalidArgument
@@ -188,6 +190,61 @@ def test_an_adapter_from_before_peft_swapped_its_axes(parameters, source, tmp_pa
     if len(parameters) == 1:
         with pytest.raises(InvalidArgument, match="Set peft_version"):
             import_lora(adapter, plan_conversion(base, BuildOptions()).spec)
+
+
+def unsloths_record(gate_up_proj, down_proj):
+    parameters = {"gate_up_proj": {"lora_B_layout": gate_up_proj}, "down_proj": {"lora_B_layout": down_proj}}
+    return {"unsloth_fused_expert_lora": {"lora_A_layout": "grouped_by_expert", "parameters": parameters}}
+
+
+@pytest.mark.parametrize(
+    "keys, grouped",
+    [
+        ({"lora_B_layout": "rank_major"}, ()),
+        ({"lora_B_layout": "grouped_by_expert"}, ("experts", "experts.base_layer")),
+        (unsloths_record("rank_major", "grouped_by_expert"), ("experts",)),
+        ({"auto_mapping": unsloths_record("grouped_by_expert", "rank_major")}, ("experts.base_layer",)),
+        ({}, None),
+        (unsloths_record("mixed", "rank_major"), None),
+    ],
+)
+def test_unsloths_order_of_lora_b_is_followed_or_asked_for(keys, grouped, tmp_path):
+    tensors, theirs = {}, {}
+    for module, inputs in (("experts", 32), ("experts.base_layer", 64)):
+        a, b = (f"model.layers.0.mlp.{module}.lora_{part}.weight" for part in "AB")
+        by_rank = torch.randn(64, 2, 4)
+        tensors |= {a: torch.randn(8, inputs), b: by_rank.flatten(1)}
+        theirs |= {b: by_rank.mT.flatten(1)} if module in (grouped or ()) else {}
+    config = {"r": 2, "target_parameters": EXPERTS}
+    expected = read_lora(write_peft(tmp_path / "peft", tensors, **config)).stacks
+    config |= {"auto_mapping": {"unsloth_fixed": True}} | keys
+    adapter = write_peft(tmp_path / "unsloth", tensors | theirs, **config)
+    if grouped is None:
+        with pytest.raises(InvalidArgument, match="lora_B_layout"):
+            read_lora(adapter)
+    else:
+        found = read_lora(adapter).stacks
+        assert len(found) == 2 and all(found[name].b.equal(module.b) for name, module in expected.items())
+
+
+@pytest.mark.slow
+def test_gpt_oss_experts_as_unsloth_lists_them(source, tmp_path):
+    """For 4 bits it makes a linear module of each expert's slice of a tensor."""
+    base, tensors = source("gpt-oss"), {}
+    plain, adapted = reference_model(base), reference_model(base)
+    torch.manual_seed(0)
+    for name, expert in product(("gate_up_proj", "down_proj"), (0, 2)):
+        weight = getattr(adapted.model.layers[1].mlp.experts, name).data[expert]
+        a, b = torch.randn(2, weight.shape[0]) / 10, torch.randn(weight.shape[1], 2) / 10
+        weight += (b @ a).T
+        path = f"base_model.model.model.layers.1.mlp.experts.{name}s.{expert}"
+        tensors |= {f"{path}.lora_A.weight": a, f"{path}.lora_B.weight": b}
+    adapter = write_peft(tmp_path / "adapter", tensors, r=2, lora_alpha=2, target_modules=r".*_projs\.\d+")
+    assert_equal(served_logits(base, adapter, tmp_path / "artifact"), adapted, plain)
+    torch.testing.assert_close(load_model(base, adapter, torch.float32, False).state_dict(), adapted.state_dict())
+    adapted.save_pretrained(tmp_path / "merged")
+    expected = plan_conversion(tmp_path / "merged", BuildOptions(tokenizer=str(base)))
+    torch.testing.assert_close(weights(plan_conversion(base, BuildOptions(merge_lora=str(adapter)))), weights(expected))
 
 
 @needs_fused

@@ -119,7 +119,8 @@ def run_trial(subject: Subject, texts: Sequence[str] = ()) -> Trial:
     """On these texts, or else on our own. The executor's memory is free again afterwards."""
     framing, tokenizer = read_framing(subject.folder / "tokenizer"), Tokenizer(subject.folder / "tokenizer")
     limit = subject.limits.max_input_len if texts else min(subject.limits.max_input_len, _LONGEST)
-    cases = [Case(framing.default_prompt, text, None, limit) for text in texts] or _cases(subject, framing, limit)
+    second = GATE_TEXTS[0] if framing.only_pairs else None
+    cases = [Case(framing.default_prompt, text, second, limit) for text in texts] or _cases(subject, framing, limit)
     framed = [_frame(case, framing, tokenizer, subject.spec.decoder.vocab_size) for case in cases]
     try:
         try:
@@ -173,7 +174,8 @@ def _cases(subject: Subject, framing: Framing, limit: int) -> list[Case]:
     words = " ".join(GATE_TEXTS).split()
     texts = [" ".join(words[start : start + 1 + start // 4]) for start in range(0, 48, 4)]
     if framing.as_chat:
-        return [Case("", text, None, limit) for text in texts]
+        # A classifier's template is for pairs, and may write nothing else.
+        return [Case("", text, texts[1] if _has_labels(subject) else None, limit) for text in texts]
     long = " ".join(words * 4)
     cases = [Case("", text, None, limit) for text in (*texts, *GATE_TEXTS, long)]
     if _has_labels(subject):
@@ -185,7 +187,7 @@ def _cases(subject: Subject, framing: Framing, limit: int) -> list[Case]:
 def _frame(case: Case, framing: Framing, tokenizer: Tokenizer, vocab_size: int) -> tuple[Probe, int]:
     """As the runtime does. Also gives the number of tokens that are not pooled."""
     if framing.as_chat and (chat := tokenizer.chat):
-        messages = framing.messages(case.prompt, case.text, None)
+        messages = framing.messages(case.prompt, case.text, case.second)
         ids = chat_ids(lambda: tokenizer.encode(chat.render(messages, {"add_generation_prompt": False}), False))
         return Probe(prompt=framing.unpadded([token % vocab_size for token in ids[: case.limit]])), 0
     prompt, first, second = tokenizer.encode_many(

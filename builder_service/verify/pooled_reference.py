@@ -46,7 +46,8 @@ class PooledReference:
             built.token_types > 1,
         )
         config = HfConfig(read_json(original.folder / "config.json"))
-        self._modules = read_modules(original.folder, config, Pooler(modes=built.pooler.modes))
+        bare = Pooler(modes=built.pooler.modes, labels=built.pooler.labels)
+        self._modules = read_modules(original.folder, config, bare, tokenizer)
         self._tokenizer = tokenizer
         self._reference = Reference(original, in_float32=in_float32, long_rope=long_rope, model_class=self._model_class)
 
@@ -70,7 +71,7 @@ class PooledReference:
     def _inputs(self, case: Case) -> dict[str, list[int]]:
         framing, tokenizer = self._modules.framing, self._tokenizer
         if framing.as_chat and tokenizer.chat_template:
-            messages = framing.messages(case.prompt, case.text, None)
+            messages = framing.messages(case.prompt, case.text, case.second)
             ids = chat_ids(lambda: tokenizer.apply_chat_template(messages, return_dict=False))
             encoded = {"input_ids": ids[: case.limit]}
         else:

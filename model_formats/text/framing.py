@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from service_core.errors import InvalidArgument
+
 _FILE = "framing.json"
 Ids = tuple[int, ...]
 
@@ -31,6 +33,8 @@ class Framing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, for
     pools_prompt: bool = True
     # Whether an input goes through the chat template, with the prompt as its system message.
     as_chat: bool = False
+    # Whether that template would leave out a text that has no second.
+    only_pairs: bool = False
     # A decoder's classifier reads the last token that is not this one.
     pad_id: int | None = None
     # transformers gives this token no position, and we do.
@@ -67,6 +71,8 @@ class Framing(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, for
 
     def messages(self, prompt: str, first: str, second: str | None) -> list[dict[str, str]]:
         """With sentence-transformers' roles."""
+        if self.only_pairs and second is None:
+            raise InvalidArgument("INVALID_PROMPT", "The model's template takes only pairs, of a query and a document.")
         turns = [("user", first)] if second is None else [("query", first), ("document", second)]
         return [{"role": role, "content": text} for role, text in [("system", prompt)] * bool(prompt) + turns]
 

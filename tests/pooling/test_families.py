@@ -1,5 +1,6 @@
 """Each family's embeddings and logits are transformers', and verification knows when they are not."""
 
+import json
 import shutil
 
 import numpy as np
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from builder_service.sources.detect import open_source
 from builder_service.verify import pooled as verification
 from builder_service.verify.reference import Original
+from builder_service.verify.text import verify_text
 from model_executors.load_check import open_checked
 from model_formats.text.framing import read_framing
 from runtime_service.api.pooling import TextOptions, pooled_request, rerank_fields
@@ -169,3 +171,32 @@ def test_a_typed_padding_token_is_warned_of_where_transformers_gives_it_no_posit
 def test_a_long_query_with_many_documents_does_not_fill_the_queue():
     fields = rerank_fields("a" * 2**20, ["b"] * 2048)
     assert weight(pooled_request("model", TextOptions(), fields)) < MAX_CALL_WEIGHT // 16
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("settings", "ends"),
+    [
+        # E5-Mistral's, whose tokenizer.json adds only the first token.
+        ({"tokenizer_class": "LlamaTokenizer", "add_eos_token": True}, ((1,), (2,))),
+        ({"auto_map": {"AutoTokenizer": [None, "own.Tokenizer"]}, "add_eos_token": True}, ((1,), (2,))),
+        # No version of the generic class reads it.
+        ({"add_eos_token": True}, ((1,), ())),
+    ],
+)
+def test_the_tokens_around_a_text_are_those_that_its_class_added_in_training(settings, ends, tmp_path):
+    source = with_modules(tiny("mistral", tmp_path / "source"), "lasttoken")
+    edit_json(source / "tokenizer_config.json", **settings)
+    subject = convert(source, tmp_path / "built")
+    assert read_framing(subject.folder / "tokenizer").single == ends
+    assert verify_text(subject.folder, open_source(source, BuildOptions()).text_references)
+    assert verify(subject, source).kind == "compared"
+
+
+def test_a_generic_tokenizer_of_transformers_4_gives_token_types(tmp_path):
+    file = tiny("bert", tmp_path / "source", labels=1) / "tokenizer_config.json"
+    truth, settings = expected(file.parent, TEXTS[:3], TEXTS[1:4]), json.loads(file.read_text())
+    del settings["model_input_names"]
+    file.write_text(json.dumps(settings))
+    found = pooled(convert(file.parent, tmp_path / "built"), TEXTS[:3], TEXTS[1:4])
+    np.testing.assert_allclose(found, truth, atol=1e-4)

@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from builder_service.sources import wanted_files
+from builder_service.verify.pooled import run_trial
+from model_formats.text.framing import read_framing
 from service_core.errors import ServiceError
-from tests.pooling.running import convert, pooled
+from tests.pooling.running import convert, pooled, read
 from tests.pooling.test_families import verify
 from tests.pooling.tiny import TEXTS, edit_json, tiny, with_modules
+from tests.support.tiny_tokenizers import CHAT_TEMPLATE
 
 SENTENCES = [
     "How many people live in Berlin?",
@@ -143,3 +146,45 @@ def test_what_is_not_followed_is_refused_by_name(file, change, complaint, tmp_pa
     path.write_text(json.dumps(change(json.loads(path.read_text()) if path.exists() else None)))
     with pytest.raises(ServiceError, match=complaint):
         convert(tmp_path / "source", tmp_path / "built")
+
+
+def _role(name):
+    return f'{{{{ (messages | selectattr("role", "eq", "{name}") | first).content }}}}'
+
+
+_PAIR_TEMPLATE = f"<|start|>Query: {_role('query')}\nDocument: {_role('document')}</s>"
+# As Qwen's, it leaves out the roles that it does not know.
+_USER_TEMPLATE = "{% for each in messages if each.role == 'user' %}<|start|>{{ each.content }}{% endfor %}</s>"
+
+
+def _reranker(folder, template, saved):
+    """`saved` adds the files of a CrossEncoder."""
+    edit_json(tiny("qwen3", folder, labels=1) / "tokenizer_config.json", chat_template=template)
+    if saved:
+        (folder / "modules.json").write_text(json.dumps([{"type": "sentence_transformers.models.Transformer"}]))
+        edit_json(folder / "sentence_bert_config.json", modality_config={"text": {}, "message": {"format": "flat"}})
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "saved"), [(_PAIR_TEMPLATE, True), (_PAIR_TEMPLATE, False), (CHAT_TEMPLATE, True)], ids=range(3)
+)
+def test_a_reranker_reads_pairs_through_its_template_and_is_verified_with_them(template, saved, tmp_path):
+    source = _reranker(tmp_path / "source", template, saved)
+    subject = convert(source, tmp_path / "built")
+    assert read_framing(subject.folder / "tokenizer").as_chat
+    assert verify(subject, source).kind == "compared"
+    trial = run_trial(subject)
+    assert all(case.second for case in trial.cases) and len(trial.values.unique()) == len(trial.cases)
+    if template == _PAIR_TEMPLATE:
+        with pytest.raises(ServiceError, match="only pairs"):
+            read(subject, ["a text alone"], task="classify")
+
+
+@pytest.mark.slow
+def test_a_template_that_drops_a_pair_is_refused_where_it_would_be_used(tmp_path):
+    with pytest.raises(ServiceError, match="both roles, query and document"):
+        convert(_reranker(tmp_path / "saved", _USER_TEMPLATE, True), tmp_path / "built")
+    subject = convert(_reranker(tmp_path / "plain", _USER_TEMPLATE, False), tmp_path / "built")
+    assert not read_framing(subject.folder / "tokenizer").as_chat

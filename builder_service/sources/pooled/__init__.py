@@ -10,9 +10,10 @@ from msgspec.structs import replace
 
 from builder_service.sources import hf, wanted_module_files
 from builder_service.sources.base import Source
-from builder_service.sources.hf.tokenizer_files import SETTINGS
+from builder_service.sources.hf.tokenizer_files import SETTINGS, find_tokenizer
 from builder_service.sources.hf.weights import open_weights
 from builder_service.sources.pooled.modules import lists_pooling, read_modules
+from builder_service.sources.pooled.tokenizing import restore_settings
 from model_formats.families.bert import ENCODERS, unplaced_id
 from model_formats.families.hf_config import HfConfig, Mapped
 from model_formats.families.poolers import LANGUAGE_HEADS, architecture, is_classifier, pooled, with_pooler
@@ -70,7 +71,8 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
     mapped = pooled(Mapped(decoder=source.decoder, encoder=source.encoder, ignored=tuple(source.ignored)), config)
     spec, tokenizer = mapped.decoder.spec, source.text_references.pretrained
     assert spec.pooler
-    modules = read_modules(folder, config, spec.pooler)
+    restored = restore_settings(tokenizer, find_tokenizer(folder, options)[0]) if tokenizer else []
+    modules = read_modules(folder, config, spec.pooler, tokenizer)
     pooler = replace(modules.pooler, usual_length=_usual_length(modules.pooler, tokenizer))
     framing = _with_special_tokens(modules.framing, tokenizer, spec.token_types) if tokenizer else modules.framing
     framing = replace(framing, unplaced_id=unplaced_id(config))
@@ -90,7 +92,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
     if not (spec.causal or options.task or modules.given or not name or name.endswith(_PLAIN_ENCODERS)):
         complaints.append(f"the head of {name} is not supported; to embed with its encoder, set task=embed")
     own = wanted_module_files(list_files(folder)) if modules.given else []
-    notes = [note for note in source.notes if "generation setting" not in note]
+    notes = [note for note in source.notes if "generation setting" not in note] + restored
     if not (pooler.labels or modules.given):
         notes.append(f"The source has no modules.json to say how it is pooled, so {pooler.modes[0]} pooling is used.")
     return dataclasses.replace(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from builder_service.sources import MODULE_SETTINGS, MODULES_FILE, SENTENCE_SETTINGS, wanted_module_files
 from builder_service.sources.hf.weights import open_weights
+from builder_service.sources.pooled.tokenizing import with_pair_template
 from model_formats.families.hf_config import HfConfig
 from model_formats.spec.pooler import Dense, HeadActivation, LayerNorm, Mode, Normalize, Pooler, PoolerLayer
 from model_formats.tensor_files import LazyTensor, open_tensors
@@ -71,8 +72,15 @@ def lists_pooling(folder: Path) -> bool:
     return bool(entries) and all(entry.kind != "LogitScore" for entry in entries)
 
 
-def read_modules(folder: Path, config: HfConfig, pooler: Pooler) -> Modules:
+def read_modules(folder: Path, config: HfConfig, pooler: Pooler, tokenizer: Any = None) -> Modules:
     """`pooler` is what `config.json` alone gives. What is not supported joins the config's complaints."""
+    modules = _read_files(folder, config, pooler)
+    if pooler.labels and tokenizer:
+        modules.framing = with_pair_template(modules.framing, tokenizer, config.complaints)
+    return modules
+
+
+def _read_files(folder: Path, config: HfConfig, pooler: Pooler) -> Modules:
     entries = _entries(folder)
     modules = Modules(pooler, given=bool(entries))
     settings = _settings(folder, [SENTENCE_SETTINGS] * modules.given, config)

@@ -73,6 +73,15 @@ def _speech(settings: HfConfig, config: HfConfig, tokenizer: Any, vocab_size: in
     ]
     multilingual = settings.flag("is_multilingual", vocab_size >= _LEAST_MULTILINGUAL_VOCABULARY)
     ids = {code: token(code) for code in LANGUAGES if multilingual and f"<|{code}|>" in vocabulary}
+    # transformers prompts with these. large-v3 has one more language, so its later tokens are not those of the others.
+    stated: dict[str, int | None] = settings.get("task_to_id", dict[str, int | None], {}) if multilingual else {}
+    stated["notimestamps"] = settings.get("no_timestamps_token_id", int, None)
+    settings.complaints += [
+        f"the generation settings give <|{name}|> the id {stated[name]}, and the tokenizer {token(name)}; set the "
+        "option tokenizer to the release of Whisper that this model was trained from"
+        for name in ("transcribe", "translate", "notimestamps")
+        if stated.get(name) not in (None, token(name))
+    ]
     # As in transformers: the config's count if the settings have none, and neither if those name a language or a task.
     older = settings.with_defaults(forced_decoder_ids=config.values.get("forced_decoder_ids"))
     places: list[tuple[int, int | None]] = older.get("forced_decoder_ids", list[tuple[int, int | None]], [])

@@ -1,5 +1,6 @@
 """A tiny random Whisper with a window of one second, in this process: what the published weights do not reach."""
 
+import shutil
 import weakref
 
 import numpy as np
@@ -20,6 +21,7 @@ from service_core.options.build import BuildOptions
 from tests.native.driving import Driver
 from tests.pooling.running import convert, opened
 from tests.pooling.test_adapters import stored
+from tests.pooling.tiny import edit_json
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 PUBLISHED = "openai/whisper-tiny"
@@ -100,3 +102,11 @@ def test_the_stems_rows_go_once_they_are_encoded_and_come_again_after_a_preempti
 def test_what_cannot_apply_is_refused_by_name(source):
     with pytest.raises(InvalidArgument, match=r"(?s)max_input_len.*max_virtual_tokens.*calibrated"):
         plan_conversion(source, BuildOptions(max_input_len=20, max_virtual_tokens=4, quantization="fp8"))
+
+
+def test_a_tokenizer_of_another_release_is_refused(source, tmp_path):
+    # These are large-v3's. With the earlier tokenizer's id for transcribing, it would translate.
+    ids = {"task_to_id": {"transcribe": 50360, "translate": 50359}, "no_timestamps_token_id": 50364}
+    edit_json(shutil.copytree(source, tmp_path / "source") / "generation_config.json", **ids)
+    with pytest.raises(InvalidArgument, match=r"transcribe\|> the id 50360, and the tokenizer 50359"):
+        plan_conversion(tmp_path / "source", BuildOptions())

@@ -8,24 +8,21 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
-from builder_service.sources.hf.tokenizer_files import SETTINGS, copy_clean
+from builder_service.sources.hf.tokenizer_ends import follow_setting
+from builder_service.sources.hf.tokenizer_files import copy_clean, read_settings
 from builder_service.sources.text_references import (
     Codec,
     TextReferences,
     differences,
     sentencepiece_codec,
     tokenizers_codec,
-    unless_refused,
 )
 from builder_service.sources.vocabulary.converted import Converted, invalid_tokenizer
 from builder_service.sources.vocabulary.sentencepiece import convert_sentencepiece, renumber_sentencepiece
 from builder_service.sources.vocabulary.word_rules import restore_word_rule, word_rules
-from service_core.textfiles import read_json
 
 # What decides how text is cut and joined. Settings add the rest: special tokens, and those around a prompt.
 _PARTS = ("normalizer", "pre_tokenizer", "model", "decoder")
-# In transformers 4, for which their files were written, these classes put `add_bos_token` above tokenizer.json.
-_BOS_CLASSES = re.compile(r"(Llama|CodeLlama|Gemma|Cohere|GPTNeoX)Tokenizer(Fast)?")
 _GUESSED_WORDS = (
     "The tokenizer is a file of tiktoken ranks, which does not say how text is cut into words, so transformers' rule "
     "is used. If the model has another, set tokenizer to a folder with its tokenizer.json."
@@ -51,7 +48,8 @@ def load_tokenizer(location: Path) -> Converted:
         tokenizer = loaded.backend_tokenizer
         _end_training(tokenizer)
         files, notes = _hold_to_file(loaded, Path(scratch))
-        notes += _hold_to_bos_setting(loaded, Path(scratch))
+        # DeepSeek asks for its BOS only there. An `add_eos_token` is left from training, and would end each prompt.
+        notes += follow_setting(loaded, read_settings(Path(scratch)), "bos")
     config = {role: token for role, token in loaded.special_tokens_map.items() if role.endswith("_token")}
     for name in ("chat_template", "response_template", "response_schema", "split_special_tokens"):
         if value := _setting(loaded, name):
@@ -75,21 +73,6 @@ def _hold_to_file(loaded: Any, folder: Path) -> tuple[dict[str, Codec], list[str
             setattr(tokenizer, part, getattr(own, part))
         notes.append(f"transformers' {type(loaded).__name__} misreads {file.name}. The file itself is followed.")
     return {file.name: file.codec}, list(file.notes or notes)
-
-
-def _hold_to_bos_setting(loaded: Any, folder: Path) -> list[str]:
-    """transformers 5 drops `add_bos_token` beside a tokenizer.json, and DeepSeek asks for its BOS only there."""
-    settings = read_json(folder / SETTINGS) if (folder / SETTINGS).exists() else {}
-    wanted, bos = settings.get("add_bos_token"), loaded.bos_token_id
-    if not (isinstance(wanted, bool) and _BOS_CLASSES.fullmatch(str(settings.get("tokenizer_class")))) or bos is None:
-        return []
-    letter = unless_refused(lambda: loaded.backend_tokenizer.encode("a"))
-    if not letter or wanted == (letter.special_tokens_mask[0] == 1 and letter.ids[0] == bos):
-        return []
-    # Either setting writes both ends anew.
-    loaded.add_eos_token = letter.special_tokens_mask[-1] == 1 and letter.ids[-1] == loaded.eos_token_id
-    loaded.add_bos_token = wanted
-    return [f"{SETTINGS} sets add_bos_token={wanted}, against tokenizer.json. It is followed, as in transformers 4."]
 
 
 def _has_only_ranks(folder: Path) -> bool:

@@ -55,6 +55,10 @@ def tokenizer_complaints(location: Path) -> list[str]:
     ]
 
 
+def read_settings(location: Path) -> dict[str, Any]:
+    return read_json(location / SETTINGS) if (location / SETTINGS).is_file() else {}
+
+
 def copy_clean(location: Path, target: Path) -> None:
     """transformers trips over a byte order mark, and must never be told of other files or of remote code."""
     files = _files(location)
@@ -69,7 +73,7 @@ def copy_clean(location: Path, target: Path) -> None:
         else:
             refuse_lfs_pointer(data := path.read_bytes(), name)
             (target / name).write_bytes(data)
-    settings = read_json(target / SETTINGS) if SETTINGS in files else {}
+    settings = read_settings(target)
     if location.is_file():
         settings["tokenizer_class"] = _GENERIC_CLASS if location.suffix == ".json" else "LlamaTokenizer"
     if TEKKEN in files:

@@ -5,15 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from builder_service.sources.hf.tokenizer_files import SETTINGS
+from builder_service.sources.hf.tokenizer_ends import follow_setting
+from builder_service.sources.hf.tokenizer_files import read_settings
 from builder_service.sources.text_references import unless_refused
-from model_formats.families.hf_config import HfConfig
 from model_formats.text.framing import Framing
 from service_core.processes.bounded import call_bounded
-from service_core.textfiles import read_json
 
-# In transformers 4, these put tokens around a text as their settings say, whatever `tokenizer.json` does.
-_FRAMED_BY_SETTINGS = tuple(f"{name}Tokenizer" for name in ("CodeLlama", "Cohere", "Gemma", "GPTNeoX", "Llama"))
 # transformers 5 saves it under another name.
 _EARLIER_GENERIC_CLASS = "PreTrainedTokenizerFast"
 _RENDERING_SECONDS = 10
@@ -24,22 +21,10 @@ def restore_settings(tokenizer: Any, location: Path) -> list[str]:
 
     A pooled model depends on each of these: without its end token, E5-Mistral would pool the last word.
     """
-    file = location / SETTINGS
-    settings = HfConfig(read_json(file) if file.is_file() else {}, label=SETTINGS)
-    name = settings.get("tokenizer_class", str, "")
-    if name == _EARLIER_GENERIC_CLASS and "model_input_names" not in settings.values:
+    settings = read_settings(location)
+    if settings.get("tokenizer_class") == _EARLIER_GENERIC_CLASS and "model_input_names" not in settings:
         tokenizer.model_input_names = ["input_ids", "token_type_ids", "attention_mask"]
-    # A class of the model's own is not run, and has the setting in order to read it.
-    is_read = name.removesuffix("Fast") in _FRAMED_BY_SETTINGS or settings.values.get("auto_map")
-    if not is_read or tokenizer.eos_token_id is None:
-        return []
-    ids = tokenizer.backend_tokenizer.encode("a").ids
-    added = tokenizer.eos_token_id in ids[-1:]
-    if settings.flag("add_eos_token", added) == added:
-        return []
-    # Either setting writes both ends anew.
-    tokenizer.add_bos_token, tokenizer.add_eos_token = tokenizer.bos_token_id in ids[:1], not added
-    return [f"{SETTINGS} sets add_eos_token={not added}, against tokenizer.json. It is followed, as in transformers 4."]
+    return follow_setting(tokenizer, settings, "eos")
 
 
 def with_pair_template(framing: Framing, tokenizer: Any, complaints: list[str]) -> Framing:

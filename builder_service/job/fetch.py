@@ -109,7 +109,7 @@ def _preview(job: Job, locations: Locations, names: Sequence[str]) -> None:
 
 def _tensor_names(job: Job, locations: Locations, names: Sequence[str]) -> list[str]:
     """Empty where only the whole of the weights would tell, as with a single `.bin` file."""
-    weights, shards = next(entry for entry in sources.WEIGHT_FILES if entry[0] in names)
+    weights, shards = sources.find_weights(names) or ("", None)
     if shards:
         with _small_files(job, locations, [weights]) as found:
             places = read_json(found.path / weights).get("weight_map")

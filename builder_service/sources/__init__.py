@@ -1,6 +1,6 @@
 """Readers of source checkpoints. This module itself imports no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from fnmatch import fnmatchcase
 
 from builder_service.sources.quantized.schemes import SETTINGS_FILES
@@ -14,6 +14,8 @@ WEIGHT_FILES = (
     ("pytorch_model.bin", None),
     ("pytorch_model.bin.index.json", "*.bin"),
 )
+# Some releases of llm-compressor add this beside a single file, with an index of both.
+_MTP_SHARD = "model_mtp.safetensors"
 _TOKENIZER_FILES = (
     "tokenizer*",
     "vocab.*",
@@ -40,14 +42,20 @@ _OTHER_FORMATS = ("*.nemo", "*.qnemo", "model_config.yaml", "context/model.yaml"
 _NOT_SHARDS = ("consolidated*", "adapter_model.*", "training_args.bin", "optimizer*", "openvino_*")
 
 
+def find_weights(names: Container[str]) -> tuple[str, str | None] | None:
+    """The entry of `WEIGHT_FILES` that a folder with these files is read by."""
+    entries = (WEIGHT_FILES[1], *WEIGHT_FILES) if _MTP_SHARD in names else WEIGHT_FILES
+    return next((entry for entry in entries if entry[0] in names), None)
+
+
 def wanted_files(names: Sequence[str]) -> list[str]:
     """Of the relative paths in a source, those that a build reads: one copy of the weights, no training state."""
-    for marker, shards in WEIGHT_FILES:
-        if marker in names and "config.json" in names:
-            weights = _shards(names, shards) if shards else []
-            settings = _matching(names, (*SETTINGS_FILES, "adapter_config.json"))
-            modules = wanted_module_files(names) if MODULES_FILE in names else []
-            return sorted({marker, *weights, *settings, *modules, *_tokenizer_files(names)})
+    if "config.json" in names and (found := find_weights(names)):
+        marker, shards = found
+        weights = _shards(names, shards) if shards else []
+        settings = _matching(names, (*SETTINGS_FILES, "adapter_config.json"))
+        modules = wanted_module_files(names) if MODULES_FILE in names else []
+        return sorted({marker, *weights, *settings, *modules, *_tokenizer_files(names)})
     if "adapter_config.json" in names and not _matching(names, _OTHER_FORMATS):
         # Enough to tell the user that this is an adapter.
         return ["adapter_config.json"]
@@ -69,7 +77,7 @@ def is_shard(name: str, pattern: str) -> bool:
 
 
 def is_hugging_face(names: Sequence[str]) -> bool:
-    return "config.json" in names and any(marker in names for marker, _ in WEIGHT_FILES)
+    return "config.json" in names and find_weights(names) is not None
 
 
 def wanted_tokenizer_files(names: Sequence[str]) -> list[str]:

@@ -5,9 +5,11 @@ import json
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
 from builder_service.convert import plan_conversion
 from builder_service.drafters.plan import plan_drafter
+from builder_service.sources import wanted_files
 from builder_service.verify.prompts import GATE_TEXTS, encode
 from enginehouse.bench import Workload, measure
 from service_core.errors import ServiceError
@@ -26,6 +28,17 @@ def refusal(source, drafter, **options):
         plan_drafter(str(drafter), source, plan_conversion(source, BuildOptions(**options)))
     assert "drafter" in caught.value.message
     return caught.value.message
+
+
+def test_an_mtp_layer_in_a_file_beside_the_only_other_is_found(source, tmp_path):
+    folder = with_mtp_layer("qwen3.5", source("qwen3.5"), tmp_path)
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    places = {name: "model_mtp.safetensors" if name.startswith("mtp.") else "model.safetensors" for name in tensors}
+    for file in set(places.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if places[name] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert set(places.values()) < set(wanted_files([path.name for path in folder.iterdir()]))
+    assert plan_drafter("mtp", folder, plan_conversion(folder, BuildOptions()))
 
 
 def test_a_head_that_does_not_fit_is_refused(source, tmp_path):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from builder_service.sources import WEIGHT_FILES, is_shard
+from builder_service.sources import WEIGHT_FILES, find_weights, is_shard
 from model_formats.tensor_files import LazyTensor, open_tensors
 from model_formats.training_leftovers import is_value_head, without_wrappers
 from service_core.errors import InvalidArgument, NotFound, refuse_all
@@ -23,11 +23,10 @@ def open_model_weights(folder: Path) -> tuple[dict[str, LazyTensor], list[str]]:
 
 def open_weights(folder: Path, open_file: Callable[[Path], Mapping[str, T]]) -> dict[str, T]:
     """Under the names that the model itself gives them."""
-    for name, shards in WEIGHT_FILES:
-        # A dangling link is reported as a missing file, not passed over.
-        if (folder / name).exists() or (folder / name).is_symlink():
-            path = folder / name
-            return without_wrappers(_open_shards(path, shards, open_file) if shards else open_file(path))
+    # A dangling link is listed too, and so reported as a missing file, not passed over.
+    if found := find_weights({path.name for path in folder.glob("*")}):
+        path, shards = folder / found[0], found[1]
+        return without_wrappers(_open_shards(path, shards, open_file) if shards else open_file(path))
     expected = ", ".join(name for name, _ in WEIGHT_FILES)
     raise NotFound("WEIGHTS_NOT_FOUND", f"The source has a config.json but no weights. Expected one of {expected}.")
 

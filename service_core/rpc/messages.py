@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 import msgspec.inspect
-from google.protobuf.descriptor import Descriptor, EnumDescriptor, FieldDescriptor
+from google.protobuf.descriptor import EnumDescriptor, FieldDescriptor
 from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
@@ -101,7 +101,7 @@ def _defaults(kind: type[msgspec.Struct]) -> dict[str, Any]:
     return {field.name: field.default for field in msgspec.structs.fields(kind)}
 
 
-def _write_fields(values: Mapping[str, Any], descriptor: Descriptor) -> dict[str, Any]:
+def _write_fields(values: Mapping[str, Any], descriptor: Any) -> dict[str, Any]:
     writers = _writers(descriptor)
     return {
         name: write(value) if (write := writers[name]) else value
@@ -111,7 +111,7 @@ def _write_fields(values: Mapping[str, Any], descriptor: Descriptor) -> dict[str
 
 
 @functools.cache
-def _writers(descriptor: Descriptor) -> dict[str, Callable[[Any], Any] | None]:
+def _writers(descriptor: Any) -> dict[str, Callable[[Any], Any] | None]:
     """What converts each field's value, unless protobuf takes it as it is."""
     return {
         field.name: functools.partial(_write_list if is_repeated(field) else _write_value, field=field)
@@ -128,7 +128,7 @@ def _write_list(values: Iterable[Any], field: FieldDescriptor) -> list[Any]:
 def _write_value(value: Any, field: FieldDescriptor) -> Any:
     if field.enum_type:
         return _enum_numbers(field.enum_type)[value] if isinstance(value, str) else value
-    if isinstance(value, Message):
+    if not field.message_type or isinstance(value, Message):
         return value
     if field.message_type.full_name == _TIMESTAMP:
         seconds = value.timestamp() if isinstance(value, datetime) else value

@@ -243,3 +243,18 @@ def test_what_cannot_be_enforced_is_refused_by_name_unless_the_tool_is_not_stric
 def test_a_damaged_schema_is_refused(model, name, schema):
     with pytest.raises(InvalidArgument, match="tools: "):
         model.matcher(form_for(named(name), [Tool("f", parameters=json.dumps(schema))]))
+
+
+@pytest.mark.parametrize("reasons", [False, True])
+def test_an_answers_schema_may_say_what_any_value_meets(model, reasons):
+    def matcher(**properties):
+        form = form_for(named("hermes+think"), (), guide="json_schema") if reasons else None
+        return model.matcher(form, json_schema=json.dumps({"properties": properties, "additionalProperties": False}))
+
+    path = {"type": "string", "format": "path"}
+    record = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"anyOf": [path]}}
+    found = matcher(default=record, b={"const": path})
+    assert model.accepts(found, json.dumps({"default": {"x": "y"}, "b": path}))
+    assert not model.accepts(found, json.dumps({"default": {"x": 1}}))
+    with pytest.raises(InvalidArgument, match="uuid4"):
+        matcher(a={"type": "string", "format": "uuid4"})

@@ -11,7 +11,7 @@ import msgspec
 from model_formats.text.chat_template import ChatTemplate, Messages, Variables, in_parts, with_text_added
 from model_formats.text.dialects.detection import ChatFormat, tool_variables
 from model_formats.text.dialects.table import Dialect
-from runtime_service.chat.conversation import Chat, ChatMessage, Tool, ToolCall
+from runtime_service.chat.conversation import Chat, ChatMessage, ContentPart, Tool, ToolCall
 from service_core.errors import InvalidArgument, refuse_all
 
 # Arguments of transformers' `apply_chat_template` that never reach the template, and that are not honoured here.
@@ -31,12 +31,13 @@ def template_input(chat: Chat, chat_format: ChatFormat) -> tuple[Messages, Varia
     turns, variables = _in_call_order(chat.messages), _own_variables(chat)
     if variables.get("continue_final_message") and turns and turns[-1].tool_calls:
         raise InvalidArgument("CHAT_REFUSED", "A last message with calls cannot be continued. Add their results.")
+    if not chat_format.takes_later_system:
+        turns = _without_later_system(turns)
     messages = [_message(each, chat_format, each is turns[-1]) for each in turns]
     if chat.reasoning_effort:
         # gpt-oss cannot be told not to reason, and is stopped by the grammar.
         level = "low" if chat.reasoning_effort == "none" and always_splits(chat_format) else chat.reasoning_effort
-        switches = dict.fromkeys(_THINKING_SWITCHES, chat.reasoning_effort != "none")
-        variables = {"reasoning_effort": level, **switches} | variables
+        variables = effort_variables(chat.reasoning_effort) | {"reasoning_effort": level} | variables
     if chat.tools:
         if variables.get("tools"):
             raise InvalidArgument("INVALID_FIELD", "Give tools in `tools` or in template_variables, not in both.")
@@ -46,6 +47,10 @@ def template_input(chat: Chat, chat_format: ChatFormat) -> tuple[Messages, Varia
     if chat_format.needs_parts:
         messages = list(map(in_parts, messages))
     return messages, variables
+
+
+def effort_variables(effort: str) -> Variables:
+    return {"reasoning_effort": effort, **dict.fromkeys(_THINKING_SWITCHES, effort != "none")}
 
 
 def always_splits(chat_format: ChatFormat) -> bool:
@@ -119,6 +124,25 @@ def _in_call_order(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
             run = [run[at] for _, at in sorted((places[each.tool_call_id], at) for at, each in enumerate(run))]
         ordered += run
     return ordered
+
+
+def _without_later_system(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Each joins a turn beside it, so that roles still alternate. At the start, it would end the cached prefix."""
+    runs: list[list[ChatMessage]] = []
+    for message in messages:
+        first = runs[-1][0].role if runs else ""
+        leads_user = first == "system" and len(runs) > 1 and runs[-1][-1].role == "system" and message.role == "user"
+        if leads_user or (message.role == "system" and first in ("system", "user", "tool")):
+            runs[-1].append(message)
+        else:
+            runs.append([message])
+    return [_joined(run, "user" if at and run[0].role == "system" else run[0].role) for at, run in enumerate(runs)]
+
+
+def _joined(run: Sequence[ChatMessage], role: str) -> ChatMessage:
+    parts = [part for each in run for part in (ContentPart("\n\n"), *(each.parts or [ContentPart(each.content)]))]
+    host = next((each for each in run if each.role == role), run[0])
+    return msgspec.structs.replace(host, role=role, content="", parts=tuple(parts[1:]))
 
 
 def _message(message: ChatMessage, chat_format: ChatFormat, is_last: bool) -> dict[str, Any]:

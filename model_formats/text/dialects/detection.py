@@ -20,6 +20,7 @@ CallsAs = Literal["objects", "text", "content"]
 
 _QUESTION = {"role": "user", "content": "How warm is it there?"}
 _DESCRIPTION = "Reads one thermometer."
+_REMINDER = "Answer in degrees Celsius."
 _NAME = "read_thermometer"
 _ARGUMENTS = {"place": "Oslo harbour", "tries": 2}
 _PARAMETERS = {
@@ -41,6 +42,8 @@ class ChatFormat(msgspec.Struct, frozen=True):
     lists_tools: bool = True
     # Whether every message's content must be a list.
     needs_parts: bool = False
+    # Whether it shows a system message that is not the first message.
+    takes_later_system: bool = True
 
     @property
     def name(self) -> str:
@@ -63,13 +66,26 @@ def probes(template: ChatTemplate, wanted: str = "auto") -> dict[str, tuple[Mess
         return [_QUESTION, answer], tool_variables(_TOOLS) | {"add_generation_prompt": False}
 
     prompt: tuple[Messages, Variables] = [_QUESTION], tool_variables(_TOOLS)
-    return {"prompt": prompt, "objects": with_call(_ARGUMENTS), "text": with_call(json.dumps(_ARGUMENTS))}
+    reminded = [{"role": "system", "content": "Be brief."}, _QUESTION, {"role": "system", "content": _REMINDER}]
+    return {
+        "prompt": prompt,
+        "objects": with_call(_ARGUMENTS),
+        "text": with_call(json.dumps(_ARGUMENTS)),
+        "reminded": (reminded, tool_variables(_TOOLS)),
+    }
 
 
 def recognise(
     template: ChatTemplate, response_template: Any, rendered: Mapping[str, str], wanted: str = "auto"
 ) -> ChatFormat:
     """`rendered` has the probes that the template took. `response_template` is the tokenizer's, if it has one."""
+    found = _with_dialect(template, response_template, rendered, wanted)
+    return replace(found, takes_later_system="prompt" not in rendered or _REMINDER in rendered.get("reminded", ""))
+
+
+def _with_dialect(
+    template: ChatTemplate, response_template: Any, rendered: Mapping[str, str], wanted: str
+) -> ChatFormat:
     prompt = rendered.get("prompt", "")
     lists_tools = _DESCRIPTION in prompt
     ways: tuple[CallsAs, ...] = ("objects", "text")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from runtime_service.api.anthropic.signatures import signature_of
 from runtime_service.api.http.blocks import Block, BlockWriter
 from runtime_service.api.http.calls import Json
 from service_core.failure import Failure
@@ -32,12 +33,13 @@ def anthropic_error(failure: Failure, status: int, call_id: str) -> Json:
 
 
 class MessageWriter(BlockWriter):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, omits_reasoning: bool = False) -> None:
         super().__init__()
         self._model = model
+        self._omitted = "reasoning" if omits_reasoning else None
 
     def final(self) -> Json:
-        return self._message([_content(block, block.text) for block in self.blocks]) | self._ending()
+        return self._message(list(map(self._finished, self.blocks))) | self._ending()
 
     def begin(self) -> Iterator[Json]:
         message = self._message([]) | {"stop_reason": None, "stop_sequence": None}
@@ -48,9 +50,12 @@ class MessageWriter(BlockWriter):
 
     def add(self, block: Block, piece: str) -> Json:
         kind, name = _DELTAS[block.kind]
-        return {"type": "content_block_delta", "index": block.index, "delta": {"type": kind, name: piece}}
+        # An empty piece still shows that the reply goes on.
+        return _delta(block, {"type": kind, name: "" if block.kind == self._omitted else piece})
 
     def close(self, block: Block) -> Iterator[Json]:
+        if block.kind == self._omitted:
+            yield _delta(block, {"type": "signature_delta", "signature": signature_of(block.text)})
         yield {"type": "content_block_stop", "index": block.index}
 
     def end(self) -> Iterator[Json]:
@@ -59,6 +64,11 @@ class MessageWriter(BlockWriter):
 
     def failure(self, body: Json) -> bytes:
         return self.encode([body])
+
+    def _finished(self, block: Block) -> Json:
+        if block.kind == self._omitted:
+            return _content(block, "") | {"signature": signature_of(block.text)}
+        return _content(block, block.text)
 
     def _message(self, content: list[Json]) -> Json:
         head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self._model}
@@ -77,6 +87,10 @@ class MessageWriter(BlockWriter):
             "cache_creation_input_tokens": 0,
             "output_tokens": summary.output_tokens,
         }
+
+
+def _delta(block: Block, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
 
 def _content(block: Block, text: str) -> Json:

@@ -2,6 +2,7 @@
 # A struct copies an empty default for each instance.
 # ruff: noqa: RUF012
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -10,13 +11,17 @@ from msgspec import Meta
 
 from enginehouse.media import base64_bytes, content_fields
 from model_executors.options import Count, Word
+from runtime_service.api.anthropic.signatures import reasoning_in
 from runtime_service.api.http.calls import OPTIONS, Body, Call, Json, put, read_options
 from runtime_service.api.http.fields import Closed, image_at, invalid, json_text, read_fields, typed
 from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, ReasoningEffort
+from runtime_service.chat.templating import effort_variables
 from runtime_service.requests.options import Options
 from service_core.options.validation import checked
 
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
+# Claude Code begins its system prompt with this. It differs in each request, so no prefix would ever be reused.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:(?: [\w-]+=[^;\s]*;){1,64}\s*")
 
 
 class _Cacheable(Closed, kw_only=True):
@@ -83,7 +88,7 @@ class _ToolChoice(Closed):
 class _ThinkingConfig(Closed):
     type: Literal["enabled", "disabled", "adaptive"] = "adaptive"
     budget_tokens: Count | None = None
-    display: Literal["summarized"] = "summarized"
+    display: Literal["summarized", "omitted"] = "summarized"
 
 
 class _Format(Closed, tag="json_schema"):
@@ -95,6 +100,17 @@ class _OutputConfig(Closed):
     format: _Format | None = None
 
 
+class _ClearThinking(Closed):
+    type: Literal["clear_thinking_20251015"]
+    keep: Literal["all"]
+
+
+class _ContextManagement(Closed):
+    """Only edits that clear nothing."""
+
+    edits: Annotated[list[_ClearThinking], Meta(max_length=64)] = []
+
+
 class MessagesBody(Body, kw_only=True):
     messages: Annotated[list[_Message], Meta(max_length=MAX_MESSAGES)]
     system: str | list[_Text] = ""
@@ -104,6 +120,7 @@ class MessagesBody(Body, kw_only=True):
     output_config: _OutputConfig = msgspec.field(default_factory=_OutputConfig)
     stop_sequences: Annotated[list[Word], Meta(max_length=64)] = []
     chat_template_kwargs: Json = {}
+    context_management: _ContextManagement | None = None
     cache_control: Any = None
 
 
@@ -120,13 +137,18 @@ def read_messages(data: bytes) -> Call:
 
 
 def _chat(body: MessagesBody) -> Json:
-    messages = [{"role": "system", **content_fields(_pieces(body.system))}] if body.system else []
+    system = _BILLING_LINE.sub("", "".join(map(str, _pieces(body.system))))
+    messages: list[Json] = [{"role": "system", "content": system}] if system else []
     messages += [turn for message in body.messages for turn in _turns(message)]
     variables, choice = dict(body.chat_template_kwargs), body.tool_choice
     if messages and messages[-1]["role"] == "assistant":
         variables.setdefault("continue_final_message", True)
     if (choice.type == "tool") != bool(choice.name):
         raise invalid("tool_choice has a name if its type is `tool`, and only then.")
+    effort = _effort(body)
+    if body.thinking.type == "adaptive" and effort and effort != "none":
+        # Whether to reason is left to the model, so one that never does is not refused.
+        variables, effort = effort_variables(effort) | variables, None
     return {
         "messages": messages,
         "template_variables": json_text("chat_template_kwargs", variables),
@@ -134,7 +156,7 @@ def _chat(body: MessagesBody) -> Json:
         "tool_choice": _TOOL_CHOICES[choice.type],
         "tool_name": choice.name,
         "parallel_tool_calls": not choice.disable_parallel_tool_use,
-        "reasoning_effort": _effort(body),
+        "reasoning_effort": effort,
         "max_reasoning_tokens": body.thinking.budget_tokens,
         "split_reasoning": True,
     }
@@ -156,7 +178,7 @@ def _turns(message: _Message) -> Iterator[Json]:
     blocks = [_Text(message.content)] if isinstance(message.content, str) else message.content
     results = [block for block in blocks if isinstance(block, _ToolResult)]
     calls = [block for block in blocks if isinstance(block, _ToolUse)]
-    thoughts = [block.thinking for block in blocks if isinstance(block, _Thinking)]
+    thoughts = [block.thinking or reasoning_in(block.signature) for block in blocks if isinstance(block, _Thinking)]
     if (results and message.role != "user") or ((calls or thoughts) and message.role != "assistant"):
         raise invalid("tool_result belongs in a user's message, and tool_use and thinking in an assistant's.")
     for result in results:

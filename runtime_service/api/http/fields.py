@@ -19,6 +19,7 @@ MAX_ENTRIES = 1 << 23
 _WITHOUT_EFFECT = {
     *("user", "metadata", "service_tier", "safety_identifier", "parallel_tool_calls"),
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "request_id", "session_id"),
+    "client_metadata",
 }
 # Values that ask for nothing. Frameworks send them for OpenAI's and vLLM's fields, whether or not those are supported.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -48,6 +49,7 @@ _VERBATIM = {
     ("output_config", "format", "schema"),
     ("tools", "", "function", "parameters"),
     ("tools", "", "parameters"),
+    ("tools", "", "tools", "", "parameters"),
     ("tools", "", "input_schema"),
     ("messages", "", "tool_calls", "", "function", "arguments"),
     ("messages", "", "content", "", "input"),

@@ -33,6 +33,8 @@ _STATUSES = {
     "UNAVAILABLE": 503,
     "DEADLINE_EXCEEDED": 504,
 }
+# Clients shorten the chat or try another model only on words that they know: Claude Code the first, LiteLLM the last.
+_TOO_LONG = "The prompt is too long: it is longer than the model's context length."
 
 
 def guard(tokens: Tokens) -> Any:
@@ -78,6 +80,8 @@ def explain(request: web.Request, error: Exception) -> tuple[dict[str, Any], int
         error = ServiceError(error.reason.upper().replace(" ", "_"), message)
     route = f"{request.method} {resource.canonical}" if resource else "HTTP"
     failure = failures.report(route, error, CALL_ID.get())
+    if failure.reason == "PROMPT_TOO_LONG":
+        failure = msgspec.structs.replace(failure, message=f"{_TOO_LONG} {failure.message}")
     status = status or _STATUSES.get(failure.reason) or _STATUSES.get(failure.code, 500)
     if request.path.startswith(MESSAGES_PATH):
         return anthropic_error(failure, status, CALL_ID.get()), status

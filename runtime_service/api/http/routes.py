@@ -168,7 +168,7 @@ async def _writer(call: Call, instance: ModelInstance, requests: list[Request], 
     if isinstance(call.body, ResponsesBody):
         return ResponseWriter(call.body, call.options)
     if isinstance(call.body, MessagesBody):
-        return MessageWriter(call.body.model)
+        return MessageWriter(call.body.model, call.body.thinking.display == "omitted")
     echoed = await _echoes(instance, requests, limit) if _echoes_prompt(call) else []
     return Answer(call, requests, instance, echoed, limit)
 

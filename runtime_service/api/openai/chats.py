@@ -16,7 +16,10 @@ from runtime_service.requests.outputs import Delta
 from service_core.errors import InvalidArgument
 
 # With those that only label, cache, or repeat what a client has parsed.
-_MESSAGE_FIELDS = {"role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id", "parsed"}
+_MESSAGE_FIELDS = {
+    *("role", "content", "name", "reasoning", "reasoning_content", "tool_calls", "tool_call_id"),
+    *("parsed", "provider_specific_fields"),
+}
 _PART_FIELDS = ("type", "cache_control", "prompt_cache_breakpoint")
 _TOOL_FIELDS = ("type", "function", "cache_control")
 _CALL_FIELDS = ("id", "type", "function", "index")
@@ -47,7 +50,8 @@ class ChatFields(msgspec.Struct, kw_only=True):
 def read_message(message: Mapping[str, Any]) -> Json:
     """Clients send an earlier answer back whole, with its empty fields."""
     for name in message.keys() - _MESSAGE_FIELDS:
-        if message[name]:
+        # lm-evaluation-harness marks each of its messages as text.
+        if message[name] and (name, message[name]) != ("type", "text"):
             raise InvalidArgument("UNSUPPORTED_FIELD", f"The field `{name[:100]}` of a message is not supported.")
     role, content = message.get("role"), message.get("content", "")
     calls = message.get("tool_calls") or []
@@ -63,7 +67,7 @@ def read_message(message: Mapping[str, Any]) -> Json:
 
 def read_tool(tool: Json) -> Json:
     function = _function("tools", tool, _TOOL_FIELDS, ("name", "description", "parameters", "strict"))
-    return function | {"parameters": json_text("parameters", function.get("parameters", {}))}
+    return {"strict": False} | function | {"parameters": json_text("parameters", function.get("parameters", {}))}
 
 
 def read_tool_choice(choice: str | Json | None) -> Json:

@@ -19,6 +19,7 @@ class ResponseWriter(BlockWriter):
     def __init__(self, body: ResponsesBody, options: Options) -> None:
         super().__init__()
         self._numbers = itertools.count()
+        self._namespaced = body.namespaced
         self._head: Json = {name: getattr(body, name) for name in _REPEATED} | {
             "id": f"resp_{self.id}",
             "object": "response",
@@ -54,7 +55,8 @@ class ResponseWriter(BlockWriter):
             yield {"type": f"response.{stage}", "response": self._head}
 
     def open(self, block: Block) -> Iterator[Json]:
-        yield {"type": "response.output_item.added", "output_index": block.index, "item": _item(block, "in_progress")}
+        item = _item(block, "in_progress") | self._names(block)
+        yield {"type": "response.output_item.added", "output_index": block.index, "item": item}
         if block.kind != "call":
             yield _about(block, "content_part.added") | {"part": _part(block, "")}
 
@@ -66,7 +68,7 @@ class ResponseWriter(BlockWriter):
             yield _words(block, "done") | {"text": block.text}
             yield _about(block, "content_part.done") | {"part": _part(block, block.text)}
         elif block.complete:
-            yield _words(block, "done") | {"name": block.name, "arguments": block.text}
+            yield _words(block, "done") | {"name": block.name, "arguments": block.text} | self._names(block)
         yield {"type": "response.output_item.done", "output_index": block.index, "item": self._finished(block)}
 
     def end(self) -> Iterator[Json]:
@@ -91,7 +93,10 @@ class ResponseWriter(BlockWriter):
         # A text that the reply ends in may have had more to come.
         last = block.kind == ("text" if reply.text else "reasoning") and not reply.tool_calls
         unfinished = not block.complete or (last and bool(reply.finish_reason) and self._cut_off)
-        return _item(block, "incomplete" if unfinished else "completed")
+        return _item(block, "incomplete" if unfinished else "completed") | self._names(block)
+
+    def _names(self, block: Block) -> Json:
+        return self._namespaced.get(block.name, {})
 
 
 def _item(block: Block, status: str) -> Json:

@@ -16,8 +16,11 @@ from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, Reasoning
 from runtime_service.requests.options import Options
 from service_core.errors import InvalidArgument
 from service_core.options.validation import checked
+from service_core.rpc.limits import too_many
 
 _STORED = ("store", "previous_response_id", "conversation", "background", "prompt")
+# That of a namespace is repeated for each of its functions.
+_LONGEST_SHARED_DESCRIPTION = 1 << 15
 
 
 class _Part(Closed):
@@ -42,6 +45,8 @@ class _Part(Closed):
 class _Item(Closed, kw_only=True):
     id: str = ""
     status: str = ""
+    # Codex's own labels.
+    internal_chat_message_metadata_passthrough: Any = None
 
 
 class _Message(_Item, tag="message"):
@@ -59,6 +64,7 @@ class _FunctionCall(_Item, tag="function_call"):
     call_id: str
     name: str
     arguments: str
+    namespace: str = ""
     parsed_arguments: Any = None
 
 
@@ -72,6 +78,12 @@ class _Function(Closed, tag="function"):
     description: str = ""
     parameters: Json = {}
     strict: bool = False
+
+
+class _Namespace(Closed, tag="namespace"):
+    name: Annotated[str, Meta(min_length=1, max_length=128)]
+    tools: Annotated[list[_Function], Meta(max_length=MAX_TOOLS)]
+    description: Annotated[str, Meta(max_length=_LONGEST_SHARED_DESCRIPTION)] = ""
 
 
 class _NamedChoice(Closed, tag="function"):
@@ -101,7 +113,7 @@ class ResponsesBody(Body, kw_only=True):
     input: str | Annotated[list[_Message | _Reasoning | _FunctionCall | _FunctionOutput], Meta(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: Annotated[list[_Function], Meta(max_length=MAX_TOOLS)] = []
+    tools: Annotated[list[_Function | _Namespace], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | _NamedChoice = "auto"
     parallel_tool_calls: bool = True
     text: _TextConfig = msgspec.field(default_factory=_TextConfig)
@@ -113,6 +125,16 @@ class ResponsesBody(Body, kw_only=True):
     truncation: Literal["disabled"] = "disabled"
     stream_options: dict[Literal["include_obfuscation", "include_usage"], bool] = {}
 
+    @property
+    def namespaced(self) -> dict[str, Json]:
+        """The fields that name a call, by the name under which the model knows its function."""
+        return {
+            _full_name(group.name, tool.name): {"namespace": group.name, "name": tool.name}
+            for group in self.tools
+            if isinstance(group, _Namespace)
+            for tool in group.tools
+        }
+
 
 def read_response(data: bytes) -> Call:
     fields = read_fields(data, {*OPTIONS - {"n"}, *_STORED, *ResponsesBody.__struct_fields__})
@@ -120,9 +142,10 @@ def read_response(data: bytes) -> Call:
         raise InvalidArgument(
             "UNSUPPORTED_FIELD", f"`{name}` needs stored state, and none is kept. Send the conversation in `input`."
         )
-    for item in fields["input"] if isinstance(fields.get("input"), list) else ():
-        if isinstance(item, dict):
-            item.setdefault("type", "message")
+    for name, usual in (("input", "message"), ("tools", "function")):
+        for item in fields[name] if isinstance(fields.get(name), list) else ():
+            if isinstance(item, dict):
+                item.setdefault("type", usual)
     body = typed(fields, ResponsesBody)
     put(fields, "max_tokens", body.max_output_tokens, "max_output_tokens")
     put(fields, "json_schema", _schema(body.text.format), "text.format")
@@ -130,10 +153,7 @@ def read_response(data: bytes) -> Call:
     chat = {
         "messages": _messages(body),
         "template_variables": json_text("chat_template_kwargs", body.chat_template_kwargs),
-        "tools": [
-            msgspec.structs.asdict(tool) | {"parameters": json_text("parameters", tool.parameters)}
-            for tool in body.tools
-        ],
+        "tools": _tools(body.tools),
         **({"tool_choice": choice} if isinstance(choice, str) else {"tool_name": choice.name}),
         "parallel_tool_calls": body.parallel_tool_calls,
         "reasoning_effort": body.reasoning.effort,
@@ -141,6 +161,27 @@ def read_response(data: bytes) -> Call:
         "split_reasoning": True,
     }
     return Call(body, checked(read_options(fields), Options), [{"chat": chat}])
+
+
+def _tools(tools: Sequence[_Function | _Namespace]) -> list[Json]:
+    """Templates know no namespaces, so each function takes on the name and the description of its own."""
+    groups = [each if isinstance(each, _Namespace) else _Namespace("", [each]) for each in tools]
+    if (count := sum(len(group.tools) for group in groups)) > MAX_TOOLS:
+        raise too_many("tools", count, "functions", MAX_TOOLS)
+    return [
+        {
+            "name": _full_name(group.name, tool.name),
+            "description": "\n\n".join(filter(None, (group.description, tool.description))),
+            "parameters": json_text("parameters", tool.parameters),
+            "strict": tool.strict,
+        }
+        for group in groups
+        for tool in group.tools
+    ]
+
+
+def _full_name(namespace: str, name: str) -> str:
+    return f"{namespace}__{name}" if namespace else name
 
 
 def _schema(wanted: _Format) -> Json | None:
@@ -175,7 +216,8 @@ def _messages(body: ResponsesBody) -> list[Json]:
         elif isinstance(item, _FunctionCall):
             if last.role != "assistant":
                 turns.append(_Turn("assistant"))
-            turns[-1].tool_calls.append({"id": item.call_id, "name": item.name, "arguments": item.arguments})
+            name = _full_name(item.namespace, item.name)
+            turns[-1].tool_calls.append({"id": item.call_id, "name": name, "arguments": item.arguments})
         else:
             role = "system" if item.role == "developer" else item.role
             goes_on = role == "system" or (role == "assistant" and (last.tool_calls or not last.contents))

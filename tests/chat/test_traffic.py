@@ -6,6 +6,7 @@ import pytest
 
 from model_formats.text.chat_template import ChatTemplate
 from runtime_service.api.anthropic.bodies import read_messages
+from runtime_service.api.http.pooling import EmbeddingsBody, read_pooled
 from runtime_service.api.openai.bodies import read_chat
 from runtime_service.api.openai.response_answers import ResponseWriter
 from runtime_service.api.openai.response_bodies import read_response
@@ -100,6 +101,16 @@ def test_what_frameworks_add_to_a_message_has_no_effect():
     assert chat_of(read_chat, messages=[ASK[0] | added]) == chat_of(read_chat, messages=ASK)
     with pytest.raises(InvalidArgument, match="`type`"):
         chat_of(read_chat, messages=[ASK[0] | {"type": "image"}])
+
+
+def test_embeddings_take_vllms_way_to_ask_for_the_models_length():
+    def read(**more):
+        return read_pooled(json.dumps({"input": "Hi"} | more).encode(), EmbeddingsBody)
+
+    assert read(truncate_prompt_tokens=-1) == read(truncate=True)
+    for more in ({"truncate_prompt_tokens": 8}, {"truncate_prompt_tokens": -1, "truncate": False}):
+        with pytest.raises(InvalidArgument, match="truncate_prompt_tokens"):
+            read(**more)
 
 
 def test_a_tool_is_strict_only_if_it_says_so():

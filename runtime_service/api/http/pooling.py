@@ -9,11 +9,12 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import NDArray
 
-from runtime_service.api.http.calls import Json
+from runtime_service.api.http.calls import Json, put
 from runtime_service.api.http.fields import Closed, invalid, read_fields, typed
 from runtime_service.api.pooling import TextOptions, pooled_request, rerank_fields
 from runtime_service.requests.inputs import Dimensions, Name, Request
 from runtime_service.requests.outputs import Summary
+from service_core.errors import InvalidArgument
 from service_core.rpc.limits import MAX_TEXT_CHARACTERS, MAX_TEXTS, too_many
 
 B = TypeVar("B", bound="PooledBody")
@@ -93,7 +94,10 @@ class RerankBody(PooledBody, frozen=True, kw_only=True):
 
 
 def read_pooled(data: bytes, kind: type[B]) -> B:
-    fields = read_fields(data, kind.__struct_fields__)
+    fields = read_fields(data, {*kind.__struct_fields__, "truncate_prompt_tokens"})
+    if (length := fields.pop("truncate_prompt_tokens", None)) not in (None, -1):
+        raise InvalidArgument("UNSUPPORTED_FIELD", "`truncate_prompt_tokens` can only be -1 here, the model's length.")
+    put(fields, "truncate", True if length else None, "truncate_prompt_tokens")
     # That takes nulls out, and one among the texts would shift the indexes of the others.
     given = msgspec.json.decode(data)
     return typed(fields | {name: given[name] for name in fields.keys() & {"input", "documents"}}, kind)

@@ -34,7 +34,10 @@ _OTHER_MATH = (
     "use_bdlora",
     "use_qalora",
 )
-_BASE_ALTERING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
+_BASE_ALTERING_INITS = ("pissa", "olora", "corda", "loftq", "lora_ga", "lora-ga", "astra")
+_PLAIN_INITS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
+# What VeLoRA and MonteCLoRA keep for training. Once trained, both are plain LoRA.
+_TRAINING_STATE = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 # `target_modules` often reaches these too. They have no effect on text, and no artifact holds the second.
 VISION_TOWER = re.compile(
     r"(model\.)?(vision_tower|vision_model|visual|multi_modal_projector|connector|embed_vision)\."
@@ -81,7 +84,7 @@ def read_lora(path: Path, base_tensors: Collection[str] = ()) -> PeftLora:
     lora = PeftLora(config, {}, {}, {}, {}, {})
     with_tower = any(map(VISION_TOWER.match, base_tensors))
     for name, tensor in tensors.items():
-        if _AUDIO_TOWER.match(name):
+        if _AUDIO_TOWER.match(name) or _TRAINING_STATE.search(name):
             continue
         match = _PART.fullmatch(name)
         if VISION_TOWER.match(name) and not with_tower:
@@ -174,10 +177,20 @@ def _lora_objections(config: Mapping[str, Any]) -> Iterator[str]:
             "model. Save it with path_initial_model_for_weight_conversion or, if this model has those changed "
             "weights, set the field to true"
         )
+    elif isinstance(init, str) and init.lower() not in _PLAIN_INITS:
+        yield (
+            f"init_lora_weights={init!r:.80} is unknown, and may have changed the base weights in training. "
+            "If it did not, set the field to true"
+        )
     patterns = config.get("alpha_pattern") or {}
     if not isinstance(patterns, dict):
         yield "alpha_pattern must map patterns to numbers"
         return
+    if config.get("lora_alpha") == 0 and not patterns:
+        yield (
+            "lora_alpha is 0, so the adapter would change nothing. verl's model merger writes that when it does not "
+            "know the value; set the one that was used in training"
+        )
     for name, alpha in [("lora_alpha", config.get("lora_alpha", _DEFAULT_ALPHA)), *patterns.items()]:
         if isinstance(alpha, bool) or not isinstance(alpha, int | float) or not math.isfinite(alpha):
             yield f"{name} is {alpha!r}, and must be a number"

@@ -27,7 +27,7 @@ from model_formats.tensor_files import LazyTensor
 from service_core.errors import InvalidArgument
 
 # A text model's place differs between a publisher's files, transformers' versions, and the classes that load it.
-_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.")
+_ROOTS = ("model.language_model.", "language_model.model.", "backbone.", "model.", "language_model.", "text_model.")
 # So does a tower's.
 _AROUND_TOWER = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
 _TABLE = re.compile(rf"(.*\.)?({'|'.join(sorted(TABLES))})\.weight")
@@ -56,6 +56,8 @@ def merge_lora(source: Source, adapter: Path) -> Source:
         if not source.write_tower:
             plain = [edit for edit in plain if not peft.VISION_TOWER.match(edit.name)]
         for name, edit in edit_targets(plain, tensors, () if pools or source.write_tower else source.ignored):
+            if not (pools or edit.in_place):
+                _refuse_tied(name, source.decoder)
             if edit.of_expert:
                 _merge_by_expert(name, edit.of_expert, stacks, tensors)
             else:
@@ -81,7 +83,8 @@ def edit_targets(edits: Sequence[Edit], names: Collection[str], ignored: Sequenc
     targets, homeless = [], []
     for edit in edits:
         rest = edit.name.partition(".")[2]
-        within = next((edit.name.removeprefix(root) for root in _ROOTS if edit.name.startswith(root)), rest)
+        # Under any other root, such as `mtp.`, layers of the same names are not the text model's.
+        within = next((edit.name.removeprefix(root) for root in _ROOTS if edit.name.startswith(root)), edit.name)
         candidates = edit.name, rest, unprefixed.get(edit.name, ""), *(root + within for root in _ROOTS)
         name = next((name for name in candidates if name in names), in_tower.get(_AROUND_TOWER.sub("", edit.name)))
         if name is None or any(fnmatchcase(name, pattern) for pattern in ignored):
@@ -90,6 +93,16 @@ def edit_targets(edits: Sequence[Edit], names: Collection[str], ignored: Sequenc
             targets.append((name, edit))
     _refuse_homeless(homeless)
     return targets
+
+
+def _refuse_tied(name: str, stack: Stack) -> None:
+    """A table that is not known by its name is not untied, so its edit would reach the head too."""
+    if stack.spec.tied_head and name in rule_for(stack.rules, "embedding.weight").names:
+        raise InvalidArgument(
+            "UNSUPPORTED_ADAPTER",
+            f"merge_lora: the adapter changes {name} and not the head that is tied to it, which is not supported for "
+            "this model.",
+        )
 
 
 def _edited(tensor: LazyTensor, edit: Edit) -> LazyTensor:

@@ -18,7 +18,11 @@ from service_core.errors import InvalidArgument, refuse_all
 TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
 _HEADS = ("lm_head", "embed_out")
 # The vocabulary tables, by the end of their names in transformers. `shared` only lends its weight to the others.
-TABLES = frozenset(("embed_tokens", "embed_in", "wte", "word_embeddings", "shared", *_HEADS))
+TABLES = frozenset(
+    ("embed_tokens", "embed_in", "wte", "word_embeddings", "tok_embeddings", "embeddings", "shared", *_HEADS)
+)
+# Nemotron-H's `embeddings` is a table, and BERT's holds several modules.
+_HOLDER = re.compile(r"\bembeddings\.(?!weight$|base_layer\.|original_module\.|modules_to_save\.|token_adapter\.)")
 # Modules that a model is sure to have if an adapted path begins like this. The first match counts.
 _SURE_MODULES = {
     r"(model|backbone)\.layers\.\d+\.mixer\.": "embeddings lm_head norm norm_f",
@@ -70,9 +74,14 @@ class Selection(msgspec.Struct, frozen=True):
 
 def read_selection(config: Mapping[str, Any]) -> Selection:
     try:
-        return msgspec.convert(config, Selection)
+        selection = msgspec.convert(config, Selection)
     except msgspec.ValidationError as error:
         raise InvalidArgument("INVALID_ADAPTER", f"{PEFT_CONFIG}: {str(error).replace('$.', '')}") from None
+    # verl saves `target_modules` as a list, so a regular expression comes in characters. T5's `q` and `v` are names.
+    text = "".join(selection.target_modules or ())
+    if text and len(text) == len(selection.target_modules or ()) and not text.isalnum():
+        return msgspec.structs.replace(selection, target_modules=text)
+    return selection
 
 
 def check_selection(
@@ -89,7 +98,7 @@ def check_selection(
 
 
 def is_table(name: str) -> bool:
-    return not TABLES.isdisjoint(name.split("."))
+    return not TABLES.isdisjoint(_HOLDER.sub("", name).split("."))
 
 
 def is_head(name: str) -> bool:

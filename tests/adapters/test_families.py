@@ -1,7 +1,9 @@
 """For every family, an adapter's modules land on the rows that PEFT changes."""
 
+import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from builder_service.convert import plan_conversion
@@ -10,8 +12,8 @@ from model_formats.adapters.modules import lora_targets
 from model_formats.adapters.sources import import_lora
 from service_core.options.build import BuildOptions
 from tests.adapters.peft_files import write_peft
-from tests.adapters.peft_models import make_lora, servable_modules
-from tests.convert.helpers import copy_of, edit_weights
+from tests.adapters.peft_models import logits_of, make_lora, servable_modules
+from tests.convert.helpers import convert, copy_of, edit_weights, refusal, run_native
 from tests.support.marks import quick
 from tests.support.tiny_models import DECODERS, ENCODER_DECODERS, tiny_model
 
@@ -47,6 +49,47 @@ def test_served_and_merged_weights_equal_pefts(case, tmp_path):
         served[key.stack, f"{tensor}.weight"] = module.bound_to(weight).gain[:, None] * (weight + module.b @ module.a)
     torch.testing.assert_close(served, expected)
     torch.testing.assert_close(weights(plan_conversion(base, BuildOptions(merge_lora=str(adapter)))), expected)
+
+
+def assert_merges(base, adapter, model, folder):
+    prompt = [1, 3, 5, 40]
+    tokens, logits = run_native(folder, convert(base, folder, merge_lora=str(adapter)).limits, prompt, 2)
+    torch.testing.assert_close(logits[-2:], logits_of(model, prompt, tokens), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("field", ["velora_config", "monteclora_config"])
+def test_a_variant_that_only_trains_differently_is_plain_lora(source, tmp_path, field):
+    if field not in peft.LoraConfig.__dataclass_fields__:
+        pytest.skip("needs a newer PEFT")
+    model = make_lora(source("llama"), tmp_path / "adapter", **{field: {}})
+    assert_merges(source("llama"), tmp_path / "adapter", model, tmp_path / "merged")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif("nemotron-h" not in DECODERS, reason="needs a newer transformers")
+def test_nemotrons_embeddings_are_a_vocabulary_table(source, tmp_path):
+    base, adapter = source("nemotron-h"), tmp_path / "adapter"
+    assert_merges(base, adapter, make_lora(base, adapter, target_modules=["embeddings"]), tmp_path / "merged")
+
+    make_lora(base, adapter, target_modules=["q_proj"]).save_pretrained(adapter, save_embedding_layers=True)
+    conversion = plan_conversion(base, BuildOptions())
+    stacks = {folder or "decoder": tensors for folder, tensors in conversion.tensors.items()}
+    assert {key.module for key in import_lora(adapter, conversion.spec, stacks)} == {"attn_q"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="their modules need transformers 5")
+def test_an_adapted_embedding_never_changes_the_head_that_is_tied_to_it(tmp_path):
+    from tests.hf_modules.sweep import write_tiny
+
+    known, unknown, adapter = tmp_path / "known", tmp_path / "unknown", tmp_path / "adapter"
+    write_tiny("modernbert-decoder", known)
+    assert_merges(known, adapter, make_lora(known, adapter, target_modules=["tok_embeddings"]), tmp_path / "merged")
+
+    write_tiny("ctrl", unknown)
+    make_lora(unknown, adapter, target_modules=["w"])
+    assert "transformer.w.weight and not the head" in refusal(unknown, merge_lora=str(adapter)).message
 
 
 def test_an_adapter_of_gemma3s_wrapper_fits_its_published_names(source, tmp_path):

@@ -7,7 +7,10 @@ import pytest
 import torch
 
 import enginehouse
+from builder_service.convert.merge_lora import edit_targets
 from builder_service.verify.reference_model import load_model
+from model_formats.adapters.peft_edits import Edit
+from service_core.errors import InvalidArgument
 from tests.adapters.peft_models import GREEDY, assert_matches, logits_of, make_lora
 from tests.support.tiny_models import VOCAB_SIZE, reference_model
 
@@ -102,6 +105,15 @@ def test_a_nemo_adapter_merges_into_a_nemo_model(client, merged):
     assert result.text.strip() == expected[0]["greedy_text"]
     logits = torch.tensor(result.context_logits)
     torch.testing.assert_close(logits, torch.tensor(expected[0]["logits"])[:, : logits.shape[1]], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("stored", ["model.", "model.language_model.", "language_model.model."])
+def test_only_the_text_models_layers_are_found_under_another_root(stored):
+    tail = "layers.0.mlp.down_proj.weight"
+    for root in ("", "model.", "language_model.", "model.language_model.", "language_model.model."):
+        assert edit_targets([Edit(root + tail, torch.clone)], [stored + tail])[0][0] == stored + tail
+    with pytest.raises(InvalidArgument, match=r"mtp\.layers\.0.*does not have"):
+        edit_targets([Edit(f"mtp.{tail}", torch.clone)], [stored + tail])
 
 
 def test_an_adapter_of_another_model_fails_the_build(client, source, tmp_path):

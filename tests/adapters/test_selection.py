@@ -89,6 +89,15 @@ def test_what_peft_refuses_is_refused_by_name(source, edited, changes, message):
     assert re.search(message, refusal(source("llama"), merge_lora=str(folder)).message)
 
 
+def test_a_regular_expression_that_was_saved_as_its_characters_is_read(trained, tmp_path):
+    config = copy_of(trained, tmp_path / "split") / "adapter_config.json"
+    edit_json(config, target_modules=list(r".*\.(q|v|down)_proj"))
+    assert read_lora(config.parent).linears.keys() == read_lora(trained).linears.keys()
+    edit_json(config, target_modules=list(r".*\.(q|v)_proj"))
+    with pytest.raises(InvalidArgument, match=r"rules out .*down_proj"):
+        read_lora(config.parent)
+
+
 def test_a_merge_knows_every_module_of_the_model(source, edited):
     assert "names k_proj" in refusal(source("llama"), merge_lora=str(edited({"modules_to_save": ["k_proj"]}))).message
 

@@ -1,5 +1,6 @@
 """The family of every causal model that transformers has: its spec from a survey, and its rules from the library."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from torch import Tensor
 from model_formats.families.hf_config import HfConfig, Mapped, Tensors
 from model_formats.families.rules import Rule, Stack, transposed
 from model_formats.hf_modules.refusal import Unfit, unfit_on_error
+from model_formats.hf_modules.rope_keys import require_rope_read
 from model_formats.hf_modules.skeleton import TOWERS, config_text, model_class, read_config
 from model_formats.hf_modules.stored_names import by_expert
 from model_formats.hf_modules.survey import LAYER, Survey
@@ -57,6 +59,8 @@ def _mapped(given: HfConfig, model_type: str, tensors: Tensors, preview: bool) -
     if model_class(config)[0] is None or config.is_encoder_decoder:
         raise Unfit("it is no decoder-only language model")
     max_positions, long_rope = _context(config.get_text_config())
+    stated = json.loads(text)
+    require_rope_read(stated.get("text_config") or stated, config.get_text_config())
     survey = Survey(config, max_positions, tensors)
     if not preview:
         survey.require_packable()

@@ -1,5 +1,6 @@
-"""Patches for modules that would be wrong or slow on packed tokens. None changes the result for a single sequence."""
+"""Patches for modules that would be wrong or slow on packed tokens. None changes the model as it was published."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_map
 def patch_modules(model: nn.Module, positions: int) -> None:
     for path, module in list(model.named_modules(remove_duplicate=False)):
         if _reads_length(module):
+            _fix_long_factors(module, positions)
             model.set_submodule(path, RotaryTable(module, positions))
         elif change := _PATCHES.get(type(module).__name__):
             change(model, path, module)
@@ -21,6 +23,16 @@ def _reads_length(module: nn.Module) -> bool:
     kinds = kinds.values() if isinstance(kinds, dict) else [kinds]
     changing = any("dynamic" in str(kind) or kind == "longrope" for kind in kinds)
     return changing or type(module).__name__ == "PhimoeRotaryEmbedding"
+
+
+def _fix_long_factors(rotary: Any, positions: int) -> None:
+    """Phi-3.5-MoE's module would keep LongRoPE's short factors at every length."""
+    if rotary.rope_type != "longrope":
+        return
+    rope = rotary.config.rope_parameters
+    if positions > rope["original_max_position_embeddings"]:
+        rotary.config = copy.copy(rotary.config)
+        rotary.config.rope_parameters = rope | {"short_factor": rope["long_factor"]}
 
 
 class RotaryTable(nn.Module):

@@ -13,6 +13,7 @@ import transformers
 from torch import Tensor, nn
 
 from model_formats.hf_modules.patches import patch_modules
+from model_formats.hf_modules.rope_keys import with_rope_parameters
 from model_formats.spec.rope import with_attention_factor
 
 # In the names of what serves only pictures or sound.
@@ -27,10 +28,10 @@ _LOADING_KEYS = {
 
 
 def library_config(values: Mapping[str, Any], *others: str) -> dict[str, Any]:
-    """A config without those keys and the `others`, at any depth, and with YaRN in the library's terms."""
+    """A config without those keys and the `others`, at any depth, and with its rotary keys in the library's terms."""
     return {
         key: library_config(value, *others) if isinstance(value, Mapping) else value
-        for key, value in with_attention_factor(values).items()
+        for key, value in with_rope_parameters(with_attention_factor(values)).items()
         if key not in _LOADING_KEYS and key not in others
     }
 

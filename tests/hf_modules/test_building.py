@@ -5,6 +5,7 @@ import re
 import pytest
 import transformers
 
+from builder_service.sources.hf.generation import read_generation
 from model_formats.families.hf_config import HfConfig
 from model_formats.families.registry import map_model
 from model_formats.hf_modules import patches
@@ -37,6 +38,31 @@ def test_auto_keeps_the_refusal_of_a_key_that_transformers_ignores(model_type, k
     config = HfConfig(tiny_config(model_type).to_dict() | {key: value})
     assert map_model(config, {}, "auto").decoder.spec.hf_model is None
     assert key in config.complaints[0]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "value"),
+    [
+        ("apertus", "rope_scaling", None),
+        ("cohere2_moe", "rope_scaling", {"rope_type": "linear", "factor": 2.0}),
+        ("mimo_v2_flash", "rope_theta", 1e7),
+        ("mimo_v2_flash", "swa_rope_theta", 5e4),
+    ],
+)
+def test_a_rotary_key_that_the_library_passes_over_is_refused(model_type, key, value):
+    with pytest.raises(InvalidArgument, match=f"passes over its {key}="):
+        map_model(HfConfig({"model_type": model_type, key: value}), {}, "auto")
+
+
+def test_two_rotary_bases_that_differ_are_refused():
+    values = tiny_config("dbrx", attn_config={"rope_theta": 5e5}).to_dict()
+    with pytest.raises(InvalidArgument, match="contradict rope_theta=500000"):
+        map_model(HfConfig(values), {}, "auto")
+
+
+def test_token_ids_that_a_config_leaves_out_are_those_of_its_class(tmp_path):
+    config = HfConfig({"model_type": "mistral3", "text_config": {"model_type": "ministral3"}})
+    assert read_generation(tmp_path, config)[0].end_ids == (2,)
 
 
 def test_a_mistral_that_lists_its_layers_keeps_its_full_attention():

@@ -70,6 +70,29 @@ def test_long_rope_depends_on_the_artifact_and_never_on_the_batch(tmp_path):
 
 
 @pytest.mark.slow
+def test_phimoe_takes_its_long_factors(tmp_path):
+    rope = LONG_ROPE | {"short_mscale": 1.2, "long_mscale": 1.2}
+    write_tiny("phimoe", tmp_path / "source", rope_parameters=rope)
+    always_long = write_tiny("phimoe", tmp_path / "same", rope_parameters=rope | {"short_factor": rope["long_factor"]})
+    with opened(tmp_path / "source", tmp_path / "long", {"max_seq_len": 256}) as executor:
+        assert error_against(always_long, executor) < TOLERANCE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["dbrx", "olmo3"])
+def test_a_rotary_base_in_the_keys_of_version_4_reaches_every_layer(model_type, tmp_path):
+    rope = {"rope_type": "default", "rope_theta": 50.0}
+    if model_type == "dbrx":
+        published = {"attn_config": {"rope_theta": 50, "clip_qkv": 2, "kv_n_heads": 2}}
+    else:
+        rope, published = {"sliding_attention": rope, "full_attention": rope}, {"rope_theta": 50}
+    model = write_tiny(model_type, tmp_path / "source", rope_parameters=rope)
+    edit_json(tmp_path / "source/config.json", "rope_parameters", **published)
+    with opened(tmp_path / "source", tmp_path / "artifact", {}) as executor:
+        assert error_against(model, executor) < TOLERANCE
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "pack"), [("int8", int8_weight), ("int4", int4_weight)])
 @torch.no_grad()
 def test_weight_only_equals_transformers_with_rounded_maps_and_experts(kind, pack, tmp_path):

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from model_formats.families.hf_config import HfConfig
-from model_formats.families.registry import FAMILIES
 from model_formats.generation_defaults import GenerationDefaults
 from service_core.textfiles import read_json
 
@@ -81,13 +80,12 @@ def _class_tokens(model_type: str) -> dict[str, Any]:
 
     if model_type == "pix2struct_text_model":
         model_type = "pix2struct"
-    if (
-        model_type not in FAMILIES
-        or model_type not in transformers.CONFIG_MAPPING
-        or model_type in ("vision-encoder-decoder", "blip-2")
-    ):
+    if model_type not in transformers.CONFIG_MAPPING or model_type in ("vision-encoder-decoder", "blip-2"):
         return {}
-    usual = transformers.AutoConfig.for_model(model_type)
+    try:
+        usual = transformers.AutoConfig.for_model(model_type)
+    except Exception:  # Some classes cannot be made without arguments, and their failures share no type.
+        return {}
     keys = ("eos_token_id", "bos_token_id", "decoder_start_token_id", "forced_eos_token_id")
     return {key: getattr(usual, key, None) for key in keys}
 

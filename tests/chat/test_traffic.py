@@ -113,9 +113,9 @@ def test_embeddings_take_vllms_way_to_ask_for_the_models_length():
             read(**more)
 
 
-def test_a_tool_is_strict_only_if_it_says_so():
-    tools = [{"function": {"name": "f"}}, {"function": {"name": "g", "strict": True}}]
-    assert [tool.strict for tool in chat_of(read_chat, messages=ASK, tools=tools).tools] == [False, True]
+def test_a_chat_completions_tool_is_strict_unless_it_says_otherwise():
+    tools = [{"function": {"name": "f"}}, {"function": {"name": "g", "strict": False}}]
+    assert [tool.strict for tool in chat_of(read_chat, messages=ASK, tools=tools).tools] == [True, False]
 
 
 @pytest.mark.slow

@@ -67,7 +67,7 @@ def read_message(message: Mapping[str, Any]) -> Json:
 
 def read_tool(tool: Json) -> Json:
     function = _function("tools", tool, _TOOL_FIELDS, ("name", "description", "parameters", "strict"))
-    return {"strict": False} | function | {"parameters": json_text("parameters", function.get("parameters", {}))}
+    return function | {"parameters": json_text("parameters", function.get("parameters", {}))}
 
 
 def read_tool_choice(choice: str | Json | None) -> Json:

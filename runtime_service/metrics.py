@@ -1,6 +1,8 @@
 """The runtime's Prometheus metrics. None is touched for each token."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -51,31 +53,37 @@ _TOTALS = {
 }
 
 
+@functools.cache
+def _series(metric: Any, *labels: str) -> Any:
+    """No series is ever removed, and finding one takes longer than adding to it."""
+    return metric.labels(*labels)
+
+
 def record_request(model: str, outcome: str, summary: Summary, sequences: int) -> None:
-    _REQUESTS.labels(model, outcome).inc()
-    _PROMPT_TOKENS.labels(model).inc(summary.prompt_tokens)
-    _OUTPUT_TOKENS.labels(model).inc(summary.output_tokens)
-    _observe_tokens(_FIRST_TOKEN.labels(model), _PER_TOKEN.labels(model), summary, sequences)
+    _series(_REQUESTS, model, outcome).inc()
+    _series(_PROMPT_TOKENS, model).inc(summary.prompt_tokens)
+    _series(_OUTPUT_TOKENS, model).inc(summary.output_tokens)
+    _observe_tokens(_series(_FIRST_TOKEN, model), _series(_PER_TOKEN, model), summary, sequences)
     if summary.queue_seconds:
-        _QUEUE.labels(model).observe(summary.queue_seconds)
+        _series(_QUEUE, model).observe(summary.queue_seconds)
     if not summary.error:
-        _WHOLE.labels(model).observe(summary.total_seconds)
+        _series(_WHOLE, model).observe(summary.total_seconds)
 
 
 def record_tenant(model: str, tenant: str, outcome: str, summary: Summary) -> None:
-    _TENANT_REQUESTS.labels(model, tenant, outcome).inc()
+    _series(_TENANT_REQUESTS, model, tenant, outcome).inc()
     _count_tokens(_TENANT_TOKENS, (model, tenant), summary)
 
 
 def record_side(model: str, side: str, outcome: str, summary: Summary, sequences: int) -> None:
-    _SIDE_REQUESTS.labels(model, side, outcome).inc()
+    _series(_SIDE_REQUESTS, model, side, outcome).inc()
     _count_tokens(_SIDE_TOKENS, (model, side), summary)
-    _observe_tokens(_SIDE_FIRST_TOKEN.labels(model, side), _SIDE_PER_TOKEN.labels(model, side), summary, sequences)
+    _observe_tokens(_series(_SIDE_FIRST_TOKEN, model, side), _series(_SIDE_PER_TOKEN, model, side), summary, sequences)
 
 
 def _count_tokens(counter: Counter, labels: tuple[str, str], summary: Summary) -> None:
     for kind in ("prompt", "cached", "output"):
-        counter.labels(*labels, kind).inc(getattr(summary, f"{kind}_tokens"))
+        _series(counter, *labels, kind).inc(getattr(summary, f"{kind}_tokens"))
 
 
 def _observe_tokens(first: Histogram, later: Histogram, summary: Summary, sequences: int) -> None:

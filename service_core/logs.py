@@ -3,9 +3,10 @@
 import json
 import logging
 import os
+import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime, timezone
 
 # How children learn their parent's level.
@@ -17,15 +18,23 @@ _ENCODER = json.JSONEncoder(default=str)
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        line = {
-            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds"),
-            "level": record.levelname.lower(),
-            "logger": record.name,
-            "message": record.getMessage(),
-        } | {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
+        fields = {name: value for name, value in vars(record).items() if name not in _STANDARD_FIELDS}
         if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
-        return _ENCODER.encode(line)
+            fields["exception"] = self.formatException(record.exc_info)
+        return _line(record.created, record.levelname.lower(), record.name, record.getMessage(), fields)
+
+
+def _line(created: float, level: str, logger: str, message: str, fields: Mapping[str, object]) -> str:
+    when = datetime.fromtimestamp(created, timezone.utc).isoformat(timespec="milliseconds")
+    return _ENCODER.encode({"time": when, "level": level, "logger": logger, "message": message, **fields})
+
+
+def write_info(logger: logging.Logger, message: str, fields: Mapping[str, object]) -> None:
+    """As `logger.info(message, extra=fields)`, whose record would be a tenth of the front's time for a request."""
+    if logger.isEnabledFor(logging.INFO):
+        # As in `logging`, a full disk or a closed pipe fails no request.
+        with suppress(OSError):
+            sys.stderr.write(_line(time.time(), "info", logger.name, message, fields) + "\n")
 
 
 def start_logging(level: str | None = None) -> None:

@@ -8,11 +8,10 @@ from runtime_service import metrics
 from runtime_service.requests.outputs import Summary
 from runtime_service.requests.traces import trace_request
 from service_core import tracing
+from service_core.logs import write_info
 from service_core.rpc.caller import Caller
 
 log = logging.getLogger(__name__)
-
-_FIGURES = ("prompt_tokens", "cached_tokens", "output_tokens", "queue_seconds", "first_token_seconds", "total_seconds")
 
 
 class Usage(msgspec.Struct):
@@ -37,8 +36,17 @@ def report(usage: Usage, outcome: str, summary: Summary, sequences: int) -> None
         metrics.record_side(usage.model, usage.side, outcome, summary, sequences)
     if tracing.enabled():
         trace_request(who, msgspec.structs.asdict(usage), outcome, summary)
-    if log.isEnabledFor(logging.INFO):
-        names = msgspec.structs.asdict(usage) | {"caller": who.name, "tenant": who.tenant, "outcome": outcome}
-        figures = {name: round(getattr(summary, name), 6) for name in _FIGURES}
-        weights = {"artifact": summary.artifact, "weights_version": summary.weights_version}
-        log.info("Request ended", extra=names | weights | figures)
+    line = msgspec.structs.asdict(usage) | {
+        "caller": who.name,
+        "tenant": who.tenant,
+        "outcome": outcome,
+        "artifact": summary.artifact,
+        "weights_version": summary.weights_version,
+        "prompt_tokens": summary.prompt_tokens,
+        "cached_tokens": summary.cached_tokens,
+        "output_tokens": summary.output_tokens,
+        "queue_seconds": round(summary.queue_seconds, 6),
+        "first_token_seconds": round(summary.first_token_seconds, 6),
+        "total_seconds": round(summary.total_seconds, 6),
+    }
+    write_info(log, "Request ended", line)

@@ -9,6 +9,7 @@ import transformers
 
 from builder_service.sources import end_tokens, wanted_files
 from builder_service.sources.hf.tokenizer import load_tokenizer
+from builder_service.sources.pooled.tokenizing import restore_settings
 from builder_service.sources.vocabulary.byte_level import word_cutter
 from builder_service.verify import text
 from builder_service.verify.text import verify_text
@@ -132,6 +133,16 @@ def test_add_bos_token_means_what_it_did_to_its_class(name, wanted, in_file, fir
         own.post_processor = tokenizers.processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
         own.save(str(tmp_path / "tokenizer.json"))
     assert served(tmp_path).encode("Hi", True) == [*first, own.token_to_id("Hi")]
+
+
+@pytest.mark.parametrize(("loader", "last"), [("AutoTokenizer", [2]), ("AutoProcessor", [])])
+def test_a_pooled_models_add_eos_token_is_followed_for_a_tokenizer_class_of_its_own(loader, last, tmp_path):
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "auto_map": {loader: [None, "own.Class"]}}
+    settings |= {"add_eos_token": True, "eos_token": "<end: of text>"}
+    own = write_byte_level(tmp_path, LLAMA3_WORDS, {"<end: of text>": 2}, "Hi", **settings)
+    loaded = load_tokenizer(tmp_path).references.pretrained
+    assert bool(restore_settings(loaded, tmp_path)) == bool(last)
+    assert loaded("Hi", "Hi")["input_ids"] == [own.token_to_id("Hi"), *last] * 2
 
 
 @pytest.mark.parametrize("listed", [True, False])

@@ -85,8 +85,9 @@ def _gptq(arrays: dict[str, Array], settings: dict[str, Any]) -> Array:
     if "gptq_v2" not in (settings.get("checkpoint_format"), settings.get("format")):
         stored += sum(1 << shift for shift in range(0, 32, bits))
     codes, zeros = _fields(arrays["qweight"].T, bits), _fields(stored, bits)[:, : scales.shape[1]]
-    # One zero point for a whole matrix is a symmetric scheme's, whichever format wrote it.
-    zeros = zeros if np.ptp(zeros) else np.full_like(zeros, 2 ** (bits - 1))
+    # A symmetric scheme's one zero point is the middle, whichever format wrote it.
+    if settings.get("sym") is not False and not np.ptp(zeros):
+        zeros = np.full_like(zeros, 2 ** (bits - 1))
     size = settings.get("group_size", 128) if len(scales) > 1 else codes.shape[1]
     groups = arrays.get("g_idx", np.arange(codes.shape[1]) // size)
     return np.asarray((codes - zeros[groups].T) * scales[groups].T)

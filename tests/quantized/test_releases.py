@@ -24,10 +24,14 @@ def both_readings(folder, name):
 
 
 @pytest.mark.parametrize(
-    ("bits", "stored", "declared"),
-    [(4, 0x88, {}), (4, 0x77, {}), (4, 0x77, {"checkpoint_format": "gptq_v2"}), (8, 0x80, {}), (8, 0x7F, {})],
+    ("bits", "stored", "declared", "value"),
+    [
+        *((bits, stored, {}, 0.5) for bits, stored in ((4, 0x88), (4, 0x77), (8, 0x80), (8, 0x7F))),
+        (4, 0x77, {"checkpoint_format": "gptq_v2"}, 0.5),
+        (4, 0x66, {"sym": False}, 1.0),
+    ],
 )
-def test_symmetric_gptq_has_its_zero_point_in_the_middle_in_either_format(bits, stored, declared, tmp_path):
+def test_only_symmetric_gptq_has_its_zero_point_in_the_middle_in_either_format(bits, stored, declared, value, tmp_path):
     def words(byte, *shape):
         return torch.full(shape, byte, dtype=torch.uint8).view(torch.int32)
 
@@ -41,7 +45,7 @@ def test_symmetric_gptq_has_its_zero_point_in_the_middle_in_either_format(bits, 
     settings = {"quant_method": "gptq", "bits": bits, "group_size": 32, "sym": True}
     edit_json(folder / "config.json", quantization_config=settings | declared)
     for weight in both_readings(folder, f"{UP}.weight"):
-        assert weight.equal(torch.full((8, 64), 0.5))
+        assert weight.equal(torch.full((8, 64), value))
 
 
 @pytest.mark.slow

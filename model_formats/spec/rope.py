@@ -145,7 +145,7 @@ def with_attention_factor(parameters: Mapping[str, Any]) -> dict[str, Any]:
     plain = {key: value for key, value in parameters.items() if key != "attn_factor"}
     if parameters.get("attn_factor") is None or parameters.get("attention_factor") is not None:
         return dict(parameters)
-    with suppress(ValueError, TypeError):
+    with suppress(ValueError, TypeError, OverflowError):
         # YaRN's magnitude does not depend on the length.
         scaling, magnitude = read_scaling(plain, 2)
         if isinstance(scaling, YarnScaling):

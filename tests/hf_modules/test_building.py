@@ -54,6 +54,12 @@ def test_a_rotary_key_that_the_library_passes_over_is_refused(model_type, key, v
         map_model(HfConfig({"model_type": model_type, key: value}), {}, "auto")
 
 
+def test_a_rotary_factor_that_no_float_holds_is_refused():
+    scaling = {"rope_type": "yarn", "factor": 2.0, "attn_factor": 10**400}
+    with pytest.raises(InvalidArgument, match="attn_factor"):
+        map_model(HfConfig({"model_type": "olmo2", "rope_scaling": scaling}), {}, "auto")
+
+
 def test_two_rotary_bases_that_differ_are_refused():
     values = tiny_config("dbrx", attn_config={"rope_theta": 5e5}).to_dict()
     with pytest.raises(InvalidArgument, match="contradict rope_theta=500000"):

@@ -92,7 +92,7 @@ class HfConfig:
         """Other values, whose complaints are gathered with these."""
         return HfConfig(values, self.complaints, self._label)
 
-    def with_defaults(self, **defaults: Any) -> "HfConfig":
+    def with_defaults(self, /, **defaults: Any) -> "HfConfig":
         return self.with_values({**self.values, **{k: v for k, v in defaults.items() if self.values.get(k) is None}})
 
     def rope_block(self) -> "HfConfig":

@@ -160,6 +160,7 @@ def test_a_head_of_llamas_layers_may_have_its_models_type(source, tmp_path):
         ({"eagle_config": {_IDS: [1, 3, 7]}}, {"target_layers": (1, 3), "final_residual": True}),
         ({"eagle_config": {"norm_before_residual": True}}, {"norm_before_residual": True}),
         ({"eagle_config": {"use_aux_hidden_state": False}}, {"target_layers": ()}),
+        ({"self": 1}, {}),
     ],
 )
 def test_a_heads_settings_are_read_where_its_trainer_writes_them(source, tmp_path, keys, form):

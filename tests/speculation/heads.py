@@ -89,7 +89,7 @@ class Eagle3(torch.nn.Module):
         logits = torch.full((*x.shape[:2], VOCAB_SIZE), -torch.inf).index_copy(2, self.ids, self.lm_head(self.norm(x)))
         return self.norm(x) if self.options.get("norm_output") else x, logits
 
-    def save(self, folder, layout="speculators", **changes):
+    def save(self, /, folder, layout="speculators", **changes):
         folder.mkdir(parents=True)
         layers, tensors = _LAYERS | {"model_type": "llama"}, self.state_dict()
         config = {"draft_vocab_size": len(self.ids), **self.options}

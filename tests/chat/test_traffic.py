@@ -16,7 +16,7 @@ from runtime_service.chat.templating import template_input
 from runtime_service.requests.outputs import Delta
 from service_core.errors import InvalidArgument
 from tests.chat.templates import TEMPLATES, found_format, template_of
-from tests.chat.test_http_apis import MESSAGE, post
+from tests.chat.test_http_apis import MESSAGE, RESPONSE, post
 from tests.support.http import Reply, send
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -52,6 +52,28 @@ def test_reasoning_that_is_omitted_comes_back_in_its_signature(client, agent):
     assert [each["signature"] for each in deltas if "signature" in each] == [omitted["signature"]]
     chat = chat_of(read_messages, messages=[*ASK, {"role": "assistant", "content": [omitted]}, *ASK])
     assert chat.messages[1].reasoning == shown[0]["thinking"] != ""
+
+
+@pytest.mark.slow
+def test_reasoning_that_is_shown_is_signed_too_since_clients_drop_any_other(client, agent):
+    block = post(client, "/v1/messages", MESSAGE, model=agent)["content"][0]
+    deltas = [event.get("delta", {}) for event in post(client, "/v1/messages", MESSAGE, model=agent, stream=True)]
+    assert [each["signature"] for each in deltas if each.get("signature")] == [block["signature"]]
+    chat = chat_of(read_messages, messages=[*ASK, {"role": "assistant", "content": [block]}, *ASK])
+    assert chat.messages[1].reasoning == block["thinking"] != ""
+
+
+@pytest.mark.slow
+def test_reasoning_comes_back_from_clients_that_keep_only_its_encrypted_content(client, agent):
+    events = post(client, "/v1/responses", RESPONSE, model=agent, stream=True)
+    item = next(each["item"] for each in events if each["type"] == "response.output_item.done")
+    assert events[-1]["response"]["output"][0] == item
+    kept = {"type": "reasoning", "summary": [], "encrypted_content": item["encrypted_content"]}
+    for sent in (kept, item):
+        assert chat_of(read_response, input=[*ASK, sent, *ASK]).messages[1].reasoning == item["content"][0]["text"]
+    for unreadable in ("gAAAAAB", kept["encrypted_content"] + "!"):
+        with pytest.raises(InvalidArgument, match="encrypted_content"):
+            chat_of(read_response, input=[*ASK, kept | {"encrypted_content": unreadable}])
 
 
 def test_adaptive_thinking_suits_a_model_that_never_reasons():

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from runtime_service.api.anthropic.signatures import signature_of
 from runtime_service.api.http.blocks import Block, BlockWriter
 from runtime_service.api.http.calls import Json
+from runtime_service.api.http.signatures import signature_of
 from service_core.failure import Failure
 
 _STOP_REASONS = {"end": "end_turn", "stop": "stop_sequence", "tool_calls": "tool_use"}
@@ -54,8 +54,8 @@ class MessageWriter(BlockWriter):
         return _delta(block, {"type": kind, name: "" if block.kind == self._omitted else piece})
 
     def close(self, block: Block) -> Iterator[Json]:
-        if block.kind == self._omitted:
-            yield _delta(block, {"type": "signature_delta", "signature": signature_of(block.text)})
+        if block.kind == "reasoning":
+            yield _delta(block, {"type": "signature_delta", "signature": self._finished(block)["signature"]})
         yield {"type": "content_block_stop", "index": block.index}
 
     def end(self) -> Iterator[Json]:
@@ -66,9 +66,8 @@ class MessageWriter(BlockWriter):
         return self.encode([body])
 
     def _finished(self, block: Block) -> Json:
-        if block.kind == self._omitted:
-            return _content(block, "") | {"signature": signature_of(block.text)}
-        return _content(block, block.text)
+        shown, hidden = ("", block.text) if block.kind == self._omitted else (block.text, "")
+        return _content(block, shown) | ({"signature": signature_of(hidden)} if block.kind == "reasoning" else {})
 
     def _message(self, content: list[Json]) -> Json:
         head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self._model}

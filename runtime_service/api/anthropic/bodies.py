@@ -11,9 +11,9 @@ from msgspec import Meta
 
 from enginehouse.media import base64_bytes, content_fields
 from model_executors.options import Count, Word
-from runtime_service.api.anthropic.signatures import reasoning_in
 from runtime_service.api.http.calls import OPTIONS, Body, Call, Json, put, read_options
 from runtime_service.api.http.fields import Closed, image_at, invalid, json_text, read_fields, typed
+from runtime_service.api.http.signatures import reasoning_in
 from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, ReasoningEffort
 from runtime_service.chat.templating import effort_variables
 from runtime_service.requests.options import Options
@@ -51,6 +51,9 @@ class _Image(_Cacheable, tag="image"):
 class _Thinking(_Cacheable, tag="thinking"):
     thinking: str
     signature: str = ""
+
+    def reasoning(self) -> str:
+        return self.thinking or reasoning_in("signature", self.signature)
 
 
 class _ToolUse(_Cacheable, tag="tool_use"):
@@ -178,7 +181,7 @@ def _turns(message: _Message) -> Iterator[Json]:
     blocks = [_Text(message.content)] if isinstance(message.content, str) else message.content
     results = [block for block in blocks if isinstance(block, _ToolResult)]
     calls = [block for block in blocks if isinstance(block, _ToolUse)]
-    thoughts = [block.thinking or reasoning_in(block.signature) for block in blocks if isinstance(block, _Thinking)]
+    thoughts = [block.reasoning() for block in blocks if isinstance(block, _Thinking)]
     if (results and message.role != "user") or ((calls or thoughts) and message.role != "assistant"):
         raise invalid("tool_result belongs in a user's message, and tool_use and thinking in an assistant's.")
     for result in results:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from runtime_service.api.http.blocks import Block, BlockWriter
 from runtime_service.api.http.calls import Json
+from runtime_service.api.http.signatures import signature_of
 from runtime_service.api.openai.response_bodies import ResponsesBody
 from runtime_service.requests.options import Options
 
@@ -107,6 +108,8 @@ def _item(block: Block, status: str) -> Json:
     own: Json = (
         {"type": "message", "role": "assistant"} if block.kind == "text" else {"type": "reasoning", "summary": []}
     )
+    if block.kind == "reasoning" and begun:
+        own["encrypted_content"] = signature_of(block.text)
     return head | own | {"content": [_part(block, block.text)] if begun else []}
 
 

@@ -12,6 +12,7 @@ from msgspec import Meta
 from enginehouse.media import content_fields
 from runtime_service.api.http.calls import OPTIONS, Body, Call, Json, put, read_options
 from runtime_service.api.http.fields import Closed, image_at, invalid, json_text, read_fields, typed
+from runtime_service.api.http.signatures import reasoning_in
 from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, ReasoningEffort
 from runtime_service.requests.options import Options
 from service_core.errors import InvalidArgument
@@ -58,6 +59,7 @@ class _Message(_Item, tag="message"):
 class _Reasoning(_Item, tag="reasoning"):
     content: list[_Part] = []
     summary: list[_Part] = []
+    encrypted_content: str = ""
 
 
 class _FunctionCall(_Item, tag="function_call"):
@@ -212,7 +214,7 @@ def _messages(body: ResponsesBody) -> list[Json]:
         if isinstance(item, _FunctionOutput):
             turns.append(_Turn("tool", [_pieces(item.output)], tool_call_id=item.call_id))
         elif isinstance(item, _Reasoning):
-            turns.append(_Turn("assistant", reasoning=_reasoning(item.content or item.summary)))
+            turns.append(_Turn("assistant", reasoning=_reasoning(item)))
         elif isinstance(item, _FunctionCall):
             if last.role != "assistant":
                 turns.append(_Turn("assistant"))
@@ -231,7 +233,12 @@ def _pieces(content: str | Sequence[_Part]) -> list[str | bytes]:
     return [content] if isinstance(content, str) else [part.piece() for part in content]
 
 
-def _reasoning(parts: Sequence[_Part]) -> str:
+def _reasoning(item: _Reasoning) -> str:
+    if item.encrypted_content and not item.content:
+        if reasoning := reasoning_in("encrypted_content", item.encrypted_content):
+            return reasoning
+        raise InvalidArgument("UNSUPPORTED_FIELD", "Another server's `encrypted_content` cannot be read.")
+    parts = item.content or item.summary
     if any(part.type == "input_image" for part in parts):
         raise invalid("Reasoning cannot hold a picture.")
     return "".join(map(str, _pieces(parts)))

@@ -1,4 +1,4 @@
-"""Reasoning that is not to be displayed travels in its block's signature, since later turns need it back."""
+"""Later turns need reasoning back, and clients keep only that which has a `signature` or `encrypted_content`."""
 
 import base64
 
@@ -11,11 +11,11 @@ def signature_of(reasoning: str) -> str:
     return _PREFIX + base64.b64encode(reasoning.encode()).decode()
 
 
-def reasoning_in(signature: str) -> str:
-    """Another server's signature holds nothing that can be read."""
+def reasoning_in(name: str, signature: str) -> str:
+    """`name` is that of the field. Another server's signature holds nothing that can be read."""
     if not signature.startswith(_PREFIX):
         return ""
     try:
         return base64.b64decode(signature.removeprefix(_PREFIX), validate=True).decode()
     except ValueError:
-        raise invalid("A thinking block's `signature` is damaged. Send it back as it came.") from None
+        raise invalid(f"The reasoning's `{name}` is damaged. Send it back as it came.") from None

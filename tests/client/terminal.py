@@ -6,13 +6,16 @@ import pty
 import select
 import subprocess
 
+import psutil
+
+from tests.support.services import wait_until
+
 
 class Terminal:
     def __init__(self, cli, *arguments):
         self.keyboard, line = pty.openpty()
         self.screen = b""
         # `setsid -c` makes it the controlling terminal, so that typing Ctrl-C sends the signal.
-        # A test run that a shell put in the background would pass on its ignoring of that signal.
         command = ["setsid", "-cw", *cli.command(*arguments)]
         environment = cli.environment | {"TERM": "xterm"}
         self.process = subprocess.Popen(command, env=environment, stdin=line, stdout=line, stderr=line)
@@ -32,6 +35,12 @@ class Terminal:
             assert select.select([self.keyboard], [], [], 300)[0], self.screen
             self.screen += os.read(self.keyboard, 1 << 16)
         return self.screen[start:].decode(errors="replace")
+
+    def read_prompt(self):
+        """Waits until keys are awaited too: Python's readline misses a Ctrl-C between its prompt and its wait."""
+        shown = self.read_until(">>> ")
+        wait_until(lambda: psutil.Process(self.process.pid).status() == psutil.STATUS_SLEEPING)
+        return shown
 
     def read_to_end(self):
         """Returns the exit status."""

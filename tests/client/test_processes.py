@@ -31,13 +31,13 @@ def test_run_on_a_terminal_shows_bars_converses_and_leaves_nothing_after_ctrl_c(
     expected = client.generate(served.name, messages=messages, **options).text
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     with Terminal(lone_cli, "run", served.folder, "--dtype", "float32", *flags) as terminal:
-        opening = terminal.read_until(">>> ")
+        opening = terminal.read_prompt()
         assert all(word in opening for word in ("━", "convert", "verify", "verified at"))
         terminal.type("Hi\n")
-        assert expected in terminal.read_until(">>> ")
+        assert expected in terminal.read_prompt()
         assert len(processes_of(lone_cli)) > 3
         terminal.type("\x03")
-        assert terminal.process.wait(120) == 130
+        assert terminal.read_to_end() == 130
     wait_until(lambda: not processes_of(lone_cli))
     assert b"Traceback" not in terminal.screen
     assert b"Warning" not in terminal.screen

@@ -8,7 +8,7 @@ from typing import Any
 from model_executors.guides.lark import Lark, either, literal, one_of, pattern, without
 from model_formats.text.dialects.arguments import BRACKETS, NUMBERS, WORDS
 from model_formats.text.dialects.form import Function
-from model_formats.text.dialects.schemas import EXCLUSIVE, Schema, SchemaError, branches
+from model_formats.text.dialects.schemas import EXCLUSIVE, Schema, SchemaError, branches, without_truisms
 from model_formats.text.dialects.table import Dialect
 
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
@@ -36,7 +36,7 @@ class Arguments:
         self._lark = lark
         self._dialect = dialect
         self._strict = function.strict
-        self._root = json.loads(function.parameters, object_hook=self._enforceable) or {"properties": {}}
+        self._root = without_truisms(json.loads(function.parameters), self._enforceable) or {"properties": {}}
         self._bare_rules: dict[str, str] = {}
 
     def grammar(self) -> str:
@@ -55,9 +55,7 @@ class Arguments:
         return self._members(found[0], self._tag, "") if style == "tags" else f'{self._bare_members(found[0])} "}}"'
 
     def _enforceable(self, schema: Schema) -> Schema:
-        """Without what generated schemas often say to no effect, and llguidance would refuse."""
-        if schema.get("type") == "object" and schema.get("propertyNames") == {"type": "string"}:
-            del schema["propertyNames"]
+        """Without what llguidance would refuse, and a tool need not be held to."""
         if schema.get("type") == "string":
             if isinstance(schema.get("format"), str) and schema["format"] not in _FORMATS:
                 del schema["format"]

@@ -15,6 +15,7 @@ from model_executors.guides.lark import Lark, pattern
 from model_executors.guides.messages import Grammar, Vocabulary
 from model_executors.guides.replies import BudgetedMatcher, reply_grammar, uncallable
 from model_formats.text.dialects.form import ReplyForm
+from model_formats.text.dialects.schemas import without_truisms
 from service_core.errors import InvalidArgument, Unimplemented
 
 # Endless white space is valid JSON, and weak models fall into it.
@@ -23,10 +24,6 @@ _END_OF_GRAMMAR = "<|end of grammar|>"
 # Literals cost no more than their length, which llguidance's own limits would hold to a few thousand.
 _CHOICES_FUEL = {"initial_lexer_fuel": 10**9, "step_lexer_fuel": 10**7}
 _ERROR_CHARACTERS = 1000
-# Any value meets these, and llguidance would refuse them. zod writes the first for a record, and pydantic the formats.
-_TRUISMS = (("propertyNames", {"type": "string"}), *(("format", name) for name in ("path", "password", "binary")))
-_HOLD_VALUES = ("const", "enum", "default", "examples")
-_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 
 
 @functools.cache
@@ -95,7 +92,7 @@ def _reply_matcher(tokenizer: Any, grammar: Grammar) -> Any:
 def _compile_reply(tokenizer: Any, form: ReplyForm, text: str) -> Any:
     lark, answer = Lark(), ""
     if form.guide == "json_schema":
-        answer = f"GAP {lark.json(_without_truisms(json.loads(text)), _JSON_DEFAULTS)}"
+        answer = f"GAP {lark.json(without_truisms(json.loads(text)), _JSON_DEFAULTS)}"
     elif form.guide:
         answer = lark.terminal(pattern(text if form.guide == "regex" else _choices(text)))
     limits = LLParserLimits(**_CHOICES_FUEL) if form.guide == "choices" else None
@@ -121,24 +118,10 @@ def _source(grammar: Grammar) -> Any:
     if grammar.field == "choices":
         return LLMatcher.grammar_from_regex(_choices(grammar.text))
     try:
-        schema = json.dumps(_without_truisms(json.loads(grammar.text)))
+        schema = json.dumps(without_truisms(json.loads(grammar.text)))
         return LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_DEFAULTS)
     except (ValueError, RecursionError) as error:
         raise InvalidArgument("INVALID_GUIDE", f"json_schema is not a JSON schema: {error}") from error
-
-
-def _without_truisms(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return list(map(_without_truisms, schema))
-    if not isinstance(schema, dict):
-        return schema
-    kept = {}
-    for key, value in schema.items():
-        if key in _HOLD_NAMES and isinstance(value, dict):
-            kept[key] = {name: _without_truisms(each) for name, each in value.items()}
-        elif (key, value) not in _TRUISMS:
-            kept[key] = value if key in _HOLD_VALUES else _without_truisms(value)
-    return kept
 
 
 def _choices(text: str) -> str:

@@ -229,6 +229,14 @@ def test_what_cannot_be_enforced_is_refused_by_name_unless_the_tool_is_not_stric
     assert not model.matcher(form_for(named(name), [Tool("f", parameters=schema, strict=False)])).is_error()
 
 
+def test_a_tools_constant_that_looks_like_a_schema_is_kept_whole(model):
+    constant = {"type": "string", "format": "uuid4"}
+    schema = {"properties": {"a": {"const": constant}}, "required": ["a"]}
+    form = form_for(named("hermes"), [Tool("f", parameters=json.dumps(schema))], choice="required")
+    reader, _ = model.reply(random.Random(0), form, model.matcher(form))
+    assert json.loads(handed(reader).tool_calls[0].arguments) == {"a": constant}
+
+
 @pytest.mark.parametrize("name", ["hermes", "qwen-xml", "gemma4"])
 @pytest.mark.parametrize(
     "schema",

@@ -1,9 +1,9 @@
-"""Reads a JSON schema by type, for the dialects that do not write arguments as JSON."""
+"""Reads a JSON schema: without its truisms, and by type for the dialects that do not write arguments as JSON."""
 
 import functools
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Schema = dict[str, Any]
@@ -14,6 +14,10 @@ _ANNOTATIONS = frozenset(
     {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "discriminator"}
     | {"$schema", "$id", "$comment", "$defs", "definitions"}
 )
+# Any value meets these, and llguidance would refuse them. zod writes the first for a record, and pydantic the formats.
+_TRUISMS = (("propertyNames", {"type": "string"}), *(("format", name) for name in ("path", "password", "binary")))
+_HOLD_VALUES = ("const", "enum", "default", "examples")
+_HOLD_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 # Marks an alternative that came from `oneOf`.
 EXCLUSIVE = "x-one-of"
 _MOST_BRANCHES = 256
@@ -23,6 +27,21 @@ _TYPE_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", 
 
 class SchemaError(ValueError):
     pass
+
+
+def without_truisms(schema: Any, edit: Callable[[Schema], Schema] = dict) -> Any:
+    """`edit` is given each subschema, and never a constant that looks like one."""
+    if isinstance(schema, list):
+        return [without_truisms(each, edit) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if key in _HOLD_NAMES and isinstance(value, dict):
+            kept[key] = {name: without_truisms(each, edit) for name, each in value.items()}
+        elif (key, value) not in _TRUISMS:
+            kept[key] = value if key in _HOLD_VALUES else without_truisms(value, edit)
+    return edit(kept)
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:

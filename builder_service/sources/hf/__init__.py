@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from builder_service.sources import WEIGHT_FILES
+from builder_service.sources import find_weights
 from builder_service.sources.base import Source
 from builder_service.sources.end_tokens import with_turn_end
 from builder_service.sources.hf.adapter_tokenizer import load_adapter_tokenizer
@@ -101,7 +101,7 @@ def _read_config(folder: Path) -> dict[str, object]:
 
 
 def _is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").exists() and not any((folder / name).exists() for name, _ in WEIGHT_FILES)
+    return (folder / "adapter_config.json").exists() and not find_weights({path.name for path in folder.glob("*")})
 
 
 def _dtype(config: HfConfig, tensors: Tensors) -> Dtype:

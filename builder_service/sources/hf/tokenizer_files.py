@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
 
 from builder_service.sources import TEKKEN, has_vocabulary, wanted_merge_files, wanted_tokenizer_files
 from builder_service.sources.vocabulary.byte_level import convert_moonshot
@@ -79,22 +79,24 @@ def copy_clean(location: Path, target: Path) -> None:
     if TEKKEN in files:
         # transformers reads it in ways that depend on its version and on other libraries.
         converted = convert_tekken(read_text(target / TEKKEN), TEKKEN)
-        (target / TEKKEN).unlink()
-        (target / "config.json").unlink(missing_ok=True)
-        converted.tokenizer.save(str(target / "tokenizer.json"))
-        settings = converted.config | settings | {"tokenizer_class": _GENERIC_CLASS}
+        settings = converted.config | settings | _replace_vocabulary(target / TEKKEN, converted.tokenizer)
     if settings.get("tokenizer_class") == _MOONSHOT_CLASS and _MOONSHOT_FILE in files and "tokenizer.json" not in files:
         # Only the class's own code says how words are cut, and transformers would cut them as for GPT-4.
         tokenizer = convert_moonshot(read_text(target / _MOONSHOT_FILE), _MOONSHOT_FILE, _added_tokens(settings))
-        (target / _MOONSHOT_FILE).unlink()
-        (target / "config.json").unlink(missing_ok=True)
-        tokenizer.save(str(target / "tokenizer.json"))
-        settings["tokenizer_class"] = _GENERIC_CLASS
+        settings |= _replace_vocabulary(target / _MOONSHOT_FILE, tokenizer)
     if "chat_template.json" in files and not settings.get("chat_template"):
         # Where older processors keep it. A .jinja file still comes first.
         settings["chat_template"] = read_json(target / "chat_template.json").get("chat_template")
     if settings:
         _write_json(target / SETTINGS, settings)
+
+
+def _replace_vocabulary(path: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+    """Put a tokenizer.json in its place, and give the settings with which transformers reads that as it is."""
+    path.unlink()
+    path.with_name("config.json").unlink(missing_ok=True)
+    tokenizer.save(str(path.with_name("tokenizer.json")))
+    return {"tokenizer_class": _GENERIC_CLASS}
 
 
 def _files(location: Path) -> dict[str, Path]:

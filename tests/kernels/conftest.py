@@ -49,6 +49,24 @@ def bench(request):
 
 
 @pytest.fixture
+def interpreted_bfloat16(monkeypatch):
+    """For kernels that only cast and multiply it. The interpreter's own product would take its bits for integers."""
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        pytest.skip("needs TRITON_INTERPRET=1")
+    from triton import language
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    dot = InterpreterBuilder.create_dot
+
+    def widened(builder, a, b, *others):
+        sides = (builder.cast_impl(x, language.float32) if x.dtype.is_bf16() else x for x in (a, b))
+        return dot(builder, *sides, *others)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_dot", widened)
+    return Bench("cpu", torch.bfloat16)
+
+
+@pytest.fixture
 def triton_kernels(monkeypatch):
     interpreter = pytest.importorskip("triton.runtime.interpreter")
     monkeypatch.setattr(interpreter, "_convert_float", _convert_float)

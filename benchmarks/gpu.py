@@ -93,7 +93,7 @@ SUITES = {
     ),
     "70b-int4": Suite("llama-3.1-70b", at_once(16), {"quantization": "int4"}),
     "experts-bf16": Suite("qwen3-30b-a3b", EXPERT_CASES, peer=LARGE_PEER, routing="2048/128"),
-    "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8, peer=LARGE_PEER, routing="2048/128"),
+    "experts-fp8": Suite("qwen3-30b-a3b", EXPERT_CASES, FP8, routing="2048/128"),
     "gpt-oss": Suite(
         "gpt-oss-20b",
         {

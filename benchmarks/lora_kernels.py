@@ -21,7 +21,7 @@ PROJECTIONS = {0: (4096, 1024, 1024), 3: (4096,)}
 BATCHES = [(1, 1, 1), (64, 32, 1), (384, 32, 1), (384, 256, 1), (1024, 32, 1), (1024, 256, 1), (8192, 64, 128)]
 SWEEP = {
     "SHRINK_BLOCK": (128, 512),
-    "SHRINK_WARPS": (1, 2),
+    "SHRINK_WARPS": (1, 4),
     "SHRINK_STAGES": (2, 4),
     "EXPAND_BLOCK": (128, 512),
     "EXPAND_WARPS": (2, 8),

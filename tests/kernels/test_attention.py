@@ -57,8 +57,8 @@ def fill_past(bench, pages, heads, starts):
         pages.data.view(torch.uint8)[:, pages.table[row, at // PAGE_SIZE], at % PAGE_SIZE] = stored.view(torch.uint8)
 
 
-def check_causal(bench, triton_kernels, heads, decodes, runs, fp8, abreast=1):
-    tables, count = page_tables(len(decodes) + len(runs), 300, PAGE_SIZE, device=bench.device)
+def check_causal(bench, triton_kernels, heads, decodes, runs, fp8, abreast=1, longest=300):
+    tables, count = page_tables(len(decodes) + len(runs), longest, PAGE_SIZE, device=bench.device)
     batch = make_batch(tables, decodes, runs, padding=1)
     pages, reference_pages = (dirty_pages(bench, heads, tables.pages, count, fp8, abreast) for _ in range(2))
     fill_past(bench, pages, heads, [place[:2] for place in [*decodes, *runs]])
@@ -105,9 +105,18 @@ def test_causal_with_fp8(bench, triton_kernels, variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
-def test_a_decode_batch_too_large_to_split(bench, triton_kernels, fp8):
-    decodes = [(row, row * 7 % 300) for row in range(1, 301)]
-    check_causal(bench, triton_kernels, Heads(32, 8, 128, 0.09), decodes, [], fp8)
+@pytest.mark.parametrize("longest", [300, 9000], ids=["left whole", "cut"])
+def test_a_large_batch_of_decodes(bench, triton_kernels, fp8, longest):
+    decodes = [(row, longest - 1 if row % 150 == 7 else row * 7 % 300) for row in range(1, 301)]
+    check_causal(bench, triton_kernels, Heads(32, 8, 128, 0.09), decodes, [], fp8, longest=longest)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"_MANY_PROGRAMS": 0}, {"_PLANNED_AT_ONCE": 4, "_COMBINED_AT_ONCE": 2}], ids=str)
+def test_a_small_batch_by_the_ways_of_large_ones(bench, triton_kernels, monkeypatch, settings):
+    for name, value in settings.items():
+        monkeypatch.setattr(f"model_executors.native.kernels.triton.split_kv.{name}", value)
+    check_causal(bench, triton_kernels, Heads(2, 1, 32, 0.2), [*DECODES, (4, 130), (5, 5)], [], fp8=False)
 
 
 @pytest.mark.slow

@@ -1,13 +1,12 @@
 """Attention of single tokens over paged keys. One program reads a key head once for all its query heads."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from model_executors.native.kernels.batch import Batch
 from model_executors.native.kernels.protocol import Heads, Pages
 from model_executors.native.kernels.triton.attention_scores import (
     NO_SCORE,
@@ -21,7 +20,7 @@ from model_executors.native.kernels.triton.attention_scores import (
     to_scores,
 )
 from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, overlap
-from model_executors.native.kernels.triton.split_kv import combine, keys_per_split, split_kv
+from model_executors.native.kernels.triton.split_kv import NONE, Kind, Split, SplitKv, read_piece
 from model_executors.native.kernels.weight import FP8
 
 _GROUP_BLOCK = 16
@@ -31,6 +30,7 @@ class Tuning(NamedTuple):
     block: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 def tuning(size: int, dtype: torch.dtype) -> Tuning:
@@ -42,32 +42,29 @@ def tuning(size: int, dtype: torch.dtype) -> Tuning:
 
 
 def attend_decodes(
-    q: Tensor, out: Tensor, batch: Batch, heads: Heads, pages: Pages, cross: bool, fp8_scale: float | None
+    q: Tensor, out: Tensor, splits: SplitKv, heads: Heads, pages: Pages, cross: bool, fp8_scale: float | None
 ) -> None:
-    tokens, table = len(batch.decode_lens), pages.table
     _, page_count, page_size, _ = pages.data.shape
     constants = head_constants(heads)
-    programs = tokens * heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
+    abreast = heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
     tuned = tuning(constants["SIZE_BLOCK"], pages.data.dtype)
-    split = split_kv(programs, tuned.block, pages, tokens, heads.queries, heads.size)
-    _attend_decodes[(programs, split.splits)](
-        q, pages.data, out, split.parts, split.tops, split.used, position_bias(heads), heads.null_logits,
-        batch.decode_lens, batch.rows, table, batch.source_lens if cross else None,
-        table.stride(0), page_count, split.wanted, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
-        Q_STRIDE=q.stride(0), PAGE=page_size, PAGE_STRIDE=pages.page_stride, GROUP_BLOCK=_GROUP_BLOCK,
-        BLOCK=tuned.block, PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
-        num_warps=tuned.warps, num_stages=tuned.stages, **constants, **overlap(q.device),
-    )  # fmt: skip
-    combine(split, out, fp8_scale)
+
+    def launch(split: Split) -> Any:
+        return _attend_decodes[(split.shares * abreast,)](
+            q, pages.data, out, split.pieces, split.parts, split.tops, position_bias(heads), heads.null_logits,
+            pages.table, pages.table.stride(0), page_count, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
+            Q_STRIDE=q.stride(0), PAGE=page_size, PAGE_STRIDE=pages.page_stride, GROUP_BLOCK=_GROUP_BLOCK,
+            BLOCK=tuned.block, PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
+            num_warps=tuned.warps, num_stages=tuned.stages, maxnreg=tuned.registers, **constants, **overlap(q.device),
+        )  # fmt: skip
+
+    splits.attend(launch, Kind.of(heads, pages, cross, tuned.block, abreast, heads.size), out, fp8_scale)
 
 
-@triton.jit(
-    do_not_specialize=["lens_ptr", "rows_ptr", "table_ptr", "source_lens_ptr", "table_stride", "page_count", "wanted"]
-)
+@triton.jit(do_not_specialize=["table_ptr", "table_stride", "page_count"])
 def _attend_decodes(
-    q_ptr, cache_ptr, out_ptr, parts_ptr, tops_ptr, used_ptr, bias_ptr, null_ptr,
-    lens_ptr, rows_ptr, table_ptr, source_lens_ptr,
-    table_stride, page_count, wanted, scale, value_scale, inverse_scale,
+    q_ptr, cache_ptr, out_ptr, pieces_ptr, parts_ptr, tops_ptr, bias_ptr, null_ptr, table_ptr,
+    table_stride, page_count, scale, value_scale, inverse_scale,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
     SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr, REACH: tl.constexpr,
     Q_STRIDE: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, GROUP_BLOCK: tl.constexpr,
@@ -75,46 +72,55 @@ def _attend_decodes(
 ):  # fmt: skip
     GROUP: tl.constexpr = QUERIES // KEYS
     GROUP_BLOCKS: tl.constexpr = (GROUP + GROUP_BLOCK - 1) // GROUP_BLOCK
-    token = (tl.program_id(0) // (KEYS * GROUP_BLOCKS)).to(tl.int64)
     key_head = tl.program_id(0) // GROUP_BLOCKS % KEYS
     member = tl.program_id(0) % GROUP_BLOCKS * GROUP_BLOCK + tl.arange(0, GROUP_BLOCK)
     head = key_head * GROUP + tl.minimum(member, GROUP - 1)
     columns = tl.arange(0, SIZE_BLOCK)[None, :]
     inside = (member < GROUP)[:, None] & (columns < SIZE)
-
-    await_inputs(OVERLAP)
-    length = tl.load(lens_ptr + token)
-    row = tl.load(rows_ptr + token)
-    if source_lens_ptr is not None:
-        length = tl.where(length > 0, tl.load(source_lens_ptr + row), 0)
-    skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK, CHUNK)
-    count = length - skipped
-    share = keys_per_split(count, wanted, BLOCK)
-    start = tl.program_id(1) * share
-    if used_ptr is not None:
-        tl.store(used_ptr + token, tl.cdiv(count, share), start == 0)
-    if start >= count:
-        return
-    q = tl.load(q_ptr + token * Q_STRIDE + head[:, None] * SIZE + columns, inside, 0.0)
-    if cache_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
-        # The hardware widens FP8 to float16, but not to bfloat16.
-        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
-
     head_stride = page_count.to(tl.int64) * (PAGE_STRIDE * SIZE)
     k_ptr = cache_ptr + key_head * head_stride
     v_ptr = k_ptr + KEYS * head_stride
-    table_ptr += row * table_stride
 
+    await_inputs(OVERLAP)
+    piece = tl.program_id(0) // (KEYS * GROUP_BLOCKS)
+    while piece != NONE:
+        token, row, length, start, end, part, piece = read_piece(pieces_ptr, piece)
+        if start < end:
+            q = tl.load(q_ptr + token * Q_STRIDE + (head[:, None] * SIZE + columns), inside, 0.0)
+            if cache_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+                # The hardware widens FP8 to float16, but not to bfloat16.
+                q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+            result, log_sum = _attend_piece(
+                q, k_ptr, v_ptr, table_ptr + row * table_stride, bias_ptr, null_ptr, head, length, start, end,
+                scale, value_scale, SIZE, SOFT_CAP, WINDOW, SINKS, CHUNK, REACH, PAGE, PAGE_STRIDE, BLOCK, PAIRED,
+            )  # fmt: skip
+            places = head[:, None] * SIZE + columns
+            if part == NONE:
+                tl.store(out_ptr + token * (QUERIES * SIZE) + places, narrow(result, out_ptr, inverse_scale), inside)
+            elif parts_ptr is not None:
+                tl.store(tops_ptr + part * QUERIES + head, log_sum, member < GROUP)
+                tl.store(parts_ptr + part * (QUERIES * SIZE) + places, result, inside)
+
+
+@triton.jit
+def _attend_piece(
+    q, k_ptr, v_ptr, row_ptr, bias_ptr, null_ptr, head, length, start, end, scale, value_scale,
+    SIZE: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr,
+    REACH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PAIRED: tl.constexpr,
+):  # fmt: skip
+    GROUP_BLOCK: tl.constexpr = q.shape[0]
+    SIZE_BLOCK: tl.constexpr = q.shape[1]
+    columns, skipped = tl.arange(0, SIZE_BLOCK)[None, :], skipped_keys(length - 1, WINDOW, SINKS, BLOCK, CHUNK)
     top = tl.full([GROUP_BLOCK], NO_SCORE, tl.float32)
     total = tl.zeros([GROUP_BLOCK], tl.float32)
     if null_ptr is not None:
         top, total = null_key(null_ptr, head, start == 0, top, total)
     acc = tl.zeros([GROUP_BLOCK, SIZE_BLOCK // 2 if PAIRED else SIZE_BLOCK], tl.float32)
     odd_acc = acc
-    for block in range(start, tl.minimum(start + share, count), BLOCK):
+    for block in range(start, end, BLOCK):
         keys = block_keys(block, skipped, SINKS, BLOCK)
         visible = in_window(keys < length, keys, length - 1, WINDOW, SINKS, CHUNK)
-        slots = (tl.load(table_ptr + keys // PAGE, visible, 0) * PAGE_STRIDE + keys % PAGE).to(tl.int64)[:, None]
+        slots = (tl.load(row_ptr + keys // PAGE, visible, 0) * PAGE_STRIDE + keys % PAGE).to(tl.int64)[:, None]
         k = tl.load(k_ptr + slots * SIZE + columns, visible[:, None] & (columns < SIZE), 0.0)
         products = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         scores = to_scores(products, scale, keys[None, :] - (length - 1), head[:, None], bias_ptr, SOFT_CAP, REACH)
@@ -130,15 +136,7 @@ def _attend_decodes(
             acc = tl.dot(weights, v.to(q.dtype), acc * factor, input_precision="ieee")
     if PAIRED:
         acc = tl.interleave(acc, odd_acc)
-
-    result = acc * (value_scale / total)[:, None]
-    at = token * QUERIES + head
-    if share >= count:
-        tl.store(out_ptr + at[:, None] * SIZE + columns, narrow(result, out_ptr, inverse_scale), inside)
-    elif parts_ptr is not None:
-        part = at * tl.num_programs(1) + tl.program_id(1)
-        tl.store(tops_ptr + part, top + tl.log2(total), member < GROUP)
-        tl.store(parts_ptr + part[:, None] * SIZE + columns, result, inside)
+    return acc * (value_scale / total)[:, None], top + tl.log2(total)
 
 
 @triton.jit

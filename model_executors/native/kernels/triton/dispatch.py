@@ -29,6 +29,7 @@ from model_executors.native.kernels.triton.packed import project_groups, repack
 from model_executors.native.kernels.triton.pointwise import activate, add_norm, operand
 from model_executors.native.kernels.triton.recurrence import TritonRecurrence, gated_norm
 from model_executors.native.kernels.triton.routing import given_routes, route
+from model_executors.native.kernels.triton.split_kv import SplitKv
 from model_executors.native.kernels.triton.tiling import expands, streams
 from model_executors.native.kernels.weight import FP8, Weight
 from model_formats.spec.feed_forward import Activation
@@ -57,7 +58,7 @@ __all__ = [
 
 class TritonAttention:
     def __init__(self, batch: Batch, page_size: int, dtype: torch.dtype) -> None:
-        self._batch = batch
+        self._batch, self._splits = batch, SplitKv(batch)
         self._results: dict[tuple[int, torch.dtype], Tensor] = {}
         self._prompts: dict[int, prompt_plan.Prompts] = {}
 
@@ -65,7 +66,7 @@ class TritonAttention:
         batch, out = self._batch, self._result(qkv, heads, fp8_scale)
         write_cache(qkv, batch, heads, pages)
         if len(batch.decode_lens):
-            attend_decodes(qkv, out, batch, heads, pages, False, fp8_scale)
+            attend_decodes(qkv, out, self._splits, heads, pages, False, fp8_scale)
         if len(batch.tiles) and prompt_plan.takes(qkv, heads):
             from model_executors.native.kernels.triton.prompt_attention import attend_prompts
 
@@ -83,13 +84,13 @@ class TritonAttention:
     def latent(self, q: Tensor, q_rotary: Tensor, kv: Tensor, norm: Norm, heads: Heads, pages: Pages) -> Tensor:
         out = self._result(q, replace(heads, size=q.shape[2]), None)
         write_latents(q_rotary, kv, norm, self._batch, heads, pages)
-        attend_latents(q, q_rotary, out, self._batch, heads, pages)
+        attend_latents(q, q_rotary, out, self._batch, self._splits, heads, pages)
         return out.view(q.shape)
 
     def cross(self, q: Tensor, heads: Heads, pages: Pages, fp8_scale: float | None = None) -> Tensor:
         batch, out = self._batch, self._result(q, heads, fp8_scale)
         if len(batch.decode_lens):
-            attend_decodes(q, out, batch, heads, pages, True, fp8_scale)
+            attend_decodes(q, out, self._splits, heads, pages, True, fp8_scale)
         if len(batch.tiles):
             attend_tiles(q, out, batch, heads, pages, None, fp8_scale)
         return out

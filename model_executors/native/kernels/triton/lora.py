@@ -16,7 +16,7 @@ from model_executors.native.kernels.triton.launch import await_inputs, overlap
 RANK_BLOCK = 16
 SHRINK_BLOCK = 256
 EXPAND_BLOCK = 256
-SHRINK_WARPS = 4
+SHRINK_WARPS = 2
 EXPAND_WARPS = 4
 SHRINK_STAGES = 3
 # A small batch splits the inputs among programs, to have about this many. `expand` adds the partial sums in a

@@ -30,9 +30,10 @@ class Tuning(NamedTuple):
     rows: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
-_FOR_TOKENS = Tuning(1, 32, 4, 1)
+_FOR_TOKENS = Tuning(1, 32, 4, 1, 128)
 
 
 def tuning(vqk: Tensor, block: int) -> Tuning:
@@ -70,8 +71,8 @@ class TritonRecurrence:
                 )  # fmt: skip
             _scan[(layer.heads * triton.cdiv(layer.value_size, tuned.rows), min(room, _ENTRIES_AT_ONCE))](
                 *inputs, tiles, entries, relations, decays, out, layer.skip, states.data,
-                len(vqk), states.first, states.data.shape[1], **constants, **state_shape(states),
-                CHUNK=tuned.chunk, ROWS=tuned.rows, num_warps=tuned.warps, num_stages=tuned.stages,
+                len(vqk), states.first, states.data.shape[1], **constants, **state_shape(states), CHUNK=tuned.chunk,
+                ROWS=tuned.rows, num_warps=tuned.warps, num_stages=tuned.stages, maxnreg=tuned.registers,
             )  # fmt: skip
         return out
 
@@ -180,16 +181,15 @@ def _scan(
             matrix_ptr, inside = state_ptr + offsets[:, None] + columns[None, :], has_row[:, None] & has_column[None, :]
             state = tl.where(position > 0, tl.load(matrix_ptr, inside, 0.0), 0.0)
             done = 0
-            if tiles_ptr is not None:
-                if kept > 0:
-                    state = _walk_chunks(
-                        state, mixed_ptr + start * CHANNELS, out_ptr + start * VALUES,
-                        relations_ptr + (head * total + start) * (CHUNK + CHUNK * DELTA),
-                        decays_ptr + 2 * head * total + start, skip_ptr, head, v_at, q_at, has_row, has_column,
-                        kept, total, VALUES, GROUPS, SIZE, CHUNK, DELTA,
-                    )  # fmt: skip
-                    tl.store(matrix_ptr, state, inside)
-                    done = kept
+            if tiles_ptr is not None and kept > 0:
+                state = _walk_chunks(
+                    state, mixed_ptr + start * CHANNELS, out_ptr + start * VALUES,
+                    relations_ptr + (head * total + start) * (CHUNK + CHUNK * DELTA),
+                    decays_ptr + 2 * head * total + start, skip_ptr, head, v_at, q_at, has_row, has_column,
+                    kept, total, VALUES, GROUPS, SIZE, CHUNK, DELTA,
+                )  # fmt: skip
+                tl.store(matrix_ptr, state, inside)
+                done = kept
             while done < count:
                 token = start + done
                 v = tl.load(mixed_ptr + token * CHANNELS + v_at, has_row, 0.0).to(tl.float32)

@@ -14,7 +14,8 @@ from model_executors.native.scheduling.job import NO_LORA
 def warm_up(runner: Runner, sizes: Sizes) -> None:
     model, graphs, tokens = runner.model, runner.graphs, sizes.step_tokens
     longest = Shape(tokens, 0, -(-tokens // model.tile_size))
-    decoder_shapes = [longest, longest._replace(decodes=sizes.limits.max_batch_size), Shape(1, 1, 0)]
+    # Drafts and short chunks count as decodes too.
+    decoder_shapes = [longest, longest._replace(decodes=tokens), Shape(1, 1, 0)]
     nothing = np.zeros(0, dtype=np.int32)
     for lora_slots in [None, np.array([NO_LORA], dtype=np.int32)][: 1 + bool(sizes.limits.max_lora_rank)]:
         padding = Inputs(nothing, nothing, nothing, 0, [], [], lora_slots)

@@ -131,7 +131,7 @@ class ModelDrafter(Drafter):
         memory.adopt(self._graphs)
 
     def warm_up(self) -> None:
-        longest = Shape(self._most_room, 1, -(-self._most_room // self._network.tile_size))
+        longest = Shape(self._most_room, self._most_room, -(-self._most_room // self._network.tile_size))
         for wanted in [*(self._graphs.decoder_shapes if self._graphs else ()), longest, Shape(1, 1, 0)]:
             self._forward(*self._fill(_inputs([], [], [], 0, []), wanted))
         for rows in (1, 2, 16, 32):

@@ -33,11 +33,10 @@ class Tuning(NamedTuple):
     registers: int | None = None
 
 
-_FOR_TOKENS = Tuning(1, 32, 4, 1, 128)
-
-
-def tuning(vqk: Tensor, block: int) -> Tuning:
-    """For prompts. Only bfloat16 has the range of a state, so other types are multiplied in float32."""
+def tuning(vqk: Tensor, block: int, tiles: bool) -> Tuning:
+    if not tiles:
+        return Tuning(1, 32 if block <= 128 else 16, 4, 1, 128)
+    # Of the 16-bit types only bfloat16 has the range of a state, so the others are multiplied in float32.
     if vqk.dtype != torch.bfloat16:
         return Tuning(_LEAST_SIDE, 32, 4, 1)
     return Tuning(64, 64, 4, 2) if is_hopper(vqk.device) and block <= 128 else Tuning(32, 64, 4, 1)
@@ -59,9 +58,9 @@ class TritonRecurrence:
         constants = {"GATE_STRIDE": gates.stride(0), "HEADS": layer.heads, "GROUPS": layer.groups, "BLOCK": block}
         constants |= {"VALUE_SIZE": layer.value_size, "DELTA": layer.skip is None}
         for tiles, room, entries in self._sections:
-            tuned, relations, decays = _FOR_TOKENS, None, None
+            tuned, relations, decays = tuning(vqk, block, tiles is not None), None, None
             if tiles is not None:
-                tuned, operand = tuning(vqk, block), torch.bfloat16 if vqk.dtype == torch.bfloat16 else torch.float32
+                operand = torch.bfloat16 if vqk.dtype == torch.bfloat16 else torch.float32
                 relations = vqk.new_empty(layer.heads, len(vqk), 1 + (layer.skip is None), tuned.chunk, dtype=operand)
                 decays = vqk.new_empty(layer.heads, 2, len(vqk), dtype=torch.float32)
                 _relate[(room * TILE_SIZE // tuned.chunk * layer.heads,)](

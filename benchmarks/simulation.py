@@ -31,9 +31,8 @@ from service_core.options.load import LoadOptions
 CACHE_TOKENS = 920_000
 # Requests at once, and tokens in and out.
 SATURATED = [(2048, 128, 128), (448, 1000, 1000), (400, 2048, 128), (128, 5000, 500), (36, 20_000, 2000)]
-# At 45 arrivals a second the card's median gap is longer than the formula's. This much more for each step makes up
-# for most of that.
-MIXED_OVERHEAD = 0.0025
+# What the card's steps take beyond the formula at 45 arrivals a second.
+MIXED_OVERHEAD = 0.001
 # An idle server's first token takes this much longer than its step.
 _FRONT_SECONDS = 0.0035
 _HOST_SECONDS = 0.001

@@ -65,8 +65,8 @@ class Rows:
 
     def _figures(self, name: str) -> dict[str, Any]:
         if name in _OPTIONS:
-            rate = self._measure(_OPTIONS[name]).output_tokens_per_second
-            return {"output_tokens_per_second": rate, "share_of_greedy": rate / self._greedy_rate}
+            greedy, rate = self._greedy_rate, self._measure(_OPTIONS[name]).output_tokens_per_second
+            return {"output_tokens_per_second": rate, "share_of_greedy": rate / greedy}
         if name in _RATES:
             result = self._measure(_RATES[name])
             return {"output_tokens_per_second": result.output_tokens_per_second, "preemptions": result.preemptions}
@@ -82,6 +82,8 @@ class Rows:
 
     @functools.cached_property
     def _greedy_rate(self) -> float:
+        # A server's first whole run is slower than later ones.
+        self._measure(_GREEDY)
         return self._measure(_GREEDY).output_tokens_per_second
 
     @functools.cached_property

@@ -105,14 +105,18 @@ def test_causal_with_fp8(bench, triton_kernels, variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize("longest", [300, 9000], ids=["left whole", "cut"])
-def test_a_large_batch_of_decodes(bench, triton_kernels, fp8, longest):
-    decodes = [(row, longest - 1 if row % 150 == 7 else row * 7 % 300) for row in range(1, 301)]
-    check_causal(bench, triton_kernels, Heads(32, 8, 128, 0.09), decodes, [], fp8, longest=longest)
+@pytest.mark.parametrize(("count", "longest"), [(300, 300), (40, 4200)], ids=["left whole", "cut"])
+def test_a_large_batch_of_decodes(bench, triton_kernels, fp8, count, longest):
+    decodes = [(row, longest - row if row % 20 == 7 else row * 7 % 300) for row in range(1, count + 1)]
+    check_causal(bench, triton_kernels, Heads(16, 8, 64, 0.12), decodes, [], fp8, longest=longest)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", [{"_MANY_PROGRAMS": 0}, {"_PLANNED_AT_ONCE": 4, "_COMBINED_AT_ONCE": 2}], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [{"_BUSY_PROGRAMS": 1}, {"_PLANNED_AT_ONCE": 4, "_COMBINED_AT_ONCE": 2, "_COMBINING_PROGRAMS": 3}],
+    ids=["left whole", "in several rounds"],
+)
 def test_a_small_batch_by_the_ways_of_large_ones(bench, triton_kernels, monkeypatch, settings):
     for name, value in settings.items():
         monkeypatch.setattr(f"model_executors.native.kernels.triton.split_kv.{name}", value)

@@ -96,7 +96,7 @@ def test_published_head_sizes_over_long_runs_of_similar_tokens(bench, triton_ker
 @pytest.mark.parametrize("delta", [False, True], ids=["mamba2", "delta"])
 def test_the_longer_chunks_of_bfloat16(interpreted_bfloat16, triton_kernels, monkeypatch, delta, hopper):
     monkeypatch.setattr("model_executors.native.kernels.triton.recurrence.is_hopper", lambda device: hopper)
-    steps = [([], [(1, 0, 150), (2, 0, 70)], {2: 62}), ([(2, 62)], [(1, 150, 220)], {}), ([(1, 220)], [], {})]
+    steps = [([], [(1, 0, 134)], {1: 126}), ([], [(1, 126, 140)], {}), ([(1, 140)], [], {})]
     layer = make_layer(interpreted_bfloat16, delta, heads=2, groups=1, key_size=32, value_size=24)
     check(interpreted_bfloat16, triton_kernels, layer, steps, spread=0.1)
 

@@ -3,39 +3,42 @@ import random
 import pytest
 import torch
 
+from model_executors.native.kernels.protocol import Heads, Pages
 from tests.support.batches import make_batch, page_tables
 
-BLOCK = 64
+BLOCK, LONGEST = 64, 1 << 17
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_shares_are_equal_and_hold_each_key_once(bench, triton_kernels, monkeypatch, seed):
-    from model_executors.native.kernels.triton import split_kv
+def plan(bench, lengths, abreast):
+    from model_executors.native.kernels.triton.split_kv import SplitKv
 
-    rng = random.Random(seed)
-    room, count = rng.choice([1, 5, 99, 1500]), rng.choice([1, 40, 1300])
-    lengths = [0 if rng.random() < 0.1 else 1 + int(rng.lognormvariate(5, 2)) for _ in range(count)]
-    places = [(1, length - 1) if length else (0, 0) for length in lengths]
-    batch = make_batch(page_tables(1, 1, 16, device=bench.device)[0], places)
-    monkeypatch.setattr(split_kv, "resident_programs", lambda kernel, device: room)
-    splits = []
-    kind = split_kv.Kind(False, BLOCK, 1, 1, 32, None, 0, None, 1 << 20)
-    split_kv.SplitKv(batch).attend(splits.append, kind, torch.empty(count, 32, device=bench.device))
+    tables, _ = page_tables(1, LONGEST, 16, device=bench.device)
+    batch = make_batch(tables, [(1, length - 1) if length else (0, 0) for length in lengths])
+    return SplitKv(batch).split(
+        Heads(1, 1, 32, 1.0), Pages(torch.empty(2, 1, 16, 32), tables.pages), False, BLOCK, abreast, 32
+    )
 
-    pieces, read, parts, works = splits[-1].pieces.tolist(), [0] * count, {}, []
-    for piece in range(splits[-1].shares):
-        works.append(0)
-        while piece >= 0:
-            token, _, length, start, end, part, piece, _ = pieces[piece]
-            if start < end:
-                assert (length, start) == (lengths[token], read[token])
-                assert (part < 0) == (end - start == length)
-                assert part < 0 or parts.setdefault(part, token) == token
-                read[token] = end
-                works[-1] += -(-(end - start) // BLOCK)
+
+@pytest.mark.parametrize("count", [1, 40, 1300])
+@pytest.mark.parametrize("abreast", [1, 8, 3000])
+def test_the_pieces_hold_each_key_once(bench, triton_kernels, count, abreast):
+    rng = random.Random(count + abreast)
+    lengths = [0 if rng.random() < 0.1 else min(1 + int(rng.lognormvariate(5, 2)), LONGEST) for _ in range(count)]
+    split = plan(bench, lengths, abreast)
+    read, owners = [0] * count, []
+    for token, _, length, start, end, part in split.pieces.tolist():
+        if start < end:
+            assert (length, start, start % BLOCK) == (lengths[token], read[token], 0)
+            assert part == (-1 if end - start == length else len(owners))
+            owners += [token] * (part >= 0)
+            read[token] = end
     assert read == lengths
-    assert splits[-1].shares <= room
-    assert max(works) <= -(-(sum(works) + count) // len(works))
-    cut, *cuts = splits[-1].cuts.tolist()
-    listed = [token for token, spanned in zip(cuts[: 3 * cut : 3], cuts[2::3], strict=False) for _ in range(spanned)]
-    assert listed == list(parts.values())
+    assert len(owners) <= len(split.parts)
+    listed = [(token, first + index) for token, first, parts in split.cuts.tolist() for index in range(parts)]
+    assert listed == [(token, part) for part, token in enumerate(owners)]
+
+
+def test_a_long_sequence_is_cut_also_in_a_graph_with_room_for_many(bench, triton_kernels):
+    pieces = plan(bench, [200] * 99 + [20_000] + [0] * 924, abreast=8).pieces
+    assert (pieces[:, 4] - pieces[:, 3]).max() == 512
+    assert ((pieces[:, 3] == 0) & (pieces[:, 4] == 200)).sum() == 99

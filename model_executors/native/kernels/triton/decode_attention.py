@@ -1,6 +1,6 @@
 """Attention of single tokens over paged keys. One program reads a key head once for all its query heads."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
@@ -20,7 +20,7 @@ from model_executors.native.kernels.triton.attention_scores import (
     to_scores,
 )
 from model_executors.native.kernels.triton.launch import await_inputs, inverse, narrow, overlap
-from model_executors.native.kernels.triton.split_kv import NONE, Kind, Split, SplitKv, read_piece
+from model_executors.native.kernels.triton.split_kv import WHOLE, SplitKv, combine, read_piece
 from model_executors.native.kernels.weight import FP8
 
 _GROUP_BLOCK = 16
@@ -30,6 +30,7 @@ class Tuning(NamedTuple):
     block: int
     warps: int
     stages: int
+    # Where the assembler would take a few more, and so fit fewer programs.
     registers: int | None = None
 
 
@@ -37,8 +38,10 @@ def tuning(size: int, dtype: torch.dtype) -> Tuning:
     if size > 256:
         return Tuning(16, 4, 1 if dtype.itemsize == 4 else 3)
     if size * dtype.itemsize > 256:
-        return Tuning(32, 4, 3)
-    return Tuning(64, 2, 2 if dtype == FP8 else 3)
+        return Tuning(32, 4, 3, 128 if dtype.itemsize == 2 else None)
+    if dtype == FP8:
+        return Tuning(64, 2, 2)
+    return Tuning(64, 2, 3, 128 if size == 64 and dtype.itemsize == 2 else None)
 
 
 def attend_decodes(
@@ -48,17 +51,15 @@ def attend_decodes(
     constants = head_constants(heads)
     abreast = heads.keys * triton.cdiv(heads.queries // heads.keys, _GROUP_BLOCK)
     tuned = tuning(constants["SIZE_BLOCK"], pages.data.dtype)
-
-    def launch(split: Split) -> Any:
-        return _attend_decodes[(split.shares * abreast,)](
-            q, pages.data, out, split.pieces, split.parts, split.tops, position_bias(heads), heads.null_logits,
-            pages.table, pages.table.stride(0), page_count, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
-            Q_STRIDE=q.stride(0), PAGE=page_size, PAGE_STRIDE=pages.page_stride, GROUP_BLOCK=_GROUP_BLOCK,
-            BLOCK=tuned.block, PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
-            num_warps=tuned.warps, num_stages=tuned.stages, maxnreg=tuned.registers, **constants, **overlap(q.device),
-        )  # fmt: skip
-
-    splits.attend(launch, Kind.of(heads, pages, cross, tuned.block, abreast, heads.size), out, fp8_scale)
+    split = splits.split(heads, pages, cross, tuned.block, abreast, heads.size)
+    _attend_decodes[(len(split.pieces) * abreast,)](
+        q, pages.data, out, split.pieces, split.parts, split.tops, position_bias(heads), heads.null_logits,
+        pages.table, pages.table.stride(0), page_count, heads.scale * pages.scale, pages.scale, inverse(fp8_scale),
+        Q_STRIDE=q.stride(0), PAGE=page_size, PAGE_STRIDE=pages.page_stride, GROUP_BLOCK=_GROUP_BLOCK,
+        BLOCK=tuned.block, PAIRED=pages.data.dtype == FP8 and heads.size % 2 == 0 and q.dtype != torch.float32,
+        num_warps=tuned.warps, num_stages=tuned.stages, maxnreg=tuned.registers, **constants, **overlap(q.device),
+    )  # fmt: skip
+    combine(split, out, fp8_scale)
 
 
 @triton.jit(do_not_specialize=["table_ptr", "table_stride", "page_count"])
@@ -77,40 +78,22 @@ def _attend_decodes(
     head = key_head * GROUP + tl.minimum(member, GROUP - 1)
     columns = tl.arange(0, SIZE_BLOCK)[None, :]
     inside = (member < GROUP)[:, None] & (columns < SIZE)
+
+    await_inputs(OVERLAP)
+    token, row, length, start, end, part = read_piece(pieces_ptr, tl.program_id(0) // (KEYS * GROUP_BLOCKS))
+    if start >= end:
+        return
+    skipped = skipped_keys(length - 1, WINDOW, SINKS, BLOCK, CHUNK)
+    q = tl.load(q_ptr + token * Q_STRIDE + head[:, None] * SIZE + columns, inside, 0.0)
+    if cache_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
+        # The hardware widens FP8 to float16, but not to bfloat16.
+        q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
+
     head_stride = page_count.to(tl.int64) * (PAGE_STRIDE * SIZE)
     k_ptr = cache_ptr + key_head * head_stride
     v_ptr = k_ptr + KEYS * head_stride
+    table_ptr += row * table_stride
 
-    await_inputs(OVERLAP)
-    piece = tl.program_id(0) // (KEYS * GROUP_BLOCKS)
-    while piece != NONE:
-        token, row, length, start, end, part, piece = read_piece(pieces_ptr, piece)
-        if start < end:
-            q = tl.load(q_ptr + token * Q_STRIDE + (head[:, None] * SIZE + columns), inside, 0.0)
-            if cache_ptr.dtype.element_ty == tl.float8e4nv and q.dtype == tl.bfloat16:
-                # The hardware widens FP8 to float16, but not to bfloat16.
-                q = tl.clamp(q.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
-            result, log_sum = _attend_piece(
-                q, k_ptr, v_ptr, table_ptr + row * table_stride, bias_ptr, null_ptr, head, length, start, end,
-                scale, value_scale, SIZE, SOFT_CAP, WINDOW, SINKS, CHUNK, REACH, PAGE, PAGE_STRIDE, BLOCK, PAIRED,
-            )  # fmt: skip
-            places = head[:, None] * SIZE + columns
-            if part == NONE:
-                tl.store(out_ptr + token * (QUERIES * SIZE) + places, narrow(result, out_ptr, inverse_scale), inside)
-            elif parts_ptr is not None:
-                tl.store(tops_ptr + part * QUERIES + head, log_sum, member < GROUP)
-                tl.store(parts_ptr + part * (QUERIES * SIZE) + places, result, inside)
-
-
-@triton.jit
-def _attend_piece(
-    q, k_ptr, v_ptr, row_ptr, bias_ptr, null_ptr, head, length, start, end, scale, value_scale,
-    SIZE: tl.constexpr, SOFT_CAP: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, CHUNK: tl.constexpr,
-    REACH: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, PAIRED: tl.constexpr,
-):  # fmt: skip
-    GROUP_BLOCK: tl.constexpr = q.shape[0]
-    SIZE_BLOCK: tl.constexpr = q.shape[1]
-    columns, skipped = tl.arange(0, SIZE_BLOCK)[None, :], skipped_keys(length - 1, WINDOW, SINKS, BLOCK, CHUNK)
     top = tl.full([GROUP_BLOCK], NO_SCORE, tl.float32)
     total = tl.zeros([GROUP_BLOCK], tl.float32)
     if null_ptr is not None:
@@ -120,7 +103,7 @@ def _attend_piece(
     for block in range(start, end, BLOCK):
         keys = block_keys(block, skipped, SINKS, BLOCK)
         visible = in_window(keys < length, keys, length - 1, WINDOW, SINKS, CHUNK)
-        slots = (tl.load(row_ptr + keys // PAGE, visible, 0) * PAGE_STRIDE + keys % PAGE).to(tl.int64)[:, None]
+        slots = (tl.load(table_ptr + keys // PAGE, visible, 0) * PAGE_STRIDE + keys % PAGE).to(tl.int64)[:, None]
         k = tl.load(k_ptr + slots * SIZE + columns, visible[:, None] & (columns < SIZE), 0.0)
         products = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
         scores = to_scores(products, scale, keys[None, :] - (length - 1), head[:, None], bias_ptr, SOFT_CAP, REACH)
@@ -136,7 +119,15 @@ def _attend_piece(
             acc = tl.dot(weights, v.to(q.dtype), acc * factor, input_precision="ieee")
     if PAIRED:
         acc = tl.interleave(acc, odd_acc)
-    return acc * (value_scale / total)[:, None], top + tl.log2(total)
+
+    result = acc * (value_scale / total)[:, None]
+    if part == WHOLE:
+        at = token * QUERIES + head
+        tl.store(out_ptr + at[:, None] * SIZE + columns, narrow(result, out_ptr, inverse_scale), inside)
+    elif parts_ptr is not None:
+        place = part * QUERIES + head
+        tl.store(tops_ptr + place, top + tl.log2(total), member < GROUP)
+        tl.store(parts_ptr + place[:, None] * SIZE + columns, result, inside)
 
 
 @triton.jit

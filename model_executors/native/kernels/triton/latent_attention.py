@@ -1,7 +1,6 @@
 """MLA over the cached latents: all heads have the same key, and its start is the value, so one read serves them all."""
 
-from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -18,7 +17,7 @@ from model_executors.native.kernels.triton.attention_scores import (
 )
 from model_executors.native.kernels.triton.flash_attention import widen
 from model_executors.native.kernels.triton.launch import await_inputs, narrow, overlap
-from model_executors.native.kernels.triton.split_kv import NONE, Kind, Split, SplitKv, read_piece
+from model_executors.native.kernels.triton.split_kv import WHOLE, Split, SplitKv, combine, read_piece
 
 
 class Tuning(NamedTuple):
@@ -52,25 +51,21 @@ def attend_latents(
     q: Tensor, q_rotary: Tensor, out: Tensor, batch: Batch, splits: SplitKv, heads: Heads, pages: Pages
 ) -> None:
     rank, turned = q.shape[2], q_rotary.shape[2]
-
-    def launch(tuned: Tuning, abreast: int, split: Split | None) -> Any:
-        return _attend_latents[((split.shares if split else len(batch.tiles)) * abreast,)](
-            q, q_rotary, pages.data, out, split.pieces if split else batch.tiles, split and split.parts,
-            split and split.tops, batch.rows, batch.positions, pages.table,
-            pages.table.stride(0), q.stride(0), q.stride(1), heads.scale * pages.scale, pages.scale,
+    for tiles, count in ((False, len(batch.decode_lens)), (True, len(batch.tiles))):
+        if not count:
+            continue
+        tuned = tuning(tiles, q.element_size())
+        abreast = triton.cdiv(heads.queries * (TILE_SIZE if tiles else 1), tuned.rows)
+        split = Split(batch.tiles) if tiles else splits.split(heads, pages, False, tuned.keys, abreast, rank)
+        _attend_latents[(len(split.pieces) * abreast,)](
+            q, q_rotary, pages.data, out, split.parts, split.tops, split.pieces, batch.rows, batch.positions,
+            pages.table, pages.table.stride(0), q.stride(0), q.stride(1), heads.scale * pages.scale, pages.scale,
             QUERIES=heads.queries, RANK=rank, TURNED=turned, RANK_BLOCK=_block(rank), TURNED_BLOCK=_block(turned),
             WINDOW=heads.window, SINKS=heads.sinks if heads.window else 0, ROTARY_STRIDE=q_rotary.stride(1),
-            PAGE=pages.data.shape[2], PAGE_STRIDE=pages.page_stride, TILES=split is None, ABREAST=abreast,
-            ROWS=tuned.rows, BLOCK=tuned.keys, num_warps=tuned.warps, num_stages=tuned.stages, **overlap(q.device),
+            PAGE=pages.data.shape[2], PAGE_STRIDE=pages.page_stride, TILES=tiles, ABREAST=abreast, ROWS=tuned.rows,
+            BLOCK=tuned.keys, num_warps=tuned.warps, num_stages=tuned.stages, **overlap(q.device),
         )  # fmt: skip
-
-    if len(batch.decode_lens):
-        tuned = tuning(False, q.element_size())
-        abreast = triton.cdiv(heads.queries, tuned.rows)
-        splits.attend(partial(launch, tuned, abreast), Kind.of(heads, pages, False, tuned.keys, abreast, rank), out)
-    if len(batch.tiles):
-        tuned = tuning(True, q.element_size())
-        launch(tuned, triton.cdiv(heads.queries * TILE_SIZE, tuned.rows), None)
+        combine(split, out)
 
 
 def _block(size: int) -> int:
@@ -115,7 +110,7 @@ def _turn(in_ptr, out_ptr, left, right, inside, cos, sin, inverse_scale):
 
 @triton.jit(do_not_specialize=["work_ptr", "rows_ptr", "positions_ptr", "table_ptr", "table_stride"])
 def _attend_latents(
-    q_ptr, q_rotary_ptr, cache_ptr, out_ptr, work_ptr, parts_ptr, tops_ptr, rows_ptr, positions_ptr,
+    q_ptr, q_rotary_ptr, cache_ptr, out_ptr, parts_ptr, tops_ptr, work_ptr, rows_ptr, positions_ptr,
     table_ptr, table_stride, token_stride, head_stride, scale, value_scale,
     QUERIES: tl.constexpr, RANK: tl.constexpr, TURNED: tl.constexpr, RANK_BLOCK: tl.constexpr,
     TURNED_BLOCK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, ROTARY_STRIDE: tl.constexpr,
@@ -124,51 +119,52 @@ def _attend_latents(
 ):  # fmt: skip
     """`work_ptr` is the batch's tiles, or else the pieces of its decoding tokens: such a token is a tile of one."""
     # Last tiles first: they have the most keys, and the short ones then fill the gaps.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    program = tl.num_programs(0) - 1 - tl.program_id(0) if TILES else tl.program_id(0)
     work, first_row = program // ABREAST, program % ABREAST * ROWS
-    own = first_row + tl.arange(0, ROWS)[:, None]
-    columns, turned = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, TURNED_BLOCK)[None, :]
     await_inputs(OVERLAP)
-    while work != NONE:
-        if TILES:
-            first, tokens = tl.load(work_ptr + 2 * work), tl.load(work_ptr + 2 * work + 1)
-            row, position, work = tl.load(rows_ptr + first), tl.load(positions_ptr + first), tl.full([], NONE, tl.int32)
-            part = work
-        else:
-            first, row, length, start, stop, part, work = read_piece(work_ptr, work)
-            position, tokens = length - 1, 1
-        earliest = position + first_row // QUERIES
-        end = position + tl.minimum((first_row + ROWS - 1) // QUERIES + 1, tokens)
-        skipped = skipped_keys(earliest, WINDOW, SINKS, BLOCK)
-        if TILES:
-            start, stop = 0, tl.where(first_row < tokens * QUERIES, end - skipped, 0)
-        if start < stop:
-            real, queries, at = own < tokens * QUERIES, position + own // QUERIES, first.to(tl.int64) * QUERIES + own
-            inside, row_ptr = real & (columns < RANK), table_ptr + row * table_stride
-            q = tl.load(q_ptr + at // QUERIES * token_stride + at % QUERIES * head_stride + columns, inside, 0.0)
-            q_rotary = tl.load(q_rotary_ptr + at * ROTARY_STRIDE + turned, real & (turned < TURNED), 0.0)
+    if TILES:
+        first, tokens = tl.load(work_ptr + 2 * work), tl.load(work_ptr + 2 * work + 1)
+        row, position, part = tl.load(rows_ptr + first), tl.load(positions_ptr + first), WHOLE
+    else:
+        first, row, length, start, stop, part = read_piece(work_ptr, work)
+        position, tokens = length - 1, 1
+    earliest = position + first_row // QUERIES
+    end = position + tl.minimum((first_row + ROWS - 1) // QUERIES + 1, tokens)
+    skipped = skipped_keys(earliest, WINDOW, SINKS, BLOCK)
+    if TILES:
+        start, stop = 0, tl.where(first_row < tokens * QUERIES, end - skipped, 0)
+    if start >= stop:
+        return
 
-            top = tl.full([ROWS], NO_SCORE, tl.float32)
-            total = tl.zeros([ROWS], tl.float32)
-            acc = tl.zeros([ROWS, RANK_BLOCK], tl.float32)
-            for block in range(start, stop, BLOCK):
-                keys = block_keys(block, skipped, SINKS, BLOCK)
-                live = in_window(keys < end, keys, earliest, WINDOW, SINKS)
-                slots = tl.load(row_ptr + keys // PAGE, live, 0) * PAGE_STRIDE + keys % PAGE
-                key_ptr = cache_ptr + slots.to(tl.int64)[:, None] * (RANK + TURNED)
-                latent = widen(tl.load(key_ptr + columns, live[:, None] & (columns < RANK), 0.0), q.dtype)
-                rotary = widen(tl.load(key_ptr + RANK + turned, live[:, None] & (turned < TURNED), 0.0), q.dtype)
-                scores = tl.dot(q_rotary, tl.trans(rotary), input_precision="ieee")
-                scores = tl.dot(q, tl.trans(latent), scores, input_precision="ieee")
-                visible = in_window(keys[None, :] <= queries, keys[None, :], queries, WINDOW, SINKS)
-                scores = tl.where(visible, scores, -float("inf"))
-                weights, factor, top, total = softmax_step(scores, scale, top, total)
-                acc = tl.dot(weights.to(q.dtype), latent, acc * factor, input_precision="ieee")
+    own = first_row + tl.arange(0, ROWS)[:, None]
+    real, queries, at = own < tokens * QUERIES, position + own // QUERIES, first.to(tl.int64) * QUERIES + own
+    columns, turned = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, TURNED_BLOCK)[None, :]
+    inside = real & (columns < RANK)
+    q = tl.load(q_ptr + at // QUERIES * token_stride + at % QUERIES * head_stride + columns, inside, 0.0)
+    q_rotary = tl.load(q_rotary_ptr + at * ROTARY_STRIDE + turned, real & (turned < TURNED), 0.0)
+    table_ptr += row * table_stride
 
-            total = tl.maximum(total, 1e-30)
-            result = acc * (value_scale / total)[:, None]
-            if part == NONE:
-                tl.store(out_ptr + at * RANK + columns, result.to(out_ptr.dtype.element_ty), inside)
-            elif parts_ptr is not None:
-                tl.store(tops_ptr + part * QUERIES + own, (top + tl.log2(total))[:, None], real)
-                tl.store(parts_ptr + (part * QUERIES + own) * RANK + columns, result, inside)
+    top = tl.full([ROWS], NO_SCORE, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    acc = tl.zeros([ROWS, RANK_BLOCK], tl.float32)
+    for block in range(start, stop, BLOCK):
+        keys = block_keys(block, skipped, SINKS, BLOCK)
+        live = in_window(keys < end, keys, earliest, WINDOW, SINKS)
+        slots = tl.load(table_ptr + keys // PAGE, live, 0) * PAGE_STRIDE + keys % PAGE
+        key_ptr = cache_ptr + slots.to(tl.int64)[:, None] * (RANK + TURNED)
+        latent = widen(tl.load(key_ptr + columns, live[:, None] & (columns < RANK), 0.0), q.dtype)
+        rotary = widen(tl.load(key_ptr + RANK + turned, live[:, None] & (turned < TURNED), 0.0), q.dtype)
+        scores = tl.dot(q_rotary, tl.trans(rotary), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(latent), scores, input_precision="ieee")
+        visible = in_window(keys[None, :] <= queries, keys[None, :], queries, WINDOW, SINKS)
+        weights, factor, top, total = softmax_step(tl.where(visible, scores, -float("inf")), scale, top, total)
+        acc = tl.dot(weights.to(q.dtype), latent, acc * factor, input_precision="ieee")
+
+    total = tl.maximum(total, 1e-30)
+    result = acc * (value_scale / total)[:, None]
+    if part == WHOLE:
+        tl.store(out_ptr + at * RANK + columns, result.to(out_ptr.dtype.element_ty), inside)
+    elif parts_ptr is not None:
+        place = part * QUERIES + own
+        tl.store(tops_ptr + place, (top + tl.log2(total))[:, None], real)
+        tl.store(parts_ptr + place * RANK + columns, result, inside)

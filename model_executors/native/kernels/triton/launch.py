@@ -13,8 +13,6 @@ from model_executors.native.kernels.weight import FP8
 from model_formats.spec.weight_formats import FP8_MAX
 
 _FP8_MAX = tl.constexpr(FP8_MAX)
-# Few, since the interpreter runs them in turn, but enough to cut work into shares.
-_INTERPRETED_PROGRAMS = 8
 # Gluon's interface still changes, so it is only used with the versions that are known to compile our kernel.
 HAS_GLUON = (3, 6) <= tuple(map(int, triton.__version__.split(".")[:2])) <= (3, 9)
 
@@ -37,18 +35,6 @@ def is_hopper(device: torch.device) -> bool:
 def multiprocessors(device: torch.device) -> int:
     """Triton's interpreter has none, and runs its programs in turn."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
-
-
-def resident_programs(kernel: Any, device: torch.device) -> int:
-    """How many programs of a compiled kernel the device runs at once, by CUDA's rules of occupancy."""
-    if device.type != "cuda":
-        return _INTERPRETED_PROGRAMS
-    card, warps = torch.cuda.get_device_properties(device), kernel.metadata.num_warps
-    # Each quarter of a multiprocessor has 16,384 registers, which a thread gets in eights.
-    by_registers = 4 * (16_384 // (32 * 8 * triton.cdiv(kernel.n_regs, 8))) // warps
-    by_memory = card.shared_memory_per_multiprocessor // (128 * triton.cdiv(kernel.metadata.shared, 128) + 1024)
-    by_threads = card.max_threads_per_multi_processor // (32 * warps)
-    return int(card.multi_processor_count * max(1, min(by_registers, by_memory, by_threads, 16)))
 
 
 @triton.jit

@@ -35,7 +35,7 @@ class Tuning(NamedTuple):
 
 def tuning(vqk: Tensor, block: int, tiles: bool) -> Tuning:
     if not tiles:
-        return Tuning(1, 32 if block <= 128 else 16, 4, 1, 128)
+        return Tuning(1, 8 if block <= 128 else 4, 1, 1, 128)
     # Of the 16-bit types only bfloat16 has the range of a state, so the others are multiplied in float32.
     if vqk.dtype != torch.bfloat16:
         return Tuning(_LEAST_SIDE, 32, 4, 1)

@@ -36,12 +36,14 @@ def decodes(context: int, *batches: int) -> list[Case]:
     return [Case("decode", batch, context) for batch in batches]
 
 
+PROMPT_CASES = [Case("prefill", 1, 2048), Case("prefill", 4, 2048)]
 LLAMA_CASES = [
     *decodes(192, 1, 8, 64, 256, 1024),
     *decodes(1500, 1, 256),
-    *(Case("prefill", sequences, context) for sequences, context in [(1, 128), (64, 128), (4, 2048), (1, 8192)]),
+    *(Case("prefill", sequences, context) for sequences, context in [(1, 128), (64, 128), (1, 8192)]),
+    *PROMPT_CASES,
 ]
-WEIGHT_ONLY_CASES = [*decodes(192, 1, 16, 32, 64, 256, 1024), Case("prefill", 1, 128), Case("prefill", 4, 2048)]
+WEIGHT_ONLY_CASES = [*decodes(192, 1, 16, 32, 64, 256, 1024), Case("prefill", 1, 128), *PROMPT_CASES]
 EXPERT_CASES = [*decodes(192, 1, 32, 1024), Case("prefill", 4, 2048)]
 FP8 = {"quantization": "fp8", "kv_cache_quantization": "fp8"}
 MODELS: dict[str, tuple[str, dict[str, Any], list[Case]]] = {

@@ -31,7 +31,7 @@ from service_core.options.load import LoadOptions
 CACHE_TOKENS = 920_000
 # Requests at once, and tokens in and out.
 SATURATED = [(2048, 128, 128), (448, 1000, 1000), (400, 2048, 128), (128, 5000, 500), (36, 20_000, 2000)]
-# What the card's steps take beyond the formula at 45 arrivals a second.
+# What steps take beyond the formula at 45 arrivals a second, if no long context holds up their attention.
 MIXED_OVERHEAD = 0.001
 # An idle server's first token takes this much longer than its step.
 _FRONT_SECONDS = 0.0035

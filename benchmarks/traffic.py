@@ -82,7 +82,7 @@ class Rows:
 
     @functools.cached_property
     def _greedy_rate(self) -> float:
-        # A server's first whole run is slower than later ones.
+        # So that no compared run is the server's first, which may be slower.
         self._measure(_GREEDY)
         return self._measure(_GREEDY).output_tokens_per_second
 

@@ -105,10 +105,16 @@ def test_causal_with_fp8(bench, triton_kernels, variant):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("fp8", [False, True])
-@pytest.mark.parametrize(("count", "longest"), [(300, 300), (40, 4200)], ids=["left whole", "cut"])
-def test_a_large_batch_of_decodes(bench, triton_kernels, fp8, count, longest):
-    decodes = [(row, longest - row if row % 20 == 7 else row * 7 % 300) for row in range(1, count + 1)]
-    check_causal(bench, triton_kernels, Heads(16, 8, 64, 0.12), decodes, [], fp8, longest=longest)
+def test_a_decode_batch_too_large_to_split(bench, triton_kernels, fp8):
+    decodes = [(row, row * 7 % 300) for row in range(1, 301)]
+    check_causal(bench, triton_kernels, Heads(32, 8, 128, 0.09), decodes, [], fp8)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True])
+def test_long_contexts_among_many_short_ones(bench, triton_kernels, fp8):
+    decodes = [(row, 4200 - row if row % 20 == 7 else row * 7 % 300) for row in range(1, 41)]
+    check_causal(bench, triton_kernels, Heads(16, 8, 64, 0.12), decodes, [], fp8, longest=4200)
 
 
 @pytest.mark.slow

@@ -48,7 +48,7 @@ class Heads:
     size: int
     scale: float
     soft_cap: float | None = None
-    # A token sees the last `window` tokens, itself included, and the first `sinks`.
+    # A token sees the last `window` tokens, itself included, and the first `sinks`. Without a window that is 0.
     window: int | None = None
     sinks: int = 0
     # With a `window` no longer than this: of that window, a token sees only its own run of this many positions.

@@ -21,7 +21,7 @@ def head_constants(heads: Heads) -> dict[str, Any]:
         "SIZE_BLOCK": max(triton.next_power_of_2(heads.size), 32),
         "SOFT_CAP": heads.soft_cap,
         "WINDOW": heads.window,
-        "SINKS": heads.sinks if heads.window else 0,
+        "SINKS": heads.sinks,
         "CHUNK": heads.chunk,
         "REACH": 0 if heads.relative_bias is None else heads.relative_bias.shape[1] // 2,
     }

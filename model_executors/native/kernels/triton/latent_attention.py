@@ -61,7 +61,7 @@ def attend_latents(
             q, q_rotary, pages.data, out, split.parts, split.tops, split.pieces, batch.rows, batch.positions,
             pages.table, pages.table.stride(0), q.stride(0), q.stride(1), heads.scale * pages.scale, pages.scale,
             QUERIES=heads.queries, RANK=rank, TURNED=turned, RANK_BLOCK=_block(rank), TURNED_BLOCK=_block(turned),
-            WINDOW=heads.window, SINKS=heads.sinks if heads.window else 0, ROTARY_STRIDE=q_rotary.stride(1),
+            WINDOW=heads.window, SINKS=heads.sinks, ROTARY_STRIDE=q_rotary.stride(1),
             PAGE=pages.data.shape[2], PAGE_STRIDE=pages.page_stride, TILES=tiles, ABREAST=abreast, ROWS=tuned.rows,
             BLOCK=tuned.keys, num_warps=tuned.warps, num_stages=tuned.stages, **overlap(q.device),
         )  # fmt: skip

@@ -43,12 +43,12 @@ class SplitKv:
 
     def split(self, heads: Heads, pages: Pages, cross: bool, block: int, abreast: int, size: int) -> Split:
         """For a kernel in which `abreast` programs take a piece, each for some of the heads."""
-        sinks, longest = heads.sinks if heads.window else 0, pages.table.shape[1] * pages.data.shape[2]
-        kind = heads.queries, heads.window, sinks, heads.chunk, longest, cross, block, abreast, size
+        longest = pages.table.shape[1] * pages.data.shape[2]
+        kind = heads.queries, heads.window, heads.sinks, heads.chunk, longest, cross, block, abreast, size
         if kind in self._splits:
             return self._splits[kind]
         batch, lens = self._batch, self._batch.decode_lens
-        tokens, reach = len(lens), min(longest, (heads.window or longest) + sinks)
+        tokens, reach = len(lens), min(longest, (heads.window or longest) + heads.sinks)
         most = min(triton.cdiv(reach, block), _MOST_PIECES)
         if 2 * tokens * abreast > _BUSY_PROGRAMS and reach < _LONG_CONTEXT:
             most = 1
@@ -61,7 +61,7 @@ class SplitKv:
             split = Split(split.pieces, cuts, parts, parts.new_empty(parts.shape[:2]))
         _plan[(1,)](
             lens, batch.rows, batch.source_lens if cross else None, split.pieces, split.cuts,
-            tokens, len(split.pieces), most, busy, spare, WINDOW=heads.window, SINKS=sinks, CHUNK=heads.chunk,
+            tokens, len(split.pieces), most, busy, spare, WINDOW=heads.window, SINKS=heads.sinks, CHUNK=heads.chunk,
             BLOCK=block, LONG_PIECE=_LONG_PIECE // block, AT_ONCE=_PLANNED_AT_ONCE, num_warps=16,
             **overlap(lens.device),
         )  # fmt: skip

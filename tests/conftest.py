@@ -3,6 +3,7 @@ import os
 import shutil
 import signal
 import sys
+import tempfile
 import zlib
 
 import pytest
@@ -28,6 +29,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.support.services", "tests.trtllm.services"]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_temporary_folder(tmp_path_factory):
+    """An executor leaves logits in files for the runtime to delete, and many tests drive one without a runtime."""
+    # Asked first, so that pytest's own folder stays outside and outlasts the run.
+    tmp_path_factory.getbasetemp()
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        # PostgreSQL runs as another user.
+        os.chmod(folder, 0o711)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -28,7 +28,7 @@ _SOUGHT_CHARACTERS = 200
 
 
 def template_input(chat: Chat, chat_format: ChatFormat) -> tuple[Messages, Variables]:
-    turns, variables = _in_call_order(chat.messages), _own_variables(chat)
+    turns, variables = in_call_order(chat.messages), _own_variables(chat)
     if variables.get("continue_final_message") and turns and turns[-1].tool_calls:
         raise InvalidArgument("CHAT_REFUSED", "A last message with calls cannot be continued. Add their results.")
     if not chat_format.takes_later_system:
@@ -114,7 +114,7 @@ def _tool(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": {"name": tool.name, "description": tool.description, "parameters": schema}}
 
 
-def _in_call_order(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+def in_call_order(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Most templates leave ids out, so that only its place ties a result to its call."""
     ordered: list[ChatMessage] = []
     for are_results, group in itertools.groupby(messages, lambda each: each.role == "tool"):

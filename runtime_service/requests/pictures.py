@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from model_executors.protocol import Picture, TensorFile
 from model_formats.pictures.settings import Pictures
 from runtime_service.chat.conversation import Chat, ChatMessage, ContentPart
-from runtime_service.chat.templating import json_object
+from runtime_service.chat.templating import in_call_order, json_object
 from runtime_service.media.image import Images
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.inputs import Request
@@ -50,7 +50,8 @@ async def read_pictures(
         raise sees_nothing()
     _check(request)
     request = _for_chat_model(instance, settings, request) if settings.entry == "tokens" else _alone(settings, request)
-    files = request.chat.images if request.chat else request.images
+    sent = request.chat.images if request.chat else request.images
+    files = Chat(tuple(in_call_order(request.chat.messages))).images if request.chat else sent
     if len(files) > MAX_IMAGES:
         raise too_many("The chat", len(files), "images", MAX_IMAGES)
     pictures, texts, rows = [], [], 0
@@ -58,7 +59,8 @@ async def read_pictures(
         try:
             image = await images.read(data, instance.folder / "tokenizer", instance.scratch, held)
         except InvalidArgument as error:
-            raise InvalidArgument(error.reason, f"The picture at index {index} is refused. {error}") from None
+            message = f"The picture at index {sent.index(data)} is refused. {error}"
+            raise InvalidArgument(error.reason, message) from None
         pictures.append(Picture(file=TensorFile(image.processed.digest, image.path), rows=image.processed.rows))
         texts.append(image.processed.text)
         # The others need not be decoded.

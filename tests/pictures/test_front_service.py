@@ -76,6 +76,24 @@ def test_a_chat_with_several_pictures_is_transformers(client, served):
     assert client.tokenize(name, messages=[{"role": "user", "content": WHAT["text"]}]) == alone
 
 
+def test_a_picture_stays_with_its_result_when_results_come_out_of_order(client, served):
+    client.load("with-tools", served("llava")[0], dialect="hermes")
+    calls = [{"id": each, "type": "function", "function": {"name": "f", "arguments": "{}"}} for each in "ab"]
+
+    def logits(**pictures):
+        results = [
+            {"role": "tool", "tool_call_id": call, "content": [{"type": "image", "image": file}]}
+            for call, file in pictures.items()
+        ]
+        messages = [user(WHAT), {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+        return client.generate("with-tools", messages=messages, generation_logits=True, **GREEDY).generation_logits
+
+    in_order, out_of_order, swapped = logits(a=ONE, b=TWO), logits(b=TWO, a=ONE), logits(a=TWO, b=ONE)
+    client.unload("with-tools")
+    np.testing.assert_allclose(out_of_order, in_order, atol=2e-4)
+    assert not np.allclose(swapped, in_order, atol=0.01)
+
+
 def test_every_way_to_ask_gives_one_answer(client, served, tmp_path, monkeypatch, capsys):
     name, _ = served("llava")
     (exif := Image.Exif())[ExifTags.Base.Orientation] = 3

@@ -1,11 +1,13 @@
 """The grammar of one function's arguments, in each dialect's style. All that it allows fits the function's schema."""
 
+import contextlib
 import json
 import re
 from collections.abc import Callable
 from typing import Any
 
 from model_executors.guides.lark import Lark, either, literal, one_of, pattern, without
+from model_executors.guides.patterns import searching
 from model_formats.text.dialects.arguments import BRACKETS, NUMBERS, WORDS
 from model_formats.text.dialects.form import Function
 from model_formats.text.dialects.schemas import EXCLUSIVE, Schema, SchemaError, branches, without_truisms
@@ -123,10 +125,8 @@ class Arguments:
             most = int(schema["maxLength"]) if "maxLength" in schema else ""
             parts.append(pattern(f"(?s:.){{{int(schema.get('minLength', 0))},{most}}}"))
         if regex := schema.get("pattern"):
-            # A schema's pattern need only occur somewhere.
-            before, after = "" if regex.startswith("^") else "TEXT", "" if regex.endswith("$") else "TEXT"
-            inner = regex.removeprefix("^").removesuffix("$").replace("$|^", "|")
-            parts.append(f"({before} {pattern(inner)} {after})")
+            with contextlib.nullcontext() if self._strict else contextlib.suppress(SchemaError):
+                parts.append(searching(regex))
         return f"({' & '.join([*parts, without(literal(mark.strip()))])})" if parts else "TEXT"
 
     def _tag(self, key: str, schema: Any) -> str:

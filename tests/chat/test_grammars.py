@@ -1,7 +1,9 @@
 """A reply's grammar: it allows what a template writes, and whatever it allows parses and fits the schema."""
 
+import itertools
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
@@ -227,6 +229,32 @@ def test_what_cannot_be_enforced_is_refused_by_name_unless_the_tool_is_not_stric
     with pytest.raises(InvalidArgument, match=rf"(?s)tools: f cannot .*{word}.*strict"):
         model.matcher(form_for(named(name), [first, Tool("f", parameters=schema)]))
     assert not model.matcher(form_for(named(name), [Tool("f", parameters=schema, strict=False)])).is_error()
+
+
+def pattern_matcher(model, name, regex, strict=True):
+    schema = json.dumps({"properties": {"p": {"type": "string", "pattern": regex}}, "required": ["p"]})
+    return model.matcher(form_for(named(name), [Tool("f", parameters=schema, strict=strict)], choice="required"))
+
+
+@pytest.mark.parametrize(
+    "regex",
+    [
+        *("a", "^a", "a$", "a|b", "^a|b$", "a$|^b", "^a$|^b$", "^(a|b)$", "(^a+$)|(^b$)", "(?:^a|(b$))", "^(^a$|^b$)$"),
+        *(r"^a\$", r"\^a", r"^a\|b$", "^[^a]$", "[$|^]$", r"\(|^a", "(?i)^A|B$", "(a|b)x$", "^(a)|(b)$"),
+    ],
+)
+def test_a_raw_strings_pattern_is_searched_for(model, regex):
+    matcher = pattern_matcher(model, "qwen-xml", regex)
+    for value in map("".join, itertools.chain(*(itertools.product("abx$^|(", repeat=size) for size in (1, 2, 3)))):
+        call = f"<tool_call>\n<function=f>\n<parameter=p>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        assert model.accepts(matcher, call) == bool(re.search(regex, value)), value
+
+
+@pytest.mark.parametrize("regex", ["(^|/)a", "^(a$|b)", "(^a)(b)", "(?m)^a$"])
+def test_a_raw_strings_pattern_with_an_inner_anchor_is_refused_unless_the_tool_is_not_strict(model, regex):
+    with pytest.raises(InvalidArgument, match="anchor"):
+        pattern_matcher(model, "qwen-xml", regex)
+    assert not pattern_matcher(model, "qwen-xml", regex, strict=False).is_error()
 
 
 def test_a_tools_constant_that_looks_like_a_schema_is_kept_whole(model):

@@ -26,7 +26,7 @@ _ATTENTION: Names = {
 
 
 def deepseek_v2(given: HfConfig, tensors: Tensors) -> Mapped:
-    config = given.with_defaults(n_shared_experts=2, norm_topk_prob=False)
+    config = given.with_defaults(n_shared_experts=2, norm_topk_prob=False, rope_interleave=True)
     # transformers reads none of these, and DeepSeek's own code does.
     for key, supported in (("norm_topk_prob", False), ("scoring_func", "softmax"), ("rope_interleave", True)):
         config.only(key, supported)
@@ -80,7 +80,7 @@ def _attention(config: HfConfig) -> LatentAttention:
         value_size=config.size("v_head_dim"),
         kv_rank=config.size("kv_lora_rank"),
         q_rank=None if config.values.get("q_lora_rank", 0) is None else config.size("q_lora_rank"),
-        rope=replace(rope, style="gptj" if config.flag("rope_interleave", True) else "neox"),
+        rope=replace(rope, style="gptj" if config.on_if_absent("rope_interleave") else "neox"),
         # transformers does not give these norms `rms_norm_eps`.
         norm_epsilon=1e-6,
     )

@@ -77,7 +77,7 @@ def sigmoid_experts(config: HfConfig) -> Experts:
     shared_size = one.intermediate_size * config.get("n_shared_experts", int, 1)
     return replace(
         one.as_experts(
-            config.size("n_routed_experts"), config.size("num_experts_per_tok"), config.flag("norm_topk_prob", True)
+            config.size("n_routed_experts"), config.size("num_experts_per_tok"), config.on_if_absent("norm_topk_prob")
         ),
         scoring="sigmoid",
         scale=config.number("routed_scaling_factor", 1.0),

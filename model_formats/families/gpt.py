@@ -96,7 +96,7 @@ def gpt_neox(config: HfConfig, tensors: Tensors) -> Mapped:
 def falcon(config: HfConfig, tensors: Tensors) -> Mapped:
     bias, grouped = config.flag("bias", False), config.flag("new_decoder_architecture", False)
     attention = _attention(config, bias)
-    if grouped or config.flag("multi_query", True):
+    if grouped or config.on_if_absent("multi_query"):
         attention = replace(attention, num_kv_heads=config.size("num_kv_heads", attention.num_heads) if grouped else 1)
     if config.flag("alibi", False):
         attention = replace(attention, alibi_scale=attention.scale)
@@ -108,7 +108,7 @@ def falcon(config: HfConfig, tensors: Tensors) -> Mapped:
     if grouped and config.size("num_ln_in_parallel_attn", 2) == 2:
         spec = replace(spec, parallel_residual="separate_norms")
         norms = {"attention_norm": "ln_attn", "mlp_norm": "ln_mlp"}
-    elif grouped or config.flag("parallel_attn", True):
+    elif grouped or config.on_if_absent("parallel_attn"):
         spec = replace(spec, parallel_residual="shared_norm")
     return _bloom_mapped(spec, norms, config, tensors)
 

@@ -49,7 +49,7 @@ def _mamba(config: HfConfig) -> Mamba2:
         key_size=config.size("mamba_d_state", 256),
         value_size=config.size("mamba_expand", 2) * config.size("hidden_size") // heads,
         conv_width=config.size("mamba_d_conv", 4),
-        conv_bias=config.flag("mamba_conv_bias", True),
+        conv_bias=config.on_if_absent("mamba_conv_bias"),
     ).with_matrices(bias=config.flag("mamba_proj_bias", False))
 
 

@@ -75,6 +75,10 @@ class HfConfig:
     def flag(self, key: str, default: bool) -> bool:
         return self.get(key, bool, default)
 
+    def on_if_absent(self, key: str) -> bool:
+        """For a flag that null switches off."""
+        return self.flag(key, key not in self.values)
+
     def section(self, key: str) -> "HfConfig":
         return self.with_values(self.get(key, dict[str, Any], {}))
 

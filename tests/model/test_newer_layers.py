@@ -37,6 +37,8 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, 
 VARIANTS = [
     pytest.param("deepseek-v3", {"rope_scaling": YARN, "attention_bias": True}, id="yarn"),
     pytest.param("deepseek-v3", {"rope_interleave": False, "rms_norm_eps": 0.01}, id="halves"),
+    pytest.param("deepseek-v3", {"rope_interleave": None, "norm_topk_prob": None}, id="nulls"),
+    pytest.param("falcon", {"multi_query": None, "parallel_attn": None}, id="falcon-nulls"),
     pytest.param("deepseek-v2", {"topk_method": "greedy", "q_lora_rank": 24}, id="greedy"),
     pytest.param("nemotron-h", {"moe_latent_size": 40, "time_step_limit": [0.0, 1e308]}, id="latent-experts"),
     pytest.param("gemma4", SMALL_GEMMA4, id="small-gemma4", marks=needs_gemma4),
@@ -166,7 +168,10 @@ def test_a_prompt_tables_row_has_the_padding_tokens_embeddings_in_the_layers(tmp
     torch.testing.assert_close(model.decode(replace(batch, virtual=rows), cache), expected[0], atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("shape", "gigabytes"), [("gpt-oss-20b", 13.8), ("deepseek-v2-lite", 31.4)])
+@pytest.mark.parametrize(
+    ("shape", "gigabytes"),
+    [("gpt-oss-20b", 13.8), ("deepseek-v2-lite", 31.4), ("qwen3-30b-a3b", 61.06), ("gemma-3-27b", 54.02)],
+)
 def test_a_random_shape_has_the_published_models_size(shape, gigabytes):
     spec = plan_conversion(f"random:{shape}", BuildOptions()).spec.decoder
     assert stack_bytes(spec) / 1e9 == pytest.approx(gigabytes, abs=0.06)

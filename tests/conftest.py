@@ -5,6 +5,7 @@ import signal
 import sys
 import tempfile
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -38,7 +39,7 @@ def own_temporary_folder(tmp_path_factory):
     tmp_path_factory.getbasetemp()
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         # PostgreSQL runs as another user.
-        os.chmod(folder, 0o711)
+        Path(folder).chmod(0o711)
         patch.setattr(tempfile, "tempdir", folder)
         yield
 

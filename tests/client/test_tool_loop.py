@@ -20,7 +20,8 @@ QUESTION = {"role": "user", "content": "What is the temperature in Oslo?"}
 
 @pytest.fixture(scope="module")
 def granite(client):
-    client.build("ibm-granite/granite-4.0-350m", "granite", dtype="float32", verify=False, max_seq_len=1024).wait()
+    artifact = client.build("ibm-granite/granite-4.0-350m", "granite", dtype="float32", max_seq_len=1024).wait()
+    assert artifact.verification.kind == "compared"
     assert client.load("granite", kv_cache_tokens=4096).dialect == "hermes"
     yield "granite"
     client.unload("granite")

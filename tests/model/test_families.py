@@ -23,3 +23,16 @@ def test_logits_equal_transformers(family, device, source, tmp_path):
         ids = torch.tensor([sequences[index]])
         expected = reference(torch.tensor([sources[index]]), decoder_input_ids=ids) if sources else reference(ids)
         torch.testing.assert_close(logits, expected.logits[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", DECODERS)
+@torch.inference_mode()
+def test_bfloat16_strays_no_further_than_in_transformers(family, source, tmp_path):
+    checkpoint, ids = convert(source(family), tmp_path, dtype="bfloat16"), token_lists(300, 9)
+    ours = all_logits(load_transformer(checkpoint, torch.device("cuda"), max_positions=512), ids, decoded=8)[0]
+    exact, theirs = (
+        reference_model(source(family), dtype)(torch.tensor(ids[:1])).logits[0]
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert (ours - exact).norm(dim=-1).median() < 1.5 * (theirs - exact).norm(dim=-1).median()

@@ -3,18 +3,14 @@
 import math
 
 import pytest
-import torch
 
 from builder_service.convert import plan_conversion
-from model_executors.native.model import load_transformer
 from model_executors.protocol import Decoding, Request
 from model_formats.spec.tensors import stack_tensors
 from service_core.options.build import BuildOptions
-from tests.model import running
 from tests.native.cache_audit import audit
 from tests.native.driving import Driver, convert
 from tests.native.oracle import random_prompts
-from tests.support.tiny_models import reference_model
 
 
 @pytest.mark.parametrize("family", ["qwen3.5", pytest.param("nemotron-h", marks=pytest.mark.slow)])
@@ -63,20 +59,6 @@ def test_turns_that_lose_their_reasoning_and_a_system_prompt_are_reused(source, 
     assert recomputed(second, first) < 32
     assert recomputed(second + call + questions[2], second) < 32
     assert [recomputed(system + question, system) for question in questions[3:]] == [70, 70 % 16]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", ["granite4", "qwen3.5"])
-@torch.inference_mode()
-def test_bfloat16_strays_no_further_than_in_transformers(family, source, tmp_path):
-    checkpoint = running.convert(source(family), tmp_path, dtype="bfloat16")
-    ids = running.token_lists(300, 9)
-    ours = running.all_logits(load_transformer(checkpoint, torch.device("cuda"), max_positions=512), ids, decoded=8)[0]
-    exact, theirs = (
-        reference_model(source(family), dtype)(torch.tensor(ids[:1])).logits[0]
-        for dtype in (torch.float32, torch.bfloat16)
-    )
-    assert (ours - exact).norm(dim=-1).median() < 1.5 * (theirs - exact).norm(dim=-1).median()
 
 
 def test_the_random_qwen3_5_has_the_published_size():

@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -42,9 +44,12 @@ def random_model(shape: str, device: str) -> Any:
 def with_transformers(model: Any) -> Generate:
     def generate(prompts: torch.Tensor, length: int) -> int:
         ids = prompts.to(model.device)
-        output = model.generate(
-            ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, min_new_tokens=length, do_sample=False
-        )
+        # To decode, transformers 5.17 copies an expert's weights for each token, which is unfair to it in a batch.
+        grouped = mock.patch.object(model, "_optimize_model_for_decode", nullcontext, create=True)
+        with grouped if len(ids) > 1 else nullcontext():
+            output = model.generate(
+                ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, min_new_tokens=length, do_sample=False
+            )
         return output[:, 1 if model.config.is_encoder_decoder else ids.shape[1] :].cpu().numel()
 
     return generate

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import metadata
+from importlib import metadata, util
 from pathlib import Path
 
 import msgspec
@@ -47,7 +47,8 @@ def digest_builder() -> str:
         for path in package.rglob("*")
         if path.suffix in (".py", ".txt")
     }
-    return digest_value([code, metadata.version("transformers")])
+    # Without Pillow, a build leaves the vision tower out.
+    return digest_value([code, metadata.version("transformers"), util.find_spec("PIL") is not None])
 
 
 def shaping_options(options: BuildOptions, inputs: dict[str, Input]) -> BuildOptions:

@@ -74,7 +74,10 @@ async def read_pictures(
 
 
 def sees_nothing() -> InvalidArgument:
-    return _invalid("This model takes no pictures: its artifact has no vision tower.")
+    return _invalid(
+        "This model takes no pictures: its artifact has no vision tower. If its source has one, the build's notes say "
+        "why; a builder needs enginehouse[pictures]."
+    )
 
 
 def _check(request: Request) -> None:

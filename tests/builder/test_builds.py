@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import sys
 import urllib.request
 
 import grpc
@@ -10,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from builder_service.job.cache import digest_builder
 from tests.adapters.peft_files import QUERY, write_peft
 from tests.builder.support import build_failure, failure, has_ended, held_pid, stages, variant
 from tests.support.services import wait_until
@@ -74,6 +76,12 @@ def test_a_merged_adapters_config_is_part_of_the_base_weights(client, source, tm
     folders = [write_peft(tmp_path / str(alpha), tensors, lora_alpha=alpha) for alpha in (16, 64)]
     weak, strong = (client.build(source("llama"), "scaled", verify=False, merge_lora=each).wait() for each in folders)
     assert weak.weights_digest != strong.weights_digest
+
+
+def test_a_build_without_pillow_is_not_reused_once_that_is_installed(monkeypatch):
+    with_pillow = digest_builder()
+    monkeypatch.setitem(sys.modules, "PIL", None)
+    assert digest_builder() != with_pillow
 
 
 def test_a_cached_build_is_verified_if_nobody_has(client, source, tmp_path):

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from benchmarks import simulation
 from benchmarks.arrivals import Arrival, mixed_lengths
 from benchmarks.simulation import MIXED_OVERHEAD, simulate
 from model_executors.native.scheduling.pacing import StepTimes, Work, pacer_for
@@ -26,6 +27,19 @@ def test_chunks_get_shorter_as_a_long_prompt_goes_on():
     decoded, *_, long = simulate(arrivals).times
     gaps = [later - earlier for earlier, later in pairwise(decoded) if long[0] < later < long[1]]
     assert len(gaps) > 60 and max(gaps) < 0.031
+
+
+def test_gaps_stay_short_after_long_prompts_whose_attention_has_a_faster_kernel(monkeypatch):
+    def step_seconds(step):
+        tokens = sum(len(chunk.tokens) for chunk in step.chunks)
+        pairs = sum(len(chunk.tokens) * (chunk.start + len(chunk.tokens) / 2) for chunk in step.chunks)
+        return 0.004 + 1e-5 * tokens + (0.9e-9 if tokens > 2048 else 2.5e-9) * pairs
+
+    monkeypatch.setattr(simulation, "step_seconds", step_seconds)
+    earlier = [Arrival(10 * number, length, 1) for number, length in enumerate([32_768, 120_000, 120_000])]
+    later = [Arrival(40, 100, 900), *(Arrival(40 + 0.2 * number, 6000, 1) for number in range(1, 16))]
+    decoded = simulate(earlier + later).times[len(earlier)]
+    assert max(after - before for before, after in pairwise(decoded) if before > 41) < 0.03
 
 
 @pytest.mark.parametrize("count, input_len, output_len", [(256, 128, 16), (64, 2048, 32), (12, 20_000, 64)])

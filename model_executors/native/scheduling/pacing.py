@@ -50,13 +50,13 @@ class StepTimes:
         self._products = [[0.0] * len(Work._fields) for _ in Work._fields]
         self._sums = [0.0] * len(Work._fields)
 
-    def add(self, work: Work, seconds: float) -> None:
+    def add(self, work: Work, seconds: float, weight: float = 1) -> None:
         self.count += 1
         self.fewest_tokens, self.most_tokens = min(self.fewest_tokens, work.tokens), max(self.most_tokens, work.tokens)
-        rates, costs = [amount / seconds for amount in work], list(self.costs)
+        rates, costs = [weight * amount / seconds for amount in work], list(self.costs)
         for index, (rate, row) in enumerate(zip(rates, self._products, strict=True)):
             row[:] = [_FADING * product + rate * other for product, other in zip(row, rates, strict=True)]
-            self._sums[index] = _FADING * self._sums[index] + rate
+            self._sums[index] = _FADING * self._sums[index] + weight * rate
         # Coordinate descent, from the last solution.
         for _ in range(_SWEEPS):
             for index, row in enumerate(self._products):
@@ -130,7 +130,8 @@ class Pacer:
         (work, begun), now = self._unread, self.clock()
         # With overlap, a step starts when the one before it ends.
         if work and (seconds := now - max(begun, self._last_read)) > 0:
-            self._times.add(work, seconds)
+            # Far longer steps run other kernels, whose costs must not drown out those of paced ones.
+            self._times.add(work, seconds, min(1, self._seconds / seconds))
         self._last_read = now
 
     def _knows_costs(self) -> bool:

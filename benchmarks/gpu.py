@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import enginehouse
 from benchmarks import peers
 from benchmarks.convert import SHAPE, in_new_process, write_source
@@ -146,10 +148,10 @@ def run(client: enginehouse.Client, name: str, suite: Suite) -> None:
 
 def run_transformers(name: str) -> None:
     model = peers.random_model(SUITES[name].shape, "cuda")
-    # Eager attention, which gpt-oss has, makes no plan for each length.
-    warmup_len = 8 if model.config._attn_implementation == "eager" else None
+    # cuDNN's attention plans each new length, which takes longer than the step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     for case, workload in SUITES[name].peer.items():
-        rate = peers.rate(peers.with_transformers(model), model.config.vocab_size, workload, warmup_len)
+        rate = peers.rate(peers.with_transformers(model), model.config.vocab_size, workload, warmup_len=8)
         report(name, f"{case} transformers", output_tokens_per_second=rate, concurrency=workload.concurrency)
 
 

@@ -17,12 +17,11 @@ from enginehouse.bench import Workload
 Generate = Callable[[torch.Tensor, int], int]
 
 
-def rate(generate: Generate, vocab_size: int, workload: Workload, warmup_len: int | None = None) -> float:
+def rate(generate: Generate, vocab_size: int, workload: Workload, warmup_len: int) -> float:
     """Output tokens a second, in fixed batches of the workload's concurrency."""
     prompts = torch.randint(vocab_size // 20, vocab_size * 19 // 20, (workload.requests, workload.input_len))
     batches = prompts.split(workload.concurrency)
-    # On a GPU at full length, since attention libraries plan each new length once.
-    generate(batches[0], warmup_len or workload.output_len)
+    generate(batches[0], warmup_len)
     started = time.perf_counter()
     tokens = sum(generate(batch, workload.output_len) for batch in batches)
     seconds = time.perf_counter() - started

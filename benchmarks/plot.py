@@ -7,10 +7,13 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import cycle
 from typing import NamedTuple
 
 from matplotlib import pyplot
 from matplotlib.ticker import LogLocator
+
+_LABEL_PLACES = (((5, -10), "left"), ((-4, 5), "right"))
 
 
 class Point(NamedTuple):
@@ -35,12 +38,13 @@ def main() -> None:
         sys.exit(f"The input has no results of a curve.\n{__doc__}")
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "enginehouse"})
     figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
-    for label, points in found.items():
+    # Labels change sides from line to line, since points of two models can coincide.
+    for (label, points), (offset, side) in zip(found.items(), cycle(_LABEL_PLACES)):
         _, latencies, rates = zip(*points, strict=True)
         (line,) = axes.plot(latencies, rates, marker="o", label=label)
         for requests, latency, rate in points:
-            style = {"color": line.get_color(), "fontsize": "small"}
-            axes.annotate(f"{requests:,}", (latency, rate), xytext=(5, -10), textcoords="offset points", **style)
+            style = {"color": line.get_color(), "fontsize": "small", "horizontalalignment": side}
+            axes.annotate(f"{requests:,}", (latency, rate), xytext=offset, textcoords="offset points", **style)
     axes.set(xlabel="Median milliseconds between a request's tokens", ylabel="Output tokens a second")
     # One request and a full batch are orders of magnitude apart on both axes.
     axes.set(title="128 tokens in and 128 out, by requests at once", xscale="log", yscale="log")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from model_executors.guides.lark import Lark, either, literal, one_of, pattern, without
-from model_executors.guides.patterns import searching
+from model_executors.guides.patterns import is_supported, searching
 from model_formats.text.dialects.arguments import BRACKETS, NUMBERS, WORDS
 from model_formats.text.dialects.form import Function
 from model_formats.text.dialects.schemas import EXCLUSIVE, Schema, SchemaError, branches, without_truisms
@@ -25,7 +25,6 @@ _UNENFORCED = {
 }
 # Any other format is only a note.
 _FORMATS = ("date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_LOOK_AROUND = re.compile(r"\(\?<?[=!]")
 # A rule's parameter has a bit for each key.
 _MOST_KEYS = 64
 _KEY = r'(?!\s)[^\n<>{}\[\],:"]+(?<!\s)'
@@ -58,11 +57,14 @@ class Arguments:
 
     def _enforceable(self, schema: Schema) -> Schema:
         """Without what llguidance would refuse, and a tool need not be held to."""
-        if schema.get("type") == "string":
-            if isinstance(schema.get("format"), str) and schema["format"] not in _FORMATS:
-                del schema["format"]
-            if not self._strict and _LOOK_AROUND.search(str(schema.get("pattern"))):
-                del schema["pattern"]
+        if (
+            schema.get("type") == "string"
+            and isinstance(schema.get("format"), str)
+            and schema["format"] not in _FORMATS
+        ):
+            del schema["format"]
+        if not self._strict and isinstance(regex := schema.get("pattern"), str) and not is_supported(regex):
+            del schema["pattern"]
         return schema
 
     def _options(self) -> dict[str, Any]:
@@ -157,7 +159,8 @@ class Arguments:
             elif kind in NUMBERS and set(each) <= {"type", EXCLUSIVE}:
                 raw.append(pattern(NUMBERS[kind]))
             elif kind != "string":
-                taken.append(f"{literal(BRACKETS[kind]) if kind in BRACKETS else '/[-0-9]/'} TEXT")
+                number = f"{pattern(NUMBERS.get(kind, ''))} ({one_of([close[0], close.strip()[0]])} TEXT)?"
+                taken.append(f"{literal(BRACKETS[kind])} TEXT" if kind in BRACKETS else number)
                 values.append(f"{self._json(each)} {literal(close)}")
         strings = either(self._string(each, close) for each in found if each["type"] == "string")
         raw.append(f"({strings} & ~{either(taken)})" if taken else strings)

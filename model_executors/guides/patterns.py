@@ -4,17 +4,29 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from llguidance import LLMatcher
+
 from model_executors.guides.lark import either, pattern
 from model_formats.text.dialects.schemas import SchemaError
 
-_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|\(\?:|.", re.DOTALL)
+_TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]])*\]|\(\?:|\(\?[a-zA-Z-]+\)|.", re.DOTALL)
 _FLAGS = re.compile(r"(\(\?[isu]+\))?")
 _STARTS, _ENDS, _OPENINGS = ("^", r"\A"), ("$", r"\z"), ("(", "(?:")
 
 
+def is_supported(regex: str) -> bool:
+    """llguidance has no look-around, back references or word boundaries."""
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema({"type": "string", "pattern": regex}))
+
+
 def searching(regex: str) -> str:
+    if not {*_STARTS, *_ENDS} & {*_TOKEN.findall(regex)}:
+        return f"(TEXT {pattern(regex)} TEXT)"
     _, flags, rest = _FLAGS.split(regex, maxsplit=1)
-    return either(_terminals(_TOKEN.findall(rest), flags or ""))
+    tokens = _TOKEN.findall(rest)
+    if any(token.startswith("(?") and token.endswith(")") for token in tokens):
+        raise SchemaError("a `pattern` with an anchor cannot be enforced with flags but a leading i, s or u")
+    return either(_terminals(tokens, flags or ""))
 
 
 def _terminals(tokens: list[str], flags: str) -> Iterator[str]:

@@ -231,6 +231,10 @@ def test_what_cannot_be_enforced_is_refused_by_name_unless_the_tool_is_not_stric
     assert not model.matcher(form_for(named(name), [Tool("f", parameters=schema, strict=False)])).is_error()
 
 
+def tagged_call(value):
+    return f"<tool_call>\n<function=f>\n<parameter=p>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
 def pattern_matcher(model, name, regex, strict=True):
     schema = json.dumps({"properties": {"p": {"type": "string", "pattern": regex}}, "required": ["p"]})
     return model.matcher(form_for(named(name), [Tool("f", parameters=schema, strict=strict)], choice="required"))
@@ -241,13 +245,13 @@ def pattern_matcher(model, name, regex, strict=True):
     [
         *("a", "^a", "a$", "a|b", "^a|b$", "a$|^b", "^a$|^b$", "^(a|b)$", "(^a+$)|(^b$)", "(?:^a|(b$))", "^(^a$|^b$)$"),
         *(r"^a\$", r"\^a", r"^a\|b$", "^[^a]$", "[$|^]$", r"\(|^a", "(?i)^A|B$", "(a|b)x$", "^(a)|(b)$"),
+        *("(?im)X|B", "(?x) a b | x ", "^[^]|]+$", "^[](]x|b$"),
     ],
 )
 def test_a_raw_strings_pattern_is_searched_for(model, regex):
     matcher = pattern_matcher(model, "qwen-xml", regex)
     for value in map("".join, itertools.chain(*(itertools.product("abx$^|(", repeat=size) for size in (1, 2, 3)))):
-        call = f"<tool_call>\n<function=f>\n<parameter=p>\n{value}\n</parameter>\n</function>\n</tool_call>"
-        assert model.accepts(matcher, call) == bool(re.search(regex, value)), value
+        assert model.accepts(matcher, tagged_call(value)) == bool(re.search(regex, value)), value
 
 
 @pytest.mark.parametrize("regex", ["(^|/)a", "^(a$|b)", "(^a)(b)", "(?m)^a$"])
@@ -255,6 +259,25 @@ def test_a_raw_strings_pattern_with_an_inner_anchor_is_refused_unless_the_tool_i
     with pytest.raises(InvalidArgument, match="anchor"):
         pattern_matcher(model, "qwen-xml", regex)
     assert not pattern_matcher(model, "qwen-xml", regex, strict=False).is_error()
+
+
+@pytest.mark.parametrize("name", ["hermes", "qwen-xml"])
+@pytest.mark.parametrize("regex", ["^(?!a)", r"\bab\b", r"^(a)\1$", r"^a\Z"])
+def test_a_tool_that_is_not_strict_loses_only_a_pattern_that_cannot_be_enforced(model, name, regex):
+    properties = {"p": {"type": ["string", "null"], "pattern": regex}, "q": {"type": "string", "pattern": "^z$"}}
+    tool = Tool("f", parameters=json.dumps({"properties": properties, "required": ["q"]}), strict=False)
+    form = form_for(named(name), [tool], choice="required")
+    reader, _ = model.reply(random.Random(0), form, model.matcher(form))
+    assert json.loads(handed(reader).tool_calls[0].arguments)["q"] == "z"
+
+
+def test_a_raw_string_may_begin_like_the_number_that_it_could_be(model):
+    schema = {"properties": {"p": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 5}]}}}
+    matcher = model.matcher(form_for(named("qwen-xml"), [Tool("f", parameters=json.dumps(schema))], choice="required"))
+    calls = {value: tagged_call(value) for value in ("2024-01-01", "-v", "3 apples", "1.5", "12", "3", "-3")}
+    calls["3 without its line break"] = tagged_call("3").replace("3\n", "3")
+    refused = [value for value, call in calls.items() if not model.accepts(matcher, call)]
+    assert refused == ["3", "-3", "3 without its line break"]
 
 
 def test_a_tools_constant_that_looks_like_a_schema_is_kept_whole(model):

@@ -49,6 +49,14 @@ def template_input(chat: Chat, chat_format: ChatFormat) -> tuple[Messages, Varia
     return messages, variables
 
 
+def continues_text(chat: Chat) -> bool:
+    """Whether the output goes on from what the last message says."""
+    # Variables can be long, and few chats have this one.
+    if "continue_final_message" not in (chat.template_variables or ""):
+        return False
+    return bool(_own_variables(chat).get("continue_final_message") and chat.messages[-1].text)
+
+
 def effort_variables(effort: str) -> Variables:
     return {"reasoning_effort": effort, **dict.fromkeys(_THINKING_SWITCHES, effort != "none")}
 

@@ -2,6 +2,7 @@
 
 from model_executors.protocol import Details, FinishReason, Output
 from model_formats.text.dialects.form import ReplyForm
+from runtime_service.chat.templating import continues_text
 from runtime_service.models.instance import ModelInstance
 from runtime_service.requests.costs import DELTA_BYTES, DISK_FACTOR, TOKEN_BYTES, AnswerLimit, logprob_bytes
 from runtime_service.requests.inputs import Request
@@ -14,7 +15,8 @@ from runtime_service.text.stop_strings import StopStrings
 
 def reading_of(instance: ModelInstance, request: Request, form: ReplyForm | None = None) -> Reading:
     """The first space stays in a text that continues its prompt, and under a guide, which has counted it."""
-    continues = request.joins_prompt and not instance.spec.decoder.cross_attention
+    joins = request.joins_prompt or (request.chat is not None and continues_text(request.chat))
+    continues = joins and not instance.spec.decoder.cross_attention
     keep_first_space = continues or bool(guides(request.options))
     return Reading(instance.tokenizer, request.options.skip_special_tokens, keep_first_space, form=form)
 

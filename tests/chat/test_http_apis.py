@@ -23,6 +23,8 @@ RESPONSE = {
     "max_reasoning_tokens": 6,
     "max_output_tokens": 200,
 }
+BEGUN = [*ASK, {"role": "assistant", "content": "So"}]
+ANY_JSON = {"type": "json_schema", "schema": {}}
 MESSAGE = {
     "messages": ASK,
     "tools": [
@@ -90,6 +92,8 @@ def test_each_api_spells_the_same_conversation():
         (read_messages, MESSAGE | {"messages": [{"role": "user", "content": [{"type": "document"}]}]}, "document"),
         (read_messages, MESSAGE | {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         (read_messages, MESSAGE | {"n": 2}, "`n`"),
+        (read_messages, MESSAGE | {"messages": BEGUN, "output_config": {"format": ANY_JSON}}, "output_config.format"),
+        (read_chat, CALL | {"function_call": "none"}, "function_call"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(read, body, word):
@@ -139,9 +143,8 @@ def test_a_message_names_its_stop_sequence_and_continues_the_assistant(client, a
     message = post(client, "/v1/messages", body, stop_sequences=["x", " t"])
     assert (message["stop_reason"], message["stop_sequence"]) == ("stop_sequence", " t")
     assert message["content"] == [{"type": "text", "text": "one"}]
-    begun = [*ASK, {"role": "assistant", "content": "So"}]
-    ids = client.tokenize(agent, messages=begun, template_variables={"continue_final_message": True})
-    assert post(client, "/v1/messages/count_tokens", {"model": agent, "messages": begun})["input_tokens"] == len(ids)
+    ids = client.tokenize(agent, messages=BEGUN, template_variables={"continue_final_message": True})
+    assert post(client, "/v1/messages/count_tokens", {"model": agent, "messages": BEGUN})["input_tokens"] == len(ids)
 
 
 @pytest.mark.parametrize(("read", "body"), [(read_response, RESPONSE), (read_messages, MESSAGE), (read_chat, CALL)])

@@ -14,7 +14,7 @@ from service_core.errors import InvalidArgument
 from tests.runtime.support import runtime
 from tests.support.http import send
 from tests.support.services import wait_until
-from tests.support.tiny_tokenizers import write_sentencepiece_like
+from tests.support.tiny_tokenizers import CHAT_TEMPLATE, write_sentencepiece_like
 
 TOKEN = "a-token-for-this-test"
 ORIGIN = "https://app.example.com"
@@ -158,6 +158,7 @@ def test_a_deadline_that_passes_before_any_token_is_an_error(client, serve, path
 def test_a_completion_joins_its_prompt(client, source, tmp_path):
     folder = shutil.copytree(source("llama"), tmp_path / "model")
     write_sentencepiece_like(folder, 300)
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
     client.build(folder, "pieces", verify=False).wait()
     client.load("pieces")
     try:
@@ -175,5 +176,10 @@ def test_a_completion_joins_its_prompt(client, source, tmp_path):
         asked = {"logit_bias": {word: 100}, "max_tokens": 2}
         assert client.generate("pieces", "Hello", **asked).text == "the the"
         assert client.generate("pieces", "Hello", joins_prompt=True, **asked).text == " the the"
+        chat = {"model": "pieces", "messages": [MESSAGE, {"role": "assistant", "content": "It is"}], **asked}
+        assert send(client.runtime, "/v1/messages", chat).json()["content"][0]["text"] == " the the"
+        for continued, text in ((True, " the the"), (False, "the the")):
+            reply = send(client.runtime, "/v1/chat/completions", chat | {"continue_final_message": continued})
+            assert reply.json()["choices"][0]["message"]["content"] == text
     finally:
         client.unload("pieces")

@@ -17,6 +17,7 @@ from runtime_service.api.http.signatures import reasoning_in
 from runtime_service.chat.conversation import MAX_MESSAGES, MAX_TOOLS, ReasoningEffort
 from runtime_service.chat.templating import effort_variables
 from runtime_service.requests.options import Options
+from service_core.errors import InvalidArgument
 from service_core.options.validation import checked
 
 _TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
@@ -135,6 +136,9 @@ def read_messages(data: bytes) -> Call:
     fields.pop("stop_sequences", None)
     put(fields, "stop", body.stop_sequences or None, "stop_sequences")
     if wanted := body.output_config.format:
+        if body.messages and body.messages[-1].role == "assistant":
+            problem = "output_config.format is not supported when the last message is the assistant's."
+            raise InvalidArgument("UNSUPPORTED_FIELD", problem)
         put(fields, "json_schema", wanted.schema, "output_config.format")
     return Call(body, checked(read_options(fields), Options), [{"chat": _chat(body)}])
 

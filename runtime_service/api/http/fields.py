@@ -73,7 +73,7 @@ def read_fields(data: bytes, known: Collection[str]) -> dict[str, Any]:
         raise invalid(f"The body must be a JSON object: {error}") from None
     if fields.get("best_of") == fields.get("n", 1):
         del fields["best_of"]
-    neutral = _NEUTRAL | {"tool_choice": ()} if fields.get("tools") else _NEUTRAL
+    neutral = _NEUTRAL | {"tool_choice": (), "function_call": ("auto",)} if fields.get("tools") else _NEUTRAL
     fields = {name: value for name, value in fields.items() if value not in neutral.get(name, ())}
     for name in fields:
         if name not in known and name not in _WITHOUT_EFFECT:

@@ -13,6 +13,7 @@ from model_formats.checkpoint.reader import open_stack
 from model_formats.checkpoint.spec_file import read_spec
 from model_formats.spec.stack import Stack
 from model_formats.tensor_files import LazyTensor
+from service_core.errors import InvalidArgument
 
 BaseWeights = Mapping[Stack, Mapping[str, LazyTensor]]
 
@@ -38,6 +39,12 @@ def bind(stored: Path, checkpoint: Path, bound: Path) -> None:
 
 
 def _weight(tensors: Mapping[str, LazyTensor], name: str) -> Tensor:
+    if f"{name}.weight_scales" in tensors:
+        raise InvalidArgument(
+            "ADAPTER_DOES_NOT_FIT",
+            f"DoRA needs the values of {name}, which this artifact stores as packed codes. Build with merge_lora, or "
+            "with quantization none, fp8, int8 or int4.",
+        )
     weight = tensors[f"{name}.weight"].read().float()
     scale = tensors.get(f"{name}.weight_scale")
     return weight if scale is None else weight * scale.read()

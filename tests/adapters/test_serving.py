@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import load_file, save_file
 
+import enginehouse
 from model_executors.probes import complete
 from model_executors.protocol import Decoding, Request, Rows, TensorFile
 from model_formats.adapters.tables import PromptTable, write_table
@@ -174,3 +175,11 @@ def test_an_adapter_on_quantized_weights_stays_close_to_peft(client, serve, tmp_
     result = client.generate(served.name, prompt, lora="dora", **GREEDY)
     adapted, base = (logits_of(one, prompt, result.token_ids) for one in (model, reference_model(served.folder)))
     assert torch.dist(torch.tensor(result.generation_logits), adapted) < torch.dist(base, adapted) / 3
+
+
+@pytest.mark.slow
+def test_dora_on_packed_weights_is_refused(client, serve, tmp_path):
+    served = serve("llama", quantization="int8-dynamic", **ENABLED)
+    make_lora(served.folder, tmp_path, use_dora=True)
+    with pytest.raises(enginehouse.Error, match="packed codes"):
+        client.put_lora(served.name, "dora", tmp_path)

@@ -29,7 +29,7 @@ def lora_files(source: Any, config: Any) -> dict[str, bytes]:
             raise invalid("INVALID_ADAPTER", f"The model has {len(active)} active adapters, and a put takes one.")
         config, tensors_of = source.peft_config[active[0]], sys.modules["peft"].get_peft_model_state_dict
         # To decide on the embeddings, PEFT would ask the hub for the base model's config.
-        source = tensors_of(source, adapter_name=active[0], save_embedding_layers=False)
+        source = tensors_of(source, adapter_name=active[0], save_embedding_layers=_trains_tables(source))
     if not isinstance(source, Mapping):
         raise invalid("INVALID_ADAPTER", "A LoRA adapter's source is a location, a PEFT model or a state dict.")
     values = config.to_dict() if hasattr(config, "to_dict") else config
@@ -41,6 +41,11 @@ def lora_files(source: Any, config: Any) -> dict[str, bytes]:
     except TypeError as error:
         raise invalid("INVALID_ADAPTER", f"The adapter's config cannot be written as JSON: {error}") from None
     return {"adapter_config.json": text.encode(), "adapter_model.safetensors": b"".join(safetensors(source))}
+
+
+def _trains_tables(model: Any) -> bool:
+    tables = (getattr(model, f"get_{side}_embeddings", lambda: None)() for side in ("input", "output"))
+    return any(table is not None and table.weight.requires_grad for table in tables)
 
 
 def safetensors(state_dict: Mapping[str, Any]) -> Iterator[Any]:

@@ -33,6 +33,16 @@ def test_a_model_or_its_tensors_give_the_adapter_that_peft_saves(client, serve, 
             client.put_lora(served.name, "live", source, **options)
 
 
+def test_an_embedding_that_was_trained_beside_the_adapter_is_not_dropped(client, serve, tmp_path):
+    served = serve("llama", **ENABLED)
+    model = make_lora(served.folder, tmp_path)
+    table = model.get_input_embeddings().weight.requires_grad_()
+    client.put_lora(served.name, "unfrozen", model)
+    table.data += 0.1
+    with pytest.raises(enginehouse.Error, match="embed_tokens"):
+        client.put_lora(served.name, "unfrozen", model)
+
+
 def test_the_example_loop_sees_the_runtimes_log_probabilities(client, serve):
     served = serve("llama", **ENABLED)
     example = runpy.run_path(str(Path(__file__).parents[2] / "docs" / "examples" / "reinforce.py"))

@@ -4,7 +4,8 @@ from collections.abc import Container, Sequence
 from fnmatch import fnmatchcase
 
 from builder_service.sources.quantized.schemes import SETTINGS_FILES
-from model_formats.adapters.files import PEFT_CONFIG, wanted_adapter_files
+from model_formats.adapters.files import PEFT_CONFIG, wanted_put_files
+from model_formats.sentence.files import MODULES_FILE, wanted_module_files
 
 # A single file, or an index and the shards that it may name. The order is that of transformers, which leaves a stale
 # index behind when it saves one file over shards.
@@ -31,12 +32,6 @@ _VOCABULARIES = ("tokenizer.json", "vocab.json", "*.model")
 TEKKEN = "tekken.json"
 # A processor's settings for pictures or sound. Later releases of transformers write them into the second.
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-# sentence-transformers' list of modules, the model's settings, and the names that its first module's have had.
-MODULES_FILE = "modules.json"
-SENTENCE_SETTINGS = "config_sentence_transformers.json"
-MODULE_SETTINGS = tuple(
-    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
-)
 _OTHER_FORMATS = ("*.nemo", "*.qnemo", "model_config.yaml", "context/model.yaml", "dict.*.txt")
 # Other copies of the weights that repositories keep beside the shards.
 _NOT_SHARDS = ("consolidated*", "adapter_model.*", "training_args.bin", "optimizer*", "openvino_*")
@@ -65,13 +60,6 @@ def wanted_files(names: Sequence[str]) -> list[str]:
     return [name for name in names if not name.startswith((".git/", ".cache/"))]
 
 
-def wanted_module_files(names: Sequence[str]) -> list[str]:
-    """sentence-transformers' own. A module's folder is named like `2_Dense`."""
-    found = _matching(names, (MODULES_FILE, SENTENCE_SETTINGS, *MODULE_SETTINGS, "[0-9]*_*/config.json"))
-    weights = _matching(names, ["[0-9]*_*/model.safetensors"]) or _matching(names, ["[0-9]*_*/pytorch_model.bin"])
-    return found + weights
-
-
 def is_shard(name: str, pattern: str) -> bool:
     return bool(_matching([name], [pattern]) and not _matching([name], _NOT_SHARDS))
 
@@ -88,9 +76,13 @@ def wanted_tokenizer_files(names: Sequence[str]) -> list[str]:
 
 
 def wanted_merge_files(names: list[str]) -> list[str]:
-    """The same for `merge_lora`: a PEFT adapter may bring the tokenizer that it was trained with."""
-    tokenizer = _tokenizer_files(names) if PEFT_CONFIG in names else []
-    return [*wanted_adapter_files(names), *(name for name in tokenizer if name not in _MODEL_CONFIGS)]
+    """The same for `merge_lora`."""
+    return list(dict.fromkeys([*wanted_put_files(names), *adapter_tokenizer_files(names)]))
+
+
+def adapter_tokenizer_files(names: Sequence[str]) -> list[str]:
+    """A PEFT adapter may bring the tokenizer that it was trained with."""
+    return [name for name in _tokenizer_files(names) if name not in _MODEL_CONFIGS] if PEFT_CONFIG in names else []
 
 
 def has_vocabulary(names: Sequence[str]) -> bool:

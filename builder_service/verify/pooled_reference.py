@@ -8,7 +8,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from builder_service.sources.pooled.modules import read_modules
+from builder_service.sources.pooled.tokenizing import read_framed_modules
 from builder_service.verify.reference import Original, Reference
 from builder_service.verify.samples import Subject
 from model_formats.families.hf_config import HfConfig
@@ -47,7 +47,7 @@ class PooledReference:
         )
         config = HfConfig(read_json(original.folder / "config.json"))
         bare = Pooler(modes=built.pooler.modes, labels=built.pooler.labels)
-        self._modules = read_modules(original.folder, config, bare, tokenizer)
+        self._modules = read_framed_modules(original.folder, config, bare, tokenizer)
         self._tokenizer = tokenizer
         self._reference = Reference(original, in_float32=in_float32, long_rope=long_rope, model_class=self._model_class)
 

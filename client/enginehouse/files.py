@@ -28,6 +28,8 @@ _TOKENIZER = (
     *("tokenizer*", "*_tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
     *("chat_template.*", "additional_chat_templates/*.jinja"),
 )
+# What sentence-transformers saves beside an adapter, which the server compares with the model.
+_SENTENCE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/*", "tokenizer.json")
 
 
 def local_path(location: str | os.PathLike[str]) -> Path | None:
@@ -118,8 +120,9 @@ def _chosen_files(path: Path, with_tokenizer: bool) -> dict[str, Path]:
     folder = path.parent if path.name in (_PEFT_CONFIG, *_PEFT_WEIGHTS) else path
     weights = [name for name in (path.name, *_PEFT_WEIGHTS) if name in _PEFT_WEIGHTS and (folder / name).is_file()]
     if weights and path.exists() and (folder / _PEFT_CONFIG).is_file() and not (path / "config.json").is_file():
-        tokenizer = [file for pattern in _TOKENIZER for file in sorted(folder.glob(pattern)) if file.is_file()]
-        chosen = [folder / _PEFT_CONFIG, folder / weights[0], *(tokenizer if with_tokenizer else ())]
+        patterns = _TOKENIZER * with_tokenizer + _SENTENCE_FILES * (folder / "modules.json").is_file()
+        others = [file for pattern in patterns for file in sorted(folder.glob(pattern)) if file.is_file()]
+        chosen = [folder / _PEFT_CONFIG, folder / weights[0], *others]
         return {file.relative_to(folder).as_posix(): file for file in chosen}
     if not path.is_dir():
         return {path.name: path}

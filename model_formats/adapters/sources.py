@@ -16,21 +16,23 @@ from model_formats.adapters.peft_experts import is_one_expert
 from model_formats.adapters.peft_paths import place, unknown_paths
 from model_formats.adapters.peft_selection import is_head, is_table
 from model_formats.adapters.pooler_maps import take_pooler_maps
+from model_formats.adapters.sentence import require_same_modules, require_same_special_tokens
 from model_formats.adapters.stored import Header, read_header
 from model_formats.adapters.tables import PromptTable, read_rows
 from model_formats.spec.stack import ModelSpec
 from model_formats.tensor_files import LazyTensor, open_tensors
+from model_formats.text.framing import Framing
 from service_core.errors import DataLoss, InvalidArgument, NotFound
 from service_core.options.adapters import Kind
 from service_core.textfiles import refuse_lfs_pointer
 
-_COMPARED_ROWS = 1024
 
-
-def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None, tower: bool = False) -> Lora:
+def import_lora(
+    path: Path, spec: ModelSpec, base: BaseWeights | None = None, tower: bool = False, framing: Framing | None = None
+) -> Lora:
     """An adapter that can be served beside the base weights. Given those, its copies of their tables are left out.
 
-    `tower` says whether the model has a vision tower.
+    `tower` says whether the model has a vision tower, and `framing` is that of one with a pooler.
     """
     path = find_adapter(path)
     if peft.detect(path):
@@ -41,6 +43,9 @@ def import_lora(path: Path, spec: ModelSpec, base: BaseWeights | None = None, to
                 f"The adapter changes the vision tower ({some(adapter.left_in_tower)}), which takes no served adapter. "
                 "Merge it into the weights instead: build with merge_lora.",
             )
+        if framing and spec.decoder.pooler:
+            require_same_modules(path, spec.decoder.pooler, framing, base["decoder"] if base else {})
+            require_same_special_tokens(path, framing)
         maps = take_pooler_maps(adapter, spec.decoder.pooler) if spec.decoder.pooler else {}
         own_paths = spec.decoder.hf_model is not None
         _require_servable(adapter, base, [] if own_paths else unknown_paths(adapter.linears))
@@ -107,11 +112,7 @@ def _is_unchanged_table(name: str, tensor: LazyTensor, base: BaseWeights) -> boo
         return False
     stack = base.get("encoder" if "encoder." in name else "decoder", {})
     own = stack.get("head.weight" if is_head(name) else "embedding.weight")
-    if own is None or own.shape != tensor.shape or not tensor.dtype.is_floating_point:
-        return False
-    # Training or the build may have rounded it.
-    pairs = zip(tensor.read().split(_COMPARED_ROWS), own.read().split(_COMPARED_ROWS), strict=True)
-    return all(copy.to(rows.dtype).equal(rows) or rows.to(copy.dtype).equal(copy) for copy, rows in pairs)
+    return own is not None and tensor.is_copy_of(own)
 
 
 def _stored_header(path: Path, kind: Kind) -> Header | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
+_COMPARED_ROWS = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,13 @@ class LazyTensor:
     def slices(self) -> Iterator[torch.Tensor]:
         """Along the first axis. Those of a stacked or concatenated tensor are made one at a time."""
         return self.load_slices() if self.load_slices else iter(self.read())
+
+    def is_copy_of(self, other: "LazyTensor") -> bool:
+        """Training or a build may have rounded either one to its type."""
+        if self.shape != other.shape or not self.dtype.is_floating_point:
+            return False
+        pairs = zip(self.read().split(_COMPARED_ROWS), other.read().split(_COMPARED_ROWS), strict=True)
+        return all(ours.to(theirs.dtype).equal(theirs) or theirs.to(ours.dtype).equal(ours) for ours, theirs in pairs)
 
     def map(
         self, transform: Transform, shape: Sequence[int] | None = None, dtype: torch.dtype | None = None

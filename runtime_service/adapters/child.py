@@ -39,6 +39,6 @@ def _perform(task: Import | Bind) -> None:
     torch.set_num_threads(1)
     if task.kind == "lora":
         base = open_base(Path(task.checkpoint)) if task.checkpoint else None
-        write_lora(output, import_lora(Path(task.source), task.spec, base, task.tower))
+        write_lora(output, import_lora(Path(task.source), task.spec, base, task.tower, task.framing))
     else:
         write_table(output, import_table(Path(task.source), task.task))

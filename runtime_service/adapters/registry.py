@@ -152,7 +152,7 @@ class AdapterRegistry:
         self._store.blobs.put([File(stored.name, adapter.digest, adapter.size)], stored.parent)
 
     async def _import(self, task: Import, instance: ModelInstance) -> None:
-        task = replace(task, tower=instance.pictures is not None)
+        task = replace(task, tower=instance.pictures is not None, framing=instance.framing)
         try:
             await self._children.run(task)
         except InvalidArgument as refusal:

@@ -7,6 +7,7 @@ import msgspec
 
 from model_executors.protocol import TensorFile
 from model_formats.spec.stack import ModelSpec
+from model_formats.text.framing import Framing
 from service_core.errors import ResourceExhausted
 from service_core.failure import Failure
 from service_core.options.adapters import Kind
@@ -25,6 +26,7 @@ class Import(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     spec: ModelSpec
     output: str
     tower: bool = False
+    framing: Framing | None = None
     # The base weights, with which to compare whole tensors.
     checkpoint: str | None = None
 

@@ -13,7 +13,6 @@ from builder_service.sources.fairseq.checkpoint import read_checkpoint
 from builder_service.sources.fairseq.dictionaries import convert_dictionary, read_dictionary
 from builder_service.sources.hf.weights import open_weights
 from builder_service.sources.nemo.tokenizer import find_tokenizer
-from builder_service.sources.pooled.modules import read_modules
 from builder_service.sources.quantized.reading import read_quantized
 from builder_service.sources.vocabulary.tekken import convert_tekken
 from model_formats.adapters import nemo, packed
@@ -21,6 +20,7 @@ from model_formats.adapters.nemo_lora import read_lora
 from model_formats.families.hf_config import HfConfig
 from model_formats.nemo.archive import open_archive
 from model_formats.nemo.weights import read_weights
+from model_formats.sentence.modules import read_modules
 from model_formats.spec.pooler import Pooler
 from model_formats.tensor_files import open_tensors
 from runtime_service.media import pixels, sound_child

@@ -133,6 +133,11 @@ def test_a_modules_files_are_fetched_only_for_a_folder_that_lists_them():
         ("modules.json", lambda old: {"modules": old}, "no list of modules"),
         ("1_Pooling/config.json", lambda old: {"pooling_mode": "median"}, "pooling_mode is 'median'"),
         ("sentence_bert_config.json", lambda old: {"query_length": 32}, "query_length"),
+        (
+            "sentence_bert_config.json",
+            lambda old: {"do_lower_case": True, "modality_config": {"message": {}}},
+            "do_lower_case for texts that are read as chats",
+        ),
         ("sentence_bert_config.json", lambda old: {"max_seq_length": "long"}, "max_seq_length"),
         (
             "config_sentence_transformers.json",

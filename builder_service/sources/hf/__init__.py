@@ -29,7 +29,7 @@ _DTYPES: dict[str, Dtype] = {
 }
 
 
-def open_source(folder: Path, options: BuildOptions) -> Source:
+def open_source(folder: Path, options: BuildOptions, generates: bool = True) -> Source:
     config = HfConfig(_read_config(folder))
     stored, weight_notes = open_model_weights(folder)
     tensors, quantized, notes = read_quantized(folder, config, stored)
@@ -63,7 +63,7 @@ def open_source(folder: Path, options: BuildOptions) -> Source:
         return source  # A build that will be refused need not wait for its tokenizer.
     is_adapters = location != folder and not options.tokenizer
     return _with_tokenizer(
-        source, load_adapter_tokenizer(location, folder) if is_adapters else load_tokenizer(location)
+        source, load_adapter_tokenizer(location, folder, generates) if is_adapters else load_tokenizer(location)
     )
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import msgspec
 from tokenizers import AddedToken, Tokenizer
 
-from builder_service.sources import TEKKEN, has_vocabulary, wanted_merge_files, wanted_tokenizer_files
+from builder_service.sources import TEKKEN, adapter_tokenizer_files, has_vocabulary, wanted_tokenizer_files
 from builder_service.sources.vocabulary.byte_level import convert_moonshot
 from builder_service.sources.vocabulary.converted import invalid_tokenizer
 from builder_service.sources.vocabulary.tekken import convert_tekken
-from model_formats.adapters.files import wanted_adapter_files
 from service_core.locations.paths import list_files
 from service_core.options.build import BuildOptions
 from service_core.textfiles import read_json, read_text, refuse_lfs_pointer
@@ -38,7 +37,7 @@ def find_tokenizer(folder: Path, options: BuildOptions) -> tuple[Path, list[str]
         return Path(options.tokenizer), []
     adapter = Path(options.merge_lora or folder)
     present = list_files(adapter) if adapter != folder and adapter.is_dir() else []
-    names = sorted(set(wanted_merge_files(present)) - set(wanted_adapter_files(present)))
+    names = sorted(adapter_tokenizer_files(present))
     if SETTINGS in names and has_vocabulary(names):
         return adapter, ["The tokenizer is the adapter's own. To use another, set tokenizer."]
     if names:

@@ -8,16 +8,18 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from builder_service.sources import hf, wanted_module_files
+from builder_service.sources import hf
 from builder_service.sources.base import Source
 from builder_service.sources.hf.tokenizer_files import SETTINGS, find_tokenizer
 from builder_service.sources.hf.weights import open_weights
-from builder_service.sources.pooled.modules import lists_pooling, read_modules
-from builder_service.sources.pooled.tokenizing import restore_settings
+from builder_service.sources.pooled.tokenizing import read_framed_modules, restore_settings
+from model_formats.adapters.sentence import require_same_modules
 from model_formats.families.bert import ENCODERS, unplaced_id
 from model_formats.families.hf_config import HfConfig, Mapped
 from model_formats.families.poolers import LANGUAGE_HEADS, architecture, is_classifier, pooled, with_pooler
 from model_formats.generation_defaults import GenerationDefaults
+from model_formats.sentence.files import wanted_module_files
+from model_formats.sentence.modules import lists_pooling
 from model_formats.spec.pooler import Pooler
 from model_formats.tensor_files import open_tensors
 from model_formats.text.framing import Framing, write_framing
@@ -66,19 +68,21 @@ def with_task_note(generator: Source, folder: Path, options: BuildOptions) -> So
 def open_source(folder: Path, options: BuildOptions) -> Source:
     if options.implementation == "transformers":
         raise InvalidArgument("INVALID_OPTIONS", "A model that embeds or classifies needs implementation=tuned.")
-    source = hf.open_source(folder, replace(options, implementation="tuned"))
+    source = hf.open_source(folder, replace(options, implementation="tuned"), generates=False)
     config = HfConfig(read_json(folder / "config.json"))
     mapped = pooled(Mapped(decoder=source.decoder, encoder=source.encoder, ignored=tuple(source.ignored)), config)
     spec, tokenizer = mapped.decoder.spec, source.text_references.pretrained
     assert spec.pooler
     restored = restore_settings(tokenizer, find_tokenizer(folder, options)[0]) if tokenizer else []
-    modules = read_modules(folder, config, spec.pooler, tokenizer)
+    modules = read_framed_modules(folder, config, spec.pooler, tokenizer)
     pooler = replace(modules.pooler, usual_length=_usual_length(modules.pooler, tokenizer))
     framing = _with_special_tokens(modules.framing, tokenizer, spec.token_types) if tokenizer else modules.framing
     framing = replace(framing, unplaced_id=unplaced_id(config))
     if pooler.labels and spec.causal:
         framing = replace(framing, pad_id=config.section("text_config").get("pad_token_id", int, None))
         framing = replace(framing, pad_id=config.get("pad_token_id", int, framing.pad_id))
+    if options.merge_lora and not config.complaints:
+        require_same_modules(Path(options.merge_lora), pooler, framing, modules.pooler_tensors())
 
     def write_tokenizer(target: Path) -> None:
         source.write_tokenizer(target)

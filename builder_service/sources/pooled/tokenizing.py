@@ -8,6 +8,9 @@ from msgspec.structs import replace
 from builder_service.sources.hf.tokenizer_ends import follow_setting
 from builder_service.sources.hf.tokenizer_files import read_settings
 from builder_service.sources.text_references import unless_refused
+from model_formats.families.hf_config import HfConfig
+from model_formats.sentence.modules import Modules, read_modules
+from model_formats.spec.pooler import Pooler
 from model_formats.text.framing import Framing
 from service_core.processes.bounded import call_bounded
 
@@ -27,7 +30,14 @@ def restore_settings(tokenizer: Any, location: Path) -> list[str]:
     return follow_setting(tokenizer, settings, "eos")
 
 
-def with_pair_template(framing: Framing, tokenizer: Any, complaints: list[str]) -> Framing:
+def read_framed_modules(folder: Path, config: HfConfig, pooler: Pooler, tokenizer: Any) -> Modules:
+    modules = read_modules(folder, config, pooler)
+    if pooler.labels and tokenizer:
+        modules.framing = _with_pair_template(modules.framing, tokenizer, config.complaints)
+    return modules
+
+
+def _with_pair_template(framing: Framing, tokenizer: Any, complaints: list[str]) -> Framing:
     """For a classifier. A template that writes a query and a document, and no user's message, is a reranker's own."""
 
     def writes(*inputs: tuple[str, str | None]) -> bool:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from enginehouse.v1 import adapter_pb2 as pb
 from enginehouse.v1.common_pb2 import FileChunk
-from model_formats.adapters.files import wanted_adapter_files
+from model_formats.adapters.files import wanted_put_files
 from model_formats.adapters.fit import require_lora, require_tables
 from runtime_service.adapters.registry import AdapterRegistry, find
 from runtime_service.models.catalog import Models
@@ -136,7 +136,7 @@ class AdapterServicer:
     def _fetch(self, header: pb.AdapterHeader, scratch: Path) -> Path:
         if not DIGEST.fullmatch(header.source):
             return self._locations.fetch(
-                header.source, scratch, revision=header.revision, wanted=wanted_adapter_files, patient=False
+                header.source, scratch, revision=header.revision, wanted=wanted_put_files, patient=False
             ).path
         try:
             self._store.blobs.fetch(header.source, scratch / "adapter")

@@ -1,22 +1,26 @@
-"""sentence-transformers' files: `modules.json`, each module's folder, and the model's own settings."""
+"""Reads `modules.json`, each module's folder, and the model's own settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
 from msgspec.structs import replace
 
-from builder_service.sources import MODULE_SETTINGS, MODULES_FILE, SENTENCE_SETTINGS, wanted_module_files
-from builder_service.sources.hf.weights import open_weights
-from builder_service.sources.pooled.tokenizing import with_pair_template
 from model_formats.families.hf_config import HfConfig
+from model_formats.sentence.files import (
+    MODULE_SETTINGS,
+    MODULE_WEIGHTS,
+    MODULES_FILE,
+    SENTENCE_SETTINGS,
+    wanted_module_files,
+)
 from model_formats.spec.pooler import Dense, HeadActivation, LayerNorm, Mode, Normalize, Pooler, PoolerLayer
 from model_formats.tensor_files import LazyTensor, open_tensors
 from model_formats.text.framing import Framing
-from service_core.errors import InvalidArgument
+from service_core.errors import InvalidArgument, NotFound
 from service_core.textfiles import read_json, read_text
 
 # The flags of earlier releases, in the order in which their results are joined.
@@ -65,6 +69,11 @@ class Modules:
     rules: dict[str, str] = field(default_factory=dict)
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
 
+    def pooler_tensors(self) -> dict[str, LazyTensor]:
+        """Under the names that an artifact gives them."""
+        names = {f"{own}.{part}": f"{given}.{part}" for own, given in self.rules.items() for part in ("weight", "bias")}
+        return {own: self.tensors[given] for own, given in names.items() if given in self.tensors}
+
 
 def lists_pooling(folder: Path) -> bool:
     """A reranker that scores by the logits of "yes" and "no" has its language head, and generates."""
@@ -72,15 +81,8 @@ def lists_pooling(folder: Path) -> bool:
     return bool(entries) and all(entry.kind != "LogitScore" for entry in entries)
 
 
-def read_modules(folder: Path, config: HfConfig, pooler: Pooler, tokenizer: Any = None) -> Modules:
+def read_modules(folder: Path, config: HfConfig, pooler: Pooler) -> Modules:
     """`pooler` is what `config.json` alone gives. What is not supported joins the config's complaints."""
-    modules = _read_files(folder, config, pooler)
-    if pooler.labels and tokenizer:
-        modules.framing = with_pair_template(modules.framing, tokenizer, config.complaints)
-    return modules
-
-
-def _read_files(folder: Path, config: HfConfig, pooler: Pooler) -> Modules:
     entries = _entries(folder)
     modules = Modules(pooler, given=bool(entries))
     settings = _settings(folder, [SENTENCE_SETTINGS] * modules.given, config)
@@ -149,6 +151,8 @@ def _read_inputs(modules: Modules, module: HfConfig, settings: HfConfig) -> None
         unsupported.append("modality_config")
     if ways.section("message").get("format", str, "flat") != "flat":
         unsupported.append("a format of messages other than flat")
+    if "message" in ways.values and module.flag("do_lower_case", False):
+        unsupported.append("do_lower_case for texts that are read as chats")
     module.complaints += [f"the Transformer module sets {key}, which is not supported" for key in unsupported]
     named: dict[str, str | None] = settings.get("prompts", dict[str, str | None], {})
     prompts = {name: text or "" for name, text in named.items()}
@@ -193,7 +197,9 @@ def _read_layer(modules: Modules, entry: _Entry, folder: Path, settings: HfConfi
         settings.complaints.append(f"{MODULES_FILE} lists {entry.kind[:80]}; after Pooling, {supported} are supported")
         return
     if source:
-        weights = open_weights(folder / entry.path, open_tensors)
+        if not (files := [file for name in MODULE_WEIGHTS if (file := folder / entry.path / name).exists()]):
+            raise NotFound("WEIGHTS_NOT_FOUND", f"{entry.path} has no weights. Expected {' or '.join(MODULE_WEIGHTS)}.")
+        weights = open_tensors(files[0])
         modules.tensors |= {f"{entry.path}/{name}": tensor for name, tensor in weights.items()}
         modules.rules[f"pooler.{len(modules.pooler.layers)}"] = f"{entry.path}/{source}"
     modules.pooler = replace(modules.pooler, layers=(*modules.pooler.layers, layer))

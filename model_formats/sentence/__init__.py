@@ -1,0 +1,1 @@
+"""sentence-transformers' files, which a model's folder or an adapter's may hold."""

@@ -48,8 +48,8 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
-def pattern(regex: str) -> str:
-    return f"/{regex_to_lark(regex, '')}/"
+def pattern(regex: str, ascii_classes: str = "") -> str:
+    return f"/{regex_to_lark(regex, ascii_classes)}/"
 
 
 def either(alternatives: Iterable[str]) -> str:

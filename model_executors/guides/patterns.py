@@ -10,7 +10,9 @@ from model_executors.guides.lark import either, pattern
 from model_formats.text.dialects.schemas import SchemaError
 
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]])*\]|\(\?:|\(\?[a-zA-Z-]+\)|.", re.DOTALL)
-_FLAGS = re.compile(r"(\(\?[isu]+\))?")
+_FLAGS = re.compile(r"(\^?)(\(\?[isu]+\))?")
+# In JSON Schema, `\d` and `\w` match only ASCII.
+_ASCII = "dw"
 _STARTS, _ENDS, _OPENINGS = ("^", r"\A"), ("$", r"\z"), ("(", "(?:")
 
 
@@ -21,9 +23,9 @@ def is_supported(regex: str) -> bool:
 
 def searching(regex: str) -> str:
     if not {*_STARTS, *_ENDS} & {*_TOKEN.findall(regex)}:
-        return f"(TEXT {pattern(regex)} TEXT)"
-    _, flags, rest = _FLAGS.split(regex, maxsplit=1)
-    tokens = _TOKEN.findall(rest)
+        return f"(TEXT {pattern(regex, _ASCII)} TEXT)"
+    _, start, flags, rest = _FLAGS.split(regex, maxsplit=1)
+    tokens = _TOKEN.findall(start + rest)
     if any(token.startswith("(?") and token.endswith(")") for token in tokens):
         raise SchemaError("a `pattern` with an anchor cannot be enforced with flags but a leading i, s or u")
     return either(_terminals(tokens, flags or ""))
@@ -35,7 +37,8 @@ def _terminals(tokens: list[str], flags: str) -> Iterator[str]:
         starts, ends = bool(each) and each[0] in _STARTS, bool(each) and each[-1] in _ENDS
         inner = each[starts : len(each) - ends]
         if not any((token in _STARTS and not starts) or (token in _ENDS and not ends) for token in inner):
-            yield f"{'' if starts else 'TEXT'} {pattern(flags + '(?:' + ''.join(inner) + ')')} {'' if ends else 'TEXT'}"
+            middle = pattern(f"{flags}(?:{''.join(inner)})", _ASCII)
+            yield f"{'' if starts else 'TEXT'} {middle} {'' if ends else 'TEXT'}"
         elif len(each) > 2 and each[1] != "?" and all(_depths(each)[:-1]) and each[-1] == ")":
             yield from _terminals(each[1:-1], flags)
         else:

@@ -254,6 +254,15 @@ def test_a_raw_strings_pattern_is_searched_for(model, regex):
         assert model.accepts(matcher, tagged_call(value)) == bool(re.search(regex, value)), value
 
 
+@pytest.mark.parametrize(
+    ("regex", "allowed", "refused"),
+    [(r"^[\w-\.]+@\w+$", "a-b.c@d", "é@d"), (r"\d", "a3", "a\u0663"), ("^(?i)abc$", "aBc", "abcd")],
+)
+def test_a_raw_strings_pattern_is_read_as_in_json(model, regex, allowed, refused):
+    matcher = pattern_matcher(model, "qwen-xml", regex)
+    assert model.accepts(matcher, tagged_call(allowed)) and not model.accepts(matcher, tagged_call(refused))
+
+
 @pytest.mark.parametrize("regex", ["(^|/)a", "^(a$|b)", "(^a)(b)", "(?m)^a$"])
 def test_a_raw_strings_pattern_with_an_inner_anchor_is_refused_unless_the_tool_is_not_strict(model, regex):
     with pytest.raises(InvalidArgument, match="anchor"):

@@ -111,6 +111,14 @@ def test_a_mended_line_takes_its_place_and_the_rest_are_kept(run, files):
     assert ([record["line"] for record in after], after[0], after[2]) == ([1, 2, 3, 4], before[0], before[2])
 
 
+def test_a_retry_keeps_the_outputs_link_and_permissions(run, files, tmp_path):
+    (target := tmp_path / "private.jsonl").touch(0o600)
+    files[1].symlink_to(target)
+    run('"a"', "oops")
+    run('"a"', '"b"', '"c"')
+    assert (files[1].is_symlink(), target.stat().st_mode & 0o777, len(records(target))) == (True, 0o600, 3)
+
+
 def test_a_system_message_reaches_every_line_that_has_none():
     complete = Conversation(command_parser("generate").parse_args(["m", "--system", "S"]), as_chat=False).request
     turns = [("system", "S"), ("system", "T"), ("user", "U")]

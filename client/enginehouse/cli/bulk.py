@@ -2,6 +2,7 @@
 
 import fcntl
 import json
+import shutil
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -66,10 +67,13 @@ class BulkJob:
                 self._totals.kept = count
                 self._write(stream, map(self._task, range(count, len(self._lines))))
                 return self._totals
+            # The draft takes the place of a link's target, with its permissions.
+            output = output.resolve()
             draft = output.with_name(f".{output.name}.retry")
             with _claim(draft) as fresh:
                 try:
                     fresh.truncate(0)
+                    shutil.copymode(output, draft)
                     earlier = enumerate(read_records(output))
                     self._write(fresh, (self._task(i) if record.get("error") else raw for i, (raw, record) in earlier))
                     draft.replace(output)

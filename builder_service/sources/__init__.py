@@ -77,7 +77,8 @@ def wanted_tokenizer_files(names: Sequence[str]) -> list[str]:
 
 def wanted_merge_files(names: list[str]) -> list[str]:
     """The same for `merge_lora`."""
-    return list(dict.fromkeys([*wanted_put_files(names), *adapter_tokenizer_files(names)]))
+    own = [*wanted_put_files(names), *adapter_tokenizer_files(names), *_matching(names, PROCESSOR_FILES)]
+    return list(dict.fromkeys(own))
 
 
 def adapter_tokenizer_files(names: Sequence[str]) -> list[str]:

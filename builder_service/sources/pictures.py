@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from builder_service.sources import PROCESSOR_FILES
 from builder_service.sources.base import Source
+from builder_service.sources.hf.tokenizer_files import read_settings
 from model_formats.adapters.fit import some
 from model_formats.checkpoint.writer import write_tensors
 from model_formats.families.hf_config import Tensors
@@ -41,8 +42,9 @@ def with_tower(source: Source, folder: Path, options: BuildOptions) -> Source:
             raise Unserved("text_only is set")
         if options.backend == "trtllm":
             raise Unserved("the trtllm backend runs no tower")
-        pictures, tower, names = _plan(source, folder, config)
-        template = None if options.tokenizer else adopt_processors_template(source.text_references.pretrained, folder)
+        pictures, tower, names = _plan(source, config, *_read_processor(folder, options.merge_lora))
+        tokenizer = source.text_references.pretrained
+        template = None if options.tokenizer else adopt_processors_template(tokenizer, folder, options.merge_lora)
     except (Unserved, InvalidArgument) as why:  # The text half needs none of the files that can be unreadable here.
         note = f"The artifact takes no pictures, since {str(why).rstrip('.')}."
         return dataclasses.replace(source, notes=[*source.notes, note])
@@ -62,9 +64,10 @@ def with_tower(source: Source, folder: Path, options: BuildOptions) -> Source:
     return dataclasses.replace(source, write_tokenizer=write_tokenizer, write_tower=write_tower)
 
 
-def _plan(source: Source, folder: Path, values: dict[str, Any]) -> tuple[Pictures, TowerSpec, list[str]]:
+def _plan(
+    source: Source, values: dict[str, Any], whole: Mapping[str, Any], settings: Mapping[str, Any]
+) -> tuple[Pictures, TowerSpec, list[str]]:
     """Also gives the names of the tower's tensors."""
-    whole, settings = _read_processor(folder)
     _require_libraries()
     from model_formats.hf_modules.skeleton import config_text
     from model_formats.pictures.processor import image_processor
@@ -106,10 +109,17 @@ def _plan(source: Source, folder: Path, values: dict[str, Any]) -> tuple[Picture
     return pictures, tower, sorted({name for rule in modules.rules.values() for name in rule.names})
 
 
-def _read_processor(folder: Path) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
-    """The settings of the whole processor, and of its part for pictures. Later releases save them in one file."""
-    older, whole = (read_json(folder / name) if (folder / name).exists() else {} for name in PROCESSOR_FILES)
-    if not isinstance(settings := whole.get("image_processor") or older or None, dict):
+def _read_processor(folder: Path, merged: str | None) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
+    """The settings of the whole processor, and of its part for pictures. Later releases save them in one file.
+
+    A merged adapter was trained with those that it has.
+    """
+    whole: dict[str, Any] = {}
+    settings = None
+    for each in (folder, Path(merged or folder)):
+        older, own = (read_json(each / name) if (each / name).exists() else {} for name in PROCESSOR_FILES)
+        whole, settings = own or whole, own.get("image_processor") or older or settings
+    if not isinstance(settings, dict):
         raise Unserved(f"the source has no {PROCESSOR_FILES[0]}")
     return whole, settings
 
@@ -158,11 +168,20 @@ def _any_picture(pictures: Pictures, processor: Any) -> dict[str, torch.Tensor]:
     return process(pictures, processor, Image.linear_gradient("L").resize(_ANY_SIZE).convert("RGB"))[0]
 
 
-def adopt_processors_template(tokenizer: Any, folder: Path) -> str | None:
+def adopt_processors_template(tokenizer: Any, folder: Path, merged: Path | str | None) -> str | None:
     """Where an older processor has one of its own, the tokenizer's may know nothing of pictures."""
+    template = _processors_template(Path(merged)) if merged else None
+    # An adapter's tokenizer that has not merely inherited its template was trained with it.
+    if not (template or (merged and tokenizer.chat_template not in (None, read_settings(folder).get("chat_template")))):
+        template = _processors_template(folder)
+    if template:
+        tokenizer.chat_template = template
+    return template
+
+
+def _processors_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists() or not (folder / "chat_template.json").exists():
         return None
-    if not isinstance(template := read_json(folder / "chat_template.json").get("chat_template"), str):
-        return None
-    tokenizer.chat_template = template
-    return template
+    return (
+        template if isinstance(template := read_json(folder / "chat_template.json").get("chat_template"), str) else None
+    )

@@ -199,7 +199,7 @@ def _text_mismatch(artifact: Artifact, original: Original, subject: Subject) -> 
         return None
     references = _text_references(original)
     if read_pictures(subject.folder / "tokenizer"):
-        adopt_processors_template(references.pretrained, original.folder)
+        adopt_processors_template(references.pretrained, original.folder, original.merged_lora)
     try:
         verify_text(subject.folder, references)
     except FailedPrecondition as error:

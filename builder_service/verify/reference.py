@@ -9,6 +9,7 @@ import transformers
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
+from builder_service.sources import PROCESSOR_FILES
 from builder_service.verify.pictures import Shown, library_inputs
 from builder_service.verify.reference_model import load_model, text_part
 from builder_service.verify.samples import Sample, Subject
@@ -92,7 +93,9 @@ class Reference:
 
     def _with_picture(self, shown: Shown, ids: list[int]) -> Any:
         cast, original = self._cast, self._original
-        inputs = library_inputs(shown, self._whole, original.folder, original.tokenizer, ids)
+        merged = original.merged_lora
+        processors = merged if merged and (merged / PROCESSOR_FILES[1]).exists() else original.folder
+        inputs = library_inputs(shown, self._whole, processors, original.tokenizer, ids)
         inputs = {
             name: cast(each) if each.is_floating_point() else each.to(cast.device) for name, each in inputs.items()
         }

@@ -26,7 +26,7 @@ _PEFT_CONFIG = "adapter_config.json"
 _PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _TOKENIZER = (
     *("tokenizer*", "*_tokens*.json", "tekken.json", "vocab.*", "merges.txt", "*.model"),
-    *("chat_template.*", "additional_chat_templates/*.jinja"),
+    *("chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json"),
 )
 # What sentence-transformers saves beside an adapter, which the server compares with the model.
 _SENTENCE_FILES = ("modules.json", "*sentence_*.json", "[0-9]*_*/*", "tokenizer.json")

@@ -116,7 +116,7 @@ def _read_processor(folder: Path, merged: str | None) -> tuple[Mapping[str, Any]
     """
     whole: dict[str, Any] = {}
     settings = None
-    for each in (folder, Path(merged or folder)):
+    for each in [folder, Path(merged)] if merged else [folder]:
         older, own = (read_json(each / name) if (each / name).exists() else {} for name in PROCESSOR_FILES)
         whole, settings = own or whole, own.get("image_processor") or older or settings
     if not isinstance(settings, dict):
@@ -171,10 +171,9 @@ def _any_picture(pictures: Pictures, processor: Any) -> dict[str, torch.Tensor]:
 def adopt_processors_template(tokenizer: Any, folder: Path, merged: Path | str | None) -> str | None:
     """Where an older processor has one of its own, the tokenizer's may know nothing of pictures."""
     template = _processors_template(Path(merged)) if merged else None
-    # An adapter's tokenizer that has not merely inherited its template was trained with it.
-    if not (template or (merged and tokenizer.chat_template not in (None, read_settings(folder).get("chat_template")))):
-        template = _processors_template(folder)
-    if template:
+    if merged and not template and tokenizer.chat_template not in (None, read_settings(folder).get("chat_template")):
+        return None  # The adapter's tokenizer has not merely inherited its template, and was trained with it.
+    if template := template or _processors_template(folder):
         tokenizer.chat_template = template
     return template
 
@@ -182,6 +181,5 @@ def adopt_processors_template(tokenizer: Any, folder: Path, merged: Path | str |
 def _processors_template(folder: Path) -> str | None:
     if (folder / "chat_template.jinja").exists() or not (folder / "chat_template.json").exists():
         return None
-    return (
-        template if isinstance(template := read_json(folder / "chat_template.json").get("chat_template"), str) else None
-    )
+    template = read_json(folder / "chat_template.json").get("chat_template")
+    return template if isinstance(template, str) else None

@@ -159,8 +159,7 @@ class Arguments:
             elif kind in NUMBERS and set(each) <= {"type", EXCLUSIVE}:
                 raw.append(pattern(NUMBERS[kind]))
             elif kind != "string":
-                number = f"{pattern(NUMBERS.get(kind, ''))} ({one_of([close[0], close.strip()[0]])} TEXT)?"
-                taken.append(f"{literal(BRACKETS[kind])} TEXT" if kind in BRACKETS else number)
+                taken.append(_read_as(kind, close))
                 values.append(f"{self._json(each)} {literal(close)}")
         strings = either(self._string(each, close) for each in found if each["type"] == "string")
         raw.append(f"({strings} & ~{either(taken)})" if taken else strings)
@@ -207,6 +206,13 @@ def _needs_any_order(root: Schema) -> bool:
     keys = root["properties"]
     plain = len(keys) <= _MOST_KEYS and all(re.fullmatch(_PLAIN_KEY, key) for key in keys)
     return plain and bool(keys.keys() - root.get("required", ())) and not {"const", *_UNENFORCED["object"]} & set(root)
+
+
+def _read_as(kind: str, close: str) -> str:
+    """A terminal for the raw values that the parser takes for a list, an object or a number."""
+    if kind in BRACKETS:
+        return f"{literal(BRACKETS[kind])} TEXT"
+    return f"{pattern(NUMBERS[kind])} ({one_of([close[0], close.strip()[0]])} TEXT)?"
 
 
 def _words(schema: Schema) -> list[str]:

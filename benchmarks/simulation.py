@@ -78,7 +78,7 @@ def simulate(
     cache = CacheMap(layout, CACHE_TOKENS // 16, reuse=False)
     scheduler = Scheduler(cache, StepLimits(2048, 8192), lambda job: True, pacer=pacer)
     coming, outcome, rng = deque(arrivals), Outcome(), random.Random(0)
-    unread, unread_end = Step(), 0.0
+    unread, unread_end, timing = Step(), 0.0, None
     while coming or scheduler.running or scheduler.waiting:
         if not (scheduler.running or scheduler.waiting):
             now = max(now, coming[0].time)
@@ -87,6 +87,7 @@ def simulate(
             decoding = Decoding(max_tokens=arrival.output_len)
             scheduler.add(Job(Request(id=number, prompt=[0] * arrival.input_len, decoding=decoding), number, 1))
             outcome.times.append([arrival.time])
+        started = max(now, device_free)
         if step := scheduler.schedule():
             now += _HOST_SECONDS
             device_free = max(now, device_free) + (step_seconds(step) + overhead) * rng.uniform(0.95, 1.05)
@@ -94,9 +95,9 @@ def simulate(
             outcome.most_running = max(outcome.most_running, len(scheduler.running))
         now = max(now, unread_end)
         if pacer:
-            if unread:
-                pacer.read()
-            pacer.launched(step)
+            if timing:
+                pacer.timed(*timing)
+            timing = (work, device_free - started) if (work := pacer.work(step)) else None
         for sequence in unread.decodes + [each for chunk in unread.chunks for each, _ in chunk.draws]:
             sequence.unread -= 1
             sequence.tokens.append(0)

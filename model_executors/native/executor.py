@@ -21,6 +21,7 @@ from model_executors.native.pooling.pooler import Pooler
 from model_executors.native.prefixes import forget_prefixes, offload_prefixes
 from model_executors.native.rank import Rank
 from model_executors.native.runner.model_runner import Forward
+from model_executors.native.runner.stopwatch import Stopwatch
 from model_executors.native.runner.warm_up import warm_up
 from model_executors.native.sampling.beams import BeamSearch
 from model_executors.native.sampling.guidance import Guidance
@@ -28,7 +29,7 @@ from model_executors.native.sampling.prompt_scores import score_prompt
 from model_executors.native.sampling.recorder import Recorder
 from model_executors.native.sampling.sampler import LaunchedDraws, Sampler
 from model_executors.native.scheduling.job import Job
-from model_executors.native.scheduling.pacing import pacer_for
+from model_executors.native.scheduling.pacing import Work, pacer_for
 from model_executors.native.scheduling.scheduler import Scheduler, StepLimits
 from model_executors.native.speculation.speculator import Speculator
 from model_executors.native.speculation.tuner import DOUBLING_TOKENS, Tuner
@@ -91,6 +92,7 @@ class NativeExecutor:
         self._arrivals = itertools.count()
         self._deadlines: list[tuple[float, tuple[int, int], int]] = []
         self._unread: LaunchedDraws | None = None
+        self._timing: tuple[Work, Stopwatch] | None = None
         self._steps = 0
         self._asleep = False
 
@@ -185,6 +187,8 @@ class NativeExecutor:
         reading = self._unread is not None
         self._guidance.settle()
         step = self._scheduler.schedule()
+        work = self._pacer.work(step) if self._pacer else None
+        watch = Stopwatch(self._model.device) if work else None
         if self._rank.tower:
             self._fail_pictures(self._rank.tower.supply(step))
         self._runner.prepare(step)
@@ -204,10 +208,11 @@ class NativeExecutor:
         if (forward := self._guidance.drawable(forward)) is None:
             return reading
         self._unread = self._sampler.launch(forward)
-        if self._pacer:
-            self._pacer.launched(step)
         if self._speculator:
             self._speculator.launch(step, forward, self._unread, self._scheduler.load)
+        if work and watch:
+            watch.stop()
+            self._timing = work, watch
         if not self._overlap:
             self._read()
         return True
@@ -216,8 +221,9 @@ class NativeExecutor:
         """Wait for the draws that were last launched, and add their tokens to the sequences."""
         if self._unread is not None:
             draws, self._unread = self._unread.wait(), None
-            if self._pacer:
-                self._pacer.read()
+            if self._pacer and self._timing:
+                (work, watch), self._timing = self._timing, None
+                self._pacer.timed(work, watch.seconds())
             self._recorder.record(draws)
             if self._speculator:
                 self._speculator.read()

@@ -61,9 +61,9 @@ class Machine:
     def step(self):
         step = self.scheduler.schedule()
         if self.pacer:
-            self.pacer.launched(step)
             self.time += len(step.decodes) + sum(len(chunk.tokens) for chunk in step.chunks)
-            self.pacer.read()
+            if work := self.pacer.work(step):
+                self.pacer.timed(work, work.tokens)
         if self.checks:
             self.compute(step)
             audit(self.scheduler)

@@ -1,13 +1,16 @@
-"""Chunks that are sized by time. The clock is simulated, so no test depends on this machine's speed."""
+"""Chunks that are sized by time. On the CPU the clock is simulated, so no test depends on the machine's speed."""
 
 import random
+import time
 from itertools import pairwise
 
 import pytest
+import torch
 
 from benchmarks import simulation
 from benchmarks.arrivals import Arrival, mixed_lengths
 from benchmarks.simulation import MIXED_OVERHEAD, simulate
+from model_executors.native.runner import stopwatch
 from model_executors.native.scheduling.pacing import StepTimes, Work, pacer_for
 from model_executors.protocol import Decoding, Request
 from service_core.options.load import LoadOptions
@@ -87,18 +90,17 @@ def test_step_times_follow_a_change_and_shrug_off_stalls():
 
 @pytest.mark.parametrize("overlap", [True, False])
 def test_the_executor_times_its_steps(source, oracle, tmp_path, monkeypatch, overlap):
-    """Here a token takes a millisecond, and the clock moves when a step's draws are waited for."""
+    """Here a token takes a millisecond, and the clock moves while a step is launched."""
     executor = convert(source("llama"), tmp_path)(device="cpu", overlap=overlap, target_gap_seconds=0.025)
-    driver, lengths, reads = Driver(executor), [], [0]
-    launch, read = executor._runner.launch, executor._pacer.read
+    driver, lengths, launch = Driver(executor), [], executor._runner.launch
 
     def count(step):
         lengths.append(len(step.decodes) + sum(len(chunk.tokens) for chunk in step.chunks))
         return launch(step)
 
     monkeypatch.setattr(executor._runner, "launch", count)
-    monkeypatch.setattr(executor._pacer, "read", lambda: reads.append(lengths[len(reads) - 1]) or read())
-    executor._pacer.clock = lambda: sum(reads) / 1000
+    executor._pacer.clock = lambda: sum(lengths) / 1000
+    monkeypatch.setattr(stopwatch, "perf_counter", executor._pacer.clock)
     driver.submit(Request(id=0, prompt=[9], decoding=Decoding(max_tokens=40)))
     *short, long = random_prompts([12, 30, 18, 44, 25, 100])
     for number, prompt in enumerate(short, 1):
@@ -109,3 +111,18 @@ def test_the_executor_times_its_steps(source, oracle, tmp_path, monkeypatch, ove
     (answer,) = driver.run(Request(id=9, prompt=long, decoding=Decoding(max_tokens=3)))
     assert lengths[first : first + 5] == [24, 24, 24, 24, 9]
     assert answer.tokens[0] == oracle("llama").tokens(long, 3, eos_token_id=[10**6])
+
+
+@pytest.mark.gpu
+def test_a_step_that_is_read_late_lends_no_time_to_the_next():
+    """The host reads a short step only after a slow launch, by when the device has nearly done the long one."""
+    watches = []
+    torch.cuda._sleep(1)
+    for cycles in (10**7, 10**8):
+        watches.append(watch := stopwatch.Stopwatch(torch.device("cuda")))
+        torch.cuda._sleep(cycles)
+        watch.stop()
+    time.sleep(0.2)
+    short, long = (watch.seconds() for watch in watches)
+    # At any clock between 0.5 and 4 GHz.
+    assert long > 0.025 and long > 2 * short > 0

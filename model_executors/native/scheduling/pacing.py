@@ -77,15 +77,12 @@ class Pacer:
         # Of the step being planned: its tokens so far, the fewest that it may end with, and its time that is left.
         self._tokens = self._least_tokens = self._blocks = 0
         self._left = math.inf
-        self._begun = self._last_read = 0.0
-        self._unread: tuple[Work | None, float] = None, 0.0
 
     def begin(self, decoding: int, reading: int, blocks: int, waiting: list[Job]) -> None:
         """Plan a step in which `decoding` sequences get a token, and `reading` go on with their prompts."""
-        self._begun = now = self.clock()
         self._tokens, self._least_tokens, self._blocks = decoding, decoding + self._unit, blocks
         if waiting:
-            waited = now - waiting[0].queued_time
+            waited = self.clock() - waiting[0].queued_time
             most = min(_MOST_WAITING, _MOST_WAITING_FOR_EACH * (decoding + 1))
             self._overloaded |= len(waiting) >= most or waited > _PATIENCE_STEPS * self._seconds
         elif not reading:
@@ -112,27 +109,19 @@ class Pacer:
         self._tokens += count
         self._left -= costs.tokens * count + costs.pairs * _pairs(start, count)
 
-    def launched(self, step: Step) -> None:
-        """The draws of the step that was last planned are the next to be read."""
-        work = None
-        # Without draws, nothing waits for a step's end.
-        if step.chunks and (step.decodes or any(chunk.draws or chunk.drafts for chunk in step.chunks)):
-            tokens = sum(len(chunk.tokens) for chunk in step.chunks)
-            pairs = sum(_pairs(chunk.start, len(chunk.tokens)) for chunk in step.chunks)
-            # Fewer tokens wait for the weights to be read, and their time says little about that of more.
-            if tokens >= self._unit:
-                work = Work(
-                    len(step.decodes) + tokens + sum(job.source_len for job in step.encoded), pairs, self._blocks
-                )
-        self._unread = work, self._begun
+    def work(self, step: Step) -> Work | None:
+        """Of the step that was last planned, if it is worth timing."""
+        tokens = sum(len(chunk.tokens) for chunk in step.chunks)
+        # Fewer tokens wait for the weights to be read, and their time says little about that of more.
+        if tokens < self._unit:
+            return None
+        pairs = sum(_pairs(chunk.start, len(chunk.tokens)) for chunk in step.chunks)
+        return Work(len(step.decodes) + tokens + sum(job.source_len for job in step.encoded), pairs, self._blocks)
 
-    def read(self) -> None:
-        (work, begun), now = self._unread, self.clock()
-        # With overlap, a step starts when the one before it ends.
-        if work and (seconds := now - max(begun, self._last_read)) > 0:
+    def timed(self, work: Work, seconds: float) -> None:
+        if seconds > 0:
             # Far longer steps run other kernels, whose costs must not drown out those of paced ones.
             self._times.add(work, seconds, min(1, self._seconds / seconds))
-        self._last_read = now
 
     def _knows_costs(self) -> bool:
         """Steps of one size do not tell a step's own cost from its tokens', and pacing to that size never would."""

@@ -125,4 +125,4 @@ def test_a_step_that_is_read_late_lends_no_time_to_the_next():
     time.sleep(0.2)
     short, long = (watch.seconds() for watch in watches)
     # At any clock between 0.5 and 4 GHz.
-    assert long > 0.025 and long > 2 * short > 0
+    assert 0.025 < long < 5 and long > 2 * short > 0

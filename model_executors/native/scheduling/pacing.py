@@ -80,7 +80,8 @@ class Pacer:
 
     def begin(self, decoding: int, reading: int, blocks: int, waiting: list[Job]) -> None:
         """Plan a step in which `decoding` sequences get a token, and `reading` go on with their prompts."""
-        self._tokens, self._least_tokens, self._blocks = decoding, decoding + self._unit, blocks
+        self._tokens, self._least_tokens = decoding, decoding + self._unit
+        self._blocks = blocks if decoding else 0
         if waiting:
             waited = self.clock() - waiting[0].queued_time
             most = min(_MOST_WAITING, _MOST_WAITING_FOR_EACH * (decoding + 1))
@@ -114,6 +115,9 @@ class Pacer:
         tokens = sum(len(chunk.tokens) for chunk in step.chunks)
         # Fewer tokens wait for the weights to be read, and their time says little about that of more.
         if tokens < self._unit:
+            return None
+        # The middle of a lone prompt is unlike a paced step, and may be scored too.
+        if not (step.decodes or any(chunk.draws or chunk.drafts for chunk in step.chunks)):
             return None
         pairs = sum(_pairs(chunk.start, len(chunk.tokens)) for chunk in step.chunks)
         return Work(len(step.decodes) + tokens + sum(job.source_len for job in step.encoded), pairs, self._blocks)
